@@ -1,0 +1,1 @@
+"""The presets. This folder ships in the wheel as jaxemb.configs."""

@@ -1,0 +1,1 @@
+"""Models on disk: the jaxemb format, Hugging Face folders and bilm files."""

@@ -1,0 +1,86 @@
+"""Fetching just the files that a model needs from the Hugging Face hub."""
+
+import os
+import re
+from pathlib import Path
+
+from jaxemb.errors import ModelError, first_line, suggestion
+from jaxemb.formats.decoding import read_json
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
+_FILE_SUFFIXES = (".zip", ".txt", ".json", ".hdf5", ".safetensors", ".model")
+
+
+def fetch(name: str | os.PathLike[str], weights: bool) -> Path:
+    """The cached folder of `owner/name` or `owner/name@revision`.
+
+    What is in the cache is used without asking the hub, so a later start is quick, works
+    offline, and gives the same vectors.
+    """
+    path = Path(name)
+    is_name = (
+        isinstance(name, str) and _HUB_NAME.fullmatch(name) and path.suffix not in _FILE_SUFFIXES
+    )
+    if not is_name:
+        raise ModelError(f"No such file or folder: {name}.{_near(path)}")
+    repository = _Repository(str(name))
+    if weights:
+        config = repository.first_of(CONFIG)
+        _check_family(config, str(name))
+    tokenizer = repository.first_of("tokenizer.json", "vocab.txt")
+    repository.get("tokenizer_config.json")
+    if weights:
+        repository.first_of(WEIGHTS)
+    return tokenizer.parent
+
+
+def _check_family(config: Path, name: str) -> None:
+    """Before gigabytes are downloaded."""
+    from jaxemb.checkpoint.families import find_family
+
+    find_family(read_json(config), name)
+
+
+def _near(path: Path) -> str:
+    return suggestion(str(path), map(str, path.parent.iterdir()) if path.parent.is_dir() else [])
+
+
+class _Repository:
+    def __init__(self, name: str):
+        self._name = name
+        self._id, _, revision = name.partition("@")
+        self._revision = revision or None
+
+    def first_of(self, *files: str) -> Path:
+        found = next(filter(None, map(self.get, files)), None)
+        if not found:
+            raise ModelError(f"{self._name} on the hub has no {' or '.join(files)}.")
+        return found
+
+    def get(self, file: str) -> Path | None:
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        try:
+            cached = huggingface_hub.try_to_load_from_cache(self._id, file, revision=self._revision)
+            if cached is None:
+                cached = huggingface_hub.hf_hub_download(self._id, file, revision=self._revision)
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise ModelError(
+                f"'{self._name}' is neither a folder here nor a model on the Hugging Face hub."
+                f"{_near(Path(self._name))} For a private model, log in with `hf auth login`."
+            ) from None
+        except Exception as error:  # network failures come from several libraries
+            raise ModelError(
+                f"'{self._name}' is not a folder here, and its {file} is not in the cache and could"
+                f" not be downloaded. Check the name and the network. ({first_line(error)})"
+            ) from None
+        if not isinstance(cached, str):  # the cache knows that there is no such file
+            return None
+        self._revision = Path(cached).parent.name  # all files from one commit
+        return Path(cached)

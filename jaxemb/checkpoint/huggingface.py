@@ -1,0 +1,149 @@
+"""Hugging Face folders, read and written through a family's table of names."""
+
+import fnmatch
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from jaxemb.checkpoint.families import FAMILIES, Family, find_family
+from jaxemb.checkpoint.hub import CONFIG, WEIGHTS
+from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_shape
+from jaxemb.checkpoint.tensors import Tensor, open_tensors
+from jaxemb.errors import ModelError
+from jaxemb.formats.decoding import read_json
+from jaxemb.formats.storage import new_folder, read_files, write_files
+from jaxemb.models.encoder import EncoderConfig
+from jaxemb.models.parameters import param_shapes
+from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
+
+_LEAVES = {"kernel": "weight", "embedding": "weight", "scale": "weight", "bias": "bias"}
+_OLD_LEAVES = {"gamma": "weight", "beta": "bias"}
+_IGNORED = (
+    "*embeddings.position_ids",
+    "*embeddings.token_type_ids",
+    # The heads of fine-tuned models, which word vectors do not need.
+    "classifier.*",
+    "pre_classifier.*",
+    "qa_outputs.*",
+    "score.*",
+)
+
+
+class _Link(NamedTuple):
+    """One tensor of theirs, and the part of an array of ours that it is."""
+
+    name: str
+    path: str
+    index: tuple[Any, ...]
+    transposed: bool
+
+    def view(self, array: np.ndarray) -> np.ndarray:
+        return array[self.index].T if self.transposed else array[self.index]
+
+
+def _links(family: Family, shapes: dict[str, Any], prefix: str) -> Iterator[_Link]:
+    for path, leaf in shapes.items():
+        part, *modules, leaf_name = path.split("/")
+        table = family.weights if part == "model" else family.heads
+        theirs = table["/".join(modules)]
+        names = (theirs,) if isinstance(theirs, str) else theirs
+        step = leaf.shape[-1] // len(names)
+        for layer in range(leaf.shape[0]) if modules[0] == "layers" else [None]:
+            for position, name in enumerate(names):
+                if part == "model" or name.startswith("."):
+                    name = prefix + name.removeprefix(".")
+                columns = slice(position * step, (position + 1) * step)
+                index = (..., columns) if layer is None else (layer, ..., columns)
+                full_name = f"{name.format(layer)}.{_LEAVES[leaf_name]}"
+                yield _Link(full_name, path, index, leaf_name == "kernel")
+
+
+def _modern(name: str) -> str:
+    module, dot, leaf = name.rpartition(".")
+    return module + dot + _OLD_LEAVES.get(leaf, leaf)
+
+
+def read_model(folder: Path, source: str) -> StoredModel:
+    settings = read_json(folder / CONFIG)
+    family = find_family(settings, source)
+    config = family.read_config(settings, f"{source}: {CONFIG}")
+    tokenizer = Tokenizer.from_files(read_files(folder, TOKENIZER_FILES), source)
+    with open_tensors(folder, source) as tensors:
+        params = _read_params(family, config, {_modern(k): v for k, v in tensors.items()}, source)
+    if len(tokenizer) > config.vocab_size:
+        raise ModelError(
+            f"{source}: the tokenizer has {len(tokenizer):,} pieces, but the model has rows for"
+            f" {config.vocab_size:,}. They are not of the same model."
+        )
+    return StoredModel(config, params, tokenizer)
+
+
+def _read_params(
+    family: Family, config: EncoderConfig, tensors: dict[str, Tensor], source: str
+) -> dict[str, Any]:
+    prefix = family.prefix if any(name.startswith(family.prefix) for name in tensors) else ""
+    heads = sorted({module.partition("/")[0] for module in family.heads})
+    shapes = flatten_dict(param_shapes(config, heads), sep="/")
+    links = list(_links(family, shapes, prefix))
+    for head in heads:  # a head may be absent, but only as a whole
+        own = [link for link in links if link.path.startswith(f"heads/{head}/")]
+        if not any(link.name in tensors for link in own):
+            links = [link for link in links if link not in own]
+
+    for link in links:
+        if link.name not in tensors:
+            raise ModelError(f"{source}: the weights lack the tensor '{link.name}'.")
+        expected = link.view(np.broadcast_to(0, shapes[link.path].shape)).shape
+        check_shape(source, link.name, tensors[link.name].shape, expected)
+    for name in sorted(tensors.keys() - {link.name for link in links}):
+        if not any(fnmatch.fnmatch(name, pattern) for pattern in (*_IGNORED, *family.ignored)):
+            raise ModelError(
+                f"{source}: the weights hold '{name}', which {CONFIG} does not explain."
+            )
+
+    params = {path: aligned_empty(shapes[path].shape) for path in {link.path for link in links}}
+    with ThreadPoolExecutor(4) as pool:
+        list(
+            pool.map(
+                lambda link: _copy(tensors[link.name].read(), link.view(params[link.path])), links
+            )
+        )
+    return {"heads": {}, **unflatten_dict(params, sep="/")}
+
+
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    """In strips that fit the cache, which makes a transposing copy several times faster."""
+    for start in range(0, len(source), 64):
+        target[start : start + 64] = source[start : start + 64]
+
+
+def write_model(model: StoredModel, path: str | Path) -> None:
+    config, tokenizer = model.config, model.vocabulary
+    if not isinstance(config, EncoderConfig) or not isinstance(tokenizer, Tokenizer):
+        raise ModelError("transformers has no ELMo. For this model, use the bilm or jaxemb format.")
+    family = next((family for family in FAMILIES.values() if family.can_hold(config)), None)
+    if not family:
+        raise ModelError("No architecture of transformers matches this model's config.")
+    heads = {name: head for name, head in model.params["heads"].items() if _has_place(family, name)}
+    params = flatten_dict({"model": model.params["model"], "heads": heads}, sep="/")
+    needed, architecture = next(
+        entry for entry in family.architectures.items() if entry[0] <= set(heads)
+    )
+    tensors = {
+        link.name: np.ascontiguousarray(link.view(params[link.path]))
+        for link in _links(family, params, family.prefix if needed else "")
+    }
+    settings = {"architectures": [architecture], **family.write_config(config)}
+    with new_folder(path) as folder:
+        write_files(folder, tokenizer.files() | {CONFIG: json.dumps(settings, indent=2) + "\n"})
+        (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))
+
+
+def _has_place(family: Family, head: str) -> bool:
+    return any(module.partition("/")[0] == head for module in family.heads)

@@ -1,0 +1,63 @@
+"""Telling what kind of model a name or a path is, and reading or writing it."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from etils import epath
+
+from jaxemb.checkpoint import bilm, hub, huggingface, native
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.errors import ModelError
+from jaxemb.formats.decoding import read_text
+from jaxemb.formats.storage import is_remote, read_files
+from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
+from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
+
+ModelFormat = Literal["jaxemb", "huggingface", "bilm"]
+_WRITERS = {
+    "jaxemb": native.write_model,
+    "huggingface": huggingface.write_model,
+    "bilm": bilm.write_model,
+}
+
+
+def read_model(name: str | os.PathLike[str]) -> StoredModel:
+    path = epath.Path(name).expanduser()
+    if not os.fspath(name) or not path.exists():
+        return huggingface.read_model(hub.fetch(name, weights=True), str(name))
+    if path.is_dir() and ((path / native.MANIFEST).exists() or native.is_checkpoint(path)):
+        return native.read_model(path)
+    if is_remote(path):
+        raise ModelError(f"Only jaxemb's own models are read from a bucket. Copy {name} here.")
+    if path.is_dir() and (path / huggingface.CONFIG).exists():
+        return huggingface.read_model(Path(path), str(name))
+    if bilm.is_bilm(Path(path)):
+        return bilm.read_model(Path(path))
+    if not path.is_dir():
+        raise ModelError(f"{name} is a file. Name the model's folder, or the zip of an ELMo model.")
+    raise ModelError(
+        f"{name} is not a model: it has no model.json (jaxemb), config.json (Hugging Face)"
+        " or options.json (ELMo)."
+    )
+
+
+def write_model(model: StoredModel, path: str | os.PathLike[str], format: ModelFormat) -> None:
+    _WRITERS[format](model, os.path.expanduser(path))  # noqa: PTH111  (Path would mangle gs://)
+
+
+def read_vocabulary(
+    name: str, lowercase: bool | None = None, strip_accents: bool | None = None
+) -> Vocabulary:
+    """From a vocab.txt, a tokenizer.json, a folder that has one, or a model on the hub."""
+    path = epath.Path(name).expanduser()
+    if not path.exists():
+        path = epath.Path(hub.fetch(name, weights=False))
+    if path.is_dir():
+        files = read_files(path, TOKENIZER_FILES)
+    else:
+        files = {"tokenizer.json" if path.suffix == ".json" else "vocab.txt": read_text(path)}
+    markers = "".join(f"{marker}\n" for marker in WordVocabulary.MARKERS)
+    if path.is_dir() and files.get("vocab.txt", "").startswith(markers):
+        return WordVocabulary.from_files(files, name)
+    return Tokenizer.from_files(files, name, lowercase, strip_accents)

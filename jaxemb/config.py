@@ -1,0 +1,147 @@
+"""Strict configuration: presets, YAML, `key=value` overrides, and errors that name the key."""
+
+import re
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import pydantic
+import yaml
+
+from jaxemb.errors import ConfigError, first_line, suggestion
+
+
+class Config(pydantic.BaseModel):
+    """An immutable, hashable group of settings that refuses unknown keys."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    @classmethod
+    def parse(cls, settings: Any, source: str) -> Self:
+        """Validate `settings`, with `source` named in any error."""
+        try:
+            return cls.model_validate(settings)
+        except pydantic.ValidationError as error:
+            # A misspelt key also shows up as a missing one; the misspelling is the cause.
+            problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+            raise ConfigError(f"{source}: {_explain(cls, problem)}") from None
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed, and checked."""
+        return self.parse({**dict(self), **changes}, type(self).__name__)
+
+
+def _explain(config: type[Config], problem: Any) -> str:
+    known = set(_keys(config))
+    path: list[str] = []
+    for part in map(str, problem["loc"]):
+        # Locations also hold list positions and the tags of unions, which users never type.
+        is_unknown_key = problem["type"] == "extra_forbidden" and part == str(problem["loc"][-1])
+        if is_unknown_key or ".".join([*path, part]) in known:
+            path.append(part)
+    key = ".".join(path)
+    if problem["type"] == "extra_forbidden":
+        if key in known:
+            return f"'{key}' does not apply to a {path[0]} of this kind."
+        elsewhere = [name for name in sorted(known) if name.endswith(f".{path[-1]}")]
+        hint = f" Did you mean '{elsewhere[0]}'?" if elsewhere else suggestion(key, known)
+        return f"unknown key '{key}'.{hint}"
+    if problem["type"] == "missing":
+        return f"'{key}' must be set."
+    if problem["type"] == "value_error":
+        return f"{key}{': ' if key else ''}{problem['ctx']['error']}."
+    return f"{key or 'the top level'} is {problem['input']!r:.80}: {problem['msg']}."
+
+
+def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(annotation, type) and issubclass(annotation, Config):
+        for name, field in annotation.model_fields.items():
+            yield prefix + name
+            yield from _keys(field.annotation, f"{prefix}{name}.")
+    for argument in typing.get_args(annotation):
+        yield from _keys(argument, prefix)
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML that reads 1e-4 as a number and refuses a key given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is repeated", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def parse_yaml(text: str, source: str) -> dict[str, Any]:
+    """The settings in `text`, laid over those of the preset that its `preset` key names."""
+    try:
+        settings = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{source}{line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"{source}: not valid YAML: {first_line(error)}.") from None
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{source}: expected settings, as lines of 'key: value'.")
+    base = settings.pop("preset", None)
+    return override(read_preset(str(base)) if base else {}, settings)
+
+
+def parse_assignments(assignments: list[str]) -> dict[str, Any]:
+    """Read command-line overrides such as `train.steps=100`."""
+    settings = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not key or not equals:
+            raise ConfigError(f"Expected key=value, as in train.steps=100, not '{assignment}'.")
+        try:
+            value = yaml.load(text, _Loader)
+        except yaml.YAMLError:  # a glob such as *.txt
+            value = text
+        # YAML would cut a path at " #", and read one such as 2024-01-01 as a date.
+        is_typed = isinstance(value, int | float | list) or value is None or text.startswith("{")
+        settings[key] = value if is_typed else text
+    return settings
+
+
+def override(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay `changes`, whose keys may be nested or dotted, over `settings`."""
+    merged = dict(settings)
+    for dotted, value in changes.items():
+        key, _, rest = str(dotted).partition(".")
+        if rest:
+            value = {rest: value}
+        if isinstance(value, Mapping):
+            below = merged.get(key)
+            value = override(below if isinstance(below, Mapping) else {}, value)
+        merged[key] = str(value) if isinstance(value, Path) else value
+    return merged
+
+
+def presets_folder() -> Path:
+    package = Path(__file__).parent
+    installed = package / "configs"
+    return installed if installed.is_dir() else package.parent / "configs"
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in presets_folder().glob("*.yaml"))
+
+
+def read_preset(name: str) -> dict[str, Any]:
+    if name not in preset_names():
+        raise ConfigError(
+            f"'{name}' is neither a file nor a preset.{suggestion(name, preset_names())}"
+            f" The presets are {', '.join(preset_names())}."
+        )
+    return parse_yaml((presets_folder() / f"{name}.yaml").read_text("utf-8"), name)

@@ -1,0 +1,150 @@
+"""Rows of pieces for an encoder: pairs of texts, or documents packed end to end."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxemb.data.corpus import (
+    BEGINS_DOCUMENT,
+    BEGINS_SENTENCE,
+    BEGINS_WORD,
+    FLAG_BITS,
+    Corpus,
+    next_boundary,
+    start_of,
+)
+from jaxemb.data.sampling import Rows, pick
+from jaxemb.text.subwords import Tokenizer
+
+_SHORT_SHARE = 0.1  # of pairs, which aim at a random length so that short inputs are not new
+
+
+class Examples(NamedTuple):
+    piece_ids: Int[np.ndarray, "rows length"]
+    segment_ids: Int[np.ndarray, "rows length"]
+    type_ids: Int[np.ndarray, "rows length"]
+    is_text: Bool[np.ndarray, "rows length"]
+    """False at markers and padding."""
+    begins_word: Bool[np.ndarray, "rows length"]
+
+
+def count_examples(corpus: Corpus, length: int) -> int:
+    """An epoch has one example for each row's worth of text."""
+    return -(-corpus.size // (length - 2))
+
+
+def _anchors(corpus: Corpus, rows: Rows, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """A position in each row's own stretch of the corpus, drawn afresh in every epoch."""
+    count = count_examples(corpus, length)
+    index, live = rows.examples(count)
+    return pick((index + rows.uniform("anchor", 1)[:, 0]) / count, corpus.size), live
+
+
+def _sentence_start(corpus: Corpus, anchors: np.ndarray, reach: int) -> np.ndarray:
+    """Go back to a sentence's start, unless that would put the anchor out of reach."""
+    starts = start_of(corpus.sentences, anchors)
+    return np.where(anchors - starts < reach, starts, anchors)
+
+
+def packed_examples(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: int) -> Examples:
+    """Running text from a sentence's start. Each document is a segment, with its own markers."""
+    anchors, live = _anchors(corpus, rows, length)
+    source = _sentence_start(corpus, anchors, length - 2)[:, None] + np.arange(length - 2)
+    tokens = corpus.tokens(source % corpus.size)
+    begins = (tokens & BEGINS_DOCUMENT) > 0
+    begins[:, 0] = True
+    segments = np.cumsum(begins, axis=1)
+    columns = np.arange(length - 2) + 2 * segments - 1
+    kept = (columns < length - 1) & live[:, None]
+    row, column, segments = np.nonzero(kept)[0], columns[kept], segments[kept]
+    tokens, begins = tokens[kept], begins[kept]
+    ends = np.roll(begins, -1)
+
+    ids, segment_ids = np.zeros((2, len(rows), length), np.int32)
+    is_text, begins_word = np.zeros((2, len(rows), length), bool)
+    ids[row, column], segment_ids[row, column] = tokens >> FLAG_BITS, segments
+    is_text[row, column], begins_word[row, column] = True, tokens & BEGINS_WORD
+    for edge, step, marker in ((begins, -1, tokenizer.start), (ends, 1, tokenizer.end)):
+        ids[row[edge], column[edge] + step] = marker
+        segment_ids[row[edge], column[edge] + step] = segments[edge]
+    return Examples(ids, segment_ids, np.zeros_like(ids), is_text, begins_word)
+
+
+class _Stretch(NamedTuple):
+    start: np.ndarray
+    size: np.ndarray
+
+
+def pair_examples(
+    corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: int
+) -> tuple[Examples, Bool[np.ndarray, "rows"]]:
+    """`[CLS] A [SEP] B [SEP]`, and whether B, as happens half the time, does not follow A."""
+    room = length - 3
+    anchors, live = _anchors(corpus, rows, length)
+    is_short, short_size, coin, elsewhere = rows.uniform("pair", 4).T
+    target = np.where(is_short < _SHORT_SHARE, 2 + pick(short_size, room - 1), room)
+
+    # Whole sentences of one document up to the target, starting earlier if its end is near.
+    document_start = start_of(corpus.documents, anchors)
+    document_end = next_boundary(corpus.documents, anchors + 1)
+    latest = next_boundary(corpus.sentences, np.maximum(document_end - target, document_start))
+    start = np.minimum(_sentence_start(corpus, anchors, room), latest)
+    end = np.minimum(next_boundary(corpus.sentences, start + target), document_end)
+    cut = start + _cut(corpus, rows, start, np.minimum(end - start, target), room)
+    first, second = _Stretch(start, cut - start), _Stretch(cut, end - cut)
+
+    is_wrong = (coin < 0.5) | (second.size == 0)
+    # A corpus without blank lines is one document, and "elsewhere" can only mean not here.
+    is_most = document_end - document_start > 0.9 * corpus.size
+    avoid = np.where(is_most, (start, end), (document_start, document_end))
+    other = _elsewhere(corpus, elsewhere, *avoid, np.clip(second.size, 1, target - first.size))
+    second = _Stretch(*np.where(is_wrong, other, second))
+    return _lay_out(corpus, tokenizer, first, second, live, length), is_wrong
+
+
+def _cut(corpus: Corpus, rows: Rows, start: np.ndarray, size: np.ndarray, room: int) -> np.ndarray:
+    """A random place to split each chunk: between sentences, or failing that between words.
+
+    The original gives every one-sentence chunk a random B instead, which unbalances the labels.
+    """
+    offsets = np.arange(1, room)
+    flags = corpus.tokens(start[:, None] + offsets) & (BEGINS_SENTENCE | BEGINS_WORD)
+    merit = np.where(offsets < size[:, None], flags + rows.uniform("cut", room - 1), -1)
+    return offsets[merit.argmax(axis=1)]
+
+
+def _elsewhere(
+    corpus: Corpus, draws: np.ndarray, low: np.ndarray, high: np.ndarray, size: np.ndarray
+) -> _Stretch:
+    """Sentences of about `size` pieces in all, from outside the range `low` to `high`."""
+    anchors = (high + pick(draws, corpus.size - (high - low))) % corpus.size
+    start = start_of(corpus.sentences, anchors)
+    end = next_boundary(corpus.sentences, start + size)
+    end = np.minimum(end, next_boundary(corpus.documents, start + 1))
+    return _Stretch(start, end - start)
+
+
+def _lay_out(
+    corpus: Corpus, tokenizer: Tokenizer, a: _Stretch, b: _Stretch, live: np.ndarray, length: int
+) -> Examples:
+    # The longer side loses pieces, from the end that is away from the join.
+    room = length - 3
+    size_a = np.minimum(a.size, np.maximum(room - b.size, (room + 1) // 2))
+    size_b = np.minimum(b.size, room - size_a)
+    column = np.arange(length)
+    middle, last = size_a[:, None] + 1, (size_a + size_b)[:, None] + 2
+    in_b = column > middle
+    source = np.where(in_b, b.start[:, None] - 1, (a.start + a.size)[:, None]) + column - middle
+    tokens = corpus.tokens(source)
+    filled = (column <= last) & live[:, None]
+    is_end = (column == middle) | (column == last)
+    ids = np.where(is_end, tokenizer.end, tokens >> FLAG_BITS)
+    ids[:, 0] = tokenizer.start
+    return Examples(
+        (ids * filled).astype(np.int32),
+        filled.astype(np.int32),
+        (in_b & filled).astype(np.int32),
+        filled & ~is_end & (column > 0),
+        (tokens & BEGINS_WORD) > 0,
+    )

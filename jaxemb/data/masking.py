@@ -1,0 +1,79 @@
+"""Choosing the pieces that a masked language model must predict, and hiding them."""
+
+import math
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Bool
+
+from jaxemb.data.examples import Examples
+from jaxemb.data.sampling import Batch, Rows, pick
+from jaxemb.text.subwords import Tokenizer
+
+MaskUnit = Literal["piece", "word"]
+Flags = Bool[np.ndarray, "rows length"]
+
+
+def max_predictions(length: int, rate: float) -> int:
+    return math.ceil(rate * length)
+
+
+def mask(
+    examples: Examples, tokenizer: Tokenizer, rows: Rows, rate: float, unit: MaskUnit
+) -> Batch:
+    """Of the chosen pieces, 80% become the mask, 10% a random piece, and 10% stay."""
+    ids = examples.piece_ids.copy()
+    capacity = max_predictions(ids.shape[1], rate)
+    budget = np.clip(np.round(rate * (examples.segment_ids > 0).sum(axis=1)), 1, capacity)
+    chosen = _choose(examples.is_text, _unit_starts(examples, unit), budget, rows)
+
+    positions = np.argsort(~chosen, axis=1, kind="stable")[:, :capacity]
+    weights = np.take_along_axis(chosen, positions, axis=1)
+    targets = np.take_along_axis(ids, positions, axis=1)
+    ordinary = np.delete(np.arange(len(tokenizer)), tokenizer.control_ids)
+    random = ordinary[pick(rows.uniform("random piece", capacity), len(ordinary))]
+    fate = rows.uniform("fate", capacity)
+    shown = np.select(
+        [~weights, fate < 0.8, fate < 0.9], [targets, tokenizer.mask, random], targets
+    )
+    np.put_along_axis(ids, positions, shown, axis=1)
+    return {
+        "piece_ids": ids,
+        "segment_ids": examples.segment_ids,
+        "type_ids": examples.type_ids,
+        "positions": positions.astype(np.int32),
+        "targets": targets,
+        "weights": weights.astype(np.float32),
+    }
+
+
+def _unit_starts(examples: Examples, unit: MaskUnit) -> Flags:
+    """Where the stretches that are masked whole begin. None crosses a marker."""
+    is_text = examples.is_text
+    if unit == "piece":
+        return np.ones_like(is_text)
+    return examples.begins_word | ~is_text | ~np.roll(is_text, 1, axis=1)
+
+
+def _choose(is_text: Flags, starts: Flags, budget: np.ndarray, rows: Rows) -> Flags:
+    """Take units in a random order, passing over any that would go past a row's budget."""
+    count, length = is_text.shape
+    flat_starts = np.flatnonzero(starts)
+    sizes = np.zeros(count * length, np.int32)
+    sizes[flat_starts] = np.diff(flat_starts, append=count * length)
+    sizes = sizes.reshape(count, length) * is_text
+
+    order = np.argsort(rows.uniform("mask", length), axis=1)
+    queue = np.take_along_axis(sizes, order, axis=1)
+    taken = np.zeros_like(is_text)
+    left = budget.astype(np.int32)[:, None]
+    while (queue := queue * (queue <= left)).any():
+        fits = (queue > 0) & (np.cumsum(queue, axis=1) <= left)
+        left = left - (queue * fits).sum(axis=1, keepdims=True)
+        taken, queue = taken | fits, queue * ~fits
+
+    chosen = np.zeros_like(is_text)
+    np.put_along_axis(chosen, order, taken, axis=1)
+    return np.repeat(chosen.ravel()[flat_starts], np.diff(flat_starts, append=chosen.size)).reshape(
+        count, length
+    )

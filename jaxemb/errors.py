@@ -1,0 +1,50 @@
+"""The errors and warnings that jaxemb addresses to its user."""
+
+import difflib
+import warnings
+from collections.abc import Collection, Iterable
+
+
+class JaxembError(Exception):
+    """Something that the user can put right. The message names the cause and the cure."""
+
+
+class InputError(JaxembError, ValueError):
+    """A text, a file or an argument cannot be used."""
+
+
+class ConfigError(JaxembError, ValueError):
+    """A configuration is invalid, or does not fit the data or the devices."""
+
+
+class ModelError(JaxembError):
+    """A model cannot be found, read or converted."""
+
+
+class TrainingError(JaxembError):
+    """A run cannot start or go on."""
+
+
+class JaxembWarning(UserWarning):
+    """The job went on, but not quite as asked."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, JaxembWarning, stacklevel=2)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of the known names, or nothing if none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def check_choice(argument: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{argument} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(".") if lines else type(error).__name__

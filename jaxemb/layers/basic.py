@@ -1,0 +1,30 @@
+"""Flax's layers, set up so that `float32` means float32 on every device."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+# By default, TPUs and recent GPUs round the operands of a float32 product to fewer bits.
+einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+Dense = functools.partial(nn.Dense, precision=jax.lax.Precision.HIGHEST)
+
+# The two-pass variance: BERT has features in the hundreds, and one pass loses the rest.
+LayerNorm = functools.partial(nn.LayerNorm, dtype=jnp.float32, use_fast_variance=False)
+
+ACTIVATIONS = {
+    "gelu": functools.partial(nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(nn.gelu, approximate=True),
+    "relu": nn.relu,
+    "tanh": jnp.tanh,
+}
+
+bert_init = nn.initializers.truncated_normal(0.02)
+fan_in_init = nn.initializers.variance_scaling(1.0, "fan_in", "normal")
+
+
+def uniform_init(bound: float) -> nn.initializers.Initializer:
+    return lambda key, shape, dtype=jnp.float32: jax.random.uniform(  # type: ignore[misc,return-value]
+        key, shape, dtype, -bound, bound
+    )

@@ -1,0 +1,1 @@
+"""Pure Linen modules, with no I/O and no mesh."""

@@ -1,0 +1,167 @@
+"""ELMo: a character CNN under a forward and a backward stack of LSTMs."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+from pydantic import Field, PositiveFloat
+
+from jaxemb.layers.char_cnn import CharCNN
+from jaxemb.layers.lstm import LSTMState, ProjectedLSTM
+from jaxemb.layers.scalar_mix import ScalarMix
+from jaxemb.models.base import Depth, Dropout, ModelConfig, Width
+from jaxemb.text.characters import NUM_CHARACTERS, WORD_LENGTH, spell_markers
+
+DIRECTIONS = ("forward", "backward")
+ElmoState = dict[str, LSTMState]
+"""For each direction, arrays of shape (batch, layers, size)."""
+
+Filter = tuple[Annotated[int, Field(ge=1, le=16)], Width]
+
+
+class ElmoConfig(ModelConfig):
+    """The defaults are the original model."""
+
+    kind: Literal["elmo"] = "elmo"
+    width: Width = 512
+    """Of the token layer and of each direction. A word's vector is twice as wide."""
+    cell_width: Width = 4096
+    num_layers: Depth = 2
+    cell_clip: PositiveFloat | None = 3.0
+    projection_clip: PositiveFloat | None = 3.0
+    skip_connections: bool = True
+    character_width: Width = 16
+    filters: tuple[Filter, ...] = Field(
+        ((1, 32), (2, 32), (3, 64), (4, 128), (5, 256), (6, 512), (7, 1024)),
+        min_length=1,
+        max_length=64,
+    )
+    """Each convolution's size in characters, and its number of channels."""
+    activation: Literal["relu", "tanh"] = "relu"
+    num_highways: int = Field(2, ge=0, le=64)
+    word_length: int = Field(WORD_LENGTH, ge=16, le=WORD_LENGTH)
+    """Character ids per word, two of which mark its ends."""
+    dropout: Dropout = 0.1
+
+
+class ElmoOutput(NamedTuple):
+    layers: Float[Array, "layers batch words dim"]
+    """The token layer twice, then each LSTM layer, forward then backward. Zero at padding."""
+    mixes: tuple[Float[Array, "batch words dim"], ...]
+    mask: Bool[Array, "batch words"]
+    state: ElmoState
+
+
+def zero_state(config: ElmoConfig, batch: int) -> ElmoState:
+    sizes = (config.cell_width, config.width)
+    return {
+        direction: LSTMState(*(jnp.zeros((batch, config.num_layers, size)) for size in sizes))
+        for direction in DIRECTIONS
+    }
+
+
+def token_layer(config: ElmoConfig, dtype: Any) -> CharCNN:
+    return CharCNN(
+        NUM_CHARACTERS,
+        config.character_width,
+        config.filters,
+        config.activation,
+        config.num_highways,
+        config.width,
+        dtype,
+    )
+
+
+class Layer(ProjectedLSTM):
+    """An LSTM layer with dropout on its input, in the form that `nn.scan` stacks."""
+
+    dropout: float = 0.0
+
+    @nn.compact
+    def __call__(  # type: ignore[override]
+        self, x: Array, state: LSTMState, skip: Array, mask: Array | None, deterministic: bool
+    ) -> tuple[Array, tuple[Array, LSTMState]]:
+        x, state = super().__call__(nn.Dropout(self.dropout)(x, deterministic), state, skip, mask)
+        return x, (x, state)
+
+
+class Elmo(nn.Module):
+    """Character ids, from `batch_to_ids`, to contextual vectors.
+
+    It has `num_mixes` learned mixes of its layers. With `frozen`, gradients reach only those.
+    `dtype` is that of the matrix products; parameters, states and outputs stay float32.
+    """
+
+    config: ElmoConfig
+    num_mixes: int = 0
+    frozen: bool = False
+    dtype: Any = jnp.float32
+    remat: bool = False
+
+    def setup(self) -> None:
+        config = self.config
+        layer: Any = (
+            nn.remat(Layer, prevent_cse=False, static_argnums=(5,)) if self.remat else Layer
+        )
+        stack = nn.scan(
+            layer,
+            variable_axes={"params": 0},
+            split_rngs={"params": True, "dropout": True},
+            in_axes=(1, 0, nn.broadcast, nn.broadcast),
+            out_axes=1,
+        )
+        settings = (config.cell_width, config.cell_clip, config.projection_clip, self.dtype)
+        self.tokens = token_layer(config, self.dtype)
+        self.forward = stack(*settings, dropout=config.dropout)
+        self.backward = stack(*settings, dropout=config.dropout)
+        self.mix = [ScalarMix() for _ in range(self.num_mixes)]
+
+    def __call__(
+        self,
+        character_ids: Int[Array, "batch words characters"],
+        state: ElmoState | None = None,
+        *,
+        deterministic: bool = True,
+    ) -> ElmoOutput:
+        """Each sentence starts from zeros, unless given the `state` of an earlier output."""
+        config = self.config
+        mask = character_ids[:, :, 0] > 0
+        lengths = mask.sum(axis=1, keepdims=True) + 2
+        time = jnp.arange(mask.shape[1] + 2)
+
+        begin, end = spell_markers(character_ids.shape[-1])
+        ids = jnp.pad(character_ids, ((0, 0), (1, 1), (0, 0))).at[:, 0].set(begin)
+        tokens = self.tokens(jnp.where((time == lengths - 1)[..., None], end, ids))
+
+        # Reversing each sentence within its own length leaves the padding last.
+        mirror = jnp.where(time < lengths, lengths - 1 - time, time)[..., None]
+        state = dict(state or zero_state(config, len(mask)))
+        quiet = deterministic or self.frozen
+        ahead, state["forward"] = self.read("forward", tokens, state, time < lengths, quiet)
+        reversed_tokens = jnp.take_along_axis(tokens, mirror, axis=1)
+        behind, state["backward"] = self.read(
+            "backward", reversed_tokens, state, time < lengths, quiet
+        )
+        behind = jnp.take_along_axis(behind, mirror[None], axis=2)
+
+        layers = jnp.concatenate([jnp.tile(tokens, 2)[None], jnp.concatenate([ahead, behind], -1)])
+        layers = jnp.where(mask[..., None], layers[:, :, 1:-1], 0)
+        if self.frozen:
+            layers, state = jax.lax.stop_gradient((layers, state))
+        return ElmoOutput(layers, tuple(mix(layers) for mix in self.mix), mask, state)
+
+    def read(
+        self,
+        direction: str,
+        tokens: Float[Array, "batch time width"],
+        state: ElmoState,
+        mask: Bool[Array, "batch time"] | None,
+        deterministic: bool,
+    ) -> tuple[Float[Array, "layers batch time width"], LSTMState]:
+        """Run one direction's stack over tokens that are already in its reading order."""
+        skips = (jnp.arange(self.config.num_layers) > 0) & self.config.skip_connections
+        stack = getattr(self, direction)
+        _, (layers, after) = stack(tokens, state[direction], skips, mask, deterministic)
+        return layers.swapaxes(0, 1), after

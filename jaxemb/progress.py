@@ -1,0 +1,65 @@
+"""Progress on standard error: a bar on a terminal or in a notebook, occasional lines in a log."""
+
+import datetime
+import time
+from typing import Self
+
+import rich.console
+import rich.progress
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+def _console() -> rich.console.Console:
+    return rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def say(message: str) -> None:
+    _console().print(message, soft_wrap=True)
+
+
+class Progress:
+    """Counts work done, out of `total` if that is known."""
+
+    def __init__(self, label: str, total: int | None, *, done: int = 0, show: bool = True):
+        console = _console()
+        interactive = console.is_terminal or console.is_jupyter
+        self._label, self._total = label, total
+        self._prints_lines = show and not interactive
+        self._first = self._done = done
+        self._started = self._printed = time.monotonic()
+        self._bar = rich.progress.Progress(
+            rich.progress.TextColumn(label),
+            rich.progress.BarColumn(bar_width=None),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            disable=not (show and interactive),
+            redirect_stdout=False,
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task(self._describe(""), total=total, completed=done)
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def advance(self, amount: int = 1, note: str = "") -> None:
+        self._done += amount
+        description = self._describe(note)
+        self._bar.update(self._task, completed=self._done, description=description)
+        if self._prints_lines and time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
+            self._printed = time.monotonic()
+            say(f"{self._label} {description}")
+
+    def _describe(self, note: str) -> str:
+        parts = [f"{self._done:,}/{self._total:,}" if self._total else f"{self._done:,}", note]
+        if self._total and self._first < self._done < self._total:
+            pace = (time.monotonic() - self._started) / (self._done - self._first)
+            left = datetime.timedelta(seconds=round(pace * (self._total - self._done)))
+            parts.append(f"{left} left")
+        return "  ".join(filter(None, parts))

@@ -1,0 +1,1 @@
+"""Words, subwords, characters and vocabularies. No JAX, and no files."""

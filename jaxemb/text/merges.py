@@ -1,0 +1,106 @@
+"""Growing a vocabulary by merging pairs of symbols, with the same result on every run."""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+CONTINUES = "##"
+Pair = tuple[int, int]
+
+
+def letters(word: str) -> list[str]:
+    """A word as WordPiece symbols, before any merge."""
+    return [word[0], *(CONTINUES + letter for letter in word[1:])]
+
+
+class _Pairs:
+    """The words as lists of symbols, with counts of symbols and adjacent pairs kept current."""
+
+    def __init__(self, counts: Mapping[str, int]):
+        self.symbols: list[str] = []
+        self._symbol_ids: dict[str, int] = {}
+        self._slots: dict[Pair, int] = {}
+        self._holders: defaultdict[Pair, set[int]] = defaultdict(set)
+        # Arrays, so that all pairs can be scored at once. They double when full.
+        self.symbol_counts = np.zeros(1024, np.int64)
+        self.pair_counts = np.zeros(1024, np.int64)
+        self.pairs = np.zeros((1024, 2), np.int64)
+        self._words = [[self._symbol(letter) for letter in letters(word)] for word in counts]
+        self._weights = list(counts.values())
+        changes: Counter[Pair] = Counter()
+        for index, (word, weight) in enumerate(zip(self._words, self._weights, strict=True)):
+            np.add.at(self.symbol_counts, word, weight)
+            for pair in itertools.pairwise(word):
+                changes[pair] += weight
+                self._holders[pair].add(index)
+        self._apply(changes)
+
+    def _symbol(self, name: str) -> int:
+        if name not in self._symbol_ids:
+            self._symbol_ids[name] = len(self.symbols)
+            self.symbols.append(name)
+            self.symbol_counts = _with_room(self.symbol_counts, len(self.symbols))
+        return self._symbol_ids[name]
+
+    def _apply(self, changes: Counter[Pair]) -> None:
+        slots = [self._slots.setdefault(pair, len(self._slots)) for pair in changes]
+        self.pairs = _with_room(self.pairs, len(self._slots))
+        self.pair_counts = _with_room(self.pair_counts, len(self._slots))
+        if slots:
+            self.pairs[slots] = list(changes)
+            self.pair_counts[slots] += list(changes.values())
+
+    def merge(self, left: int, right: int) -> str:
+        name = self.symbols[left] + self.symbols[right].removeprefix(CONTINUES)
+        joined, merges = self._symbol(name), 0
+        changes: Counter[Pair] = Counter()
+        for index in self._holders.pop((left, right)):
+            old, weight = self._words[index], self._weights[index]
+            new: list[int] = []
+            for symbol in old:
+                if symbol == right and new and new[-1] == left:
+                    new[-1] = joined
+                else:
+                    new.append(symbol)
+            for pair in itertools.pairwise(old):
+                changes[pair] -= weight
+            for pair in itertools.pairwise(new):
+                changes[pair] += weight
+                if joined in pair:
+                    self._holders[pair].add(index)
+            self._words[index] = new
+            merges += weight * (len(old) - len(new))
+        np.add.at(self.symbol_counts, [left, right, joined], [-merges, -merges, merges])
+        self._apply(changes)
+        return name
+
+
+def _with_room(array: np.ndarray, size: int) -> np.ndarray:
+    while len(array) < size:
+        array = np.concatenate([array, np.zeros_like(array)])
+    return array
+
+
+def wordpiece_merges(counts: Mapping[str, int]) -> Iterator[str]:
+    """Yield new pieces, each from the pair whose merge most raises the words' likelihood.
+
+    The gain is taken as count(ab) * log(p(ab) / (p(a) p(b))). Ties go alphabetically.
+    """
+    state = _Pairs(counts)
+    floor = int(state.pair_counts.max())
+    while floor:
+        slots = np.flatnonzero(state.pair_counts >= floor)
+        total = int(state.symbol_counts.sum())
+        together = state.pair_counts[slots].astype(np.float64)
+        apart = state.symbol_counts[state.pairs[slots]].astype(np.float64).prod(axis=1)
+        gains = together * np.log(together * total / apart)
+        best = gains.max(initial=-math.inf)
+        # A pair gains at most log(total) each time it occurs, so rarer ones need no scoring.
+        if not len(slots) or (floor > 1 and best < floor * math.log(total)):
+            floor //= 2
+            continue
+        tied = state.pairs[slots[gains == best]].tolist()
+        yield state.merge(*min(tied, key=lambda pair: [state.symbols[symbol] for symbol in pair]))

@@ -1,0 +1,85 @@
+"""Vocabularies made from word counts: WordPiece for encoders, whole words for ELMo's softmax."""
+
+import hashlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from jaxemb.errors import ConfigError, ModelError
+from jaxemb.text.merges import letters, wordpiece_merges
+from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer
+
+_MAX_DISTINCT_WORDS = 1_000_000  # rarer words than these sway no merge
+_MAX_WORDPIECE_WORD = 100  # the tokenizer reads a longer word as unknown
+
+
+class WordVocabulary:
+    """The words that ELMo predicts: three markers, then the rest by falling frequency.
+
+    The markers are found by position, so a text's own "<S>" is an ordinary word.
+    """
+
+    MARKERS = ("<S>", "</S>", "<UNK>")
+    BEGIN, END, UNKNOWN = range(3)
+
+    def __init__(self, words: Iterable[str]):
+        self.words = [*self.MARKERS, *words]
+        self.ids = dict(itertools.islice(zip(self.words, itertools.count()), 3, None))
+
+    @classmethod
+    def by_frequency(cls, words: Iterable[str], counts: Mapping[str, int]) -> "WordVocabulary":
+        """Sampled softmax takes a word's rank for its frequency, so the order matters."""
+        distinct = set(words) - {"", *cls.MARKERS}
+        return cls(sorted(distinct, key=lambda word: (-counts.get(word, 0), word)))
+
+    @classmethod
+    def most_frequent(cls, counts: Mapping[str, int], size: int) -> "WordVocabulary":
+        return cls(cls.by_frequency(counts, counts).words[len(cls.MARKERS) : size])
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, str], source: str) -> "WordVocabulary":
+        if "vocab.txt" not in files:
+            raise ModelError(f"{source} has lost its vocab.txt.")
+        return cls(files["vocab.txt"].split("\n")[len(cls.MARKERS) : -1])
+
+    def files(self) -> dict[str, str]:
+        return {"vocab.txt": "".join(f"{word}\n" for word in self.words)}
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+
+Vocabulary = Tokenizer | WordVocabulary
+
+
+def fingerprint(vocabulary: Vocabulary) -> str:
+    """Equal for vocabularies that give the same ids the same meanings."""
+    if isinstance(vocabulary, WordVocabulary):
+        entries = vocabulary.words
+    else:
+        entries = [vocabulary.piece(index) for index in range(len(vocabulary))]
+    return hashlib.sha256(json.dumps(entries).encode()).hexdigest()
+
+
+def train_wordpiece(
+    counts: Mapping[str, int], size: int, lowercase: bool, strip_accents: bool
+) -> Tokenizer:
+    """A tokenizer of at most `size` pieces, from counts of the strings between white space."""
+    splitter = Tokenizer.wordpiece([], lowercase, strip_accents)
+    words: Counter[str] = Counter()
+    for string, count in counts.items():
+        for word in splitter.normalized_words(string):
+            if len(word) <= _MAX_WORDPIECE_WORD:
+                words[word] += count
+    alphabet = sorted({letter for word in words for letter in letters(word)})
+    pieces = dict.fromkeys([*CONTROL_PIECES, *alphabet])
+    if size < len(pieces):
+        raise ConfigError(
+            f"A vocabulary of {size:,} cannot hold this corpus's characters:"
+            f" the least size is {len(pieces):,}."
+        )
+    merges = wordpiece_merges(dict(words.most_common(_MAX_DISTINCT_WORDS)))
+    while len(pieces) < size and (piece := next(merges, None)):
+        pieces[piece] = None
+    return Tokenizer.wordpiece(list(pieces), lowercase, strip_accents)

@@ -1,0 +1,84 @@
+"""The one rule that cuts a string into words, for every model."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import regex
+
+from jaxemb.errors import InputError
+
+Span = tuple[int, int]
+
+_BETWEEN_SPACES = re.compile(r"\S+")
+_WORD = regex.compile(
+    r"""(?xV1)
+    (?: [[\p{L}\p{N}\p{Pc}]--[\p{Han}\p{Hiragana}]]
+        (?: [\p{M}\p{Cf}--\u200b]        # accents, soft hyphens and joiners
+          | (?<=[\p{L}\p{M}])['’](?=[\p{L}--[\p{Han}\p{Hiragana}]])  # can't
+          | (?<=\d)[.,](?=\d)            # 3.14 and 1,000
+        )*
+    )+
+    | \X                                 # anything else: one character, as a reader sees it
+    """
+)
+_SENTENCE_END = regex.compile(
+    r"""(?x)
+    (?<!\b(?:\p{Lu}|Mr|Mrs|Ms|Dr|Prof|St|No|vs|cf|e\.g|i\.e))
+    [.!?…؟।]["'”’)\]]* (?=\s+["'“‘(\[]*\s?[\p{Lu}\p{Lo}])
+    | [。！？][」』”）]*
+    """
+)
+
+
+def word_spans(text: str) -> list[Span]:
+    """Where the words of `text` are. Every character but white space is in exactly one."""
+    spans = []
+    for run in _BETWEEN_SPACES.finditer(text):
+        if run[0].isascii() and run[0].isalnum():
+            spans.append(run.span())
+        else:
+            spans.extend(word.span() for word in _WORD.finditer(text, *run.span()))
+    return spans
+
+
+def split_words(text: str, pretokenized: bool = False) -> list[str]:
+    return text.split() if pretokenized else [text[start:end] for start, end in word_spans(text)]
+
+
+def split_sentences(paragraph: str) -> list[str]:
+    """Cut a paragraph after sentence-final punctuation. Good enough for training examples."""
+    cuts = [0, *(end.end() for end in _SENTENCE_END.finditer(paragraph)), len(paragraph)]
+    parts = (paragraph[cuts[i] : cuts[i + 1]].strip() for i in range(len(cuts) - 1))
+    return [part for part in parts if part]
+
+
+@dataclass(frozen=True)
+class Text:
+    """One input: a string, its words, and where they are in it."""
+
+    string: str
+    words: list[str]
+    spans: list[Span]
+    from_words: bool
+    """The user gave a word list, so the string and the spans are our own making."""
+
+    @classmethod
+    def of(cls, text: str | Sequence[str]) -> "Text":
+        if isinstance(text, str):
+            spans = word_spans(text)
+            return cls(text, [text[start:end] for start, end in spans], spans, from_words=False)
+        words = _word_list(text)
+        spans, end = [], 0
+        for word in words:
+            spans.append((end + 1, end := end + 1 + len(word)))
+        # A space before every word, the first too: some tokenizers mark word starts by it.
+        return cls("".join(f" {word}" for word in words), words, spans, from_words=True)
+
+
+def _word_list(text: Sequence[str]) -> list[str]:
+    if not isinstance(text, bytes | dict | set) and hasattr(text, "__iter__"):
+        words = list(text)
+        if all(isinstance(word, str) for word in words):
+            return words
+    raise InputError(f"A text must be a string or a list of strings, not {text!r:.80}.")

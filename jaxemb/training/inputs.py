@@ -1,0 +1,179 @@
+"""What a run starts from: its corpora, its vocabulary, and any model that it continues."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxemb import sharding
+from jaxemb.checkpoint.sources import read_vocabulary
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.data.corpus import Corpus, is_prepared
+from jaxemb.data.prepare import (
+    check_sources,
+    count_strings,
+    count_words,
+    describe_sources,
+    prepare_corpus,
+)
+from jaxemb.errors import ConfigError, InputError
+from jaxemb.formats.decoding import read_lines
+from jaxemb.formats.sources import find_sources
+from jaxemb.models.base import Params
+from jaxemb.models.elmo import ElmoConfig
+from jaxemb.models.parameters import AnyConfig
+from jaxemb.text.subwords import Tokenizer
+from jaxemb.text.vocabulary import Vocabulary, WordVocabulary, fingerprint, train_wordpiece
+from jaxemb.training.settings import RunConfig
+
+_DROPOUTS = ("dropout", "attention_dropout")
+
+
+class Split:
+    """The text that `data.train` or `data.eval` names: raw sources, or a prepared corpus."""
+
+    def __init__(self, config: RunConfig, name: str):
+        self.key, self.options = f"data.{name}", config.data.options
+        given = getattr(config.data, name)
+        if not given:
+            raise ConfigError(f"There is no text to read. Set {self.key}=FILE.")
+        self._names = [given] if isinstance(given, str) else list(given)
+        folder = Path(self._names[0]).expanduser()
+        if len(self._names) > 1 and any(map(is_prepared, self._names)):
+            raise ConfigError(f"{self.key}: a prepared corpus cannot be listed with other sources.")
+        self.prepared = Corpus(folder) if is_prepared(str(folder)) else None
+
+    def sources(self) -> list[str]:
+        return find_sources(self._names)
+
+    def check(self) -> None:
+        if not self.prepared:
+            check_sources(self.sources(), self.options)
+
+    def prepare(self, vocabulary: Vocabulary, folder: Path) -> None:
+        if not self.prepared and not is_prepared(str(folder)):
+            prepare_corpus(self.sources(), self.options, vocabulary, folder)
+
+    def open(self, vocabulary: Vocabulary, folder: Path) -> Corpus:
+        corpus = self.prepared or Corpus(folder)
+        if fingerprint(corpus.vocabulary) != fingerprint(vocabulary):
+            raise ConfigError(
+                f"{self.key}: {corpus.folder} was prepared with another vocabulary than the model's."
+            )
+        if not self.prepared and self._has_changed(corpus):
+            raise ConfigError(
+                f"The files of {self.key} have changed since the run began. Put them back, or"
+                " start a run in another folder with init_from set to this one."
+            )
+        return corpus
+
+    def _has_changed(self, corpus: Corpus) -> bool:
+        try:
+            return describe_sources(self.sources()) != corpus.origin["sources"]
+        except InputError:  # once prepared, the text itself need not be kept
+            return False
+
+
+def choose_vocabulary(config: RunConfig, train: Split, start: StoredModel | None) -> Vocabulary:
+    if isinstance(config.model, ElmoConfig):
+        vocabulary: Vocabulary = _words(config, train, start)
+    else:
+        vocabulary = _subwords(config, train, start)
+    if isinstance(config.model, ElmoConfig) != isinstance(vocabulary, WordVocabulary):
+        raise ConfigError(f"data.train was prepared for another kind of model than this one.")
+    return vocabulary
+
+
+def _subwords(config: RunConfig, train: Split, start: StoredModel | None) -> Vocabulary:
+    settings = config.vocabulary
+    if settings.path:
+        given = read_vocabulary(settings.path, settings.lowercase, settings.strip_accents)
+        if start and start.vocabulary and fingerprint(given) != fingerprint(start.vocabulary):
+            raise ConfigError(
+                "With init_from, an encoder keeps its vocabulary: unset vocabulary.path."
+            )
+        return start.vocabulary if start and start.vocabulary else given
+    if start and start.vocabulary:
+        return start.vocabulary
+    if train.prepared:
+        return train.prepared.vocabulary
+    size = getattr(config.model, "vocab_size") if _sets_vocab_size(config) else settings.size  # noqa: B009
+    lowercase = settings.lowercase is not False
+    strip_accents = lowercase if settings.strip_accents is None else settings.strip_accents
+    counts = count_strings(train.sources(), train.options)
+    return train_wordpiece(counts, size, lowercase, strip_accents)
+
+
+def _words(config: RunConfig, train: Split, start: StoredModel | None) -> Vocabulary:
+    if train.prepared:
+        return train.prepared.vocabulary
+    path = Path(config.vocabulary.path or "").expanduser()
+    if config.vocabulary.path and path.is_dir():  # another run's or corpus's, to be matched
+        vocabulary = read_vocabulary(str(path))
+        if not isinstance(vocabulary, WordVocabulary):
+            raise ConfigError(f"vocabulary.path: {path} has pieces, and ELMo predicts whole words.")
+        return vocabulary
+    counts = count_words(train.sources(), train.options)
+    if config.vocabulary.path:
+        return WordVocabulary.by_frequency(map(str.strip, read_lines(path)), counts)
+    if start and isinstance(start.vocabulary, WordVocabulary):
+        counts.update(dict.fromkeys(start.vocabulary.words, 0))  # kept if there is room
+    return WordVocabulary.most_frequent(counts, config.vocabulary.size)
+
+
+def _sets_vocab_size(config: RunConfig) -> bool:
+    return "vocab_size" in config.model.model_fields_set
+
+
+def with_architecture(config: RunConfig, architecture: AnyConfig) -> RunConfig:
+    """The config for continuing a model: its architecture, with the config's own dropout."""
+    if architecture.kind != config.model.kind:
+        raise ConfigError(
+            f"init_from names an {architecture.kind} model, and the config is for an"
+            f" {config.model.kind} model. Start from a preset of the same kind."
+        )
+    dropouts = {name: value for name, value in config.model if name in _DROPOUTS}
+    return config.replace(model=architecture.replace(**dropouts))
+
+
+def with_vocab_size(config: RunConfig, size: int) -> RunConfig:
+    """Give an encoder a row for each piece, unless the config asks for more."""
+    if isinstance(config.model, ElmoConfig):
+        return config
+    if not _sets_vocab_size(config):
+        return config.replace(model=config.model.replace(vocab_size=size))
+    if size > config.model.vocab_size:
+        raise ConfigError(
+            f"The vocabulary has {size:,} entries, but model.vocab_size is"
+            f" {config.model.vocab_size:,}. Raise it, or leave it out."
+        )
+    return config
+
+
+def continue_from(fresh: Params, start: StoredModel, vocabulary: Vocabulary) -> Params:
+    """Fresh parameters, with those that `start` has put in their place."""
+    heads = {name: head for name, head in start.params["heads"].items() if name in fresh["heads"]}
+    if "softmax" in heads:
+        assert isinstance(start.vocabulary, WordVocabulary) and not isinstance(
+            vocabulary, Tokenizer
+        )
+        heads["softmax"] = _carry_over_words(heads["softmax"], start.vocabulary, vocabulary)
+
+    def put(tree: Params, like: Params) -> Params:
+        return jax.tree.map(lambda new, old: sharding.place(new, old.sharding), tree, like)
+
+    return {
+        "model": put(start.params["model"], fresh["model"]),
+        "heads": fresh["heads"] | put(heads, {name: fresh["heads"][name] for name in heads}),
+    }
+
+
+def _carry_over_words(softmax: Params, old: WordVocabulary, new: WordVocabulary) -> Params:
+    """Each known word keeps its row. The new ones share what the unknown word had."""
+    markers = len(new.MARKERS)
+    rows = np.array(
+        [*range(markers), *(old.ids.get(word, old.UNKNOWN) for word in new.words[markers:])]
+    )
+    shares = rows == old.UNKNOWN
+    bias = softmax["bias"][rows] - np.float32(np.log(shares.sum())) * shares
+    return {"embedding": softmax["embedding"][rows], "bias": bias}

@@ -1,0 +1,45 @@
+"""The ways to pre-train a model. Each is batches and a loss; the step and the loop are shared."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxemb.errors import ConfigError
+from jaxemb.layers.attention import FUSED_LENGTH_STEP, Kernel, fused_kernel
+from jaxemb.models.elmo import Elmo, ElmoConfig
+from jaxemb.models.encoder import Encoder, EncoderConfig
+from jaxemb.sharding import on_each_device
+from jaxemb.training.objectives.base import Objective
+from jaxemb.training.objectives.bilm import BiLM
+from jaxemb.training.objectives.masked_lm import MaskedLM
+from jaxemb.training.settings import BiLMConfig, RunConfig
+
+
+def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
+    model, objective = config.model, config.objective
+    options: dict[str, Any] = {"dtype": jnp.dtype(config.train.dtype), "remat": config.train.remat}
+    is_fused = config.train.attention == "fused"
+    if isinstance(objective, BiLMConfig):
+        assert isinstance(model, ElmoConfig)
+        if is_fused:
+            raise ConfigError("train.attention is 'fused', but ELMo has no attention.")
+        return BiLM(objective, Elmo(model, **options), vocab_size)
+    assert isinstance(model, EncoderConfig)
+    longest = max(phase.length for phase in config.phases)
+    if longest > model.max_length:
+        raise ConfigError(
+            f"Rows of {longest} pieces (data.length or train.phases) are longer than the"
+            f" {model.max_length} that the model has positions for (model.num_positions)."
+        )
+    kernel = _fused_attention(config, model, mesh) if is_fused else None
+    return MaskedLM(objective, Encoder(model, attention_kernel=kernel, **options))
+
+
+def _fused_attention(config: RunConfig, model: EncoderConfig, mesh: Mesh) -> Kernel:
+    if model.attention_dropout:
+        raise ConfigError("Fused attention has no dropout. Set model.attention_dropout=0.")
+    if any(phase.length % FUSED_LENGTH_STEP for phase in config.phases):
+        raise ConfigError(f"Fused attention needs lengths that {FUSED_LENGTH_STEP} divides.")
+    platform, depth = mesh.devices.flat[0].platform, model.width // model.num_heads
+    return on_each_device(fused_kernel(platform, config.train.dtype, depth, causal=False), mesh)

@@ -1,0 +1,88 @@
+"""What the training step needs from an objective."""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int
+
+from jaxemb.data.corpus import Corpus
+from jaxemb.data.sampling import Batch, Rows
+from jaxemb.models.base import Params
+
+
+class Score(NamedTuple):
+    """A mean, kept as a sum and a weight so that parts of a batch add up exactly."""
+
+    total: Float[Array, ""]
+    weight: Float[Array, ""]
+
+    @classmethod
+    def of(cls, values: Float[Array, "..."], weights: Float[Array, "..."]) -> "Score":
+        return cls(jnp.where(weights > 0, values * weights, 0).sum(), weights.sum())
+
+
+class Outcome(NamedTuple):
+    losses: dict[str, Score]
+    """The loss is the sum of these means, each times the objective's `loss_weights`."""
+    metrics: dict[str, Score]
+    """Computed only in evaluation."""
+    carry: Any = None
+    """What each row hands on to the next step."""
+
+
+class Keys(NamedTuple):
+    dropout: jax.Array
+    shared: jax.Array
+    """The same for every part of an accumulated batch."""
+
+
+class Objective(abc.ABC):
+    """A way to train a model: its batches and its loss."""
+
+    loss_weights: dict[str, float]
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array) -> Params: ...
+
+    def init_carry(self, batch_size: int) -> Any:
+        return None
+
+    @abc.abstractmethod
+    def batch(self, corpus: Corpus, rows: Rows, length: int) -> Batch: ...
+
+    @abc.abstractmethod
+    def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shapes of a batch, for compiling without a corpus."""
+
+    @abc.abstractmethod
+    def count_batches(self, corpus: Corpus, batch_size: int, length: int) -> int:
+        """How many batches make one pass over a corpus."""
+
+    @abc.abstractmethod
+    def __call__(self, params: Params, carry: Any, batch: Batch, keys: Keys | None) -> Outcome:
+        """Without keys, this is evaluation: no dropout, and no sampling in the loss."""
+
+    @abc.abstractmethod
+    def flops_per_token(self, length: int) -> float:
+        """Of the matrix products of a training step, forward and backward."""
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        """An evaluation's report, from the means of the losses and the metrics."""
+        loss = sum(weight * means[name] for name, weight in self.loss_weights.items())
+        return {"loss": loss, **means}
+
+
+def classify(
+    logits: Float[Array, "... classes"], labels: Int[Array, "..."], weights: Float[Array, "..."]
+) -> tuple[Score, Score]:
+    """The cross-entropy and the accuracy."""
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return Score.of(losses, weights), Score.of(logits.argmax(axis=-1) == labels, weights)
+
+
+def dropout_arguments(keys: Keys | None) -> dict[str, Any]:
+    """The arguments of `apply` that turn dropout on for training and off for evaluation."""
+    return {"deterministic": keys is None, "rngs": {"dropout": keys.dropout} if keys else {}}

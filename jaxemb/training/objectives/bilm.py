@@ -1,0 +1,157 @@
+"""ELMo's objective: a forward and a backward language model that share tokens and softmax."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int
+
+from jaxemb.data.corpus import Corpus
+from jaxemb.data.sampling import Batch, Rows
+from jaxemb.data.streams import SentenceStreams
+from jaxemb.models.base import Params
+from jaxemb.models.elmo import DIRECTIONS, Elmo, ElmoState, zero_state
+from jaxemb.models.heads import WordSoftmax
+from jaxemb.models.parameters import init_params
+from jaxemb.training.objectives.base import Keys, Objective, Outcome, Score, dropout_arguments
+from jaxemb.training.settings import BiLMConfig
+
+
+class NegativeSampler:
+    """Draws distinct words, the frequent ones more often, taking ranks to be log-uniform.
+
+    The original draws until it has enough distinct words, which has no fixed shape. Here each
+    word gets a stretch of a line as long as its chance of being among them, and evenly spaced
+    points from one random offset pick the words. The chances are the same.
+    """
+
+    def __init__(self, vocab_size: int, count: int):
+        each_draw = np.log1p(1 / np.arange(1, vocab_size + 1)) / np.log1p(vocab_size)
+        low, high = 1.0, 1e12
+        for _ in range(50):  # find how many draws give `count` distinct words on average
+            draws = np.sqrt(low * high)
+            chances = -np.expm1(draws * np.log1p(-each_draw))
+            low, high = (draws, high) if chances.sum() < count else (low, draws)
+        # Whole numbers, since float32 cannot tell the rare words' stretches apart.
+        self._count, self._spacing = count, (2**31 - 1) // count
+        ends = np.cumsum(chances) * (count * self._spacing / chances.sum())
+        self._ends = np.round(ends).astype(np.int32)
+        self.log_chances = np.log(chances).astype(np.float32)
+
+    def __call__(self, key: jax.Array) -> Int[Array, "negatives"]:
+        offset = jax.random.randint(key, (), 0, self._spacing)
+        return jnp.searchsorted(
+            self._ends, offset + self._spacing * jnp.arange(self._count), "right"
+        )
+
+
+def _top_layers(elmo: Elmo, characters: Array, state: ElmoState, deterministic: bool) -> Any:
+    tokens, tops, after = elmo.tokens(characters), [], {}
+    for index, direction in enumerate(DIRECTIONS):
+        layers, after[direction] = elmo.read(
+            direction, tokens[:, index], state, None, deterministic
+        )
+        tops.append(layers[-1])
+    dropout = nn.Dropout(elmo.config.dropout, parent=None)
+    key = None if deterministic else elmo.make_rng("dropout")
+    return dropout.apply({}, jnp.stack(tops, axis=1), deterministic, key), after
+
+
+class BiLM(Objective):
+    def __init__(self, config: BiLMConfig, elmo: Elmo, vocab_size: int):
+        self.config, self.elmo, self.vocab_size = config, elmo, vocab_size
+        self.loss_weights = {f"{direction}_loss": 0.5 for direction in DIRECTIONS}
+        self.softmax = WordSoftmax(vocab_size, elmo.config.width, elmo.dtype)
+        samples = config.negatives < vocab_size
+        self.sampler = NegativeSampler(vocab_size, config.negatives) if samples else None
+        self._streams = functools.cache(
+            lambda corpus: SentenceStreams(corpus, elmo.config.word_length)
+        )
+
+    def init(self, key: jax.Array) -> Params:
+        return init_params(self.elmo.config, ["softmax"], self.vocab_size, key)
+
+    def init_carry(self, batch_size: int) -> ElmoState:
+        return zero_state(self.elmo.config, batch_size)
+
+    def batch(self, corpus: Corpus, rows: Rows, length: int) -> Batch:
+        return self._streams(corpus).batch(rows, length)
+
+    def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
+        words = (batch_size, len(DIRECTIONS), length)
+        return {
+            "characters": jax.ShapeDtypeStruct((*words, self.elmo.config.word_length), np.int16),
+            "targets": jax.ShapeDtypeStruct(words, np.int32),
+            "weights": jax.ShapeDtypeStruct(words, np.float32),
+        }
+
+    def count_batches(self, corpus: Corpus, batch_size: int, length: int) -> int:
+        return self._streams(corpus).count_batches(batch_size, length)
+
+    def __call__(self, params: Params, carry: Any, batch: Any, keys: Keys | None) -> Outcome:
+        variables, characters = {"params": params["model"]}, batch["characters"]
+        states, carry = self.elmo.apply(
+            variables, characters, carry, method=_top_layers, **dropout_arguments(keys)
+        )
+        softmax = self.softmax.bind({"params": params["heads"]["softmax"]})
+        if keys and self.sampler:
+            losses = _sampled_losses(softmax, self.sampler, keys.shared, states, batch["targets"])
+        else:
+            losses = _full_losses(softmax, states, batch["targets"])
+        scores = {
+            f"{direction}_loss": Score.of(losses[:, index], batch["weights"][:, index])
+            for index, direction in enumerate(DIRECTIONS)
+        }
+        return Outcome(scores, {}, carry)
+
+    def flops_per_token(self, length: int) -> float:
+        model = self.elmo.config
+        channels = sum(count for _, count in model.filters)
+        weights = (
+            sum(
+                (model.word_length - n + 1) * n * model.character_width * c
+                for n, c in model.filters
+            )
+            + channels * (2 * model.num_highways * channels + model.width)
+            + model.num_layers * 9 * model.width * model.cell_width
+            + model.width * min(self.config.negatives, self.vocab_size)
+        )
+        return 6 * len(DIRECTIONS) * weights
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        report = super().summarize(means)
+        perplexities = {name.replace("loss", "perplexity"): np.exp(x) for name, x in report.items()}
+        return report | {name: float(value) for name, value in perplexities.items()}
+
+
+def _full_losses(
+    softmax: WordSoftmax,
+    states: Float[Array, "rows 2 time width"],
+    targets: Int[Array, "rows 2 time"],
+) -> Float[Array, "rows 2 time"]:
+    """One time step at a time: all the scores of a large vocabulary at once would not fit."""
+
+    def at_step(step: tuple[Array, Array]) -> Array:
+        return optax.softmax_cross_entropy_with_integer_labels(softmax(step[0]), step[1])
+
+    softmax(states[:, :, 0])  # Linen must find its parameters outside the loop
+    by_time = jnp.moveaxis(states, 2, 0), jnp.moveaxis(targets, 2, 0)
+    return jnp.moveaxis(jax.lax.map(at_step, by_time), 0, 2)
+
+
+def _sampled_losses(
+    softmax: WordSoftmax,
+    sampler: NegativeSampler,
+    key: jax.Array,
+    states: Float[Array, "... width"],
+    targets: Int[Array, "..."],
+) -> Float[Array, "..."]:
+    negatives, log_chances = sampler(key), jnp.asarray(sampler.log_chances)
+    right = softmax.score(states, targets) - log_chances[targets]
+    wrong = softmax(states, negatives) - log_chances[negatives]
+    wrong = jnp.where(negatives == targets[..., None], -1e30, wrong)
+    return jnp.logaddexp(right, nn.logsumexp(wrong, axis=-1)) - right

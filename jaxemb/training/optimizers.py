@@ -1,0 +1,64 @@
+"""Optimizers and their schedules."""
+
+from typing import Any
+
+import jax
+import optax
+
+from jaxemb.training.settings import OptimizerConfig
+
+
+def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
+    """A linear rise from zero, then a constant rate or a linear fall to zero."""
+    warmup = round(config.warmup * steps if config.warmup < 1 else config.warmup)
+    fall = 1 / max(steps - warmup, 1) if config.schedule == "linear" else 0.0
+
+    def rate(step: Any) -> Any:
+        # Plain arithmetic serves the compiled step and the log, which must not use a device.
+        rising = step < warmup
+        share = rising * step / max(warmup, 1) + (1 - rising) * (1 - (step - warmup) * fall)
+        return config.learning_rate * share
+
+    return rate
+
+
+def _is_weight(path: Any) -> bool:
+    """Not a bias or a norm. Names must tell, since stacking gives a layer's bias two axes."""
+    return path[-1].key not in ("bias", "scale")
+
+
+def _decays(params: Any) -> Any:
+    return jax.tree.map_with_path(lambda path, _: _is_weight(path), params)
+
+
+def _trust_by_layer() -> optax.GradientTransformation:
+    """LAMB's trust ratio, taken for each layer of a stack and not for the stack as a whole."""
+    trust = optax.scale_by_trust_ratio()
+
+    def scale(update: jax.Array, param: jax.Array) -> Any:
+        return trust.update(update, optax.EmptyState(), param)[0]
+
+    def scale_leaf(path: Any, update: jax.Array, param: jax.Array) -> jax.Array:
+        if not _is_weight(path):
+            return update
+        is_stacked = any(part.key in ("layers", "forward", "backward") for part in path)
+        return (jax.vmap(scale) if is_stacked else scale)(update, param)
+
+    return optax.stateless(
+        lambda updates, params: jax.tree.map_with_path(scale_leaf, updates, params)
+    )
+
+
+def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
+    if config.name == "adagrad":
+        adapt = optax.scale_by_rss(initial_accumulator_value=1.0, eps=0.0)
+    else:
+        adapt = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
+    return optax.chain(
+        optax.scale(config.gradient_scale),
+        optax.clip_by_global_norm(config.clip_norm),
+        adapt,
+        optax.add_decayed_weights(config.weight_decay, _decays),
+        _trust_by_layer() if config.name == "lamb" else optax.identity(),
+        optax.scale_by_learning_rate(make_schedule(config, steps)),
+    )

@@ -1,0 +1,187 @@
+"""The jobs that users start: pre-train, prepare a corpus, evaluate a language model."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+from etils import epath
+
+from jaxemb import sharding
+from jaxemb.checkpoint import native
+from jaxemb.checkpoint.sources import read_model
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.config import override
+from jaxemb.data.corpus import Corpus
+from jaxemb.errors import ConfigError, ModelError
+from jaxemb.formats.storage import check_unused
+from jaxemb.models.elmo import ElmoConfig
+from jaxemb.models.parameters import count_params
+from jaxemb.progress import say
+from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.training import inputs, run_folder
+from jaxemb.training.evaluation import Evaluator
+from jaxemb.training.loop import Loop
+from jaxemb.training.metrics import read_metrics
+from jaxemb.training.objectives import make_objective
+from jaxemb.training.run_folder import RunFolder
+from jaxemb.training.settings import RunConfig, read_config
+from jaxemb.training.step import Trainer
+
+ConfigSource = str | Path | Mapping[str, Any]
+Overrides = Mapping[str, Any] | None
+
+
+def pretrain(config: ConfigSource, workdir: str | Path, overrides: Overrides = None) -> list[dict]:
+    """Train a language model in `workdir`, or go on with the run that is there.
+
+    `config` is a preset's name, a YAML file or a mapping, and `overrides` has dotted keys, as in
+    `{"data.train": "corpus.txt", "train.steps": 100}`. Returns the rows of metrics.jsonl.
+    """
+    settings = read_config(config, overrides)
+    splits = {"train": inputs.Split(settings, "train")}
+    if settings.data.eval:
+        splits["eval"] = inputs.Split(settings, "eval")
+    sharding.join_hosts()
+    run, mesh = RunFolder(workdir), sharding.make_mesh()
+    resumes = run.has_checkpoint
+    if not resumes:
+        with sharding.hosts_in_step():
+            for split in splits.values():
+                split.check()
+    with run.claimed():
+        start = None
+        if settings.init_from and not run.has_checkpoint:
+            start = read_model(settings.init_from)
+        settings, vocabulary = (
+            _resume(settings, run)
+            if run.has_checkpoint
+            else _begin(settings, run, splits["train"], start)
+        )
+        trainer = Trainer(settings, make_objective(settings, len(vocabulary), mesh), mesh)
+        corpora = _corpora(splits, vocabulary, run)
+        if run.has_checkpoint:
+            step, state = run.restore(trainer.abstract_state)
+        else:
+            step, state = 0, trainer.init()
+            if start:
+                state = state._replace(params=inputs.continue_from(state.params, start, vocabulary))
+        run.fetch_metrics()
+        if step >= settings.train.steps:
+            say(f"The run in {run.root} has done {step:,} steps. Raise train.steps to go on.")
+        else:
+            if sharding.is_leader():
+                run.write_config(settings)
+                say(_announcement(trainer, corpora["train"], step))
+            evaluator = _evaluator(trainer, corpora["eval"]) if "eval" in corpora else None
+            Loop(trainer, corpora["train"], evaluator, run).run(state, step)
+    return read_metrics(run.local)
+
+
+def _begin(
+    settings: RunConfig, run: RunFolder, train: inputs.Split, start: StoredModel | None
+) -> tuple[RunConfig, Vocabulary]:
+    if start:
+        settings = inputs.with_architecture(settings, start.config)
+    with sharding.hosts_in_step():
+        if run.owns_local:
+            vocabulary = inputs.choose_vocabulary(settings, train, start)
+            run.begin(inputs.with_vocab_size(settings, len(vocabulary)), vocabulary)
+    return _described(settings, run)
+
+
+def _resume(settings: RunConfig, run: RunFolder) -> tuple[RunConfig, Vocabulary]:
+    settings, vocabulary = _described(settings, run)
+    with sharding.hosts_in_step():
+        run.check_unchanged(settings)
+    return settings, vocabulary
+
+
+def _described(settings: RunConfig, run: RunFolder) -> tuple[RunConfig, Vocabulary]:
+    """The config, completed with what the run's folder says of the model."""
+    architecture, vocabulary = native.read_description(run.root)
+    if vocabulary is None:
+        raise ModelError(f"{run.root} has lost its vocab.txt.")
+    if settings.init_from:
+        settings = inputs.with_architecture(settings, architecture)
+    return inputs.with_vocab_size(settings, len(vocabulary)), vocabulary
+
+
+def _corpora(
+    splits: dict[str, inputs.Split], vocabulary: Vocabulary, run: RunFolder
+) -> dict[str, Corpus]:
+    folder = run.local / run_folder.CORPUS
+    with sharding.hosts_in_step():
+        for name, split in splits.items() if run.owns_local else ():
+            split.prepare(vocabulary, folder / name)
+    with sharding.hosts_in_step():
+        return {name: split.open(vocabulary, folder / name) for name, split in splits.items()}
+
+
+def _evaluator(trainer: Trainer, corpus: Corpus) -> Evaluator:
+    config = trainer.config
+    batch_size = config.train.batch_size // config.train.accumulation
+    return Evaluator(trainer.objective, trainer.mesh, corpus, batch_size, config.data.length)
+
+
+def _announcement(trainer: Trainer, corpus: Corpus, step: int) -> str:
+    device = trainer.mesh.devices.flat[0].device_kind
+    return (
+        f"{f'Resuming from step {step:,}' if step else 'Starting'}:"
+        f" {count_params(trainer.abstract_state.params):,} parameters,"
+        f" a vocabulary of {len(corpus.vocabulary):,}, {corpus.size:,} tokens of text,"
+        f" {trainer.mesh.size} × {device}."
+    )
+
+
+def prepare(config: ConfigSource, output: str | Path, overrides: Overrides = None) -> Corpus:
+    """Tokenize `data.train` into a folder that `data.train` or `data.eval` can then name."""
+    settings = read_config(config, overrides)
+    split = inputs.Split(settings, "train")
+    if split.prepared:
+        raise ConfigError(f"{split.prepared.folder} is prepared already.")
+    check_unused(output)
+    split.check()
+    start = read_model(settings.init_from) if settings.init_from else None
+    vocabulary = inputs.choose_vocabulary(settings, split, start)
+    split.prepare(vocabulary, Path(output))
+    return Corpus(Path(output))
+
+
+def evaluate(data: list[str], model: str, overrides: Overrides = None) -> dict[str, float]:
+    """Score a model on held-out text, read and masked as in its own run if it has one."""
+    stored = read_model(model)
+    changes = override({"data.eval": data, "train.attention": "reference"}, overrides or {})
+    settings = read_config(_evaluation_settings(stored, epath.Path(model)), changes)
+    split, mesh = inputs.Split(settings, "eval"), sharding.make_mesh(jax.local_devices())
+    split.check()
+    objective = make_objective(settings, len(stored.vocabulary or ()) or 1, mesh)
+    needed = jax.eval_shape(objective.init, jax.random.key(0))["heads"]
+    if missing := [name for name in needed if name not in stored.params["heads"]]:
+        raise ModelError(
+            f"{model} cannot be scored as a language model: it has no {missing[0]} head."
+            " Continue its pre-training with init_from to give it one."
+        )
+    assert stored.vocabulary
+    with tempfile.TemporaryDirectory() as temporary:
+        split.prepare(stored.vocabulary, Path(temporary, "corpus"))
+        corpus = split.open(stored.vocabulary, Path(temporary, "corpus"))
+        batch_size = -(-settings.train.batch_size // mesh.size) * mesh.size
+        evaluator = Evaluator(objective, mesh, corpus, batch_size, settings.data.length)
+        params = jax.device_put(stored.params, sharding.replicated(mesh))
+        return evaluator(params, settings.train.eval_batches, show_progress=True)
+
+
+def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any]:
+    settings: dict[str, Any] = {"model": stored.config.model_dump()}
+    folder = path.parent.parent if native.is_checkpoint(path) else path
+    if (folder / run_folder.CONFIG).exists() and (folder / run_folder.MANIFEST).exists():
+        run = run_folder.read_run_config(folder)
+        data = run.data.model_dump(include={"length", "pretokenized", "split_sentences"})
+        return settings | {"objective": run.objective.model_dump(), "data": data}
+    if isinstance(stored.config, ElmoConfig):
+        return settings | {"data": {"length": 20}}
+    pairs = "next_sentence" if "pair" in stored.params["heads"] else "none"
+    length = min(128, stored.config.max_length)
+    return settings | {"objective": {"pairs": pairs}, "data": {"length": length}}

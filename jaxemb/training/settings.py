@@ -1,0 +1,159 @@
+"""Everything that a pre-training config can say. docs/configuration.md explains each key."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from jaxemb.config import Config, override, parse_yaml, preset_names, read_preset
+from jaxemb.data.masking import MaskUnit
+from jaxemb.data.prepare import CorpusOptions
+from jaxemb.formats.decoding import read_text
+from jaxemb.models.elmo import ElmoConfig
+from jaxemb.models.parameters import AnyConfig
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Length = Annotated[int, Field(ge=5, le=65_536)]
+BatchSize = Annotated[int, Field(ge=1, le=1_048_576)]
+
+
+class DataConfig(CorpusOptions):
+    train: str | tuple[str, ...] | None = None
+    eval: str | tuple[str, ...] | None = None
+    length: Length = 128
+
+    @property
+    def options(self) -> CorpusOptions:
+        return CorpusOptions(**self.model_dump(include=set(CorpusOptions.model_fields)))
+
+
+class VocabularyConfig(Config):
+    path: str | None = None
+    size: int = Field(30_522, ge=4, le=10_000_000)
+    lowercase: bool | None = None
+    strip_accents: bool | None = None
+
+
+class MaskedLMConfig(Config):
+    name: Literal["masked_lm"] = "masked_lm"
+    mask_rate: Share = 0.15
+    mask_unit: MaskUnit = "piece"
+    pairs: Literal["next_sentence", "none"] = "next_sentence"
+
+
+class BiLMConfig(Config):
+    name: Literal["bilm"] = "bilm"
+    negatives: PositiveInt = 8192
+
+
+ObjectiveConfig = Annotated[MaskedLMConfig | BiLMConfig, Field(discriminator="name")]
+
+
+class OptimizerConfig(Config):
+    name: Literal["adamw", "lamb", "adagrad"] = "adamw"
+    learning_rate: PositiveFloat = 1e-4
+    schedule: Literal["linear", "constant"] = "linear"
+    warmup: NonNegativeFloat = 0.01
+    weight_decay: NonNegativeFloat = 0.01
+    beta1: Decay = 0.9
+    beta2: Decay = 0.999
+    epsilon: PositiveFloat = 1e-6
+    gradient_scale: PositiveFloat = 1.0
+    clip_norm: PositiveFloat = 1.0
+
+
+class PhaseConfig(Config):
+    start: Share
+    length: Length
+    batch_size: BatchSize | None = None
+
+
+class TrainConfig(Config):
+    steps: int = Field(1000, ge=1, lt=2**31)
+    batch_size: BatchSize = 32
+    phases: tuple[PhaseConfig, ...] = ()
+    accumulation: PositiveInt = 1
+    sharding: Literal["replicated", "fsdp"] = "replicated"
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    remat: bool = False
+    attention: Literal["reference", "fused"] = "reference"
+    log_every: PositiveInt = 100
+    checkpoint_every: PositiveInt = 1000
+    keep_checkpoints: PositiveInt = 3
+    eval_every: PositiveInt | None = None
+    eval_batches: PositiveInt | None = None
+    profile: bool = False
+
+
+class Phase(NamedTuple):
+    """A stretch of the run with one shape of batch."""
+
+    number: int
+    first_step: int
+    length: int
+    batch_size: int
+
+
+class RunConfig(Config):
+    seed: int = Field(0, ge=0, lt=2**32)
+    init_from: str | None = None
+    model: AnyConfig
+    vocabulary: VocabularyConfig = VocabularyConfig()
+    objective: ObjectiveConfig
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_kinds(cls, settings: Any) -> Any:
+        if not isinstance(settings, dict) or isinstance(settings.get("model"), Config):
+            return settings
+        settings = override({"model": {"kind": "encoder"}}, settings)
+        is_elmo = isinstance(settings["model"], dict) and settings["model"]["kind"] == "elmo"
+        return override({"objective": {"name": "bilm" if is_elmo else "masked_lm"}}, settings)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        is_elmo = isinstance(self.model, ElmoConfig)
+        if is_elmo != isinstance(self.objective, BiLMConfig):
+            raise ValueError(
+                f"the objective '{self.objective.name}' cannot train an {self.model.kind} model"
+            )
+        if is_elmo and self.train.phases:
+            raise ValueError("train.phases is for encoders: ELMo's rows carry state between steps")
+        starts = [phase.start for phase in self.train.phases]
+        if starts != sorted(set(starts)):
+            raise ValueError("train.phases must be in the order of their starts")
+        return self
+
+    @property
+    def phases(self) -> list[Phase]:
+        train = self.train
+        later = [
+            Phase(number, round(p.start * train.steps), p.length, p.batch_size or train.batch_size)
+            for number, p in enumerate(train.phases, 1)
+        ]
+        return [Phase(0, 0, self.data.length, train.batch_size), *later]
+
+    def phase_at(self, step: int) -> Phase:
+        """The phase of the update that starts from `step` finished ones."""
+        return [phase for phase in self.phases if phase.first_step <= step][-1]
+
+
+def read_config(
+    config: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> RunConfig:
+    """From a preset's name, a YAML file, or a mapping with the content of one."""
+    if isinstance(config, Mapping):
+        source, settings = "The config", dict(config)
+        if "preset" in settings:
+            settings = override(read_preset(settings.pop("preset")), settings)
+    else:
+        source = str(config)
+        is_file = source not in preset_names() and Path(source).expanduser().exists()
+        path = Path(source).expanduser()
+        settings = parse_yaml(read_text(path), source) if is_file else read_preset(source)
+    return RunConfig.parse(override(settings, overrides or {}), source)
