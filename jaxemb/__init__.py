@@ -1,0 +1,54 @@
+"""Contextual word embeddings in JAX and Flax.
+
+    model = jaxemb.load("google-bert/bert-base-uncased")
+    model.embed("We sat on the bank.").vectors
+
+The names here are the whole public interface. Each is imported when first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxemb.errors import JaxembError as JaxembError
+    from jaxemb.errors import JaxembWarning as JaxembWarning
+    from jaxemb.formats.vectors import Embedding as Embedding
+    from jaxemb.formats.vectors import read_embeddings as read_embeddings
+    from jaxemb.inference.model import Model as Model
+    from jaxemb.inference.model import load as load
+    from jaxemb.layers.scalar_mix import ScalarMix as ScalarMix
+    from jaxemb.models.elmo import Elmo as Elmo
+    from jaxemb.models.elmo import ElmoConfig as ElmoConfig
+    from jaxemb.models.encoder import Encoder as Encoder
+    from jaxemb.models.encoder import EncoderConfig as EncoderConfig
+    from jaxemb.text.characters import batch_to_ids as batch_to_ids
+    from jaxemb.training.pretrain import pretrain as pretrain
+
+_HOMES = {
+    "Elmo": "models.elmo",
+    "ElmoConfig": "models.elmo",
+    "Embedding": "formats.vectors",
+    "Encoder": "models.encoder",
+    "EncoderConfig": "models.encoder",
+    "JaxembError": "errors",
+    "JaxembWarning": "errors",
+    "Model": "inference.model",
+    "ScalarMix": "layers.scalar_mix",
+    "batch_to_ids": "text.characters",
+    "load": "inference.model",
+    "pretrain": "training.pretrain",
+    "read_embeddings": "formats.vectors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("jaxemb")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxemb' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"jaxemb.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

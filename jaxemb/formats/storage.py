@@ -33,11 +33,11 @@ def writing(path: epath.PathLike) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Give a temporary name to write a file or folder at. Success renames it to `path`."""
+def staged(path: Path, within: Path | None = None) -> Iterator[Path]:
+    """Give a temporary name, beside `path` or `within` a folder. Success renames it to `path`."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".tmp", f".{path.name}.", path.parent) as holder:
+        with tempfile.TemporaryDirectory(".tmp", f".{path.name}.", within or path.parent) as holder:
             temporary = Path(holder, path.name)
             yield temporary
             _flush_to_disk(temporary)

@@ -80,7 +80,7 @@ def choose_vocabulary(config: RunConfig, train: Split, start: StoredModel | None
     else:
         vocabulary = _subwords(config, train, start)
     if isinstance(config.model, ElmoConfig) != isinstance(vocabulary, WordVocabulary):
-        raise ConfigError(f"data.train was prepared for another kind of model than this one.")
+        raise ConfigError("data.train was prepared for another kind of model than this one.")
     return vocabulary
 
 
@@ -97,7 +97,7 @@ def _subwords(config: RunConfig, train: Split, start: StoredModel | None) -> Voc
         return start.vocabulary
     if train.prepared:
         return train.prepared.vocabulary
-    size = getattr(config.model, "vocab_size") if _sets_vocab_size(config) else settings.size  # noqa: B009
+    size = getattr(config.model, "vocab_size") if sets_vocab_size(config) else settings.size  # noqa: B009
     lowercase = settings.lowercase is not False
     strip_accents = lowercase if settings.strip_accents is None else settings.strip_accents
     counts = count_strings(train.sources(), train.options)
@@ -121,7 +121,7 @@ def _words(config: RunConfig, train: Split, start: StoredModel | None) -> Vocabu
     return WordVocabulary.most_frequent(counts, config.vocabulary.size)
 
 
-def _sets_vocab_size(config: RunConfig) -> bool:
+def sets_vocab_size(config: RunConfig) -> bool:
     return "vocab_size" in config.model.model_fields_set
 
 
@@ -140,7 +140,7 @@ def with_vocab_size(config: RunConfig, size: int) -> RunConfig:
     """Give an encoder a row for each piece, unless the config asks for more."""
     if isinstance(config.model, ElmoConfig):
         return config
-    if not _sets_vocab_size(config):
+    if not sets_vocab_size(config):
         return config.replace(model=config.model.replace(vocab_size=size))
     if size > config.model.vocab_size:
         raise ConfigError(

@@ -9,7 +9,7 @@ from jaxemb.errors import ConfigError
 from jaxemb.layers.attention import FUSED_LENGTH_STEP, Kernel, fused_kernel
 from jaxemb.models.elmo import Elmo, ElmoConfig
 from jaxemb.models.encoder import Encoder, EncoderConfig
-from jaxemb.sharding import on_each_device
+from jaxemb.sharding import on_each_device, platform
 from jaxemb.training.objectives.base import Objective
 from jaxemb.training.objectives.bilm import BiLM
 from jaxemb.training.objectives.masked_lm import MaskedLM
@@ -41,5 +41,5 @@ def _fused_attention(config: RunConfig, model: EncoderConfig, mesh: Mesh) -> Ker
         raise ConfigError("Fused attention has no dropout. Set model.attention_dropout=0.")
     if any(phase.length % FUSED_LENGTH_STEP for phase in config.phases):
         raise ConfigError(f"Fused attention needs lengths that {FUSED_LENGTH_STEP} divides.")
-    platform, depth = mesh.devices.flat[0].platform, model.width // model.num_heads
-    return on_each_device(fused_kernel(platform, config.train.dtype, depth, causal=False), mesh)
+    depth = model.width // model.num_heads
+    return on_each_device(fused_kernel(platform(mesh), config.train.dtype, depth, False), mesh)

@@ -1,0 +1,27 @@
+"""The arguments that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+Model = Annotated[
+    str,
+    typer.Option(
+        "--model",
+        "-m",
+        help="A Hugging Face name or folder, an ELMo folder or zip, a saved model, or a run.",
+    ),
+]
+Config = Annotated[
+    str, typer.Argument(help="A YAML file, or a preset such as bert-tiny or elmo-original.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as data.train=corpus.txt."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Column = Annotated[
+    str | None,
+    typer.Option(help="The text's column: its name, or its number in a table with no header."),
+]
+Encoding = Annotated[str | None, typer.Option(help="A legacy encoding, such as cp1252.")]

@@ -1,0 +1,121 @@
+"""Commands that use a finished model."""
+
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from jaxemb.cli import arguments
+from jaxemb.errors import InputError
+from jaxemb.inference.options import Attention, Combine, EmbedOptions, Layers, Pooling, Unit
+
+if TYPE_CHECKING:
+    from jaxemb.formats.vectors import Embedding
+
+Format = Literal["text", "csv", "tsv", "jsonl", "parquet", "conll", "conllu"]
+_SHOWN_TEXTS, _SHOWN_ROWS, _SHOWN_NUMBERS = 5, 30, 6
+
+
+def _parse_layers(text: str) -> Layers:
+    if text.lower() == "all":
+        return "all"
+    try:
+        return (
+            [int(part) for part in text.removesuffix(",").split(",")] if "," in text else int(text)
+        )
+    except ValueError:
+        raise InputError(
+            f"--layers takes a number, a list such as 0,4,8, or all; not '{text}'."
+        ) from None
+
+
+def embed(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(help="Files, folders or globs, a text a line. - is standard input."),
+    ],
+    model: arguments.Model,
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", help="A .h5, .parquet or .jsonl file. By default, print."),
+    ] = None,
+    layers: Annotated[str, typer.Option(help="A layer, a list such as 0,4,8, or all.")] = "-1",
+    combine: Annotated[Combine | None, typer.Option(help="Fold several layers into one.")] = None,
+    pooling: Annotated[
+        Pooling, typer.Option(help="How pieces become a word or sentence.")
+    ] = "mean",
+    unit: Annotated[Unit, typer.Option(help="What each vector stands for.")] = "word",
+    pretokenized: Annotated[
+        bool, typer.Option("--pretokenized", help="Split words on white space only.")
+    ] = False,
+    format: Annotated[Format | None, typer.Option(help="By default, the extension tells.")] = None,
+    column: arguments.Column = None,
+    encoding: arguments.Encoding = None,
+    dtype: Annotated[
+        Literal["float32", "float16", "bfloat16"],
+        typer.Option(help="float16 stores halves; bfloat16 also computes in half precision."),
+    ] = "float32",
+    attention: Annotated[Attention, typer.Option(help="fused is for TPUs and GPUs.")] = "reference",
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with an interrupted job.")
+    ] = False,
+) -> None:
+    """Give every word of a file a vector."""
+    from jaxemb.formats.sources import ReadOptions
+    from jaxemb.formats.vectors import write_jsonl
+    from jaxemb.inference.job import EmbedJob
+
+    reading = ReadOptions(
+        format=format, column=column, encoding=encoding, pretokenized=pretokenized
+    )
+    options = EmbedOptions(_parse_layers(layers), combine, pooling, unit)
+    job = EmbedJob(inputs, model, reading, options, dtype, attention)
+    if output not in (None, "-"):
+        job.write(output, resume)
+    elif resume:
+        raise InputError("--resume needs the output file: give -o.")
+    elif output is None and sys.stdout.isatty():
+        _show(job.results(limit=_SHOWN_TEXTS + 1))
+    else:
+        write_jsonl(sys.stdout.buffer, job.results())
+
+
+def _show(results: Iterable["Embedding"]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    for result in list(results):
+        if result.line == _SHOWN_TEXTS:
+            console.print("There is more. Use -o FILE for all of it.")
+            break
+        console.print(f"line {result.line}: vectors of shape {result.vectors.shape}", style="bold")
+        rows = result.vectors[-1] if result.vectors.ndim == 3 else result.vectors
+        table = Table.grid(padding=(0, 2), pad_edge=True)
+        for word, vector in zip(result.words[:_SHOWN_ROWS], rows, strict=False):
+            label = word if word.isprintable() else ascii(word)
+            table.add_row(
+                label[:24], " ".join(f"{x:6.2f}" for x in vector[:_SHOWN_NUMBERS]) + " ..."
+            )
+        if len(rows) > _SHOWN_ROWS:
+            table.add_row("...")
+        console.print(table)
+
+
+def export(
+    model: Annotated[str, typer.Argument(help="Anything that embed's --model takes.")],
+    output: Annotated[str, typer.Argument(help="A new folder.")],
+    format: Annotated[
+        Literal["jaxemb", "huggingface", "bilm"],
+        typer.Option(help="huggingface is for transformers; bilm is for AllenNLP."),
+    ] = "jaxemb",
+) -> None:
+    """Write a model for other tools, or a run's model without its optimizer."""
+    from jaxemb.checkpoint.sources import read_model, write_model
+    from jaxemb.formats.storage import check_unused
+    from jaxemb.progress import say
+
+    check_unused(output)
+    write_model(read_model(model), output, format)
+    say(f"Wrote {output}.")

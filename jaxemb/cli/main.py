@@ -1,0 +1,75 @@
+"""The `jaxemb` command: its subcommands, and how errors and warnings reach the terminal."""
+
+import os
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+import jaxemb
+from jaxemb.cache import cache_folder
+from jaxemb.cli import embed, train
+from jaxemb.errors import JaxembError, JaxembWarning
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (
+    embed.embed,
+    train.pretrain,
+    train.prepare,
+    train.plan,
+    train.evaluate,
+    embed.export,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"jaxemb {jaxemb.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Contextual word embeddings in JAX and Flax."""
+
+
+def _keep_compiled_programs() -> None:
+    """So that a second start compiles nothing. A user's own settings win."""
+    folder = cache_folder("compiled")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def main() -> None:
+    format_others = warnings.formatwarning
+
+    def format_warning(message: Any, category: type[Warning], *where: Any, **more: Any) -> str:
+        is_ours = issubclass(category, JaxembWarning)
+        return (
+            f"Warning: {message}\n" if is_ours else format_others(message, category, *where, **more)
+        )
+
+    warnings.formatwarning = format_warning  # type: ignore[assignment]
+    _keep_compiled_programs()
+    try:
+        app(prog_name="jaxemb")
+    except JaxembError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:  # such as a folder that may not be read
+        sys.exit(f"Error: {error.filename or 'the system reports'}: {error.strerror or error}.")

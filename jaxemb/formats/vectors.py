@@ -1,0 +1,199 @@
+"""Files of vectors: HDF5, JSON Lines and Parquet, each written and read one text at a time."""
+
+import heapq
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import orjson
+
+from jaxemb.errors import InputError, first_line
+from jaxemb.formats.sources import find_sources
+
+_ROW_GROUP_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Embedding:
+    """The vectors of one text."""
+
+    words: list[str]
+    """A label for each row: the words, the pieces, or the whole text, as `unit` chose."""
+    spans: list[tuple[int, int]] | None
+    """Each row's character offsets in the text. None if the text was a word list."""
+    vectors: np.ndarray
+    """(rows, dim), or (layers, rows, dim) for a list of layers."""
+    line: int
+    """The text's place among the inputs, from 0."""
+
+    def __repr__(self) -> str:
+        shown = ", ".join(
+            [*(f"{word!r:.40}" for word in self.words[:12]), "..."][: len(self.words)]
+        )
+        return f"Embedding(words=[{shown}], vectors={self.vectors.dtype}{list(self.vectors.shape)})"
+
+
+def from_stored(words: Any, spans: Any, vectors: np.ndarray, line: int) -> Embedding:
+    return Embedding(words, None if spans is None else list(map(tuple, spans)), vectors, line)
+
+
+def write_jsonl(file: IO[bytes], results: Iterable[Embedding]) -> None:
+    for result in results:
+        vectors = np.ascontiguousarray(result.vectors)
+        labels = {"line": result.line, "words": result.words, "spans": result.spans}
+        labels |= {"shape": vectors.shape, "dtype": vectors.dtype.name}
+        # orjson is for the numbers alone: it refuses a lone surrogate, which a word may hold.
+        head = json.dumps(labels, ensure_ascii=False).encode("utf-8", "backslashreplace")
+        for separator in "\x85\u2028\u2029":  # some readers take these for line ends
+            head = head.replace(separator.encode(), b"\\u%04x" % ord(separator))
+        numbers = orjson.dumps(vectors, option=orjson.OPT_SERIALIZE_NUMPY)
+        file.write(b'%s, "vectors": %s}\n' % (head[:-1], numbers))
+
+
+def _write_jsonl(path: Path, results: Iterable[Embedding]) -> None:
+    with path.open("wb") as file:
+        write_jsonl(file, results)
+
+
+def _read_jsonl(path: str) -> Iterator[Embedding]:
+    with Path(path).open("rb") as file:
+        for row in map(json.loads, file):
+            vectors = np.array(row["vectors"], row["dtype"]).reshape(row["shape"])
+            yield from_stored(row["words"], row["spans"], vectors, row["line"])
+
+
+def _write_hdf5(path: Path, results: Iterable[Embedding]) -> None:
+    import h5py
+
+    # Through a Python file, so that a full disk is an OSError and not a crash in the library.
+    with path.open("w+b") as raw, h5py.File(raw, "w") as file:
+        cache = file.id.get_mdc_config()
+        cache.max_size = cache.initial_size = cache.min_size = 1 << 18
+        cache.set_initial_size = True
+        file.id.set_mdc_config(cache)  # or it grows with the number of data sets
+        for result in results:
+            dataset = file.create_dataset(str(result.line), data=result.vectors, track_times=False)
+            dataset.attrs["words"] = json.dumps(result.words)
+            dataset.attrs["spans"] = json.dumps(result.spans)
+
+
+def _read_hdf5(path: str) -> Iterator[Embedding]:
+    import h5py
+
+    with h5py.File(path) as file:
+        for line in sorted(map(int, file)):
+            dataset = file[str(line)]
+            labels = (json.loads(dataset.attrs[name]) for name in ("words", "spans"))
+            yield from_stored(next(labels), next(labels), dataset[...], line)
+
+
+def _row_groups(results: Iterable[Embedding]) -> Iterator[list[Embedding]]:
+    group, size = [], 0
+    for result in results:
+        group.append(result)
+        size += result.vectors.nbytes + 256
+        if size >= _ROW_GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _table(group: list[Embedding], shape: tuple[int, ...]) -> Any:
+    import pyarrow as pa
+
+    *layers, _, dim = shape
+    numbers = pa.array(np.concatenate([result.vectors.ravel() for result in group]))
+    rows = np.repeat([len(result.words) for result in group], layers or 1)
+    vectors = pa.FixedSizeListArray.from_arrays(numbers, dim)
+    vectors = pa.ListArray.from_arrays(np.cumulative_sum(rows, include_initial=True), vectors)
+    if layers:
+        vectors = pa.ListArray.from_arrays(np.arange(len(group) + 1) * layers[0], vectors)
+    words = [[word.encode("utf-8", "backslashreplace") for word in r.words] for r in group]
+    columns = {
+        "line": pa.array([result.line for result in group], pa.int64()),
+        "words": pa.array(words, pa.list_(pa.string())),
+        "spans": pa.array([result.spans for result in group], pa.list_(pa.list_(pa.int32()))),
+    }
+    return pa.table(
+        columns | {"vectors": vectors}, metadata={"shape": json.dumps([*layers, -1, dim])}
+    )
+
+
+def _write_parquet(path: Path, results: Iterable[Embedding]) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    tables = (_table(group, group[0].vectors.shape) for group in _row_groups(results))
+    first = next(tables, pa.table({"line": pa.array([], pa.int64())}))
+    # Vectors neither compress nor repeat.
+    options = {"use_dictionary": False, "compression": "none", "write_statistics": ["line"]}
+    with pyarrow.parquet.ParquetWriter(path, first.schema, **options) as writer:
+        for table in itertools.chain([first], tables):
+            writer.write_table(table)
+
+
+def _read_parquet(path: str) -> Iterator[Embedding]:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(path) as file:
+        for group in range(file.num_row_groups if file.metadata.num_rows else 0):
+            table = file.read_row_group(group)
+            shape = json.loads(table.schema.metadata[b"shape"])
+            labels = table.select(["line", "words", "spans"]).to_pylist()
+            for row, cell in zip(labels, table["vectors"], strict=True):
+                numbers = cell.values
+                for _ in shape[1:]:
+                    numbers = numbers.flatten()
+                vectors = numbers.to_numpy(zero_copy_only=False, writable=True).reshape(shape)
+                yield from_stored(row["words"], row["spans"], vectors, row["line"])
+
+
+class VectorFormat(NamedTuple):
+    write: Callable[[Path, Iterable[Embedding]], None]
+    read: Callable[[str], Iterator[Embedding]]
+
+
+_FORMATS = {
+    ".h5": VectorFormat(_write_hdf5, _read_hdf5),
+    ".hdf5": VectorFormat(_write_hdf5, _read_hdf5),
+    ".jsonl": VectorFormat(_write_jsonl, _read_jsonl),
+    ".parquet": VectorFormat(_write_parquet, _read_parquet),
+}
+
+
+def vector_format(path: str | Path) -> VectorFormat:
+    if found := _FORMATS.get(Path(path).suffix.lower()):
+        return found
+    raise InputError(f"{path}: a file of vectors must end in one of {', '.join(_FORMATS)}.")
+
+
+def _read(path: str) -> Iterator[Embedding]:
+    read = vector_format(path).read
+    try:
+        yield from read(path)
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged, or is not from jaxemb embed: {first_line(error)}."
+        ) from None
+
+
+def holds_vectors(path: Path) -> bool:
+    """Only such a file, or an empty one, may be replaced: data and weights end the same way."""
+    try:
+        if path.stat().st_size:
+            next(_read(str(path)), None)
+    except InputError:
+        return False
+    return True
+
+
+def read_embeddings(*paths: str | os.PathLike[str]) -> Iterator[Embedding]:
+    """Read what `jaxemb embed` wrote. Several parts, or a glob, are merged in line order."""
+    parts = map(_read, find_sources(map(os.fspath, paths)))
+    return heapq.merge(*parts, key=lambda result: result.line)

@@ -1,0 +1,64 @@
+"""Fitting sequences of any lengths into a few fixed shapes, with little left empty."""
+
+import bisect
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+_FULL_ENOUGH = 0.97
+
+
+class Shape(NamedTuple):
+    rows: int
+    length: int
+    cost: float
+    """Of one call, in any unit."""
+
+
+class Place(NamedTuple):
+    sequence: int
+    row: int
+    start: int
+
+
+def pack_rows(
+    lengths: Sequence[int], shapes: Sequence[Shape]
+) -> Iterator[tuple[Shape, list[Place]]]:
+    """Plan calls, longest sequences first, each in the shape that does most work for its cost."""
+    waiting = sorted((length, index) for index, length in enumerate(lengths))
+    by_promise = sorted(shapes, key=lambda shape: shape.cost / (shape.rows * shape.length))
+    while waiting:
+        tried = []
+        for shape in (shape for shape in by_promise if shape.length >= waiting[-1][0]):
+            places, left = _fill(shape, waiting)
+            used = sum(lengths[place.sequence] for place in places)
+            tried.append((used / shape.cost, shape, places, left))
+            if used >= _FULL_ENOUGH * shape.rows * shape.length:
+                break
+        _, shape, places, waiting = max(tried, key=lambda attempt: attempt[0])
+        yield shape, places
+
+
+def _fill(
+    shape: Shape, waiting: list[tuple[int, int]]
+) -> tuple[list[Place], list[tuple[int, int]]]:
+    """Give each row the longest sequence that still fits, until none does."""
+    places, left = [], list(waiting)
+    for row in range(shape.rows):
+        start = 0
+        while fitting := bisect.bisect_left(left, (shape.length - start + 1,)):
+            length, index = left.pop(fitting - 1)
+            places.append(Place(index, row, start))
+            start += length
+    return places, left
+
+
+def pack_lanes(lengths: Sequence[int], lanes: int) -> tuple[list[Place], int]:
+    """Lay sequences end to end in lanes of nearly equal length. Also gives the longest lane's."""
+    ends = [(0, lane) for lane in range(lanes)]
+    places = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        start, lane = ends[0]
+        heapq.heapreplace(ends, (start + lengths[index], lane))
+        places.append(Place(index, lane, start))
+    return sorted(places), max(ends)[0]

@@ -1,0 +1,34 @@
+"""Overlapping windows over a text that is longer than a model can read."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+
+class Window(NamedTuple):
+    seen: slice
+    kept: slice
+    """The pieces whose vectors come from this window. Those of all windows tile the text."""
+
+
+def make_windows(count: int, size: int, word_starts: Int[np.ndarray, "words"]) -> list[Window]:
+    """Windows that overlap by at least half, each keeping the words nearest to its centre."""
+    if count <= size:
+        return [Window(slice(0, count), slice(0, count))]
+    steps = -(-(count - size) // max(size // 2, 1))
+    starts = np.arange(steps + 1) * (count - size) // steps
+    halfway = (starts[:-1] + starts[1:] + size) // 2
+
+    # Move each cut to the nearest start of a word, if both windows reach that far.
+    boundaries = np.concatenate([[0], word_starts, [count]])
+    after = np.searchsorted(boundaries, halfway)
+    earlier, later = boundaries[after - 1], boundaries[after]
+    nearest = np.where(halfway - earlier < later - halfway, earlier, later)
+    is_shared = (starts[1:] <= nearest) & (nearest <= starts[:-1] + size)
+    cuts = [0, *np.maximum.accumulate(np.where(is_shared, nearest, halfway)).tolist(), count]
+    return [
+        Window(slice(start, start + size), slice(*kept))
+        for start, kept in zip(starts.tolist(), itertools.pairwise(cuts), strict=True)
+    ]
