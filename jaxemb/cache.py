@@ -5,5 +5,5 @@ from pathlib import Path
 
 
 def cache_folder(*parts: str) -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(base, "jaxemb", *parts)
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxemb")
+    return Path(os.environ.get("JAXEMB_CACHE") or usual, *parts)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -72,6 +73,7 @@ def load_trees(path: epath.PathLike, like: Mapping[str, Any]) -> Trees:
     except jax.errors.JaxRuntimeError:
         raise  # a device's trouble, such as its memory, says nothing about the files
     except Exception as error:  # damage surfaces as almost any type
+        warnings.filterwarnings("ignore", "coroutine .*_background_load")  # abandoned by Orbax
         raise ModelError(f"{path} is damaged: {first_line(error)}.") from None
     if any(_checksum(trees[name]) != checksums[name] for name in like):
         raise ModelError(f"{path} is damaged: its arrays do not match their checksum.")

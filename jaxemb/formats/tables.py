@@ -132,6 +132,8 @@ def _layout(
     if headers:
         # A title that happens to be the column's name is narrower than the real header.
         delimiter, row, cells = min(headers, key=lambda found: (len(found[2]) == 1, found[1]))
+        if len(cells) == 1:  # in a table of one column, a comma can only be text
+            delimiter = "\t"
         return delimiter, row + 1, choose_column(cells, column, name), len(cells)
     delimiter = max(tables, key=lambda key: min(map(len, filter(None, tables[key])), default=0))
     if column and column.isdecimal() and int(column) > 0:

@@ -1,5 +1,8 @@
 """Text from TensorFlow Datasets."""
 
+import contextlib
+import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,9 +36,10 @@ def _open(name: str, split: str) -> Any:
         if epath.Path(name, "dataset_info.json").exists():
             builder = tfds.builder_from_directory(name)
         else:
-            builder = tfds.builder(name)
+            builder = tfds.builder(name, data_dir=os.environ.get("TFDS_DATA_DIR"))
             if not builder.is_prepared():
-                builder.download_and_prepare(file_format="array_record")
+                with contextlib.redirect_stdout(sys.stderr):  # it reports as it goes
+                    builder.download_and_prepare(file_format="array_record")
         if builder.info.file_format == tfds.core.FileFormat.TFRECORD:
             import tensorflow  # noqa: F401  (fail here, where the error can be explained)
 

@@ -51,7 +51,7 @@ def _stop_requests() -> Iterator[list[int]]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
-def _prefetched(make: Callable[[int], Any], steps: range) -> Iterator[Any]:
+def prefetched(make: Callable[[int], Any], steps: range) -> Iterator[Any]:
     with ThreadPoolExecutor(2, "batches") as pool:
         ahead: collections.deque[Future[Any]] = collections.deque()
         for step in steps:
@@ -127,7 +127,7 @@ class Loop:
     def _steps(self, state: State, first: int, signals: list[int]) -> tuple[int, int]:
         """Returns the last step done, and the signal that ended the run, if one did."""
         train, mesh = self._train, self._trainer.mesh
-        batches = _prefetched(self._batch, range(first, train.steps))
+        batches = prefetched(self._batch, range(first, train.steps))
         unread, stop = None, 0
         for step in range(first + 1, train.steps + 1):
             self._profile(step - first, state)

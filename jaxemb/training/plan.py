@@ -93,17 +93,22 @@ def planned_trainer(config: RunConfig, mesh: Mesh) -> Trainer:
     return Trainer(config, make_objective(config, size, mesh), mesh)
 
 
+def device_memory(compiled: Any) -> int:
+    """The bytes that a compiled program needs on each device."""
+    stats = compiled.memory_analysis()
+    live = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
+    return live + stats.temp_size_in_bytes + stats.generated_code_size_in_bytes
+
+
 def _memory(trainer: Trainer, phase: Phase) -> tuple[int, bool]:
     """The bytes that a device needs for a step, and whether the compiler found room for them."""
     try:
-        stats: Any = trainer.trace(phase).lower().compile().memory_analysis()
+        return device_memory(trainer.trace(phase).lower().compile()), True
     except jax.errors.JaxRuntimeError as error:
-        used = re.search(r"(?:Used|temporaries \() ?([\d.]+)([BKMGT])|\(size=(\d+)\)", str(error))
+        used = re.search(r"(?:Used |temporaries \()([\d.]+)([BKMGT])|\(size=(\d+)\)", str(error))
         if "RESOURCE_EXHAUSTED" not in str(error) or not used:
             raise
         return int(used[3] or float(used[1]) * _UNITS[used[2]]), False
-    live = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
-    return live + stats.temp_size_in_bytes + stats.generated_code_size_in_bytes, True
 
 
 def _advice(trainer: Trainer, capacity: int) -> list[str]:

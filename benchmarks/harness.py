@@ -1,0 +1,98 @@
+"""Timing contenders against each other: each in its own process, taking turns.
+
+This file and contenders.py also run under AllenNLP's Python 3.9.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+DATA = Path(os.environ.get("JAXEMB_TEST_DATA", Path(__file__).parents[2] / "shared")) / "data"
+
+
+def serve(make_task) -> None:
+    """In a worker: build the task from the first line of input, then run it once a line."""
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # libraries print
+    task = make_task(**json.loads(input()))
+    for _ in sys.stdin:
+        started = time.perf_counter()
+        check = task()
+        seconds = time.perf_counter() - started
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        print(
+            json.dumps({"seconds": seconds, "peak": peak, "check": check}), file=replies, flush=True
+        )
+
+
+class Worker:
+    def __init__(self, script: Path, python: str = sys.executable, **settings):
+        env = {
+            **os.environ,
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        }
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._process = subprocess.Popen([python, str(script), "--worker"], env=env, **pipes)
+        print(json.dumps(settings), file=self._process.stdin)
+        self.run()  # compiles, and warms the caches
+
+    def run(self) -> dict:
+        time.sleep(0.3)  # the last worker's threads spin for a moment
+        print(file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+def compete(workers: dict[str, Worker], rounds: int) -> dict[str, dict]:
+    """Each worker's median time, its peak memory, and what it returned each time."""
+    runs = {name: [] for name in workers}
+    for _ in range(rounds):
+        for name, worker in workers.items():
+            runs[name].append(worker.run())
+    for worker in workers.values():
+        worker.close()
+    return {
+        name: {
+            "seconds": statistics.median(run["seconds"] for run in found),
+            "peak": found[-1]["peak"],
+            "checks": [run["check"] for run in found],
+        }
+        for name, found in runs.items()
+    }
+
+
+def time_command(*command, env=None) -> tuple[float, int]:
+    """A command's seconds, and the peak memory in bytes of its largest process."""
+    # A child inherits its parent's peak, so a small process stands between.
+    measure = (
+        "import resource, subprocess, sys, time; started = time.perf_counter();"
+        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+        "print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    ran = subprocess.run(
+        [sys.executable, "-c", measure, *map(str, command)], capture_output=True, env=env
+    )
+    if ran.returncode:
+        sys.exit(ran.stderr.decode())
+    seconds, kilobytes = ran.stdout.split()
+    return float(seconds), int(kilobytes) * 1024
+
+
+def jaxemb_command(*arguments) -> tuple:
+    return (sys.executable, "-m", "jaxemb", *arguments)
+
+
+def read_sentences(path: Path) -> list:
+    from jaxemb.formats.sources import ReadOptions, read_texts
+
+    return list(filter(None, read_texts(str(path), ReadOptions(pretokenized=True))))

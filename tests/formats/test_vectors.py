@@ -1,0 +1,48 @@
+import h5py
+import numpy as np
+import pytest
+
+import jaxemb
+from jaxemb.formats.storage import staged
+from jaxemb.formats.vectors import Embedding, vector_format
+
+
+def results(layers, dtype, lines=range(12)):
+    for line in lines:
+        words = ["either/or", "é\u2028", '"'][: line % 4]
+        vectors = np.random.default_rng(line).normal(size=(*layers, len(words), 5)).astype(dtype)
+        yield Embedding(words, [(0, 1)] * len(words) if line % 3 else None, vectors, line)
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".jsonl", ".parquet"])
+@pytest.mark.parametrize("layers", [(), (3,)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_parts_are_read_back_exactly_and_in_order(tmp_path, suffix, layers, dtype):
+    for part in range(2):
+        vector_format(f"a{suffix}").write(
+            tmp_path / f"{part}{suffix}", results(layers, dtype, range(part, 12, 2))
+        )
+    for found, written in zip(
+        jaxemb.read_embeddings(tmp_path / "*"), results(layers, dtype), strict=True
+    ):
+        assert (found.line, found.words, found.spans) == (
+            written.line,
+            written.words,
+            written.spans,
+        )
+        np.testing.assert_array_equal(found.vectors, written.vectors, strict=True)
+
+
+def test_hdf5_has_a_data_set_for_each_line(tmp_path):
+    vector_format("a.h5").write(tmp_path / "a.h5", results((3,), np.float32))
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert set(file) == set(map(str, range(12)))
+        assert (file["0"].shape, file["2"].shape) == ((3, 0, 5), (3, 2, 5))
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    (tmp_path / "a").write_text("old")
+    with pytest.raises(KeyboardInterrupt), staged(tmp_path / "a") as temporary:
+        temporary.write_text("half")
+        raise KeyboardInterrupt
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

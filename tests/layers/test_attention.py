@@ -1,0 +1,53 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxemb.errors import ConfigError
+from jaxemb.layers.attention import SelfAttention, fused_kernel, splash_attention
+from tests.tiny import assert_trees_close
+
+SEGMENTS = np.stack([np.repeat([1, 2, 0], [100, 120, 36]), np.repeat([1, 2], [7, 249])])
+
+
+def output_and_gradients(causal, kernel, dtype=jnp.float32):
+    x = jax.random.normal(jax.random.key(0), (2, 256, 128)) * 4
+    layer = SelfAttention(2, causal=causal, dtype=dtype)
+    params = layer.init(jax.random.key(1), x, SEGMENTS, True)
+
+    def apply(params):
+        output = layer.clone(kernel=kernel).apply(params, x, SEGMENTS, True).astype(jnp.float32)
+        return (output**2).mean(), output
+
+    return jax.jit(jax.grad(apply, has_aux=True))(params)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_splash_matches_the_reference_in_interpret_mode(causal):
+    kernel = functools.partial(splash_attention, causal=causal, interpret=True)
+    assert_trees_close(
+        output_and_gradients(causal, kernel), output_and_gradients(causal, None), 1e-5
+    )
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_fused_kernel_matches_the_reference(causal):
+    kernel = fused_kernel(jax.default_backend(), "bfloat16", 64, causal)
+    found = output_and_gradients(causal, kernel, jnp.bfloat16)
+    assert_trees_close(found, output_and_gradients(causal, None), 2e-2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (("cpu", "bfloat16", 64), "is a CPU"),
+        (("tpu", "float32", 64), "bfloat16"),
+        (("gpu", "bfloat16", 20), "multiple of 8"),
+    ],
+)
+def test_refusals(arguments, reason):
+    with pytest.raises(ConfigError, match=reason):
+        fused_kernel(*arguments, causal=False)

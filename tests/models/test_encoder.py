@@ -1,0 +1,29 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxemb
+
+
+def test_packed_padded_and_mapped_rows_agree(models):
+    model = models("bert")
+    apply = jax.jit(lambda *inputs: model.module.apply({"params": model.params}, *inputs).layers)
+    ids = np.arange(5, 17).reshape(2, 6)
+    alone = apply(ids)
+    assert alone.shape == (3, 2, 6, 32)
+    packed = apply(np.append(ids, [0, 0])[None], np.repeat([1, 2, 0], [6, 6, 2])[None])
+    np.testing.assert_allclose(packed[:, 0, :12], alone.reshape(3, 12, 32), atol=1e-5)
+    np.testing.assert_allclose(jax.vmap(apply, out_axes=1)(ids[:, None])[:, :, 0], alone, atol=1e-5)
+
+
+def test_layers_run_under_one_scan():
+    encoder, ids = jaxemb.Encoder(jaxemb.EncoderConfig.preset("bert-large")), np.ones((1, 8), int)
+    params = jax.eval_shape(encoder.init, jax.random.key(0), ids)
+    equations = jax.make_jaxpr(encoder.apply)(params, ids).eqns
+    assert [eq.params["length"] for eq in equations if eq.primitive.name == "scan"] == [24]
+
+
+def test_too_long_an_input_is_refused(models):
+    model = models("bert")
+    with pytest.raises(jaxemb.JaxembError, match="at most 48"):
+        model.module.apply({"params": model.params}, np.ones((1, 49), int))

@@ -1,0 +1,50 @@
+import pickle
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxemb.text.alignment import align
+from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer
+from jaxemb.text.words import Text
+
+TOKENIZER = Tokenizer.wordpiece([*CONTROL_PIECES, *"ab[]'", "##a", "##b", "sep", "и", "й"])
+
+
+def pieces(tokenizer, text):
+    return [tokenizer.piece(index) for index in tokenizer.cut([text])[0].ids]
+
+
+def test_control_pieces_in_text_stay_text():
+    for tokenizer in (TOKENIZER, pickle.loads(pickle.dumps(TOKENIZER))):
+        assert pieces(tokenizer, "a [SEP]") == ["a", "[", "sep", "]"]
+
+
+def test_a_bare_vocabulary_gets_control_pieces_and_keeps_its_ids():
+    tokenizer = Tokenizer.from_files({"vocab.txt": "the\nThe\n"}, "test")
+    assert tokenizer.cut(["The the"])[0].ids.tolist() == [1, 0]
+    assert tokenizer.control_ids == [2, 3, 4, 5, 6]
+
+
+def test_case_and_accents_are_separate_and_stored():
+    files = Tokenizer.wordpiece(["и", "й"], lowercase=True, strip_accents=False).files()
+    for kept in (files, {name: text for name, text in files.items() if name != "tokenizer.json"}):
+        assert pieces(Tokenizer.from_files(kept, "test"), "Й") == ["й"]
+    assert pieces(TOKENIZER, "Й") == ["и"]
+
+
+ALPHABET = st.one_of(
+    st.sampled_from("ab' \u200b\u0301\xad🙂"), st.characters(exclude_categories=())
+)
+
+
+@given(st.one_of(st.text(ALPHABET), st.lists(st.text(ALPHABET, max_size=4))))
+def test_each_word_gets_the_pieces_that_overlap_it(given_text):
+    text = Text.of(given_text)
+    (cut,) = TOKENIZER.cut([text.string])
+    aligned, ranges, unknown = align(text.spans, cut, TOKENIZER.unknown)
+    bare = 0
+    for (start, end), (first, last) in zip(text.spans, ranges, strict=True):
+        overlapping = cut.ids[(cut.spans[:, 0] < end) & (cut.spans[:, 1] > start)].tolist()
+        assert aligned.ids[first:last].tolist() == (overlapping or [TOKENIZER.unknown])
+        bare += not overlapping
+    assert unknown == bare == len(aligned.ids) - len(cut.ids)

@@ -1,0 +1,128 @@
+"""The real steps, compiled for TPUs and lowered for CUDA, on a machine that has neither."""
+
+import json
+import os
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxemb
+from jaxemb import sharding
+from jaxemb.inference import elmo_runner, encoder_runner
+from jaxemb.layers.attention import fused_kernel
+from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
+from jaxemb.models.elmo import token_layer
+from jaxemb.models.parameters import param_shapes
+from jaxemb.training.plan import device_memory, planned_trainer, tpu_mesh
+from jaxemb.training.settings import read_config
+
+GIB = 2**30
+RECIPES = [("bert-large", "v3-128"), ("bert-base", "v5e-8"), ("elmo-original", "v5e-8")]
+FUSED = {"train.attention": "fused", "model.attention_dropout": 0}
+
+
+@pytest.fixture
+def compiler():
+    """libtpu may ask a cloud metadata server about the machine, so these tests run only on request."""
+    if not os.environ.get("JAXEMB_TEST_TPU_COMPILER"):
+        pytest.skip("needs the tpu extra, and JAXEMB_TEST_TPU_COMPILER=1")
+    jax.config.update("jax_enable_compilation_cache", False)
+    yield
+    jax.config.update("jax_enable_compilation_cache", True)
+
+
+def inference_programs(mesh, kernel=None):
+    """The programs that embed with BERT-base and the original ELMo, traced at full size."""
+    rows, everywhere = sharding.by_rows(mesh), sharding.replicated(mesh)
+
+    def array(*shape, dtype=np.float32, where=rows):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=where)
+
+    def weights(tree, drop=0):
+        return jax.tree.map(lambda leaf: array(*leaf.shape[drop:], where=everywhere), tree)
+
+    config = jaxemb.EncoderConfig.preset("bert-base")
+    encoder = jaxemb.Encoder(config, jnp.bfloat16, attention_kernel=kernel)
+    params, ids = weights(param_shapes(config)["model"]), array(32 * mesh.size, 512, dtype=np.int32)
+    yield encoder_runner._embed.trace(encoder, params["embeddings"], ids, ids)
+    yield encoder_runner._transform.trace(encoder, params["layers"], array(*ids.shape, 768), ids)
+
+    config, lanes = jaxemb.ElmoConfig.preset("elmo-original"), 1024 * mesh.size
+    params, words = param_shapes(config)["model"], array(2 * lanes, 50, dtype=np.int32)
+    yield elmo_runner._read_words.trace(
+        token_layer(config, jnp.bfloat16), weights(params["tokens"]), words
+    )
+    state = LSTMState(array(lanes, 4096), array(lanes, 512))
+    opening = LSTMState(array(1, 4096, where=everywhere), array(1, 512, where=everywhere))
+    restarts = Restarts(array(lanes, 16, dtype=bool), opening)
+    lstm, layer = ProjectedLSTM(4096, 3.0, 3.0, jnp.bfloat16), weights(params["forward"], drop=1)
+    yield elmo_runner._advance.trace(lstm, layer, array(lanes, 16, 512), state, np.True_, restarts)
+
+
+@pytest.mark.tpu_compiler
+@pytest.mark.parametrize(("preset", "topology"), RECIPES)
+def test_recipes_fit_and_fsdp_needs_less(compiler, preset, topology):
+    memory = {}
+    for layout in ("replicated", "fsdp"):
+        trainer = planned_trainer(
+            read_config(preset, {"train.sharding": layout}), tpu_mesh(topology)
+        )
+        compiled = trainer.trace(trainer.config.phases[-1]).lower().compile()
+        memory[layout] = device_memory(compiled)
+        # A gradient is summed across devices: one of a weight's shape, not just the loss.
+        sums = re.findall(r"= (.*) (?:all-reduce|reduce-scatter)(?:-start)?\(", compiled.as_text())
+        assert any(re.search(r"\[[\d,]*\b(3072|4096|16384)\b", shapes) for shapes in sums)
+    assert memory["fsdp"] < memory["replicated"] < 16 * GIB
+
+
+@pytest.mark.tpu_compiler
+def test_training_with_splash_attention_compiles(compiler):
+    trainer = planned_trainer(read_config("bert-base", FUSED), tpu_mesh("v5e-8"))
+    assert "splash" in trainer.trace(trainer.config.phases[-1]).lower().compile().as_text()
+
+
+@pytest.mark.tpu_compiler
+@pytest.mark.parametrize("fused", [False, True])
+def test_inference_fits_and_devices_do_not_talk(compiler, fused):
+    mesh = tpu_mesh("v5e-8")
+    kernel = (
+        sharding.on_each_device(fused_kernel("tpu", "bfloat16", 64, False), mesh) if fused else None
+    )
+    for program in inference_programs(mesh, kernel):
+        compiled = program.lower().compile()
+        assert device_memory(compiled) < 4 * GIB
+        assert not re.search("all-(reduce|gather|to-all)", compiled.as_text())
+
+
+@pytest.mark.tpu_compiler
+@pytest.mark.parametrize(
+    ("topology", "devices"), [("v3-8", 8), ("v4-16", 8), ("v5e-1", 1), ("v5p-8", 4), ("v6e-4", 4)]
+)
+def test_plan_knows_each_generation(compiler, command, topology, devices):
+    plan = json.loads(command("plan", "bert-tiny", "--topology", topology, "--json").stdout)
+    assert (plan["devices"], plan["fits"]) == (devices, True)
+
+
+@pytest.mark.tpu_compiler
+def test_plan_says_what_to_change(compiler, command):
+    ran = command("plan", "bert-large", "--topology", "v5e-8", "--json", "train.remat=false")
+    plan = json.loads(ran.stdout)
+    assert ran.returncode == 1 and not plan["fits"] and plan["memory_per_device_bytes"] > 16 * GIB
+    assert plan["advice"][0].startswith("train.remat=true")
+
+
+@pytest.mark.parametrize("preset", [preset for preset, _ in RECIPES])
+def test_training_lowers_for_cuda(use_devices, preset):
+    use_devices(4)
+    trainer = planned_trainer(read_config(preset, {"train.sharding": "fsdp"}), sharding.make_mesh())
+    text = trainer.trace(trainer.config.phases[-1]).lower(lowering_platforms=("cuda",)).as_text()
+    assert "num_partitions = 4" in text and "bf16" in text
+
+
+def test_inference_lowers_for_cuda(use_devices):
+    use_devices(4)
+    for program in inference_programs(sharding.make_mesh()):
+        assert "num_partitions = 4" in program.lower(lowering_platforms=("cuda",)).as_text()
