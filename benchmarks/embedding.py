@@ -25,6 +25,11 @@ model = transformers.AutoModel.from_pretrained(sys.argv[1], local_files_only=Tru
 with torch.inference_mode():
     print(model(**tokenizer(open(sys.argv[2]).read(), return_tensors="pt"))[0].tolist())
 """
+COUNT_WEIGHTS = """
+import sys, jaxemb
+config = jaxemb.load(sys.argv[1]).config
+print(config.num_layers * config.width * (4 * config.width + 2 * config.mlp_width))
+"""
 RANDOM_ELMO = """
 import sys, jax
 from jaxemb.checkpoint import sources, stored
@@ -46,7 +51,7 @@ def python(code, *arguments):
 
 class Benchmark:
     def __init__(self, options):
-        from jaxemb.checkpoint.sources import read_vocabulary
+        from jaxemb.checkpoint.vocabulary import read_vocabulary
 
         self.options, self.model = options, options.model
         self.platform = python("import jax; print(jax.default_backend())").strip()
@@ -102,15 +107,12 @@ class Benchmark:
 
     def report(self, title, name, figure, result, ours, more=""):
         ratio = self.ratios.setdefault(title, {})[name] = result["seconds"] / ours["seconds"]
-        print(
-            f"  {name:<26}{figure:>18}  jaxemb is {ratio:5.2f}x  {result['peak'] / 2**20:6,.0f} MiB{more}",
-            flush=True,
-        )
+        memory = f"{result['peak'] / 2**20:6,.0f} MiB"
+        print(f"  {name:<26}{figure:>18}  jaxemb is {ratio:5.2f}x  {memory}{more}", flush=True)
 
     def race_encoders(self, title, contenders, texts):
         pieces = sum(self.pieces(words) + 2 for words in texts)
-        size = "c = jaxemb.load(sys.argv[1]).config; print(c.num_layers * c.width * (4 * c.width + 2 * c.mlp_width))"
-        weights = int(python(f"import sys, jaxemb; {size}", self.model))
+        weights = int(python(COUNT_WEIGHTS, self.model))
         self.race(title, contenders, texts, pieces, "pieces", flops=2 * weights * pieces)
 
     def sentences(self):

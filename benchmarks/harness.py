@@ -77,7 +77,8 @@ def time_command(*command, env=None) -> tuple[float, int]:
     measure = (
         "import resource, subprocess, sys, time; started = time.perf_counter();"
         "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
-        "print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        "print(time.perf_counter() - started,"
+        "resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     ran = subprocess.run(
         [sys.executable, "-c", measure, *map(str, command)], capture_output=True, env=env

@@ -132,9 +132,8 @@ def supply(corpus):
         _, make_batch = setup(corpus, {"train.batch_size": 256, "objective": objective})
         started = time.perf_counter()
         tokens = sum(batch["piece_ids"].size for batch in prefetched(make_batch, range(400)))
-        print(
-            f"Input pipeline, {title}: {tokens / (time.perf_counter() - started) / 1e6:.1f} million tokens/s"
-        )
+        rate = tokens / (time.perf_counter() - started)
+        print(f"Input pipeline, {title}: {rate / 1e6:.1f} million tokens/s")
 
 
 def main():

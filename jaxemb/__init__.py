@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from jaxemb.models.encoder import EncoderConfig as EncoderConfig
     from jaxemb.text.characters import batch_to_ids as batch_to_ids
     from jaxemb.training.pretrain import pretrain as pretrain
+    from jaxemb.vocab import tokenize as tokenize
+    from jaxemb.vocab import train_vocabulary as train_vocabulary
 
 _HOMES = {
     "Elmo": "models.elmo",
@@ -38,6 +40,8 @@ _HOMES = {
     "load": "inference.model",
     "pretrain": "training.pretrain",
     "read_embeddings": "formats.vectors",
+    "tokenize": "vocab",
+    "train_vocabulary": "vocab",
 }
 __all__ = list(_HOMES)
 

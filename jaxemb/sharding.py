@@ -66,6 +66,10 @@ def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
+def place_everywhere(mesh: Mesh, tree: Any) -> Any:
+    return jax.tree.map(lambda array: place(array, replicated(mesh)), tree)
+
+
 def keep_rows_sharded(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
     """While tracing, pin what each basic layer returns to the split by rows.
 

@@ -14,7 +14,7 @@ AWKWARD = ["pretrain", "it's a $HOME `x`; y.yaml", "data.train=*.txt"]
 @pytest.fixture
 def launch(tmp_path):
     """Run a script with stand-ins for the cluster's tools, which run the command here."""
-    record = f"import json,os,sys; json.dump([sys.argv[1:], dict(os.environ)], open('{tmp_path}/ran','w'))"
+    record = "import json,os,sys; json.dump([sys.argv[1:], dict(os.environ)], open('ran', 'w'))"
     last = 'for last; do :; done; sh -c "${last#--*=}\nwait"'
     tools = {
         "jaxemb": f'exec {sys.executable} -c "{record}" "$@"',

@@ -130,7 +130,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path):
         "--workdir",
         str(disk / "run"),
     ]
-    script = f'mount -t tmpfs -o size=1000k none {disk} || exit 77; "$@"; cp -r {disk}/run {tmp_path}/copy'
+    script = f'mount -t tmpfs -o size=1000k none {disk} && "$@"; cp -r {disk}/run {tmp_path}/copy'
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("needs a mount namespace, for a small disk")
     ran = subprocess.run(

@@ -4,11 +4,11 @@ import os
 import re
 from pathlib import Path
 
+from jaxemb.checkpoint.tensors import WEIGHT_FILES, shard_names
 from jaxemb.errors import ModelError, first_line, suggestion
 from jaxemb.formats.decoding import read_json
 
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
 _FILE_SUFFIXES = (".zip", ".txt", ".json", ".hdf5", ".safetensors", ".model")
@@ -30,10 +30,13 @@ def fetch(name: str | os.PathLike[str], weights: bool) -> Path:
     if weights:
         config = repository.first_of(CONFIG)
         _check_family(config, str(name))
-    tokenizer = repository.first_of("tokenizer.json", "vocab.txt")
+    tokenizer = repository.first_of("tokenizer.json", "vocab.txt", "vocab.json")
+    if tokenizer.name == "vocab.json":
+        repository.first_of("merges.txt")
     repository.get("tokenizer_config.json")
     if weights:
-        repository.first_of(WEIGHTS)
+        for shard in shard_names(repository.first_of(*WEIGHT_FILES)):
+            repository.first_of(shard)
     return tokenizer.parent
 
 

@@ -12,9 +12,9 @@ import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxemb.checkpoint.families import FAMILIES, Family, find_family
-from jaxemb.checkpoint.hub import CONFIG, WEIGHTS
+from jaxemb.checkpoint.hub import CONFIG
 from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_shape
-from jaxemb.checkpoint.tensors import Tensor, open_tensors
+from jaxemb.checkpoint.tensors import WEIGHTS, Tensor, open_tensors
 from jaxemb.errors import ModelError
 from jaxemb.formats.decoding import read_json
 from jaxemb.formats.storage import new_folder, read_files, write_files
@@ -61,7 +61,7 @@ def _links(family: Family, shapes: dict[str, Any], prefix: str) -> Iterator[_Lin
                 columns = slice(position * step, (position + 1) * step)
                 index = (..., columns) if layer is None else (layer, ..., columns)
                 full_name = f"{name.format(layer)}.{_LEAVES[leaf_name]}"
-                yield _Link(full_name, path, index, leaf_name == "kernel")
+                yield _Link(full_name, path, index, family.transposed and leaf_name == "kernel")
 
 
 def _modern(name: str) -> str:
@@ -76,6 +76,8 @@ def read_model(folder: Path, source: str) -> StoredModel:
     tokenizer = Tokenizer.from_files(read_files(folder, TOKENIZER_FILES), source)
     with open_tensors(folder, source) as tensors:
         params = _read_params(family, config, {_modern(k): v for k, v in tensors.items()}, source)
+    if settings.get("tie_word_embeddings") is False:  # our head scores through the embeddings
+        params["heads"].pop("masked_word", None)
     if len(tokenizer) > config.vocab_size:
         raise ModelError(
             f"{source}: the tokenizer has {len(tokenizer):,} pieces, but the model has rows for"
@@ -127,7 +129,8 @@ def write_model(model: StoredModel, path: str | Path) -> None:
     config, tokenizer = model.config, model.vocabulary
     if not isinstance(config, EncoderConfig) or not isinstance(tokenizer, Tokenizer):
         raise ModelError("transformers has no ELMo. For this model, use the bilm or jaxemb format.")
-    family = next((family for family in FAMILIES.values() if family.can_hold(config)), None)
+    own_first = sorted(FAMILIES.values(), key=lambda family: family.model_type != config.family)
+    family = next((family for family in own_first if family.can_hold(config)), None)
     if not family:
         raise ModelError("No architecture of transformers matches this model's config.")
     heads = {name: head for name, head in model.params["heads"].items() if _has_place(family, name)}
@@ -140,6 +143,7 @@ def write_model(model: StoredModel, path: str | Path) -> None:
         for link in _links(family, params, family.prefix if needed else "")
     }
     settings = {"architectures": [architecture], **family.write_config(config)}
+    settings |= tokenizer.marker_settings()
     with new_folder(path) as folder:
         write_files(folder, tokenizer.files() | {CONFIG: json.dumps(settings, indent=2) + "\n"})
         (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))

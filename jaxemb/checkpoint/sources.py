@@ -9,10 +9,7 @@ from etils import epath
 from jaxemb.checkpoint import bilm, hub, huggingface, native
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import ModelError
-from jaxemb.formats.decoding import read_text
-from jaxemb.formats.storage import is_remote, read_files
-from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
-from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
+from jaxemb.formats.storage import is_remote
 
 ModelFormat = Literal["jaxemb", "huggingface", "bilm"]
 _WRITERS = {
@@ -44,20 +41,3 @@ def read_model(name: str | os.PathLike[str]) -> StoredModel:
 
 def write_model(model: StoredModel, path: str | os.PathLike[str], format: ModelFormat) -> None:
     _WRITERS[format](model, os.path.expanduser(path))  # noqa: PTH111  (Path would mangle gs://)
-
-
-def read_vocabulary(
-    name: str, lowercase: bool | None = None, strip_accents: bool | None = None
-) -> Vocabulary:
-    """From a vocab.txt, a tokenizer.json, a folder that has one, or a model on the hub."""
-    path = epath.Path(name).expanduser()
-    if not path.exists():
-        path = epath.Path(hub.fetch(name, weights=False))
-    if path.is_dir():
-        files = read_files(path, TOKENIZER_FILES)
-    else:
-        files = {"tokenizer.json" if path.suffix == ".json" else "vocab.txt": read_text(path)}
-    markers = "".join(f"{marker}\n" for marker in WordVocabulary.MARKERS)
-    if path.is_dir() and files.get("vocab.txt", "").startswith(markers):
-        return WordVocabulary.from_files(files, name)
-    return Tokenizer.from_files(files, name, lowercase, strip_accents)

@@ -1,16 +1,25 @@
-"""The named tensors in a Hugging Face folder."""
+"""The named tensors in a Hugging Face folder, whichever files hold them."""
 
 import contextlib
+import functools
+import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 import safetensors
 
-from jaxemb.checkpoint.hub import WEIGHTS
 from jaxemb.errors import ModelError, first_line
+from jaxemb.formats.decoding import read_json
+
+WEIGHTS = "model.safetensors"
+WEIGHT_FILES = (
+    WEIGHTS,
+    f"{WEIGHTS}.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 class Tensor(NamedTuple):
@@ -20,19 +29,75 @@ class Tensor(NamedTuple):
     read: Callable[[], np.ndarray]
 
 
+def shard_names(path: Path) -> list[str]:
+    """The files that one of `WEIGHT_FILES` stands for: itself, or those that it is the index of."""
+    if path.suffix != ".json":
+        return [path.name]
+    listed = read_json(path).get("weight_map")
+    names = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
+    if not names or any(Path(name).name != name for name in names):
+        raise ModelError(f"{path} must list files of its own folder under 'weight_map'.")
+    return names
+
+
 @contextlib.contextmanager
 def open_tensors(folder: Path, source: str) -> Iterator[dict[str, Tensor]]:
-    path = folder / WEIGHTS
-    if not path.exists():
-        raise ModelError(f"{source} has no {WEIGHTS}.")
+    first = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    if not first:
+        raise ModelError(f"{source} has no {WEIGHTS} or pytorch_model.bin.")
+    with contextlib.ExitStack() as files:
+        tensors: dict[str, Tensor] = {}
+        for path in (folder / name for name in shard_names(first)):
+            if not path.exists():
+                raise ModelError(f"{source} lacks {path.name}, one part of its weights.")
+            is_safe = path.suffix == ".safetensors"
+            tensors |= _safetensors(path, files) if is_safe else _pytorch(path)
+        yield tensors
+
+
+def _damaged(path: Path, error: Exception) -> ModelError:
+    return ModelError(
+        f"{path} is damaged or cut short ({first_line(error)}). Delete it and fetch it again."
+    )
+
+
+def _safetensors(path: Path, files: contextlib.ExitStack) -> dict[str, Tensor]:
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            yield {
-                name: Tensor(tuple(part.get_shape()), lambda name=name: file.get_tensor(name))
-                for name, part in slices.items()
-            }
+        file = files.enter_context(safetensors.safe_open(path, "numpy"))
     except safetensors.SafetensorError as error:
+        raise _damaged(path, error) from None
+    return {
+        name: Tensor(
+            tuple(file.get_slice(name).get_shape()), functools.partial(file.get_tensor, name)
+        )
+        for name in file.keys()  # noqa: SIM118  (it is no mapping)
+    }
+
+
+def _pytorch(path: Path) -> dict[str, Tensor]:
+    """A pickle can run code, so only PyTorch's loader for bare weights may open it."""
+    try:
+        import torch
+    except ImportError:
         raise ModelError(
-            f"{path} is damaged or cut short ({first_line(error)}). Delete it and fetch it again."
+            f"{path} is in PyTorch's format. To read it, install jaxemb's 'pytorch' extra."
         ) from None
+    if torch.__version__ < (2, 6):
+        raise ModelError(f"Reading {path} safely needs PyTorch 2.6 or later.")
+
+    def read(tensor: Any) -> np.ndarray:
+        return tensor.detach().float().numpy()
+
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+        return {
+            name: Tensor(tuple(t.shape), functools.partial(read, t)) for name, t in stored.items()
+        }
+    except pickle.UnpicklingError:
+        raise ModelError(
+            f"{path} holds more than weights, or is damaged. It was not run."
+        ) from None
+    except Exception as error:  # damage surfaces as almost any type
+        raise _damaged(path, error) from None

@@ -1,6 +1,6 @@
 """The arguments that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -20,6 +20,17 @@ Overrides = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as data.train=corpus.txt."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Inputs = Annotated[
+    list[str], typer.Argument(help="Files, folders or globs, a text a line. - is standard input.")
+]
+NewFolder = Annotated[str, typer.Option("--output", "-o", help="A new folder.")]
+Pretokenized = Annotated[
+    bool, typer.Option("--pretokenized", help="Split words on white space only.")
+]
+Format = Annotated[
+    Literal["text", "csv", "tsv", "jsonl", "parquet", "conll", "conllu"] | None,
+    typer.Option(help="By default, a file's extension tells."),
+]
 Column = Annotated[
     str | None,
     typer.Option(help="The text's column: its name, or its number in a table with no header."),

@@ -13,7 +13,6 @@ from jaxemb.inference.options import Attention, Combine, EmbedOptions, Layers, P
 if TYPE_CHECKING:
     from jaxemb.formats.vectors import Embedding
 
-Format = Literal["text", "csv", "tsv", "jsonl", "parquet", "conll", "conllu"]
 _SHOWN_TEXTS, _SHOWN_ROWS, _SHOWN_NUMBERS = 5, 30, 6
 
 
@@ -31,10 +30,7 @@ def _parse_layers(text: str) -> Layers:
 
 
 def embed(
-    inputs: Annotated[
-        list[str],
-        typer.Argument(help="Files, folders or globs, a text a line. - is standard input."),
-    ],
+    inputs: arguments.Inputs,
     model: arguments.Model,
     output: Annotated[
         str | None,
@@ -46,10 +42,8 @@ def embed(
         Pooling, typer.Option(help="How pieces become a word or sentence.")
     ] = "mean",
     unit: Annotated[Unit, typer.Option(help="What each vector stands for.")] = "word",
-    pretokenized: Annotated[
-        bool, typer.Option("--pretokenized", help="Split words on white space only.")
-    ] = False,
-    format: Annotated[Format | None, typer.Option(help="By default, the extension tells.")] = None,
+    pretokenized: arguments.Pretokenized = False,
+    format: arguments.Format = None,
     column: arguments.Column = None,
     encoding: arguments.Encoding = None,
     dtype: Annotated[

@@ -9,7 +9,7 @@ import typer
 
 import jaxemb
 from jaxemb.cache import cache_folder
-from jaxemb.cli import embed, train
+from jaxemb.cli import embed, train, vocab
 from jaxemb.errors import JaxembError, JaxembWarning
 
 app = typer.Typer(
@@ -26,8 +26,10 @@ for command in (
     train.plan,
     train.evaluate,
     embed.export,
+    vocab.tokenize,
 ):
     app.command()(command)
+app.add_typer(vocab.app, name="vocab")
 
 
 def _print_version(asked: bool) -> None:

@@ -32,7 +32,7 @@ def pretrain(
 
 def prepare(
     config: arguments.Config,
-    output: Annotated[str, typer.Option("--output", "-o", help="A new folder.")],
+    output: arguments.NewFolder,
     overrides: arguments.Overrides = None,
 ) -> None:
     """Tokenize data.train ahead of time, into a folder that data.train can then name."""
@@ -42,7 +42,7 @@ def prepare(
     corpus = jobs.prepare(config, output, _settings(overrides))
     say(
         f"Wrote {output}: {corpus.size:,} tokens in {len(corpus.sentences) - 1:,} sentences and"
-        f" {len(corpus.documents) - 1:,} documents, with a vocabulary of {len(corpus.vocabulary):,}."
+        f" {len(corpus.documents) - 1:,} documents."
     )
 
 

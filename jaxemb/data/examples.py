@@ -14,7 +14,7 @@ from jaxemb.data.corpus import (
     next_boundary,
     start_of,
 )
-from jaxemb.data.sampling import Rows, pick
+from jaxemb.data.sampling import Batch, Rows, pick
 from jaxemb.text.subwords import Tokenizer
 
 _SHORT_SHARE = 0.1  # of pairs, which aim at a random length so that short inputs are not new
@@ -71,15 +71,32 @@ def packed_examples(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: in
     return Examples(ids, segment_ids, np.zeros_like(ids), is_text, begins_word)
 
 
+def next_piece_batch(corpus: Corpus, start_marker: int, rows: Rows, length: int) -> Batch:
+    """The corpus cut into rows, each piece the target of the one before. Documents are segments."""
+    index, live = rows.examples(-(-corpus.size // length))
+    positions = index[:, None] * length + np.arange(-1, length)
+    tokens = corpus.tokens(positions)
+    ids, begins = (tokens >> FLAG_BITS).astype(np.int32), (tokens[:, 1:] & BEGINS_DOCUMENT) > 0
+    return {
+        "piece_ids": np.where(begins, np.int32(start_marker), ids[:, :-1]),
+        "segment_ids": 1 + np.cumsum(begins, axis=1, dtype=np.int32),
+        "targets": ids[:, 1:],
+        "weights": (live[:, None] & (positions[:, 1:] < corpus.size)).astype(np.float32),
+    }
+
+
 class _Stretch(NamedTuple):
     start: np.ndarray
     size: np.ndarray
 
 
 def pair_examples(
-    corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: int
+    corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: int, swap: bool = False
 ) -> tuple[Examples, Bool[np.ndarray, "rows"]]:
-    """`[CLS] A [SEP] B [SEP]`, and whether B, as happens half the time, does not follow A."""
+    """`[CLS] A [SEP] B [SEP]`, and whether B, as happens half the time, does not follow A.
+
+    Then B is from another document, or with `swap` the two have changed places.
+    """
     room = length - 3
     anchors, live = _anchors(corpus, rows, length)
     is_short, short_size, coin, elsewhere = rows.uniform("pair", 4).T
@@ -94,13 +111,21 @@ def pair_examples(
     cut = start + _cut(corpus, rows, start, np.minimum(end - start, target), room)
     first, second = _Stretch(start, cut - start), _Stretch(cut, end - cut)
 
+    if swap:
+        is_wrong = (coin < 0.5) & (second.size > 0)
+        first, second = _fit(first, second, room)
+        first, second = (
+            _Stretch(*rows) for rows in np.where(is_wrong, (second, first), (first, second))
+        )
+        return _lay_out(corpus, tokenizer, first, second, live, length), is_wrong
+
     is_wrong = (coin < 0.5) | (second.size == 0)
     # A corpus without blank lines is one document, and "elsewhere" can only mean not here.
     is_most = document_end - document_start > 0.9 * corpus.size
     avoid = np.where(is_most, (start, end), (document_start, document_end))
     other = _elsewhere(corpus, elsewhere, *avoid, np.clip(second.size, 1, target - first.size))
     second = _Stretch(*np.where(is_wrong, other, second))
-    return _lay_out(corpus, tokenizer, first, second, live, length), is_wrong
+    return _lay_out(corpus, tokenizer, *_fit(first, second, room), live, length), is_wrong
 
 
 def _cut(corpus: Corpus, rows: Rows, start: np.ndarray, size: np.ndarray, room: int) -> np.ndarray:
@@ -125,15 +150,19 @@ def _elsewhere(
     return _Stretch(start, end - start)
 
 
+def _fit(a: _Stretch, b: _Stretch, room: int) -> tuple[_Stretch, _Stretch]:
+    """The longer side loses pieces, from the end that is away from the join."""
+    size = np.minimum(a.size, np.maximum(room - b.size, (room + 1) // 2))
+    return _Stretch(a.start + a.size - size, size), _Stretch(
+        b.start, np.minimum(b.size, room - size)
+    )
+
+
 def _lay_out(
     corpus: Corpus, tokenizer: Tokenizer, a: _Stretch, b: _Stretch, live: np.ndarray, length: int
 ) -> Examples:
-    # The longer side loses pieces, from the end that is away from the join.
-    room = length - 3
-    size_a = np.minimum(a.size, np.maximum(room - b.size, (room + 1) // 2))
-    size_b = np.minimum(b.size, room - size_a)
     column = np.arange(length)
-    middle, last = size_a[:, None] + 1, (size_a + size_b)[:, None] + 2
+    middle, last = a.size[:, None] + 1, (a.size + b.size)[:, None] + 2
     in_b = column > middle
     source = np.where(in_b, b.start[:, None] - 1, (a.start + a.size)[:, None]) + column - middle
     tokens = corpus.tokens(source)

@@ -10,8 +10,11 @@ from jaxemb.data.examples import Examples
 from jaxemb.data.sampling import Batch, Rows, pick
 from jaxemb.text.subwords import Tokenizer
 
-MaskUnit = Literal["piece", "word"]
+MaskUnit = Literal["piece", "word", "span"]
 Flags = Bool[np.ndarray, "rows length"]
+
+# SpanBERT's lengths in words: geometric with p = 0.2, up to 10, which gives a mean of 3.8.
+_SPAN_CHANCES = 0.8 ** np.arange(10) / (0.8 ** np.arange(10)).sum()
 
 
 def max_predictions(length: int, rate: float) -> int:
@@ -25,7 +28,7 @@ def mask(
     ids = examples.piece_ids.copy()
     capacity = max_predictions(ids.shape[1], rate)
     budget = np.clip(np.round(rate * (examples.segment_ids > 0).sum(axis=1)), 1, capacity)
-    chosen = _choose(examples.is_text, _unit_starts(examples, unit), budget, rows)
+    chosen = _choose(examples.is_text, _unit_starts(examples, unit, rows), budget, rows)
 
     positions = np.argsort(~chosen, axis=1, kind="stable")[:, :capacity]
     weights = np.take_along_axis(chosen, positions, axis=1)
@@ -33,6 +36,9 @@ def mask(
     ordinary = np.delete(np.arange(len(tokenizer)), tokenizer.control_ids)
     random = ordinary[pick(rows.uniform("random piece", capacity), len(ordinary))]
     fate = rows.uniform("fate", capacity)
+    if unit == "span":  # one draw for a whole span, or its visible parts would give it away
+        begins = np.diff(positions, axis=1, prepend=-2) != 1
+        fate = np.take_along_axis(fate, np.maximum.accumulate(begins * np.arange(capacity), 1), 1)
     shown = np.select(
         [~weights, fate < 0.8, fate < 0.9], [targets, tokenizer.mask, random], targets
     )
@@ -47,12 +53,18 @@ def mask(
     }
 
 
-def _unit_starts(examples: Examples, unit: MaskUnit) -> Flags:
+def _unit_starts(examples: Examples, unit: MaskUnit, rows: Rows) -> Flags:
     """Where the stretches that are masked whole begin. None crosses a marker."""
-    is_text = examples.is_text
+    is_text, starts = examples.is_text, examples.begins_word
     if unit == "piece":
         return np.ones_like(is_text)
-    return examples.begins_word | ~is_text | ~np.roll(is_text, 1, axis=1)
+    if unit == "span":
+        length = is_text.shape[1]
+        sizes = 1 + np.searchsorted(np.cumsum(_SPAN_CHANCES), rows.uniform("span", length))
+        opens_span = np.zeros((len(rows), length + 2), bool)  # by the number of a word, from 1
+        np.put_along_axis(opens_span, np.minimum(1 + np.cumsum(sizes, 1), length + 1), True, 1)
+        starts = starts & np.take_along_axis(opens_span, np.cumsum(starts & is_text, 1), 1)
+    return starts | ~is_text | ~np.roll(is_text, 1, axis=1)
 
 
 def _choose(is_text: Flags, starts: Flags, budget: np.ndarray, rows: Rows) -> Flags:
@@ -60,7 +72,7 @@ def _choose(is_text: Flags, starts: Flags, budget: np.ndarray, rows: Rows) -> Fl
     count, length = is_text.shape
     flat_starts = np.flatnonzero(starts)
     sizes = np.zeros(count * length, np.int32)
-    sizes[flat_starts] = np.diff(flat_starts, append=count * length)
+    sizes[flat_starts] = unit_sizes = np.diff(flat_starts, append=count * length)
     sizes = sizes.reshape(count, length) * is_text
 
     order = np.argsort(rows.uniform("mask", length), axis=1)
@@ -74,6 +86,4 @@ def _choose(is_text: Flags, starts: Flags, budget: np.ndarray, rows: Rows) -> Fl
 
     chosen = np.zeros_like(is_text)
     np.put_along_axis(chosen, order, taken, axis=1)
-    return np.repeat(chosen.ravel()[flat_starts], np.diff(flat_starts, append=chosen.size)).reshape(
-        count, length
-    )
+    return np.repeat(chosen.ravel()[flat_starts], unit_sizes).reshape(count, length)

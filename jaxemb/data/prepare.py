@@ -82,10 +82,10 @@ def count_strings(sources: Sequence[str], options: ReadOptions) -> Counter[str]:
     return counts
 
 
-def count_words(sources: Sequence[str], options: ReadOptions) -> Counter[str]:
+def count_words(strings: Counter[str], pretokenized: bool) -> Counter[str]:
     counts: Counter[str] = Counter()
-    for string, count in count_strings(sources, options).items():
-        for word in split_words(string, options.pretokenized):
+    for string, count in strings.items():
+        for word in split_words(string, pretokenized):
             counts[word] += count
     return counts
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -42,9 +43,7 @@ def _shapes(encoder: Encoder, mesh: Mesh) -> list[Shape]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _embed(encoder: Encoder, params: Params, piece_ids: jax.Array, segment_ids: jax.Array) -> Any:
-    return encoder.apply(
-        {"params": {"embeddings": params}}, piece_ids, segment_ids, None, True, method="embed"
-    )
+    return encoder.apply({"params": params}, piece_ids, segment_ids, None, True, method="embed")
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -55,11 +54,18 @@ def _transform(encoder: Encoder, stack: Params, x: jax.Array, segment_ids: jax.A
     return output.last
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _finish(encoder: Encoder, params: Params, x: jax.Array) -> Any:
+    return encoder.apply({"params": params}, x, method="finish")
+
+
 class EncoderRunner:
     def __init__(self, encoder: Encoder, params: Params, tokenizer: Tokenizer, mesh: Mesh):
         self._encoder, self._params, self._tokenizer, self._mesh = encoder, params, tokenizer, mesh
         self._shapes = _shapes(encoder, mesh)
-        self._embeddings = jax.device_put(params["embeddings"], sharding.replicated(mesh))
+        self._markers = 1 if tokenizer.has_markers else 0  # at each end of a text
+        ends = {name: tree for name, tree in params.items() if name != "layers"}
+        self._ends = jax.device_put(ends, sharding.replicated(mesh))
         self._stacks = functools.lru_cache(1)(self._place_stacks)
 
     def _place_stacks(self, layers: tuple[int, ...]) -> list[tuple[int, Encoder, Params]]:
@@ -70,12 +76,11 @@ class EncoderRunner:
         """
         is_cpu = sharding.platform(self._mesh) == "cpu"
         ends = range(max(layers) + 1) if is_cpu else sorted({0, *layers})
-        stacks = []
+        config, stacks = self._encoder.config, []
         for start, end in itertools.pairwise(ends):
-            weights = jax.tree.map(lambda leaf: leaf[start:end], self._params["layers"])  # noqa: B023
-            module = self._encoder.clone(
-                config=self._encoder.config.replace(num_layers=end - start)
-            )
+            part = slice(None) if config.shared_layers else slice(start, end)
+            weights = jax.tree.map(operator.itemgetter(part), self._params["layers"])
+            module = self._encoder.clone(config=config.replace(num_layers=end - start))
             stacks.append((end, module, jax.device_put(weights, sharding.replicated(self._mesh))))
         return stacks
 
@@ -83,7 +88,8 @@ class EncoderRunner:
         self, texts: Sequence[Text], layers: Sequence[int], notes: Counter[str]
     ) -> Callable[[], list[Encoded]]:
         """Set the devices to work. The function returned waits for the result."""
-        tokenizer, room = self._tokenizer, self._encoder.config.max_length - 2
+        tokenizer, config, markers = self._tokenizer, self._encoder.config, self._markers
+        room = config.max_length - 2 * markers
         cut = tokenizer.cut([text.string for text in texts])
         aligned = [
             align(t.spans, pieces, tokenizer.unknown) for t, pieces in zip(texts, cut, strict=True)
@@ -93,10 +99,13 @@ class EncoderRunner:
             (index, window)
             for index, (pieces, ranges, _) in enumerate(aligned)
             if len(ranges)
-            for window in make_windows(len(pieces.ids), room, ranges[:, 0])
+            for window in make_windows(len(pieces.ids), room, ranges[:, 0], config.causal)
         ]
         sequences = [aligned[index].pieces.ids[window.seen] for index, window in windows]
-        plan = pack_rows([len(ids) + 2 for ids in sequences], self._shapes)
+        if markers:
+            start, end = [tokenizer.start], [tokenizer.end]
+            sequences = [np.concatenate([start, ids, end]) for ids in sequences]
+        plan = pack_rows(list(map(len, sequences)), self._shapes)
         calls = [(places, self._call(shape, places, sequences, layers)) for shape, places in plan]
 
         def finish() -> list[Encoded]:
@@ -107,9 +116,10 @@ class EncoderRunner:
                 for sequence, row, start in places:
                     index, (seen, kept) = windows[sequence]
                     vectors = results[index].vectors
-                    # Rows count from the start marker. The end windows also keep their marker.
-                    low = kept.start + (kept.start > 0 or seen.start > 0)
-                    high = kept.stop + 1 + (seen.stop + 2 == vectors.shape[1] == kept.stop + 2)
+                    # Rows count from the start marker. The outer windows also keep theirs.
+                    is_first, is_last = seen.start == 0, seen.stop == vectors.shape[1] - 2 * markers
+                    low = 0 if is_first else kept.start + markers
+                    high = kept.stop + markers * (2 if is_last else 1)
                     shift = start - seen.start
                     for layer, state in enumerate(states):
                         vectors[layer, low:high] = state[row, low + shift : high + shift]
@@ -121,17 +131,17 @@ class EncoderRunner:
         self, shape: Shape, places: list[Place], sequences: list[np.ndarray], layers: Sequence[int]
     ) -> list[jax.Array]:
         rows = np.zeros((2, shape.rows, shape.length), np.int32)
-        start_marker, end_marker = self._tokenizer.start, self._tokenizer.end
         for segment, (sequence, row, start) in enumerate(places, 1):
-            end = start + len(sequences[sequence]) + 1
-            rows[0, row, start], rows[0, row, end] = start_marker, end_marker
-            rows[0, row, start + 1 : end] = sequences[sequence]
-            rows[1, row, start : end + 1] = segment
+            columns = slice(start, start + len(sequences[sequence]))
+            rows[0, row, columns], rows[1, row, columns] = sequences[sequence], segment
         piece_ids, segment_ids = jax.device_put(list(rows), sharding.by_rows(self._mesh))
-        x = _embed(self._encoder, self._embeddings, piece_ids, segment_ids)
+        x = _embed(self._encoder, self._ends, piece_ids, segment_ids)
         states = {0: x}
         for layer, module, stack in self._stacks(tuple(layers)):
             x = states[layer] = _transform(module, stack, x, segment_ids)
+        config = self._encoder.config
+        if config.norm_first and config.num_layers in layers:
+            states[config.num_layers] = _finish(self._encoder, self._ends, x)
         for layer in layers:
             states[layer].copy_to_host_async()
         return [states[layer] for layer in layers]
@@ -146,8 +156,8 @@ class EncoderRunner:
                 map(tuple, pieces.spans.tolist())
             )
 
-        shape = (num_layers, len(pieces.ids) + 2, self._encoder.config.width)
-        return Encoded(np.empty(shape, np.float32), 1, ranges, label_pieces)
+        shape = (num_layers, len(pieces.ids) + 2 * self._markers, self._encoder.config.width)
+        return Encoded(np.empty(shape, np.float32), self._markers, ranges, label_pieces)
 
     def report(self, notes: Counter[str]) -> None:
         if notes["unknown"]:

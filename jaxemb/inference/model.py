@@ -63,7 +63,7 @@ class Model:
             if isinstance(config, ElmoConfig):
                 raise ConfigError("Fused attention does not apply to ELMo, which has no attention.")
             depth = config.width // config.num_heads
-            kernel = fused_kernel(sharding.platform(self._mesh), dtype, depth, causal=False)
+            kernel = fused_kernel(sharding.platform(self._mesh), dtype, depth, config.causal)
             self._kernel = sharding.on_each_device(kernel, self._mesh)
 
     @property
@@ -105,7 +105,8 @@ class Model:
 
     def __repr__(self) -> str:
         size = count_params(self._stored.params["model"])
-        return f"<jaxemb {self.config.kind}: layers 0-{self.num_layers - 1}, dim {self.dim}, {size:,} parameters>"
+        name = getattr(self.config, "family", self.config.kind)
+        return f"<{name}: layers 0-{self.num_layers - 1}, dim {self.dim}, {size:,} parameters>"
 
     def save(self, path: str | os.PathLike[str], format: ModelFormat = "jaxemb") -> None:
         """Write a new folder that `load` opens, or one for transformers or AllenNLP."""

@@ -22,12 +22,23 @@ class EncoderConfig(ModelConfig):
     """The defaults are BERT-base."""
 
     kind: Literal["encoder"] = "encoder"
+    family: str = "bert"
+    """The architecture that transformers knows it as, which an export keeps if it can."""
     vocab_size: TableRows = 30_522
     width: Width = 768
     num_layers: Depth = 12
     num_heads: Width = 12
     mlp_width: Width = 3072
     num_positions: TableRows = 512
+    position_offset: int = Field(0, ge=0)
+    """The row of the position table at which a text starts."""
+    embedding_width: Width | None = None
+    """If set, the tables are this wide, and a projection follows them."""
+    shared_layers: bool = False
+    causal: bool = False
+    """A piece sees only those before it."""
+    norm_first: bool = False
+    """Normalise the input of each sublayer and the last output, rather than each sum."""
     num_types: int = Field(2, ge=0, le=1024)
     """Rows in the table that tells the texts of a pair apart. 0 for no such table."""
     activation: Literal["gelu", "gelu_tanh", "relu"] = "gelu"
@@ -46,7 +57,11 @@ class EncoderConfig(ModelConfig):
     @property
     def max_length(self) -> int:
         """The most pieces in one segment, markers included."""
-        return self.num_positions
+        return self.num_positions - self.position_offset
+
+    @property
+    def table_width(self) -> int:
+        return self.embedding_width or self.width
 
 
 class EncoderOutput(NamedTuple):
@@ -71,12 +86,14 @@ class Embeddings(nn.Module):
         self, piece_ids: Ids, segment_ids: Ids, type_ids: Ids, deterministic: bool
     ) -> States:
         config = self.config
-        table = functools.partial(nn.Embed, features=config.width, embedding_init=bert_init)
+        table = functools.partial(nn.Embed, features=config.table_width, embedding_init=bert_init)
         x = table(config.vocab_size, name="pieces")(piece_ids)
         if config.num_types:
             x += table(config.num_types, name="types")(type_ids)
-        x += table(config.num_positions, name="positions")(positions_in_segments(segment_ids))
-        x = LayerNorm(config.norm_epsilon, name="norm")(x)
+        positions = positions_in_segments(segment_ids) + config.position_offset
+        x += table(config.num_positions, name="positions")(positions)
+        if not config.norm_first:
+            x = LayerNorm(config.norm_epsilon, name="norm")(x)
         return nn.Dropout(config.dropout)(x, deterministic)
 
 
@@ -89,18 +106,23 @@ class Block(nn.Module):
     def __call__(self, x: States, segment_ids: Ids, deterministic: bool) -> tuple[States, States]:
         config = self.config
         dense = functools.partial(Dense, dtype=self.dtype, kernel_init=bert_init)
-        norm = functools.partial(LayerNorm, config.norm_epsilon)
         dropout = nn.Dropout(config.dropout, deterministic=deterministic)
-        attention = SelfAttention(
-            config.num_heads,
-            config.attention_dropout,
-            dtype=self.dtype,
-            kernel=self.attention_kernel,
-            name="attention",
-        )
-        x = norm(name="attention_norm")(x + dropout(attention(x, segment_ids, deterministic)))
-        hidden = ACTIVATIONS[config.activation](dense(config.mlp_width, name="mlp_in")(x))
-        x = norm(name="mlp_norm")(x + dropout(dense(config.width, name="mlp_out")(hidden)))
+
+        def attend(x: States) -> States:
+            settings = config.num_heads, config.attention_dropout, config.causal, self.dtype
+            attention = SelfAttention(*settings, self.attention_kernel, name="attention")
+            return attention(x, segment_ids, deterministic)
+
+        def mlp(x: States) -> States:
+            hidden = ACTIVATIONS[config.activation](dense(config.mlp_width, name="mlp_in")(x))
+            return dense(config.width, name="mlp_out")(hidden)
+
+        for sublayer, name in ((attend, "attention_norm"), (mlp, "mlp_norm")):
+            norm = LayerNorm(config.norm_epsilon, name=name)
+            if config.norm_first:
+                x += dropout(sublayer(norm(x)))
+            else:
+                x = norm(x + dropout(sublayer(x)))
         return x, x
 
 
@@ -117,17 +139,32 @@ class Encoder(nn.Module):
     attention_kernel: Kernel | None = None
 
     def setup(self) -> None:
+        config = self.config
+        self.embeddings = Embeddings(config)
+        if config.embedding_width:
+            self.projection = Dense(config.width, kernel_init=bert_init)
+        if config.norm_first:
+            self.final_norm = LayerNorm(config.norm_epsilon)
+
         block: Any = (
             nn.remat(Block, prevent_cse=False, static_argnums=(3,)) if self.remat else Block
         )
-        self.embeddings = Embeddings(self.config)
-        self.layers = nn.scan(
+        stack = nn.scan(
             block,
             variable_axes={"params": 0},
             split_rngs={"params": True, "dropout": True},
             in_axes=nn.broadcast,
-            length=self.config.num_layers,
-        )(self.config, self.dtype, self.attention_kernel)
+            length=1 if config.shared_layers else config.num_layers,
+        )
+        if config.shared_layers:  # a stack of one, run many times
+            stack = nn.scan(
+                stack,
+                variable_broadcast="params",
+                split_rngs={"params": False, "dropout": True},
+                in_axes=nn.broadcast,
+                length=config.num_layers,
+            )
+        self.layers = stack(config, self.dtype, self.attention_kernel)
 
     def __call__(
         self,
@@ -148,13 +185,19 @@ class Encoder(nn.Module):
             segment_ids = jnp.ones_like(piece_ids)
         first = self.embed(piece_ids, segment_ids, type_ids, deterministic)
         last, layers = self.transform(first, segment_ids, deterministic)
-        return EncoderOutput(last, jnp.concatenate([first[None], layers]))
+        last = self.finish(last)
+        return EncoderOutput(last, jnp.concatenate([first[None], layers[:-1], last[None]]))
 
     def embed(
         self, piece_ids: Ids, segment_ids: Ids, type_ids: Ids | None, deterministic: bool
     ) -> States:
         type_ids = jnp.zeros_like(piece_ids) if type_ids is None else type_ids
-        return self.embeddings(piece_ids, segment_ids, type_ids, deterministic)
+        x = self.embeddings(piece_ids, segment_ids, type_ids, deterministic)
+        return self.projection(x) if self.config.embedding_width else x
 
     def transform(self, x: States, segment_ids: Ids, deterministic: bool) -> EncoderOutput:
-        return EncoderOutput(*self.layers(x, segment_ids, deterministic))
+        last, layers = self.layers(x, segment_ids, deterministic)
+        return EncoderOutput(last, layers.reshape(-1, *x.shape))
+
+    def finish(self, x: States) -> States:
+        return self.final_norm(x) if self.config.norm_first else x

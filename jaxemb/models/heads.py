@@ -9,8 +9,10 @@ from jaxtyping import Array, Float, Int
 from jaxemb.layers.basic import ACTIVATIONS, Dense, LayerNorm, bert_init, einsum
 from jaxemb.models.encoder import EncoderConfig
 
+_SPAN_PLACES, _SPAN_PLACE_WIDTH = 32, 200
 
-def _logits(x: Array, table: Array, dtype: Any) -> Array:
+
+def tied_logits(x: Array, table: Array, dtype: Any) -> Array:
     operands = x.astype(dtype), table.astype(dtype)
     return einsum("...w,vw->...v", *operands, preferred_element_type=jnp.float32)
 
@@ -47,7 +49,41 @@ class MaskedWordHead(nn.Module):
         x = Dense(table.shape[1], dtype=self.dtype, kernel_init=bert_init, name="dense")(states)
         x = LayerNorm(self.config.norm_epsilon, name="norm")(ACTIVATIONS[self.config.activation](x))
         bias = self.param("bias", nn.initializers.zeros, (len(table),))
-        return _logits(x, table, self.dtype) + bias
+        return tied_logits(x, table, self.dtype) + bias
+
+
+class SpanBoundaryHead(nn.Module):
+    """SpanBERT's scores for a hidden piece, from just the two states that flank its span."""
+
+    config: EncoderConfig
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(
+        self,
+        flanks: Float[Array, "... two_widths"],
+        offsets: Int[Array, "..."],
+        table: Float[Array, "pieces width"],
+    ) -> Float[Array, "... pieces"]:
+        config = self.config
+        places = nn.Embed(_SPAN_PLACES, _SPAN_PLACE_WIDTH, embedding_init=bert_init, name="places")
+        x = jnp.concatenate([flanks, places(jnp.minimum(offsets, _SPAN_PLACES - 1))], axis=-1)
+        x = Dense(config.width, dtype=self.dtype, kernel_init=bert_init, name="dense")(x)
+        x = LayerNorm(config.norm_epsilon, name="norm")(ACTIVATIONS[config.activation](x))
+        return MaskedWordHead(config, self.dtype, name="predict")(x, table)
+
+
+class ReplacedHead(nn.Module):
+    """ELECTRA's score, for each piece, that it was replaced."""
+
+    config: EncoderConfig
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(self, states: Float[Array, "... width"]) -> Float[Array, "..."]:
+        x = Dense(self.config.width, dtype=self.dtype, kernel_init=bert_init, name="dense")(states)
+        x = ACTIVATIONS[self.config.activation](x)
+        return Dense(1, kernel_init=bert_init, name="score")(x)[..., 0]
 
 
 class WordSoftmax(nn.Module):
@@ -65,7 +101,7 @@ class WordSoftmax(nn.Module):
     def __call__(
         self, states: Float[Array, "... width"], words: Int[Array, "words"] | slice = slice(None)
     ) -> Float[Array, "... words"]:
-        return _logits(states, self.embedding[words], self.dtype) + self.bias[words]
+        return tied_logits(states, self.embedding[words], self.dtype) + self.bias[words]
 
     def score(
         self, states: Float[Array, "... width"], words: Int[Array, "..."]

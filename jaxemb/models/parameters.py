@@ -12,7 +12,14 @@ from pydantic import Field
 from jaxemb.models.base import Params
 from jaxemb.models.elmo import Elmo, ElmoConfig
 from jaxemb.models.encoder import Encoder, EncoderConfig
-from jaxemb.models.heads import MaskedWordHead, PairHead, Pooler, WordSoftmax
+from jaxemb.models.heads import (
+    MaskedWordHead,
+    PairHead,
+    Pooler,
+    ReplacedHead,
+    SpanBoundaryHead,
+    WordSoftmax,
+)
 
 AnyConfig = Annotated[EncoderConfig | ElmoConfig, Field(discriminator="kind")]
 
@@ -32,11 +39,14 @@ def init_head(name: str, config: AnyConfig, vocab_size: int, key: jax.Array) -> 
     if isinstance(config, ElmoConfig):
         heads = {"softmax": (WordSoftmax(vocab_size, config.width), (states,))}
     else:
-        table = jnp.zeros((config.vocab_size, config.width))
+        table = jnp.zeros((config.vocab_size, config.table_width))
+        flanks, offsets = jnp.tile(states, 2), jnp.zeros((1, 1), jnp.int32)
         heads = {
             "pooler": (Pooler(), (states,)),
             "pair": (PairHead(), (states[0],)),
             "masked_word": (MaskedWordHead(config), (states, table)),
+            "span_boundary": (SpanBoundaryHead(config), (flanks, offsets, table)),
+            "replaced": (ReplacedHead(config), (states,)),
         }
     module, inputs = heads[name]
     return dict(module.init(key, *inputs)["params"])

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,15 +12,22 @@ CONTINUES = "##"
 Pair = tuple[int, int]
 
 
-def letters(word: str) -> list[str]:
-    """A word as WordPiece symbols, before any merge."""
-    return [word[0], *(CONTINUES + letter for letter in word[1:])]
+class Merged(NamedTuple):
+    left: str
+    right: str
+    piece: str
+
+
+def letters(word: str, mark: str) -> list[str]:
+    """A word's symbols before any merge. WordPiece marks all but the first; BPE marks none."""
+    return [word[0], *(mark + letter for letter in word[1:])]
 
 
 class _Pairs:
     """The words as lists of symbols, with counts of symbols and adjacent pairs kept current."""
 
-    def __init__(self, counts: Mapping[str, int]):
+    def __init__(self, counts: Mapping[str, int], mark: str):
+        self._mark = mark
         self.symbols: list[str] = []
         self._symbol_ids: dict[str, int] = {}
         self._slots: dict[Pair, int] = {}
@@ -28,7 +36,7 @@ class _Pairs:
         self.symbol_counts = np.zeros(1024, np.int64)
         self.pair_counts = np.zeros(1024, np.int64)
         self.pairs = np.zeros((1024, 2), np.int64)
-        self._words = [[self._symbol(letter) for letter in letters(word)] for word in counts]
+        self._words = [[self._symbol(letter) for letter in letters(word, mark)] for word in counts]
         self._weights = list(counts.values())
         changes: Counter[Pair] = Counter()
         for index, (word, weight) in enumerate(zip(self._words, self._weights, strict=True)):
@@ -53,8 +61,8 @@ class _Pairs:
             self.pairs[slots] = list(changes)
             self.pair_counts[slots] += list(changes.values())
 
-    def merge(self, left: int, right: int) -> str:
-        name = self.symbols[left] + self.symbols[right].removeprefix(CONTINUES)
+    def merge(self, left: int, right: int) -> Merged:
+        name = self.symbols[left] + self.symbols[right].removeprefix(self._mark)
         joined, merges = self._symbol(name), 0
         changes: Counter[Pair] = Counter()
         for index in self._holders.pop((left, right)):
@@ -75,7 +83,7 @@ class _Pairs:
             merges += weight * (len(old) - len(new))
         np.add.at(self.symbol_counts, [left, right, joined], [-merges, -merges, merges])
         self._apply(changes)
-        return name
+        return Merged(self.symbols[left], self.symbols[right], name)
 
 
 def _with_room(array: np.ndarray, size: int) -> np.ndarray:
@@ -84,22 +92,24 @@ def _with_room(array: np.ndarray, size: int) -> np.ndarray:
     return array
 
 
-def wordpiece_merges(counts: Mapping[str, int]) -> Iterator[str]:
-    """Yield new pieces, each from the pair whose merge most raises the words' likelihood.
+def merge_pairs(counts: Mapping[str, int], mark: str, by_likelihood: bool) -> Iterator[Merged]:
+    """Merge the best pair again and again. Ties go alphabetically.
 
-    The gain is taken as count(ab) * log(p(ab) / (p(a) p(b))). Ties go alphabetically.
+    For BPE the best is the most frequent. For WordPiece it is the one that most raises the
+    words' likelihood, taken as count(ab) * log(p(ab) / (p(a) p(b))).
     """
-    state = _Pairs(counts)
+    state = _Pairs(counts, mark)
     floor = int(state.pair_counts.max())
     while floor:
         slots = np.flatnonzero(state.pair_counts >= floor)
-        total = int(state.symbol_counts.sum())
-        together = state.pair_counts[slots].astype(np.float64)
-        apart = state.symbol_counts[state.pairs[slots]].astype(np.float64).prod(axis=1)
-        gains = together * np.log(together * total / apart)
+        gains, most_each = state.pair_counts[slots].astype(np.float64), 1.0
+        if by_likelihood:
+            total = int(state.symbol_counts.sum())
+            apart = state.symbol_counts[state.pairs[slots]].astype(np.float64).prod(axis=1)
+            gains, most_each = gains * np.log(gains * total / apart), math.log(total)
         best = gains.max(initial=-math.inf)
-        # A pair gains at most log(total) each time it occurs, so rarer ones need no scoring.
-        if not len(slots) or (floor > 1 and best < floor * math.log(total)):
+        # Pairs rarer than the floor need no scoring, as long as they could not win.
+        if not len(slots) or (floor > 1 and best < floor * most_each):
             floor //= 2
             continue
         tied = state.pairs[slots[gains == best]].tolist()

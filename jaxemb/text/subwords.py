@@ -15,19 +15,42 @@ from jaxemb.errors import ModelError, first_line
 # Each role's key in tokenizer_config.json, and the names that it goes by without one.
 _ROLES = {
     "pad_token": ("[PAD]", "<pad>"),
-    "unk_token": ("[UNK]", "<unk>"),
+    "unk_token": ("[UNK]", "<unk>", "<|endoftext|>"),
     "cls_token": ("[CLS]", "<s>"),
     "sep_token": ("[SEP]", "</s>"),
     "mask_token": ("[MASK]", "<mask>"),
 }
 CONTROL_PIECES = tuple(names[0] for names in _ROLES.values())
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+)
+_SPACE_MARKS = ("▁", "Ġ")  # sentencepiece's and GPT-2's
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Pieces(NamedTuple):
     ids: Int[np.ndarray, "pieces"]
     spans: Int[np.ndarray, "pieces 2"]
+
+
+Merge = tuple[str, str]
+
+
+class SentencePieces(NamedTuple):
+    """The content of a sentencepiece model."""
+
+    pieces: list[str]
+    scores: list[float]
+    merges: list[Merge] | None
+    """None for a unigram model."""
+    unknown: int
+    normalization: bytes
+    adds_space: bool
+    has_bytes: bool
 
 
 class Tokenizer:
@@ -40,6 +63,16 @@ class Tokenizer:
         self._backend = backend
         self._roles = {role: _find_role(backend, settings, role) for role in _ROLES}
         self._size = max(backend.get_vocab().values()) + 1
+        self._space_ids = {backend.token_to_id(mark) for mark in _SPACE_MARKS} - {None}
+        self._stored = backend.to_str()
+        if isinstance(backend.model, models.Unigram):
+            # Here control pieces are ordinary entries too, so break them up before it looks.
+            names = (name for name in self._roles.values() if name)
+            pattern = "|".join(f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in names)
+            split = pre_tokenizers.Split(tokenizers.Regex(pattern), "merged_with_previous")
+            backend.pre_tokenizer = pre_tokenizers.Sequence(
+                [*filter(None, [backend.pre_tokenizer]), split]
+            )
 
     @classmethod
     def wordpiece(
@@ -55,28 +88,84 @@ class Tokenizer:
         lower-cases. Control pieces that the list lacks are added at its end.
         """
         settings = settings or {}
-        ids = {piece: index for index, piece in enumerate(pieces)}
-        control, size = {}, len(pieces)
-        for role in _ROLES:
-            names = _names(settings, role)
-            control[role] = next((name for name in names if name in ids), names[0])
-            if control[role] not in ids:
-                ids[control[role]], size = size, size + 1
+        pieces, roles = _with_control_pieces(pieces, settings)
         if lowercase is None:
             letters = (piece for piece in pieces if piece.isascii() and piece.isalpha())
             lowercase = all(piece.islower() for piece in letters)
-        backend = tokenizers.Tokenizer(models.WordPiece(ids, unk_token=control["unk_token"]))
-        backend.normalizer = normalizers.BertNormalizer(
-            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-            strip_accents=strip_accents,
-            lowercase=lowercase,
-        )
+        backend = tokenizers.Tokenizer(models.WordPiece(_ids(pieces), unk_token=roles["unk_token"]))
+        chinese = settings.get("tokenize_chinese_chars", True)
+        backend.normalizer = normalizers.BertNormalizer(True, chinese, strip_accents, lowercase)
         backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-        start, end = control["cls_token"], control["sep_token"]
-        backend.post_processor = processors.BertProcessing((end, ids[end]), (start, ids[start]))
         backend.decoder = decoders.WordPiece()
-        backend.add_special_tokens(list(control.values()))
-        return cls(backend, control)
+        return cls._with_markers(backend, roles)
+
+    @classmethod
+    def bpe(
+        cls, pieces: Sequence[str], merges: Sequence[Merge], lowercase: bool, strip_accents: bool
+    ) -> "Tokenizer":
+        """Merges within BERT's words, with no mark for where a word begins or ends."""
+        pieces, roles = _with_control_pieces(pieces, {})
+        model = models.BPE(_ids(pieces), list(merges), unk_token=roles["unk_token"])
+        backend = tokenizers.Tokenizer(model)
+        backend.normalizer = normalizers.BertNormalizer(True, True, strip_accents, lowercase)
+        backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        return cls._with_markers(backend, roles)
+
+    @classmethod
+    def sentencepiece(
+        cls, model: SentencePieces, lowercase: bool, strip_accents: bool
+    ) -> "Tokenizer":
+        """Cuts as sentencepiece does, but with offsets, and in a form that transformers reads."""
+        pieces, roles = _with_control_pieces(
+            model.pieces, {"unk_token": model.pieces[model.unknown]}
+        )
+        if model.merges is None:
+            scores = [*model.scores, *[0.0] * (len(pieces) - len(model.scores))]
+            core = models.Unigram(
+                list(zip(pieces, scores, strict=True)), model.unknown, model.has_bytes
+            )
+        else:
+            options = {
+                "unk_token": roles["unk_token"],
+                "fuse_unk": True,
+                "byte_fallback": model.has_bytes,
+            }
+            core = models.BPE(_ids(pieces), model.merges, **options)
+        backend = tokenizers.Tokenizer(core)
+        backend.normalizer = normalizers.Sequence(
+            [
+                _case_and_accents(lowercase, strip_accents),
+                *([normalizers.Precompiled(model.normalization)] if model.normalization else []),
+            ]
+        )
+        scheme = "always" if model.adds_space else "never"
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+            if model.adds_space
+            else [pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+        )
+        backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
+        return cls._with_markers(backend, roles)
+
+    @classmethod
+    def _with_markers(cls, backend: tokenizers.Tokenizer, roles: dict[str, str]) -> "Tokenizer":
+        end, start = (
+            (roles[role], backend.token_to_id(roles[role])) for role in ("sep_token", "cls_token")
+        )
+        backend.post_processor = processors.BertProcessing(end, start)
+        backend.add_special_tokens(list(roles.values()))
+        return cls(backend, roles)
+
+    @classmethod
+    def _byte_level(cls, vocabulary: str, merges: str, settings: Mapping[str, Any]) -> "Tokenizer":
+        """GPT-2's and RoBERTa's older pair of files."""
+        lines = (line for line in merges.split("\n") if line and not line.startswith("#version"))
+        pairs = [tuple(line.split(" ")) for line in lines]
+        backend = tokenizers.Tokenizer(models.BPE(json.loads(vocabulary), pairs))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(settings.get("add_prefix_space", False))
+        backend.decoder = decoders.ByteLevel()
+        roles = {role: name for role in _ROLES if (name := _find_role(backend, settings, role))}
+        return cls._with_markers(backend, roles) if "cls_token" in roles else cls(backend, roles)
 
     @classmethod
     def from_files(
@@ -87,7 +176,8 @@ class Tokenizer:
         strip_accents: bool | None = None,
     ) -> "Tokenizer":
         """Build from whichever `TOKENIZER_FILES` a folder has. The two switches overrule them."""
-        if "tokenizer.json" not in files and "vocab.txt" not in files:
+        is_byte_level = {"vocab.json", "merges.txt"} <= files.keys()
+        if not is_byte_level and "tokenizer.json" not in files and "vocab.txt" not in files:
             raise ModelError(f"{source} has neither a tokenizer.json nor a vocab.txt.")
         try:
             settings = json.loads(files.get("tokenizer_config.json", "{}"))
@@ -95,6 +185,8 @@ class Tokenizer:
                 lowercase = settings.get("do_lower_case")
             if strip_accents is None:
                 strip_accents = settings.get("strip_accents")
+            if "tokenizer.json" not in files and is_byte_level:
+                return cls._byte_level(files["vocab.json"], files["merges.txt"], settings)
             if "tokenizer.json" not in files:
                 pieces = files["vocab.txt"].rstrip("\n").split("\n")
                 return cls.wordpiece(pieces, lowercase, strip_accents, settings)
@@ -112,7 +204,7 @@ class Tokenizer:
         """The files that store this tokenizer, in the form that transformers reads."""
         settings: dict[str, Any] = {role: name for role, name in self._roles.items() if name}
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-        files = {"tokenizer.json": self._backend.to_str()}
+        files = {"tokenizer.json": self._stored}
         normalizer = self._backend.normalizer
         is_wordpiece = isinstance(self._backend.model, models.WordPiece)
         if is_wordpiece and isinstance(normalizer, normalizers.BertNormalizer):
@@ -127,7 +219,7 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The library's own pickling forgets that control pieces in text must stay text.
-        return Tokenizer, (self._backend, self._roles)
+        return Tokenizer.from_files, (self.files(), "a copy")
 
     def __len__(self) -> int:
         return self._size
@@ -140,6 +232,20 @@ class Tokenizer:
         if self._roles[role] is None:
             raise ModelError(f"The tokenizer has no {role}, such as {_ROLES[role][0]}.")
         return self._backend.token_to_id(self._roles[role])
+
+    @property
+    def has_markers(self) -> bool:
+        """Whether texts go between a start and an end piece. GPT-2's do not."""
+        return bool(self._roles["cls_token"] and self._roles["sep_token"])
+
+    def marker_settings(self) -> dict[str, int]:
+        """The ids that a Hugging Face config names, whose defaults are another vocabulary's."""
+        keys = {
+            "pad_token_id": "pad_token",
+            "bos_token_id": "cls_token",
+            "eos_token_id": "sep_token",
+        }
+        return {key: self._id(role) for key, role in keys.items() if self._roles[role]}
 
     @property
     def start(self) -> int:
@@ -163,10 +269,18 @@ class Tokenizer:
 
     def cut(self, texts: Sequence[str]) -> list[Pieces]:
         """Each text's pieces, with character offsets, and without start and end markers."""
-        return [
-            Pieces(np.array(found.ids, np.int32), np.array(found.offsets, np.int64).reshape(-1, 2))
-            for found in self._encode(texts)
-        ]
+        return list(map(self._pieces, self._encode(texts)))
+
+    def _pieces(self, found: tokenizers.Encoding) -> Pieces:
+        ids, spans = found.ids, np.array(found.offsets, np.int64).reshape(-1, 2)
+        if self._space_ids.intersection(ids):
+            # A word may begin with a bare space mark. It is that word's, as in transformers.
+            for index, piece in enumerate(ids[:-1]):
+                if piece in self._space_ids and not self.piece(ids[index + 1]).startswith(
+                    _SPACE_MARKS
+                ):
+                    spans[index] = spans[index + 1, 0] + np.arange(2)
+        return Pieces(np.array(ids, np.int32), spans)
 
     def cut_for_training(
         self, texts: Sequence[str]
@@ -179,11 +293,39 @@ class Tokenizer:
 
     def normalized_words(self, text: str) -> list[str]:
         """The stretches of `text` that pieces cannot cross, as the vocabulary sees them."""
-        normal = self._backend.normalizer.normalize_str(_valid(text))
-        return [word for word, _ in self._backend.pre_tokenizer.pre_tokenize_str(normal)]
+        words = self._backend.pre_tokenizer.pre_tokenize_str(self.normalize(text))
+        return [word for word, _ in words]
+
+    def normalize(self, text: str) -> str:
+        return self._backend.normalizer.normalize_str(_valid(text))
 
     def _encode(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
         return self._backend.encode_batch(list(map(_valid, texts)), add_special_tokens=False)
+
+
+def _case_and_accents(lowercase: bool, strip_accents: bool) -> normalizers.Normalizer:
+    accents = [normalizers.NFD(), normalizers.StripAccents(), normalizers.NFC()]
+    return normalizers.Sequence(accents * strip_accents + [normalizers.Lowercase()] * lowercase)
+
+
+def fold(text: str, lowercase: bool, strip_accents: bool) -> str:
+    """What `Tokenizer.sentencepiece` does to text before the model's own normalisation."""
+    return _case_and_accents(lowercase, strip_accents).normalize_str(_valid(text))
+
+
+def _ids(pieces: Sequence[str]) -> dict[str, int]:
+    return {piece: index for index, piece in enumerate(pieces)}
+
+
+def _with_control_pieces(
+    pieces: Sequence[str], settings: Mapping[str, Any]
+) -> tuple[list[str], dict[str, str]]:
+    """The pieces, followed by any control pieces that they lack, and the piece for each role."""
+    known, roles = set(pieces), {}
+    for role in _ROLES:
+        names = _names(settings, role)
+        roles[role] = next((name for name in names if name in known), names[0])
+    return [*pieces, *(name for name in roles.values() if name not in known)], roles
 
 
 def _valid(text: str) -> str:

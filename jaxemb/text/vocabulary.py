@@ -1,4 +1,4 @@
-"""Vocabularies made from word counts: WordPiece for encoders, whole words for ELMo's softmax."""
+"""Vocabularies made from word counts: WordPiece and BPE, and whole words for ELMo's softmax."""
 
 import hashlib
 import itertools
@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from jaxemb.errors import ConfigError, ModelError
-from jaxemb.text.merges import letters, wordpiece_merges
+from jaxemb.text.merges import CONTINUES, letters, merge_pairs
 from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer
 
 _MAX_DISTINCT_WORDS = 1_000_000  # rarer words than these sway no merge
-_MAX_WORDPIECE_WORD = 100  # the tokenizer reads a longer word as unknown
+_MAX_WORD = 100  # characters. WordPiece reads a longer word as unknown
 
 
 class WordVocabulary:
@@ -62,24 +62,32 @@ def fingerprint(vocabulary: Vocabulary) -> str:
     return hashlib.sha256(json.dumps(entries).encode()).hexdigest()
 
 
-def train_wordpiece(
-    counts: Mapping[str, int], size: int, lowercase: bool, strip_accents: bool
+def too_small(size: int, least: int) -> ConfigError:
+    return ConfigError(
+        f"A vocabulary of {size:,} cannot hold this corpus's characters:"
+        f" the least size is {least:,}."
+    )
+
+
+def train_by_merging(
+    counts: Mapping[str, int], size: int, is_wordpiece: bool, lowercase: bool, strip_accents: bool
 ) -> Tokenizer:
     """A tokenizer of at most `size` pieces, from counts of the strings between white space."""
     splitter = Tokenizer.wordpiece([], lowercase, strip_accents)
     words: Counter[str] = Counter()
     for string, count in counts.items():
         for word in splitter.normalized_words(string):
-            if len(word) <= _MAX_WORDPIECE_WORD:
-                words[word] += count
-    alphabet = sorted({letter for word in words for letter in letters(word)})
+            words[word[:_MAX_WORD]] += count
+    mark = CONTINUES if is_wordpiece else ""
+    alphabet = sorted({letter for word in words for letter in letters(word, mark)})
     pieces = dict.fromkeys([*CONTROL_PIECES, *alphabet])
     if size < len(pieces):
-        raise ConfigError(
-            f"A vocabulary of {size:,} cannot hold this corpus's characters:"
-            f" the least size is {len(pieces):,}."
-        )
-    merges = wordpiece_merges(dict(words.most_common(_MAX_DISTINCT_WORDS)))
-    while len(pieces) < size and (piece := next(merges, None)):
-        pieces[piece] = None
-    return Tokenizer.wordpiece(list(pieces), lowercase, strip_accents)
+        raise too_small(size, len(pieces))
+    best = merge_pairs(dict(words.most_common(_MAX_DISTINCT_WORDS)), mark, is_wordpiece)
+    merges = []
+    while len(pieces) < size and (merged := next(best, None)):
+        pieces[merged.piece] = None
+        merges.append((merged.left, merged.right))
+    if is_wordpiece:
+        return Tokenizer.wordpiece(list(pieces), lowercase, strip_accents)
+    return Tokenizer.bpe(list(pieces), merges, lowercase, strip_accents)

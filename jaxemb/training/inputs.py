@@ -1,13 +1,14 @@
 """What a run starts from: its corpora, its vocabulary, and any model that it continues."""
 
+import functools
 from pathlib import Path
 
 import jax
 import numpy as np
 
 from jaxemb import sharding
-from jaxemb.checkpoint.sources import read_vocabulary
 from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.checkpoint.vocabulary import read_vocabulary
 from jaxemb.data.corpus import Corpus, is_prepared
 from jaxemb.data.prepare import (
     check_sources,
@@ -16,6 +17,7 @@ from jaxemb.data.prepare import (
     describe_sources,
     prepare_corpus,
 )
+from jaxemb.data.vocabularies import Recipe, train_vocabulary
 from jaxemb.errors import ConfigError, InputError
 from jaxemb.formats.decoding import read_lines
 from jaxemb.formats.sources import find_sources
@@ -23,8 +25,8 @@ from jaxemb.models.base import Params
 from jaxemb.models.elmo import ElmoConfig
 from jaxemb.models.parameters import AnyConfig
 from jaxemb.text.subwords import Tokenizer
-from jaxemb.text.vocabulary import Vocabulary, WordVocabulary, fingerprint, train_wordpiece
-from jaxemb.training.settings import RunConfig
+from jaxemb.text.vocabulary import Vocabulary, WordVocabulary, fingerprint
+from jaxemb.training.settings import DistillationConfig, RunConfig
 
 _DROPOUTS = ("dropout", "attention_dropout")
 
@@ -58,7 +60,7 @@ class Split:
         corpus = self.prepared or Corpus(folder)
         if fingerprint(corpus.vocabulary) != fingerprint(vocabulary):
             raise ConfigError(
-                f"{self.key}: {corpus.folder} was prepared with another vocabulary than the model's."
+                f"{self.key}: {corpus.folder} was prepared with a different vocabulary."
             )
         if not self.prepared and self._has_changed(corpus):
             raise ConfigError(
@@ -75,45 +77,43 @@ class Split:
 
 
 def choose_vocabulary(config: RunConfig, train: Split, start: StoredModel | None) -> Vocabulary:
-    if isinstance(config.model, ElmoConfig):
-        vocabulary: Vocabulary = _words(config, train, start)
-    else:
-        vocabulary = _subwords(config, train, start)
-    if isinstance(config.model, ElmoConfig) != isinstance(vocabulary, WordVocabulary):
-        raise ConfigError("data.train was prepared for another kind of model than this one.")
+    is_elmo = isinstance(config.model, ElmoConfig)
+    vocabulary = (_words if is_elmo else _subwords)(config, train, start)
+    if is_elmo != isinstance(vocabulary, WordVocabulary):
+        found = "pieces, and ELMo predicts words" if is_elmo else "ELMo's words, not pieces"
+        raise ConfigError(
+            f"The vocabulary (of vocabulary.path, or of a prepared corpus) has {found}."
+        )
     return vocabulary
 
 
 def _subwords(config: RunConfig, train: Split, start: StoredModel | None) -> Vocabulary:
-    settings = config.vocabulary
-    if settings.path:
-        given = read_vocabulary(settings.path, settings.lowercase, settings.strip_accents)
-        if start and start.vocabulary and fingerprint(given) != fingerprint(start.vocabulary):
-            raise ConfigError(
-                "With init_from, an encoder keeps its vocabulary: unset vocabulary.path."
-            )
-        return start.vocabulary if start and start.vocabulary else given
+    settings, given = config.vocabulary, {}
     if start and start.vocabulary:
-        return start.vocabulary
+        given["init_from"] = start.vocabulary
+    if isinstance(config.objective, DistillationConfig):
+        given["objective.teacher"] = read_vocabulary(config.objective.teacher)
+    if settings.path:
+        switches = settings.lowercase, settings.strip_accents
+        given["vocabulary.path"] = read_vocabulary(settings.path, *switches)
+    if len(set(map(fingerprint, given.values()))) > 1:
+        raise ConfigError(f"{' and '.join(given)} have different vocabularies, and must share one.")
+    if given:
+        return next(iter(given.values()))
     if train.prepared:
         return train.prepared.vocabulary
-    size = getattr(config.model, "vocab_size") if sets_vocab_size(config) else settings.size  # noqa: B009
-    lowercase = settings.lowercase is not False
-    strip_accents = lowercase if settings.strip_accents is None else settings.strip_accents
-    counts = count_strings(train.sources(), train.options)
-    return train_wordpiece(counts, size, lowercase, strip_accents)
+    size = dict(config.model)["vocab_size"] if sets_vocab_size(config) else settings.size
+    recipe = Recipe(settings.algorithm, size, settings.lowercase, settings.strip_accents)
+    return train_vocabulary(train.sources(), train.options, recipe).vocabulary
 
 
 def _words(config: RunConfig, train: Split, start: StoredModel | None) -> Vocabulary:
     if train.prepared:
         return train.prepared.vocabulary
     path = Path(config.vocabulary.path or "").expanduser()
-    if config.vocabulary.path and path.is_dir():  # another run's or corpus's, to be matched
-        vocabulary = read_vocabulary(str(path))
-        if not isinstance(vocabulary, WordVocabulary):
-            raise ConfigError(f"vocabulary.path: {path} has pieces, and ELMo predicts whole words.")
-        return vocabulary
-    counts = count_words(train.sources(), train.options)
+    if config.vocabulary.path and path.is_dir():  # one of ours, and so sorted already
+        return read_vocabulary(str(path))
+    counts = count_words(count_strings(train.sources(), train.options), train.options.pretokenized)
     if config.vocabulary.path:
         return WordVocabulary.by_frequency(map(str.strip, read_lines(path)), counts)
     if start and isinstance(start.vocabulary, WordVocabulary):
@@ -158,6 +158,11 @@ def continue_from(fresh: Params, start: StoredModel, vocabulary: Vocabulary) -> 
             vocabulary, Tokenizer
         )
         heads["softmax"] = _carry_over_words(heads["softmax"], start.vocabulary, vocabulary)
+    # A head made for other settings, such as a generator of another size, starts afresh.
+    shapes = functools.partial(jax.tree.map, np.shape)
+    heads = {
+        name: head for name, head in heads.items() if shapes(head) == shapes(fresh["heads"][name])
+    }
 
     def put(tree: Params, like: Params) -> Params:
         return jax.tree.map(lambda new, old: sharding.place(new, old.sharding), tree, like)

@@ -188,7 +188,9 @@ class Loop:
     def _evaluate(self, step: int, state: State) -> float | None:
         if not self._evaluator:
             return None
-        scores = self._evaluator(state.params, self._train.eval_batches)
+        scores = self._evaluator(
+            state.params | {"frozen": self._trainer.frozen}, self._train.eval_batches
+        )
         if self._log:
             self._log.write(step, {f"eval_{name}": value for name, value in scores.items()})
             say(f"Step {step:,}: held-out loss {scores['loss']:.3f}")

@@ -13,13 +13,14 @@ from jax.sharding import Mesh
 
 from jaxemb import sharding
 from jaxemb.checkpoint.sources import read_model
+from jaxemb.checkpoint.vocabulary import read_vocabulary
 from jaxemb.errors import ConfigError, first_line
 from jaxemb.models.elmo import ElmoConfig
 from jaxemb.models.parameters import count_params
 from jaxemb.training import inputs
 from jaxemb.training.chips import find_chip
 from jaxemb.training.objectives import make_objective
-from jaxemb.training.settings import Phase, RunConfig
+from jaxemb.training.settings import DistillationConfig, Phase, RunConfig
 from jaxemb.training.step import Trainer
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -85,6 +86,8 @@ class Plan:
 def planned_trainer(config: RunConfig, mesh: Mesh) -> Trainer:
     """A trainer for a config whose corpus need not exist."""
     size = config.vocabulary.size
+    if isinstance(config.objective, DistillationConfig):
+        size = len(read_vocabulary(config.objective.teacher))
     if config.init_from:
         start = read_model(config.init_from)
         config = inputs.with_architecture(config, start.config)

@@ -45,26 +45,23 @@ def pretrain(config: ConfigSource, workdir: str | Path, overrides: Overrides = N
         splits["eval"] = inputs.Split(settings, "eval")
     sharding.join_hosts()
     run, mesh = RunFolder(workdir), sharding.make_mesh()
-    resumes = run.has_checkpoint
-    if not resumes:
-        with sharding.hosts_in_step():
-            for split in splits.values():
-                split.check()
+    with sharding.hosts_in_step():
+        for split in () if run.has_checkpoint else splits.values():
+            split.check()
     with run.claimed():
-        start = None
-        if settings.init_from and not run.has_checkpoint:
-            start = read_model(settings.init_from)
-        settings, vocabulary = (
-            _resume(settings, run)
-            if run.has_checkpoint
-            else _begin(settings, run, splits["train"], start)
-        )
+        resumes = run.has_checkpoint
+        start = read_model(settings.init_from) if settings.init_from and not resumes else None
+        if resumes:
+            settings, vocabulary = _resume(settings, run)
+        else:
+            settings, vocabulary = _begin(settings, run, splits["train"], start)
         trainer = Trainer(settings, make_objective(settings, len(vocabulary), mesh), mesh)
         corpora = _corpora(splits, vocabulary, run)
-        if run.has_checkpoint:
+        if resumes:
             step, state = run.restore(trainer.abstract_state)
         else:
             step, state = 0, trainer.init()
+            start = start or trainer.objective.head_start(vocabulary)
             if start:
                 state = state._replace(params=inputs.continue_from(state.params, start, vocabulary))
         run.fetch_metrics()
@@ -169,7 +166,9 @@ def evaluate(data: list[str], model: str, overrides: Overrides = None) -> dict[s
         corpus = split.open(stored.vocabulary, Path(temporary, "corpus"))
         batch_size = -(-settings.train.batch_size // mesh.size) * mesh.size
         evaluator = Evaluator(objective, mesh, corpus, batch_size, settings.data.length)
-        params = jax.device_put(stored.params, sharding.replicated(mesh))
+        params = jax.device_put(
+            stored.params | {"frozen": objective.frozen}, sharding.replicated(mesh)
+        )
         return evaluator(params, settings.train.eval_batches, show_progress=True)
 
 
@@ -182,6 +181,8 @@ def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any
         return settings | {"objective": run.objective.model_dump(), "data": data}
     if isinstance(stored.config, ElmoConfig):
         return settings | {"data": {"length": 20}}
-    pairs = "next_sentence" if "pair" in stored.params["heads"] else "none"
-    length = min(128, stored.config.max_length)
-    return settings | {"objective": {"pairs": pairs}, "data": {"length": length}}
+    config = stored.config
+    pairs = "sentence_order" if config.family == "albert" else "next_sentence"
+    masked = {"pairs": pairs if "pair" in stored.params["heads"] else "none"}
+    objective = {"name": "causal_lm"} if config.causal else masked
+    return settings | {"objective": objective, "data": {"length": min(128, config.max_length)}}

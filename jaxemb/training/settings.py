@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from jaxemb.config import Config, override, parse_yaml, preset_names, read_preset
 from jaxemb.data.masking import MaskUnit
 from jaxemb.data.prepare import CorpusOptions
+from jaxemb.data.vocabularies import SubwordAlgorithm
 from jaxemb.formats.decoding import read_text
 from jaxemb.models.elmo import ElmoConfig
 from jaxemb.models.parameters import AnyConfig
@@ -31,16 +32,40 @@ class DataConfig(CorpusOptions):
 
 class VocabularyConfig(Config):
     path: str | None = None
+    algorithm: SubwordAlgorithm = "wordpiece"
     size: int = Field(30_522, ge=4, le=10_000_000)
     lowercase: bool | None = None
     strip_accents: bool | None = None
 
 
-class MaskedLMConfig(Config):
-    name: Literal["masked_lm"] = "masked_lm"
+class MaskingConfig(Config):
     mask_rate: Share = 0.15
     mask_unit: MaskUnit = "piece"
-    pairs: Literal["next_sentence", "none"] = "next_sentence"
+
+
+class MaskedLMConfig(MaskingConfig):
+    name: Literal["masked_lm"] = "masked_lm"
+    pairs: Literal["next_sentence", "sentence_order", "none"] = "next_sentence"
+    span_boundary: bool = False
+
+
+class ReplacedTokensConfig(MaskingConfig):
+    name: Literal["replaced_tokens"] = "replaced_tokens"
+    generator_share: float = Field(0.25, gt=0, le=1)
+    detection_weight: PositiveFloat = 50.0
+
+
+class DistillationConfig(MaskingConfig):
+    name: Literal["distillation"] = "distillation"
+    teacher: str
+    temperature: PositiveFloat = 2.0
+    teacher_weight: NonNegativeFloat = 5.0
+    masked_word_weight: NonNegativeFloat = 2.0
+    cosine_weight: NonNegativeFloat = 1.0
+
+
+class CausalLMConfig(Config):
+    name: Literal["causal_lm"] = "causal_lm"
 
 
 class BiLMConfig(Config):
@@ -48,7 +73,10 @@ class BiLMConfig(Config):
     negatives: PositiveInt = 8192
 
 
-ObjectiveConfig = Annotated[MaskedLMConfig | BiLMConfig, Field(discriminator="name")]
+ObjectiveConfig = Annotated[
+    MaskedLMConfig | ReplacedTokensConfig | DistillationConfig | CausalLMConfig | BiLMConfig,
+    Field(discriminator="name"),
+]
 
 
 class OptimizerConfig(Config):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 
@@ -48,12 +49,20 @@ class Trainer:
             lambda leaf, where: leaf.update(sharding=where), shapes, self.shardings
         )
         self.init = jax.jit(self._init, out_shardings=self.shardings)
-        self.step = jax.jit(
+        self._compiled_step = jax.jit(
             self._step,
-            in_shardings=(self.shardings, rows, rows, everywhere),
+            in_shardings=(self.shardings, everywhere, rows, rows, everywhere),
             out_shardings=(self.shardings, everywhere),
             donate_argnums=0,
         )
+
+    @functools.cached_property
+    def frozen(self) -> Any:
+        return sharding.place_everywhere(self.mesh, self.objective.frozen)
+
+    def step(self, state: State, batch: Any, stop: Any, step: Any) -> tuple[State, Any]:
+        """`stop` rides along with the batch, so that all hosts learn of one's wish together."""
+        return self._compiled_step(state, self.frozen, batch, stop, step)
 
     def _check_divisible(self, batch_size: int) -> None:
         parts = self.mesh.size * self.config.train.accumulation
@@ -68,9 +77,8 @@ class Trainer:
         """The step for a phase, traced without data, ready to be lowered for any platform."""
         batch = self.objective.blank_batch(phase.batch_size, phase.length)
         stop = jax.ShapeDtypeStruct((phase.batch_size,), jnp.int32)
-        return self.step.trace(
-            self.abstract_state, batch, stop, jax.ShapeDtypeStruct((), jnp.int32)
-        )
+        inputs = self.objective.frozen, batch, stop, np.int32(0)
+        return self._compiled_step.trace(self.abstract_state, *inputs)
 
     def _key(self, purpose: int) -> jax.Array:
         return jax.random.fold_in(jax.random.key(self.config.seed), purpose)
@@ -81,12 +89,11 @@ class Trainer:
         return State(params, self._optimizer.init(params), {"carry": carry})
 
     def _step(
-        self, state: State, batch: Any, stop: jax.Array, step: jax.Array
+        self, state: State, frozen: Any, batch: Any, stop: jax.Array, step: jax.Array
     ) -> tuple[State, dict[str, jax.Array]]:
-        """`stop` rides along with the batch, so that all hosts learn of one's wish together."""
         keys = Keys(*jax.random.split(jax.random.fold_in(self._key(1), step)))
         with sharding.keep_rows_sharded(self.mesh):
-            gradients, losses, carry = self._gradients(state, batch, keys)
+            gradients, losses, carry = self._gradients(state, frozen, batch, keys)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
         updated = State(optax.apply_updates(state.params, updates), optimizer, {"carry": carry})
 
@@ -97,7 +104,9 @@ class Trainer:
         report = {"loss": loss, **losses, "gradient_norm": norm}
         return state, report | {"applied": applied, "stop": stop.max()}
 
-    def _gradients(self, state: State, batch: Any, keys: Keys) -> tuple[Params, Any, Any]:
+    def _gradients(
+        self, state: State, frozen: Any, batch: Any, keys: Keys
+    ) -> tuple[Params, Any, Any]:
         """The gradient, the mean losses and the new carry, a part of the batch at a time."""
         objective, parts, carry = (
             self.objective,
@@ -106,7 +115,7 @@ class Trainer:
         )
 
         def loss_of(params: Params, carry: Any, batch: Any, keys: Keys, whole: Any) -> Any:
-            outcome = objective(params, carry, batch, keys)
+            outcome = objective(params | {"frozen": frozen}, carry, batch, keys)
             whole = whole or outcome.losses
             means = {
                 name: score.total / jnp.maximum(whole[name].weight, 1)
@@ -121,7 +130,9 @@ class Trainer:
             return gradients, means, carry
 
         # Only the weights are used, and they follow from the batch: the compiler drops the rest.
-        whole: dict[str, Score] = objective(state.params, carry, batch, keys).losses
+        whole: dict[str, Score] = objective(
+            state.params | {"frozen": frozen}, carry, batch, keys
+        ).losses
 
         def add_part(total: Params, part: Any) -> tuple[Params, Any]:
             *inputs, key = part

@@ -85,7 +85,10 @@ def test_old_names_other_heads_and_a_bare_vocabulary(models, exported):
         (lambda f: edit_json(f / "config.json", num_hidden_layers=1), "layer.1.*does not explain"),
         (lambda f: edit_json(f / "config.json", intermediate_size=60_000), "not of the same model"),
         (lambda f: edit_json(f / "config.json", num_hidden_layers=10**9), "num_layers"),
-        (lambda f: edit_json(f / "config.json", model_type="t5"), "'t5'.*bert, distilbert"),
+        (
+            lambda f: edit_json(f / "config.json", model_type="t5"),
+            "'t5'.*bert, distilbert, electra",
+        ),
         (
             lambda f: edit_json(f / "config.json", position_embedding_type="relative_key"),
             "not supported",

@@ -5,7 +5,7 @@ import pytest
 
 from jaxemb.data import prepare, streams
 from jaxemb.data.corpus import Chunk, Corpus, CorpusWriter
-from jaxemb.data.prepare import CorpusOptions, count_words, prepare_corpus
+from jaxemb.data.prepare import CorpusOptions, count_strings, count_words, prepare_corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.errors import InputError
 from jaxemb.text.vocabulary import WordVocabulary
@@ -18,7 +18,9 @@ SENTENCES = [
 
 
 def words_corpus(folder):
-    vocabulary = WordVocabulary.most_frequent(count_words([SAMPLE], CorpusOptions()), 50)
+    vocabulary = WordVocabulary.most_frequent(
+        count_words(count_strings([SAMPLE], CorpusOptions()), False), 50
+    )
     return prepare_corpus([SAMPLE], CorpusOptions(), vocabulary, folder)
 
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxemb.data.examples import packed_examples, pair_examples
+from jaxemb.data.examples import next_piece_batch, packed_examples, pair_examples
 from jaxemb.data.masking import mask
 from jaxemb.data.sampling import Rows
 
@@ -111,3 +111,43 @@ def test_a_host_gets_the_same_rows_alone(numbered):
     _, part = masked_batch(numbered, Rows((0,), 5, 8, range(4, 6)), 32, "word")
     for name, array in part.items():
         np.testing.assert_array_equal(array, whole[name][4:6])
+
+
+@settings(max_examples=30)
+@given(seeds, lengths)
+def test_sentence_order_swaps_neighbours(numbered, seed, length):
+    examples, is_wrong = pair_examples(numbered, numbered.vocabulary, rows(16, seed), length, True)
+    for ids, _, types, is_text, wrong in zip(*examples[:4], is_wrong, strict=True):
+        parts = [ids[is_text & (types == part)] for part in ((1, 0) if wrong else (0, 1))]
+        assert (np.diff(np.concatenate(parts)) == 1).all()
+
+
+def test_spans_are_whole_words_and_share_one_fate(numbered):
+    many = rows(400)
+    examples = packed_examples(numbered, numbered.vocabulary, many, 512)
+    batch = mask(examples, numbered.vocabulary, many, 0.15, "span")
+    sizes = []
+    for row, positions in enumerate(batch["positions"]):
+        live = positions[batch["weights"][row] > 0]
+        for span in np.split(live, np.flatnonzero(np.diff(live) > 1) + 1):
+            assert examples.begins_word[row, span[0]] and examples.is_text[row, span].all()
+            assert (
+                examples.begins_word[row, span[-1] + 1] or not examples.is_text[row, span[-1] + 1]
+            )
+            assert len(set(batch["piece_ids"][row, span] == MASK)) == 1
+            sizes.append(examples.begins_word[row, span].sum())
+    assert 3 < np.mean(sizes) < 4.5  # 3.8 as drawn; documents cut some, and some meet
+    assert batch["weights"].sum(axis=1).mean() == pytest.approx(0.15 * 512, rel=0.03)
+
+
+def test_every_piece_is_predicted_once_from_the_one_before(numbered):
+    batch = next_piece_batch(numbered, START, Rows((0,), 0, 500, range(500), False), 16)
+    live = batch["weights"] > 0
+    targets, inputs = batch["targets"][live] - FIRST, batch["piece_ids"][live]
+    assert targets.tolist() == [*range(numbered.size)]
+    assert (
+        inputs == np.where(np.isin(targets, numbered.documents), START, targets + FIRST - 1)
+    ).all()
+    assert (np.diff(batch["segment_ids"]) == (batch["piece_ids"][:, 1:] == START))[
+        live[:, 1:]
+    ].all()

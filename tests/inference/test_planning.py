@@ -41,11 +41,13 @@ def test_lanes_are_even(lengths, lanes):
 
 
 @given(
-    st.lists(st.integers(1, 3) | st.integers(1, 90), min_size=1, max_size=80), st.integers(2, 40)
+    st.lists(st.integers(1, 3) | st.integers(1, 90), min_size=1, max_size=80),
+    st.integers(2, 40),
+    st.booleans(),
 )
-def test_windows_keep_each_piece_once(word_sizes, size):
+def test_windows_keep_each_piece_once(word_sizes, size, causal):
     count = sum(word_sizes)
-    windows = make_windows(count, size, np.cumsum(word_sizes) - word_sizes)
+    windows = make_windows(count, size, np.cumsum(word_sizes) - word_sizes, causal)
     assert [n for window in windows for n in range(count)[window.kept]] == [*range(count)]
     for seen, kept in windows:
         assert seen.start <= kept.start <= kept.stop <= seen.stop <= count

@@ -16,7 +16,7 @@ from jaxemb.layers.attention import fused_kernel
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
 from jaxemb.models.elmo import token_layer
 from jaxemb.models.parameters import param_shapes
-from jaxemb.training.plan import device_memory, planned_trainer, tpu_mesh
+from jaxemb.training.plan import device_memory, plan, planned_trainer, tpu_mesh
 from jaxemb.training.settings import read_config
 
 GIB = 2**30
@@ -26,7 +26,7 @@ FUSED = {"train.attention": "fused", "model.attention_dropout": 0}
 
 @pytest.fixture
 def compiler():
-    """libtpu may ask a cloud metadata server about the machine, so these tests run only on request."""
+    """libtpu may ask a cloud metadata server about the machine, so these are opt-in."""
     if not os.environ.get("JAXEMB_TEST_TPU_COMPILER"):
         pytest.skip("needs the tpu extra, and JAXEMB_TEST_TPU_COMPILER=1")
     jax.config.update("jax_enable_compilation_cache", False)
@@ -47,7 +47,7 @@ def inference_programs(mesh, kernel=None):
     config = jaxemb.EncoderConfig.preset("bert-base")
     encoder = jaxemb.Encoder(config, jnp.bfloat16, attention_kernel=kernel)
     params, ids = weights(param_shapes(config)["model"]), array(32 * mesh.size, 512, dtype=np.int32)
-    yield encoder_runner._embed.trace(encoder, params["embeddings"], ids, ids)
+    yield encoder_runner._embed.trace(encoder, {"embeddings": params["embeddings"]}, ids, ids)
     yield encoder_runner._transform.trace(encoder, params["layers"], array(*ids.shape, 768), ids)
 
     config, lanes = jaxemb.ElmoConfig.preset("elmo-original"), 1024 * mesh.size
@@ -102,16 +102,16 @@ def test_inference_fits_and_devices_do_not_talk(compiler, fused):
     ("topology", "devices"), [("v3-8", 8), ("v4-16", 8), ("v5e-1", 1), ("v5p-8", 4), ("v6e-4", 4)]
 )
 def test_plan_knows_each_generation(compiler, command, topology, devices):
-    plan = json.loads(command("plan", "bert-tiny", "--topology", topology, "--json").stdout)
-    assert (plan["devices"], plan["fits"]) == (devices, True)
+    found = json.loads(command("plan", "bert-tiny", "--topology", topology, "--json").stdout)
+    assert (found["devices"], found["fits"]) == (devices, True)
 
 
 @pytest.mark.tpu_compiler
 def test_plan_says_what_to_change(compiler, command):
     ran = command("plan", "bert-large", "--topology", "v5e-8", "--json", "train.remat=false")
-    plan = json.loads(ran.stdout)
-    assert ran.returncode == 1 and not plan["fits"] and plan["memory_per_device_bytes"] > 16 * GIB
-    assert plan["advice"][0].startswith("train.remat=true")
+    found = json.loads(ran.stdout)
+    assert ran.returncode == 1 and not found["fits"] and found["memory_per_device_bytes"] > 16 * GIB
+    assert found["advice"][0].startswith("train.remat=true")
 
 
 @pytest.mark.parametrize("preset", [preset for preset, _ in RECIPES])
@@ -126,3 +126,19 @@ def test_inference_lowers_for_cuda(use_devices):
     use_devices(4)
     for program in inference_programs(sharding.make_mesh()):
         assert "num_partitions = 4" in program.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.tpu_compiler
+@pytest.mark.parametrize(
+    "preset",
+    [
+        "roberta-base",
+        "albert-base",
+        "spanbert-base",
+        "electra-small",
+        pytest.param("distilbert-base", marks=pytest.mark.hub),
+        "gpt2-small",
+    ],
+)
+def test_each_way_of_pre_training_fits(compiler, preset):
+    assert plan(read_config(preset), "v5e-8", 0.4).fits

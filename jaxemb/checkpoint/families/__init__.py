@@ -1,15 +1,19 @@
-"""The Hugging Face architectures that the one encoder can be."""
+"""The Hugging Face architectures that the one encoder can be: a file here for each."""
 
+import importlib
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from jaxemb.checkpoint.families.bert import BERT
-from jaxemb.checkpoint.families.distilbert import DISTILBERT
 from jaxemb.checkpoint.families.family import Family
 from jaxemb.errors import ModelError
 
-# An export goes to the first family that can hold the model.
-FAMILIES = {family.model_type: family for family in (DISTILBERT, BERT)}
+FAMILIES = {
+    found.model_type: found
+    for module in pkgutil.iter_modules(__path__, f"{__name__}.")
+    for found in vars(importlib.import_module(module.name)).values()
+    if isinstance(found, Family)
+}
 
 
 def find_family(config: Mapping[str, Any], source: str) -> Family:

@@ -1,6 +1,6 @@
 """A family of Hugging Face models, described as data that can be read in both directions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,10 @@ class Family:
     """Their config's values where a file leaves them out, if ours are not the same."""
     ignored: tuple[str, ...] = ()
     """Patterns for tensors that hold nothing new: tied copies and buffers."""
+    transposed: bool = True
+    """PyTorch stores a dense layer as (outputs, inputs), unless it is GPT-2's."""
+    derive: Callable[[dict[str, Any]], dict[str, Any]] = lambda _: {}
+    """Our config's values that follow from others."""
 
     def read_config(self, theirs: Mapping[str, Any], source: str) -> EncoderConfig:
         for key, value in self.required.items():
@@ -48,10 +52,11 @@ class Family:
         ours = {name: given[key] for name, key in self.config.items() if key in given}
         if isinstance(ours.get("activation"), str):
             ours["activation"] = _ACTIVATIONS.get(ours["activation"], ours["activation"])
-        return EncoderConfig.parse({**self.fixed, **ours}, source)
+        config = EncoderConfig.parse({"family": self.model_type, **self.fixed, **ours}, source)
+        return config.replace(**self.derive(ours))
 
     def write_config(self, config: EncoderConfig) -> dict[str, Any]:
-        ours = config.model_dump()
+        ours = config.model_dump() | {"embedding_width": config.table_width}
         ours["activation"] = {ours: name for name, ours in _ACTIVATIONS.items()}[config.activation]
         return {
             "model_type": self.model_type,
@@ -60,6 +65,7 @@ class Family:
 
     def can_hold(self, config: EncoderConfig) -> bool:
         try:
-            return self.read_config(self.write_config(config), self.model_type) == config
+            again = self.read_config(self.write_config(config), self.model_type)
+            return again.replace(family=config.family) == config
         except (ModelError, ValueError):
             return False

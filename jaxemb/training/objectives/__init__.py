@@ -12,8 +12,17 @@ from jaxemb.models.encoder import Encoder, EncoderConfig
 from jaxemb.sharding import on_each_device, platform
 from jaxemb.training.objectives.base import Objective
 from jaxemb.training.objectives.bilm import BiLM
+from jaxemb.training.objectives.causal_lm import CausalLM
+from jaxemb.training.objectives.distillation import Distillation
 from jaxemb.training.objectives.masked_lm import MaskedLM
-from jaxemb.training.settings import BiLMConfig, RunConfig
+from jaxemb.training.objectives.replaced_tokens import ReplacedTokens
+from jaxemb.training.settings import (
+    BiLMConfig,
+    CausalLMConfig,
+    DistillationConfig,
+    ReplacedTokensConfig,
+    RunConfig,
+)
 
 
 def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
@@ -33,7 +42,19 @@ def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
             f" {model.max_length} that the model has positions for (model.num_positions)."
         )
     kernel = _fused_attention(config, model, mesh) if is_fused else None
-    return MaskedLM(objective, Encoder(model, attention_kernel=kernel, **options))
+    encoder = Encoder(model, attention_kernel=kernel, **options)
+    if model.causal != isinstance(objective, CausalLMConfig):
+        needed = "false" if model.causal else "true"
+        raise ConfigError(f"The objective '{objective.name}' needs model.causal={needed}.")
+    match objective:
+        case CausalLMConfig():
+            return CausalLM(encoder)
+        case ReplacedTokensConfig():
+            return ReplacedTokens(objective, encoder)
+        case DistillationConfig():
+            return Distillation(objective, encoder, longest)
+        case _:
+            return MaskedLM(objective, encoder)
 
 
 def _fused_attention(config: RunConfig, model: EncoderConfig, mesh: Mesh) -> Kernel:
@@ -42,4 +63,6 @@ def _fused_attention(config: RunConfig, model: EncoderConfig, mesh: Mesh) -> Ker
     if any(phase.length % FUSED_LENGTH_STEP for phase in config.phases):
         raise ConfigError(f"Fused attention needs lengths that {FUSED_LENGTH_STEP} divides.")
     depth = model.width // model.num_heads
-    return on_each_device(fused_kernel(platform(mesh), config.train.dtype, depth, False), mesh)
+    return on_each_device(
+        fused_kernel(platform(mesh), config.train.dtype, depth, model.causal), mesh
+    )

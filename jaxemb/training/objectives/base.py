@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
+from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Batch, Rows
 from jaxemb.models.base import Params
+from jaxemb.text.vocabulary import Vocabulary
 
 
 class Score(NamedTuple):
@@ -43,9 +45,15 @@ class Objective(abc.ABC):
     """A way to train a model: its batches and its loss."""
 
     loss_weights: dict[str, float]
+    frozen: Params | None = None
+    """Parameters that the loss reads, as `params["frozen"]`, but that are not trained or saved."""
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> Params: ...
+
+    def head_start(self, vocabulary: Vocabulary) -> StoredModel | None:
+        """A better start than random values, for a run that has no `init_from`."""
+        return None
 
     def init_carry(self, batch_size: int) -> Any:
         return None
@@ -81,6 +89,14 @@ def classify(
     """The cross-entropy and the accuracy."""
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
     return Score.of(losses, weights), Score.of(logits.argmax(axis=-1) == labels, weights)
+
+
+def outcome_of(scores: dict[str, tuple[Score, Score]]) -> Outcome:
+    """From what `classify` gave for each term of the loss."""
+    return Outcome(
+        {f"{name}_loss": loss for name, (loss, _) in scores.items()},
+        {f"{name}_accuracy": accuracy for name, (_, accuracy) in scores.items()},
+    )
 
 
 def dropout_arguments(keys: Keys | None) -> dict[str, Any]:

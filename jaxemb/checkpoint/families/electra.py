@@ -1,0 +1,30 @@
+"""ELECTRA's discriminator and generator: BERT, with narrow embeddings in the small sizes."""
+
+from jaxemb.checkpoint.families.bert import BERT
+from jaxemb.checkpoint.families.family import Family
+
+ELECTRA = Family(
+    model_type="electra",
+    prefix="electra.",
+    config={**BERT.config, "embedding_width": "embedding_size"},
+    required=BERT.required,
+    defaults={"embedding_size": 128, "hidden_size": 256},
+    derive=lambda ours: (
+        {"embedding_width": None} if ours["embedding_width"] == ours["width"] else {}
+    ),
+    weights={**BERT.weights, "projection": "embeddings_project"},
+    heads={
+        "replaced/dense": "discriminator_predictions.dense",
+        "replaced/score": "discriminator_predictions.dense_prediction",
+        "masked_word": "generator_lm_head",
+        "masked_word/dense": "generator_predictions.dense",
+        "masked_word/norm": "generator_predictions.LayerNorm",
+    },
+    architectures={
+        frozenset({"replaced"}): "ElectraForPreTraining",
+        frozenset({"masked_word"}): "ElectraForMaskedLM",
+        frozenset(): "ElectraModel",
+    },
+    # The base and large files carry a projection that their models never use.
+    ignored=("generator_lm_head.weight", "*embeddings_project.*"),
+)

@@ -1,0 +1,27 @@
+"""RoBERTa and XLM-R: BERT with positions that start at 2, and another head."""
+
+import dataclasses
+
+from jaxemb.checkpoint.families.bert import BERT
+
+ROBERTA = dataclasses.replace(
+    BERT,
+    model_type="roberta",
+    prefix="roberta.",
+    fixed={"position_offset": 2},
+    required={**BERT.required, "pad_token_id": 1},  # transformers counts positions on from it
+    heads={
+        "pooler/dense": ".pooler.dense",
+        "masked_word": "lm_head",
+        "masked_word/dense": "lm_head.dense",
+        "masked_word/norm": "lm_head.layer_norm",
+    },
+    architectures={frozenset({"masked_word"}): "RobertaForMaskedLM", frozenset(): "RobertaModel"},
+    ignored=("lm_head.decoder.*",),
+)
+
+XLM_ROBERTA = dataclasses.replace(
+    ROBERTA,
+    model_type="xlm-roberta",
+    architectures={heads: f"XLM{name}" for heads, name in ROBERTA.architectures.items()},
+)

@@ -1,0 +1,97 @@
+"""DistilBERT's objective: follow a teacher's guesses at hidden pieces, and its vectors."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxemb.checkpoint.sources import read_model
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.errors import ConfigError
+from jaxemb.layers.basic import Dense
+from jaxemb.models.base import Params
+from jaxemb.models.encoder import Encoder, EncoderConfig
+from jaxemb.models.parameters import init_params, param_shapes
+from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.training.objectives.base import Keys, Outcome, Score, classify, outcome_of
+from jaxemb.training.objectives.masked_lm import MaskedPieces, encode, predict_masked
+from jaxemb.training.settings import DistillationConfig
+
+
+class Distillation(MaskedPieces):
+    """A teacher with no masked-word head, such as a sentence model, teaches by vectors alone."""
+
+    def __init__(self, config: DistillationConfig, encoder: Encoder, length: int):
+        super().__init__(config, encoder)
+        stored = read_model(config.teacher)
+        teacher = stored.config
+        if not isinstance(teacher, EncoderConfig) or teacher.causal:
+            raise ConfigError(f"objective.teacher: {config.teacher} cannot read masked text.")
+        if length > teacher.max_length:
+            raise ConfigError(f"objective.teacher reads at most {teacher.max_length} pieces a row.")
+        self.teacher, self.temperature = Encoder(teacher, encoder.dtype), config.temperature
+        self.pieces = len(stored.vocabulary or ())
+        heads = {
+            name: head for name, head in stored.params["heads"].items() if name == "masked_word"
+        }
+        self.frozen: Params = {"model": stored.params["model"], "heads": heads}
+        self.loss_weights = {
+            "masked_word_loss": config.masked_word_weight,
+            "cosine_loss": config.cosine_weight,
+            **({"teacher_loss": config.teacher_weight} if heads else {}),
+        }
+        self.widen = Dense(teacher.width) if teacher.width != encoder.config.width else None
+
+    def init(self, key: jax.Array) -> Params:
+        model, keys = self.encoder.config, jax.random.split(key)
+        params = init_params(model, ["masked_word"], model.vocab_size, keys[0])
+        if self.widen:
+            params["heads"]["widen"] = self.widen.init(keys[1], jnp.zeros(model.width))["params"]
+        return params
+
+    def head_start(self, vocabulary: Vocabulary) -> StoredModel | None:
+        """A student that differs only in depth starts from evenly spaced layers of the teacher."""
+        student, theirs = self.encoder.config, dict(self.frozen["model"])
+        depth = len(theirs["layers"]["mlp_in"]["bias"])
+        chosen = np.linspace(0, depth - 1, 1 if student.shared_layers else student.num_layers)
+        theirs["layers"] = jax.tree.map(
+            operator.itemgetter(chosen.round().astype(int)), theirs["layers"]
+        )
+        tables = theirs["embeddings"] = dict(theirs["embeddings"])
+        if not student.num_types and "types" in tables:  # every piece had the first type
+            positions = tables["positions"]["embedding"] + tables.pop("types")["embedding"][0]
+            tables["positions"] = {"embedding": positions}
+        fits = jax.tree.map(np.shape, theirs) == jax.tree.map(
+            np.shape, param_shapes(student)["model"]
+        )
+        return StoredModel(student, self.frozen | {"model": theirs}, vocabulary) if fits else None
+
+    def __call__(self, params: Params, carry: Any, batch: Any, keys: Keys | None) -> Outcome:
+        states = encode(self.encoder, params["model"], batch, keys)
+        logits = predict_masked(self.encoder, params, states, batch)
+        outcome = outcome_of({"masked_word": classify(logits, batch["targets"], batch["weights"])})
+
+        wanted = encode(self.teacher, params["frozen"]["model"], batch, None)
+        found: Any = (
+            self.widen.apply({"params": params["heads"]["widen"]}, states) if self.widen else states
+        )
+        distance = optax.cosine_distance(found, wanted, epsilon=1e-8)
+        outcome.losses["cosine_loss"] = Score.of(
+            distance, (batch["segment_ids"] > 0).astype(jnp.float32)
+        )
+        if "teacher_loss" in self.loss_weights:
+            guesses = predict_masked(self.teacher, params["frozen"], wanted, batch)
+            ours, theirs = (
+                jax.nn.log_softmax(x[..., : self.pieces] / self.temperature)
+                for x in (logits, guesses)
+            )
+            # The square of the temperature keeps the gradient's size, whatever the temperature.
+            divergence = (jnp.exp(theirs) * (theirs - ours)).sum(axis=-1) * self.temperature**2
+            outcome.losses["teacher_loss"] = Score.of(divergence, batch["weights"])
+        return outcome
+
+    def flops_per_token(self, length: int) -> float:
+        return super().flops_per_token(length) + self.masked_flops(self.teacher.config, length) / 3

@@ -1,0 +1,152 @@
+"""The jobs that users start around vocabularies: train one, and see how it cuts text."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from jaxemb.checkpoint.vocabulary import read_vocabulary
+from jaxemb.data import vocabularies
+from jaxemb.data.prepare import check_sources, count_words
+from jaxemb.data.vocabularies import Algorithm, Recipe, Trained
+from jaxemb.errors import InputError, check_choice
+from jaxemb.formats.sources import ReadOptions, find_sources
+from jaxemb.formats.storage import check_unused, new_folder, write_files
+from jaxemb.text.subwords import Tokenizer
+from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
+from jaxemb.text.words import Text
+
+Name = str | os.PathLike[str]
+_MAX_SIZE = 10_000_000
+
+
+def train_vocabulary(
+    corpus: Name | Sequence[Name],
+    output: Name,
+    *,
+    algorithm: Algorithm = "wordpiece",
+    size: int = 30_000,
+    lowercase: bool | None = None,
+    strip_accents: bool | None = None,
+    pretokenized: bool = False,
+    format: str | None = None,
+    column: str | None = None,
+    encoding: str | None = None,
+) -> dict[str, float]:
+    """Write a new folder for `vocabulary.path` or `tokenize`, with at most `size` entries.
+
+    Returns its `size`, and its `pieces_per_word` and `unknown_rate` on the corpus.
+    """
+    check_choice("algorithm", algorithm, get_args(Algorithm))
+    if not 4 <= size <= _MAX_SIZE:
+        raise InputError(f"The size must be from 4 to {_MAX_SIZE:,}, not {size:,}.")
+    reading = {
+        "format": format,
+        "column": column,
+        "encoding": encoding,
+        "pretokenized": pretokenized,
+    }
+    options = ReadOptions.parse(reading, "train_vocabulary")
+    names = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
+    sources = find_sources(map(os.fspath, names))
+    check_unused(output)
+    check_sources(sources, options)
+    trained = vocabularies.train_vocabulary(
+        sources, options, Recipe(algorithm, size, lowercase, strip_accents)
+    )
+    with new_folder(output) as folder:
+        write_files(folder, trained.vocabulary.files())
+        if trained.sentencepiece_model:
+            (folder / "sentencepiece.model").write_bytes(trained.sentencepiece_model)
+    return _report(trained, pretokenized)
+
+
+def _report(trained: Trained, pretokenized: bool) -> dict[str, float]:
+    vocabulary, strings, _ = trained
+    words = count_words(strings, pretokenized)
+    if isinstance(vocabulary, WordVocabulary):
+        pieces = words.total()
+        unknown = sum(count for word, count in words.items() if word not in vocabulary.ids)
+    else:
+        pieces = unknown = 0
+        for batch in _batches(strings):
+            for string, (ids, _) in zip(batch, vocabulary.cut(batch), strict=True):
+                pieces += strings[string] * len(ids)
+                unknown += strings[string] * ids.tolist().count(vocabulary.unknown)
+    rates = {"pieces_per_word": pieces / words.total(), "unknown_rate": unknown / max(pieces, 1)}
+    return {"size": len(vocabulary), **rates}
+
+
+def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, 1024)), [])
+
+
+def tokenize(
+    texts: str | Iterable[str | Sequence[str]],
+    model: Name,
+    *,
+    sample: float | None = None,
+    nbest: int | None = None,
+    seed: int = 0,
+) -> list[Any]:
+    """Each text's pieces, under a model or a vocabulary. A lone string gives a lone result.
+
+    For a sentencepiece vocabulary, `sample` draws a segmentation with that parameter instead of
+    taking the best, and `nbest` makes each result a list of the best segmentations.
+    """
+    is_one = isinstance(texts, str)
+    results = list(
+        tokenize_lazily([texts] if is_one else texts, os.fspath(model), sample, nbest, seed)
+    )  # type: ignore[list-item]
+    return results[0] if is_one else results
+
+
+def tokenize_lazily(
+    texts: Iterable[str | Sequence[str]],
+    model: str,
+    sample: float | None,
+    nbest: int | None,
+    seed: int,
+) -> Iterator[list[Any]]:
+    vocabulary = read_vocabulary(model)
+    if sample is None and nbest is None:
+        return (
+            pieces for batch in _batches(map(Text.of, texts)) for pieces in _cut(vocabulary, batch)
+        )
+    cut = _other_cuts(Path(model).expanduser(), sample, nbest, seed)
+    assert isinstance(vocabulary, Tokenizer)
+    return (cut(vocabulary.normalize(Text.of(text).string)) for text in texts)
+
+
+def _cut(vocabulary: Vocabulary, texts: list[Text]) -> list[list[str]]:
+    if isinstance(vocabulary, WordVocabulary):
+        unknown = vocabulary.words[vocabulary.UNKNOWN]
+        return [
+            [word if word in vocabulary.ids else unknown for word in text.words] for text in texts
+        ]
+    return [
+        list(map(vocabulary.piece, ids))
+        for ids, _ in vocabulary.cut([text.string for text in texts])
+    ]
+
+
+def _other_cuts(
+    path: Path, sample: float | None, nbest: int | None, seed: int
+) -> Callable[[str], list[Any]]:
+    from jaxemb.text.sentence_pieces import Segmenter
+
+    path = path if path.suffix == ".model" else path / "sentencepiece.model"
+    if not path.is_file():
+        raise InputError(
+            "Sampling and n-best lists need a sentencepiece model: a .model file, or the folder"
+            " of a vocabulary trained with unigram or sentencepiece-bpe."
+        )
+    segmenter = Segmenter(path.read_bytes(), seed)
+    if sample is not None and nbest is not None:
+        raise InputError("Ask for a sample or for an n-best list, not both.")
+    if sample is not None:
+        return functools.partial(segmenter.sample, alpha=sample)
+    return functools.partial(segmenter.best, count=nbest or 0)
