@@ -49,11 +49,8 @@ def main(folder, teacher):
     for preset in PRESETS:
         settings = common | ({"objective.teacher": teacher} if "distil" in preset else {})
         rows = jaxemb.pretrain(preset, Path(folder, preset), settings)
-        first, *_, last = (row for row in rows if "eval_loss" in row)
-        print(
-            f"{preset}: held-out loss {first['eval_loss']:.2f} at step 50, {last['eval_loss']:.2f} at 300",
-            flush=True,
-        )
+        first, *_, last = (row["eval_loss"] for row in rows if "eval_loss" in row)
+        print(f"{preset}: held-out loss {first:.2f} at step 50, {last:.2f} at 300", flush=True)
 
     untaught = {"objective": {"teacher": teacher, "teacher_weight": 0, "cosine_weight": 0}}
     jaxemb.pretrain("distilbert-base", Path(folder, "alone"), common | untaught)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Dense, bert_init, einsum
+from jaxemb.layers.dropout import dropout
 
 Heads = Float[Array, "batch heads length depth"]
 Segments = Int[Array, "batch length"]
@@ -47,7 +48,7 @@ class SelfAttention(nn.Module):
         else:
             scores = einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32)
             weights = nn.softmax(jnp.where(visible(segment_ids, self.causal), scores, -1e30))
-            weights = nn.Dropout(self.dropout)(weights.astype(self.dtype), deterministic)
+            weights = dropout(self, weights.astype(self.dtype), self.dropout, deterministic)
             mixed = einsum("bhqk,bhkd->bhqd", weights, value)
         return dense(width, name="output")(mixed.swapaxes(1, 2).reshape(batch, length, width))
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from pydantic import Field, PositiveFloat
 
 from jaxemb.layers.char_cnn import CharCNN
+from jaxemb.layers.dropout import dropout
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM
 from jaxemb.layers.scalar_mix import ScalarMix
 from jaxemb.models.base import Depth, Dropout, ModelConfig, Width
@@ -83,7 +84,9 @@ class Layer(ProjectedLSTM):
     def __call__(  # type: ignore[override]
         self, x: Array, state: LSTMState, skip: Array, mask: Array | None, deterministic: bool
     ) -> tuple[Array, tuple[Array, LSTMState]]:
-        x, state = super().__call__(nn.Dropout(self.dropout)(x, deterministic), state, skip, mask)
+        x, state = super().__call__(
+            dropout(self, x, self.dropout, deterministic), state, skip, mask
+        )
         return x, (x, state)
 
 

@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from jaxemb.errors import InputError
 from jaxemb.layers.attention import Kernel, SelfAttention
 from jaxemb.layers.basic import ACTIVATIONS, Dense, LayerNorm, bert_init
+from jaxemb.layers.dropout import dropout
 from jaxemb.models.base import Depth, Dropout, ModelConfig, TableRows, Width
 
 Ids = Int[Array, "batch length"]
@@ -94,7 +95,7 @@ class Embeddings(nn.Module):
         x += table(config.num_positions, name="positions")(positions)
         if not config.norm_first:
             x = LayerNorm(config.norm_epsilon, name="norm")(x)
-        return nn.Dropout(config.dropout)(x, deterministic)
+        return dropout(self, x, config.dropout, deterministic)
 
 
 class Block(nn.Module):
@@ -106,7 +107,6 @@ class Block(nn.Module):
     def __call__(self, x: States, segment_ids: Ids, deterministic: bool) -> tuple[States, States]:
         config = self.config
         dense = functools.partial(Dense, dtype=self.dtype, kernel_init=bert_init)
-        dropout = nn.Dropout(config.dropout, deterministic=deterministic)
 
         def attend(x: States) -> States:
             settings = config.num_heads, config.attention_dropout, config.causal, self.dtype
@@ -119,10 +119,9 @@ class Block(nn.Module):
 
         for sublayer, name in ((attend, "attention_norm"), (mlp, "mlp_norm")):
             norm = LayerNorm(config.norm_epsilon, name=name)
-            if config.norm_first:
-                x += dropout(sublayer(norm(x)))
-            else:
-                x = norm(x + dropout(sublayer(x)))
+            change = sublayer(norm(x) if config.norm_first else x)
+            x += dropout(self, change, config.dropout, deterministic)
+            x = x if config.norm_first else norm(x)
         return x, x
 
 

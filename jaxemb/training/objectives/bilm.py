@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Batch, Rows
 from jaxemb.data.streams import SentenceStreams
+from jaxemb.layers.dropout import dropout
 from jaxemb.models.base import Params
 from jaxemb.models.elmo import DIRECTIONS, Elmo, ElmoState, zero_state
 from jaxemb.models.heads import WordSoftmax
@@ -56,9 +57,7 @@ def _top_layers(elmo: Elmo, characters: Array, state: ElmoState, deterministic: 
             direction, tokens[:, index], state, None, deterministic
         )
         tops.append(layers[-1])
-    dropout = nn.Dropout(elmo.config.dropout, parent=None)
-    key = None if deterministic else elmo.make_rng("dropout")
-    return dropout.apply({}, jnp.stack(tops, axis=1), deterministic, key), after
+    return dropout(elmo, jnp.stack(tops, axis=1), elmo.config.dropout, deterministic), after
 
 
 class BiLM(Objective):

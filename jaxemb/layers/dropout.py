@@ -1,0 +1,33 @@
+"""Dropout with a cheap mask.
+
+Flax's runs a cipher for every element. Over attention weights that takes minutes to compile for
+a TPU, and gigabytes of its memory. Here one key is drawn, and each element takes a short hash of
+that key and its own place. So the mask is also the same however the array is sharded.
+"""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def _scramble(x: Array) -> Array:
+    """MurmurHash3's finalizer: each bit of the input flips about half of the output's."""
+    x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
+    return x ^ x >> 16
+
+
+def drop(x: Float[Array, "... width"], rate: float, key: jax.Array) -> Float[Array, "... width"]:
+    salts = jax.random.bits(key, (2,), jnp.uint32)
+    rows = jnp.arange(math.prod(x.shape[:-1]), dtype=jnp.uint32).reshape(*x.shape[:-1], 1)
+    columns = jnp.arange(x.shape[-1], dtype=jnp.uint32)
+    draws = _scramble(_scramble(rows ^ salts[0]) + _scramble(columns ^ salts[1]))
+    return jnp.where(draws >= jnp.uint32(int(rate * 2**32)), x / (1 - rate), 0)
+
+
+def dropout(module: nn.Module, x: Array, rate: float, deterministic: bool) -> Array:
+    """Drop from `x` with the next key of the module's "dropout" stream."""
+    return x if deterministic or not rate else drop(x, rate, module.make_rng("dropout"))
