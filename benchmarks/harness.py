@@ -38,6 +38,7 @@ class Worker:
             **os.environ,
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            "TRANSFORMERS_VERBOSITY": "error",
         }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._process = subprocess.Popen([python, str(script), "--worker"], env=env, **pipes)

@@ -50,7 +50,7 @@ def train_vocabulary(
     }
     options = ReadOptions.parse(reading, "train_vocabulary")
     names = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
-    sources = find_sources(map(os.fspath, names))
+    sources = find_sources(names)
     check_unused(output)
     check_sources(sources, options)
     trained = vocabularies.train_vocabulary(
@@ -97,11 +97,9 @@ def tokenize(
     For a sentencepiece vocabulary, `sample` draws a segmentation with that parameter instead of
     taking the best, and `nbest` makes each result a list of the best segmentations.
     """
-    is_one = isinstance(texts, str)
-    results = list(
-        tokenize_lazily([texts] if is_one else texts, os.fspath(model), sample, nbest, seed)
-    )  # type: ignore[list-item]
-    return results[0] if is_one else results
+    given = [texts] if isinstance(texts, str) else texts
+    results = list(tokenize_lazily(given, os.fspath(model), sample, nbest, seed))
+    return results[0] if isinstance(texts, str) else results
 
 
 def tokenize_lazily(

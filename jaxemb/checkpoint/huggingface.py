@@ -40,11 +40,11 @@ class _Link(NamedTuple):
 
     name: str
     path: str
-    index: tuple[Any, ...]
+    part: tuple[Any, ...]
     transposed: bool
 
     def view(self, array: np.ndarray) -> np.ndarray:
-        return array[self.index].T if self.transposed else array[self.index]
+        return array[self.part].T if self.transposed else array[self.part]
 
 
 def _links(family: Family, shapes: dict[str, Any], prefix: str) -> Iterator[_Link]:
@@ -109,20 +109,21 @@ def _read_params(
                 f"{source}: the weights hold '{name}', which {CONFIG} does not explain."
             )
 
-    params = {path: aligned_empty(shapes[path].shape) for path in {link.path for link in links}}
+    # In the file's own order of axes, which takes no transposing copy, and suits a CPU.
+    params = {link.path: _empty(shapes[link.path].shape, link.transposed) for link in links}
+
+    def copy(link: _Link) -> None:
+        link.view(params[link.path])[...] = tensors[link.name].read()
+
     with ThreadPoolExecutor(4) as pool:
-        list(
-            pool.map(
-                lambda link: _copy(tensors[link.name].read(), link.view(params[link.path])), links
-            )
-        )
+        list(pool.map(copy, links))
     return {"heads": {}, **unflatten_dict(params, sep="/")}
 
 
-def _copy(source: np.ndarray, target: np.ndarray) -> None:
-    """In strips that fit the cache, which makes a transposing copy several times faster."""
-    for start in range(0, len(source), 64):
-        target[start : start + 64] = source[start : start + 64]
+def _empty(shape: tuple[int, ...], transposed: bool) -> np.ndarray:
+    if not transposed:
+        return aligned_empty(shape)
+    return aligned_empty((*shape[:-2], shape[-1], shape[-2])).swapaxes(-1, -2)
 
 
 def write_model(model: StoredModel, path: str | Path) -> None:

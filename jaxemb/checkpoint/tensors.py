@@ -84,7 +84,7 @@ def _pytorch(path: Path) -> dict[str, Tensor]:
         raise ModelError(
             f"{path} is in PyTorch's format. To read it, install jaxemb's 'pytorch' extra."
         ) from None
-    if torch.__version__ < (2, 6):
+    if torch.__version__ < "2.6":  # it compares as a version
         raise ModelError(f"Reading {path} safely needs PyTorch 2.6 or later.")
 
     def read(tensor: Any) -> np.ndarray:

@@ -67,7 +67,7 @@ def main() -> None:
             f"Warning: {message}\n" if is_ours else format_others(message, category, *where, **more)
         )
 
-    warnings.formatwarning = format_warning  # type: ignore[assignment]
+    warnings.formatwarning = format_warning
     _keep_compiled_programs()
     try:
         app(prog_name="jaxemb")

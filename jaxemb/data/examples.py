@@ -122,8 +122,8 @@ def pair_examples(
     is_wrong = (coin < 0.5) | (second.size == 0)
     # A corpus without blank lines is one document, and "elsewhere" can only mean not here.
     is_most = document_end - document_start > 0.9 * corpus.size
-    avoid = np.where(is_most, (start, end), (document_start, document_end))
-    other = _elsewhere(corpus, elsewhere, *avoid, np.clip(second.size, 1, target - first.size))
+    low, high = np.where(is_most, (start, end), (document_start, document_end))
+    other = _elsewhere(corpus, elsewhere, low, high, np.clip(second.size, 1, target - first.size))
     second = _Stretch(*np.where(is_wrong, other, second))
     return _lay_out(corpus, tokenizer, *_fit(first, second, room), live, length), is_wrong
 

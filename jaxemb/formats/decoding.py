@@ -36,7 +36,7 @@ _NOT_TEXT = (b"PK\x03\x04", b"%PDF-", b"\x89PNG", b"\x89HDF", b"\xff\xd8\xff", b
 
 # No codec gives a lone surrogate, so one can mark a bad byte until its line number is known.
 _BAD_BYTE = "\udcff"
-codecs.register_error("jaxemb", lambda error: (_BAD_BYTE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("jaxemb", lambda error: (_BAD_BYTE, error.end))
 
 
 def display_name(path: epath.PathLike) -> str:
@@ -51,7 +51,7 @@ def _open_bytes(path: epath.PathLike) -> Iterator[io.BufferedReader]:
         if str(path) == STDIN:
             stream = stack.enter_context(open(sys.stdin.fileno(), "rb", closefd=False))
         elif "://" in str(path):
-            stream = io.BufferedReader(stack.enter_context(epath.Path(path).open("rb")))  # type: ignore[type-var]
+            stream = io.BufferedReader(stack.enter_context(epath.Path(path).open("rb")))
         else:
             stream = stack.enter_context(Path(path).open("rb"))
         for magic, decompress in _DECOMPRESSORS.items():

@@ -41,10 +41,10 @@ class ReadOptions(Config):
     """Words are what white space separates."""
 
 
-def find_sources(names: Iterable[str]) -> list[str]:
+def find_sources(names: Iterable[str | os.PathLike[str]]) -> list[str]:
     """Expand folders and globs, in a fixed order. A name that leads to nothing is an error."""
     sources = []
-    for name in map(os.path.expanduser, names):
+    for name in (os.path.expanduser(name) for name in names):  # noqa: PTH111  (keeps gs://)
         found = _expand(name)
         if not found:
             raise _nothing_at(name)

@@ -195,5 +195,5 @@ def holds_vectors(path: Path) -> bool:
 
 def read_embeddings(*paths: str | os.PathLike[str]) -> Iterator[Embedding]:
     """Read what `jaxemb embed` wrote. Several parts, or a glob, are merged in line order."""
-    parts = map(_read, find_sources(map(os.fspath, paths)))
+    parts = map(_read, find_sources(paths))
     return heapq.merge(*parts, key=lambda result: result.line)

@@ -46,6 +46,7 @@ class ElmoRunner:
         self._cnn_params = jax.device_put(params["tokens"], sharding.replicated(mesh))
         # Per device: words in a call, choices of lanes, and a step's fixed cost in lanes.
         is_cpu = sharding.platform(mesh) == "cpu"
+        self._lanes: tuple[int, ...]
         self._words, self._lanes, self._overhead = (
             (256, (1, 8, 32, 128), 20) if is_cpu else (2048, (8, 128, 1024), 256)
         )
@@ -56,7 +57,7 @@ class ElmoRunner:
 
     def _zeros(self, lanes: int) -> LSTMState:
         sizes = self._config.cell_width, self._config.width
-        return self._by_rows(LSTMState(*(np.zeros((lanes, size), np.float32) for size in sizes)))
+        return LSTMState(*self._by_rows([np.zeros((lanes, size), np.float32) for size in sizes]))
 
     def _skips(self, layer: int) -> np.bool:
         return np.bool(self._config.skip_connections and layer > 0)

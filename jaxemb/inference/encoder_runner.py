@@ -1,5 +1,6 @@
 """Running an encoder over many texts: pieces, windows, packed rows, and back."""
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -13,6 +14,7 @@ from jax.sharding import Mesh
 
 from jaxemb import sharding
 from jaxemb.errors import warn
+from jaxemb.inference.cpu_products import swap_kernels, swapped_kernels
 from jaxemb.inference.packing import Place, Shape, pack_rows
 from jaxemb.inference.pooling import Encoded
 from jaxemb.inference.windows import make_windows
@@ -33,7 +35,7 @@ def _shapes(encoder: Encoder, mesh: Mesh) -> list[Shape]:
     longest = -(-config.max_length // step) * step
     lengths = [*(n for n in _LENGTHS if n < longest and n % step == 0), longest]
     # A call's pieces per device, and its fixed cost (reading the weights), in pieces.
-    pieces, overhead = (1024, 32) if sharding.platform(mesh) == "cpu" else (16_384, 1024)
+    pieces, overhead = (768, 32) if sharding.platform(mesh) == "cpu" else (16_384, 1024)
     return [
         Shape(rows * mesh.size, length, overhead + rows * length * (1 + length / 2 / config.width))
         for length in lengths
@@ -46,11 +48,13 @@ def _embed(encoder: Encoder, params: Params, piece_ids: jax.Array, segment_ids: 
     return encoder.apply({"params": params}, piece_ids, segment_ids, None, True, method="embed")
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _transform(encoder: Encoder, stack: Params, x: jax.Array, segment_ids: jax.Array) -> Any:
-    output: Any = encoder.apply(
-        {"params": {"layers": stack}}, x, segment_ids, True, method="transform"
-    )
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _transform(
+    encoder: Encoder, on_cpu: bool, stack: Params, x: jax.Array, segment_ids: jax.Array
+) -> Any:
+    variables = {"params": {"layers": stack}}
+    with swapped_kernels() if on_cpu else contextlib.nullcontext():
+        output: Any = encoder.apply(variables, x, segment_ids, True, method="transform")
     return output.last
 
 
@@ -62,7 +66,7 @@ def _finish(encoder: Encoder, params: Params, x: jax.Array) -> Any:
 class EncoderRunner:
     def __init__(self, encoder: Encoder, params: Params, tokenizer: Tokenizer, mesh: Mesh):
         self._encoder, self._params, self._tokenizer, self._mesh = encoder, params, tokenizer, mesh
-        self._shapes = _shapes(encoder, mesh)
+        self._shapes, self._on_cpu = _shapes(encoder, mesh), sharding.platform(mesh) == "cpu"
         self._markers = 1 if tokenizer.has_markers else 0  # at each end of a text
         ends = {name: tree for name, tree in params.items() if name != "layers"}
         self._ends = jax.device_put(ends, sharding.replicated(mesh))
@@ -74,12 +78,12 @@ class EncoderRunner:
         On a CPU a scan copies each layer's weights out of the stack, which takes as long as
         a short sentence does. There each scan is one layer, over a view of the weights.
         """
-        is_cpu = sharding.platform(self._mesh) == "cpu"
-        ends = range(max(layers) + 1) if is_cpu else sorted({0, *layers})
+        ends = range(max(layers) + 1) if self._on_cpu else sorted({0, *layers})
         config, stacks = self._encoder.config, []
         for start, end in itertools.pairwise(ends):
             part = slice(None) if config.shared_layers else slice(start, end)
             weights = jax.tree.map(operator.itemgetter(part), self._params["layers"])
+            weights = swap_kernels(weights) if self._on_cpu else weights
             module = self._encoder.clone(config=config.replace(num_layers=end - start))
             stacks.append((end, module, jax.device_put(weights, sharding.replicated(self._mesh))))
         return stacks
@@ -138,7 +142,7 @@ class EncoderRunner:
         x = _embed(self._encoder, self._ends, piece_ids, segment_ids)
         states = {0: x}
         for layer, module, stack in self._stacks(tuple(layers)):
-            x = states[layer] = _transform(module, stack, x, segment_ids)
+            x = states[layer] = _transform(module, self._on_cpu, stack, x, segment_ids)
         config = self._encoder.config
         if config.norm_first and config.num_layers in layers:
             states[config.num_layers] = _finish(self._encoder, self._ends, x)

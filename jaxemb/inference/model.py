@@ -114,7 +114,7 @@ class Model:
         write_model(self._stored, path, format)
 
     @overload
-    def embed(self, texts: str, **options: Any) -> Embedding: ...  # type: ignore[overload-overlap]
+    def embed(self, texts: str, **options: Any) -> Embedding: ...
     @overload
     def embed(self, texts: Iterable[Input], **options: Any) -> list[Embedding]: ...
     def embed(  # type: ignore[misc]

@@ -31,7 +31,7 @@ def pool(vectors: Vectors, ranges: Int[np.ndarray, "words 2"], pooling: Pooling)
         # Most words are one piece, so the rest get a loop.
         reduce = np.mean if pooling == "mean" else np.max
         for word in np.flatnonzero(end - first > 1):
-            reduce(vectors[:, first[word] : end[word]], axis=1, out=pooled[:, word])  # type: ignore[operator]
+            reduce(vectors[:, first[word] : end[word]], axis=1, out=pooled[:, word])
     return pooled
 
 

@@ -47,9 +47,11 @@ class SelfAttention(nn.Module):
             mixed = self.kernel(query, key, value, segment_ids)
         else:
             scores = einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32)
-            weights = nn.softmax(jnp.where(visible(segment_ids, self.causal), scores, -1e30))
-            weights = dropout(self, weights.astype(self.dtype), self.dropout, deterministic)
-            mixed = einsum("bhqk,bhkd->bhqd", weights, value)
+            scores += jnp.where(visible(segment_ids, self.causal), 0, -1e30)
+            # A softmax that divides last, when there is least to divide.
+            weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+            kept = dropout(self, weights.astype(self.dtype), self.dropout, deterministic)
+            mixed = einsum("bhqk,bhkd->bhqd", kept, value) / weights.sum(axis=-1, keepdims=True)
         return dense(width, name="output")(mixed.swapaxes(1, 2).reshape(batch, length, width))
 
 
@@ -69,9 +71,11 @@ def splash_attention(
 def cudnn_attention(
     query: Heads, key: Heads, value: Heads, segment_ids: Segments, *, causal: bool
 ) -> Heads:
-    operands = (heads.swapaxes(1, 2) for heads in (query, key, value))
+    query, key, value = (heads.swapaxes(1, 2) for heads in (query, key, value))
     mask = visible(segment_ids, causal)
-    mixed = jax.nn.dot_product_attention(*operands, mask=mask, scale=1.0, implementation="cudnn")
+    mixed = jax.nn.dot_product_attention(
+        query, key, value, mask=mask, scale=1.0, implementation="cudnn"
+    )
     return mixed.swapaxes(1, 2)
 
 

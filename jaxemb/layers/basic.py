@@ -1,6 +1,7 @@
 """Flax's layers, set up so that `float32` means float32 on every device."""
 
 import functools
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -13,8 +14,15 @@ Dense = functools.partial(nn.Dense, precision=jax.lax.Precision.HIGHEST)
 # The two-pass variance: BERT has features in the hundreds, and one pass loses the rest.
 LayerNorm = functools.partial(nn.LayerNorm, dtype=jnp.float32, use_fast_variance=False)
 
-ACTIVATIONS = {
-    "gelu": functools.partial(nn.gelu, approximate=False),
+
+def gelu(x: jax.Array) -> jax.Array:
+    """Through erf, as in PyTorch. JAX's goes through erfc, which takes twice as long."""
+    exact = x.astype(jnp.float32)
+    return (exact * 0.5 * (1 + jax.lax.erf(exact * 0.5**0.5))).astype(x.dtype)
+
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": gelu,
     "gelu_tanh": functools.partial(nn.gelu, approximate=True),
     "relu": nn.relu,
     "tanh": jnp.tanh,
@@ -25,6 +33,6 @@ fan_in_init = nn.initializers.variance_scaling(1.0, "fan_in", "normal")
 
 
 def uniform_init(bound: float) -> nn.initializers.Initializer:
-    return lambda key, shape, dtype=jnp.float32: jax.random.uniform(  # type: ignore[misc,return-value]
+    return lambda key, shape, dtype=jnp.float32: jax.random.uniform(
         key, shape, dtype, -bound, bound
     )

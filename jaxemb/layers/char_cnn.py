@@ -32,7 +32,7 @@ class Highway(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         def dense(name: str, bias: float) -> Array:
-            inits = {"kernel_init": fan_in_init, "bias_init": nn.initializers.constant(bias)}
+            inits: Any = {"kernel_init": fan_in_init, "bias_init": nn.initializers.constant(bias)}
             return Dense(x.shape[-1], dtype=self.dtype, name=name, **inits)(x)
 
         gate = nn.sigmoid(dense("gate", -2.0))

@@ -31,6 +31,6 @@ def align(words: Sequence[Span], pieces: Pieces, unknown: int) -> Alignment:
             np.insert(pieces.ids, first[bare], unknown),
             np.insert(pieces.spans, first[bare], spans[bare], axis=0),
         )
-        earlier = np.cumsum(bare) - bare
+        earlier: np.ndarray = np.cumsum(bare) - bare
         first, last = first + earlier, np.where(bare, first + 1, last) + earlier
     return Alignment(pieces, np.stack([first, last], axis=1), int(bare.sum()))

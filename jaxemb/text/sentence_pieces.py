@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 import sentencepiece
-from sentencepiece import sentencepiece_model_pb2 as schema
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from jaxemb.errors import ConfigError, InputError, ModelError, first_line
 from jaxemb.text.subwords import CONTROL_PIECES, Merge, SentencePieces, Tokenizer
@@ -61,7 +61,7 @@ def to_tokenizer(
         unknown = sentencepiece.SentencePieceProcessor(model_proto=model).unk_id()
     except (RuntimeError, OSError, ValueError):
         raise ModelError(f"{source} is not a sentencepiece model, or is damaged.") from None
-    stored = schema.ModelProto.FromString(model)
+    stored = ModelProto.FromString(model)
     trainer, normalizer = stored.trainer_spec, stored.normalizer_spec
     if not model or trainer.model_type not in (trainer.UNIGRAM, trainer.BPE):
         raise ModelError(f"{source}: only unigram and BPE sentencepiece models are supported.")
@@ -94,7 +94,7 @@ class Segmenter:
 
     def __init__(self, model: bytes, seed: int):
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
-        trainer = schema.ModelProto.FromString(model).trainer_spec
+        trainer = ModelProto.FromString(model).trainer_spec
         self._is_bpe = trainer.model_type == trainer.BPE
         sentencepiece.set_random_generator_seed(seed)
 

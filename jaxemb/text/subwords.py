@@ -119,13 +119,14 @@ class Tokenizer:
         pieces, roles = _with_control_pieces(
             model.pieces, {"unk_token": model.pieces[model.unknown]}
         )
+        core: models.Model
         if model.merges is None:
             scores = [*model.scores, *[0.0] * (len(pieces) - len(model.scores))]
             core = models.Unigram(
                 list(zip(pieces, scores, strict=True)), model.unknown, model.has_bytes
             )
         else:
-            options = {
+            options: dict[str, Any] = {
                 "unk_token": roles["unk_token"],
                 "fuse_unk": True,
                 "byte_fallback": model.has_bytes,
@@ -149,9 +150,8 @@ class Tokenizer:
 
     @classmethod
     def _with_markers(cls, backend: tokenizers.Tokenizer, roles: dict[str, str]) -> "Tokenizer":
-        end, start = (
-            (roles[role], backend.token_to_id(roles[role])) for role in ("sep_token", "cls_token")
-        )
+        ids = backend.get_vocab()
+        end, start = ((roles[role], ids[roles[role]]) for role in ("sep_token", "cls_token"))
         backend.post_processor = processors.BertProcessing(end, start)
         backend.add_special_tokens(list(roles.values()))
         return cls(backend, roles)
@@ -160,7 +160,7 @@ class Tokenizer:
     def _byte_level(cls, vocabulary: str, merges: str, settings: Mapping[str, Any]) -> "Tokenizer":
         """GPT-2's and RoBERTa's older pair of files."""
         lines = (line for line in merges.split("\n") if line and not line.startswith("#version"))
-        pairs = [tuple(line.split(" ")) for line in lines]
+        pairs = [(left, right) for left, right in (line.split(" ") for line in lines)]
         backend = tokenizers.Tokenizer(models.BPE(json.loads(vocabulary), pairs))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(settings.get("add_prefix_space", False))
         backend.decoder = decoders.ByteLevel()
@@ -229,9 +229,10 @@ class Tokenizer:
         return self._backend.id_to_token(index) or f"[unused-{index}]"
 
     def _id(self, role: str) -> int:
-        if self._roles[role] is None:
+        found = self._backend.token_to_id(name) if (name := self._roles[role]) else None
+        if found is None:
             raise ModelError(f"The tokenizer has no {role}, such as {_ROLES[role][0]}.")
-        return self._backend.token_to_id(self._roles[role])
+        return found
 
     @property
     def has_markers(self) -> bool:

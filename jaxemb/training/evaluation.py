@@ -37,7 +37,8 @@ class Evaluator:
         count = self._objective.count_batches(self._corpus, self._batch_size, self._length)
         count = min(count, max_batches or count)
         within = sharding.local_rows(self._mesh, self._batch_size)
-        carry, sums = self._init_carry(), {}
+        carry = self._init_carry()
+        sums: dict[str, Any] = {}
         with Progress("Evaluating", count, show=show_progress) as progress:
             for step in range(count):
                 rows = Rows((0,), step, self._batch_size, within, training=False)

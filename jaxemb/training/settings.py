@@ -33,7 +33,7 @@ class DataConfig(CorpusOptions):
 class VocabularyConfig(Config):
     path: str | None = None
     algorithm: SubwordAlgorithm = "wordpiece"
-    size: int = Field(30_522, ge=4, le=10_000_000)
+    size: int = Field(default=30_522, ge=4, le=10_000_000)
     lowercase: bool | None = None
     strip_accents: bool | None = None
 
@@ -99,7 +99,7 @@ class PhaseConfig(Config):
 
 
 class TrainConfig(Config):
-    steps: int = Field(1000, ge=1, lt=2**31)
+    steps: int = Field(default=1000, ge=1, lt=2**31)
     batch_size: BatchSize = 32
     phases: tuple[PhaseConfig, ...] = ()
     accumulation: PositiveInt = 1

@@ -42,7 +42,8 @@ class Trainer:
             return sharding.fully_sharded(mesh, leaf.shape) if is_fsdp else everywhere
 
         self.shardings = State(
-            *jax.tree.map(of_weights, (shapes.params, shapes.optimizer)),
+            jax.tree.map(of_weights, shapes.params),
+            jax.tree.map(of_weights, shapes.optimizer),
             jax.tree.map(lambda _: rows, shapes.rows),
         )
         self.abstract_state: State = jax.tree.map(

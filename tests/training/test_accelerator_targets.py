@@ -48,7 +48,9 @@ def inference_programs(mesh, kernel=None):
     encoder = jaxemb.Encoder(config, jnp.bfloat16, attention_kernel=kernel)
     params, ids = weights(param_shapes(config)["model"]), array(32 * mesh.size, 512, dtype=np.int32)
     yield encoder_runner._embed.trace(encoder, {"embeddings": params["embeddings"]}, ids, ids)
-    yield encoder_runner._transform.trace(encoder, params["layers"], array(*ids.shape, 768), ids)
+    yield encoder_runner._transform.trace(
+        encoder, False, params["layers"], array(*ids.shape, 768), ids
+    )
 
     config, lanes = jaxemb.ElmoConfig.preset("elmo-original"), 1024 * mesh.size
     params, words = param_shapes(config)["model"], array(2 * lanes, 50, dtype=np.int32)

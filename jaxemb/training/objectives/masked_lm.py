@@ -95,7 +95,7 @@ class MaskedLM(MaskedPieces):
     def __call__(self, params: Params, carry: Any, batch: Any, keys: Keys | None) -> Outcome:
         encoder, heads = self.encoder, params["heads"]
         states = encode(encoder, params["model"], batch, keys)
-        logits = predict_masked(encoder, params, states, batch)
+        logits: Any = predict_masked(encoder, params, states, batch)
         scores = {"masked_word": classify(logits, batch["targets"], batch["weights"])}
         if "pair" in self.heads:
             pooled = Pooler(encoder.dtype).apply({"params": heads["pooler"]}, states)

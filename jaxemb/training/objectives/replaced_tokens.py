@@ -56,7 +56,7 @@ class ReplacedTokens(MaskedPieces):
         return filled(samples), filled(samples) != filled(batch["targets"])
 
     def __call__(self, params: Params, carry: Any, batch: Any, keys: Keys | None) -> Outcome:
-        sampling, generating = jax.random.split(keys.dropout) if keys else (jax.random.key(0), None)
+        sampling, generating = jax.random.split(keys.dropout if keys else jax.random.key(0))
         generator = self.generator_params(params)
         states = encode(
             self.generator, generator["model"], batch, keys and keys._replace(dropout=generating)
