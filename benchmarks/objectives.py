@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import jaxemb
-from jaxemb.training.pretrain import evaluate
 
 PRESETS = (
     "roberta-base",
@@ -55,9 +54,7 @@ def main(folder, teacher):
     untaught = {"objective": {"teacher": teacher, "teacher_weight": 0, "cosine_weight": 0}}
     jaxemb.pretrain("distilbert-base", Path(folder, "alone"), common | untaught)
     for student in ("distilbert-base", "alone"):
-        scores = evaluate(
-            [str(corpora["eval"])], str(Path(folder, student)), {"train.eval_batches": 20}
-        )
+        scores = jaxemb.evaluate(corpora["eval"], Path(folder, student), {"train.eval_batches": 20})
         print(f"{student}: divergence from the teacher {scores['teacher_loss']:.3f}")
 
 

@@ -37,9 +37,9 @@ def setup(corpus, settings):
     from jaxemb.data.corpus import Corpus
     from jaxemb.data.sampling import Rows
     from jaxemb.training.plan import planned_trainer
-    from jaxemb.training.settings import read_config
+    from jaxemb.training.settings import RunConfig
 
-    trainer = planned_trainer(read_config("bert-base", COMMON | settings), sharding.make_mesh())
+    trainer = planned_trainer(RunConfig.read("bert-base", COMMON | settings), sharding.make_mesh())
     size, opened = trainer.config.train.batch_size, Corpus(Path(corpus))
     return trainer, lambda step: trainer.objective.batch(
         opened, Rows((0,), step, size, range(size)), LENGTH

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from jaxemb.models.elmo import ElmoConfig as ElmoConfig
     from jaxemb.models.encoder import Encoder as Encoder
     from jaxemb.models.encoder import EncoderConfig as EncoderConfig
+    from jaxemb.tasks.finetune import finetune as finetune
+    from jaxemb.tasks.jobs import evaluate as evaluate
+    from jaxemb.tasks.jobs import predict as predict
     from jaxemb.text.characters import batch_to_ids as batch_to_ids
     from jaxemb.training.pretrain import pretrain as pretrain
     from jaxemb.vocab import tokenize as tokenize
@@ -37,7 +40,10 @@ _HOMES = {
     "Model": "inference.model",
     "ScalarMix": "layers.scalar_mix",
     "batch_to_ids": "text.characters",
+    "evaluate": "tasks.jobs",
+    "finetune": "tasks.finetune",
     "load": "inference.model",
+    "predict": "tasks.jobs",
     "pretrain": "training.pretrain",
     "read_embeddings": "formats.vectors",
     "tokenize": "vocab",

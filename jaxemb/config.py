@@ -82,7 +82,7 @@ _Loader.add_implicit_resolver(
 )
 
 
-def parse_yaml(text: str, source: str) -> dict[str, Any]:
+def parse_yaml(text: str, source: str, group: str = "") -> dict[str, Any]:
     """The settings in `text`, laid over those of the preset that its `preset` key names."""
     try:
         settings = yaml.load(text, _Loader)
@@ -94,7 +94,7 @@ def parse_yaml(text: str, source: str) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise ConfigError(f"{source}: expected settings, as lines of 'key: value'.")
     base = settings.pop("preset", None)
-    return override(read_preset(str(base)) if base else {}, settings)
+    return override(read_preset(str(base), group) if base else {}, settings)
 
 
 def parse_assignments(assignments: list[str]) -> dict[str, Any]:
@@ -134,14 +134,16 @@ def presets_folder() -> Path:
     return installed if installed.is_dir() else package.parent / "configs"
 
 
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in presets_folder().glob("*.yaml"))
+def preset_names(group: str = "") -> list[str]:
+    """Those for pre-training, or with "tasks" those for fine-tuning."""
+    return sorted(path.stem for path in (presets_folder() / group).glob("*.yaml"))
 
 
-def read_preset(name: str) -> dict[str, Any]:
-    if name not in preset_names():
+def read_preset(name: str, group: str = "") -> dict[str, Any]:
+    known = preset_names(group)
+    if name not in known:
         raise ConfigError(
-            f"'{name}' is neither a file nor a preset.{suggestion(name, preset_names())}"
-            f" The presets are {', '.join(preset_names())}."
+            f"'{name}' is neither a file nor a preset for this job.{suggestion(name, known)}"
+            f" The presets are {', '.join(known)}."
         )
-    return parse_yaml((presets_folder() / f"{name}.yaml").read_text("utf-8"), name)
+    return parse_yaml((presets_folder() / group / f"{name}.yaml").read_text("utf-8"), name, group)

@@ -70,6 +70,10 @@ def place_everywhere(mesh: Mesh, tree: Any) -> Any:
     return jax.tree.map(lambda array: place(array, replicated(mesh)), tree)
 
 
+def place_like(tree: Any, like: Any) -> Any:
+    return jax.tree.map(lambda array, other: place(array, other.sharding), tree, like)
+
+
 def keep_rows_sharded(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
     """While tracing, pin what each basic layer returns to the split by rows.
 

@@ -4,14 +4,14 @@ import jaxemb
 from jaxemb.config import parse_assignments, preset_names
 from jaxemb.errors import ConfigError
 from jaxemb.models.parameters import count_params, param_shapes
-from jaxemb.training.settings import RunConfig, read_config
+from jaxemb.training.settings import RunConfig
 from tests.tiny import ROOT
 
 
 @pytest.mark.parametrize("name", preset_names())
 def test_presets_survive_being_stored(name):
-    config = read_config(name)
-    assert read_config(config.model_dump(mode="json")).model_dump() == config.model_dump()
+    config = RunConfig.read(name)
+    assert RunConfig.read(config.model_dump(mode="json")).model_dump() == config.model_dump()
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_published_sizes(name, heads, count):
 )
 def test_mistakes_name_the_key(assignment, message):
     with pytest.raises(ConfigError, match=message):
-        read_config("bert-tiny", parse_assignments([assignment]))
+        RunConfig.read("bert-tiny", parse_assignments([assignment]))
 
 
 def test_assignments_keep_paths_and_read_numbers():
@@ -58,7 +58,7 @@ def test_assignments_keep_paths_and_read_numbers():
 def test_a_file_builds_on_a_preset(tmp_path):
     path = tmp_path / "run.yaml"
     path.write_text("preset: bert-tiny\r\noptimizer:\r\n  learning_rate: 3e-4\r\n", "utf-16")
-    config = read_config(path, {"train.steps": 7})
+    config = RunConfig.read(path, {"train.steps": 7})
     assert (config.model.width, config.optimizer.learning_rate, config.train.steps) == (
         128,
         3e-4,
@@ -69,7 +69,7 @@ def test_a_file_builds_on_a_preset(tmp_path):
 def test_a_repeated_key_is_refused(tmp_path):
     (tmp_path / "run.yaml").write_text("seed: 1\nseed: 2\n")
     with pytest.raises(ConfigError, match=r"line 2.*'seed' is repeated"):
-        read_config(tmp_path / "run.yaml")
+        RunConfig.read(tmp_path / "run.yaml")
 
 
 def test_every_key_is_documented():

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -90,10 +91,19 @@ def saved_steps(folder: epath.Path) -> list[int]:
     return sorted(int(child.name) for child in children if child.name.isdecimal())
 
 
-def load_newest(folder: epath.Path, load: Callable[[epath.Path], T]) -> tuple[int, T]:
-    """The step and the content of the newest checkpoint that is whole."""
+def _loss_of(path: epath.Path) -> float:
+    with _without_logs(), contextlib.suppress(Exception):  # damage is reported on loading
+        return float(ocp.checkpointables_metadata(path.resolve()).custom_metadata["loss"])
+    return math.inf
+
+
+def load_newest(
+    folder: epath.Path, load: Callable[[epath.Path], T], best: bool = False
+) -> tuple[int, T]:
+    """The step and content of the newest whole checkpoint, or of the one with the least loss."""
     failures: list[ModelError] = []
-    for step in reversed(saved_steps(folder)):
+    steps = saved_steps(folder)[::-1]
+    for step in sorted(steps, key=lambda step: _loss_of(folder / str(step))) if best else steps:
         try:
             content = load(folder / str(step))
         except ModelError as failure:
@@ -132,11 +142,11 @@ class Checkpointer:
     def save(self, step: int, trees: Trees, loss: float | None) -> None:
         """Returns once the arrays are copied off the devices, so the caller may donate them."""
         metrics = None if loss is None else {"loss": loss}
-        checksums = _checksums(trees)
+        metadata = _checksums(trees) | (metrics or {})
         with self._explained():
             self._orbax.wait()
             self._orbax.save_checkpointables_async(
-                step, trees, force=True, metrics=metrics, custom_metadata=checksums
+                step, trees, force=True, metrics=metrics, custom_metadata=metadata
             )
 
     def close(self) -> None:

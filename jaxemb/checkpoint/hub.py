@@ -58,18 +58,27 @@ class _Repository:
         self._revision = revision or None
 
     def first_of(self, *files: str) -> Path:
-        found = next(filter(None, map(self.get, files)), None)
-        if not found:
-            raise ModelError(f"{self._name} on the hub has no {' or '.join(files)}.")
-        return found
+        failures = []
+        for file in files:
+            try:
+                if found := self.get(file, cached_only=bool(failures)):
+                    return found
+            except ModelError as failure:  # offline, a later choice may yet be in the cache
+                failures.append(failure)
+        if failures:
+            raise failures[0]
+        raise ModelError(
+            f"'{self._name}' is neither a folder here nor a model on the Hugging Face hub that"
+            f" has {' or '.join(files)}.{_near(Path(self._name))}"
+        )
 
-    def get(self, file: str) -> Path | None:
+    def get(self, file: str, cached_only: bool = False) -> Path | None:
         import huggingface_hub
         from huggingface_hub import errors
 
         try:
             cached = huggingface_hub.try_to_load_from_cache(self._id, file, revision=self._revision)
-            if cached is None:
+            if cached is None and not cached_only:
                 cached = huggingface_hub.hf_hub_download(self._id, file, revision=self._revision)
         except errors.RemoteEntryNotFoundError:
             return None
@@ -79,6 +88,9 @@ class _Repository:
                 f"{_near(Path(self._name))} For a private model, log in with `hf auth login`."
             ) from None
         except Exception as error:  # network failures come from several libraries
+            cause = error.__cause__
+            if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+                return None  # from a mirror, which does not say what it lacks
             raise ModelError(
                 f"'{self._name}' is not a folder here, and its {file} is not in the cache and could"
                 f" not be downloaded. Check the name and the network. ({first_line(error)})"

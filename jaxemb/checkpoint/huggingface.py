@@ -11,7 +11,8 @@ import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxemb.checkpoint.families import FAMILIES, Family, find_family
+from jaxemb.checkpoint import task_heads
+from jaxemb.checkpoint.families import Family, family_for, find_family
 from jaxemb.checkpoint.hub import CONFIG
 from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_shape
 from jaxemb.checkpoint.tensors import WEIGHTS, Tensor, open_tensors
@@ -27,11 +28,12 @@ _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}
 _IGNORED = (
     "*embeddings.position_ids",
     "*embeddings.token_type_ids",
-    # The heads of fine-tuned models, which word vectors do not need.
+    # The heads of fine-tuned models, which task_heads.py reads if it knows their task.
     "classifier.*",
     "pre_classifier.*",
     "qa_outputs.*",
     "score.*",
+    "sequence_summary.*",
 )
 
 
@@ -76,6 +78,8 @@ def read_model(folder: Path, source: str) -> StoredModel:
     tokenizer = Tokenizer.from_files(read_files(folder, TOKENIZER_FILES), source)
     with open_tensors(folder, source) as tensors:
         params = _read_params(family, config, {_modern(k): v for k, v in tensors.items()}, source)
+        task, heads = task_heads.read_head(family, config, settings, tensors, source)
+    params["heads"] |= heads
     if settings.get("tie_word_embeddings") is False:  # our head scores through the embeddings
         params["heads"].pop("masked_word", None)
     if len(tokenizer) > config.vocab_size:
@@ -83,7 +87,7 @@ def read_model(folder: Path, source: str) -> StoredModel:
             f"{source}: the tokenizer has {len(tokenizer):,} pieces, but the model has rows for"
             f" {config.vocab_size:,}. They are not of the same model."
         )
-    return StoredModel(config, params, tokenizer)
+    return StoredModel(config, params, tokenizer, task)
 
 
 def _read_params(
@@ -130,21 +134,24 @@ def write_model(model: StoredModel, path: str | Path) -> None:
     config, tokenizer = model.config, model.vocabulary
     if not isinstance(config, EncoderConfig) or not isinstance(tokenizer, Tokenizer):
         raise ModelError("transformers has no ELMo. For this model, use the bilm or jaxemb format.")
-    own_first = sorted(FAMILIES.values(), key=lambda family: family.model_type != config.family)
-    family = next((family for family in own_first if family.can_hold(config)), None)
+    family = family_for(config)
     if not family:
         raise ModelError("No architecture of transformers matches this model's config.")
     heads = {name: head for name, head in model.params["heads"].items() if _has_place(family, name)}
+    heads = {} if model.task else heads
     params = flatten_dict({"model": model.params["model"], "heads": heads}, sep="/")
     needed, architecture = next(
         entry for entry in family.architectures.items() if entry[0] <= set(heads)
     )
     tensors = {
         link.name: np.ascontiguousarray(link.view(params[link.path]))
-        for link in _links(family, params, family.prefix if needed else "")
+        for link in _links(family, params, family.prefix if needed or model.task else "")
     }
     settings = {"architectures": [architecture], **family.write_config(config)}
     settings |= tokenizer.marker_settings()
+    if model.task:
+        head, described = task_heads.write_head(family, model.task, model.params["heads"])
+        tensors, settings = tensors | head, settings | described
     with new_folder(path) as folder:
         write_files(folder, tokenizer.files() | {CONFIG: json.dumps(settings, indent=2) + "\n"})
         (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))

@@ -1,19 +1,22 @@
 """The jaxemb format, which a saved model and a run's folder share.
 
-model.json      the format version and the model's config
+model.json      the format version, the model's config, and any task
 vocab.txt ...   the vocabulary's files
 weights/        a saved model's Orbax checkpoint, or
 checkpoints/N/  a run's, for step N. Both hold the parameters as the item "params"
+frozen/         in a run that trains only some of the parameters, the rest
 """
 
 import jax
 from etils import epath
 from flax.traverse_util import flatten_dict
 
-from jaxemb.checkpoint.stored import StoredModel, check_shape
-from jaxemb.config import Config
+from jaxemb.checkpoint.stored import StoredModel, TaskModel, check_shape
+from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.config import Config, override
 from jaxemb.errors import ModelError
 from jaxemb.formats.storage import manifest, new_folder, read_files, read_manifest, write_files
+from jaxemb.models.base import Params
 from jaxemb.models.elmo import ElmoConfig
 from jaxemb.models.parameters import AnyConfig, param_shapes
 from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
@@ -21,25 +24,36 @@ from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
 
 FORMAT_VERSION = 1
 MANIFEST = "model.json"
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, FROZEN = "checkpoints", "frozen"
 _WEIGHTS = "weights"
 
 
 class _Manifest(Config):
     format_version: int
-    model: AnyConfig
+    model: AnyConfig | None
+    task: TaskSpec | None = None
 
 
 def write_description(
-    folder: epath.PathLike, config: AnyConfig, vocabulary: Vocabulary | None
+    folder: epath.PathLike,
+    config: AnyConfig | None,
+    vocabulary: Vocabulary | None,
+    task: TaskSpec | None = None,
 ) -> None:
     files = vocabulary.files() if vocabulary else {}
-    write_files(folder, files | {MANIFEST: manifest(FORMAT_VERSION, model=config.model_dump())})
+    content = {"model": config and config.model_dump(), "task": task and task.model_dump()}
+    write_files(folder, files | {MANIFEST: manifest(FORMAT_VERSION, **content)})
+
+
+def _read_manifest(folder: epath.Path) -> _Manifest:
+    path = folder / MANIFEST
+    return _Manifest.parse(read_manifest(path, FORMAT_VERSION), str(path))
 
 
 def read_description(folder: epath.Path) -> tuple[AnyConfig, Vocabulary | None]:
-    path = folder / MANIFEST
-    config = _Manifest.parse(read_manifest(path, FORMAT_VERSION), str(path)).model
+    config = _read_manifest(folder).model
+    if config is None:
+        raise ModelError(f"{folder} has no language model: it can only evaluate and predict.")
     files = read_files(folder, TOKENIZER_FILES)
     if not isinstance(config, ElmoConfig):
         return config, Tokenizer.from_files(files, str(folder))
@@ -47,35 +61,62 @@ def read_description(folder: epath.Path) -> tuple[AnyConfig, Vocabulary | None]:
 
 
 def write_model(model: StoredModel, path: epath.PathLike) -> None:
+    with new_folder(path) as folder:
+        write_description(folder, model.config, model.vocabulary, model.task)
+        write_params(folder / _WEIGHTS, model.params)
+
+
+def write_params(path: epath.PathLike, params: Params) -> None:
     from jaxemb.checkpoint import arrays  # Orbax takes a second to import
 
-    with new_folder(path) as folder:
-        write_description(folder, model.config, model.vocabulary)
-        arrays.save_trees(folder / _WEIGHTS, {"params": jax.device_get(model.params)})
+    arrays.save_trees(path, {"params": jax.device_get(params)})
 
 
 def is_checkpoint(path: epath.Path) -> bool:
     return path.parent.name == CHECKPOINTS and (path.parent.parent / MANIFEST).exists()
 
 
-def read_model(path: epath.Path) -> StoredModel:
-    """Read a saved model, a run's newest checkpoint, or the checkpoint that `path` names."""
+def is_native(path: epath.Path) -> bool:
+    return path.is_dir() and ((path / MANIFEST).exists() or is_checkpoint(path))
+
+
+def _root(path: epath.Path) -> epath.Path:
+    return path.parent.parent if is_checkpoint(path) else path
+
+
+def _read_params(path: epath.Path, best: bool) -> Params:
     from jaxemb.checkpoint import arrays
 
-    def load(checkpoint: epath.Path) -> dict:
+    def load(checkpoint: epath.Path) -> Params:
         return arrays.load_trees(checkpoint, {"params": None})["params"]
 
-    config, vocabulary = read_description(path.parent.parent if is_checkpoint(path) else path)
     if is_checkpoint(path):
         params = load(path)
     elif (path / _WEIGHTS).exists():
-        params = load(path / _WEIGHTS)
+        return load(path / _WEIGHTS)
     else:
-        _, params = arrays.load_newest(path / CHECKPOINTS, load)
-    found = flatten_dict(params["model"], sep="/")
+        _, params = arrays.load_newest(path / CHECKPOINTS, load, best)
+    frozen = _root(path) / FROZEN
+    return override(load(frozen), params) if frozen.exists() else params
+
+
+def read_baseline(path: epath.Path) -> TaskModel | None:
+    """The task model in a folder, if it is one that has no language model."""
+    found = _read_manifest(_root(path))
+    if found.model or not found.task:
+        return None
+    return TaskModel(found.task, _read_params(path, best=True)["heads"], None)
+
+
+def read_model(path: epath.Path) -> StoredModel:
+    """Read a saved model, a checkpoint, or a run: its newest checkpoint, or for a task its best."""
+    config, vocabulary = read_description(_root(path))
+    task = _read_manifest(_root(path)).task
+    params = _read_params(path, best=bool(task))
+    found = flatten_dict(params.get("model", {}), sep="/")
     expected = flatten_dict(param_shapes(config)["model"], sep="/")
     if mismatched := found.keys() ^ expected.keys():
         raise ModelError(f"{path}: the weights and {MANIFEST} disagree on '{min(mismatched)}'.")
     for name, array in found.items():
         check_shape(str(path), name, array.shape, expected[name].shape)
-    return StoredModel(config, {"heads": {}, **params}, vocabulary)
+    return StoredModel(config, {"heads": {}, **params}, vocabulary, task)

@@ -7,7 +7,7 @@ from typing import Literal
 from etils import epath
 
 from jaxemb.checkpoint import bilm, hub, huggingface, native
-from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.errors import ModelError
 from jaxemb.formats.storage import is_remote
 
@@ -23,7 +23,7 @@ def read_model(name: str | os.PathLike[str]) -> StoredModel:
     path = epath.Path(name).expanduser()
     if not os.fspath(name) or not path.exists():
         return huggingface.read_model(hub.fetch(name, weights=True), str(name))
-    if path.is_dir() and ((path / native.MANIFEST).exists() or native.is_checkpoint(path)):
+    if native.is_native(path):
         return native.read_model(path)
     if is_remote(path):
         raise ModelError(f"Only jaxemb's own models are read from a bucket. Copy {name} here.")
@@ -37,6 +37,12 @@ def read_model(name: str | os.PathLike[str]) -> StoredModel:
         f"{name} is not a model: it has no model.json (jaxemb), config.json (Hugging Face)"
         " or options.json (ELMo)."
     )
+
+
+def read_any_model(name: str | os.PathLike[str]) -> StoredModel | TaskModel:
+    """As `read_model`, but also a task's baseline."""
+    path = epath.Path(name).expanduser()
+    return (native.read_baseline(path) if native.is_native(path) else None) or read_model(name)
 
 
 def write_model(model: StoredModel, path: str | os.PathLike[str], format: ModelFormat) -> None:

@@ -1,23 +1,43 @@
 """A model as it passes between files and the rest of jaxemb."""
 
+import hashlib
 import math
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
+from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ModelError
 from jaxemb.models.base import Params
 from jaxemb.models.parameters import AnyConfig
 from jaxemb.text.vocabulary import Vocabulary
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StoredModel:
     config: AnyConfig
     params: Params
     """Float32 NumPy arrays: the model's under "model", and each head's by name under "heads"."""
     vocabulary: Vocabulary | None
     """Published ELMo weights have none, since they have no softmax."""
+    task: TaskSpec | None = None
+
+    def fingerprint(self) -> str:
+        """Of a sample of the weights, since a run's folder names a new model as the run goes on."""
+        digest = hashlib.sha256(self.config.model_dump_json().encode())
+        for leaf in jax.tree.leaves(self.params["model"]):
+            digest.update(leaf.flat[:: max(leaf.size // 4096, 1)].tobytes())
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class TaskModel:
+    """What predicts for a task. A baseline has no language model under its heads."""
+
+    spec: TaskSpec
+    heads: Params
+    backbone: StoredModel | None
 
 
 def aligned_empty(shape: tuple[int, ...]) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The arguments that several commands share."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -19,7 +19,8 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as data.train=corpus.txt."),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Workdir = Annotated[str, typer.Option(help="The run's folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Inputs = Annotated[
     list[str], typer.Argument(help="Files, folders or globs, a text a line. - is standard input.")
 ]
@@ -36,3 +37,9 @@ Column = Annotated[
     typer.Option(help="The text's column: its name, or its number in a table with no header."),
 ]
 Encoding = Annotated[str | None, typer.Option(help="A legacy encoding, such as cp1252.")]
+
+
+def settings(assignments: list[str] | None) -> dict[str, Any]:
+    from jaxemb.config import parse_assignments
+
+    return parse_assignments(assignments or [])

@@ -9,7 +9,7 @@ import typer
 
 import jaxemb
 from jaxemb.cache import cache_folder
-from jaxemb.cli import embed, train, vocab
+from jaxemb.cli import embed, tasks, train, vocab
 from jaxemb.errors import JaxembError, JaxembWarning
 
 app = typer.Typer(
@@ -24,7 +24,9 @@ for command in (
     train.pretrain,
     train.prepare,
     train.plan,
-    train.evaluate,
+    tasks.finetune,
+    tasks.evaluate,
+    tasks.predict,
     embed.export,
     vocab.tokenize,
 ):

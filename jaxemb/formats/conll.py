@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from jaxemb.errors import InputError
+from jaxemb.formats.tables import Row, is_number
 
 _CONLLU_ID = re.compile(r"\d+([-.]\d+)?")
 
@@ -15,10 +16,10 @@ def _blocks(lines: Iterable[str]) -> Iterator[list[tuple[int, str]]]:
             yield list(block)
 
 
-def read_conllu(lines: Iterable[str], name: str) -> Iterator[list[str]]:
+def conllu_sentences(lines: Iterable[str], name: str) -> Iterator[list[Row]]:
     """Syntactic words: "can't" is its two parts, and empty nodes are not words."""
     for block in _blocks(lines):
-        words = []
+        rows = []
         for number, line in block:
             if line.lstrip().startswith("#"):
                 continue
@@ -30,31 +31,38 @@ def read_conllu(lines: Iterable[str], name: str) -> Iterator[list[str]]:
                     " If the word comes first, use --format conll."
                 )
             if cells[0].strip().isdecimal():
-                words.append(cells[1])
-        if words:
-            yield words
+                rows.append((number, cells))
+        if rows:
+            yield rows
 
 
-def read_conll(lines: Iterable[str], name: str, column: str | None) -> Iterator[list[str]]:
-    """Words from the first column, as in CoNLL-2003, or from the one that `column` numbers."""
-    if column and not (column.isdecimal() and int(column) > 0):
-        raise InputError(f"{name}: CoNLL columns have no names. Give a number, from 1.")
-    index = int(column or 1) - 1
+def conll_sentences(lines: Iterable[str]) -> Iterator[list[Row]]:
     for block in _blocks(lines):
         # "#" can be a word, so only the comment forms in use are comments.
         rows = [
-            (number, line.split("\t") if "\t" in line else line.split())
+            (number, line.rstrip().split("\t") if "\t" in line else line.split())
             for number, line in block
             if not re.match(r"-DOCSTART-|# ?[\w.]+( \w+)? = |#(begin|end) document", line)
         ]
-        for number, cells in rows:
-            if len(cells) <= index:
-                raise InputError(f"{name}, line {number}: there is no column {index + 1}.")
-        words = [cells[index].strip() for _, cells in rows]
-        if not column and len(words) > 2 and words[:3] == ["1", "2", "3"] and len(rows[0][1]) > 4:
-            raise InputError(
-                f"{name}, line {rows[0][0]}: the first column numbers the words."
-                " Use --format conllu, or choose the words with --column."
-            )
-        if words:
-            yield words
+        if rows:
+            yield rows
+
+
+def cells_of(rows: list[Row], column: str, name: str) -> list[str]:
+    if not is_number(column):
+        raise InputError(f"{name}: CoNLL columns have no names. Give a number, from 1.")
+    for number, cells in rows:
+        if len(cells) < int(column):
+            raise InputError(f"{name}, line {number}: there is no column {column}.")
+    return [cells[int(column) - 1].strip() for _, cells in rows]
+
+
+def words_of(rows: list[Row], column: str | None, name: str) -> list[str]:
+    """From the first column, as in CoNLL-2003, or from the one that `column` numbers."""
+    words = cells_of(rows, column or "1", name)
+    if not column and words[:3] == ["1", "2", "3"] and len(rows[0][1]) > 4:
+        raise InputError(
+            f"{name}, line {rows[0][0]}: the first column numbers the words."
+            " Use --format conllu, or choose the words with --column."
+        )
+    return words

@@ -44,7 +44,7 @@ def display_name(path: epath.PathLike) -> str:
 
 
 @contextlib.contextmanager
-def _open_bytes(path: epath.PathLike) -> Iterator[io.BufferedReader]:
+def open_bytes(path: epath.PathLike) -> Iterator[io.BufferedReader]:
     """Open a file, and undo any compression. The content tells, not the name."""
     with contextlib.ExitStack() as stack:
         stream: Any
@@ -83,33 +83,39 @@ def _as_text(stream: io.BufferedReader, name: str, encoding: str | None) -> IO[s
         raise InputError(f"'{encoding}' is not a text encoding. Try cp1252 or utf-16.") from None
 
 
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Report a failure to read as the user's to mend."""
+    try:
+        yield
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, UnicodeError) as error:
+        raise InputError(f"{name} is damaged or cut short: {first_line(error)}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror or first_line(error)}.") from None
+
+
 def read_lines(
     path: epath.PathLike, encoding: str | None = None, limit: int = MAX_LINE_CHARACTERS
 ) -> Iterator[str]:
     """The lines of a file, without their ends. Only LF, CR and CR LF end a line."""
     name = display_name(path)
-    try:
-        with _open_bytes(path) as stream, _as_text(stream, name, encoding) as text:
-            for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
-                line = line.removesuffix("\n")
-                if "\0" in line:
-                    raise InputError(f"{name}, line {number}: a zero byte. Is this a binary file?")
-                if _BAD_BYTE in line:
-                    raise InputError(
-                        f"{name}, line {number}: not valid {encoding or 'UTF-8'}. Name the file's"
-                        " encoding, as in --encoding cp1252 (in a config, data.encoding)."
-                    )
-                if len(line) > limit:
-                    raise InputError(
-                        f"{name}, line {number}: longer than the limit of {limit:,} characters."
-                        " Break it into paragraphs."
-                    )
-                # On any line, since files with marks get joined with `cat`.
-                yield line.lstrip("\ufeff")
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, UnicodeError) as error:
-        raise InputError(f"{name} is damaged or cut short: {first_line(error)}.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror or first_line(error)}.") from None
+    with reading(name), open_bytes(path) as stream, _as_text(stream, name, encoding) as text:
+        for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
+            line = line.removesuffix("\n")
+            if "\0" in line:
+                raise InputError(f"{name}, line {number}: a zero byte. Is this a binary file?")
+            if _BAD_BYTE in line:
+                raise InputError(
+                    f"{name}, line {number}: not valid {encoding or 'UTF-8'}. Name the file's"
+                    " encoding, as in --encoding cp1252 (in a config, data.encoding)."
+                )
+            if len(line) > limit:
+                raise InputError(
+                    f"{name}, line {number}: longer than the limit of {limit:,} characters."
+                    " Break it into paragraphs."
+                )
+            # On any line, since files with marks get joined with `cat`.
+            yield line.lstrip("\ufeff")
 
 
 def read_text(path: epath.PathLike) -> str:

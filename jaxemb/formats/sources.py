@@ -85,7 +85,7 @@ def size_of(source: str) -> int | None:
     return None if tfds.is_tfds(source) else epath.Path(source).stat().length
 
 
-def _format_of(source: str, options: ReadOptions) -> str:
+def format_of(source: str, options: ReadOptions) -> str:
     if source.startswith(tfds.PREFIX) or epath.Path(source).is_dir():
         return "tfds"
     path = PurePath(source.lower())
@@ -105,7 +105,7 @@ def read_corpus_lines(source: str, options: ReadOptions) -> Iterator[str]:
 
     A row of a table is a document. The sentences of a CoNLL file are lines of one.
     """
-    rows_are_documents = _format_of(source, options) not in ("text", "conll", "conllu")
+    rows_are_documents = format_of(source, options) not in ("text", "conll", "conllu")
     for text in _records(source, options):
         if isinstance(text, list):
             yield " ".join(text)
@@ -121,20 +121,23 @@ def read_corpus_lines(source: str, options: ReadOptions) -> Iterator[str]:
 def _records(source: str, options: ReadOptions) -> Iterator[str | list[str]]:
     name, column = display_name(source), options.column
     lines = read_lines(source, options.encoding)  # lazy: opens nothing until it is read
-    match _format_of(source, options):
+    match format_of(source, options):
         case "tfds":
-            return tfds.read_tfds(source, column)
+            records = tfds.tfds_records(source)
         case "parquet":
-            return tables.read_parquet(source, column)
+            records = tables.parquet_records(
+                source, lambda names: [names[tables.choose_column(names, column, source)]]
+            )
         case "jsonl":
-            return tables.read_json_lines(lines, name, column)
+            records = tables.json_records(lines, name)
         case "csv":
             return tables.read_delimited(lines, name, column, ",")
         case "tsv":
             return tables.read_delimited(lines, name, column, "\t")
         case "conll":
-            return conll.read_conll(lines, name, column)
+            return (conll.words_of(rows, column, name) for rows in conll.conll_sentences(lines))
         case "conllu":
-            return conll.read_conllu(lines, name)
+            return ([row[1] for _, row in rows] for rows in conll.conllu_sentences(lines, name))
         case _:
             return lines
+    return (tables.text_of(record, column) for record in records)

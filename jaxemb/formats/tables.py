@@ -1,17 +1,18 @@
-"""One column of a CSV, TSV, JSON Lines or Parquet file, as people really save them."""
+"""The rows of a CSV, TSV, JSON Lines or Parquet file, as people really save them."""
 
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from etils import epath
 
 from jaxemb.errors import InputError, first_line, suggestion
 from jaxemb.formats.decoding import MAX_LINE_CHARACTERS, parse_json_object
 
-_USUAL_COLUMNS = ("text", "sentence")
+USUAL_COLUMNS = ("text", "sentence")
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20  # how far down a header may be
 _LOOKAHEAD = 10_000  # lines that decide whether a TSV file's quotes are text
@@ -19,19 +20,35 @@ _LOOKAHEAD = 10_000  # lines that decide whether a TSV file's quotes are text
 Row = tuple[int, list[str]]  # a line number, and the cells of the row that starts there
 
 
-def _find(names: Sequence[str], column: str | None) -> list[int]:
-    """Where a column is: by its exact name, or failing that whatever its case and padding."""
-    for wanted in [column] if column else _USUAL_COLUMNS:
-        exact = [index for index, name in enumerate(names) if name == wanted]
-        loose = wanted.strip().casefold()
+class Record(NamedTuple):
+    where: str
+    """The file and the line, for messages."""
+    fields: dict[str, Any]
+
+
+class Table(NamedTuple):
+    header: list[str] | None
+    rows: Iterator[Row]
+    delimiter: str
+
+
+def find_column(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    """Where the first wanted column is: by its exact name, or whatever its case and padding."""
+    for column in wanted:
+        exact = [index for index, name in enumerate(names) if name == column]
+        loose = column.strip().casefold()
         found = exact or [i for i, name in enumerate(names) if name.strip().casefold() == loose]
         if found:
             return found
     return []
 
 
+def is_number(column: str | None) -> bool:
+    return bool(column and column.isdecimal() and int(column) > 0)
+
+
 def choose_column(names: Sequence[str], column: str | None, source: str) -> int:
-    found = _find(names, column)
+    found = find_column(names, [column] if column else USUAL_COLUMNS)
     if len(found) == 1:
         return found[0]
     if found:
@@ -67,78 +84,102 @@ def as_text(value: Any, source: str) -> str | list[str]:
     return value or ""
 
 
-def read_json_lines(
-    lines: Iterable[str], name: str, column: str | None
-) -> Iterator[str | list[str]]:
+def json_records(lines: Iterable[str], name: str) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         if line.strip():
-            source = f"{name}, line {number}"
-            record = parse_json_object(line, source)
-            keys = list(record)
-            yield as_text(record[keys[choose_column(keys, column, source)]], source)
+            where = f"{name}, line {number}"
+            yield Record(where, parse_json_object(line, where))
 
 
-def read_parquet(path: epath.PathLike, column: str | None) -> Iterator[str | list[str]]:
+def parquet_records(
+    path: epath.PathLike, choose: Callable[[list[str]], list[str]] = list
+) -> Iterator[Record]:
+    """Reads only the columns that `choose` picks from the names."""
     import pyarrow.parquet
 
     try:
         with epath.Path(path).open("rb") as file:
             table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
-            names = table.schema_arrow.names
-            chosen = names[choose_column(names, column, str(path))]
-            batches = table.iter_batches(1024, columns=[chosen])
-            values = (value for batch in batches for value in batch.column(0).to_pylist())
-            for number, value in enumerate(values, 1):
-                yield as_text(value, f"{path}, row {number}")
+            batches = table.iter_batches(1024, columns=choose(table.schema_arrow.names))
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield Record(f"{path}, row {number}", row)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}.") from None
+
+
+def text_of(record: Record, column: str | None) -> str | list[str]:
+    names = list(record.fields)
+    return as_text(record.fields[names[choose_column(names, column, record.where)]], record.where)
 
 
 def read_delimited(
     lines: Iterable[str], name: str, column: str | None, usual_delimiter: str
 ) -> Iterator[str]:
     """A column by its name in the header, or by its number from 1 in a table with no header."""
+    wanted = [] if is_number(column) else [column] if column else USUAL_COLUMNS
+    header, rows, delimiter = split_table(lines, name, wanted, usual_delimiter)
+    if header:
+        index = choose_column(header, column, name)
+    elif column and is_number(column):
+        index = int(column) - 1
+    elif head := [cells for _, cells in itertools.islice(rows, _TITLE_ROWS)]:
+        raise _no_column(max(head, key=len), column, name)
+    for row in rows:
+        check_width(row, index + 1, len(header or ()), delimiter, name)
+        yield row[1][index]
+
+
+def check_width(row: Row, least: int, most: int, delimiter: str, name: str) -> None:
+    """Empty cells past the `most` that a header names are fine. 0 is no limit."""
+    number, cells = row
+    if len(cells) < least or (most and any(cell.strip() for cell in cells[most:])):
+        cure = f" A text that holds {delimiter!r} must be in double quotes."
+        raise InputError(
+            f"{name}, line {number}: {len(cells)} cell(s), but expected {most or least}."
+            + cure * (len(cells) >= least)
+        )
+
+
+def split_table(
+    lines: Iterable[str], name: str, wanted: Sequence[str], usual_delimiter: str
+) -> Table:
+    """The header is the row that names a wanted column. Without one, every row is data."""
     numbered = itertools.dropwhile(lambda entry: not entry[1].strip(), enumerate(lines, 1))
     head = list(itertools.islice(numbered, _TITLE_ROWS))
-    if not head:
-        return
     delimiters = sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual_delimiter)
-    if declared := re.fullmatch(r'"?sep=(.)"?\s*', head[0][1]):  # Excel's own hint
+    if head and (declared := re.fullmatch(r'"?sep=(.)"?\s*', head[0][1])):  # Excel's own hint
         head, delimiters = head[1:], [declared[1]]
-    delimiter, body, index, width = _layout(head, delimiters, name, column)
-    for number, cells in _rows(itertools.chain(head[body:], numbered), delimiter, name):
-        if not any(cell.strip() for cell in cells):
-            continue
-        if len(cells) <= index or (width and any(cell.strip() for cell in cells[width:])):
-            raise InputError(
-                f"{name}, line {number}: {len(cells)} cell(s), but expected {width or index + 1}."
-                f" A text that holds {delimiter!r} must be in double quotes."
-            )
-        yield cells[index]
+    delimiter, body, header = _layout([line for _, line in head], delimiters, wanted)
+    rows = _rows(itertools.chain(head[body:], numbered), delimiter, name)
+    return Table(header, (row for row in rows if any(map(str.strip, row[1]))), delimiter)
 
 
 def _layout(
-    head: list[tuple[int, str]], delimiters: list[str], name: str, column: str | None
-) -> tuple[str, int, int, int | None]:
-    """The delimiter, the first line of data, the column's index and the header's width."""
-    lines = [line for _, line in head]
+    lines: list[str], delimiters: list[str], wanted: Sequence[str]
+) -> tuple[str, int, list[str] | None]:
+    """The delimiter, the first line of data, and the header."""
     tables = {delimiter: [_cells(line, delimiter) for line in lines] for delimiter in delimiters}
     headers = [
-        (delimiter, row, cells)
+        (delimiter, row + 1, cells)
         for delimiter, table in tables.items()
         for row, cells in enumerate(table)
-        if _find(cells, column)
+        if find_column(cells, wanted)
     ]
     if headers:
         # A title that happens to be the column's name is narrower than the real header.
-        delimiter, row, cells = min(headers, key=lambda found: (len(found[2]) == 1, found[1]))
-        if len(cells) == 1:  # in a table of one column, a comma can only be text
-            delimiter = "\t"
-        return delimiter, row + 1, choose_column(cells, column, name), len(cells)
-    delimiter = max(tables, key=lambda key: min(map(len, filter(None, tables[key])), default=0))
-    if column and column.isdecimal() and int(column) > 0:
-        return delimiter, 0, int(column) - 1, None
-    raise _no_column(max(tables[delimiter], key=len, default=[]), column, name)
+        delimiter, body, cells = min(headers, key=lambda found: (len(found[2]) == 1, found[1]))
+        # In a table of one column, a comma can only be text.
+        return delimiter if len(cells) > 1 else "\t", body, cells
+
+    def regularity(delimiter: str) -> tuple[int, bool]:
+        """How many rows share the commonest width, if it is more than one cell."""
+        widths = Counter(map(len, filter(None, tables[delimiter])))
+        width, count = max(widths.items(), key=lambda entry: entry[::-1], default=(1, 0))
+        # Texts seldom hold tabs or semicolons, and may all hold a comma.
+        return (count, delimiter != ",") if width > 1 else (0, False)
+
+    return max(delimiters, key=regularity), 0, None
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

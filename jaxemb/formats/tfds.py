@@ -9,7 +9,7 @@ from typing import Any
 from etils import epath
 
 from jaxemb.errors import InputError, first_line
-from jaxemb.formats.tables import as_text, choose_column
+from jaxemb.formats.tables import Record
 
 PREFIX = "tfds:"
 
@@ -18,16 +18,30 @@ def is_tfds(source: str) -> bool:
     return source.startswith(PREFIX) or epath.Path(source, "dataset_info.json").exists()
 
 
-def read_tfds(source: str, column: str | None) -> Iterator[str | list[str]]:
+def tfds_records(source: str) -> Iterator[Record]:
     """Read `tfds:NAME`, `tfds:FOLDER` or a folder. `@SPLIT` after the first two picks a split."""
     name, _, split = source.removeprefix(PREFIX).partition("@")
-    for number, example in enumerate(_open(name, split or "train"), 1):
-        keys = list(example)
-        value = example[keys[choose_column(keys, column, source)]]
-        yield as_text(value, f"{source}, example {number}")
+    examples, features = _open(name, split or "train")
+    for number, example in enumerate(examples, 1):
+        fields = {key: _plain(value, features[key]) for key, value in example.items()}
+        yield Record(f"{source}, example {number}", fields)
 
 
-def _open(name: str, split: str) -> Any:
+def _plain(value: Any, feature: Any) -> Any:
+    """Lists for arrays, and names for the numbers of classes."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(part, feature[key]) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_plain(part, feature) for part in value]
+    if isinstance(value, bytes):
+        with contextlib.suppress(UnicodeDecodeError):  # an error only if it is used as text
+            return value.decode()
+    return feature.names[value] if hasattr(feature, "names") and value >= 0 else value
+
+
+def _open(name: str, split: str) -> tuple[Any, Any]:
     try:
         import tensorflow_datasets as tfds
     except ImportError:
@@ -43,8 +57,10 @@ def _open(name: str, split: str) -> Any:
         if builder.info.file_format == tfds.core.FileFormat.TFRECORD:
             import tensorflow  # noqa: F401  (fail here, where the error can be explained)
 
-            return tfds.as_numpy(builder.as_dataset(split=split, shuffle_files=False))
-        return builder.as_data_source(split=split)
+            examples = tfds.as_numpy(builder.as_dataset(split=split, shuffle_files=False))
+        else:
+            examples = builder.as_data_source(split=split)
+        return examples, builder.info.features
     except ImportError as error:
         raise InputError(
             f"{name}: {first_line(error)}. TFRecord files, archives and very large splits need"

@@ -13,6 +13,7 @@ import numpy as np
 import orjson
 
 from jaxemb.errors import InputError, first_line
+from jaxemb.formats.predictions import json_text
 from jaxemb.formats.sources import find_sources
 
 _ROW_GROUP_BYTES = 16 << 20
@@ -48,11 +49,8 @@ def write_jsonl(file: IO[bytes], results: Iterable[Embedding]) -> None:
         labels = {"line": result.line, "words": result.words, "spans": result.spans}
         labels |= {"shape": vectors.shape, "dtype": vectors.dtype.name}
         # orjson is for the numbers alone: it refuses a lone surrogate, which a word may hold.
-        head = json.dumps(labels, ensure_ascii=False).encode("utf-8", "backslashreplace")
-        for separator in "\x85\u2028\u2029":  # some readers take these for line ends
-            head = head.replace(separator.encode(), b"\\u%04x" % ord(separator))
         numbers = orjson.dumps(vectors, option=orjson.OPT_SERIALIZE_NUMPY)
-        file.write(b'%s, "vectors": %s}\n' % (head[:-1], numbers))
+        file.write(b'%s, "vectors": %s}\n' % (json_text(labels)[:-1], numbers))
 
 
 def _write_jsonl(path: Path, results: Iterable[Embedding]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -138,18 +137,10 @@ class EmbedJob:
                 [Path(source).name, size_of(source), _changed_at(source)]
                 for source in self._sources
             ],
-            "model": _digest(model),
+            "model": model._stored.fingerprint(),
             "flags": [self.reading.model_dump(), vars(self.options), self.dtype, self.attention],
         }
 
 
 def _changed_at(source: str) -> int | None:
     return Path(source).stat().st_mtime_ns if Path(source).is_file() else None
-
-
-def _digest(model: "Model") -> str:
-    """Of a sample of the weights, since a run's folder names a new model as the run goes on."""
-    import jax
-
-    leaves = jax.tree.leaves(model._stored.params["model"])
-    return hashlib.sha256(b"".join(leaf.ravel()[:256].tobytes() for leaf in leaves)).hexdigest()

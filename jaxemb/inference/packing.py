@@ -53,6 +53,12 @@ def _fill(
     return places, left
 
 
+def fill_rows(lengths: Sequence[int], length: int) -> list[Place]:
+    """Places in as few rows as will do."""
+    waiting = sorted((size, index) for index, size in enumerate(lengths))
+    return _fill(Shape(len(lengths), length, 0), waiting)[0]
+
+
 def pack_lanes(lengths: Sequence[int], lanes: int) -> tuple[list[Place], int]:
     """Lay sequences end to end in lanes of nearly equal length. Also gives the longest lane's."""
     ends = [(0, lane) for lane in range(lanes)]

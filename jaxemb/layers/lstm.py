@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxemb.layers.basic import Dense, einsum
 
@@ -20,6 +20,11 @@ class Restarts(NamedTuple):
 
     at: Bool[Array, "batch time"]
     state: LSTMState
+
+
+def restarts_of(segment_ids: Int[Array, "batch time"], state: LSTMState) -> Restarts:
+    """For packed rows, in which each segment begins in `state`."""
+    return Restarts(jnp.diff(segment_ids, axis=1, prepend=-1) != 0, state)
 
 
 def _choose(rows: Bool[Array, "batch"], chosen: LSTMState, other: LSTMState) -> LSTMState:

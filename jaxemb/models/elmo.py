@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat
 
 from jaxemb.layers.char_cnn import CharCNN
 from jaxemb.layers.dropout import dropout
-from jaxemb.layers.lstm import LSTMState, ProjectedLSTM
+from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, restarts_of
 from jaxemb.layers.scalar_mix import ScalarMix
 from jaxemb.models.base import Depth, Dropout, ModelConfig, Width
 from jaxemb.text.characters import NUM_CHARACTERS, WORD_LENGTH, spell_markers
@@ -82,11 +82,12 @@ class Layer(ProjectedLSTM):
 
     @nn.compact
     def __call__(  # type: ignore[override]
-        self, x: Array, state: LSTMState, skip: Array, mask: Array | None, deterministic: bool
+        self, x: Array, state: LSTMState, skip: Array, rows: Any, deterministic: bool
     ) -> tuple[Array, tuple[Array, LSTMState]]:
-        x, state = super().__call__(
-            dropout(self, x, self.dropout, deterministic), state, skip, mask
-        )
+        mask, segment_ids = rows
+        restarts = None if segment_ids is None else restarts_of(segment_ids, state)
+        x = dropout(self, x, self.dropout, deterministic)
+        x, state = super().__call__(x, state, skip, mask, restarts)
         return x, (x, state)
 
 
@@ -155,6 +156,21 @@ class Elmo(nn.Module):
             layers, state = jax.lax.stop_gradient((layers, state))
         return ElmoOutput(layers, tuple(mix(layers) for mix in self.mix), mask, state)
 
+    def packed(
+        self,
+        character_ids: Int[Array, "batch time characters"],
+        segment_ids: Int[Array, "batch time"],
+        deterministic: bool,
+    ) -> Float[Array, "layers batch time dim"]:
+        """The layers for rows of several sentences, each with its own two markers."""
+        tokens, zeros = self.tokens(character_ids), zero_state(self.config, len(segment_ids))
+        ahead, _ = self.read("forward", tokens, zeros, None, deterministic, segment_ids)
+        behind, _ = self.read(
+            "backward", tokens[:, ::-1], zeros, None, deterministic, segment_ids[:, ::-1]
+        )
+        both = jnp.concatenate([ahead, behind[:, :, ::-1]], axis=-1)
+        return jnp.concatenate([jnp.tile(tokens, 2)[None], both])
+
     def read(
         self,
         direction: str,
@@ -162,9 +178,12 @@ class Elmo(nn.Module):
         state: ElmoState,
         mask: Bool[Array, "batch time"] | None,
         deterministic: bool,
+        segment_ids: Int[Array, "batch time"] | None = None,
     ) -> tuple[Float[Array, "layers batch time width"], LSTMState]:
         """Run one direction's stack over tokens that are already in its reading order."""
         skips = (jnp.arange(self.config.num_layers) > 0) & self.config.skip_connections
         stack = getattr(self, direction)
-        _, (layers, after) = stack(tokens, state[direction], skips, mask, deterministic)
+        _, (layers, after) = stack(
+            tokens, state[direction], skips, (mask, segment_ids), deterministic
+        )
         return layers.swapaxes(0, 1), after

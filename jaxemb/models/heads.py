@@ -1,4 +1,4 @@
-"""The small layers that pre-training puts on top of a model."""
+"""The small layers that pre-training and tasks put on top of a model."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxemb.layers.basic import ACTIVATIONS, Dense, LayerNorm, bert_init, einsum
+from jaxemb.layers.dropout import dropout
 from jaxemb.models.encoder import EncoderConfig
 
 _SPAN_PLACES, _SPAN_PLACE_WIDTH = 32, 200
@@ -84,6 +85,26 @@ class ReplacedHead(nn.Module):
         x = Dense(self.config.width, dtype=self.dtype, kernel_init=bert_init, name="dense")(states)
         x = ACTIVATIONS[self.config.activation](x)
         return Dense(1, kernel_init=bert_init, name="score")(x)[..., 0]
+
+
+class TaskHead(nn.Module):
+    """A task's scores at each place. With an `activation`, a hidden layer comes first."""
+
+    outputs: int
+    activation: str | None = None
+    bias: bool = True
+    dropout: float = 0.0
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "... width"], deterministic: bool = True
+    ) -> Float[Array, "... outputs"]:
+        if self.activation:
+            hidden = Dense(x.shape[-1], dtype=self.dtype, kernel_init=bert_init, name="hidden")
+            x = ACTIVATIONS[self.activation](hidden(x))
+        x = dropout(self, x.astype(jnp.float32), self.dropout, deterministic)
+        return Dense(self.outputs, self.bias, kernel_init=bert_init, name="output")(x)
 
 
 class WordSoftmax(nn.Module):

@@ -149,10 +149,15 @@ class Tokenizer:
         return cls._with_markers(backend, roles)
 
     @classmethod
-    def _with_markers(cls, backend: tokenizers.Tokenizer, roles: dict[str, str]) -> "Tokenizer":
+    def _with_markers(
+        cls,
+        backend: tokenizers.Tokenizer,
+        roles: dict[str, str],
+        processing: Any = processors.BertProcessing,
+    ) -> "Tokenizer":
         ids = backend.get_vocab()
         end, start = ((roles[role], ids[roles[role]]) for role in ("sep_token", "cls_token"))
-        backend.post_processor = processors.BertProcessing(end, start)
+        backend.post_processor = processing(end, start)
         backend.add_special_tokens(list(roles.values()))
         return cls(backend, roles)
 
@@ -165,7 +170,9 @@ class Tokenizer:
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(settings.get("add_prefix_space", False))
         backend.decoder = decoders.ByteLevel()
         roles = {role: name for role in _ROLES if (name := _find_role(backend, settings, role))}
-        return cls._with_markers(backend, roles) if "cls_token" in roles else cls(backend, roles)
+        if "cls_token" not in roles:
+            return cls(backend, roles)
+        return cls._with_markers(backend, roles, processors.RobertaProcessing)
 
     @classmethod
     def from_files(
@@ -238,6 +245,11 @@ class Tokenizer:
     def has_markers(self) -> bool:
         """Whether texts go between a start and an end piece. GPT-2's do not."""
         return bool(self._roles["cls_token"] and self._roles["sep_token"])
+
+    @property
+    def between_texts(self) -> list[int]:
+        """What parts the two texts of a pair: one end piece for BERT, and two for RoBERTa."""
+        return [self.end] * max(self._backend.num_special_tokens_to_add(True) - 2, 1)
 
     def marker_settings(self) -> dict[str, int]:
         """The ids that a Hugging Face config names, whose defaults are another vocabulary's."""

@@ -163,10 +163,7 @@ def continue_from(fresh: Params, start: StoredModel, vocabulary: Vocabulary) -> 
     heads = {
         name: head for name, head in heads.items() if shapes(head) == shapes(fresh["heads"][name])
     }
-
-    def put(tree: Params, like: Params) -> Params:
-        return jax.tree.map(lambda new, old: sharding.place(new, old.sharding), tree, like)
-
+    put = sharding.place_like
     return {
         "model": put(start.params["model"], fresh["model"]),
         "heads": fresh["heads"] | put(heads, {name: fresh["heads"][name] for name in heads}),

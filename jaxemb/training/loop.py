@@ -8,19 +8,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxemb import sharding
 from jaxemb.checkpoint.arrays import Checkpointer
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.sampling import Rows
+from jaxemb.data.sampling import Batch
 from jaxemb.errors import TrainingError, warn
+from jaxemb.models.base import Params
+from jaxemb.models.parameters import count_params
 from jaxemb.progress import Progress, say
 from jaxemb.training.chips import find_chip
-from jaxemb.training.evaluation import Evaluator
 from jaxemb.training.metrics import TENSORBOARD, MetricsLog
 from jaxemb.training.optimizers import make_schedule
 from jaxemb.training.run_folder import RunFolder, checkpoint_items
@@ -29,6 +29,18 @@ from jaxemb.training.step import State, Trainer
 MAX_BAD_STEPS = 10
 _BATCHES_AHEAD = 4
 _PROFILED = range(5, 10)  # counted from where this process starts, to leave compilation out
+
+
+class Feed(NamedTuple):
+    """What a job gives the loop."""
+
+    batch: Callable[[int], tuple[Batch, int]]
+    """This host's rows of the batch for a step, counted from 0, and the length of a row."""
+    description: str
+    evaluate: Callable[[Params], dict[str, float]] | None
+    eval_every: int
+    metric: str = "loss"
+    """The score that picks the best checkpoint: the least loss, or the most of any other."""
 
 
 @contextlib.contextmanager
@@ -85,10 +97,8 @@ class _Pace:
 
 
 class Loop:
-    def __init__(
-        self, trainer: Trainer, corpus: Corpus, evaluator: Evaluator | None, run: RunFolder
-    ):
-        self._trainer, self._corpus, self._evaluator, self._run = trainer, corpus, evaluator, run
+    def __init__(self, trainer: Trainer, feed: Feed, run: RunFolder):
+        self._trainer, self._feed, self._run = trainer, feed, run
         self._config, self._train = trainer.config, trainer.config.train
         self._schedule = make_schedule(self._config.optimizer, self._train.steps)
         self._pace = _Pace(trainer)
@@ -97,9 +107,17 @@ class Loop:
 
     def run(self, state: State, first: int) -> None:
         """Train from `first` finished steps. A signal saves, then raises as it would have."""
+        self._run.fetch_metrics()
+        if first >= self._train.steps:
+            say(
+                f"The run in {self._run.root} has done {first:,} steps. Raise train.steps to go on."
+            )
+            return
         with contextlib.ExitStack() as stack:
             signals = stack.enter_context(_stop_requests())
             if sharding.is_leader():
+                self._run.write_config(self._config)
+                self._announce(state, first)
                 self._log = stack.enter_context(
                     contextlib.closing(MetricsLog(self._run.local, first))
                 )
@@ -114,15 +132,19 @@ class Loop:
             say(f"Stopped, and saved step {last:,}. The same command goes on from there.")
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
 
-    def _batch(self, step: int) -> Any:
-        phase, mesh = self._config.phase_at(step), self._trainer.mesh
-        within = sharding.local_rows(mesh, phase.batch_size)
-        rows = Rows(
-            (self._config.seed, phase.number), step - phase.first_step, phase.batch_size, within
+    def _announce(self, state: State, step: int) -> None:
+        mesh = self._trainer.mesh
+        say(
+            f"{f'Resuming from step {step:,}' if step else 'Starting'}:"
+            f" {count_params(state.params):,} parameters, {self._feed.description},"
+            f" {mesh.size} × {mesh.devices.flat[0].device_kind}."
         )
-        return sharding.place_rows(
-            mesh, self._trainer.objective.batch(self._corpus, rows, phase.length)
-        )
+
+    def _batch(self, step: int) -> tuple[Any, int, int]:
+        """The global batch, this host's number of rows, and their length."""
+        batch, length = self._feed.batch(step)
+        rows = len(next(iter(batch.values())))
+        return sharding.place_rows(self._trainer.mesh, batch), rows, length
 
     def _steps(self, state: State, first: int, signals: list[int]) -> tuple[int, int]:
         """Returns the last step done, and the signal that ended the run, if one did."""
@@ -132,20 +154,19 @@ class Loop:
         for step in range(first + 1, train.steps + 1):
             self._profile(step - first, state)
             asked = time.perf_counter()
-            batch = next(batches)
+            batch, rows, length = next(batches)
             self._pace.waited += time.perf_counter() - asked
-            rows = sharding.local_rows(mesh, self._config.phase_at(step - 1).batch_size)
-            wish = sharding.place_rows(mesh, np.full(len(rows), max(signals, default=0), np.int32))
+            wish = sharding.place_rows(mesh, np.full(rows, max(signals, default=0), np.int32))
             state, report = self._trainer.step(state, batch, wish, np.int32(step - 1))
 
             # Reading each report one step late keeps the devices busy meanwhile.
             stop = self._read(*unread) if unread else 0
-            unread = step, report
+            unread = step, report, (len(wish), length)
             is_last = step == train.steps
-            evaluates = is_last or step % (train.eval_every or train.checkpoint_every) == 0
+            evaluates = is_last or step % self._feed.eval_every == 0
             saves = is_last or stop or step % train.checkpoint_every == 0
-            if saves or (evaluates and self._evaluator):
-                stop, unread = max(stop, self._read(step, report)), None
+            if saves or (evaluates and self._feed.evaluate):
+                stop, unread = max(stop, self._read(*unread)), None
                 loss = self._evaluate(step, state) if evaluates else None
                 # While updates fail, a new checkpoint would only push a good one out.
                 if is_last or stop or (saves and not self._bad_steps):
@@ -162,11 +183,10 @@ class Loop:
             if steps_here == _PROFILED.start:
                 self._profiler.enter_context(jax.profiler.trace(self._run.local / TENSORBOARD))
 
-    def _read(self, step: int, report: Any) -> int:
+    def _read(self, step: int, report: Any, shape: tuple[int, int]) -> int:
         values = {name: float(value) for name, value in jax.device_get(report).items()}
         applied, stop = values.pop("applied"), int(values.pop("stop"))
-        phase = self._config.phase_at(step - 1)
-        self._pace.count(phase.batch_size, phase.length)
+        self._pace.count(*shape)
         pace = self._pace.read()
         note = f"loss {values['loss']:.3f}  {pace['tokens_per_second']:,.0f} tokens/s"
         self._progress.advance(1, note + (f"  MFU {pace['mfu']:.0%}" if "mfu" in pace else ""))
@@ -186,15 +206,15 @@ class Loop:
         return stop
 
     def _evaluate(self, step: int, state: State) -> float | None:
-        if not self._evaluator:
+        """The held-out score, as a loss: less is better."""
+        if not self._feed.evaluate:
             return None
-        scores = self._evaluator(
-            state.params | {"frozen": self._trainer.frozen}, self._train.eval_batches
-        )
+        scores = self._feed.evaluate(state.params | {"frozen": self._trainer.frozen})
+        metric, score = self._feed.metric, scores[self._feed.metric]
         if self._log:
             self._log.write(step, {f"eval_{name}": value for name, value in scores.items()})
-            say(f"Step {step:,}: held-out loss {scores['loss']:.3f}")
-        return scores["loss"] if math.isfinite(scores["loss"]) else None
+            say(f"Step {step:,}: held-out {metric} {score:.4f}")
+        return (score if metric == "loss" else -score) if math.isfinite(score) else None
 
     def _save(self, step: int, state: State, loss: float | None) -> None:
         if self._log:  # first, so that no checkpoint is ahead of the metrics

@@ -19,9 +19,8 @@ from jaxemb.models.elmo import ElmoConfig
 from jaxemb.models.parameters import count_params
 from jaxemb.training import inputs
 from jaxemb.training.chips import find_chip
-from jaxemb.training.objectives import make_objective
+from jaxemb.training.pretrainer import Pretrainer
 from jaxemb.training.settings import DistillationConfig, Phase, RunConfig
-from jaxemb.training.step import Trainer
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -83,7 +82,7 @@ class Plan:
     advice: list[str]
 
 
-def planned_trainer(config: RunConfig, mesh: Mesh) -> Trainer:
+def planned_trainer(config: RunConfig, mesh: Mesh) -> Pretrainer:
     """A trainer for a config whose corpus need not exist."""
     size = config.vocabulary.size
     if isinstance(config.objective, DistillationConfig):
@@ -93,7 +92,7 @@ def planned_trainer(config: RunConfig, mesh: Mesh) -> Trainer:
         config = inputs.with_architecture(config, start.config)
     elif not isinstance(config.model, ElmoConfig) and not inputs.sets_vocab_size(config):
         config = inputs.with_vocab_size(config, size)
-    return Trainer(config, make_objective(config, size, mesh), mesh)
+    return Pretrainer(config, size, mesh)
 
 
 def device_memory(compiled: Any) -> int:
@@ -103,10 +102,10 @@ def device_memory(compiled: Any) -> int:
     return live + stats.temp_size_in_bytes + stats.generated_code_size_in_bytes
 
 
-def _memory(trainer: Trainer, phase: Phase) -> tuple[int, bool]:
+def _memory(trainer: Pretrainer, phase: Phase) -> tuple[int, bool]:
     """The bytes that a device needs for a step, and whether the compiler found room for them."""
     try:
-        return device_memory(trainer.trace(phase).lower().compile()), True
+        return device_memory(trainer.trace_phase(phase).lower().compile()), True
     except jax.errors.JaxRuntimeError as error:
         used = re.search(r"(?:Used |temporaries \()([\d.]+)([BKMGT])|\(size=(\d+)\)", str(error))
         if "RESOURCE_EXHAUSTED" not in str(error) or not used:
@@ -114,7 +113,7 @@ def _memory(trainer: Trainer, phase: Phase) -> tuple[int, bool]:
         return int(used[3] or float(used[1]) * _UNITS[used[2]]), False
 
 
-def _advice(trainer: Trainer, capacity: int) -> list[str]:
+def _advice(trainer: Pretrainer, capacity: int) -> list[str]:
     """Settings that would cut memory, the likeliest cure first."""
     train, devices = trainer.config.train, trainer.mesh.size
     advice = []

@@ -1,7 +1,6 @@
 """The jobs that users start: pre-train, prepare a corpus, evaluate a language model."""
 
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +16,15 @@ from jaxemb.data.corpus import Corpus
 from jaxemb.errors import ConfigError, ModelError
 from jaxemb.formats.storage import check_unused
 from jaxemb.models.elmo import ElmoConfig
-from jaxemb.models.parameters import count_params
-from jaxemb.progress import say
 from jaxemb.text.vocabulary import Vocabulary
 from jaxemb.training import inputs, run_folder
 from jaxemb.training.evaluation import Evaluator
 from jaxemb.training.loop import Loop
 from jaxemb.training.metrics import read_metrics
 from jaxemb.training.objectives import make_objective
+from jaxemb.training.pretrainer import Pretrainer
 from jaxemb.training.run_folder import RunFolder
-from jaxemb.training.settings import RunConfig, read_config
-from jaxemb.training.step import Trainer
-
-ConfigSource = str | Path | Mapping[str, Any]
-Overrides = Mapping[str, Any] | None
+from jaxemb.training.settings import ConfigSource, Overrides, RunConfig
 
 
 def pretrain(config: ConfigSource, workdir: str | Path, overrides: Overrides = None) -> list[dict]:
@@ -39,7 +33,7 @@ def pretrain(config: ConfigSource, workdir: str | Path, overrides: Overrides = N
     `config` is a preset's name, a YAML file or a mapping, and `overrides` has dotted keys, as in
     `{"data.train": "corpus.txt", "train.steps": 100}`. Returns the rows of metrics.jsonl.
     """
-    settings = read_config(config, overrides)
+    settings = RunConfig.read(config, overrides)
     splits = {"train": inputs.Split(settings, "train")}
     if settings.data.eval:
         splits["eval"] = inputs.Split(settings, "eval")
@@ -55,7 +49,7 @@ def pretrain(config: ConfigSource, workdir: str | Path, overrides: Overrides = N
             settings, vocabulary = _resume(settings, run)
         else:
             settings, vocabulary = _begin(settings, run, splits["train"], start)
-        trainer = Trainer(settings, make_objective(settings, len(vocabulary), mesh), mesh)
+        trainer = Pretrainer(settings, len(vocabulary), mesh)
         corpora = _corpora(splits, vocabulary, run)
         if resumes:
             step, state = run.restore(trainer.abstract_state)
@@ -64,15 +58,7 @@ def pretrain(config: ConfigSource, workdir: str | Path, overrides: Overrides = N
             start = start or trainer.objective.head_start(vocabulary)
             if start:
                 state = state._replace(params=inputs.continue_from(state.params, start, vocabulary))
-        run.fetch_metrics()
-        if step >= settings.train.steps:
-            say(f"The run in {run.root} has done {step:,} steps. Raise train.steps to go on.")
-        else:
-            if sharding.is_leader():
-                run.write_config(settings)
-                say(_announcement(trainer, corpora["train"], step))
-            evaluator = _evaluator(trainer, corpora["eval"]) if "eval" in corpora else None
-            Loop(trainer, corpora["train"], evaluator, run).run(state, step)
+        Loop(trainer, trainer.feed(**corpora), run).run(state, step)
     return read_metrics(run.local)
 
 
@@ -84,7 +70,10 @@ def _begin(
     with sharding.hosts_in_step():
         if run.owns_local:
             vocabulary = inputs.choose_vocabulary(settings, train, start)
-            run.begin(inputs.with_vocab_size(settings, len(vocabulary)), vocabulary)
+            model = inputs.with_vocab_size(settings, len(vocabulary)).model
+            run.begin()
+            if sharding.is_leader():
+                native.write_description(run.root, model, vocabulary)
     return _described(settings, run)
 
 
@@ -116,25 +105,9 @@ def _corpora(
         return {name: split.open(vocabulary, folder / name) for name, split in splits.items()}
 
 
-def _evaluator(trainer: Trainer, corpus: Corpus) -> Evaluator:
-    config = trainer.config
-    batch_size = config.train.batch_size // config.train.accumulation
-    return Evaluator(trainer.objective, trainer.mesh, corpus, batch_size, config.data.length)
-
-
-def _announcement(trainer: Trainer, corpus: Corpus, step: int) -> str:
-    device = trainer.mesh.devices.flat[0].device_kind
-    return (
-        f"{f'Resuming from step {step:,}' if step else 'Starting'}:"
-        f" {count_params(trainer.abstract_state.params):,} parameters,"
-        f" a vocabulary of {len(corpus.vocabulary):,}, {corpus.size:,} tokens of text,"
-        f" {trainer.mesh.size} × {device}."
-    )
-
-
 def prepare(config: ConfigSource, output: str | Path, overrides: Overrides = None) -> Corpus:
     """Tokenize `data.train` into a folder that `data.train` or `data.eval` can then name."""
-    settings = read_config(config, overrides)
+    settings = RunConfig.read(config, overrides)
     split = inputs.Split(settings, "train")
     if split.prepared:
         raise ConfigError(f"{split.prepared.folder} is prepared already.")
@@ -146,11 +119,12 @@ def prepare(config: ConfigSource, output: str | Path, overrides: Overrides = Non
     return Corpus(Path(output))
 
 
-def evaluate(data: list[str], model: str, overrides: Overrides = None) -> dict[str, float]:
-    """Score a model on held-out text, read and masked as in its own run if it has one."""
-    stored = read_model(model)
+def evaluate(
+    data: list[str], stored: StoredModel, model: str, overrides: Overrides = None
+) -> dict[str, float]:
+    """Score a language model, on text read and masked as in its own run if `model` names one."""
     changes = override({"data.eval": data, "train.attention": "reference"}, overrides or {})
-    settings = read_config(_evaluation_settings(stored, epath.Path(model)), changes)
+    settings = RunConfig.read(_evaluation_settings(stored, epath.Path(model)), changes)
     split, mesh = inputs.Split(settings, "eval"), sharding.make_mesh(jax.local_devices())
     split.check()
     objective = make_objective(settings, len(stored.vocabulary or ()) or 1, mesh)
@@ -176,7 +150,7 @@ def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any
     settings: dict[str, Any] = {"model": stored.config.model_dump()}
     folder = path.parent.parent if native.is_checkpoint(path) else path
     if (folder / run_folder.CONFIG).exists() and (folder / run_folder.MANIFEST).exists():
-        run = run_folder.read_run_config(folder)
+        run = run_folder.read_run_config(folder, RunConfig)
         data = run.data.model_dump(include={"length", "pretokenized", "split_sentences"})
         return settings | {"objective": run.objective.model_dump(), "data": data}
     if isinstance(stored.config, ElmoConfig):

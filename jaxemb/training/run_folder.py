@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 import yaml
@@ -20,11 +21,11 @@ from jaxemb.formats import storage
 from jaxemb.formats.decoding import read_text
 from jaxemb.sharding import gather_text, hosts_in_step, is_leader
 from jaxemb.text.subwords import TOKENIZER_FILES
-from jaxemb.text.vocabulary import Vocabulary
 from jaxemb.training.metrics import METRICS, TENSORBOARD
-from jaxemb.training.settings import RunConfig
+from jaxemb.training.settings import JobConfig
 from jaxemb.training.step import State
 
+Settings = TypeVar("Settings", bound=JobConfig)
 FORMAT_VERSION = 1
 MANIFEST, CONFIG, CORPUS = "run.json", "config.yaml", "corpus"
 _OURS = (
@@ -34,25 +35,26 @@ _OURS = (
     TENSORBOARD,
     native.MANIFEST,
     native.CHECKPOINTS,
+    native.FROZEN,
     *TOKENIZER_FILES,
 )
 
 # These decide which batch a step gets, or what a checkpoint holds. The rest may change.
-_FIXED = ("seed", "init_from", "model", "vocabulary", "objective", "data")
+_FIXED = ("seed", "init_from", "model", "vocabulary", "objective", "task", "data")
 _FIXED_KEYS = ("optimizer.name", "train.batch_size", "train.phases")
 
 
-def read_run_config(folder: epath.Path) -> RunConfig:
+def read_run_config(folder: epath.Path, kind: type[Settings]) -> Settings:
     storage.read_manifest(folder / MANIFEST, FORMAT_VERSION)
     source = str(folder / CONFIG)
-    return RunConfig.parse(parse_yaml(read_text(source), source), source)
+    return kind.parse(parse_yaml(read_text(source), source), source)
 
 
 class RunFolder:
     """`root` may be in a bucket. What must be appended to or mapped then lives in `local`."""
 
-    def __init__(self, path: epath.PathLike):
-        self.root = epath.Path(path).expanduser()
+    def __init__(self, path: epath.PathLike, job: str = "pretrain"):
+        self.root, self._job = epath.Path(path).expanduser(), job
         self.checkpoints = self.root / native.CHECKPOINTS
         self.is_remote = storage.is_remote(path)
         name = f"{hashlib.sha256(str(path).encode()).hexdigest()[:16]}-{jax.process_index()}"
@@ -76,7 +78,11 @@ class RunFolder:
         if self.root.exists() and not self.root.is_dir():
             raise TrainingError(f"{self.root} is a file. A run needs a folder.")
         if (self.root / MANIFEST).exists():
-            storage.read_manifest(self.root / MANIFEST, FORMAT_VERSION)
+            if (job := self.manifest()["job"]) != self._job:
+                raise TrainingError(
+                    f"{self.root} holds a run of `jaxemb {job}`. Choose another folder, and to"
+                    " start from that run's model, set init_from to it."
+                )
         elif taken := [name for name in _OURS if (self.root / name).exists()]:
             raise TrainingError(
                 f"{self.root} is not a run's folder, and a run would overwrite its {taken[0]}."
@@ -105,25 +111,29 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return bool(arrays.saved_steps(self.checkpoints))
 
-    def begin(self, config: RunConfig, vocabulary: Vocabulary) -> None:
-        """Describe a new run, in place of any attempt that never reached a checkpoint."""
+    def manifest(self) -> dict:
+        return storage.read_manifest(self.root / MANIFEST, FORMAT_VERSION, "job")
+
+    def begin(self, **facts: str) -> None:
+        """Start a new run, in place of any attempt that never reached a checkpoint."""
         if self.owns_local:
             for name in (CORPUS, TENSORBOARD):
                 shutil.rmtree(self.local / name, ignore_errors=True)
         if is_leader():
-            storage.write_files(self.root, {MANIFEST: storage.manifest(FORMAT_VERSION)})
+            content = storage.manifest(FORMAT_VERSION, job=self._job, **facts)
+            storage.write_files(self.root, {MANIFEST: content})
+            (self.root / native.FROZEN).rmtree(missing_ok=True)
             for name in TOKENIZER_FILES:
                 (self.root / name).unlink(missing_ok=True)
-            native.write_description(self.root, config.model, vocabulary)
 
-    def write_config(self, config: RunConfig) -> None:
+    def write_config(self, config: JobConfig) -> None:
         text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
         storage.write_files(self.root, {CONFIG: text})
 
-    def check_unchanged(self, config: RunConfig) -> None:
+    def check_unchanged(self, config: JobConfig) -> None:
         old, new = (
             flatten_dict(settings.model_dump(mode="json"), sep=".")
-            for settings in (read_run_config(self.root), config)
+            for settings in (read_run_config(self.root, type(config)), config)
         )
         for key in old | new:
             is_fixed = key.partition(".")[0] in _FIXED or key in _FIXED_KEYS

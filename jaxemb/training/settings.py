@@ -1,8 +1,8 @@
-"""Everything that a pre-training config can say. docs/configuration.md explains each key."""
+"""The settings of every run, and of pre-training. docs/configuration.md explains each key."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -14,6 +14,8 @@ from jaxemb.formats.decoding import read_text
 from jaxemb.models.elmo import ElmoConfig
 from jaxemb.models.parameters import AnyConfig
 
+ConfigSource = str | Path | Mapping[str, Any]
+Overrides = Mapping[str, Any] | None
 Share = Annotated[float, Field(gt=0, lt=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=5, le=65_536)]
@@ -98,10 +100,9 @@ class PhaseConfig(Config):
     batch_size: BatchSize | None = None
 
 
-class TrainConfig(Config):
+class LoopConfig(Config):
     steps: int = Field(default=1000, ge=1, lt=2**31)
     batch_size: BatchSize = 32
-    phases: tuple[PhaseConfig, ...] = ()
     accumulation: PositiveInt = 1
     sharding: Literal["replicated", "fsdp"] = "replicated"
     dtype: Literal["float32", "bfloat16"] = "float32"
@@ -110,9 +111,13 @@ class TrainConfig(Config):
     log_every: PositiveInt = 100
     checkpoint_every: PositiveInt = 1000
     keep_checkpoints: PositiveInt = 3
+    profile: bool = False
+
+
+class TrainConfig(LoopConfig):
+    phases: tuple[PhaseConfig, ...] = ()
     eval_every: PositiveInt | None = None
     eval_batches: PositiveInt | None = None
-    profile: bool = False
 
 
 class Phase(NamedTuple):
@@ -124,14 +129,37 @@ class Phase(NamedTuple):
     batch_size: int
 
 
-class RunConfig(Config):
+class JobConfig(Config):
+    """What the step and the loop read, whether they pre-train or fine-tune."""
+
+    PRESETS: ClassVar[str] = ""
+
     seed: int = Field(0, ge=0, lt=2**32)
     init_from: str | None = None
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: LoopConfig = LoopConfig()
+
+    @classmethod
+    def read(cls, config: ConfigSource, overrides: Overrides = None) -> Self:
+        """From a preset's name, a YAML file, or a mapping with the content of one."""
+        if isinstance(config, Mapping):
+            source, settings = "The config", dict(config)
+            if "preset" in settings:
+                settings = override(read_preset(settings.pop("preset"), cls.PRESETS), settings)
+        else:
+            source, path = str(config), Path(config).expanduser()
+            if source not in preset_names(cls.PRESETS) and path.exists():
+                settings = parse_yaml(read_text(path), source, cls.PRESETS)
+            else:
+                settings = read_preset(source, cls.PRESETS)
+        return cls.parse(override(settings, overrides or {}), source)
+
+
+class RunConfig(JobConfig):
     model: AnyConfig
     vocabulary: VocabularyConfig = VocabularyConfig()
     objective: ObjectiveConfig
     data: DataConfig = DataConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
 
     @model_validator(mode="before")
@@ -169,19 +197,3 @@ class RunConfig(Config):
     def phase_at(self, step: int) -> Phase:
         """The phase of the update that starts from `step` finished ones."""
         return [phase for phase in self.phases if phase.first_step <= step][-1]
-
-
-def read_config(
-    config: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
-) -> RunConfig:
-    """From a preset's name, a YAML file, or a mapping with the content of one."""
-    if isinstance(config, Mapping):
-        source, settings = "The config", dict(config)
-        if "preset" in settings:
-            settings = override(read_preset(settings.pop("preset")), settings)
-    else:
-        source = str(config)
-        is_file = source not in preset_names() and Path(source).expanduser().exists()
-        path = Path(source).expanduser()
-        settings = parse_yaml(read_text(path), source) if is_file else read_preset(source)
-    return RunConfig.parse(override(settings, overrides or {}), source)

@@ -10,11 +10,10 @@ import optax
 from jax.sharding import Mesh
 
 from jaxemb import sharding
-from jaxemb.errors import ConfigError
 from jaxemb.models.base import Params
-from jaxemb.training.objectives.base import Keys, Objective, Score
+from jaxemb.training.objectives.base import Keys, Loss, Score
 from jaxemb.training.optimizers import make_optimizer
-from jaxemb.training.settings import Phase, RunConfig
+from jaxemb.training.settings import JobConfig
 
 
 class State(NamedTuple):
@@ -29,10 +28,8 @@ class State(NamedTuple):
 class Trainer:
     """Makes and updates a `State`, with the batch split by rows over the mesh."""
 
-    def __init__(self, config: RunConfig, objective: Objective, mesh: Mesh):
+    def __init__(self, config: JobConfig, objective: Loss, mesh: Mesh):
         self.config, self.objective, self.mesh = config, objective, mesh
-        for phase in config.phases:
-            self._check_divisible(phase.batch_size)
         self._optimizer = make_optimizer(config.optimizer, config.train.steps)
         shapes = jax.eval_shape(self._init)
         rows, everywhere = sharding.by_rows(mesh), sharding.replicated(mesh)
@@ -65,19 +62,9 @@ class Trainer:
         """`stop` rides along with the batch, so that all hosts learn of one's wish together."""
         return self._compiled_step(state, self.frozen, batch, stop, step)
 
-    def _check_divisible(self, batch_size: int) -> None:
-        parts = self.mesh.size * self.config.train.accumulation
-        if batch_size % parts:
-            raise ConfigError(
-                f"A batch of {batch_size} does not split over {self.mesh.size} device(s) and"
-                f" {self.config.train.accumulation} accumulation step(s)."
-                f" Make train.batch_size a multiple of {parts}."
-            )
-
-    def trace(self, phase: Phase) -> Any:
-        """The step for a phase, traced without data, ready to be lowered for any platform."""
-        batch = self.objective.blank_batch(phase.batch_size, phase.length)
-        stop = jax.ShapeDtypeStruct((phase.batch_size,), jnp.int32)
+    def trace(self, batch: Any) -> Any:
+        """The step for a batch of these shapes, ready to be lowered for any platform."""
+        stop = jax.ShapeDtypeStruct(jax.tree.leaves(batch)[0].shape[:1], jnp.int32)
         inputs = self.objective.frozen, batch, stop, np.int32(0)
         return self._compiled_step.trace(self.abstract_state, *inputs)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxemb
+from jaxemb.text.characters import spell_markers
 
 
 @pytest.mark.parametrize(
@@ -93,3 +94,15 @@ def test_scalar_mix(normalize):
     if normalize:
         layers = (layers - layers.mean(-1, keepdims=True)) / layers.std(-1, keepdims=True)
     np.testing.assert_allclose(mixed, 0.5 * layers[0] + 1.5 * layers[1], atol=1e-5)
+
+
+def test_packed_rows_give_the_same_layers(models):
+    model, sentences = models("elmo"), [["The", "bank", "said", "no"], ["Yes"]]
+    begin, end = spell_markers()
+    ids = np.vstack([[begin, *jaxemb.batch_to_ids([words])[0], end] for words in sentences])
+    segments = np.array([[1] * 6 + [2] * 3])
+    layers = model.module.apply(
+        {"params": model.params}, ids[None], segments, True, method="packed"
+    )
+    alone = np.hstack([result.vectors for result in model.embed(sentences, layers="all")])
+    np.testing.assert_allclose(layers[:, 0, [1, 2, 3, 4, 7]], alone, atol=1e-5)

@@ -17,7 +17,7 @@ from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
 from jaxemb.models.elmo import token_layer
 from jaxemb.models.parameters import param_shapes
 from jaxemb.training.plan import device_memory, plan, planned_trainer, tpu_mesh
-from jaxemb.training.settings import read_config
+from jaxemb.training.settings import RunConfig
 
 GIB = 2**30
 RECIPES = [("bert-large", "v3-128"), ("bert-base", "v5e-8"), ("elmo-original", "v5e-8")]
@@ -70,9 +70,9 @@ def test_recipes_fit_and_fsdp_needs_less(compiler, preset, topology):
     memory = {}
     for layout in ("replicated", "fsdp"):
         trainer = planned_trainer(
-            read_config(preset, {"train.sharding": layout}), tpu_mesh(topology)
+            RunConfig.read(preset, {"train.sharding": layout}), tpu_mesh(topology)
         )
-        compiled = trainer.trace(trainer.config.phases[-1]).lower().compile()
+        compiled = trainer.trace_phase(trainer.config.phases[-1]).lower().compile()
         memory[layout] = device_memory(compiled)
         # A gradient is summed across devices: one of a weight's shape, not just the loss.
         sums = re.findall(r"= (.*) (?:all-reduce|reduce-scatter)(?:-start)?\(", compiled.as_text())
@@ -82,8 +82,8 @@ def test_recipes_fit_and_fsdp_needs_less(compiler, preset, topology):
 
 @pytest.mark.tpu_compiler
 def test_training_with_splash_attention_compiles(compiler):
-    trainer = planned_trainer(read_config("bert-base", FUSED), tpu_mesh("v5e-8"))
-    assert "splash" in trainer.trace(trainer.config.phases[-1]).lower().compile().as_text()
+    trainer = planned_trainer(RunConfig.read("bert-base", FUSED), tpu_mesh("v5e-8"))
+    assert "splash" in trainer.trace_phase(trainer.config.phases[-1]).lower().compile().as_text()
 
 
 @pytest.mark.tpu_compiler
@@ -119,8 +119,12 @@ def test_plan_says_what_to_change(compiler, command):
 @pytest.mark.parametrize("preset", [preset for preset, _ in RECIPES])
 def test_training_lowers_for_cuda(use_devices, preset):
     use_devices(4)
-    trainer = planned_trainer(read_config(preset, {"train.sharding": "fsdp"}), sharding.make_mesh())
-    text = trainer.trace(trainer.config.phases[-1]).lower(lowering_platforms=("cuda",)).as_text()
+    trainer = planned_trainer(
+        RunConfig.read(preset, {"train.sharding": "fsdp"}), sharding.make_mesh()
+    )
+    text = (
+        trainer.trace_phase(trainer.config.phases[-1]).lower(lowering_platforms=("cuda",)).as_text()
+    )
     assert "num_partitions = 4" in text and "bf16" in text
 
 
@@ -143,4 +147,4 @@ def test_inference_lowers_for_cuda(use_devices):
     ],
 )
 def test_each_way_of_pre_training_fits(compiler, preset):
-    assert plan(read_config(preset), "v5e-8", 0.4).fits
+    assert plan(RunConfig.read(preset), "v5e-8", 0.4).fits

@@ -13,6 +13,7 @@ from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.training.objectives import make_objective
 from jaxemb.training.run_folder import read_run_config
+from jaxemb.training.settings import RunConfig
 from tests.tiny import NO_DROPOUT, losses, tiny_config
 
 
@@ -41,7 +42,7 @@ def their_loss(torch, model, batch):
 
 
 def objective_and_batches(run):
-    config, corpus = read_run_config(run), Corpus(run / "corpus" / "train")
+    config, corpus = read_run_config(run, RunConfig), Corpus(run / "corpus" / "train")
     objective = make_objective(config, len(corpus.vocabulary), sharding.make_mesh())
     return objective, lambda step: objective.batch(corpus, Rows((0, 0), step, 8, range(8)), 32)
 

@@ -16,6 +16,7 @@ from jaxemb.data.sampling import Rows
 from jaxemb.training.objectives import make_objective
 from jaxemb.training.objectives.masked_lm import encode, predict_masked
 from jaxemb.training.run_folder import read_run_config
+from jaxemb.training.settings import RunConfig
 from tests.tiny import SAMPLE, assert_trees_close, losses, tiny_config
 
 WAYS = {
@@ -71,7 +72,7 @@ class Case:
     def __init__(self, folder, scratch, torch, transformers):
         self.scratch, self.torch, self.transformers = scratch, torch, transformers
         self.stored, corpus = read_model(folder), Corpus(folder / "corpus" / "train")
-        config = read_run_config(epath.Path(folder))
+        config = read_run_config(epath.Path(folder), RunConfig)
         self.objective = make_objective(config, len(corpus.vocabulary), sharding.make_mesh())
         self.batch = self.objective.batch(corpus, Rows((0,), 0, 32, range(32)), 32)
         noise = np.random.default_rng(0).normal

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 from jaxemb.training.optimizers import make_optimizer, make_schedule
-from jaxemb.training.settings import OptimizerConfig, read_config
+from jaxemb.training.settings import OptimizerConfig, RunConfig
 from tests.tiny import assert_trees_close
 
 RANDOM = np.random.default_rng(0)
@@ -31,6 +31,6 @@ def test_lamb_treats_stacked_layers_as_separate():
 
 def test_elmos_recipe_scales_clips_and_accumulates_from_one():
     params, gradients = {"kernel": np.ones(2, "f4")}, {"kernel": np.array([3, 4], "f4")}
-    found = update(make_optimizer(read_config("elmo-original").optimizer, 10), params, gradients)
+    found = update(make_optimizer(RunConfig.read("elmo-original").optimizer, 10), params, gradients)
     clipped = np.array([6, 8])  # times 20, then cut to a norm of 10
     assert_trees_close(jax.tree.leaves(found), [-0.2 * clipped / np.sqrt(1 + clipped**2)], 1e-6)

@@ -238,7 +238,7 @@ def test_phases_packing_whole_words_lamb_and_the_profiler(tmp_path, monkeypatch)
 
 
 def test_evaluate_gives_the_runs_own_figure(runs, kind):
-    scores = jobs.evaluate(
+    scores = jaxemb.evaluate(
         [SAMPLE], str(runs(kind)), {"train.batch_size": 8 if kind == "elmo" else 5}
     )
     last = read_metrics(runs(kind))[-1]

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxemb.checkpoint.families.family import Family
 from jaxemb.errors import ModelError
+from jaxemb.models.encoder import EncoderConfig
 
 FAMILIES = {
     found.model_type: found
@@ -25,3 +26,9 @@ def find_family(config: Mapping[str, Any], source: str) -> Family:
             f" It supports {', '.join(sorted(FAMILIES))} and ELMo."
         )
     return FAMILIES[model_type]
+
+
+def family_for(config: EncoderConfig) -> Family | None:
+    """The family that a model would be exported as: its own, or else the first that can hold it."""
+    own_first = sorted(FAMILIES.values(), key=lambda family: family.model_type != config.family)
+    return next((family for family in own_first if family.can_hold(config)), None)

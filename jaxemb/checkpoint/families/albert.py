@@ -1,7 +1,7 @@
 """ALBERT: one layer run many times, above narrow embeddings."""
 
 from jaxemb.checkpoint.families.bert import BERT
-from jaxemb.checkpoint.families.family import Family
+from jaxemb.checkpoint.families.family import Family, HeadNames
 
 _LAYER = "encoder.albert_layer_groups.{}.albert_layers.0"
 
@@ -34,5 +34,7 @@ ALBERT = Family(
         frozenset({"masked_word"}): "AlbertForMaskedLM",
         frozenset(): "AlbertModel",
     },
+    classifier=HeadNames("classifier", ".pooler", "tanh"),
+    chooser=HeadNames("classifier", ".pooler", "tanh"),
     ignored=("predictions.decoder.*",),
 )

@@ -1,6 +1,6 @@
 """DistilBERT: BERT without token types or a pooler, under other names."""
 
-from jaxemb.checkpoint.families.family import Family
+from jaxemb.checkpoint.families.family import Family, HeadNames
 
 DISTILBERT = Family(
     model_type="distilbert",
@@ -39,5 +39,7 @@ DISTILBERT = Family(
         frozenset({"masked_word"}): "DistilBertForMaskedLM",
         frozenset(): "DistilBertModel",
     },
+    classifier=HeadNames("classifier", "pre_classifier", "relu"),
+    chooser=HeadNames("classifier", "pre_classifier", "relu"),
     ignored=("vocab_projector.weight",),
 )

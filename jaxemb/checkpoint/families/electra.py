@@ -1,7 +1,7 @@
 """ELECTRA's discriminator and generator: BERT, with narrow embeddings in the small sizes."""
 
 from jaxemb.checkpoint.families.bert import BERT
-from jaxemb.checkpoint.families.family import Family
+from jaxemb.checkpoint.families.family import Family, HeadNames
 
 ELECTRA = Family(
     model_type="electra",
@@ -25,6 +25,8 @@ ELECTRA = Family(
         frozenset({"masked_word"}): "ElectraForMaskedLM",
         frozenset(): "ElectraModel",
     },
+    classifier=HeadNames("classifier.out_proj", "classifier.dense", "gelu"),
+    chooser=HeadNames("classifier", "sequence_summary.summary", "gelu"),
     # The base and large files carry a projection that their models never use.
     ignored=("generator_lm_head.weight", "*embeddings_project.*"),
 )

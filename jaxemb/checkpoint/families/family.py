@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxemb.errors import ModelError
 from jaxemb.models.encoder import EncoderConfig
@@ -13,6 +13,15 @@ _ACTIVATIONS = {
     "gelu": "gelu",
     "relu": "relu",
 }
+
+
+class HeadNames(NamedTuple):
+    """Where a task's head is: its last layer, and any hidden one before it."""
+
+    output: str = "classifier"
+    hidden: str | None = None
+    activation: str | None = None
+    bias: bool = True
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,10 @@ class Family:
     """The same for heads. A name that starts with a dot is under the prefix."""
     architectures: Mapping[frozenset[str], str]
     """The class in transformers for a set of heads, the largest set first."""
+    classifier: HeadNames
+    """The head for a whole text or pair."""
+    chooser: HeadNames | None
+    """The head for multiple choice."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Our config's values that all models of the family share."""
     required: Mapping[str, Any] = field(default_factory=dict)
@@ -40,6 +53,10 @@ class Family:
     """PyTorch stores a dense layer as (outputs, inputs), unless it is GPT-2's."""
     derive: Callable[[dict[str, Any]], dict[str, Any]] = lambda _: {}
     """Our config's values that follow from others."""
+
+    def head_names(self, kind: str) -> HeadNames | None:
+        heads = {"tagging": HeadNames(), "question_answering": HeadNames("qa_outputs")}
+        return (heads | {"multiple_choice": self.chooser}).get(kind, self.classifier)
 
     def read_config(self, theirs: Mapping[str, Any], source: str) -> EncoderConfig:
         for key, value in self.required.items():

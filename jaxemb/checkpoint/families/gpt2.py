@@ -1,6 +1,6 @@
 """GPT-2: the same encoder, looking only leftwards, with the norms first."""
 
-from jaxemb.checkpoint.families.family import Family
+from jaxemb.checkpoint.families.family import Family, HeadNames
 
 GPT2 = Family(
     model_type="gpt2",
@@ -35,5 +35,7 @@ GPT2 = Family(
     },
     heads={},
     architectures={frozenset(): "GPT2LMHeadModel"},
+    classifier=HeadNames("score", bias=False),
+    chooser=None,
     ignored=("lm_head.weight", "*.attn.bias", "*.attn.masked_bias"),
 )

@@ -3,6 +3,7 @@
 import dataclasses
 
 from jaxemb.checkpoint.families.bert import BERT
+from jaxemb.checkpoint.families.family import HeadNames
 
 ROBERTA = dataclasses.replace(
     BERT,
@@ -17,6 +18,7 @@ ROBERTA = dataclasses.replace(
         "masked_word/norm": "lm_head.layer_norm",
     },
     architectures={frozenset({"masked_word"}): "RobertaForMaskedLM", frozenset(): "RobertaModel"},
+    classifier=HeadNames("classifier.out_proj", "classifier.dense", "tanh"),
     ignored=("lm_head.decoder.*",),
 )
 

@@ -41,7 +41,9 @@ def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
             f"Rows of {longest} pieces (data.length or train.phases) are longer than the"
             f" {model.max_length} that the model has positions for (model.num_positions)."
         )
-    kernel = _fused_attention(config, model, mesh) if is_fused else None
+    if is_fused and any(phase.length % FUSED_LENGTH_STEP for phase in config.phases):
+        raise ConfigError(f"Fused attention needs lengths that {FUSED_LENGTH_STEP} divides.")
+    kernel = fused_attention(model, config.train.dtype, mesh) if is_fused else None
     encoder = Encoder(model, attention_kernel=kernel, **options)
     if model.causal != isinstance(objective, CausalLMConfig):
         needed = "false" if model.causal else "true"
@@ -57,12 +59,8 @@ def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
             return MaskedLM(objective, encoder)
 
 
-def _fused_attention(config: RunConfig, model: EncoderConfig, mesh: Mesh) -> Kernel:
+def fused_attention(model: EncoderConfig, dtype: str, mesh: Mesh) -> Kernel:
     if model.attention_dropout:
         raise ConfigError("Fused attention has no dropout. Set model.attention_dropout=0.")
-    if any(phase.length % FUSED_LENGTH_STEP for phase in config.phases):
-        raise ConfigError(f"Fused attention needs lengths that {FUSED_LENGTH_STEP} divides.")
     depth = model.width // model.num_heads
-    return on_each_device(
-        fused_kernel(platform(mesh), config.train.dtype, depth, model.causal), mesh
-    )
+    return on_each_device(fused_kernel(platform(mesh), dtype, depth, model.causal), mesh)

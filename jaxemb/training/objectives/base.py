@@ -41,8 +41,8 @@ class Keys(NamedTuple):
     """The same for every part of an accumulated batch."""
 
 
-class Objective(abc.ABC):
-    """A way to train a model: its batches and its loss."""
+class Loss(abc.ABC):
+    """What the training step minimises."""
 
     loss_weights: dict[str, float]
     frozen: Params | None = None
@@ -51,11 +51,23 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def init(self, key: jax.Array) -> Params: ...
 
-    def head_start(self, vocabulary: Vocabulary) -> StoredModel | None:
-        """A better start than random values, for a run that has no `init_from`."""
+    def init_carry(self, batch_size: int) -> Any:
         return None
 
-    def init_carry(self, batch_size: int) -> Any:
+    @abc.abstractmethod
+    def __call__(self, params: Params, carry: Any, batch: Batch, keys: Keys | None) -> Outcome:
+        """Without keys, this is evaluation: no dropout, and no sampling in the loss."""
+
+    @abc.abstractmethod
+    def flops_per_token(self, length: int) -> float:
+        """Of the matrix products of a training step, forward and backward."""
+
+
+class Objective(Loss):
+    """A way to pre-train: a loss, and its batches from a corpus."""
+
+    def head_start(self, vocabulary: Vocabulary) -> StoredModel | None:
+        """A better start than random values, for a run that has no `init_from`."""
         return None
 
     @abc.abstractmethod
@@ -68,14 +80,6 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def count_batches(self, corpus: Corpus, batch_size: int, length: int) -> int:
         """How many batches make one pass over a corpus."""
-
-    @abc.abstractmethod
-    def __call__(self, params: Params, carry: Any, batch: Batch, keys: Keys | None) -> Outcome:
-        """Without keys, this is evaluation: no dropout, and no sampling in the loss."""
-
-    @abc.abstractmethod
-    def flops_per_token(self, length: int) -> float:
-        """Of the matrix products of a training step, forward and backward."""
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         """An evaluation's report, from the means of the losses and the metrics."""

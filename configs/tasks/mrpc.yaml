@@ -1,0 +1,3 @@
+# GLUE: paraphrases in the news. Its official scores are accuracy and F1.
+data:
+  length: 128

@@ -1,0 +1,2 @@
+# GLUE: whether a sentence answers a question.
+preset: rte

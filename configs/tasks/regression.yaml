@@ -1,0 +1,3 @@
+# A number for each text or pair of your own.
+task:
+  kind: regression

@@ -1,0 +1,2 @@
+# Inference about captions.
+preset: mnli

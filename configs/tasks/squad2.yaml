@@ -1,0 +1,4 @@
+# SQuAD 2.0: there may be no answer.
+preset: squad
+task:
+  no_answer: true

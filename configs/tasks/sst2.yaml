@@ -1,0 +1,3 @@
+# GLUE: the sentiment of film reviews.
+data:
+  length: 128

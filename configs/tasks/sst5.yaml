@@ -1,0 +1,3 @@
+# Five grades of sentiment, from the labelled trees.
+data:
+  length: 128

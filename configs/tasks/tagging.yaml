@@ -1,0 +1,3 @@
+# A tag for each word.
+task:
+  kind: tagging

@@ -1,0 +1,127 @@
+"""Commands around tasks: fine-tune, score and predict."""
+
+import itertools
+import json
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jaxemb.cli import arguments, display
+from jaxemb.errors import InputError
+
+_SHOWN = 20
+Data = Annotated[
+    list[str],
+    typer.Argument(metavar="FILE... [KEY=VALUE]...", help="Files, then settings: data.length=128."),
+]
+Task = Annotated[
+    str | None, typer.Option(help="A fine-tuning preset, for files in that data set's layout.")
+]
+PairColumn = Annotated[str | None, typer.Option(help="The column of the second text.")]
+
+
+def _files_and_settings(words: list[str], **flags: str | None) -> tuple[list[str], dict[str, Any]]:
+    from jaxemb.formats.sources import find_sources
+
+    assignments = [word for word in words if re.match(r"[\w.]+=", word) and not Path(word).exists()]
+    files = [word for word in words if word not in assignments]
+    if not files:
+        raise InputError("Name a file to read.")
+    find_sources(files)
+    given = {f"data.{key}": value for key, value in flags.items() if value}
+    return files, given | arguments.settings(assignments)
+
+
+def finetune(
+    config: Annotated[
+        str, typer.Argument(help="A YAML file, or a preset such as classification, ner or squad.")
+    ],
+    workdir: arguments.Workdir,
+    overrides: arguments.Overrides = None,
+) -> None:
+    """Train a model for a task. Run again, the same command resumes."""
+    from jaxemb.tasks import finetune as job
+
+    job.finetune(config, workdir, arguments.settings(overrides))
+
+
+def evaluate(
+    data: Data,
+    model: arguments.Model,
+    task: Task = None,
+    format: arguments.Format = None,
+    column: arguments.Column = None,
+    pair_column: PairColumn = None,
+    label_column: Annotated[str | None, typer.Option(help="The column of the label.")] = None,
+    encoding: arguments.Encoding = None,
+    as_json: arguments.Json = False,
+) -> None:
+    """Score a model on its task, or as a language model if it has none."""
+    columns = {"column": column, "pair_column": pair_column, "label_column": label_column}
+    files, settings = _files_and_settings(data, format=format, encoding=encoding, **columns)
+    from jaxemb.tasks import jobs
+
+    scores = jobs.evaluate(files, model, settings, task=task)
+    if as_json:
+        print(json.dumps(scores))
+        return
+    classes = scores.pop("classes", {})
+    display.table(scores.items())
+    if classes:
+        print()
+        display.records([{"label": label, **row} for label, row in classes.items()])
+
+
+def predict(
+    inputs: Data,
+    model: arguments.Model,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", help="A .jsonl or .csv file. By default, print.")
+    ] = None,
+    task: Task = None,
+    format: arguments.Format = None,
+    column: arguments.Column = None,
+    pair_column: PairColumn = None,
+    encoding: arguments.Encoding = None,
+    pretokenized: arguments.Pretokenized = False,
+) -> None:
+    """Give each input of a file its label, tags or answer."""
+    from jaxemb.formats.predictions import prediction_writer, write_json_lines
+    from jaxemb.formats.sources import find_sources
+    from jaxemb.progress import say
+
+    columns = {"column": column, "pair_column": pair_column}
+    files, settings = _files_and_settings(inputs, format=format, encoding=encoding, **columns)
+    write = prediction_writer(output) if output and output != "-" else None
+    from jaxemb.tasks import jobs
+
+    settings = {"data.pretokenized": pretokenized} | settings
+    predictions = jobs.predict_files(find_sources(files), model, settings, task)
+    if write:
+        write(predictions)
+        say(f"Wrote {output}.")
+    elif output is None and sys.stdout.isatty():
+        _show(predictions)
+    else:
+        write_json_lines(sys.stdout.buffer, predictions)
+
+
+def _show(predictions: Iterable[dict[str, Any]]) -> None:
+    rows = list(itertools.islice(predictions, _SHOWN + 1))
+    keys = ("line", "text", "text_pair", "question", "choice", "label", "answer", "value", "score")
+    shown = []
+    for row in rows[:_SHOWN]:
+        shown.append({key: row[key] for key in keys if key in row})
+        if "entities" in row:
+            shown[-1]["entities"] = ", ".join(
+                f"{e['text']} ({e['label']})" for e in row["entities"]
+            )
+        elif "tags" in row:
+            shown[-1]["text"] = " ".join(map("{}/{}".format, row["words"], row["tags"]))
+    display.records(shown)
+    if len(rows) > _SHOWN:
+        print("There is more. Use -o FILE for all of it.")

@@ -1,0 +1,58 @@
+"""Files of predictions: JSON Lines, or CSV for a spreadsheet."""
+
+import csv
+import io
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO, Any
+
+from jaxemb.errors import InputError
+from jaxemb.formats.storage import check_unused, staged
+
+Rows = Iterable[dict[str, Any]]
+
+
+def json_text(value: Any) -> bytes:
+    """JSON on one line, even to readers that take U+2028 for a line's end."""
+    text = json.dumps(value, ensure_ascii=False).encode("utf-8", "backslashreplace")
+    for separator in "\x85\u2028\u2029":
+        text = text.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return text
+
+
+def write_json_lines(file: IO[bytes], rows: Rows) -> None:
+    for row in rows:
+        file.write(json_text(row) + b"\n")
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
+
+
+def _write_csv(file: IO[bytes], rows: Rows) -> None:
+    # With a byte-order mark, without which Excel takes it for a legacy encoding.
+    with io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="") as text:
+        writer, names = csv.writer(text), None
+        for row in rows:
+            if names is None:
+                writer.writerow(names := list(row))
+            writer.writerow(_cell(row.get(name)) for name in names)
+
+
+def prediction_writer(output: str) -> Callable[[Rows], None]:
+    """Checks the name now, and writes the file whole later."""
+    path = Path(output).expanduser()
+    write = {".jsonl": write_json_lines, ".csv": _write_csv}.get(path.suffix.lower())
+    if not write:
+        raise InputError(f"{output}: a file of predictions must end in .jsonl or .csv.")
+    check_unused(output)
+
+    def write_all(rows: Rows) -> None:
+        with staged(path) as temporary, temporary.open("wb") as file:
+            write(file, rows)
+
+    return write_all

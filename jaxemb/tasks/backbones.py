@@ -1,0 +1,204 @@
+"""What lies under a task's head: an encoder, ELMo, or a BiLSTM over frozen features."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxemb.checkpoint.stored import TaskModel
+from jaxemb.data.sampling import Batch
+from jaxemb.layers.scalar_mix import ScalarMix
+from jaxemb.models import bilstm
+from jaxemb.models.base import Params
+from jaxemb.models.elmo import Elmo, ElmoConfig
+from jaxemb.models.encoder import Encoder
+from jaxemb.models.parameters import init_model
+from jaxemb.tasks.features import Features
+from jaxemb.tasks.items import Template, Tokens
+from jaxemb.text.alignment import align
+from jaxemb.text.characters import count_cut, spell, spell_markers, utf8, warn_of_cut_words
+from jaxemb.text.subwords import Tokenizer
+from jaxemb.text.words import Text
+from jaxemb.training.objectives.base import Keys, dropout_arguments
+from jaxemb.training.objectives.masked_lm import encode, encoder_flops
+
+Lookup = Callable[[np.ndarray], Batch]
+"""From the token ids of a batch to the backbone's inputs."""
+MARKERS = 3  # that come before the words in a table: start, end, and the mark of a predicate
+_WORD_TEMPLATE = Template([0], [1], [1], mark=2, second_type=1)
+
+
+class Backbone(abc.ABC):
+    template: Template
+    dropout: float
+    shortest_row = 32
+
+    @abc.abstractmethod
+    def cut(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
+        """`keep` says that the texts will be read many times."""
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array, batch: Batch) -> Params: ...
+
+    @abc.abstractmethod
+    def states(
+        self, params: Params, batch: Any, keys: Keys | None
+    ) -> Float[Array, "rows length width"]: ...
+
+    def summaries(self, states: Array, batch: Any) -> Array:
+        """At each place, a vector for the whole of its segment."""
+        return bilstm.pool_texts(states, batch["segment_ids"])
+
+    def flops_per_token(self, length: int) -> float:
+        return 0.0
+
+
+class EncoderBackbone(Backbone):
+    shortest_row = 128
+
+    def __init__(self, encoder: Encoder, tokenizer: Tokenizer):
+        self._encoder, self._tokenizer, config = encoder, tokenizer, encoder.config
+        self.dropout = config.dropout
+        if tokenizer.has_markers:
+            markers = [tokenizer.start], tokenizer.between_texts, [tokenizer.end]
+            self.template = Template(*markers, tokenizer.end, int(config.num_types > 1))
+        else:
+            self.template = Template([], [], [], tokenizer.unknown, 0)
+        self.template = self.template._replace(reads_last=config.causal)
+
+    def cut(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
+        cut = self._tokenizer.cut([text.string for text in texts])
+        aligned = (
+            align(text.spans, pieces, self._tokenizer.unknown)
+            for text, pieces in zip(texts, cut, strict=True)
+        )
+        tokens = [Tokens(*pieces, words) for pieces, words, _ in aligned]
+        return tokens, lambda ids: {"piece_ids": ids}
+
+    def init(self, key: jax.Array, batch: Batch) -> Params:
+        return {"model": init_model(self._encoder.config, key), "heads": {}}
+
+    def states(self, params: Params, batch: Any, keys: Keys | None) -> Array:
+        return encode(self._encoder, params["model"], batch, keys)
+
+    def summaries(self, states: Array, batch: Any) -> Array:
+        return states  # the state of the marker that is read
+
+    def flops_per_token(self, length: int) -> float:
+        return encoder_flops(self._encoder.config, length)
+
+
+class _WordTable:
+    """Every word of some texts, numbered in order after the markers."""
+
+    def __init__(self, texts: Sequence[Text], word_length: int):
+        numbers: dict[str, int] = {}
+        uses = [numbers.setdefault(w, len(numbers)) for text in texts for w in text.words]
+        self.distinct = list(numbers)
+        self._numbers = np.array([*range(MARKERS), *(number + MARKERS for number in uses)])
+        ends = spell_markers(word_length)
+        self.spellings = np.vstack([ends, ends[:1], spell(list(map(utf8, numbers)), word_length)])
+        self.tokens, first = [], MARKERS
+        for text in texts:
+            places = np.arange(len(text.words))
+            spans = np.array(text.spans, np.int64).reshape(-1, 2)
+            self.tokens.append(Tokens(first + places, spans, places[:, None] + np.arange(2)))
+            first += len(places)
+
+    def lookup(self, **tables: np.ndarray) -> Lookup:
+        """Each table has a row for each marker, and then for each distinct word."""
+        return lambda ids: {name: table[self._numbers[ids]] for name, table in tables.items()}
+
+
+class ElmoBackbone(Backbone):
+    """ELMo, trained through a mix of its layers."""
+
+    template = _WORD_TEMPLATE
+
+    def __init__(self, elmo: Elmo):
+        self._elmo, self.dropout = elmo, elmo.config.dropout
+
+    def cut(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
+        length = self._elmo.config.word_length
+        table = _WordTable(texts, length)
+        warn_of_cut_words(count_cut(map(utf8, table.distinct), length), length)
+        return table.tokens, table.lookup(characters=table.spellings)
+
+    def init(self, key: jax.Array, batch: Batch) -> Params:
+        config = self._elmo.config
+        mix = ScalarMix().init(key, jnp.zeros((config.num_layers + 1, 1)))["params"]
+        return {"model": init_model(config, key), "heads": {"mix": mix}}
+
+    def states(self, params: Params, batch: Any, keys: Keys | None) -> Any:
+        inputs = batch["characters"], batch["segment_ids"]
+        layers = self._elmo.apply(
+            {"params": params["model"]}, *inputs, method="packed", **dropout_arguments(keys)
+        )
+        return ScalarMix().apply({"params": params["heads"]["mix"]}, layers)
+
+
+class BiLSTMBackbone(Backbone):
+    template = _WORD_TEMPLATE
+
+    def __init__(self, model: TaskModel, dtype: str):
+        spec = model.spec
+        assert spec.bilstm
+        self.dropout, self._is_pair = spec.bilstm.dropout, bool(spec.pairs)
+        self._module = bilstm.BiLSTM(
+            spec.bilstm, 1 + MARKERS + len(spec.words), self._is_pair, jnp.dtype(dtype)
+        )
+        self._features = model.backbone and Features(model.backbone, spec.bilstm, dtype, MARKERS)
+        # Row 0 is the unknown word's.
+        self._words = {word: row for row, word in enumerate(spec.words, 1 + MARKERS)}
+        self._static_words = {word: row for row, word in enumerate(spec.static_words)}
+        self._static = model.heads["static"]["embedding"] if spec.static_words else None
+
+    def cut(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
+        table = _WordTable(texts, bilstm.WORD_LENGTH)
+        known = [self._words.get(word.lower(), 0) for word in table.distinct]
+        tables = {
+            "characters": table.spellings,
+            "word_ids": np.array([*range(1, 1 + MARKERS), *known], np.int32),
+        }
+        if self._static is not None:
+            find = self._static_words.get
+            rows = np.array([-1] * MARKERS + [find(w, find(w.lower(), -1)) for w in table.distinct])
+            tables["static"] = self._static[rows] * (rows >= 0)[:, None]
+        lookup = table.lookup(**tables)
+        if not self._features:
+            return table.tokens, lookup
+        features = self._features.of(texts, keep)
+        return table.tokens, lambda ids: lookup(ids) | {"features": features[ids]}
+
+    def init(self, key: jax.Array, batch: Batch) -> Params:
+        return {"heads": {"bilstm": self._module.init(key, batch, True)["params"]}}
+
+    def states(self, params: Params, batch: Any, keys: Keys | None) -> Any:
+        variables = {"params": params["heads"]["bilstm"]}
+        return self._module.apply(variables, batch, **dropout_arguments(keys))
+
+    def summaries(self, states: Array, batch: Any) -> Array:
+        if not self._is_pair:
+            return super().summaries(states, batch)
+        segments = batch["segment_ids"]
+        pooled = bilstm.pool_texts(states, 2 * segments + batch["type_ids"])
+        # A segment is read at its first place, and its last has the second text's summary.
+        together = segments[:, :, None] == segments[:, None, :]
+        last = (together * jnp.arange(segments.shape[1])).max(axis=-1)
+        return jnp.concatenate([pooled, jnp.take_along_axis(pooled, last[..., None], 1)], axis=-1)
+
+
+def make_backbone(model: TaskModel, dtype: str, **options: Any) -> Backbone:
+    """`options` are those of the language model's module."""
+    if model.spec.bilstm:
+        return BiLSTMBackbone(model, dtype)
+    assert model.backbone
+    config, tokenizer = model.backbone.config, model.backbone.vocabulary
+    if isinstance(config, ElmoConfig):
+        return ElmoBackbone(Elmo(config, dtype=jnp.dtype(dtype), **options))
+    assert isinstance(tokenizer, Tokenizer)
+    return EncoderBackbone(Encoder(config, jnp.dtype(dtype), **options), tokenizer)

@@ -1,0 +1,98 @@
+"""Which fields of a user's records hold the texts and the label."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.errors import InputError
+from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.tables import Record, choose_column, find_column, is_number
+
+_PAIRS = (
+    ("text", "text_pair"),
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("#1 string", "#2 string"),
+    ("question", "context"),
+    ("question", "sentence"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+)
+_TEXTS = {
+    "tagging": ("words", "tokens", "text", "sentence"),
+    "multiple_choice": ("sent1", "text", "context", "question", "sentence"),
+}
+_LABELS = {
+    "classification": ("gold_label", "label", "labels", "quality", "is_duplicate", "class"),
+    "regression": ("label", "score", "value", "target"),
+    "tagging": ("tags", "ner_tags", "ner", "labels", "upos"),
+    "question_answering": ("answers", "answer"),
+    "multiple_choice": ("label", "answer"),
+}
+
+
+class Columns(NamedTuple):
+    text: str
+    pair: str | None
+    label: str | None
+
+
+def header_names(spec: TaskSpec) -> list[str]:
+    """Names that show a row to be a header. Not words that could well be labels."""
+    trained = [name for name in spec.columns.named if not is_number(name)]
+    firsts = [first for first, _ in _PAIRS if first != "question"]
+    return [*trained, *firsts, "sentence", "context", "sent1", "tokens", "label"]
+
+
+def choose_columns(
+    sample: Sequence[Record], spec: TaskSpec, options: RecordOptions, labelled: bool
+) -> Columns:
+    """As the options say; else as in training; else by the usual names; else by what is left."""
+    names, where = list(sample[0].fields), sample[0].where
+
+    def given(name: str | None) -> str | None:
+        return names[choose_column(names, name, where)] if name else None
+
+    def found(*wanted: str | None) -> str | None:
+        places = find_column(names, [name for name in wanted if name])
+        return names[places[0]] if places else None
+
+    trained, needs_pair = spec.columns, spec.pairs or spec.kind == "question_answering"
+    may_pair = needs_pair or (spec.kind not in _TEXTS and spec.pairs is None)
+    text, pair = given(options.column), given(options.pair_column)
+    if pair and not may_pair:
+        raise InputError(f"{where}: this model reads one text, so it has no use for '{pair}'.")
+    if may_pair and not (text or pair):
+        pairs = ((found(a), found(b)) for a, b in [(trained.column, trained.pair_column), *_PAIRS])
+        text, pair = next(filter(all, pairs), (None, None))
+    text = text or found(trained.column, *_TEXTS.get(spec.kind, ("text", "sentence")))
+    label = None
+    if labelled:
+        label = given(options.label_column) or found(trained.label_column, *_LABELS[spec.kind])
+
+    def values(name: str) -> list[str]:
+        return [str(record.fields.get(name, "")).strip().casefold() for record in sample]
+
+    left = [n for n in names if n.strip() and n not in (text, pair, label) and any(values(n))]
+    # Texts are long and varied, and labels are short and few.
+    left.sort(key=lambda name: sum(map(len, set(values(name)))))
+    lacking = (not text) + (labelled and not label)
+    # A lone column with no known name may or may not begin with a header.
+    is_unsure = names == ["1"] and not is_number(trained.column)
+    if lacking == len(left) and not is_unsure:
+        text = text or left.pop()
+        label = label or (left.pop() if labelled else None)
+    for missing, role, key in (
+        (not text, "text", "column"),
+        (needs_pair and not pair, "second text", "pair_column"),
+        (labelled and not label, "label", "label_column"),
+    ):
+        if missing:
+            listed = ", ".join(f"{name!r:.40}" for name in names[:20])
+            raise InputError(
+                f"{where}: which of the columns {listed} holds the {role}? Give its name, or with"
+                f" no header its number, as --{key.replace('_', '-')} (in a config, data.{key})."
+            )
+    assert text
+    return Columns(text, pair, label)

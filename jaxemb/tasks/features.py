@@ -1,0 +1,65 @@
+"""A frozen model's layers for every word of some texts, computed once."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxemb.cache import cache_folder
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.errors import InputError
+from jaxemb.formats.storage import staged
+from jaxemb.inference.model import Model
+from jaxemb.inference.options import EmbedOptions
+from jaxemb.models.bilstm import BiLSTMConfig
+from jaxemb.progress import Progress
+from jaxemb.text.vocabulary import fingerprint
+from jaxemb.text.words import Text
+
+Table = Float[np.ndarray, "words layers dim"]
+_HALF_MAX = float(np.finfo(np.float16).max)
+
+
+class Features:
+    """Tables are float16, and begin with `blank` rows of zeros."""
+
+    def __init__(self, stored: StoredModel, config: BiLSTMConfig, dtype: str, blank: int):
+        self._model, self._pooling, self._blank = Model(stored, dtype), config.pooling, blank
+        self._layers = EmbedOptions(config.layers).layer_numbers(self._model.num_layers)
+        pieces = stored.vocabulary and fingerprint(stored.vocabulary)
+        self._identity = [stored.fingerprint(), pieces, self._layers, config.pooling, dtype, blank]
+
+    def of(self, texts: Sequence[Text], keep: bool) -> Table:
+        """With `keep`, the table is a file in the cache, which later runs find again."""
+        inputs = [text.words if text.from_words else text.string for text in texts]
+        rows = self._blank + sum(len(text.words) for text in texts)
+        shape = rows, len(self._layers), self._model.dim
+        if not keep:
+            return self._fill(np.zeros(shape, np.float16), inputs, show=False)
+        name = hashlib.sha256(json.dumps([self._identity, inputs]).encode()).hexdigest()[:32]
+        path = cache_folder("features", f"{name}.npy")
+        if not path.exists():
+            with staged(path) as temporary:
+                # A full disk under a mapped file would end the process with a bus error.
+                if (size := 2 * np.prod(shape)) > shutil.disk_usage(path.parent).free:
+                    raise InputError(
+                        f"The frozen features need {size / 2**30:.1f} GiB in {path.parent}. Free"
+                        " some space, set JAXEMB_CACHE, or mix fewer task.bilstm.layers."
+                    )
+                table = np.lib.format.open_memmap(temporary, "w+", np.float16, shape)
+                self._fill(table, inputs, show=True)
+                table.flush()
+        return np.load(path, mmap_mode="r")
+
+    def _fill(self, table: Table, inputs: list, show: bool) -> Table:
+        row = self._blank
+        with Progress("Embedding", len(inputs), show=show) as progress:
+            for result in self._model.stream(inputs, layers=self._layers, pooling=self._pooling):
+                vectors = result.vectors.swapaxes(0, 1)
+                table[row : row + len(vectors)] = vectors.clip(-_HALF_MAX, _HALF_MAX)
+                row += len(vectors)
+                progress.advance()
+        return table

@@ -1,0 +1,171 @@
+"""The job of training a model for a task, on the loop that pre-training uses."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxemb import sharding
+from jaxemb.checkpoint import native
+from jaxemb.checkpoint.sources import read_any_model
+from jaxemb.checkpoint.stored import TaskModel
+from jaxemb.config import override
+from jaxemb.data.sampling import Batch, Rows
+from jaxemb.errors import ConfigError, check_choice
+from jaxemb.models.base import Params
+from jaxemb.models.encoder import EncoderConfig
+from jaxemb.progress import Progress, say
+from jaxemb.tasks.datasets import TaskData, read_task_data
+from jaxemb.tasks.items import plan_batch
+from jaxemb.tasks.network import Network, Prepared, find_mixes, layer_weights
+from jaxemb.tasks.predictor import as_task_model
+from jaxemb.tasks.settings import FinetuneConfig
+from jaxemb.tasks.start import starting_model
+from jaxemb.training.loop import Feed, Loop
+from jaxemb.training.metrics import read_metrics
+from jaxemb.training.objectives import fused_attention
+from jaxemb.training.run_folder import RunFolder
+from jaxemb.training.settings import ConfigSource, Overrides
+from jaxemb.training.step import Trainer
+
+
+def finetune(config: ConfigSource, workdir: str | Path, overrides: Overrides = None) -> list[dict]:
+    """Train a model for a task in `workdir`, or go on with the run that is there.
+
+    The arguments and the result are as for `pretrain`.
+    """
+    settings = FinetuneConfig.read(config, overrides)
+    data = read_task_data(settings)
+    sharding.join_hosts()
+    run, mesh = RunFolder(workdir, "finetune"), sharding.make_mesh()
+    with run.claimed():
+        resumes = run.has_checkpoint
+        with sharding.hosts_in_step():
+            model = _resume(settings, data, run) if resumes else starting_model(settings, data)
+            network = _network(settings, model, mesh)
+            if sharding.is_leader():
+                say(f"Read {data.summary}")
+            settings, feed = _feed(settings, network, data)
+        trainer = Trainer(settings, network, mesh)
+        if resumes:
+            step, state = run.restore(trainer.abstract_state)
+        else:
+            _begin(run, model, data)
+            step, state = 0, trainer.init()
+            state = state._replace(params=_started(state.params, model))
+        Loop(trainer, feed, run).run(state, step)
+    rows = read_metrics(run.local)
+    if sharding.is_leader():
+        _report(
+            rows, feed.metric, run, has_mix=bool(find_mixes(trainer.abstract_state.params["heads"]))
+        )
+    return rows
+
+
+def _resume(settings: FinetuneConfig, data: TaskData, run: RunFolder) -> TaskModel:
+    run.check_unchanged(settings)
+    if run.manifest().get("examples") != data.fingerprint():
+        raise ConfigError(
+            "The examples have changed since the run began. Put the files back, or start a run in"
+            " another folder with init_from set to this one."
+        )
+    return as_task_model(read_any_model(run.root), str(run.root))
+
+
+def _begin(run: RunFolder, model: TaskModel, data: TaskData) -> None:
+    stored, frozen = model.backbone, {}
+    with sharding.hosts_in_step():
+        run.begin(examples=data.fingerprint())
+        if sharding.is_leader():
+            config, vocabulary = (stored.config, stored.vocabulary) if stored else (None, None)
+            native.write_description(run.root, config, vocabulary, model.spec)
+    if model.spec.bilstm:
+        frozen = {"model": stored and stored.params["model"], "heads": model.heads}
+    if frozen := {name: tree for name, tree in frozen.items() if tree}:
+        native.write_params(run.root / native.FROZEN, frozen)
+
+
+def _started(fresh: Params, model: TaskModel) -> Params:
+    if model.spec.bilstm or not model.backbone:
+        return fresh
+    given = {"model": model.backbone.params["model"], "heads": model.heads}
+    return jax.tree.map(
+        lambda new, old: new if new is old else sharding.place(new, old.sharding),
+        override(fresh, given),
+        fresh,
+    )
+
+
+def _network(settings: FinetuneConfig, model: TaskModel, mesh: Mesh) -> Network:
+    train, config = settings.train, model.backbone and model.backbone.config
+    options: dict[str, Any] = {"remat": train.remat}
+    if train.attention == "fused":
+        if model.spec.bilstm or not isinstance(config, EncoderConfig) or config.attention_dropout:
+            raise ConfigError("Fused attention is for training an encoder, with task.dropout=0.")
+        options["attention_kernel"] = fused_attention(config, train.dtype, mesh)
+    return Network(model, mesh, train.dtype, **options)
+
+
+def _feed(
+    settings: FinetuneConfig, network: Network, data: TaskData
+) -> tuple[FinetuneConfig, Feed]:
+    """Also gives the config with its epochs turned into steps."""
+    kind, train = network.kind, settings.train
+    metric = kind.metrics[0] if settings.task.metric == "auto" else settings.task.metric
+    check_choice("For this task, task.metric", metric, kind.metrics)
+    for example in data.train:  # a bad label is found before any long work
+        kind.gold(example)
+    gold = list(map(kind.gold, data.held_out))
+    prepared = network.prepare(data.train, with_targets=True, keep=True)
+    network.report_cuts("training example(s)")
+    held_out = network.prepare(data.held_out, with_targets=False, keep=True) if gold else None
+    network.report_cuts("held-out example(s)")
+
+    epoch = sum(map(len, prepared.items)) / train.batch_size
+    steps = math.ceil(train.epochs * epoch)
+    # Each epoch, but not so often that saving takes longer than training.
+    usual = {"steps": steps, "checkpoint_every": max(math.ceil(epoch), 20)}
+    train = train.replace(**{k: v for k, v in usual.items() if k not in train.model_fields_set})
+    settings = settings.replace(train=train)
+
+    def evaluate(params: Params) -> dict[str, float]:
+        assert held_out
+        with Progress("Evaluating", len(gold), show=False) as progress:
+            scores = kind.score(network.predict(params, held_out, progress), gold)
+        return {name: value for name, value in scores.items() if name != "classes"}
+
+    batches = TaskBatches(settings, network, prepared)
+    description = f"{train.steps:,} steps of {train.batch_size}"
+    return settings, Feed(
+        batches, description, evaluate if gold else None, train.checkpoint_every, metric
+    )
+
+
+class TaskBatches:
+    """A step's batch: `train.batch_size` items, in an order that the seed fixes, packed in rows."""
+
+    def __init__(self, settings: FinetuneConfig, network: Network, prepared: Prepared):
+        self._settings, self._network, self._prepared = settings, network, prepared
+        self._items = [item for items in prepared.items for item in items]
+
+    def __call__(self, step: int) -> tuple[Batch, int]:
+        train, mesh = self._settings.train, self._network.mesh
+        everything = Rows((self._settings.seed,), step, train.batch_size, range(train.batch_size))
+        items = [self._items[index] for index in everything.examples(len(self._items))[0]]
+        least, parts = self._network.backbone.shortest_row, mesh.size * train.accumulation
+        places, rows, length = plan_batch(items, least, parts)
+        return self._prepared.batch(items, places, sharding.local_rows(mesh, rows), length), length
+
+
+def _report(rows: list[dict], metric: str, run: RunFolder, has_mix: bool) -> None:
+    if scored := [row for row in rows if row.get(f"eval_{metric}") is not None]:
+        best = max(scored[::-1], key=lambda row: row[f"eval_{metric}"])
+        say(
+            f"The best held-out {metric} is {best[f'eval_{metric}']:.4f}, at step {best['step']:,}."
+        )
+    if has_mix:
+        heads = as_task_model(read_any_model(run.root), str(run.root)).heads
+        for name, weights in layer_weights(heads).items():
+            say(f"{name}: {' '.join(f'{weight:.3f}' for weight in weights)}")

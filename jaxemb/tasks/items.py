@@ -1,0 +1,93 @@
+"""What a network reads for an example, and how such items are packed into rows."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxemb.data.sampling import Batch
+from jaxemb.inference.packing import Place, fill_rows
+
+_LENGTHS = (32, 64, 128, 256, 384, 512)
+
+
+class Tokens(NamedTuple):
+    """A text as a backbone cuts it, into pieces or words."""
+
+    ids: Int[np.ndarray, "tokens"]
+    spans: Int[np.ndarray, "tokens 2"]
+    words: Int[np.ndarray, "words 2"]
+    """Each word's first token, and one past its last."""
+
+
+class Template(NamedTuple):
+    """The markers that a backbone puts round texts."""
+
+    start: list[int]
+    between: list[int]
+    end: list[int]
+    mark: int
+    """Goes on each side of a predicate."""
+    second_type: int
+    reads_last: bool = False
+    """Whether a text is summed up at its end, and not at its start."""
+
+    def room(self, length: int, is_pair: bool) -> int:
+        return length - len(self.start) - len(self.end) - is_pair * len(self.between)
+
+    def join(self, first: np.ndarray, second: np.ndarray | None = None) -> np.ndarray:
+        """Three rows: the tokens, their segment (all 0), and their types."""
+        opening = [*self.start, *first, *(self.end if second is None else self.between)]
+        closing = [] if second is None else [*second, *self.end]
+        tokens = [*opening, *closing] or [self.mark]
+        types = np.where(np.arange(len(tokens)) < max(len(opening), 1), 0, self.second_type)
+        return np.array([tokens, np.zeros_like(types), types], np.int32)
+
+
+class Item(NamedTuple):
+    """What must lie together in one row: a text, a pair, a window, or all of a set of choices."""
+
+    layout: Int[np.ndarray, "3 tokens"]
+    """As from `Template.join`."""
+    places: Int[np.ndarray, "places"]
+    """Where the head's scores are read."""
+    targets: np.ndarray | None = None
+    """For each of those places."""
+    notes: Any = None
+    """What decoding needs."""
+
+    def size(self) -> int:
+        return self.layout.shape[1]
+
+
+def row_length(longest: int, least: int) -> int:
+    wanted = max(longest, least)
+    return next((n for n in _LENGTHS if n >= wanted), -(-wanted // 256) * 256)
+
+
+def plan_batch(items: Sequence[Item], least: int, parts: int) -> tuple[list[Place], int, int]:
+    """Places for the items, and the batch's rows and length, which are among a few that recur."""
+    sizes = [item.size() for item in items]
+    length = row_length(max(sizes), least)
+    places = fill_rows(sizes, length)
+    each = places[-1].row // parts + 1
+    step = 1 << max(each.bit_length() - 4, 0)  # eight sizes in each doubling
+    return places, -(-each // step) * step * parts, length
+
+
+def lay_out(items: Sequence[Item], places: Iterable[Place], rows: range, length: int) -> Batch:
+    """Some rows of a batch. `groups` numbers the places that each item reads; the rest are 0."""
+    layout = np.zeros((3, len(rows), length), np.int32)
+    batch = {"tokens": layout[0], "segment_ids": layout[1], "type_ids": layout[2]}
+    batch["groups"] = np.zeros_like(layout[0])
+    if (like := items[0].targets) is not None:
+        batch["targets"] = np.zeros((len(rows), length, *like.shape[1:]), like.dtype)
+    for index, row, start in (place for place in places if place.row in rows):
+        item, row = items[index], row - rows.start
+        segment = layout[1, row].max() + 1
+        layout[:, row, start : start + item.size()] = item.layout + np.array([[0], [segment], [0]])
+        batch["groups"][row, start + item.places] = segment
+        if item.targets is not None:
+            batch["targets"][row, start + item.places] = item.targets
+    return batch

@@ -1,0 +1,124 @@
+"""The jobs that use a finished model: `evaluate` and `predict`."""
+
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxemb.checkpoint.sources import read_any_model
+from jaxemb.checkpoint.stored import StoredModel, TaskModel
+from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.config import Config, override
+from jaxemb.errors import ConfigError, InputError
+from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.sources import can_reread, find_sources
+from jaxemb.inference.model import Model
+from jaxemb.tasks.examples import ExampleReader
+from jaxemb.tasks.kinds import KINDS
+from jaxemb.tasks.kinds.base import Prediction
+from jaxemb.tasks.predictor import Predictor, as_task_model
+from jaxemb.tasks.settings import ExampleConfig, FinetuneConfig
+from jaxemb.tasks.start import with_length
+from jaxemb.training import pretrain
+from jaxemb.training.settings import Overrides
+
+Path = str | os.PathLike[str]
+
+
+class _Settings(Config):
+    data: ExampleConfig = ExampleConfig()
+
+
+def _open(model: Path | Model) -> tuple[StoredModel | TaskModel, str]:
+    if isinstance(model, Model):
+        return model._stored, "This model"
+    return read_any_model(model), os.fspath(model)
+
+
+def _settle(
+    model: TaskModel, task: str | None, overrides: Overrides
+) -> tuple[TaskSpec, RecordOptions]:
+    """The model's spec and the way to read, under a preset's name and the user's settings."""
+    spec, data = model.spec, _Settings.parse(override({}, overrides or {}), "The settings").data
+    if task:
+        preset = FinetuneConfig.read(task)
+        if preset.task.kind != spec.kind:
+            raise ConfigError(
+                f"The task {task} is {preset.task.kind}, and the model does {spec.kind}."
+            )
+        spec = spec.replace(
+            columns=preset.data.options, no_answer=spec.no_answer or preset.task.no_answer
+        )
+    return with_length(spec, data.length, model.backbone), data.options
+
+
+def _predictor(given: Path | Model, model: TaskModel, spec: TaskSpec) -> Predictor:
+    if not isinstance(given, Model):
+        return Predictor(model, spec, "float32")
+    return _kept_predictor(given._stored, spec, given._dtype)
+
+
+@functools.lru_cache(1)
+def _kept_predictor(stored: StoredModel, spec: TaskSpec, dtype: str) -> Predictor:
+    """So that calling `predict` on a loaded model again compiles nothing."""
+    return Predictor(as_task_model(stored, ""), spec, dtype)
+
+
+def evaluate(
+    data: Path | Sequence[Path],
+    model: Path | Model,
+    overrides: Overrides = None,
+    *,
+    task: str | None = None,
+) -> dict[str, Any]:
+    """Score a model on files: for its task if it has a head for one, or else as a language model.
+
+    `overrides` has dotted keys, such as `data.column`. `task` names a fine-tuning preset, for
+    files in that data set's layout.
+    """
+    names = [os.fspath(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
+    find_sources(names)
+    stored, name = _open(model)
+    if isinstance(stored, StoredModel) and not stored.task and not task:
+        return pretrain.evaluate(names, stored, name, overrides)
+    found = as_task_model(stored, name)
+    spec, options = _settle(found, task, overrides)
+    examples = list(ExampleReader(spec, options, labelled=True).read(find_sources(names)))
+    if spec.kind == "question_answering":
+        spec = KINDS[spec.kind].complete(spec, examples)
+    return _predictor(model, found, spec).evaluate(examples)
+
+
+def predict(
+    inputs: str | Mapping[str, Any] | Iterable[Any],
+    model: Path | Model,
+    overrides: Overrides = None,
+    *,
+    task: str | None = None,
+) -> Any:
+    """One prediction for each input. A lone string or mapping gives a lone result.
+
+    An input is a string, a list of words, a tuple of two texts, or a mapping with the fields that
+    a row of a file would have.
+    """
+    is_one = isinstance(inputs, str | Mapping)
+    if isinstance(inputs, bytes) or not hasattr(inputs, "__iter__"):
+        raise InputError(f"Expected a text or a list of inputs, not {inputs!r:.80}.")
+    found = as_task_model(*_open(model))
+    spec, options = _settle(found, task, overrides)
+    reader = ExampleReader(spec, options, labelled=False)
+    examples = list(reader.convert([inputs] if is_one else inputs))
+    predictions = list(_predictor(model, found, spec).predict(examples, len(examples)))
+    return predictions[0] if is_one else predictions
+
+
+def predict_files(
+    sources: list[str], model: str, overrides: Overrides, task: str | None
+) -> Iterator[Prediction]:
+    found = as_task_model(*_open(model))
+    spec, options = _settle(found, task, overrides)
+    reader = ExampleReader(spec, options, labelled=False)
+    # Files are read through first, so that a bad row is found now and not hours in.
+    total = sum(1 for _ in reader.read(sources)) if all(map(can_reread, sources)) else None
+    predictions = _predictor(model, found, spec).predict(reader.read(sources), total)
+    return ({"line": line, **prediction} for line, prediction in enumerate(predictions))

@@ -1,0 +1,130 @@
+"""A label for each word: parts of speech, entities, or a predicate's roles."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array
+
+from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.inference.windows import make_windows
+from jaxemb.layers.crf import CRF, best_path
+from jaxemb.models.base import Params
+from jaxemb.tasks.examples import Example, as_string
+from jaxemb.tasks.items import Item
+from jaxemb.tasks.kinds.base import Cut, Kind, Outputs, Prediction, softmax
+from jaxemb.tasks.labels import Labels, find_labels
+from jaxemb.tasks.scores import Scores, by_class, classification_scores, f_score
+from jaxemb.tasks.spans import are_span_tags, forbidden_transitions, to_iob2, to_spans
+from jaxemb.text.words import Text
+from jaxemb.training.objectives.base import Score, classify
+
+
+class Tagging(Kind):
+    """A word is read at its first piece. Spans in any scheme are learnt and reported in IOB2."""
+
+    @classmethod
+    def complete(cls, spec: TaskSpec, examples: Sequence[Example]) -> TaskSpec:
+        tags = spec.labels or find_labels(tag for example in examples for tag in example.label)
+        return spec.replace(labels=_iob2_tags(tags) if are_span_tags(tags) else tags)
+
+    @functools.cached_property
+    def _has_spans(self) -> bool:
+        return are_span_tags(self.spec.labels)
+
+    @functools.cached_property
+    def _span_labels(self) -> Labels:
+        return Labels([tag[2:] for tag in _iob2_tags(self.spec.labels)[1::2]])
+
+    @functools.cached_property
+    def _forbidden(self) -> np.ndarray:
+        return 1e6 * self._has_spans * forbidden_transitions(self.spec.labels)
+
+    @property
+    def metrics(self) -> Sequence[str]:
+        return ("f1", "accuracy") if self._has_spans else ("accuracy", "macro_f1", "matthews")
+
+    def gold(self, example: Example) -> list[str]:
+        places = example.places or itertools.repeat(example.where)
+        tags = list(map(self._known, example.label, places))
+        return to_iob2(tags) if self._has_spans else tags
+
+    def _known(self, tag: str, where: str) -> str:
+        if (number := self.labels.find(tag)) is not None:
+            return self.spec.labels[number]
+        if self._has_spans and are_span_tags([tag]):  # it may be of another scheme
+            number = self._span_labels.find(tag[2:])
+            if number is not None:
+                return tag[:2] + self._span_labels.names[number]
+        raise self.labels.unseen(tag, where)
+
+    def items(self, example: Example, cut: Cut, with_targets: bool) -> list[Item]:
+        template, (ids, _, words) = self.template, cut[example.text]
+        firsts, targets = words[:, 0], None
+        if example.predicate is not None:
+            edges = words[example.predicate]
+            ids = np.insert(ids, edges, template.mark)
+            firsts = firsts + np.searchsorted(edges, firsts, side="right")
+        if with_targets:
+            numbers = [self.labels.number(tag, example.where) for tag in self.gold(example)]
+            targets = np.array(numbers, np.int32)
+        room, items = template.room(self.spec.length, False), []
+        for seen, kept in make_windows(len(ids), room, firsts, template.reads_last):
+            own = slice(*np.searchsorted(firsts, [kept.start, kept.stop]))
+            places = firsts[own] - seen.start + len(template.start)
+            part = None if targets is None else targets[own]
+            items.append(Item(template.join(ids[seen]), places, part))
+        return items
+
+    def loss(self, scores: Array, batch: Any, heads: Params) -> Score:
+        tags, groups = batch["targets"], batch["groups"]
+        if not self.spec.crf:
+            return classify(scores, tags, groups > 0)[0]
+        losses: Any = CRF().apply({"params": heads["crf"]}, scores, tags, groups)
+        return Score(losses.sum(), (groups > 0).sum())
+
+    def decode(self, example: Example, outputs: Outputs, heads: Params) -> Prediction:
+        scores = np.concatenate([scores for _, scores in outputs])
+        path = scores.argmax(axis=1).tolist()
+        if self.spec.crf and path:
+            path = best_path(scores, heads["crf"]["transitions"] - self._forbidden)
+        chances = softmax(scores)[np.arange(len(path)), path].tolist()
+        tags = [self.spec.labels[number] for number in path]
+        text, string = Text.of(example.text), as_string(example.text)
+        spans = [(start - text.from_words, end - text.from_words) for start, end in text.spans]
+        found = {"text": string, "words": text.words, "spans": spans}
+        if example.predicate is not None:
+            found["predicate"] = example.predicate
+        if not self._has_spans:
+            return {**found, "tags": tags, "scores": chances}
+        entities = [
+            {
+                "label": label,
+                "text": string[spans[first][0] : spans[last - 1][1]],
+                "start": spans[first][0],
+                "end": spans[last - 1][1],
+                "score": float(np.mean(chances[first:last])),
+            }
+            for label, first, last in to_spans(tags)
+        ]
+        return {**found, "tags": to_iob2(tags), "scores": chances, "entities": entities}
+
+    def score(self, predictions: Sequence[Prediction], gold: Sequence[list[str]]) -> Scores:
+        # In IOB2 no span runs on into the next sentence, so all can be one.
+        said = [tag for prediction in predictions for tag in prediction["tags"]]
+        true = [tag for tags in gold for tag in tags]
+        scores = classification_scores(said, true)
+        if not self._has_spans:
+            return scores
+        found, wanted = set(to_spans(said)), set(to_spans(true))
+        counts = [Counter(s.label for s in spans) for spans in (found & wanted, found, wanted)]
+        overall = f_score(*(count.total() for count in counts))
+        return {**overall, "accuracy": scores["accuracy"], "classes": by_class(*counts)}
+
+
+def _iob2_tags(tags: Sequence[str]) -> tuple[str, ...]:
+    labels = find_labels(tag[2:] for tag in tags if tag.upper() != "O")
+    return ("O", *(f"{place}-{label}" for label in labels for place in "BI"))

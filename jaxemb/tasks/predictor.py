@@ -1,0 +1,70 @@
+"""Running a finished task model over any number of examples."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import jax
+
+from jaxemb import sharding
+from jaxemb.checkpoint.stored import StoredModel, TaskModel
+from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.errors import ModelError
+from jaxemb.progress import Progress
+from jaxemb.tasks.examples import Example, as_string
+from jaxemb.tasks.kinds.base import Prediction
+from jaxemb.tasks.network import Network, layer_weights
+from jaxemb.tasks.scores import Scores
+
+_CHUNK_CHARACTERS = 1 << 17  # a device
+
+
+def as_task_model(model: StoredModel | TaskModel, name: str) -> TaskModel:
+    if isinstance(model, TaskModel):
+        return model
+    if not model.task:
+        raise ModelError(
+            f"{name} has no head for a task that jaxemb knows. Train one with `jaxemb finetune`."
+        )
+    return TaskModel(model.task, model.params["heads"], model)
+
+
+class Predictor:
+    def __init__(self, model: TaskModel, spec: TaskSpec, dtype: str):
+        mesh = sharding.make_mesh(jax.local_devices())
+        self._network = Network(dataclasses.replace(model, spec=spec), mesh, dtype)
+        wanted = ("task", "crf", "mix", "bilstm")
+        params = {"heads": {name: head for name, head in model.heads.items() if name in wanted}}
+        if model.backbone and not spec.bilstm:
+            params["model"] = model.backbone.params["model"]
+        self._params = jax.device_put(params, sharding.replicated(mesh))
+
+    def predict(
+        self, examples: Iterable[Example], total: int | None = None
+    ) -> Iterator[Prediction]:
+        """In order, and in bounded memory."""
+        network = self._network
+        with Progress("Predicting", total, show=(total or 0) > 100) as progress:
+            for chunk in _chunked(examples, _CHUNK_CHARACTERS * network.mesh.size):
+                prepared = network.prepare(chunk, with_targets=False, keep=False)
+                predictions = network.predict(self._params, prepared, progress)
+                for example, prediction in zip(chunk, predictions, strict=True):
+                    yield prediction if example.id is None else {"id": example.id, **prediction}
+        network.report_cuts("example(s)")
+
+    def evaluate(self, examples: list[Example]) -> Scores:
+        kind = self._network.kind
+        gold = list(map(kind.gold, examples))
+        scores = kind.score(list(self.predict(examples, len(examples))), gold)
+        return {"examples": len(examples), **scores, **layer_weights(self._params["heads"])}
+
+
+def _chunked(examples: Iterable[Example], characters: int) -> Iterator[list[Example]]:
+    chunk, size = [], 0
+    for example in examples:
+        chunk.append(example)
+        size += sum(len(as_string(text)) + 8 for text in (example.text, *example.others))
+        if size >= characters:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

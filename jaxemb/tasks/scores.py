@@ -1,0 +1,90 @@
+"""The official scores of the tasks. Rates run from 0 to 1."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+Scores = dict[str, Any]
+
+
+def _ratio(part: float, whole: float) -> float:
+    return float(part / whole) if whole else 0.0
+
+
+def f_score(right: float, predicted: float, gold: float) -> dict[str, float]:
+    return {
+        "precision": _ratio(right, predicted),
+        "recall": _ratio(right, gold),
+        "f1": _ratio(2 * right, predicted + gold),
+    }
+
+
+def by_class(right: Counter[str], predicted: Counter[str], gold: Counter[str]) -> Scores:
+    return {
+        label: {**f_score(right[label], predicted[label], gold[label]), "support": gold[label]}
+        for label in sorted(predicted | gold)
+    }
+
+
+def classification_scores(predicted: Sequence[str], gold: Sequence[str]) -> Scores:
+    right = Counter(label for label, truth in zip(predicted, gold, strict=True) if label == truth)
+    said, true, count = Counter(predicted), Counter(gold), len(gold)
+    classes = by_class(right, said, true)
+    agreement = right.total() * count - sum(said[label] * true[label] for label in true)
+    spreads = [count**2 - sum(n * n for n in counts.values()) for counts in (said, true)]
+    return {
+        "accuracy": _ratio(right.total(), count),
+        "macro_f1": _ratio(sum(row["f1"] for row in classes.values()), len(classes)),
+        "matthews": _ratio(agreement, (spreads[0] * spreads[1]) ** 0.5),
+        "classes": classes,
+    }
+
+
+def _pearson(first: np.ndarray, second: np.ndarray) -> float:
+    first, second = first - first.mean(), second - second.mean()
+    return _ratio(first @ second, float(np.linalg.norm(first) * np.linalg.norm(second)))
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Ties share the mean of their ranks."""
+    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - counts / 2)[inverse]
+
+
+def regression_scores(predicted: Sequence[float], gold: Sequence[float]) -> Scores:
+    said, true = np.array(predicted, np.float64), np.array(gold, np.float64)
+    return {
+        "pearson": _pearson(said, true),
+        "spearman": _pearson(_ranks(said), _ranks(true)),
+        "mean_squared_error": float(np.mean((said - true) ** 2)),
+    }
+
+
+def _answer_words(answer: str) -> list[str]:
+    """SQuAD's normal form: no case, no ASCII punctuation and no articles."""
+    bare = answer.lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(a|an|the)\b", " ", bare).split()
+
+
+def answer_scores(predicted: Sequence[str | None], gold: Sequence[Sequence[str]]) -> Scores:
+    """Each answer against the best of its references. "" is no answer, and None scores 0."""
+    exact, overlap = [], []
+    for answer, references in zip(predicted, gold, strict=True):
+        words = _answer_words(answer or "")
+        truths = list(filter(None, map(_answer_words, references))) or [[]]
+        shares = (
+            f_score((Counter(words) & Counter(truth)).total(), len(words), len(truth))["f1"]
+            for truth in truths
+        )
+        exact.append(float(answer is not None and words in truths))
+        overlap.append(max(exact[-1], *shares))
+    scores = {"exact_match": float(np.mean(exact)), "f1": float(np.mean(overlap))}
+    answerable = np.array(list(map(bool, gold)))
+    if answerable.any() and not answerable.all():
+        scores["has_answer_f1"] = float(np.mean(overlap, where=answerable))
+        scores["no_answer_f1"] = float(np.mean(overlap, where=~answerable))
+    return scores

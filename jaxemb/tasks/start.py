@@ -1,0 +1,74 @@
+"""What a fine-tuning run starts from: its full spec, and the parameters that are not random."""
+
+import dataclasses
+from collections import Counter
+
+from jaxemb.checkpoint.families import family_for
+from jaxemb.checkpoint.families.family import HeadNames
+from jaxemb.checkpoint.sources import read_model
+from jaxemb.checkpoint.stored import StoredModel, TaskModel
+from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.errors import ConfigError
+from jaxemb.formats.static_vectors import read_static_vectors
+from jaxemb.models.base import Params
+from jaxemb.models.encoder import EncoderConfig
+from jaxemb.tasks.datasets import TaskData
+from jaxemb.tasks.kinds import KINDS
+from jaxemb.tasks.settings import FinetuneConfig
+from jaxemb.text.words import Text
+
+_MAX_WORDS = 100_000
+_DROPOUTS = ("dropout", "attention_dropout")
+
+
+def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
+    task, spec = config.task, data.spec
+    stored = read_model(config.init_from) if config.init_from else None
+    spec = spec.replace(activation="tanh" if KINDS[spec.kind].is_summary else None)
+    if task.method == "features":
+        return _over_features(spec.replace(bilstm=task.bilstm), data, stored)
+    assert stored
+    if task.dropout is not None:
+        rates = {name: task.dropout for name, _ in stored.config if name in _DROPOUTS}
+        stored = dataclasses.replace(stored, config=stored.config.replace(**rates))
+    heads: Params = {}
+    if isinstance(stored.config, EncoderConfig):
+        spec = with_length(spec, config.data.length, stored)
+        family = family_for(stored.config)
+        # The family's own shape of head, so that the result can be exported.
+        names = (family and family.head_names(spec.kind)) or HeadNames(activation=spec.activation)
+        spec = spec.replace(activation=names.activation, bias=names.bias)
+        if "pooler" in (names.hidden or "") and "pooler" in stored.params["heads"]:
+            heads = {"task": {"hidden": stored.params["heads"]["pooler"]["dense"]}}
+    if stored.task and _head_of(stored.task) == _head_of(spec):
+        heads = {
+            name: head
+            for name, head in stored.params["heads"].items()
+            if name in ("task", "crf", "mix")
+        }
+    return TaskModel(spec, heads, stored)
+
+
+def _head_of(spec: TaskSpec) -> dict:
+    return spec.model_dump(include={"kind", "labels", "activation", "bias", "crf", "bilstm"})
+
+
+def with_length(spec: TaskSpec, length: int | None, stored: StoredModel | None) -> TaskSpec:
+    """The spec with the length that a user asks for, or else with the most that will do."""
+    is_limited = stored and isinstance(stored.config, EncoderConfig) and not spec.bilstm
+    most = stored.config.max_length if is_limited else 65_536  # type: ignore[union-attr]
+    return spec.replace(length=min(length or spec.length, most))
+
+
+def _over_features(spec: TaskSpec, data: TaskData, stored: StoredModel | None) -> TaskModel:
+    assert spec.bilstm
+    passages = dict.fromkeys(p for e in data.train for p in (e.text, *e.others))
+    counts = Counter(word.lower() for passage in passages for word in Text.of(passage).words)
+    if spec.bilstm.word_width:
+        spec = spec.replace(words=[word for word, _ in counts.most_common(_MAX_WORDS)])
+    if not spec.bilstm.vectors:
+        return TaskModel(spec, {}, stored)
+    words, vectors = read_static_vectors(spec.bilstm.vectors)
+    if not any(word.lower() in counts for word in words):
+        raise ConfigError(f"{spec.bilstm.vectors} has a vector for no word of data.train.")
+    return TaskModel(spec.replace(static_words=words), {"static": {"embedding": vectors}}, stored)

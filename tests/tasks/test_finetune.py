@@ -1,0 +1,137 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import jaxemb
+from jaxemb.checkpoint import arrays
+from jaxemb.config import override, preset_names
+from jaxemb.tasks.features import Features
+from jaxemb.tasks.settings import FinetuneConfig
+from tests.tiny import assert_trees_close, losses, tiny_config
+
+
+@pytest.mark.parametrize(
+    ("kind", "backbone", "method", "task", "metric"),
+    [
+        ("tagging", "bert", "full", {"crf": True}, "f1"),
+        ("question_answering", "bert", "full", {}, "exact_match"),
+        ("multiple_choice", "elmo", "full", {}, "accuracy"),
+        ("regression", "elmo", "features", {}, "pearson"),
+        ("question_answering", None, "features", {}, "exact_match"),
+    ],
+)
+def test_each_task_is_learnt(task_config, examples, tmp_path, kind, backbone, method, task, metric):
+    rows = jaxemb.finetune(task_config(kind, backbone, method, **task), tmp_path)
+    scores = jaxemb.evaluate(examples(kind), tmp_path)
+    assert scores[metric] > 0.9
+    logged = [row[f"eval_{metric}"] for row in rows if f"eval_{metric}" in row]
+    assert np.abs(np.subtract(logged, scores[metric])).min() < 1e-4
+    if backbone == "elmo":
+        assert sum(scores["layer_weights"]) == pytest.approx(1)
+        assert np.ptp(scores["layer_weights"]) > 1e-3
+
+
+@pytest.mark.parametrize("preset", preset_names("tasks"))
+def test_presets_are_valid(preset):
+    assert FinetuneConfig.read(preset, {"task.method": "features"}).train.epochs == 10
+
+
+def test_a_saved_classifier_predicts_and_embeds(classifier, tmp_path):
+    jaxemb.load(classifier).save(tmp_path / "saved")
+    model = jaxemb.load(tmp_path / "saved")
+    found = jaxemb.predict(["the mill was cold", "", ["the", "boat", "was", "warm"]], model)
+    assert [found[0]["label"], found[2]["label"]] == ["sad", "glad"]
+    assert jaxemb.predict("the mill was cold", model)["scores"] == pytest.approx(found[0]["scores"])
+    assert model.embed("the mill").vectors.shape == (2, 32)
+    with pytest.warns(jaxemb.JaxembWarning, match=r"1 example\(s\) were too long.* 54 token"):
+        jaxemb.predict("the " * 100, model)
+
+
+def test_load_opens_the_best_checkpoint(classifier, tmp_path):
+    run = shutil.copytree(classifier, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints")
+    params = jaxemb.load(classifier)._stored.params
+    checkpointer = arrays.Checkpointer(arrays.epath.Path(run / "checkpoints"), keep=1)
+    for step, score in ((1, 0.5), (2, 0.9), (3, 0.7), (4, 0.6)):
+        marked = override(params, {"heads.task.output.bias": np.full(2, step, np.float32)})
+        checkpointer.save(step, {"params": marked}, -score)
+    checkpointer.close()
+    assert jaxemb.load(run)._stored.params["heads"]["task"]["output"]["bias"][0] == 2
+
+
+def test_resuming_is_exact_and_changes_are_refused(task_config, classifier, tmp_path):
+    config = override(task_config("classification"), {"train.keep_checkpoints": 2})
+    config["data"]["train"] = shutil.copy(config["data"]["train"], tmp_path)
+    whole = losses(jaxemb.finetune(config, tmp_path / "run"))
+    final = jaxemb.load(tmp_path / "run/checkpoints/80")._stored.params
+    shutil.rmtree(tmp_path / "run/checkpoints/80")
+    assert losses(jaxemb.finetune(config, tmp_path / "run")) == whole
+    assert_trees_close(jaxemb.load(tmp_path / "run/checkpoints/80")._stored.params, final, 0)
+    with pytest.raises(jaxemb.JaxembError, match=r"data\.length"):
+        jaxemb.finetune(config, tmp_path / "run", {"data.length": 16})
+    with (tmp_path / "classification.jsonl").open("a") as file:
+        file.write('{"text": "more", "label": "sad"}\n')
+    with pytest.raises(jaxemb.JaxembError, match="examples have changed"):
+        jaxemb.finetune(config, tmp_path / "run")
+    with pytest.raises(jaxemb.JaxembError, match="holds a run of `jaxemb finetune`"):
+        jaxemb.pretrain(tiny_config("bert"), classifier)
+
+
+def test_sharding_and_accumulation_change_nothing(task_config, tmp_path, use_devices):
+    config = override(task_config("tagging", crf=True), {"train.steps": 5, "train.batch_size": 40})
+    alone = losses(jaxemb.finetune(config, tmp_path / "one"))
+    use_devices(2)
+    split = {"train.sharding": "fsdp", "train.accumulation": 2}
+    assert losses(jaxemb.finetune(config, tmp_path / "two", split)) == pytest.approx(
+        alone, abs=1e-4
+    )
+
+
+def test_features_are_computed_once_and_static_vectors_are_kept(
+    task_config, examples, tmp_path, monkeypatch
+):
+    (tmp_path / "glove.txt").write_text("warm 1 0\ncold 0 1\nunseen 1 1\n")
+    bilstm = {"width": 8, "layers": [-1, 0], "mix_above": True, "vectors": tmp_path / "glove.txt"}
+    config = task_config("classification", "bert", "features", bilstm=bilstm)
+    jaxemb.finetune(config, tmp_path / "first", {"train.steps": 2})
+    with monkeypatch.context() as patch:
+        patch.setattr(Features, "_fill", lambda *_, **__: pytest.fail("computed again"))
+        jaxemb.finetune(config, tmp_path / "second", {"train.steps": 2, "seed": 1})
+    (tmp_path / "glove.txt").unlink()
+    model = jaxemb.load(tmp_path / "second")
+    assert model._stored.task.static_words == ("warm", "cold", "unseen")
+    assert_trees_close(model.params, jaxemb.load(config["init_from"]).params, 0)
+    scores = jaxemb.evaluate(examples("classification"), model)
+    assert len(scores["layer_weights"]) == len(scores["layer_weights_above"]) == 2
+    with pytest.raises(jaxemb.JaxembError, match="no place for a BiLSTM"):
+        model.save(tmp_path / "out", "huggingface")
+
+
+def test_the_commands(classifier, examples, command, tmp_path):
+    (tmp_path / "new.txt").write_text("=the mill was cold\n\nthe boat was warm\n")
+    assert not command(
+        "predict", tmp_path / "new.txt", "-m", classifier, "-o", tmp_path / "p.csv"
+    ).stdout
+    rows = list(csv.DictReader((tmp_path / "p.csv").read_text("utf-8-sig").splitlines()))
+    assert [row["text"] for row in rows] == ["'=the mill was cold", "", "the boat was warm"]
+    assert rows[2]["label"] == "glad"
+    ran = command("evaluate", examples("classification"), "-m", classifier, "--json")
+    assert json.loads(ran.stdout)["classes"]["glad"] == {
+        "precision": 1,
+        "recall": 1,
+        "f1": 1,
+        "support": 24,
+    }
+
+
+def test_mistakes_are_named(classifier, runs, tmp_path):
+    (tmp_path / "dev.csv").write_text("text,label\nfine,glad\nodd,mad\n")
+    with pytest.raises(jaxemb.JaxembError, match=r"dev.csv, line 3: the label 'mad'"):
+        jaxemb.evaluate(tmp_path / "dev.csv", classifier)
+    with pytest.raises(jaxemb.JaxembError, match="has no head for a task"):
+        jaxemb.predict("text", runs("bert"))
+    with pytest.raises(jaxemb.JaxembError, match="The task squad is question_answering"):
+        jaxemb.predict("text", classifier, task="squad")

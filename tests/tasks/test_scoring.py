@@ -1,0 +1,128 @@
+import gzip
+import itertools
+import json
+
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.formats.records import RecordOptions
+from jaxemb.layers.crf import CRF, best_path
+from jaxemb.tasks.examples import Answer, Example, ExampleReader
+from jaxemb.tasks.items import Item, Template, Tokens, lay_out, plan_batch
+from jaxemb.tasks.kinds import QuestionAnswering, Tagging
+from jaxemb.tasks.scores import answer_scores, classification_scores, regression_scores
+from jaxemb.tasks.spans import to_iob2, to_spans
+
+TEMPLATE = Template([1], [2], [2], mark=2, second_type=1)
+
+
+@pytest.mark.parametrize(
+    ("system", "exact_match", "f1"),
+    [
+        ("v1.1_bert_ensemble", 86.206, 92.196),
+        ("v1.1_logistic_regression", 40.142, 50.982),
+        ("v2.0_bert_single", 78.742, 81.775),
+        ("v2.0_bidaf_selfattn_elmo", 65.704, 67.876),
+    ],
+)
+def test_squad_leaderboard_scores(test_data, system, exact_match, f1):
+    folder, spec = test_data / "data/squad", TaskSpec(kind="question_answering", length=8)
+    (source,) = folder.glob(f"dev-{system[:4]}*")
+    examples = list(ExampleReader(spec, RecordOptions(), True).read([str(source)]))
+    said = json.loads(gzip.decompress((folder / f"predictions/{system}.json.gz").read_bytes()))
+    scores = answer_scores(
+        [said.get(example.id) for example in examples],
+        [[answer.text for answer in example.label] for example in examples],
+    )
+    assert (round(100 * scores["exact_match"], 3), round(100 * scores["f1"], 3)) == (
+        exact_match,
+        f1,
+    )
+
+
+def test_the_crf_matches_brute_force():
+    random = np.random.default_rng(0)
+    chains = np.array([[0, 1, 1, 0, 1, 2, 3, 3, 0], [1, 1, 1, 1, 0, 0, 0, 0, 2], [0] * 9])
+    scores, transitions = random.normal(size=(3, 9, 3)), random.normal(size=(4, 4))
+    tags, expected = random.integers(3, size=chains.shape), np.zeros(3)
+    for row, chain in {(r, c) for (r, _), c in np.ndenumerate(chains) if c}:
+        own = chains[row] == chain
+        totals = {
+            path: scores[row, own][range(len(path)), path].sum()
+            + transitions[(3, *path), (*path, 3)].sum()
+            for path in itertools.product(range(3), repeat=own.sum())
+        }
+        right = totals[tuple(tags[row, own])]
+        expected[row] += scipy.special.logsumexp(list(totals.values())) - right
+        assert tuple(best_path(scores[row, own], transitions)) == max(totals, key=totals.get)
+    found = CRF().apply({"params": {"transitions": transitions.astype("f4")}}, scores, tags, chains)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        "I-PER I-PER B-PER O I-LOC I-ORG",
+        "B-PER I-PER B-PER O B-LOC B-ORG",
+        "B-PER E-PER S-PER O S-LOC S-ORG",
+        "B-PER L-PER U-PER O U-LOC U-ORG",
+    ],
+)
+def test_every_scheme_gives_the_same_spans(tags):
+    assert to_spans(tags.split()) == [("PER", 0, 2), ("PER", 2, 3), ("LOC", 4, 5), ("ORG", 5, 6)]
+    assert " ".join(to_iob2(tags.split())) == "B-PER I-PER B-PER O B-LOC B-ORG"
+
+
+def test_scores_match_scipy_and_scikit_learn(need):
+    metrics, random = need("sklearn.metrics"), np.random.default_rng(0)
+    gold = random.integers(4, size=200)
+    said = np.where(random.random(200) < 0.5, gold, random.integers(4, size=200))
+    scores = classification_scores(list(map(str, said)), list(map(str, gold)))
+    assert scores["matthews"] == pytest.approx(metrics.matthews_corrcoef(gold, said))
+    assert scores["macro_f1"] == pytest.approx(metrics.f1_score(gold, said, average="macro"))
+    scores = regression_scores(said, gold)
+    assert scores["pearson"] == pytest.approx(scipy.stats.pearsonr(said, gold)[0])
+    assert scores["spearman"] == pytest.approx(scipy.stats.spearmanr(said, gold)[0])
+
+
+def tokens_of(sizes):
+    """Words of these numbers of pieces, each piece one character."""
+    places, ends = np.arange(sum(sizes)), np.cumsum(sizes)
+    return Tokens(10 + places, places[:, None] + [0, 1], np.stack([ends - sizes, ends], axis=1))
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=30), st.data())
+def test_every_word_is_tagged_once_at_its_first_piece(sizes, data):
+    predicate = data.draw(st.none() | st.integers(0, len(sizes) - 1))
+    tokens, kind = tokens_of(sizes), Tagging(TaskSpec(kind="tagging", length=10), TEMPLATE)
+    items = kind.items(Example("", "text", predicate=predicate), {"text": tokens}, False)
+    read = np.concatenate([item.layout[0, item.places] for item in items])
+    assert read.tolist() == tokens.ids[tokens.words[:, 0]].tolist()
+    assert max(item.size() for item in items) <= 10
+
+
+@given(st.integers(0, 56), st.integers(1, 4))
+def test_an_answer_survives_windows(start, size):
+    context = "".join(chr(0x100 + n) for n in range(60))
+    example = Example("", "who", (context,), (Answer(context[start : start + size], start),))
+    kind = QuestionAnswering(TaskSpec(kind="question_answering", length=24), TEMPLATE)
+    items = kind.items(example, {"who": tokens_of([2]), context: tokens_of([2] * 30)}, True)
+    found = kind.decode(example, [(item, item.targets) for item in items], {})
+    assert (found["answer"], found["start"]) == example.label[0]
+
+
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=40), st.sampled_from([1, 4]))
+def test_packing_keeps_every_item_whole_and_apart(sizes, parts):
+    items = [Item(TEMPLATE.join(np.full(n, 10 + i)), np.array([1])) for i, n in enumerate(sizes)]
+    places, rows, length = plan_batch(items, 32, parts)
+    batch = lay_out(items, places, range(rows), length)
+    assert rows % parts == 0 and (batch["groups"] > 0).sum() == len(items)
+    for index, size in enumerate(sizes):
+        row, columns = np.nonzero(batch["tokens"] == 10 + index)
+        segment = batch["segment_ids"][row[0]] == batch["segment_ids"][row[0], columns[0]]
+        assert batch["tokens"][row[0], segment].tolist() == [1, *[10 + index] * size, 2]
