@@ -63,7 +63,7 @@ def pytorch(corpus, settings):
     import torch
     import transformers
 
-    from jaxemb.checkpoint.families import BERT
+    from jaxemb.checkpoint.families.bert import BERT
 
     trainer, make_batch = setup(corpus, settings)
     batch, device = make_batch(0), "cuda" if torch.cuda.is_available() else "cpu"

@@ -10,6 +10,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxemb.analysis.guesses import fill_mask as fill_mask
+    from jaxemb.analysis.guesses import surprisal as surprisal
+    from jaxemb.analysis.neighbors import neighbors as neighbors
+    from jaxemb.analysis.neighbors import static_neighbors as static_neighbors
+    from jaxemb.analysis.probes import probe as probe
+    from jaxemb.analysis.senses import senses as senses
+    from jaxemb.analysis.static import distill as distill
     from jaxemb.errors import JaxembError as JaxembError
     from jaxemb.errors import JaxembWarning as JaxembWarning
     from jaxemb.formats.vectors import Embedding as Embedding
@@ -40,12 +47,19 @@ _HOMES = {
     "Model": "inference.model",
     "ScalarMix": "layers.scalar_mix",
     "batch_to_ids": "text.characters",
+    "distill": "analysis.static",
     "evaluate": "tasks.jobs",
+    "fill_mask": "analysis.guesses",
     "finetune": "tasks.finetune",
     "load": "inference.model",
+    "neighbors": "analysis.neighbors",
     "predict": "tasks.jobs",
     "pretrain": "training.pretrain",
+    "probe": "analysis.probes",
     "read_embeddings": "formats.vectors",
+    "senses": "analysis.senses",
+    "static_neighbors": "analysis.neighbors",
+    "surprisal": "analysis.guesses",
     "tokenize": "vocab",
     "train_vocabulary": "vocab",
 }

@@ -1,8 +1,9 @@
 """The errors and warnings that jaxemb addresses to its user."""
 
+import contextlib
 import difflib
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 
 class JaxembError(Exception):
@@ -48,3 +49,11 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise JaxembError(f"This needs {error.name}: install jaxemb's '{extra}' extra.") from None

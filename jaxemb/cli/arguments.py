@@ -4,14 +4,12 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-Model = Annotated[
-    str,
-    typer.Option(
-        "--model",
-        "-m",
-        help="A Hugging Face name or folder, an ELMo folder or zip, a saved model, or a run.",
-    ),
-]
+MODEL = typer.Option(
+    "--model",
+    "-m",
+    help="A Hugging Face name or folder, an ELMo folder or zip, a saved model, or a run.",
+)
+Model = Annotated[str, MODEL]
 Config = Annotated[
     str, typer.Argument(help="A YAML file, or a preset such as bert-tiny or elmo-original.")
 ]
@@ -43,3 +41,9 @@ def settings(assignments: list[str] | None) -> dict[str, Any]:
     from jaxemb.config import parse_assignments
 
     return parse_assignments(assignments or [])
+
+
+def reading(
+    format: str | None, column: str | None, encoding: str | None, pretokenized: bool
+) -> dict[str, Any]:
+    return {"format": format, "column": column, "encoding": encoding, "pretokenized": pretokenized}

@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxemb.formats import results
+
 
 def _cell(value: Any) -> str:
-    if isinstance(value, list):
-        return " ".join(f"{number:.3f}" for number in value)
-    if isinstance(value, float):
-        return f"{value:.4f}"
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in results.cell_text(value))
 
 
 def table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:
@@ -26,3 +24,17 @@ def table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:
 
 def records(rows: Sequence[Mapping[str, Any]]) -> None:
     table((list(row.values()) for row in rows), list(rows[0]) if rows else ())
+
+
+def concordance(rows: Sequence[dict[str, Any]]) -> None:
+    """Each use of a word on a line, with the words under one another."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    width = max((console.width - 30) // 2, 20)
+    for row in rows:
+        before, word, after = map(_cell, results.concordance(row, width))
+        label = f"sense {row['sense']}" if "sense" in row else f"{row['score']:.3f}"
+        line = Text.assemble(f"{label}  {before:>{width}}", (f"[{word}]", "bold"), after)
+        console.print(line, soft_wrap=True)

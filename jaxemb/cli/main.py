@@ -9,7 +9,7 @@ import typer
 
 import jaxemb
 from jaxemb.cache import cache_folder
-from jaxemb.cli import embed, tasks, train, vocab
+from jaxemb.cli import analysis, embed, tasks, train, vocab
 from jaxemb.errors import JaxembError, JaxembWarning
 
 app = typer.Typer(
@@ -27,6 +27,12 @@ for command in (
     tasks.finetune,
     tasks.evaluate,
     tasks.predict,
+    analysis.neighbors,
+    analysis.senses,
+    analysis.probe,
+    analysis.fill_mask,
+    analysis.surprisal,
+    analysis.distill,
     embed.export,
     vocab.tokenize,
 ):

@@ -14,6 +14,7 @@ import orjson
 
 from jaxemb.errors import InputError, first_line
 from jaxemb.formats.predictions import json_text
+from jaxemb.formats.results import Table, data_frame
 from jaxemb.formats.sources import find_sources
 
 _ROW_GROUP_BYTES = 16 << 20
@@ -37,6 +38,22 @@ class Embedding:
             [*(f"{word!r:.40}" for word in self.words[:12]), "..."][: len(self.words)]
         )
         return f"Embedding(words=[{shown}], vectors={self.vectors.dtype}{list(self.vectors.shape)})"
+
+    def to_pandas(self) -> Any:
+        """A row for each word, and a column for each number. Layers follow one another."""
+        rows = self.vectors.reshape(-1, self.vectors.shape[-1])
+        frame = data_frame(rows, index=self.words * (len(rows) // max(len(self.words), 1)))
+        if self.vectors.ndim == 3:
+            frame.index = [np.repeat(range(len(self.vectors)), len(self.words)), frame.index]
+        return frame
+
+    def _repr_html_(self) -> str:
+        rows = self.vectors[-1] if self.vectors.ndim == 3 else self.vectors
+        shown = Table(
+            {"word": word, f"vectors, {self.vectors.shape}": [*vector[:6].tolist(), "…"]}
+            for word, vector in zip(self.words, rows, strict=True)
+        )
+        return shown._repr_html_()
 
 
 def from_stored(words: Any, spans: Any, vectors: np.ndarray, line: int) -> Embedding:
@@ -182,10 +199,9 @@ def _read(path: str) -> Iterator[Embedding]:
 
 
 def holds_vectors(path: Path) -> bool:
-    """Only such a file, or an empty one, may be replaced: data and weights end the same way."""
+    """The name cannot tell: users' data and weights end the same way."""
     try:
-        if path.stat().st_size:
-            next(_read(str(path)), None)
+        next(_read(str(path)), None)
     except InputError:
         return False
     return True

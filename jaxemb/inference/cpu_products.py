@@ -1,4 +1,7 @@
-"""Dense layers for inference on a CPU, which is fastest with kernels as (outputs, inputs)."""
+"""Inference on a CPU, which is fastest with kernels as (outputs, inputs).
+
+There a product repacks its right side every time, so that had better not be the weights.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -6,10 +9,12 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
+from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts, clip, update_cell
 from jaxemb.models.base import Params
 
-_FEW_ROWS = 64
+_FEW_ROWS, _FEW_LANES = 64, 16
 
 
 def swap_kernels(stack: Params) -> Params:
@@ -29,9 +34,7 @@ def _dense(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> An
     if len(rows) > _FEW_ROWS:
         product = rows @ kernel.T
     else:
-        # A product repacks its right side, so that had better be the small one. The barriers
-        # stop the compiler from undoing the transposes.
-        barrier = jax.lax.optimization_barrier
+        barrier = jax.lax.optimization_barrier  # or the compiler undoes the transposes
         product = barrier(kernel @ barrier(rows.T)).T
     return product.reshape(*shape[:-1], -1) + bias
 
@@ -39,3 +42,42 @@ def _dense(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> An
 def swapped_kernels() -> contextlib.AbstractContextManager[Any]:
     """While tracing, every dense layer takes its kernel to be swapped."""
     return nn.intercept_methods(_dense)
+
+
+def advance_columns(
+    lstm: ProjectedLSTM,
+    swapped: Params,
+    x: jax.Array,
+    state: LSTMState,
+    skip: jax.Array,
+    restarts: Restarts | None,
+) -> tuple[jax.Array, LSTMState]:
+    """What `lstm` computes, with each lane as a column."""
+    (lanes, steps, width), bias = x.shape, swapped["input"]["bias"][:, None]
+    kernel, recurrent, projection = (
+        weights.astype(lstm.dtype)
+        for weights in (swapped["input"]["kernel"], swapped["recurrent"], swapped["projection"])
+    )
+
+    def product(weights: jax.Array, columns: jax.Array) -> jax.Array:
+        return jnp.dot(weights, columns.astype(lstm.dtype), preferred_element_type=jnp.float32)
+
+    # Few lanes wait on reading the weights, so the inputs' product is made once for all steps.
+    # For many, its result would outgrow the cache.
+    is_few, inputs = lanes <= _FEW_LANES, x.transpose(1, 2, 0)
+    if is_few:
+        columns = jax.lax.optimization_barrier(x.transpose(2, 1, 0).reshape(width, -1))
+        inputs = product(kernel, columns).reshape(-1, steps, lanes).swapaxes(0, 1)
+
+    def step(old: LSTMState, now: Any) -> tuple[LSTMState, jax.Array]:
+        given, restart = now
+        if restarts:
+            old = jax.tree.map(lambda a, b: jnp.where(restart, a.T, b), restarts.state, old)
+        gates = (given if is_few else product(kernel, given)) + product(recurrent, old.output)
+        cell, hidden = update_cell(gates + bias, old.cell, lstm.cell_clip, axis=0)
+        output = clip(product(projection, hidden), lstm.projection_clip)
+        return LSTMState(cell, output), output
+
+    by_step = inputs, restarts.at.T if restarts else None
+    state, outputs = jax.lax.scan(step, jax.tree.map(jnp.transpose, state), by_step)
+    return outputs.transpose(2, 0, 1) + jnp.where(skip, x, 0), jax.tree.map(jnp.transpose, state)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxemb import sharding
+from jaxemb.inference.cpu_products import advance_columns, swap_kernels
 from jaxemb.inference.packing import Place, pack_lanes
 from jaxemb.inference.pooling import Encoded
 from jaxemb.layers.char_cnn import CharCNN
@@ -35,10 +36,13 @@ def _advance(
     return lstm.apply({"params": params}, x, state, skip, restarts=restarts)
 
 
+_advance_on_cpu = jax.jit(advance_columns, static_argnums=0)
+
+
 class ElmoRunner:
     def __init__(self, elmo: Elmo, params: Params, mesh: Mesh):
         config = self._config = elmo.config
-        self._mesh, self._params = mesh, params
+        self._mesh = mesh
         self._cnn = token_layer(config, elmo.dtype)
         self._lstm = ProjectedLSTM(
             config.cell_width, config.cell_clip, config.projection_clip, elmo.dtype
@@ -48,8 +52,10 @@ class ElmoRunner:
         is_cpu = sharding.platform(mesh) == "cpu"
         self._lanes: tuple[int, ...]
         self._words, self._lanes, self._overhead = (
-            (256, (1, 8, 32, 128), 20) if is_cpu else (2048, (8, 128, 1024), 256)
+            (256, (1, 8, 32, 64), 10) if is_cpu else (2048, (8, 128, 1024), 256)
         )
+        self._advance = _advance_on_cpu if is_cpu else _advance
+        self._stacks = [swap_kernels(params[name]) if is_cpu else params[name] for name in DIRECTIONS]
         self._layer = functools.cache(self._place_layer)
 
     def _by_rows(self, tree: Any) -> Any:
@@ -67,14 +73,14 @@ class ElmoRunner:
 
         That state is the same for every sentence, so lanes restart from it and hold no markers.
         """
-        weights = jax.tree.map(lambda leaf: leaf[layer], self._params[DIRECTIONS[direction]])
+        weights = jax.tree.map(lambda leaf: leaf[layer], self._stacks[direction])
         weights = jax.device_put(weights, sharding.replicated(self._mesh))
         if layer:
             x = self._layer(direction, layer - 1)[2]
         else:
             marker = self._tokens(spell_markers(self._config.word_length))[direction]
             x = self._by_rows(np.tile(marker, (self._mesh.size, 1, 1)))
-        x, state = _advance(self._lstm, weights, x, self._zeros(len(x)), self._skips(layer), None)
+        x, state = self._advance(self._lstm, weights, x, self._zeros(len(x)), self._skips(layer), None)
         first_row = jax.tree.map(lambda rows: np.asarray(rows)[:1], state)
         return weights, jax.device_put(first_row, sharding.replicated(self._mesh)), x
 
@@ -152,7 +158,7 @@ class ElmoRunner:
             weights, opening, _ = self._layer(direction, layer)
             state = self._zeros(len(tokens))
             for index, at in enumerate(restarts):
-                parts[index], state = _advance(
+                parts[index], state = self._advance(
                     self._lstm,
                     weights,
                     parts[index],

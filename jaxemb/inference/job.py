@@ -73,7 +73,7 @@ class EmbedJob:
         if path.exists():
             if any(Path(source).exists() and path.samefile(source) for source in self._sources):
                 raise InputError(f"{path} is both an input and the output. Choose another output.")
-            if not holds_vectors(path):
+            if path.stat().st_size and not holds_vectors(path):
                 raise InputError(f"{path} exists and does not hold vectors. Choose another output.")
         return path
 

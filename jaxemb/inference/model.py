@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import html
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from jaxemb import sharding
 from jaxemb.checkpoint.sources import ModelFormat, read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import ConfigError, InputError, check_choice
+from jaxemb.formats.results import Table
 from jaxemb.formats.vectors import Embedding
 from jaxemb.inference.elmo_runner import ElmoRunner
 from jaxemb.inference.encoder_runner import EncoderRunner
@@ -106,7 +108,15 @@ class Model:
     def __repr__(self) -> str:
         size = count_params(self._stored.params["model"])
         name = getattr(self.config, "family", self.config.kind)
-        return f"<{name}: layers 0-{self.num_layers - 1}, dim {self.dim}, {size:,} parameters>"
+        task = f", for {self._stored.task.kind}" if self._stored.task else ""
+        return (
+            f"<{name}: layers 0-{self.num_layers - 1}, dim {self.dim}, {size:,} parameters{task}>"
+        )
+
+    def _repr_html_(self) -> str:
+        rows = Table({"setting": key, "value": value} for key, value in self.config)
+        summary = html.escape(repr(self)[1:-1])
+        return f"<details><summary>{summary}</summary>{rows._repr_html_()}</details>"
 
     def save(self, path: str | os.PathLike[str], format: ModelFormat = "jaxemb") -> None:
         """Write a new folder that `load` opens, or one for transformers or AllenNLP."""
@@ -171,6 +181,13 @@ class Model:
         return EncoderRunner(
             module.clone(attention_kernel=self._kernel), params, tokenizer, self._mesh
         )
+
+
+ModelSource = str | os.PathLike[str] | Model
+
+
+def as_model(model: ModelSource) -> Model:
+    return model if isinstance(model, Model) else load(model)
 
 
 def embed_chunks(

@@ -31,6 +31,17 @@ def _choose(rows: Bool[Array, "batch"], chosen: LSTMState, other: LSTMState) -> 
     return jax.tree.map(lambda a, b: jnp.where(rows[:, None], a, b), chosen, other)
 
 
+def clip(value: Array, bound: float | None) -> Array:
+    return jnp.clip(value, -bound, bound) if bound else value
+
+
+def update_cell(gates: Array, cell: Array, bound: float | None, axis: int) -> tuple[Array, Array]:
+    """The new cell, and what the projection reads of it. Units lie along `axis`."""
+    write, candidate, keep, read = jnp.split(gates, 4, axis=axis)
+    cell = clip(nn.sigmoid(write) * jnp.tanh(candidate) + nn.sigmoid(keep + 1) * cell, bound)
+    return cell, nn.sigmoid(read) * jnp.tanh(cell)
+
+
 class ProjectedLSTM(nn.Module):
     cell_width: int
     cell_clip: float | None
@@ -61,19 +72,13 @@ class ProjectedLSTM(nn.Module):
             rows = rows.astype(self.dtype)
             return einsum("bi,io->bo", rows, kernel, preferred_element_type=jnp.float32)
 
-        def clip(value: Array, bound: float | None) -> Array:
-            return jnp.clip(value, -bound, bound) if bound else value
-
         def step(old: LSTMState, inputs: Any) -> tuple[LSTMState, Array]:
             from_input, live, restart = inputs
             if restarts:
                 old = _choose(restart, restarts.state, old)
             gates = from_input + product(old.output, recurrent)
-            write, candidate, keep, read = jnp.split(gates, 4, axis=-1)
-            cell = nn.sigmoid(write) * jnp.tanh(candidate) + nn.sigmoid(keep + 1) * old.cell
-            cell = clip(cell, self.cell_clip)
-            output = product(nn.sigmoid(read) * jnp.tanh(cell), projection)
-            new = LSTMState(cell, clip(output, self.projection_clip))
+            cell, hidden = update_cell(gates, old.cell, self.cell_clip, axis=-1)
+            new = LSTMState(cell, clip(product(hidden, projection), self.projection_clip))
             return (new if live is None else _choose(live, new, old)), new.output
 
         # The input's share of the gates does not wait for the recurrence: one large product.

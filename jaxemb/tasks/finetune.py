@@ -14,6 +14,7 @@ from jaxemb.checkpoint.stored import TaskModel
 from jaxemb.config import override
 from jaxemb.data.sampling import Batch, Rows
 from jaxemb.errors import ConfigError, check_choice
+from jaxemb.formats.results import Table
 from jaxemb.models.base import Params
 from jaxemb.models.encoder import EncoderConfig
 from jaxemb.progress import Progress, say
@@ -31,7 +32,7 @@ from jaxemb.training.settings import ConfigSource, Overrides
 from jaxemb.training.step import Trainer
 
 
-def finetune(config: ConfigSource, workdir: str | Path, overrides: Overrides = None) -> list[dict]:
+def finetune(config: ConfigSource, workdir: str | Path, overrides: Overrides = None) -> Table:
     """Train a model for a task in `workdir`, or go on with the run that is there.
 
     The arguments and the result are as for `pretrain`.

@@ -11,8 +11,9 @@ from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config, override
 from jaxemb.errors import ConfigError, InputError
 from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.results import Table
 from jaxemb.formats.sources import can_reread, find_sources
-from jaxemb.inference.model import Model
+from jaxemb.inference.model import Model, ModelSource
 from jaxemb.tasks.examples import ExampleReader
 from jaxemb.tasks.kinds import KINDS
 from jaxemb.tasks.kinds.base import Prediction
@@ -29,7 +30,7 @@ class _Settings(Config):
     data: ExampleConfig = ExampleConfig()
 
 
-def _open(model: Path | Model) -> tuple[StoredModel | TaskModel, str]:
+def _open(model: ModelSource) -> tuple[StoredModel | TaskModel, str]:
     if isinstance(model, Model):
         return model._stored, "This model"
     return read_any_model(model), os.fspath(model)
@@ -52,7 +53,7 @@ def _settle(
     return with_length(spec, data.length, model.backbone), data.options
 
 
-def _predictor(given: Path | Model, model: TaskModel, spec: TaskSpec) -> Predictor:
+def _predictor(given: ModelSource, model: TaskModel, spec: TaskSpec) -> Predictor:
     if not isinstance(given, Model):
         return Predictor(model, spec, "float32")
     return _kept_predictor(given._stored, spec, given._dtype)
@@ -66,7 +67,7 @@ def _kept_predictor(stored: StoredModel, spec: TaskSpec, dtype: str) -> Predicto
 
 def evaluate(
     data: Path | Sequence[Path],
-    model: Path | Model,
+    model: ModelSource,
     overrides: Overrides = None,
     *,
     task: str | None = None,
@@ -91,7 +92,7 @@ def evaluate(
 
 def predict(
     inputs: str | Mapping[str, Any] | Iterable[Any],
-    model: Path | Model,
+    model: ModelSource,
     overrides: Overrides = None,
     *,
     task: str | None = None,
@@ -108,7 +109,7 @@ def predict(
     spec, options = _settle(found, task, overrides)
     reader = ExampleReader(spec, options, labelled=False)
     examples = list(reader.convert([inputs] if is_one else inputs))
-    predictions = list(_predictor(model, found, spec).predict(examples, len(examples)))
+    predictions = Table(_predictor(model, found, spec).predict(examples, len(examples)))
     return predictions[0] if is_one else predictions
 
 

@@ -235,6 +235,10 @@ class Tokenizer:
         # A vocab.txt with a repeated line leaves an id that no text reaches.
         return self._backend.id_to_token(index) or f"[unused-{index}]"
 
+    def spelling(self, index: int) -> str:
+        """A piece as text, without a mark for the space before it."""
+        return self._backend.decode([index], skip_special_tokens=False).strip()
+
     def _id(self, role: str) -> int:
         found = self._backend.token_to_id(name) if (name := self._roles[role]) else None
         if found is None:
@@ -263,6 +267,11 @@ class Tokenizer:
     @property
     def start(self) -> int:
         return self._id("cls_token")
+
+    @property
+    def opening(self) -> int:
+        """What comes before a document. GPT-2's one control piece is also its unknown one."""
+        return self.start if self.has_markers else self.unknown
 
     @property
     def end(self) -> int:

@@ -4,16 +4,15 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any
 
+from jaxemb.formats.results import Table
 from jaxemb.formats.storage import write_files, writing
 
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
-Row = dict[str, Any]
 
 
-def read_metrics(folder: Path) -> list[Row]:
+def read_metrics(folder: Path) -> Table:
     """The rows that are whole. A kill can tear the last."""
     rows = []
     path = folder / METRICS
@@ -22,7 +21,7 @@ def read_metrics(folder: Path) -> list[Row]:
             rows.append(json.loads(line))
         except ValueError:
             continue
-    return [row for row in rows if isinstance(row, dict) and "step" in row]
+    return Table(row for row in rows if isinstance(row, dict) and "step" in row)
 
 
 class MetricsLog:

@@ -14,6 +14,7 @@ from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.config import override
 from jaxemb.data.corpus import Corpus
 from jaxemb.errors import ConfigError, ModelError
+from jaxemb.formats.results import Table
 from jaxemb.formats.storage import check_unused
 from jaxemb.models.elmo import ElmoConfig
 from jaxemb.text.vocabulary import Vocabulary
@@ -27,7 +28,7 @@ from jaxemb.training.run_folder import RunFolder
 from jaxemb.training.settings import ConfigSource, Overrides, RunConfig
 
 
-def pretrain(config: ConfigSource, workdir: str | Path, overrides: Overrides = None) -> list[dict]:
+def pretrain(config: ConfigSource, workdir: str | Path, overrides: Overrides = None) -> Table:
     """Train a language model in `workdir`, or go on with the run that is there.
 
     `config` is a preset's name, a YAML file or a mapping, and `overrides` has dotted keys, as in

@@ -33,9 +33,7 @@ class CausalLM(Objective):
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> Batch:
         tokenizer = corpus.vocabulary
         assert isinstance(tokenizer, Tokenizer)
-        # GPT-2 has one control piece, which both parts documents and stands for the unknown.
-        start = tokenizer.start if tokenizer.has_markers else tokenizer.unknown
-        return next_piece_batch(corpus, start, rows, length)
+        return next_piece_batch(corpus, tokenizer.opening, rows, length)
 
     def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
         pieces = jax.ShapeDtypeStruct((batch_size, length), np.int32)

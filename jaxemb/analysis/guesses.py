@@ -1,0 +1,134 @@
+"""What a language model expects: a masked word, and how surprising each word of a text is."""
+
+import functools
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxemb.analysis.uses import check_positive
+from jaxemb.errors import InputError, ModelError
+from jaxemb.formats.results import Table
+from jaxemb.inference.model import Input, Model, ModelSource, as_model
+from jaxemb.inference.windows import make_windows
+from jaxemb.models.base import Params
+from jaxemb.models.elmo import Elmo
+from jaxemb.models.encoder import Encoder
+from jaxemb.models.heads import MaskedWordHead, WordSoftmax, tied_logits
+from jaxemb.text.alignment import align
+from jaxemb.text.characters import batch_to_ids, spell_markers
+from jaxemb.text.subwords import Tokenizer
+from jaxemb.text.vocabulary import WordVocabulary
+from jaxemb.text.words import Text
+
+_MASK = re.compile(r"\s*(?:\[MASK\]|<mask>)")  # the piece that fills it brings its own space
+_ROWS_AT_ONCE = 64
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply(module: Any, method: str | None, params: Params, ids: Any, segment_ids: Any) -> Any:
+    found = module.apply({"params": params}, ids, segment_ids, deterministic=True, method=method)
+    return found[-1][0] if method else found.last[0]
+
+
+def _top_layer(model: Model, ids: np.ndarray) -> np.ndarray:
+    """For one sequence, padded to a power of two so that few shapes are compiled."""
+    padding = max(32, 1 << (len(ids) - 1).bit_length()) - len(ids)
+    padded = np.pad(ids, [(0, padding), *[(0, 0)] * (ids.ndim - 1)])
+    segment_ids = np.pad(np.ones(len(ids), np.int32), (0, padding))
+    method = "packed" if isinstance(model.module, Elmo) else None
+    states = _apply(model.module, method, model.params, padded[None], segment_ids[None])
+    return np.asarray(states)[: len(ids)]
+
+
+def fill_mask(text: str, model: ModelSource, *, top: int = 5) -> Table:
+    """The likeliest pieces for each [MASK] or <mask> in a text."""
+    check_positive(top=top)
+    if not isinstance(text, str) or len(parts := _MASK.split(text)) == 1:
+        raise InputError("Write [MASK] in the text, in the place of the word to guess.")
+    loaded = as_model(model)
+    module, tokenizer, heads = (
+        loaded.module,
+        loaded._stored.vocabulary,
+        loaded._stored.params["heads"],
+    )
+    if "masked_word" not in heads:
+        raise ModelError("This model has no masked-word head. Try google-bert/bert-base-uncased.")
+    assert isinstance(module, Encoder) and isinstance(tokenizer, Tokenizer)
+    ids, places = [tokenizer.start], []
+    for pieces in tokenizer.cut(parts):
+        ids += [*pieces.ids, tokenizer.mask]
+        places.append(len(ids) - 1)
+    ids[places.pop()] = tokenizer.end
+    if len(ids) > module.config.max_length:
+        raise InputError(f"The text has {len(ids):,} pieces, past {module.config.max_length}.")
+    states = _top_layer(loaded, np.array(ids, np.int32))[places]
+    table = loaded.params["embeddings"]["pieces"]["embedding"]
+    logits = MaskedWordHead(module.config).apply({"params": heads["masked_word"]}, states, table)
+    chances = np.asarray(jax.nn.softmax(jnp.asarray(logits)))[:, : len(tokenizer)]
+    return Table(
+        {"mask": number, "word": tokenizer.spelling(index), "score": float(row[index])}
+        for number, row in enumerate(chances)
+        for index in np.argsort(-row)[:top].tolist()
+    )
+
+
+def surprisal(text: Input, model: ModelSource) -> Table:
+    """Each word's surprisal in bits, given the words before it. ELMo also reads backwards."""
+    loaded, given = as_model(model), Text.of(text)
+    config = loaded.config
+    if "softmax" in loaded._stored.params["heads"]:
+        columns = _word_surprisals(loaded, given.words)
+    elif getattr(config, "causal", False):
+        columns = {"bits": _piece_surprisals(loaded, given)}
+    else:
+        raise ModelError(
+            "Surprisal needs GPT-2, or an ELMo that has its softmax, as one trained here does."
+        )
+    return Table(
+        {"word": word, **{name: column[index].item() for name, column in columns.items()}}
+        for index, word in enumerate(given.words)
+    )
+
+
+def _bits(logits_of: Any, states: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    bits = np.zeros(len(targets))
+    for start in range(0, len(targets), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        padded = np.resize(states[rows], (_ROWS_AT_ONCE, states.shape[1]))
+        logs = np.asarray(jax.nn.log_softmax(logits_of(padded)))
+        bits[rows] = -logs[np.arange(len(targets[rows])), targets[rows]] / np.log(2)
+    return bits
+
+
+def _piece_surprisals(model: Model, text: Text) -> np.ndarray:
+    module, tokenizer = model.module, model._stored.vocabulary
+    assert isinstance(module, Encoder) and isinstance(tokenizer, Tokenizer)
+    pieces, words, _ = align(text.spans, tokenizer.cut([text.string])[0], tokenizer.unknown)
+    inputs = np.array([tokenizer.opening, *pieces.ids[:-1]], np.int32)
+    table = model.params["embeddings"]["pieces"]["embedding"]
+    states = [
+        _top_layer(model, inputs[seen])[kept.start - seen.start : kept.stop - seen.start]
+        for seen, kept in make_windows(len(inputs), module.config.max_length, words[:, 0], True)
+    ]
+    bits = _bits(lambda x: tied_logits(x, table, np.float32), np.vstack(states), pieces.ids)
+    # A word takes every piece since the last word's, so the words add up to the whole.
+    return np.diff(np.cumsum(bits)[words[:, 1] - 1], prepend=0)
+
+
+def _word_surprisals(model: Model, words: list[str]) -> dict[str, np.ndarray]:
+    module, vocabulary = model.module, model._stored.vocabulary
+    assert isinstance(module, Elmo) and isinstance(vocabulary, WordVocabulary)
+    length, width = module.config.word_length, module.config.width
+    begin, end = spell_markers(length)
+    states = _top_layer(model, np.array([begin, *batch_to_ids([words], length)[0], end]))
+    targets = np.array([vocabulary.ids.get(word, vocabulary.UNKNOWN) for word in words], np.int32)
+    weights = jax.device_put(model._stored.params["heads"]["softmax"])
+    softmax = WordSoftmax(len(vocabulary), width).bind({"params": weights})
+    return {
+        "bits": _bits(softmax, states[:-2, :width], targets),
+        "backward_bits": _bits(softmax, states[2:, width:], targets),
+        "known": targets != vocabulary.UNKNOWN,
+    }

@@ -1,0 +1,184 @@
+"""The ELMo paper's two tests of what each layer knows: parts of speech, and word senses."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxemb.analysis import pictures
+from jaxemb.analysis.uses import check_positive, unit_length
+from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.errors import check_choice
+from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.results import Table
+from jaxemb.formats.sources import find_sources
+from jaxemb.formats.word_senses import Mention, SenseSentence, read_sense_index, read_sense_tagged
+from jaxemb.inference.model import Model, ModelSource, as_model
+from jaxemb.layers.basic import einsum
+from jaxemb.progress import Progress
+from jaxemb.tasks.examples import ExampleReader
+
+Test = Literal["pos", "senses"]
+WORDNET = "/usr/share/wordnet/index.sense"
+_STEPS, _BATCH = 2000, 256
+
+
+class Probe(Table):
+    """A row for each layer."""
+
+    def plot(self) -> Any:
+        """A Matplotlib figure."""
+        if "f1" in self[0]:
+            return pictures.plot_layers(self, "f1", "Word senses")
+        return pictures.plot_layers(self, "accuracy", "Parts of speech")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        pictures.save(path, self.plot)
+
+
+def probe(
+    test: Test,
+    train: str | os.PathLike[str],
+    eval: str | os.PathLike[str],
+    model: ModelSource,
+    *,
+    limit: int | None = None,
+    wordnet: str | os.PathLike[str] = WORDNET,
+) -> Probe:
+    """Score every layer of a frozen model.
+
+    "pos" trains a linear tagger, on the first `limit` sentences. Its baseline is each word's
+    commonest tag. "senses" takes the sense with the nearest centroid, over about `limit` uses of
+    each. Its baseline, and its answer for a word that `train` lacks, is WordNet's first sense.
+    """
+    check_choice("test", test, get_args(Test))
+    check_positive(limit=1 if limit is None else limit)
+    if test == "pos":
+        return _tags(_read_tagged(train)[:limit], _read_tagged(eval), as_model(model))
+    index = read_sense_index(os.fspath(wordnet))
+    known, unknown = (read_sense_tagged(os.fspath(name)) for name in (train, eval))
+    return _senses(known, unknown, index, limit, as_model(model))
+
+
+def _embedded(model: Model, sentences: Sequence[Sequence[str]]) -> Iterator[np.ndarray]:
+    with Progress("Embedding", len(sentences), show=len(sentences) > 100) as progress:
+        for result in model.stream(sentences, layers="all"):
+            progress.advance()
+            yield result.vectors
+
+
+Tagged = list[tuple[Sequence[str], Sequence[str]]]
+
+
+def _read_tagged(name: str | os.PathLike[str]) -> Tagged:
+    reader = ExampleReader(TaskSpec(kind="tagging", length=512), RecordOptions(), labelled=True)
+    return [(example.text, example.label) for example in reader.read(find_sources([name]))]
+
+
+def _word_table(model: Model, sentences: Tagged) -> np.ndarray:
+    """(words, layers, dim), each vector standardised, so that float16 holds any model's."""
+    count = sum(len(words) for words, _ in sentences)
+    table, row = np.empty((count, model.num_layers, model.dim), np.float16), 0
+    for vectors in _embedded(model, [words for words, _ in sentences]):
+        table[row : row + vectors.shape[1]] = unit_length(vectors).swapaxes(0, 1) * model.dim**0.5
+        row += vectors.shape[1]
+    return table
+
+
+def _tags(train: Tagged, held_out: Tagged, model: Model) -> Probe:
+    pairs, wanted = (
+        [pair for words, tags in side for pair in zip(words, tags, strict=True)]
+        for side in (train, held_out)
+    )
+    numbers = {tag: n for n, (tag, _) in enumerate(Counter(t for _, t in pairs).most_common())}
+    usual = {word: numbers[tag] for (word, tag), _ in Counter(pairs).most_common()[::-1]}
+    gold = np.array([numbers.get(tag, -1) for _, tag in wanted])
+    baseline = float(np.mean(gold == [usual.get(word, 0) for word, _ in wanted]))
+    tagger = _fit_linear(_word_table(model, train), np.array([numbers[t] for _, t in pairs]))
+    table = _word_table(model, held_out)
+    parts = np.array_split(table, -(-len(table) // 4096))
+    right = np.vstack([tagger(part) for part in parts]) == gold[:, None]
+    return Probe(
+        {"layer": layer, "accuracy": accuracy, "baseline": baseline}
+        for layer, accuracy in enumerate(right.mean(axis=0).tolist())
+    )
+
+
+def _fit_linear(table: np.ndarray, labels: np.ndarray) -> Any:
+    """A softmax regression on each layer, all trained at once."""
+    sample = table[:: max(len(table) // 4096, 1)].astype(np.float32)
+    centre, scale = sample.mean(axis=0), 1 / (sample.std(axis=0) + 1e-2)
+    optimizer = optax.adamw(optax.linear_schedule(3e-3, 0, _STEPS), weight_decay=0.3)
+
+    def logits(params: Any, x: Any) -> jax.Array:
+        return einsum("nld,ldc->nlc", (x - centre) * scale, params["kernel"]) + params["bias"]
+
+    @jax.jit
+    def step(params: Any, state: Any, x: jax.Array, y: jax.Array) -> Any:
+        def loss(params: Any) -> jax.Array:
+            targets = jnp.broadcast_to(y[:, None], x.shape[:2])
+            return optax.softmax_cross_entropy_with_integer_labels(
+                logits(params, x), targets
+            ).mean()
+
+        updates, state = optimizer.update(jax.grad(loss)(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    shape = (*table.shape[1:], labels.max() + 1)
+    params = {"kernel": jnp.zeros(shape), "bias": jnp.zeros(shape[::2])}
+    state, random = optimizer.init(params), np.random.default_rng(0)
+    for _ in range(_STEPS):
+        rows = random.integers(len(table), size=min(_BATCH, len(table)))
+        params, state = jax.block_until_ready(step(params, state, table[rows], labels[rows]))
+    return lambda x: np.asarray(logits(params, x).argmax(axis=-1))
+
+
+def _mention_vectors(
+    model: Model, sentences: list[SenseSentence]
+) -> Iterator[tuple[Mention, np.ndarray]]:
+    embedded = _embedded(model, [sentence.words for sentence in sentences])
+    for sentence, vectors in zip(sentences, embedded, strict=True):
+        for mention in sentence.mentions:
+            yield mention, unit_length(vectors[:, mention.words].mean(axis=1))
+
+
+def _senses(
+    train: list[SenseSentence],
+    held_out: list[SenseSentence],
+    index: dict[tuple[str, str], list[str]],
+    limit: int | None,
+    model: Model,
+) -> Probe:
+    held_out = [sentence for sentence in held_out if sentence.mentions]
+    choices = (index.get(m.entry, []) for sentence in held_out for m in sentence.mentions)
+    wanted = {key for keys in choices if len(keys) > 1 for key in keys}
+    needed, counts = [], Counter[str]()
+    for words, mentions in train:
+        keys = [key for mention in mentions for key in mention.senses if key in wanted]
+        if any(not limit or counts[key] < limit for key in keys):
+            needed.append(SenseSentence(words, mentions))
+            counts.update(keys)
+    centroids: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((), np.float32))
+    for mention, vector in _mention_vectors(model, needed):
+        for key in wanted.intersection(mention.senses):
+            centroids[key] = centroids[key] + vector
+
+    right, baseline = [], []
+    for mention, vector in _mention_vectors(model, held_out):
+        listed = index.get(mention.entry, [""])
+        answers = [listed[0]] * len(vector)
+        if seen := [key for key in listed if key in centroids]:
+            nearness = (unit_length(np.array([centroids[key] for key in seen])) * vector).sum(-1)
+            answers = [seen[best] for best in nearness.argmax(axis=0)]
+        right.append([answer in mention.senses for answer in answers])
+        baseline.append(listed[0] in mention.senses)
+    # Every mention gets one answer, so precision, recall and F1 are the same.
+    return Probe(
+        {"layer": layer, "f1": f1, "baseline": float(np.mean(baseline))}
+        for layer, f1 in enumerate(np.mean(right, axis=0).tolist())
+    )

@@ -1,0 +1,70 @@
+"""Static vectors from a contextual model: each word's mean over its uses."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxemb.analysis import uses
+from jaxemb.analysis.uses import Corpus, Line
+from jaxemb.errors import InputError
+from jaxemb.formats.sources import ReadOptions, can_reread, find_sources
+from jaxemb.formats.static_vectors import StaticVectors, write_static_vectors
+from jaxemb.formats.storage import check_unused
+from jaxemb.inference.model import ModelSource, as_model
+from jaxemb.text.words import Text
+
+_ENOUGH_USES = 100
+
+
+def distill(
+    corpus: Corpus,
+    model: ModelSource,
+    output: str | os.PathLike[str],
+    *,
+    size: int = 100_000,
+    layer: int = -1,
+    **reading: Any,
+) -> None:
+    """Write a word2vec file for the `size` commonest words: binary if its name ends in .bin.
+
+    A line is embedded only if it holds a word that has had fewer than 100 uses.
+    """
+    uses.check_positive(size=size)
+    options = ReadOptions.parse(reading, "distill")
+    check_unused(output)
+    if not isinstance(corpus, str | os.PathLike):
+        corpus = list(corpus)
+    elif not all(map(can_reread, find_sources([corpus]))):
+        raise InputError("The corpus is read twice, so it cannot be a pipe.")
+    counts = Counter(w for line in uses.read_corpus(corpus, options) for w in _words(line))
+    del counts[""]
+    rows = {word: row for row, (word, _) in enumerate(counts.most_common(size))}
+    if not rows:
+        raise InputError("The corpus has no words.")
+    loaded = as_model(model)
+    sums, seen = np.zeros((len(rows), loaded.dim), np.float32), Counter[str]()
+    for line, result in uses.embed_lines(loaded, _needed(corpus, options, rows, seen), layer):
+        for word, vector in zip(_words(line), result.vectors, strict=True):
+            if word in rows:
+                sums[rows[word]] += vector
+    sums /= np.array([[seen[word]] for word in rows])
+    write_static_vectors(Path(output).expanduser(), StaticVectors(list(rows), sums))
+
+
+def _words(line: Line) -> list[str]:
+    """A space would end a word in the file."""
+    return ["_".join(word.split()) for word in Text.of(line.text).words]
+
+
+def _needed(
+    corpus: Corpus, options: ReadOptions, wanted: Iterable[str], seen: Counter[str]
+) -> Iterator[Line]:
+    for line in uses.read_corpus(corpus, options):
+        words = [word for word in _words(line) if word in wanted]
+        if any(seen[word] < _ENOUGH_USES for word in words):
+            seen.update(words)
+            yield line

@@ -1,0 +1,67 @@
+"""Results that are plain lists of dicts, and also show as tables in a notebook."""
+
+import html
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jaxemb.errors import needs_extra
+
+_SHOWN_ROWS = 50
+_CONTEXT = 60  # characters on each side of a marked word
+
+
+def concordance(row: dict[str, Any], width: int = _CONTEXT) -> tuple[str, str, str]:
+    """What comes before a row's word, the word, and what comes after."""
+    text, start, end = row["text"], row["start"], row["end"]
+    before, after = text[:start], text[end:]
+    return (
+        f"…{before[1 - width :]}" if len(before) > width else before,
+        text[start:end],
+        f"{after[: width - 1]}…" if len(after) > width else after,
+    )
+
+
+def marked(row: dict[str, Any], width: int = _CONTEXT) -> str:
+    return "{}<mark>{}</mark>{}".format(*map(html.escape, concordance(row, width)))
+
+
+def cell_text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return " ".join(map(cell_text, value))
+    if isinstance(value, dict):
+        return f"({', '.join(f'{key}: {cell_text(part)}' for key, part in value.items())})"
+    return f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def html_table(header: Sequence[str], rows: Iterable[Sequence[str]], total: int) -> str:
+    """The cells are HTML already. The class keeps MathJax from reading dollars as formulas."""
+    lines = ["".join(f'<td style="text-align:left">{cell}</td>' for cell in row) for row in rows]
+    head = "".join(f'<th style="text-align:left">{html.escape(name)}</th>' for name in header)
+    body = "".join(f"<tr>{line}</tr>" for line in lines)
+    more = f"<p>{len(lines):,} of {total:,} rows</p>" * (len(lines) < total)
+    return f'<table class="tex2jax_ignore mathjax_ignore"><tr>{head}</tr>{body}</table>{more}'
+
+
+def data_frame(data: Any, **options: Any) -> Any:
+    with needs_extra("analysis"):
+        import pandas
+    return pandas.DataFrame(data, **options)
+
+
+class Table(list[dict[str, Any]]):
+    """A list of rows, each a dict."""
+
+    def to_pandas(self) -> Any:
+        return data_frame(list(self))
+
+    def _repr_html_(self) -> str:
+        names = list(self[0]) if self else []
+        has_marks = {"text", "start", "end"} <= set(names)
+        names = [name for name in names if not (has_marks and name in ("start", "end", "word"))]
+
+        def cell(row: dict[str, Any], name: str) -> str:
+            is_marked = has_marks and name == "text"
+            return marked(row) if is_marked else html.escape(cell_text(row.get(name, "")))
+
+        rows = ([cell(row, name) for name in names] for row in self[:_SHOWN_ROWS])
+        return html_table(names, rows, len(self))
