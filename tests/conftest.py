@@ -8,6 +8,8 @@ from pathlib import Path
 # Before JAX is imported. With libtpu installed, JAX would otherwise look for a TPU.
 if not os.environ.get("JAXEMB_TEST_ACCELERATOR"):
     os.environ["JAX_PLATFORMS"] = "cpu"
+    # Tiny models take far longer to compile than to run.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["NO_GCE_CHECK"] = "true"
 
 import hypothesis

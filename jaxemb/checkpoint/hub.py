@@ -58,7 +58,7 @@ class _Repository:
         self._revision = revision or None
 
     def first_of(self, *files: str) -> Path:
-        failures = []
+        failures: list[ModelError] = []
         for file in files:
             try:
                 if found := self.get(file, cached_only=bool(failures)):

@@ -49,6 +49,10 @@ def read_records(
             return _trees(lines, name)
         if is_table and first.lstrip().startswith("{"):
             return _json(lines, name)
+        # A spreadsheet saves "text" with tabs, and then the header tells.
+        is_table = is_table or (
+            "\t" in first and bool(tables.find_column(first.split("\t"), known))
+        )
     if kind == "text" and (options.format or not is_table):
         return (Record(f"{name}, line {n}", {"text": line}) for n, line in enumerate(lines, 1))
     is_numbered = any(map(tables.is_number, options.named))

@@ -72,7 +72,7 @@ def _text_entries(path: str) -> Iterator[tuple[str, np.ndarray]]:
         try:
             vector = np.array(cells[1:], np.float32)
         except ValueError:
-            vector = np.empty(0)
+            vector = np.empty(0, np.float32)
         if not dim or len(vector) != dim:
             raise InputError(f"{path}, line {number}: expected a word and {dim or 'its'} numbers.")
         found += 1

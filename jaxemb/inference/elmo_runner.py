@@ -55,7 +55,9 @@ class ElmoRunner:
             (256, (1, 8, 32, 64), 10) if is_cpu else (2048, (8, 128, 1024), 256)
         )
         self._advance = _advance_on_cpu if is_cpu else _advance
-        self._stacks = [swap_kernels(params[name]) if is_cpu else params[name] for name in DIRECTIONS]
+        self._stacks = [
+            swap_kernels(params[name]) if is_cpu else params[name] for name in DIRECTIONS
+        ]
         self._layer = functools.cache(self._place_layer)
 
     def _by_rows(self, tree: Any) -> Any:
@@ -80,7 +82,9 @@ class ElmoRunner:
         else:
             marker = self._tokens(spell_markers(self._config.word_length))[direction]
             x = self._by_rows(np.tile(marker, (self._mesh.size, 1, 1)))
-        x, state = self._advance(self._lstm, weights, x, self._zeros(len(x)), self._skips(layer), None)
+        x, state = self._advance(
+            self._lstm, weights, x, self._zeros(len(x)), self._skips(layer), None
+        )
         first_row = jax.tree.map(lambda rows: np.asarray(rows)[:1], state)
         return weights, jax.device_put(first_row, sharding.replicated(self._mesh)), x
 

@@ -59,6 +59,7 @@ def choose_columns(
         return names[places[0]] if places else None
 
     trained, needs_pair = spec.columns, spec.pairs or spec.kind == "question_answering"
+    needs_pair = needs_pair and spec.kind != "multiple_choice"  # choices have fields of their own
     may_pair = needs_pair or (spec.kind not in _TEXTS and spec.pairs is None)
     text, pair = given(options.column), given(options.pair_column)
     if pair and not may_pair:

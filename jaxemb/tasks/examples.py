@@ -122,7 +122,7 @@ class ExampleReader:
     def _example(self, record: Record, columns: Columns) -> Example:
         kind, (where, fields) = self._spec.kind, record
         text = self._passage(_field(record, columns.text), where)
-        others = (self._passage(_field(record, columns.pair), where),) if columns.pair else ()
+        others = [self._passage(_field(record, columns.pair), where)] if columns.pair else []
         label = _field(record, columns.label) if columns.label else None
         more: dict[str, Any] = {"source": _optional(fields, "title")}
         if (name := _optional(fields, "id")) is not None:
@@ -134,13 +134,13 @@ class ExampleReader:
             predicate = _predicate(record, text) if self._spec.predicates else None
             more |= {"predicate": predicate, "places": fields.get("places", ())}
         elif kind == "question_answering":
-            others = (as_string(others[0]),)
-            label = _answers(label, others[0], where) if columns.label else None
+            others[0] = context = as_string(others[0])
+            label = _answers(label, context, where) if columns.label else None
         elif columns.label:
             label = _label(label, where)
         if kind == "multiple_choice":
-            others = tuple(self._passage(choice, where) for choice in _choices(record))
-        return Example(where, text, others, label, **more)
+            others = [self._passage(choice, where) for choice in _choices(record)]
+        return Example(where, text, tuple(others), label, **more)
 
     def _passage(self, value: Any, where: str) -> Passage:
         text = as_text(value, where)

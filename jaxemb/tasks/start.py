@@ -24,7 +24,9 @@ _DROPOUTS = ("dropout", "attention_dropout")
 def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
     task, spec = config.task, data.spec
     stored = read_model(config.init_from) if config.init_from else None
-    spec = spec.replace(activation="tanh" if KINDS[spec.kind].is_summary else None)
+    # At the rates that a BiLSTM needs, a tanh would saturate.
+    activation = "tanh" if task.method == "full" else "relu"
+    spec = spec.replace(activation=activation if KINDS[spec.kind].is_summary else None)
     if task.method == "features":
         return _over_features(spec.replace(bilstm=task.bilstm), data, stored)
     assert stored
@@ -62,13 +64,14 @@ def with_length(spec: TaskSpec, length: int | None, stored: StoredModel | None) 
 
 def _over_features(spec: TaskSpec, data: TaskData, stored: StoredModel | None) -> TaskModel:
     assert spec.bilstm
+    file = spec.bilstm.vectors
     passages = dict.fromkeys(p for e in data.train for p in (e.text, *e.others))
     counts = Counter(word.lower() for passage in passages for word in Text.of(passage).words)
     if spec.bilstm.word_width:
         spec = spec.replace(words=[word for word, _ in counts.most_common(_MAX_WORDS)])
-    if not spec.bilstm.vectors:
+    if not file:
         return TaskModel(spec, {}, stored)
-    words, vectors = read_static_vectors(spec.bilstm.vectors)
+    words, vectors = read_static_vectors(file)
     if not any(word.lower() in counts for word in words):
-        raise ConfigError(f"{spec.bilstm.vectors} has a vector for no word of data.train.")
+        raise ConfigError(f"{file} has a vector for no word of data.train.")
     return TaskModel(spec.replace(static_words=words), {"static": {"embedding": vectors}}, stored)

@@ -61,7 +61,7 @@ def task_config(runs, examples):
             "init_from": backbone and str(runs(backbone)),
             "task": (small if method == "features" else {"dropout": 0}) | task,
             "data": {"train": examples(kind), "eval": examples(kind)},
-            "optimizer": {"learning_rate": 0.01},
+            "optimizer": {"learning_rate": 0.006},
             "train": {"steps": 80, "batch_size": 8, "checkpoint_every": 40, "log_every": 1},
         }
 

@@ -20,7 +20,10 @@ def published(models, torch, transformers, tmp_path):
     """A random model saved by transformers, then exported again by us and read back by them."""
 
     def make(family, task, **settings):
-        tokenizer = transformers.BertTokenizer.from_pretrained(tmp_path / "pieces")
+        pieces = models("bert")._stored.vocabulary.files()["vocab.txt"].split("\n")[:-1]
+        if family == "roberta":  # which takes id 1 for padding
+            pieces[:2] = pieces[1::-1]
+        tokenizer = transformers.BertTokenizer({piece: n for n, piece in enumerate(pieces)})
         sizes = {**RANDOM[family][1], "vocab_size": len(tokenizer), "initializer_range": 0.3}
         config = transformers.AutoConfig.for_model(family, **sizes, **settings)
         torch.manual_seed(0)
@@ -36,7 +39,7 @@ def published(models, torch, transformers, tmp_path):
 
         def run(*texts, **more):
             inputs = tokenizer(*texts, padding=True, return_tensors="pt")
-            if family in ("distilbert", "gpt2"):
+            if family == "distilbert":
                 inputs.pop("token_type_ids")
             if task == "MultipleChoice":
                 inputs = {name: tensor[None] for name, tensor in inputs.items()}
@@ -48,7 +51,6 @@ def published(models, torch, transformers, tmp_path):
 
         return model, run
 
-    models("bert").save(tmp_path / "pieces", "huggingface")
     return make
 
 
@@ -81,7 +83,7 @@ def test_multiple_choice_loss(published, family):
 
 def test_regression_loss(published):
     model, run = published("bert", "SequenceClassification", num_labels=1)
-    expected = run([FIRST, SECOND], labels=[0.5, 3.0]).loss
+    expected = run([FIRST, SECOND], labels=[0.5, 3.0]).loss.item()
     examples = [Example("", FIRST, label="0,5"), Example("", SECOND, label="3")]
     assert our_loss(model, examples) == pytest.approx(expected, rel=1e-5)
 

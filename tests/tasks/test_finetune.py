@@ -8,7 +8,6 @@ import pytest
 import jaxemb
 from jaxemb.checkpoint import arrays
 from jaxemb.config import override, preset_names
-from jaxemb.tasks.features import Features
 from jaxemb.tasks.settings import FinetuneConfig
 from tests.tiny import assert_trees_close, losses, tiny_config
 
@@ -90,6 +89,14 @@ def test_sharding_and_accumulation_change_nothing(task_config, tmp_path, use_dev
     )
 
 
+def _only_reads(open_memmap):
+    def checked(file, mode, *rest, **more):
+        assert mode == "r", "computed again"
+        return open_memmap(file, mode, *rest, **more)
+
+    return checked
+
+
 def test_features_are_computed_once_and_static_vectors_are_kept(
     task_config, examples, tmp_path, monkeypatch
 ):
@@ -98,7 +105,7 @@ def test_features_are_computed_once_and_static_vectors_are_kept(
     config = task_config("classification", "bert", "features", bilstm=bilstm)
     jaxemb.finetune(config, tmp_path / "first", {"train.steps": 2})
     with monkeypatch.context() as patch:
-        patch.setattr(Features, "_fill", lambda *_, **__: pytest.fail("computed again"))
+        patch.setattr(np.lib.format, "open_memmap", _only_reads(np.lib.format.open_memmap))
         jaxemb.finetune(config, tmp_path / "second", {"train.steps": 2, "seed": 1})
     (tmp_path / "glove.txt").unlink()
     model = jaxemb.load(tmp_path / "second")

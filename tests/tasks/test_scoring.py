@@ -2,6 +2,7 @@ import gzip
 import itertools
 import json
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
@@ -60,7 +61,7 @@ def test_the_crf_matches_brute_force():
         right = totals[tuple(tags[row, own])]
         expected[row] += scipy.special.logsumexp(list(totals.values())) - right
         assert tuple(best_path(scores[row, own], transitions)) == max(totals, key=totals.get)
-    found = CRF().apply({"params": {"transitions": transitions.astype("f4")}}, scores, tags, chains)
+    found = CRF().apply({"params": {"transitions": jnp.array(transitions)}}, scores, tags, chains)
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 

@@ -95,7 +95,7 @@ class Tagging(Kind):
         tags = [self.spec.labels[number] for number in path]
         text, string = Text.of(example.text), as_string(example.text)
         spans = [(start - text.from_words, end - text.from_words) for start, end in text.spans]
-        found = {"text": string, "words": text.words, "spans": spans}
+        found: Prediction = {"text": string, "words": text.words, "spans": spans}
         if example.predicate is not None:
             found["predicate"] = example.predicate
         if not self._has_spans:
