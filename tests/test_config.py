@@ -4,6 +4,7 @@ import jaxemb
 from jaxemb.config import parse_assignments, preset_names
 from jaxemb.errors import ConfigError
 from jaxemb.models.parameters import count_params, param_shapes
+from jaxemb.tasks.settings import FinetuneConfig
 from jaxemb.training.settings import RunConfig
 from tests.tiny import ROOT
 
@@ -72,9 +73,10 @@ def test_a_repeated_key_is_refused(tmp_path):
         RunConfig.read(tmp_path / "run.yaml")
 
 
-def test_every_key_is_documented():
+@pytest.mark.parametrize("config", [RunConfig, FinetuneConfig])
+def test_every_key_is_documented(config):
     from jaxemb.config import _keys
 
     page = (ROOT / "docs" / "configuration.md").read_text("utf-8")
-    names = {key.rpartition(".")[2] for key in _keys(RunConfig)}
+    names = {key.rpartition(".")[2] for key in _keys(config)}
     assert sorted(name for name in names if f"`{name}`" not in page) == []

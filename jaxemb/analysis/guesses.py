@@ -49,11 +49,8 @@ def fill_mask(text: str, model: ModelSource, *, top: int = 5) -> Table:
     if not isinstance(text, str) or len(parts := _MASK.split(text)) == 1:
         raise InputError("Write [MASK] in the text, in the place of the word to guess.")
     loaded = as_model(model)
-    module, tokenizer, heads = (
-        loaded.module,
-        loaded._stored.vocabulary,
-        loaded._stored.params["heads"],
-    )
+    module, tokenizer = loaded.module, loaded._stored.vocabulary
+    heads = loaded._stored.params["heads"]
     if "masked_word" not in heads:
         raise ModelError("This model has no masked-word head. Try google-bert/bert-base-uncased.")
     assert isinstance(module, Encoder) and isinstance(tokenizer, Tokenizer)
@@ -123,7 +120,9 @@ def _word_surprisals(model: Model, words: list[str]) -> dict[str, np.ndarray]:
     assert isinstance(module, Elmo) and isinstance(vocabulary, WordVocabulary)
     length, width = module.config.word_length, module.config.width
     begin, end = spell_markers(length)
-    states = _top_layer(model, np.array([begin, *batch_to_ids([words], length)[0], end]))
+    warm_up = [begin, *batch_to_ids([model._warm_up], length)[0], end] if model._warm_up else []
+    ids = np.array([*warm_up, begin, *batch_to_ids([words], length)[0], end, *warm_up])
+    states = _top_layer(model, ids)[len(warm_up) : len(ids) - len(warm_up)]
     targets = np.array([vocabulary.ids.get(word, vocabulary.UNKNOWN) for word in words], np.int32)
     weights = jax.device_put(model._stored.params["heads"]["softmax"])
     softmax = WordSoftmax(len(vocabulary), width).bind({"params": weights})

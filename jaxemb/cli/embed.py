@@ -51,6 +51,9 @@ def embed(
         typer.Option(help="float16 stores halves; bfloat16 also computes in half precision."),
     ] = "float32",
     attention: Annotated[Attention, typer.Option(help="fused is for TPUs and GPUs.")] = "reference",
+    warm_up: Annotated[
+        str, typer.Option(help="A sentence for ELMo to read before each text.", show_default=False)
+    ] = "",
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with an interrupted job.")
     ] = False,
@@ -64,7 +67,7 @@ def embed(
         format=format, column=column, encoding=encoding, pretokenized=pretokenized
     )
     options = EmbedOptions(_parse_layers(layers), combine, pooling, unit)
-    job = EmbedJob(inputs, model, reading, options, dtype, attention)
+    job = EmbedJob(inputs, model, reading, options, dtype, attention, warm_up)
     if output not in (None, "-"):
         job.write(output, resume)
     elif resume:

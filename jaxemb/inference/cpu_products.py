@@ -22,21 +22,23 @@ def swap_kernels(stack: Params) -> Params:
     return jax.tree.map(lambda leaf: leaf.swapaxes(1, 2) if leaf.ndim == 3 else leaf, stack)
 
 
+def _product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """Only a float32 result gets a CPU's bfloat16 instructions."""
+    return jnp.dot(left, right.astype(left.dtype), preferred_element_type=jnp.float32)
+
+
 def _dense(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     dense = context.module
     if not isinstance(dense, nn.Dense) or context.method_name != "__call__":
         return call(*args, **kwargs)
     weights, shape = dense.variables["params"], args[0].shape
-    rows, kernel, bias = (
-        array.astype(dense.dtype)
-        for array in (args[0].reshape(-1, shape[-1]), weights["kernel"], weights["bias"])
-    )
+    rows, kernel = args[0].reshape(-1, shape[-1]).astype(dense.dtype), weights["kernel"]
     if len(rows) > _FEW_ROWS:
-        product = rows @ kernel.T
+        product = _product(rows, kernel.astype(dense.dtype).T)
     else:
         barrier = jax.lax.optimization_barrier  # or the compiler undoes the transposes
-        product = barrier(kernel @ barrier(rows.T)).T
-    return product.reshape(*shape[:-1], -1) + bias
+        product = barrier(_product(kernel.astype(dense.dtype), barrier(rows.T))).T
+    return (product.reshape(*shape[:-1], -1) + weights["bias"]).astype(dense.dtype)
 
 
 def swapped_kernels() -> contextlib.AbstractContextManager[Any]:
@@ -59,21 +61,18 @@ def advance_columns(
         for weights in (swapped["input"]["kernel"], swapped["recurrent"], swapped["projection"])
     )
 
-    def product(weights: jax.Array, columns: jax.Array) -> jax.Array:
-        return jnp.dot(weights, columns.astype(lstm.dtype), preferred_element_type=jnp.float32)
-
     # Few lanes wait on reading the weights, so the inputs' product is made once for all steps.
     # For many, its result would outgrow the cache.
     is_few, inputs = lanes <= _FEW_LANES, x.transpose(1, 2, 0)
     if is_few:
         columns = jax.lax.optimization_barrier(x.transpose(2, 1, 0).reshape(width, -1))
-        inputs = product(kernel, columns).reshape(-1, steps, lanes).swapaxes(0, 1)
+        inputs = _product(kernel, columns).reshape(-1, steps, lanes).swapaxes(0, 1)
 
     def step(old: LSTMState, now: Any) -> tuple[LSTMState, jax.Array]:
         given, restart = now
         if restarts:
             old = jax.tree.map(lambda a, b: jnp.where(restart, a.T, b), restarts.state, old)
-        gates = (given if is_few else product(kernel, given)) + product(recurrent, old.output)
+        gates = (given if is_few else _product(kernel, given)) + _product(recurrent, old.output)
         cell, hidden = update_cell(gates + bias, old.cell, lstm.cell_clip, axis=0)
         output = clip(product(projection, hidden), lstm.projection_clip)
         return LSTMState(cell, output), output

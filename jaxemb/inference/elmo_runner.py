@@ -40,9 +40,9 @@ _advance_on_cpu = jax.jit(advance_columns, static_argnums=0)
 
 
 class ElmoRunner:
-    def __init__(self, elmo: Elmo, params: Params, mesh: Mesh):
+    def __init__(self, elmo: Elmo, params: Params, mesh: Mesh, warm_up: Sequence[str] = ()):
         config = self._config = elmo.config
-        self._mesh = mesh
+        self._mesh, self._warm_up = mesh, warm_up
         self._cnn = token_layer(config, elmo.dtype)
         self._lstm = ProjectedLSTM(
             config.cell_width, config.cell_clip, config.projection_clip, elmo.dtype
@@ -70,8 +70,15 @@ class ElmoRunner:
     def _skips(self, layer: int) -> np.bool:
         return np.bool(self._config.skip_connections and layer > 0)
 
+    def _preamble(self, direction: int) -> np.ndarray:
+        """What is read before a sentence's first word: any warm-up, and the opening marker."""
+        length, order = self._config.word_length, slice(None, None, -1 if direction else 1)
+        opening, closing = spell_markers(length)[order]
+        words = spell(list(map(utf8, self._warm_up)), length)[order]
+        return np.array([opening, *words, closing, opening] if len(words) else [opening])
+
     def _place_layer(self, direction: int, layer: int) -> tuple[Params, LSTMState, jax.Array]:
-        """A layer's weights, and its state and output after a sentence's opening marker.
+        """A layer's weights, and its state and outputs after reading `_preamble`.
 
         That state is the same for every sentence, so lanes restart from it and hold no markers.
         """
@@ -80,8 +87,8 @@ class ElmoRunner:
         if layer:
             x = self._layer(direction, layer - 1)[2]
         else:
-            marker = self._tokens(spell_markers(self._config.word_length))[direction]
-            x = self._by_rows(np.tile(marker, (self._mesh.size, 1, 1)))
+            tokens = self._tokens(self._preamble(direction))
+            x = self._by_rows(np.tile(tokens, (self._mesh.size, 1, 1)))
         x, state = self._advance(
             self._lstm, weights, x, self._zeros(len(x)), self._skips(layer), None
         )

@@ -35,6 +35,7 @@ class EmbedJob:
     options: EmbedOptions
     dtype: Dtype = "float32"
     attention: Attention = "reference"
+    warm_up: str = ""
 
     def __post_init__(self) -> None:
         self._sources = find_sources(self.inputs)
@@ -106,7 +107,7 @@ class EmbedJob:
         from jaxemb.inference.model import load
 
         computes_in: Any = "bfloat16" if self.dtype == "bfloat16" else "float32"
-        model = load(self.model, dtype=computes_in, attention=self.attention)
+        model = load(self.model, dtype=computes_in, attention=self.attention, warm_up=self.warm_up)
         self.options.layer_numbers(model.num_layers)
         return model
 
@@ -139,6 +140,7 @@ class EmbedJob:
             ],
             "model": model._stored.fingerprint(),
             "flags": [self.reading.model_dump(), vars(self.options), self.dtype, self.attention],
+            "warm_up": self.warm_up,
         }
 
 

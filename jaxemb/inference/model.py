@@ -40,23 +40,33 @@ def load(
     *,
     dtype: Literal["float32", "bfloat16"] = "float32",
     attention: Attention = "reference",
+    warm_up: Input = "",
 ) -> "Model":
     """Open a Hugging Face name or folder, an ELMo folder or zip, a saved model, or a run.
 
     `dtype` is that of the matrix products. `attention="fused"` uses the kernel of a TPU or GPU.
+    ELMo reads the sentence `warm_up` before each text, in place of starting from a zero state.
     """
     if not isinstance(dtype, str):
         dtype = jnp.dtype(dtype).name
     check_choice("dtype", dtype, ("float32", "bfloat16"))
     check_choice("attention", attention, get_args(Attention))
-    return Model(read_model(model), dtype, attention)
+    return Model(read_model(model), dtype, attention, warm_up)
 
 
 class Model:
     """A model, ready to embed. Get one from `jaxemb.load`."""
 
-    def __init__(self, stored: StoredModel, dtype: str = "float32", attention: str = "reference"):
-        self._stored, self._dtype = stored, dtype
+    def __init__(
+        self,
+        stored: StoredModel,
+        dtype: str = "float32",
+        attention: str = "reference",
+        warm_up: Input = "",
+    ):
+        self._stored, self._dtype, self._warm_up = stored, dtype, Text.of(warm_up).words
+        if self._warm_up and not isinstance(stored.config, ElmoConfig):
+            raise ConfigError("A warm-up is for ELMo. This model keeps no state to warm.")
         self._params: Params | None = None
         self._mesh = sharding.make_mesh(jax.local_devices())
         self._kernel = None
@@ -176,7 +186,7 @@ class Model:
             self._stored.vocabulary,
         )
         if isinstance(module, Elmo):
-            return ElmoRunner(module, params, self._mesh)
+            return ElmoRunner(module, params, self._mesh, self._warm_up)
         assert isinstance(tokenizer, Tokenizer)
         return EncoderRunner(
             module.clone(attention_kernel=self._kernel), params, tokenizer, self._mesh

@@ -79,7 +79,7 @@ def _split(examples: list[Example], share: float) -> tuple[list[Example], list[E
         if len(distinct := sorted(set(groups))) >= _LEAST_FOR_HOLDOUT // 2:
             break
     held = set(distinct[: min(round(share * len(distinct)), len(distinct) - 1)])
-    pairs = list(zip(examples, groups, strict=True))
-    return [e for e, group in pairs if group not in held], [
-        e for e, group in pairs if group in held
-    ]
+    sides: tuple[list[Example], list[Example]] = [], []
+    for example, group in zip(examples, groups, strict=True):
+        sides[group in held].append(example)
+    return sides

@@ -170,3 +170,17 @@ def test_fused_attention_embeds_like_the_reference(models, runs):
     fused = jaxemb.load(runs("bert"), dtype="bfloat16", attention="fused")
     for found, expected in zip(fused.embed(TEXTS), models("bert").embed(TEXTS), strict=True):
         close(found.vectors, expected.vectors, 0.1)
+
+
+def test_a_warm_up_is_a_sentence_read_first(runs, models):
+    cold, words, first = models("elmo"), ["The", "bank", "said", "no"], ["We", "sat", "."]
+    ids = [jaxemb.batch_to_ids([text], cold.config.word_length) for text in (first, words)]
+    variables = {"params": cold.params}
+    state = cold.module.apply(variables, ids[0]).state
+    expected = cold.module.apply(variables, ids[1], state).layers[:, 0]
+    warm = jaxemb.load(runs("elmo"), warm_up="We sat.")
+    found = warm.embed(["Yes", words], layers="all")[1].vectors
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert np.abs(found - cold.embed([words], layers="all")[0].vectors).max() > 1e-3
+    with pytest.raises(jaxemb.JaxembError, match="A warm-up is for ELMo"):
+        jaxemb.load(runs("bert"), warm_up="We sat.")

@@ -1,0 +1,97 @@
+"""Time an epoch of fine-tuning beside transformers with dynamic padding.
+
+    python benchmarks/finetuning.py [--model NAME] [--examples N]
+
+Both train on the first N pairs of MRPC, in shuffled batches of 32, with dropout, clipping and
+AdamW. The timed epochs follow one that compiles. Texts are tokenized beforehand.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+from harness import DATA, Worker, compete, serve
+
+BATCH = 32
+
+
+def read(model, examples):
+    from jaxemb.tasks.datasets import read_task_data
+    from jaxemb.tasks.settings import FinetuneConfig
+
+    data = {"train": DATA / "glue/MRPC/train.tsv.gz", "holdout": 0, "limit": examples}
+    settings = FinetuneConfig.read("mrpc", {"init_from": model, "data": data})
+    return settings, read_task_data(settings)
+
+
+def ours(model, examples):
+    from jaxemb import sharding
+    from jaxemb.tasks.finetune import TaskBatches
+    from jaxemb.tasks.network import Network
+    from jaxemb.tasks.start import starting_model
+    from jaxemb.training.loop import prefetched
+    from jaxemb.training.step import Trainer
+
+    (settings, data), mesh = read(model, examples), sharding.make_mesh()
+    network = Network(starting_model(settings, data), mesh)
+    batches = TaskBatches(settings, network, network.prepare(data.train, True, False))
+    trainer = Trainer(settings, network, mesh)
+    state = [trainer.init()]
+
+    def epoch():
+        for step, (batch, _) in enumerate(prefetched(batches, range(examples // BATCH))):
+            stop = np.zeros(len(batch["groups"]), np.int32)
+            state[0], report = trainer.step(state[0], batch, stop, np.int32(step))
+        return float(report["loss"])
+
+    return epoch
+
+
+def pytorch(model, examples):
+    import torch
+    import transformers
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(model)
+    optimizer = torch.optim.AdamW(network.to(device).train().parameters(), 3e-5, fused=True)
+    rows = [
+        {**tokenizer(e.text, e.others[0], truncation=True, max_length=128), "label": int(e.label)}
+        for e in read(model, examples)[1].train
+    ]
+    padding = transformers.DataCollatorWithPadding(tokenizer)
+    loader = torch.utils.data.DataLoader(rows, BATCH, True, collate_fn=padding, drop_last=True)
+
+    def epoch():
+        for batch in loader:
+            optimizer.zero_grad()
+            loss = network(**batch.to(device)).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+            optimizer.step()
+        return loss.item()
+
+    return epoch
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--examples", type=int, default=640)
+    settings = vars(parser.parse_args())
+    contenders = {"jaxemb": "ours", "transformers": "pytorch"}
+    workers = {
+        name: Worker(Path(__file__), contender=function, **settings)
+        for name, function in contenders.items()
+    }
+    seconds = {name: result["seconds"] for name, result in compete(workers, 3).items()}
+    figures = ", ".join(f"{name} {time:.1f} s" for name, time in seconds.items())
+    print(f"An epoch: {figures}: {seconds['transformers'] / seconds['jaxemb']:.2f}x")
+
+
+if __name__ == "__main__":
+    if "--worker" in sys.argv:
+        serve(lambda contender, **settings: globals()[contender](**settings))
+    else:
+        main()

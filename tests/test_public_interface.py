@@ -1,0 +1,71 @@
+"""What programs may rely on. A line may be added to public_interface.txt, but none taken away."""
+
+import inspect
+from pathlib import Path
+
+import pydantic
+import typer
+
+import jaxemb
+from jaxemb.analysis.probes import Probe
+from jaxemb.analysis.senses import Senses
+from jaxemb.cli.main import app
+from jaxemb.config import _keys, preset_names
+from jaxemb.formats.results import Table
+from jaxemb.tasks.settings import FinetuneConfig
+from jaxemb.training.settings import RunConfig
+
+
+def parameters(name, function):
+    """One line for each, so that a new one changes no other."""
+    yield name
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.name in ("self", "parent", "name"):
+            continue
+        is_placed = parameter.kind == parameter.POSITIONAL_OR_KEYWORD
+        default = getattr(parameter.default, "__name__", repr(parameter.default))
+        default = "" if parameter.default is parameter.empty else f"={default}"
+        yield f"{name}({f'{place}: ' * is_placed}{parameter.name}{default})"
+
+
+def python_names():
+    found = {name: getattr(jaxemb, name) for name in jaxemb.__all__}
+    for name, thing in (found | {"Table": Table, "Senses": Senses, "Probe": Probe}).items():
+        if not inspect.isclass(thing):
+            yield from parameters(name, thing)
+            continue
+        yield name
+        if issubclass(thing, pydantic.BaseModel):
+            fields = thing.model_fields.items()
+            yield from (f"{name}({key}={field.default!r})" for key, field in fields)
+            continue
+        if "__call__" in vars(thing):
+            yield from parameters(name, thing)
+        for key, member in (vars(thing).get("__annotations__", {}) | vars(thing)).items():
+            if inspect.isfunction(member) and (key == "__call__" or key[0] != "_"):
+                yield from parameters(f"{name}.{key}", member)
+            elif key[0] != "_" and key not in ("parent", "name", "scope"):
+                yield f"{name}.{key}"
+
+
+def command_names(command, name):
+    yield name
+    for place, parameter in enumerate(command.params):
+        for flag in parameter.opts:
+            yield f"{name} {flag}" if flag[0] == "-" else f"{name} {place}: {flag}"
+    for word, below in getattr(command, "commands", {}).items():
+        yield from command_names(below, f"{name} {word}")
+
+
+def interface():
+    yield from python_names()
+    yield from command_names(typer.main.get_command(app), "jaxemb")
+    for job, config in (("pretrain", RunConfig), ("finetune", FinetuneConfig)):
+        yield from (f"{job} key {key}" for key in _keys(config))
+        yield from (f"{job} preset {name}" for name in preset_names(config.PRESETS))
+
+
+def test_the_interface_is_as_pinned():
+    pinned = set(Path(__file__).with_name("public_interface.txt").read_text().splitlines())
+    assert sorted(pinned - set(interface())) == [], "programs that use these would break"
+    assert sorted(set(interface()) - pinned) == [], "add these, if they are to be kept for good"
