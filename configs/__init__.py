@@ -1,1 +1,1 @@
-"""The presets. This folder ships in the wheel as jaxemb.configs."""
+"""Presets, and samples to try: a model-written text, with model-labelled tags and topics."""

@@ -74,7 +74,7 @@ def advance_columns(
             old = jax.tree.map(lambda a, b: jnp.where(restart, a.T, b), restarts.state, old)
         gates = (given if is_few else _product(kernel, given)) + _product(recurrent, old.output)
         cell, hidden = update_cell(gates + bias, old.cell, lstm.cell_clip, axis=0)
-        output = clip(product(projection, hidden), lstm.projection_clip)
+        output = clip(_product(projection, hidden), lstm.projection_clip)
         return LSTMState(cell, output), output
 
     by_step = inputs, restarts.at.T if restarts else None

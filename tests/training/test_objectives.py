@@ -183,7 +183,7 @@ def test_electra(case, torch):
     # The draws are ours, since PyTorch has another generator of random numbers.
     states = encode(objective.generator, params["model"], batch, None)
     guesses = predict_masked(objective.generator, params, states, batch)
-    corrupted, _ = objective.corrupt(guesses, batch, jax.random.key(0))
+    corrupted, _ = objective.corrupt(guesses, batch, jax.random.split(jax.random.key(0))[0])
     original = batch["piece_ids"].copy()
     original[np.nonzero(case.live)[0], batch["positions"][case.live]] = batch["targets"][case.live]
     replaced = np.asarray(corrupted) != original

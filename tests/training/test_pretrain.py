@@ -78,10 +78,10 @@ def test_a_signal_saves_and_the_rerun_is_identical(
 ):
     expected, read = runs(kind), Loop._read
 
-    def read_then_signal(self, step, report):
+    def read_then_signal(self, step, *rest):
         if step == 3:
             signal.raise_signal(number)
-        return read(self, step, report)
+        return read(self, step, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(raised):
         patch.setattr(Loop, "_read", read_then_signal)
@@ -132,7 +132,7 @@ def test_a_damaged_checkpoint_falls_back(runs, copy, damage):
 def test_the_best_checkpoint_is_kept(tmp_path, monkeypatch):
     scores = iter([3.0, 1.0, 2.0, 4.0, 5.0, 6.0])
     monkeypatch.setattr(
-        "jaxemb.training.evaluation.Evaluator.__call__", lambda *_: {"loss": next(scores)}
+        "jaxemb.training.evaluation.Evaluator.__call__", lambda *_, **__: {"loss": next(scores)}
     )
     train("bert", tmp_path, EVAL, {"train.checkpoint_every": 2, "train.keep_checkpoints": 2})
     assert steps_kept(tmp_path) == [4, 10, 12]
@@ -184,7 +184,11 @@ def test_updates_that_are_not_finite_are_skipped(tmp_path, monkeypatch, bad):
         ({"vocabulary.path": "{}/vocab", "model.vocab_size": 1000}, "1,205 entries.*1,000"),
         ({"data.length": 64}, "longer than the 48"),
         ({"train.accumulation": 3}, "multiple of 3"),
-        ({"train.attention": "fused"}, "no dropout"),
+        ({"train.attention": "fused"}, "lengths that 128 divides"),
+        (
+            {"train.attention": "fused", "data.length": 128, "model.num_positions": 128},
+            "no dropout",
+        ),
     ],
 )
 def test_mistakes_are_refused_before_step_one(tmp_path, overrides, message):

@@ -1,0 +1,89 @@
+"""The examples in the docs run, and their links lead somewhere."""
+
+import gzip
+import io
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxemb
+from jaxemb.cli.main import app
+from jaxemb.config import override
+from jaxemb.training.settings import JobConfig
+from tests.tiny import ROOT, SAMPLE
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+WORDS = "1\tYes\t_\tINTJ\t_\t_\t_\t_\t_\t_\n2\t!\t_\tPUNCT\t_\t_\t_\t_\t_\t_\n\n"
+
+
+@pytest.fixture
+def users_folder(runs, tmp_path, monkeypatch):
+    """The files that the examples name, and training cut to two steps."""
+    monkeypatch.chdir(tmp_path)
+    for folder in ("corpus", "configs"):
+        Path(folder).mkdir()
+    for name in ("corpus.txt", "held-out.txt", "domain.txt", "configs/sample.txt"):
+        shutil.copy(SAMPLE, name)
+    Path("corpus/a.gz").write_bytes(gzip.compress(Path(SAMPLE).read_bytes()))
+    Path("reviews.csv").write_text("review,label\nWarm,glad\nCold,sad\nClear,glad\n")
+    Path("new.txt").write_text("Bright\n")
+    for name in ("train.conllu", "dev.conllu"):
+        Path(name).write_text(WORDS)
+    for name in ("google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"):
+        shutil.copytree(runs("bert"), name)
+    short = {"train": {"steps": 2, "batch_size": 4}, "data.length": 32}
+    read = JobConfig.read.__func__
+
+    def read_short(kind, config, overrides=None):
+        return read(kind, config, override(overrides or {}, short))
+
+    monkeypatch.setattr(JobConfig, "read", classmethod(read_short))
+
+
+def run_line(line, monkeypatch):
+    """The last command of a line, with what `echo` gives it. CI itself installs and tests."""
+    words = shlex.split(line.rpartition("&&")[2], comments=True)
+    if words[0] == "echo":
+        stdin = io.BufferedReader(io.BytesIO(words[1].encode()))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(stdin))
+        words = words[3:]
+    assert words[0] in ("jaxemb", "pytest")
+    if words[0] == "jaxemb":
+        assert not app(words[1:], standalone_mode=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_examples_run(page, users_folder, runs, monkeypatch):
+    text, names = page.read_text("utf-8"), {"__name__": __name__}
+    for folder, kind in (("runs/mine", "bert"), ("runs/elmo", "elmo")):
+        if f"--workdir {folder}" not in text:
+            shutil.copytree(runs(kind), folder)
+    for language, code in BLOCK.findall(text):
+        if language == "python":
+            exec(code, names)
+        else:
+            for line in code.replace("\\\n", "").splitlines():
+                run_line(line, monkeypatch)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_every_public_name_is_listed():
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    assert [name for name in jaxemb.__all__ if f"`{name}" not in page] == []
