@@ -8,12 +8,13 @@ from pathlib import Path
 # Before JAX is imported. With libtpu installed, JAX would otherwise look for a TPU.
 if not os.environ.get("JAXEMB_TEST_ACCELERATOR"):
     os.environ["JAX_PLATFORMS"] = "cpu"
-    # Tiny models take far longer to compile than to run. A flag that XLA does not know is fatal.
-    if importlib.metadata.version("jaxlib").startswith("0.10."):
-        quick = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-        os.environ.setdefault(
-            "XLA_FLAGS", "" if "JAXEMB_TEST_TPU_COMPILER" in os.environ else quick
+    # Tiny models take far longer to compile than to run.
+    if "JAXEMB_TEST_TPU_COMPILER" not in os.environ:
+        is_old = importlib.metadata.version("jaxlib").startswith("0.10.")  # later, this is fatal
+        quick = (
+            "--xla_backend_optimization_level=0" + " --xla_cpu_use_fusion_emitters=false" * is_old
         )
+        os.environ.setdefault("XLA_FLAGS", quick)
 os.environ["NO_GCE_CHECK"] = "true"
 
 import hypothesis

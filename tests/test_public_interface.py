@@ -20,7 +20,7 @@ def parameters(name, function):
     """One line for each, so that a new one changes no other."""
     yield name
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
-        if parameter.name in ("self", "parent", "name"):
+        if parameter.name in ("self", "parent", "name", "attention_kernel"):
             continue
         is_placed = parameter.kind == parameter.POSITIONAL_OR_KEYWORD
         default = getattr(parameter.default, "__name__", repr(parameter.default))
@@ -41,10 +41,12 @@ def python_names():
             continue
         if "__call__" in vars(thing):
             yield from parameters(name, thing)
+            yield from parameters(f"{name}.__call__", thing.__call__)
+            continue
         for key, member in (vars(thing).get("__annotations__", {}) | vars(thing)).items():
-            if inspect.isfunction(member) and (key == "__call__" or key[0] != "_"):
+            if inspect.isfunction(member) and key[0] != "_":
                 yield from parameters(f"{name}.{key}", member)
-            elif key[0] != "_" and key not in ("parent", "name", "scope"):
+            elif key[0] != "_":
                 yield f"{name}.{key}"
 
 

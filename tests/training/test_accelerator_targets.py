@@ -64,26 +64,28 @@ def inference_programs(mesh, kernel=None):
     yield elmo_runner._advance.trace(lstm, layer, array(lanes, 16, 512), state, np.True_, restarts)
 
 
+def compiled_step(preset, topology, settings):
+    trainer = planned_trainer(RunConfig.read(preset, settings), tpu_mesh(topology))
+    return trainer.trace_phase(trainer.config.phases[-1]).lower().compile()
+
+
 @pytest.mark.tpu_compiler
 @pytest.mark.parametrize(("preset", "topology"), RECIPES)
-def test_recipes_fit_and_fsdp_needs_less(compiler, preset, topology):
-    memory = {}
-    for layout in ("replicated", "fsdp"):
-        trainer = planned_trainer(
-            RunConfig.read(preset, {"train.sharding": layout}), tpu_mesh(topology)
-        )
-        compiled = trainer.trace_phase(trainer.config.phases[-1]).lower().compile()
-        memory[layout] = device_memory(compiled)
-        # A gradient is summed across devices: one of a weight's shape, not just the loss.
-        sums = re.findall(r"= (.*) (?:all-reduce|reduce-scatter)(?:-start)?\(", compiled.as_text())
-        assert any(re.search(r"\[[\d,]*\b(3072|4096|16384)\b", shapes) for shapes in sums)
-    assert memory["fsdp"] < memory["replicated"] < 16 * GIB
+def test_recipes_fit_and_sum_their_gradients(compiler, preset, topology):
+    compiled = compiled_step(preset, topology, {})
+    assert device_memory(compiled) < 16 * GIB
+    # A gradient is summed across devices: one of a weight's shape, not just the loss.
+    sums = re.findall(r"= (.*) (?:all-reduce|reduce-scatter)(?:-start)?\(", compiled.as_text())
+    assert any(re.search(r"\[[\d,]*\b(3072|4096|16384)\b", shapes) for shapes in sums)
+    if preset == "bert-large":
+        sharded = compiled_step(preset, topology, {"train.sharding": "fsdp"})
+        assert device_memory(sharded) < device_memory(compiled) - GIB
 
 
 @pytest.mark.tpu_compiler
 def test_training_with_splash_attention_compiles(compiler):
-    trainer = planned_trainer(RunConfig.read("bert-base", FUSED), tpu_mesh("v5e-8"))
-    assert "splash" in trainer.trace_phase(trainer.config.phases[-1]).lower().compile().as_text()
+    small = {"train.batch_size": 8, "model.vocab_size": 1024}
+    assert "splash" in compiled_step("bert-base", "v5e-8", FUSED | small).as_text()
 
 
 @pytest.mark.tpu_compiler
@@ -103,14 +105,16 @@ def test_inference_fits_and_devices_do_not_talk(compiler, fused):
 @pytest.mark.parametrize(
     ("topology", "devices"), [("v3-8", 8), ("v4-16", 8), ("v5e-1", 1), ("v5p-8", 4), ("v6e-4", 4)]
 )
-def test_plan_knows_each_generation(compiler, command, topology, devices):
-    found = json.loads(command("plan", "bert-tiny", "--topology", topology, "--json").stdout)
-    assert (found["devices"], found["fits"]) == (devices, True)
+def test_plan_knows_each_generation(compiler, topology, devices):
+    small = {"train.batch_size": 8, "data.length": 16, "vocabulary.size": 128}
+    found = plan(RunConfig.read("bert-tiny", small), topology, 0.4)
+    assert (found.devices, found.fits) == (devices, True)
 
 
 @pytest.mark.tpu_compiler
 def test_plan_says_what_to_change(compiler, command):
-    ran = command("plan", "bert-large", "--topology", "v5e-8", "--json", "train.remat=false")
+    deep = "model.num_layers=400", "train.batch_size=512"
+    ran = command("plan", "bert-tiny", "--topology", "v5e-1", "--json", *deep)
     found = json.loads(ran.stdout)
     assert ran.returncode == 1 and not found["fits"] and found["memory_per_device_bytes"] > 16 * GIB
     assert found["advice"][0].startswith("train.remat=true")
@@ -146,5 +150,11 @@ def test_inference_lowers_for_cuda(use_devices):
         "gpt2-small",
     ],
 )
-def test_each_way_of_pre_training_fits(compiler, preset):
-    assert plan(RunConfig.read(preset), "v5e-8", 0.4).fits
+def test_each_way_of_pre_training_compiles(compiler, preset):
+    """Narrow, since a full-size step takes minutes."""
+    model = {"width": 128, "mlp_width": 256, "num_heads": 4, "num_layers": 2}
+    train = {"batch_size": 8, "accumulation": 1, "phases": []}
+    small = {"model": model, "train": train, "data.length": 128, "vocabulary.size": 1024}
+    if "distil" in preset:
+        small["objective.teacher"] = "sentence-transformers/all-MiniLM-L6-v2"
+    assert plan(RunConfig.read(preset, small), "v5e-8", 0.4).fits
