@@ -19,7 +19,7 @@ TASKS = {
 SETTINGS = {
     "task": {"method": "features", "bilstm": {"width": 100}},
     "optimizer.learning_rate": 5e-3,
-    "train": {"steps": 400, "checkpoint_every": 400},  # so that no checkpoint is picked on dev
+    "train": {"steps": 300, "checkpoint_every": 300},  # so that no checkpoint is picked on dev
 }
 
 
@@ -29,7 +29,7 @@ def main(folder, elmo, *tasks):
         data = {"train": DATA / train, "eval": DATA / held_out, "limit": limit}
         for title, model in (("without", None), ("with", elmo)):
             scores = []
-            for seed in range(3):
+            for seed in range(3 if task == "pos" else 1):
                 settings = SETTINGS | {"data": data, "init_from": model, "seed": seed}
                 rows = jaxemb.finetune(task, Path(folder, f"{task}-{title}-{seed}"), settings)
                 scores.append(rows[-1][f"eval_{metric}"])

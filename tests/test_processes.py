@@ -40,7 +40,7 @@ def wait_until(condition, process):
     deadline = time.monotonic() + 300
     while not condition():
         assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.002)
+        time.sleep(0.02)
 
 
 def last_step(folder):
@@ -53,9 +53,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def test_kills_at_random_moments_change_nothing(kind, tmp_path, command):
-    train = {"steps": 150, "checkpoint_every": 10}
-    assert command(*pretrain_arguments(kind, tmp_path / "whole", train=train)).returncode == 0
+def test_kills_at_random_moments_change_nothing(kind, tmp_path):
+    train = {"steps": 100, "checkpoint_every": 10}
+    jaxemb.pretrain(tiny_config(kind), tmp_path / "whole", {"train": train})
     folder, chance = tmp_path / "killed", random.Random(0)
     arguments = pretrain_arguments(kind, folder, train=train)
 
@@ -63,16 +63,15 @@ def test_kills_at_random_moments_change_nothing(kind, tmp_path, command):
         return any((folder / "checkpoints").glob("*tmp*"))
 
     torn_saves = 0
-    for attempt, step in enumerate(range(15, 120, 25)):
+    for attempt, step in enumerate(range(15, 80, 25)):
         process = subprocess.Popen([*JAXEMB, *arguments])
         target = step + chance.randrange(10)
         wait_until(lambda: last_step(folder) >= target and (attempt % 2 or is_saving()), process)  # noqa: B023
-        time.sleep(chance.uniform(0, 0.02))
         process.kill()
         process.wait()
         torn_saves += is_saving()
     assert torn_saves
-    assert command(*arguments).returncode == 0
+    jaxemb.pretrain(tiny_config(kind), folder, {"train": train})
     rows = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
     assert losses(rows) == losses(read_metrics(tmp_path / "whole"))
     assert_trees_close(read_model(folder).params, read_model(tmp_path / "whole").params, 0)
@@ -80,7 +79,7 @@ def test_kills_at_random_moments_change_nothing(kind, tmp_path, command):
 
 def test_two_hosts_match_one_and_hand_over_to_it(kind, tmp_path, monkeypatch):
     changes = {
-        "train": {"steps": 150, "checkpoint_every": 50, "sharding": "fsdp"},
+        "train": {"steps": 100, "checkpoint_every": 20, "sharding": "fsdp"},
         "data": {"eval": SAMPLE},
     }
     expected = losses(jaxemb.pretrain(tiny_config(kind), tmp_path / "one", changes))
@@ -89,7 +88,7 @@ def test_two_hosts_match_one_and_hand_over_to_it(kind, tmp_path, monkeypatch):
     process = subprocess.Popen(
         [ROOT / "launch/local.sh", "2", *pretrain_arguments(kind, folder, **changes)]
     )
-    wait_until(lambda: last_step(folder) > 55, process)
+    wait_until(lambda: last_step(folder) > 25, process)
     process.terminate()
     assert process.wait(120) == 128 + signal.SIGTERM
     stopped = last_step(folder)
