@@ -66,7 +66,7 @@ def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML that reads 1e-4 as a number and refuses a key given twice."""
+    """YAML that reads 1e-4 as a number and "no" as a word, and refuses a key given twice."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -77,6 +77,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+_Loader.add_constructor(
+    "tag:yaml.org,2002:bool",
+    lambda _, node: {"true": True, "false": False}.get(node.value.lower(), node.value),
+)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )

@@ -51,8 +51,8 @@ def test_mistakes_name_the_key(assignment, message):
 
 
 def test_assignments_keep_paths_and_read_numbers():
-    given = ["a=1e-4", "b=*.txt", "c=2024-01-01", "d=my file #2.txt", "e=[x, y]", "f=true"]
-    expected = [1e-4, "*.txt", "2024-01-01", "my file #2.txt", ["x", "y"], True]
+    given = ["a=1e-4", "b=*.txt", "c=2024-01-01", "d=my file #2.txt", "e=[x, no]", "f=true"]
+    expected = [1e-4, "*.txt", "2024-01-01", "my file #2.txt", ["x", "no"], True]
     assert list(parse_assignments(given).values()) == expected
 
 

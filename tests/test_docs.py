@@ -1,11 +1,9 @@
 """The examples in the docs run, and their links lead somewhere."""
 
 import gzip
-import io
 import re
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -45,13 +43,12 @@ def users_folder(runs, tmp_path, monkeypatch):
     monkeypatch.setattr(JobConfig, "read", classmethod(read_short))
 
 
-def run_line(line, monkeypatch):
+def run_line(line):
     """The last command of a line, with what `echo` gives it. CI itself installs and tests."""
     words = shlex.split(line.rpartition("&&")[2], comments=True)
     if words[0] == "echo":
-        stdin = io.BufferedReader(io.BytesIO(words[1].encode()))
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(stdin))
-        words = words[3:]
+        Path("echoed").write_text(words[1])
+        words = ["echoed" if word == "-" else word for word in words[3:]]
     assert words[0] in ("jaxemb", "pytest")
     if words[0] == "jaxemb":
         assert not app(words[1:], standalone_mode=False)
@@ -61,7 +58,7 @@ def run_line(line, monkeypatch):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
 )
-def test_examples_run(page, users_folder, runs, monkeypatch):
+def test_examples_run(page, users_folder, runs):
     text, names = page.read_text("utf-8"), {"__name__": __name__}
     for folder, kind in (("runs/mine", "bert"), ("runs/elmo", "elmo")):
         if f"--workdir {folder}" not in text:
@@ -71,7 +68,7 @@ def test_examples_run(page, users_folder, runs, monkeypatch):
             exec(code, names)
         else:
             for line in code.replace("\\\n", "").splitlines():
-                run_line(line, monkeypatch)
+                run_line(line)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

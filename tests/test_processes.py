@@ -53,9 +53,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def test_kills_at_random_moments_change_nothing(kind, tmp_path):
+def test_kills_at_random_moments_change_nothing(kind, tmp_path, command):
     train = {"steps": 100, "checkpoint_every": 10}
-    jaxemb.pretrain(tiny_config(kind), tmp_path / "whole", {"train": train})
+    assert command(*pretrain_arguments(kind, tmp_path / "whole", train=train)).returncode == 0
     folder, chance = tmp_path / "killed", random.Random(0)
     arguments = pretrain_arguments(kind, folder, train=train)
 
@@ -71,7 +71,7 @@ def test_kills_at_random_moments_change_nothing(kind, tmp_path):
         process.wait()
         torn_saves += is_saving()
     assert torn_saves
-    jaxemb.pretrain(tiny_config(kind), folder, {"train": train})
+    assert command(*arguments).returncode == 0
     rows = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
     assert losses(rows) == losses(read_metrics(tmp_path / "whole"))
     assert_trees_close(read_model(folder).params, read_model(tmp_path / "whole").params, 0)

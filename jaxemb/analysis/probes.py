@@ -23,8 +23,8 @@ from jaxemb.layers.basic import einsum
 from jaxemb.progress import Progress
 from jaxemb.tasks.examples import ExampleReader
 
-Test = Literal["pos", "senses"]
-WORDNET = "/usr/share/wordnet/index.sense"
+Kind = Literal["pos", "senses"]
+_WORDNET = "/usr/share/wordnet/index.sense"
 _STEPS, _BATCH = 2000, 256
 
 
@@ -35,20 +35,21 @@ class Probe(Table):
         """A Matplotlib figure."""
         if "f1" in self[0]:
             return pictures.plot_layers(self, "f1", "Word senses")
-        return pictures.plot_layers(self, "accuracy", "Parts of speech")
+        return pictures.plot_layers(self, "accuracy", "A linear tagger")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         pictures.save(path, self.plot)
 
 
 def probe(
-    test: Test,
+    kind: Kind,
     train: str | os.PathLike[str],
     eval: str | os.PathLike[str],
     model: ModelSource,
     *,
     limit: int | None = None,
-    wordnet: str | os.PathLike[str] = WORDNET,
+    wordnet: str | os.PathLike[str] | None = None,
+    **reading: Any,
 ) -> Probe:
     """Score every layer of a frozen model.
 
@@ -56,11 +57,13 @@ def probe(
     commonest tag. "senses" takes the sense with the nearest centroid, over about `limit` uses of
     each. Its baseline, and its answer for a word that `train` lacks, is WordNet's first sense.
     """
-    check_choice("test", test, get_args(Test))
+    check_choice("kind", kind, get_args(Kind))
     check_positive(limit=1 if limit is None else limit)
-    if test == "pos":
-        return _tags(_read_tagged(train)[:limit], _read_tagged(eval), as_model(model))
-    index = read_sense_index(os.fspath(wordnet))
+    options = RecordOptions.parse(reading, "probe")
+    if kind == "pos":
+        tagged = _read_tagged(train, options)[:limit], _read_tagged(eval, options)
+        return _tags(*tagged, as_model(model))
+    index = read_sense_index(os.fspath(wordnet or _WORDNET))
     known, unknown = (read_sense_tagged(os.fspath(name)) for name in (train, eval))
     return _senses(known, unknown, index, limit, as_model(model))
 
@@ -75,8 +78,8 @@ def _embedded(model: Model, sentences: Sequence[Sequence[str]]) -> Iterator[np.n
 Tagged = list[tuple[Sequence[str], Sequence[str]]]
 
 
-def _read_tagged(name: str | os.PathLike[str]) -> Tagged:
-    reader = ExampleReader(TaskSpec(kind="tagging", length=512), RecordOptions(), labelled=True)
+def _read_tagged(name: str | os.PathLike[str], options: RecordOptions) -> Tagged:
+    reader = ExampleReader(TaskSpec(kind="tagging", length=512), options, labelled=True)
     return [(example.text, example.label) for example in reader.read(find_sources([name]))]
 
 

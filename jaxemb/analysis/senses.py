@@ -60,10 +60,11 @@ def senses(
     sentences = list(itertools.islice(_distinct(uses.holding(word, _sentences(lines))), limit + 1))
     if len(sentences) > limit:
         warn(f"Only the first {limit:,} sentences with '{word}' are used. The limit can be raised.")
+        sentences.pop()
     if len(sentences) < max(_LEAST_USES, count or 0):
         raise InputError(f"Only {len(sentences)} different sentence(s) have '{word}': too few.")
     rows, found = [], []
-    for line, result in uses.embed_lines(as_model(model), sentences[:limit], layer, len(sentences)):
+    for line, result in uses.embed_lines(as_model(model), sentences, layer, len(sentences)):
         for place in uses.places_of(word, result.words):
             rows.append(uses.describe(line, result, place))
             found.append(result.vectors[place].copy())

@@ -27,6 +27,8 @@ def read_corpus(corpus: Corpus, options: ReadOptions) -> Iterator[Line]:
     if isinstance(corpus, str | os.PathLike):
         sources = find_sources([corpus])
         corpus = (text for source in sources for text in read_texts(source, options))
+    elif options.pretokenized:
+        corpus = (text.split() if isinstance(text, str) else text for text in corpus)
     return itertools.starmap(Line, enumerate(corpus))
 
 

@@ -11,6 +11,7 @@ from jaxemb.models.bilstm import BiLSTMConfig
 TaskKind = Literal[
     "classification", "regression", "tagging", "question_answering", "multiple_choice"
 ]
+TASK_HEADS = ("task", "crf", "mix", "bilstm")
 
 
 class TaskSpec(Config):

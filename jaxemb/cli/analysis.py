@@ -95,7 +95,7 @@ def senses(
 
 
 def probe(
-    test: Annotated[Literal["pos", "senses"], typer.Argument(help="What to test each layer on.")],
+    kind: Annotated[Literal["pos", "senses"], typer.Argument(help="What to test each layer on.")],
     train: Annotated[str, typer.Option(help="Tagged text, such as CoNLL-U; or SemCor.")],
     eval: Annotated[str, typer.Option(help="More tagged text; or the Senseval sets.")],
     model: arguments.Model,
@@ -106,8 +106,11 @@ def probe(
         int | None, typer.Option(help="The most training sentences; or uses of each sense.")
     ] = None,
     wordnet: Annotated[
-        str, typer.Option(help="WordNet 3.0's index.sense.")
-    ] = "/usr/share/wordnet/index.sense",
+        str | None, typer.Option(help="WordNet 3.0's index.sense. By default, Debian's.")
+    ] = None,
+    format: arguments.Format = None,
+    label_column: arguments.LabelColumn = None,
+    encoding: arguments.Encoding = None,
     as_json: arguments.Json = False,
 ) -> None:
     """Test what each layer knows of parts of speech, or of word senses."""
@@ -115,7 +118,8 @@ def probe(
 
     if output:
         check_name(output, has_page=False)
-    found = jaxemb.probe(test, train, eval, model, limit=limit, wordnet=wordnet)
+    options = {"format": format, "label_column": label_column, "encoding": encoding}
+    found = jaxemb.probe(kind, train, eval, model, limit=limit, wordnet=wordnet, **options)
     _print(found, as_json)
     _saved(found, [output] if output else [])
 

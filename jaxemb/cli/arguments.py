@@ -34,6 +34,7 @@ Column = Annotated[
     str | None,
     typer.Option(help="The text's column: its name, or its number in a table with no header."),
 ]
+LabelColumn = Annotated[str | None, typer.Option(help="The column of the label or tag.")]
 Encoding = Annotated[str | None, typer.Option(help="A legacy encoding, such as cp1252.")]
 
 

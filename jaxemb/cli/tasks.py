@@ -24,7 +24,7 @@ Task = Annotated[
 PairColumn = Annotated[str | None, typer.Option(help="The column of the second text.")]
 
 
-def _files_and_settings(words: list[str], **flags: str | None) -> tuple[list[str], dict[str, Any]]:
+def _files_and_settings(words: list[str], **flags: Any) -> tuple[list[str], dict[str, Any]]:
     from jaxemb.formats.sources import find_sources
 
     assignments = [word for word in words if re.match(r"[\w.]+=", word) and not Path(word).exists()]
@@ -56,12 +56,18 @@ def evaluate(
     format: arguments.Format = None,
     column: arguments.Column = None,
     pair_column: PairColumn = None,
-    label_column: Annotated[str | None, typer.Option(help="The column of the label.")] = None,
+    label_column: arguments.LabelColumn = None,
     encoding: arguments.Encoding = None,
+    pretokenized: arguments.Pretokenized = False,
     as_json: arguments.Json = False,
 ) -> None:
     """Score a model on its task, or as a language model if it has none."""
-    columns = {"column": column, "pair_column": pair_column, "label_column": label_column}
+    columns = {
+        "column": column,
+        "pair_column": pair_column,
+        "pretokenized": pretokenized,
+        "label_column": label_column,
+    }
     files, settings = _files_and_settings(data, format=format, encoding=encoding, **columns)
     from jaxemb.tasks import jobs
 
@@ -94,12 +100,11 @@ def predict(
     from jaxemb.formats.sources import find_sources
     from jaxemb.progress import say
 
-    columns = {"column": column, "pair_column": pair_column}
+    columns = {"column": column, "pair_column": pair_column, "pretokenized": pretokenized}
     files, settings = _files_and_settings(inputs, format=format, encoding=encoding, **columns)
     write = prediction_writer(output) if output and output != "-" else None
     from jaxemb.tasks import jobs
 
-    settings = {"data.pretokenized": pretokenized} | settings
     predictions = jobs.predict_files(find_sources(files), model, settings, task)
     if write:
         write(predictions)

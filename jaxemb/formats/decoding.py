@@ -53,7 +53,7 @@ def open_bytes(path: epath.PathLike) -> Iterator[io.BufferedReader]:
         elif "://" in str(path):
             stream = io.BufferedReader(stack.enter_context(epath.Path(path).open("rb")))
         else:
-            stream = stack.enter_context(Path(path).open("rb"))
+            stream = stack.enter_context(Path(path).expanduser().open("rb"))
         for magic, decompress in _DECOMPRESSORS.items():
             if stream.peek(16).startswith(magic):
                 stream = io.BufferedReader(stack.enter_context(decompress(stream)))

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
@@ -29,7 +30,7 @@ def write_json_lines(file: IO[bytes], rows: Rows) -> None:
 def _cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    is_formula = isinstance(value, str) and re.match(r"(?!-\d+(\.\d+)?\Z)\s*[-+=@]", value)
     return f"'{value}" if is_formula else value
 
 

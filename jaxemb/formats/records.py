@@ -61,7 +61,7 @@ def read_records(
 
 
 def _rows(
-    table: tables.Table, name: str, header: Sequence[str], is_numbered: bool
+    table: tables.Delimited, name: str, header: Sequence[str], is_numbered: bool
 ) -> Iterator[Record]:
     """Columns that have no names are numbered from 1."""
     names, rows = table.header, table.rows

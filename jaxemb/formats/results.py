@@ -51,6 +51,10 @@ def data_frame(data: Any, **options: Any) -> Any:
 class Table(list[dict[str, Any]]):
     """A list of rows, each a dict."""
 
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return type(self)(found) if isinstance(index, slice) else found
+
     def to_pandas(self) -> Any:
         return data_frame(list(self))
 

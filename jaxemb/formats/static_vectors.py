@@ -14,6 +14,7 @@ from jaxemb.formats.decoding import open_bytes, read_lines, reading
 from jaxemb.formats.storage import staged
 
 _HEADER = re.compile(r"\s*(\d+)\s+(\d+)\s*")
+_NUMBERS = re.compile(rb"[-+.\deE \t\r]{3,}")
 _MAX_DIM = 65_536
 
 
@@ -26,10 +27,9 @@ def read_static_vectors(path: str) -> StaticVectors:
     """GloVe's text, or word2vec's text or binary. The first vector of a repeated word counts."""
     with reading(path), open_bytes(path) as stream:
         header = _HEADER.fullmatch(stream.readline(64).decode("latin-1"))
-        # Floats soon hold a control byte or a broken character, and text does not.
-        sample = stream.peek(4096)[:4096].decode(errors="replace")[:-3]
-        is_binary = header and re.search("[\x00-\x08\x0e-\x1f\ufffd]", sample)
-        if header and is_binary:
+        # In text, numbers follow the first word, and they are written in few characters.
+        after_word = stream.peek(4096).lstrip().partition(b" ")[2].partition(b"\n")[0]
+        if header and not _NUMBERS.fullmatch(after_word) and _is_binary(stream.peek(4096)):
             entries = list(_binary_entries(stream, path, int(header[1]), int(header[2])))
         else:
             entries = list(_text_entries(path))
@@ -42,6 +42,11 @@ def read_static_vectors(path: str) -> StaticVectors:
     if not np.isfinite(vectors).all():
         raise InputError(f"{path} holds numbers that are not finite.")
     return StaticVectors(list(first), vectors)
+
+
+def _is_binary(sample: bytes) -> bool:
+    """Floats soon hold a control byte or a broken character."""
+    return bool(re.search("[\x00-\x08\x0e-\x1f\ufffd]", sample.decode(errors="replace")[:-3]))
 
 
 def _binary_entries(

@@ -60,7 +60,8 @@ def remove_staged(folder: Path) -> None:
 def check_unused(path: epath.PathLike) -> None:
     if is_remote(path):
         raise InputError(f"Cannot write {path}: write to a local folder, then copy it.")
-    if Path(path).exists() and (not Path(path).is_dir() or any(Path(path).iterdir())):
+    found = Path(path).expanduser()
+    if found.exists() and (not found.is_dir() or any(found.iterdir())):
         raise InputError(f"{path} already exists. Choose another name, or delete it first.")
 
 

@@ -24,9 +24,11 @@ class Record(NamedTuple):
     where: str
     """The file and the line, for messages."""
     fields: dict[str, Any]
+    places: Sequence[str] = ()
+    """Where each word was, if it had a line of its own."""
 
 
-class Table(NamedTuple):
+class Delimited(NamedTuple):
     header: list[str] | None
     rows: Iterator[Row]
     delimiter: str
@@ -143,7 +145,7 @@ def check_width(row: Row, least: int, most: int, delimiter: str, name: str) -> N
 
 def split_table(
     lines: Iterable[str], name: str, wanted: Sequence[str], usual_delimiter: str
-) -> Table:
+) -> Delimited:
     """The header is the row that names a wanted column. Without one, every row is data."""
     numbered = itertools.dropwhile(lambda entry: not entry[1].strip(), enumerate(lines, 1))
     head = list(itertools.islice(numbered, _TITLE_ROWS))
@@ -152,7 +154,7 @@ def split_table(
         head, delimiters = head[1:], [declared[1]]
     delimiter, body, header = _layout([line for _, line in head], delimiters, wanted)
     rows = _rows(itertools.chain(head[body:], numbered), delimiter, name)
-    return Table(header, (row for row in rows if any(map(str.strip, row[1]))), delimiter)
+    return Delimited(header, (row for row in rows if any(map(str.strip, row[1]))), delimiter)
 
 
 def _layout(
@@ -164,7 +166,7 @@ def _layout(
         (delimiter, row + 1, cells)
         for delimiter, table in tables.items()
         for row, cells in enumerate(table)
-        if find_column(cells, wanted)
+        if find_column(cells, wanted) and not _is_among_data(table, row, wanted)
     ]
     if headers:
         # A title that happens to be the column's name is narrower than the real header.
@@ -180,6 +182,15 @@ def _layout(
         return (count, delimiter != ",") if width > 1 else (0, False)
 
     return max(delimiters, key=regularity), 0, None
+
+
+def _is_among_data(table: list[list[str]], row: int, wanted: Sequence[str]) -> bool:
+    """A label may happen to be a column's name. Then it recurs, or full rows come before it."""
+    filled = [sum(bool(cell.strip()) for cell in cells) for cells in table]
+    above = sum(count >= filled[row] for count in filled[:row])
+    index = find_column(table[row], wanted)[0]
+    recurs = any(cells[index : index + 1] == [table[row][index]] for cells in table[row + 1 :])
+    return above > 2 or (above > 0 and filled[row] > 1 and recurs)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -21,6 +21,7 @@ from jaxemb.formats.vectors import Embedding
 from jaxemb.inference.elmo_runner import ElmoRunner
 from jaxemb.inference.encoder_runner import EncoderRunner
 from jaxemb.inference.options import Attention, Combine, EmbedOptions, Layers, Pooling, Unit
+from jaxemb.inference.packing import in_chunks
 from jaxemb.inference.pooling import to_embedding
 from jaxemb.layers.attention import fused_kernel
 from jaxemb.models.base import Params
@@ -210,20 +211,9 @@ def embed_chunks(
     mesh = model._mesh
     characters = (1 << 16 if sharding.platform(mesh) == "cpu" else 1 << 19) * mesh.size
     characters = min(characters, _CHUNK_BYTES // (4 * len(layers) * model.dim))
-    chunks = _chunked([inputs] if isinstance(inputs, str) else inputs, characters)
+    texts = map(Text.of, [inputs] if isinstance(inputs, str) else inputs)
+    chunks = in_chunks(texts, lambda text: text.string, characters)
     return _pipeline(model._runner, chunks, layers, options)
-
-
-def _chunked(inputs: Iterable[Input], characters: int) -> Iterator[list[Text]]:
-    chunk, size = [], 0
-    for text in map(Text.of, inputs):
-        chunk.append(text)
-        size += len(text.string) + 8  # even a blank line has a cost
-        if size >= characters:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
 
 
 def _pipeline(

@@ -2,8 +2,10 @@
 
 import bisect
 import heapq
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 _FULL_ENOUGH = 0.97
 
@@ -68,3 +70,18 @@ def pack_lanes(lengths: Sequence[int], lanes: int) -> tuple[list[Place], int]:
         heapq.heapreplace(ends, (start + lengths[index], lane))
         places.append(Place(index, lane, start))
     return sorted(places), max(ends)[0]
+
+
+def in_chunks(
+    items: Iterable[T], text_of: Callable[[T], str], characters: int
+) -> Iterator[list[T]]:
+    """As many items at a time as are worth packing together."""
+    chunk, size = [], 0
+    for item in items:
+        chunk.append(item)
+        size += len(text_of(item)) + 8  # even a blank line has a cost
+        if size >= characters:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

@@ -75,14 +75,20 @@ def choose_columns(
     def values(name: str) -> list[str]:
         return [str(record.fields.get(name, "")).strip().casefold() for record in sample]
 
-    left = [n for n in names if n.strip() and n not in (text, pair, label) and any(values(n))]
+    def holds_numbers(name: str) -> bool:
+        return all(map(str.isdecimal, values(name)))
+
+    if text and is_number(text) and not options.column and holds_numbers(text):
+        text = None  # this table is not laid out as the one in training was
+    taken = (text, pair, label, found("id", "idx", "index"))
+    left = [name for name in names if name.strip() and name not in taken and any(values(name))]
     # Texts are long and varied, and labels are short and few.
     left.sort(key=lambda name: sum(map(len, set(values(name)))))
     lacking = (not text) + (labelled and not label)
     # A lone column with no known name may or may not begin with a header.
     is_unsure = names == ["1"] and not is_number(trained.column)
     if lacking == len(left) and not is_unsure:
-        text = text or left.pop()
+        text = text or (None if holds_numbers(left[-1]) else left.pop())
         label = label or (left.pop() if labelled else None)
     for missing, role, key in (
         (not text, "text", "column"),

@@ -51,6 +51,7 @@ def read_task_data(config: FinetuneConfig) -> TaskData:
         label_column=label,
         header=data.header,
         skip_labels=data.skip_labels,
+        pretokenized=data.pretokenized,
     )
     if len({bool(example.others) for example in train}) > 1:
         raise ConfigError("data.train: some files hold pairs of texts, and some do not.")
@@ -62,6 +63,8 @@ def read_task_data(config: FinetuneConfig) -> TaskData:
     if spec.labels:
         shown = ", ".join([*spec.labels[:10], "..."][: len(spec.labels)])
         summary += f" ({len(spec.labels)}: {shown})"
+    if spec.no_answer:
+        summary += f" ({sum(not example.label for example in train):,} with no answer)"
     if data.eval:
         held_out = list(ExampleReader(spec, data.options, True).read(_sources(data.eval)))
     else:

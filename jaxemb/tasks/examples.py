@@ -38,7 +38,10 @@ class Example:
     source: str | None = None
     """What it shares with the examples that must stay on its side of a split."""
     places: Sequence[str] = ()
-    """Where each word was, if it had a line of its own."""
+
+    def word_places(self) -> Sequence[str]:
+        """Where each tagged word was."""
+        return self.places or [self.where] * len(self.label)
 
 
 def as_string(passage: Passage) -> str:
@@ -50,7 +53,9 @@ class ExampleReader:
 
     def __init__(self, spec: TaskSpec, options: RecordOptions, labelled: bool):
         self._spec, self._labelled = spec, labelled
-        usual = {key: getattr(spec.columns, key) for key in ("header", "skip_labels")}
+        usual = {
+            key: getattr(spec.columns, key) for key in ("header", "skip_labels", "pretokenized")
+        }
         self._options = options.replace(**{k: getattr(options, k) or v for k, v in usual.items()})
         self.columns: Columns | None = None
         """Those of the last source that was read."""
@@ -67,7 +72,8 @@ class ExampleReader:
     def convert(self, inputs: Iterable[Any]) -> Iterator[Example]:
         for number, given in enumerate(inputs):
             record = Record(f"Input {number}", self._as_fields(given))
-            yield from self._examples(iter([record]), RecordOptions())
+            options = self._options if isinstance(given, Mapping) else RecordOptions()
+            yield from self._examples(iter([record]), options)
 
     def _as_fields(self, given: Any) -> dict[str, Any]:
         spec = self._spec
@@ -100,7 +106,9 @@ class ExampleReader:
         """CoNLL files go by all sorts of names."""
         if kind not in ("text", "tsv") or self._options.format or not can_reread(source):
             return kind in ("conll", "conllu")
-        head = itertools.islice(read_lines(source, self._options.encoding), 20)
+        head = list(itertools.islice(read_lines(source, self._options.encoding), 20))
+        if any(sum(" " in cell.strip() for cell in line.split("\t")) > 1 for line in head):
+            return False  # a sentence a row
         first = next(filter(str.strip, head), "")
         return self._labelled or self._spec.predicates or first.startswith("-DOCSTART-")
 
@@ -120,7 +128,7 @@ class ExampleReader:
             warn(f"{skipped:,} row(s) are marked {marks} for no label, and were left out.")
 
     def _example(self, record: Record, columns: Columns) -> Example:
-        kind, (where, fields) = self._spec.kind, record
+        kind, (where, fields, places) = self._spec.kind, record
         text = self._passage(_field(record, columns.text), where)
         others = [self._passage(_field(record, columns.pair), where)] if columns.pair else []
         label = _field(record, columns.label) if columns.label else None
@@ -132,10 +140,10 @@ class ExampleReader:
                 text = tuple(text.split()) if isinstance(text, str) else text
             label = _tags(label, text, where) if columns.label else None
             predicate = _predicate(record, text) if self._spec.predicates else None
-            more |= {"predicate": predicate, "places": fields.get("places", ())}
+            more |= {"predicate": predicate, "places": places}
         elif kind == "question_answering":
             others[0] = context = as_string(others[0])
-            label = _answers(label, context, where) if columns.label else None
+            label = _answers(label, context, record) if columns.label else None
         elif columns.label:
             label = _label(label, where)
         if kind == "multiple_choice":
@@ -182,27 +190,33 @@ def _predicate(record: Record, words: Passage) -> int:
     return int(index)
 
 
-def _answers(value: Any, context: str, where: str) -> tuple[Answer, ...]:
-    """From SQuAD's list of objects, its columns turned into lists, or a bare string."""
+def _answers(value: Any, context: str, record: Record) -> tuple[Answer, ...]:
+    """From SQuAD's list of objects, its columns turned into lists, or bare strings."""
     try:
         if isinstance(value, dict):
             found = list(zip(value["text"], value["answer_start"], strict=True))
-        elif isinstance(value, list):
-            found = [(answer["text"], answer["answer_start"]) for answer in value]
         else:
-            found = [(str(value).strip(), -1)] if str(value or "").strip() else []
-        answers = tuple(
-            Answer(text, start if start >= 0 and context.startswith(text, start) else -1)
-            for text, start in found
-        )
+            start = _optional(record.fields, "answer_start")
+            found = [
+                (given["text"], given["answer_start"])
+                if isinstance(given, dict)
+                else (given, start)
+                for given in (value if isinstance(value, list) else [value])
+            ]
     except (KeyError, TypeError, ValueError):
-        raise InputError(f"{where}: an answer needs a 'text' and an 'answer_start'.") from None
-    for text, _ in answers:
-        if text not in context:
-            raise InputError(f"{where}: the answer {text!r:.60} is not in the context.")
-    return tuple(
-        Answer(text, start if start >= 0 else context.find(text)) for text, start in answers
-    )
+        raise InputError(f"{record.where}: an answer needs 'text' and 'answer_start'.") from None
+    written = ((str(text).strip(), str(start)) for text, start in found if text is not None)
+    return tuple(_located(text, start, context, record.where) for text, start in written if text)
+
+
+def _located(text: str, start: str, context: str, where: str) -> Answer:
+    """At the start given, or else at the first place where it is not inside a longer word."""
+    if start.isdecimal() and context.startswith(text, int(start)):
+        return Answer(text, int(start))
+    if text not in context:
+        raise InputError(f"{where}: the answer {text!r:.60} is not in the context.")
+    whole = re.search(rf"(?<!\w){re.escape(text)}(?!\w)", context)
+    return Answer(text, whole.start() if whole else context.find(text))
 
 
 def _choices(record: Record) -> list[Any]:

@@ -19,7 +19,7 @@ from jaxemb.progress import Progress
 from jaxemb.text.vocabulary import fingerprint
 from jaxemb.text.words import Text
 
-Table = Float[np.ndarray, "words layers dim"]
+Layers = Float[np.ndarray, "words layers dim"]
 _HALF_MAX = float(np.finfo(np.float16).max)
 
 
@@ -32,7 +32,7 @@ class Features:
         pieces = stored.vocabulary and fingerprint(stored.vocabulary)
         self._identity = [stored.fingerprint(), pieces, self._layers, config.pooling, dtype, blank]
 
-    def of(self, texts: Sequence[Text], keep: bool) -> Table:
+    def of(self, texts: Sequence[Text], keep: bool) -> Layers:
         """With `keep`, the table is a file in the cache, which later runs find again."""
         inputs = [text.words if text.from_words else text.string for text in texts]
         rows = self._blank + sum(len(text.words) for text in texts)
@@ -54,7 +54,7 @@ class Features:
                 table.flush()
         return np.load(path, mmap_mode="r")
 
-    def _fill(self, table: Table, inputs: list, show: bool) -> Table:
+    def _fill(self, table: Layers, inputs: list, show: bool) -> Layers:
         row = self._blank
         with Progress("Embedding", len(inputs), show=show) as progress:
             for result in self._model.stream(inputs, layers=self._layers, pooling=self._pooling):

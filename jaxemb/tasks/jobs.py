@@ -47,6 +47,9 @@ def _settle(
             raise ConfigError(
                 f"The task {task} is {preset.task.kind}, and the model does {spec.kind}."
             )
+        is_unnamed = all(label.startswith("LABEL_") for label in spec.labels)
+        if is_unnamed and len(preset.task.labels) == len(spec.labels):
+            spec = spec.replace(labels=preset.task.labels)
         spec = spec.replace(
             columns=preset.data.options, no_answer=spec.no_answer or preset.task.no_answer
         )
@@ -91,30 +94,35 @@ def evaluate(
 
 
 def predict(
-    inputs: str | Mapping[str, Any] | Iterable[Any],
+    inputs: Path | Mapping[str, Any] | Iterable[Any],
     model: ModelSource,
     overrides: Overrides = None,
     *,
     task: str | None = None,
 ) -> Any:
-    """One prediction for each input. A lone string or mapping gives a lone result.
+    """One prediction for each input, or for each row of a DataFrame or of the file at a `Path`.
 
     An input is a string, a list of words, a tuple of two texts, or a mapping with the fields that
-    a row of a file would have.
+    a row of a file would have. A lone string, pair or mapping gives a lone result.
     """
-    is_one = isinstance(inputs, str | Mapping)
+    if isinstance(inputs, os.PathLike):
+        return Table(predict_files(find_sources([inputs]), model, overrides, task))
     if isinstance(inputs, bytes) or not hasattr(inputs, "__iter__"):
         raise InputError(f"Expected a text or a list of inputs, not {inputs!r:.80}.")
     found = as_task_model(*_open(model))
     spec, options = _settle(found, task, overrides)
-    reader = ExampleReader(spec, options, labelled=False)
-    examples = list(reader.convert([inputs] if is_one else inputs))
+    is_pair = isinstance(inputs, tuple) and list(map(type, inputs)) == [str, str]
+    takes_pairs = spec.pairs is not False and spec.kind != "tagging"
+    is_one = isinstance(inputs, str | Mapping) or (is_pair and takes_pairs)
+    if hasattr(inputs, "columns") and hasattr(inputs, "to_dict"):
+        inputs = inputs.to_dict("records")
+    examples = list(ExampleReader(spec, options, False).convert([inputs] if is_one else inputs))
     predictions = Table(_predictor(model, found, spec).predict(examples, len(examples)))
     return predictions[0] if is_one else predictions
 
 
 def predict_files(
-    sources: list[str], model: str, overrides: Overrides, task: str | None
+    sources: list[str], model: ModelSource, overrides: Overrides, task: str | None
 ) -> Iterator[Prediction]:
     found = as_task_model(*_open(model))
     spec, options = _settle(found, task, overrides)

@@ -7,8 +7,9 @@ import jax
 
 from jaxemb import sharding
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
-from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.checkpoint.task_spec import TASK_HEADS, TaskSpec
 from jaxemb.errors import ModelError
+from jaxemb.inference.packing import in_chunks
 from jaxemb.progress import Progress
 from jaxemb.tasks.examples import Example, as_string
 from jaxemb.tasks.kinds.base import Prediction
@@ -32,8 +33,7 @@ class Predictor:
     def __init__(self, model: TaskModel, spec: TaskSpec, dtype: str):
         mesh = sharding.make_mesh(jax.local_devices())
         self._network = Network(dataclasses.replace(model, spec=spec), mesh, dtype)
-        wanted = ("task", "crf", "mix", "bilstm")
-        params = {"heads": {name: head for name, head in model.heads.items() if name in wanted}}
+        params = {"heads": {name: head for name, head in model.heads.items() if name in TASK_HEADS}}
         if model.backbone and not spec.bilstm:
             params["model"] = model.backbone.params["model"]
         self._params = jax.device_put(params, sharding.replicated(mesh))
@@ -44,7 +44,7 @@ class Predictor:
         """In order, and in bounded memory."""
         network = self._network
         with Progress("Predicting", total, show=(total or 0) > 100) as progress:
-            for chunk in _chunked(examples, _CHUNK_CHARACTERS * network.mesh.size):
+            for chunk in in_chunks(examples, _texts, _CHUNK_CHARACTERS * network.mesh.size):
                 prepared = network.prepare(chunk, with_targets=False, keep=False)
                 predictions = network.predict(self._params, prepared, progress)
                 for example, prediction in zip(chunk, predictions, strict=True):
@@ -58,13 +58,5 @@ class Predictor:
         return {"examples": len(examples), **scores, **layer_weights(self._params["heads"])}
 
 
-def _chunked(examples: Iterable[Example], characters: int) -> Iterator[list[Example]]:
-    chunk, size = [], 0
-    for example in examples:
-        chunk.append(example)
-        size += sum(len(as_string(text)) + 8 for text in (example.text, *example.others))
-        if size >= characters:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
+def _texts(example: Example) -> str:
+    return " ".join(map(as_string, (example.text, *example.others)))

@@ -70,17 +70,17 @@ def _answer_words(answer: str) -> list[str]:
     return re.sub(r"\b(a|an|the)\b", " ", bare).split()
 
 
-def answer_scores(predicted: Sequence[str | None], gold: Sequence[Sequence[str]]) -> Scores:
-    """Each answer against the best of its references. "" is no answer, and None scores 0."""
+def answer_scores(predicted: Sequence[str], gold: Sequence[Sequence[str]]) -> Scores:
+    """Each answer against the best of its references. "" is no answer."""
     exact, overlap = [], []
     for answer, references in zip(predicted, gold, strict=True):
-        words = _answer_words(answer or "")
+        words = _answer_words(answer)
         truths = list(filter(None, map(_answer_words, references))) or [[]]
         shares = (
             f_score((Counter(words) & Counter(truth)).total(), len(words), len(truth))["f1"]
             for truth in truths
         )
-        exact.append(float(answer is not None and words in truths))
+        exact.append(float(words in truths))
         overlap.append(max(exact[-1], *shares))
     scores = {"exact_match": float(np.mean(exact)), "f1": float(np.mean(overlap))}
     answerable = np.array(list(map(bool, gold)))

@@ -7,8 +7,8 @@ from jaxemb.checkpoint.families import family_for
 from jaxemb.checkpoint.families.family import HeadNames
 from jaxemb.checkpoint.sources import read_model
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
-from jaxemb.checkpoint.task_spec import TaskSpec
-from jaxemb.errors import ConfigError
+from jaxemb.checkpoint.task_spec import TASK_HEADS, TaskSpec
+from jaxemb.errors import ConfigError, warn
 from jaxemb.formats.static_vectors import read_static_vectors
 from jaxemb.models.base import Params
 from jaxemb.models.encoder import EncoderConfig
@@ -42,13 +42,19 @@ def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
         spec = spec.replace(activation=names.activation, bias=names.bias)
         if "pooler" in (names.hidden or "") and "pooler" in stored.params["heads"]:
             heads = {"task": {"hidden": stored.params["heads"]["pooler"]["dense"]}}
+    if stored.task and not task.labels and _label_set(stored.task) == _label_set(spec):
+        spec = spec.replace(labels=stored.task.labels)
     if stored.task and _head_of(stored.task) == _head_of(spec):
-        heads = {
-            name: head
-            for name, head in stored.params["heads"].items()
-            if name in ("task", "crf", "mix")
-        }
+        heads = {name: head for name, head in stored.params["heads"].items() if name in TASK_HEADS}
+    elif stored.task:
+        warn(
+            f"The head of {config.init_from} is for another task or other labels. A new one starts."
+        )
     return TaskModel(spec, heads, stored)
+
+
+def _label_set(spec: TaskSpec) -> set[str]:
+    return {label.casefold() for label in spec.labels}
 
 
 def _head_of(spec: TaskSpec) -> dict:

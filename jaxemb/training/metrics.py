@@ -3,7 +3,12 @@
 import json
 import math
 import os
+import time
 from pathlib import Path
+from typing import Any
+
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event
 
 from jaxemb.formats.results import Table
 from jaxemb.formats.storage import write_files, writing
@@ -27,30 +32,32 @@ def read_metrics(folder: Path) -> Table:
 class MetricsLog:
     def __init__(self, folder: Path, step: int):
         """Forget what was logged after `step`, since those steps will run again."""
-        from tensorboardX import SummaryWriter
-
-        self._path = folder / METRICS
+        self._path, self._board_folder = folder / METRICS, folder / TENSORBOARD
         kept = [json.dumps(row) + "\n" for row in read_metrics(folder) if row["step"] <= step]
         write_files(folder, {METRICS: "".join(kept)})
-        with writing(folder / TENSORBOARD):
-            self._board = SummaryWriter(
-                str(folder / TENSORBOARD), purge_step=step + 1, filename_suffix=f".{os.getpid()}"
-            )
+        # Not SummaryWriter, whose thread would die unseen on a full disk.
+        with writing(self._board_folder):
+            self._board_folder.mkdir(exist_ok=True)
+            self._board = EventsWriter(str(self._board_folder / "events"), f".{os.getpid()}")
+        self._add_event(step + 1, session_log={"status": "START"})
+
+    def _add_event(self, step: int, **content: Any) -> None:
+        with writing(self._board_folder):
+            self._board.write_event(Event(wall_time=time.time(), step=step, **content))
+            self._board.flush()  # or TensorBoard would lag
 
     def write(self, step: int, values: dict[str, float]) -> None:
         # JSON has no NaN.
         row = {name: value if math.isfinite(value) else None for name, value in values.items()}
         with writing(self._path), self._path.open("a") as file:
             file.write(json.dumps({"step": step, **row}) + "\n")
-        for name, value in row.items():
-            if value is not None:
-                self._board.add_scalar(name, value, step)
+        scalars = [{"tag": k, "simple_value": v} for k, v in row.items() if v is not None]
+        self._add_event(step, summary={"value": scalars})
 
     def flush(self) -> None:
         with writing(self._path), self._path.open("a") as file:
             os.fsync(file.fileno())
-            self._board.flush()
 
     def close(self) -> None:
-        with writing(self._path.parent / TENSORBOARD):
+        with writing(self._board_folder):
             self._board.close()

@@ -3,6 +3,7 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxemb
@@ -47,6 +48,14 @@ def test_a_saved_classifier_predicts_and_embeds(classifier, tmp_path):
     assert model.embed("the mill").vectors.shape == (2, 32)
     with pytest.warns(jaxemb.JaxembWarning, match=r"1 example\(s\) were too long.* 54 token"):
         jaxemb.predict("the " * 100, model)
+
+
+def test_tables_and_files_are_inputs(classifier, tmp_path):
+    model, frame = jaxemb.load(classifier), pd.DataFrame({"body": ["it was cold", "it was warm"]})
+    frame.assign(other="x").to_csv(tmp_path / "new.csv")
+    for inputs in (frame.assign(text="x"), tmp_path / "new.csv"):
+        found = jaxemb.predict(inputs, model, {"data.column": "body"})
+        assert list(found[:2].to_pandas()["text"]) == list(frame["body"])
 
 
 def test_load_opens_the_best_checkpoint(classifier, tmp_path):

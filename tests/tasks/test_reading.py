@@ -48,7 +48,9 @@ def test_two_columns_in_any_form(tmp_path, name, content, encoding):
     [
         ("text,label\na,x\nb,\n", "line 3: the label is missing"),
         ("text,label\na,x\nb, c,y\n", "line 3: 3 cell"),
-        ("id,review,mood\n1,a,x\n2,b,y\n", "which of the columns 'id', 'review', 'mood'"),
+        ("who,review,mood\n1,a,x\n2,b,y\n", "which of the columns 'who', 'review', 'mood'"),
+        ("id,text\n1,a\n2,b\n", "holds the label"),
+        ("id,label\n1,x\n2,y\n", "holds the text"),
         ("text,label\na,x\nb,X\n", "Every example has the label 'x'"),
         ("text,label\n", "holds no examples"),
     ],
@@ -139,3 +141,39 @@ def test_a_real_tfds_data_set(need, tmp_path, monkeypatch):
     assert [(e.text, e.label) for e in reader.read(["tfds:tagged"])] == [
         (("Zoë", "ran"), ("B-PER", "O"))
     ]
+
+
+@pytest.mark.parametrize("first", [1, 14])
+def test_a_label_that_is_a_usual_name_is_no_header(tmp_path, first):
+    labels = ["claim"] * first + ["premise", "claim"] * 4
+    rows = "".join(f"segment number {n},{label}\n" for n, label in enumerate(labels))
+    (tmp_path / "a.csv").write_text("segment,role\n" + rows)
+    assert [e.label for e in read("classification", tmp_path / "a.csv").train] == labels
+
+
+@pytest.mark.parametrize(
+    "content", ["words\ttags\nJohn runs\tB-PER O\n", "Word\tTag\nJohn\tB-PER\nruns\tO\n"]
+)
+def test_tags_in_a_tsv_file(tmp_path, content):
+    (tmp_path / "a.tsv").write_text(content)
+    (example,) = read("ner", tmp_path / "a.tsv").train
+    assert (example.text, example.label) == (("John", "runs"), ("B-PER", "O"))
+
+
+def test_a_stray_tag_is_named(tmp_path):
+    (tmp_path / "a.conll").write_text("Old B-PER\nTom I-PER\nran 0\noff O\n")
+    with pytest.raises(jaxemb.JaxembError, match="line 3: the other tags mark spans"):
+        read("ner", tmp_path / "a.conll")
+
+
+def test_given_labels_keep_their_numbers(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"tokens": ["Tom", "ran"], "ner_tags": [1, 0]}\n')
+    labels = ("O", "B-PER", "I-PER", "B-LOC", "I-LOC")
+    assert read("ner", tmp_path / "a.jsonl", **{"task.labels": labels}).spec.labels == labels
+
+
+@pytest.mark.parametrize(("start", "expected"), [("", 8), ("19", 19)])
+def test_an_answer_is_found_at_its_start_or_as_a_whole_word(tmp_path, start, expected):
+    rows = f"question,context,answer,answer_start\nHow many,In 1925 5 cats and 5 dogs,5,{start}\n"
+    (tmp_path / "a.csv").write_text(rows)
+    assert read("squad", tmp_path / "a.csv").train[0].label == (("5", expected),)

@@ -37,7 +37,7 @@ def test_squad_leaderboard_scores(test_data, system, exact_match, f1):
     examples = list(ExampleReader(spec, RecordOptions(), True).read([str(source)]))
     said = json.loads(gzip.decompress((folder / f"predictions/{system}.json.gz").read_bytes()))
     scores = answer_scores(
-        [said.get(example.id) for example in examples],
+        [said.get(example.id, "unanswered") for example in examples],
         [[answer.text for answer in example.label] for example in examples],
     )
     assert (round(100 * scores["exact_match"], 3), round(100 * scores["f1"], 3)) == (

@@ -1,7 +1,6 @@
 """A label for each word: parts of speech, entities, or a predicate's roles."""
 
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.errors import InputError, warn
 from jaxemb.inference.windows import make_windows
 from jaxemb.layers.crf import CRF, best_path
 from jaxemb.models.base import Params
@@ -29,7 +29,13 @@ class Tagging(Kind):
     @classmethod
     def complete(cls, spec: TaskSpec, examples: Sequence[Example]) -> TaskSpec:
         tags = spec.labels or find_labels(tag for example in examples for tag in example.label)
-        return spec.replace(labels=_iob2_tags(tags) if are_span_tags(tags) else tags)
+        if are_span_tags(tags):
+            return spec.replace(labels=tuple(dict.fromkeys([*spec.labels, *_iob2_tags(tags)])))
+        if not spec.labels:
+            _check_for_stray_tags(tags, examples)
+        if len(examples) >= 20 and all(len(example.label) == 1 for example in examples):
+            warn("Every example has one word. With a word a line, use CoNLL's layout.")
+        return spec.replace(labels=tags)
 
     @functools.cached_property
     def _has_spans(self) -> bool:
@@ -48,8 +54,7 @@ class Tagging(Kind):
         return ("f1", "accuracy") if self._has_spans else ("accuracy", "macro_f1", "matthews")
 
     def gold(self, example: Example) -> list[str]:
-        places = example.places or itertools.repeat(example.where)
-        tags = list(map(self._known, example.label, places))
+        tags = list(map(self._known, example.label, example.word_places()))
         return to_iob2(tags) if self._has_spans else tags
 
     def _known(self, tag: str, where: str) -> str:
@@ -128,3 +133,16 @@ class Tagging(Kind):
 def _iob2_tags(tags: Sequence[str]) -> tuple[str, ...]:
     labels = find_labels(tag[2:] for tag in tags if tag.upper() != "O")
     return ("O", *(f"{place}-{label}" for label in labels for place in "BI"))
+
+
+def _check_for_stray_tags(tags: Sequence[str], examples: Sequence[Example]) -> None:
+    """One slip, such as a zero for O, would turn spans into plain tags."""
+    odd = {tag for tag in tags if tag.upper() != "O" and not are_span_tags([tag])}
+    if len(odd) < sum(are_span_tags([tag]) for tag in tags):
+        for example in examples:
+            for tag, where in zip(example.label, example.word_places(), strict=True):
+                if tag in odd:
+                    raise InputError(
+                        f"{where}: the other tags mark spans, and {tag!r:.60} does not."
+                        " If they are plain tags, list them all as task.labels."
+                    )
