@@ -116,7 +116,8 @@ def predict(
     is_one = isinstance(inputs, str | Mapping) or (is_pair and takes_pairs)
     if hasattr(inputs, "columns") and hasattr(inputs, "to_dict"):
         inputs = inputs.to_dict("records")
-    examples = list(ExampleReader(spec, options, False).convert([inputs] if is_one else inputs))
+    given: Any = [inputs] if is_one else inputs
+    examples = list(ExampleReader(spec, options, labelled=False).convert(given))
     predictions = Table(_predictor(model, found, spec).predict(examples, len(examples)))
     return predictions[0] if is_one else predictions
 
