@@ -2,6 +2,7 @@
 
 import datetime
 import time
+from importlib.util import find_spec
 from typing import Self
 
 import rich.console
@@ -23,7 +24,8 @@ class Progress:
 
     def __init__(self, label: str, total: int | None, *, done: int = 0, show: bool = True):
         console = _console()
-        interactive = console.is_terminal or console.is_jupyter
+        # In a notebook, a bar is a widget.
+        interactive = bool(find_spec("ipywidgets")) if console.is_jupyter else console.is_terminal
         self._label, self._total = label, total
         self._prints_lines = show and not interactive
         self._first = self._done = done

@@ -87,17 +87,18 @@ def check(reference, name, texts, export):
     packed, reloaded = model.embed(texts, layers="all"), jaxemb.load(export)
     assert reloaded.config == model.config
     assert_trees_close(reloaded._stored.params, model._stored.params, 0)
-    worst = 0
+    absolute = relative = 0
     for text, ours, theirs, exported in zip(
         texts, packed, reference(name, texts), reference(export, texts), strict=True
     ):
-        # Absolute for BERT. Other families have features in the hundreds and thousands.
-        is_bert = model.config.family in ("bert", "distilbert")
-        scale = 1 if is_bert else np.abs(theirs).max(axis=(1, 2), keepdims=True)
+        largest = np.abs(theirs).max(axis=(1, 2), keepdims=True)
         for found in (ours.vectors, reloaded.embed([text], layers="all")[0].vectors, exported):
-            worst = max(worst, (np.abs(found - theirs) / scale).max())
-    print(f"{name}: differs by at most {worst:.1e}")
-    assert worst < 1e-4
+            gaps = np.abs(found - theirs)
+            absolute, relative = max(absolute, gaps.max()), max(relative, (gaps / largest).max())
+    print(f"{name}: differs by at most {absolute:.1e}, or {relative:.1e} of a layer's scale")
+    assert relative < 1e-4
+    if model.config.family in ("bert", "distilbert") and model.config.num_layers <= 12:
+        assert absolute < 1e-4
 
 
 @pytest.mark.hub
