@@ -103,7 +103,7 @@ def _bits(logits_of: Any, states: np.ndarray, targets: np.ndarray) -> np.ndarray
 def _piece_surprisals(model: Model, text: Text) -> np.ndarray:
     module, tokenizer = model.module, model._stored.vocabulary
     assert isinstance(module, Encoder) and isinstance(tokenizer, Tokenizer)
-    pieces, words, _ = align(text.spans, tokenizer.cut([text.string])[0], tokenizer.unknown)
+    pieces, words, _ = align([text.spans], tokenizer.cut([text.string]), tokenizer.unknown)[0]
     inputs = np.array([tokenizer.opening, *pieces.ids[:-1]], np.int32)
     table = model.params["embeddings"]["pieces"]["embedding"]
     states = [

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -63,11 +64,14 @@ def _finish(encoder: Encoder, params: Params, x: jax.Array) -> Any:
     return encoder.apply({"params": params}, x, method="finish")
 
 
+_stack = jax.jit(jnp.stack)
+
+
 class EncoderRunner:
     def __init__(self, encoder: Encoder, params: Params, tokenizer: Tokenizer, mesh: Mesh):
         self._encoder, self._params, self._tokenizer, self._mesh = encoder, params, tokenizer, mesh
         self._shapes, self._on_cpu = _shapes(encoder, mesh), sharding.platform(mesh) == "cpu"
-        self._markers = 1 if tokenizer.has_markers else 0  # at each end of a text
+        self._markers = [tokenizer.start, tokenizer.end] if tokenizer.has_markers else []
         ends = {name: tree for name, tree in params.items() if name != "layers"}
         self._ends = jax.device_put(ends, sharding.replicated(mesh))
         self._stacks = functools.lru_cache(1)(self._place_stacks)
@@ -92,12 +96,11 @@ class EncoderRunner:
         self, texts: Sequence[Text], layers: Sequence[int], notes: Counter[str]
     ) -> Callable[[], list[Encoded]]:
         """Set the devices to work. The function returned waits for the result."""
-        tokenizer, config, markers = self._tokenizer, self._encoder.config, self._markers
+        tokenizer, config = self._tokenizer, self._encoder.config
+        markers = len(self._markers) // 2  # at each end of a text
         room = config.max_length - 2 * markers
         cut = tokenizer.cut([text.string for text in texts])
-        aligned = [
-            align(t.spans, pieces, tokenizer.unknown) for t, pieces in zip(texts, cut, strict=True)
-        ]
+        aligned = align([text.spans for text in texts], cut, tokenizer.unknown)
         notes["unknown"] += sum(alignment.unknown_words for alignment in aligned)
         windows = [
             (index, window)
@@ -106,38 +109,38 @@ class EncoderRunner:
             for window in make_windows(len(pieces.ids), room, ranges[:, 0], config.causal)
         ]
         sequences = [aligned[index].pieces.ids[window.seen] for index, window in windows]
-        if markers:
-            start, end = [tokenizer.start], [tokenizer.end]
-            sequences = [np.concatenate([start, ids, end]) for ids in sequences]
-        plan = pack_rows(list(map(len, sequences)), self._shapes)
+        plan = pack_rows([len(ids) + 2 * markers for ids in sequences], self._shapes)
         calls = [(places, self._call(shape, places, sequences, layers)) for shape, places in plan]
 
         def finish() -> list[Encoded]:
-            results = [self._blank_result(alignment, len(layers)) for alignment in aligned]
+            views = {}
             while calls:
-                places, outputs = calls.pop(0)
-                states = [np.asarray(output) for output in outputs]
+                places, output = calls.pop(0)
+                states = np.asarray(output)
                 for sequence, row, start in places:
                     index, (seen, kept) = windows[sequence]
-                    vectors = results[index].vectors
                     # Rows count from the start marker. The outer windows also keep theirs.
-                    is_first, is_last = seen.start == 0, seen.stop == vectors.shape[1] - 2 * markers
+                    is_first, is_last = seen.start == 0, seen.stop == len(aligned[index].pieces.ids)
                     low = 0 if is_first else kept.start + markers
                     high = kept.stop + markers * (2 if is_last else 1)
                     shift = start - seen.start
-                    for layer, state in enumerate(states):
-                        vectors[layer, low:high] = state[row, low + shift : high + shift]
-            return results
+                    views[sequence] = states[:, row, low + shift : high + shift]
+            parts: list[list[np.ndarray]] = [[] for _ in texts]
+            for sequence, (index, _) in enumerate(windows):
+                parts[index].append(views[sequence])
+            return [self._encoded(*text, len(layers)) for text in zip(aligned, parts, strict=True)]
 
         return finish
 
     def _call(
         self, shape: Shape, places: list[Place], sequences: list[np.ndarray], layers: Sequence[int]
-    ) -> list[jax.Array]:
+    ) -> jax.Array:
         rows = np.zeros((2, shape.rows, shape.length), np.int32)
+        markers = self._markers
         for segment, (sequence, row, start) in enumerate(places, 1):
-            columns = slice(start, start + len(sequences[sequence]))
-            rows[0, row, columns], rows[1, row, columns] = sequences[sequence], segment
+            end = start + len(sequences[sequence]) + len(markers)
+            rows[0, row, start:end] = [*markers[:1], *sequences[sequence].tolist(), *markers[1:]]
+            rows[1, row, start:end] = segment
         piece_ids, segment_ids = jax.device_put(list(rows), sharding.by_rows(self._mesh))
         x = _embed(self._encoder, self._ends, piece_ids, segment_ids)
         states = {0: x}
@@ -146,22 +149,24 @@ class EncoderRunner:
         config = self._encoder.config
         if config.norm_first and config.num_layers in layers:
             states[config.num_layers] = _finish(self._encoder, self._ends, x)
-        for layer in layers:
-            states[layer].copy_to_host_async()
-        return [states[layer] for layer in layers]
+        output = _stack([states[layer] for layer in layers])
+        output.copy_to_host_async()
+        return output
 
-    def _blank_result(self, alignment: Alignment, num_layers: int) -> Encoded:
+    def _encoded(self, alignment: Alignment, parts: list[np.ndarray], num_layers: int) -> Encoded:
+        """`parts` has the vectors that each of the text's windows keeps."""
         pieces, ranges, _ = alignment
-        if not len(ranges):  # white space may give pieces, but a blank text has no rows
+        if not parts:  # white space may give pieces, but a blank text has no rows
             pieces = Pieces(pieces.ids[:0], pieces.spans[:0])
+            parts = [np.empty((num_layers, 0, self._encoder.config.width), np.float32)]
 
         def label_pieces() -> tuple[list[str], list[Span]]:
             return list(map(self._tokenizer.piece, pieces.ids)), list(
                 map(tuple, pieces.spans.tolist())
             )
 
-        shape = (num_layers, len(pieces.ids) + 2 * self._markers, self._encoder.config.width)
-        return Encoded(np.empty(shape, np.float32), self._markers, ranges, label_pieces)
+        vectors = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+        return Encoded(vectors, len(self._markers) // 2, ranges, label_pieces)
 
     def report(self, notes: Counter[str]) -> None:
         if notes["unknown"]:

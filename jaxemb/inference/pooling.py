@@ -25,13 +25,15 @@ class Encoded(NamedTuple):
 
 
 def pool(vectors: Vectors, ranges: Int[np.ndarray, "words 2"], pooling: Pooling) -> Vectors:
-    first, end = ranges.T
-    pooled = vectors[:, end - 1 if pooling == "last" else first]
+    pooled = vectors.take(ranges[:, 1] - 1 if pooling == "last" else ranges[:, 0], axis=1)
     if pooling in ("mean", "max"):
         # Most words are one piece, so the rest get a loop.
-        reduce = np.mean if pooling == "mean" else np.max
-        for word in np.flatnonzero(end - first > 1):
-            reduce(vectors[:, first[word] : end[word]], axis=1, out=pooled[:, word])
+        reduce = np.add.reduce if pooling == "mean" else np.maximum.reduce
+        for word, (first, end) in enumerate(ranges.tolist()):
+            if end - first > 1:
+                vector = reduce(vectors[:, first:end], axis=1, out=pooled[:, word])
+                if pooling == "mean":
+                    vector /= end - first
     return pooled
 
 

@@ -2,17 +2,26 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 # By default, TPUs and recent GPUs round the operands of a float32 product to fewer bits.
-einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
-Dense = functools.partial(nn.Dense, precision=jax.lax.Precision.HIGHEST)
+_FLOAT32 = jax.lax.Precision.HIGHEST
+# Named, so that it holds in the backward pass too, where a float32 result brings float32 operands.
+_BFLOAT16 = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
+
+Dense = functools.partial(nn.Dense, precision=_FLOAT32)
 
 # The two-pass variance: BERT has features in the hundreds, and one pass loses the rest.
 LayerNorm = functools.partial(nn.LayerNorm, dtype=jnp.float32, use_fast_variance=False)
+
+
+def einsum(subscripts: str, left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
+    precision = _BFLOAT16 if jnp.result_type(left, right) == jnp.bfloat16 else _FLOAT32
+    return jnp.einsum(subscripts, left, right, precision=precision, **options)
 
 
 def gelu(x: jax.Array) -> jax.Array:

@@ -53,12 +53,12 @@ class CharCNN(nn.Module):
         embed = nn.Embed(
             self.num_characters,
             self.character_width,
-            dtype=self.dtype,
             embedding_init=uniform_init(1.0),
             name="characters",
         )
         # Id 0 fills the places that have no word, and the table has no row for it.
-        characters = embed(jnp.maximum(ids - 1, 0))
+        # Rounded after the lookup: a row's gradient sums too many terms for bfloat16.
+        characters = embed(jnp.maximum(ids - 1, 0)).astype(self.dtype)
         features = [
             Filter(size, count, self.dtype, name=f"filter_{index}")(characters)
             for index, (size, count) in enumerate(self.filters)

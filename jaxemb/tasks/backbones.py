@@ -72,10 +72,7 @@ class EncoderBackbone(Backbone):
 
     def cut(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
         cut = self._tokenizer.cut([text.string for text in texts])
-        aligned = (
-            align(text.spans, pieces, self._tokenizer.unknown)
-            for text, pieces in zip(texts, cut, strict=True)
-        )
+        aligned = align([text.spans for text in texts], cut, self._tokenizer.unknown)
         tokens = [Tokens(*pieces, words) for pieces, words, _ in aligned]
         return tokens, lambda ids: {"piece_ids": ids}
 

@@ -73,7 +73,7 @@ class Text:
         for word in words:
             spans.append((end + 1, end := end + 1 + len(word)))
         # A space before every word, the first too: some tokenizers mark word starts by it.
-        return cls("".join(f" {word}" for word in words), words, spans, from_words=True)
+        return cls(" ".join(["", *words]), words, spans, from_words=True)
 
 
 def _word_list(text: Sequence[str]) -> list[str]:

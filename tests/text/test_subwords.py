@@ -37,14 +37,15 @@ ALPHABET = st.one_of(
 )
 
 
-@given(st.one_of(st.text(ALPHABET), st.lists(st.text(ALPHABET, max_size=4))))
-def test_each_word_gets_the_pieces_that_overlap_it(given_text):
-    text = Text.of(given_text)
-    (cut,) = TOKENIZER.cut([text.string])
-    aligned, ranges, unknown = align(text.spans, cut, TOKENIZER.unknown)
-    bare = 0
-    for (start, end), (first, last) in zip(text.spans, ranges, strict=True):
-        overlapping = cut.ids[(cut.spans[:, 0] < end) & (cut.spans[:, 1] > start)].tolist()
-        assert aligned.ids[first:last].tolist() == (overlapping or [TOKENIZER.unknown])
-        bare += not overlapping
-    assert unknown == bare == len(aligned.ids) - len(cut.ids)
+@given(st.lists(st.one_of(st.text(ALPHABET), st.lists(st.text(ALPHABET, max_size=4))), max_size=4))
+def test_each_word_gets_the_pieces_that_overlap_it(given_texts):
+    texts = list(map(Text.of, given_texts))
+    cuts = TOKENIZER.cut([text.string for text in texts])
+    alignments = align([text.spans for text in texts], cuts, TOKENIZER.unknown)
+    for text, cut, (aligned, ranges, unknown) in zip(texts, cuts, alignments, strict=True):
+        bare = 0
+        for (start, end), (first, last) in zip(text.spans, ranges, strict=True):
+            overlapping = cut.ids[(cut.spans[:, 0] < end) & (cut.spans[:, 1] > start)].tolist()
+            assert aligned.ids[first:last].tolist() == (overlapping or [TOKENIZER.unknown])
+            bare += not overlapping
+        assert unknown == bare == len(aligned.ids) - len(cut.ids)
