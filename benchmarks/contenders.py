@@ -120,9 +120,13 @@ def matmul(dtype):
         (512 * scale, 768, 3072),
         (1024 * scale, 768, 3072),
         (2048 * scale, 768, 3072),
-        (2048, 2048, 2048),
+        (2048 * scale, 2048, 2048),
     ]
-    operands = [(jnp.ones((m, k), dtype), jnp.ones((k, n), dtype)) for m, k, n in shapes]
+    random = np.random.default_rng(0).standard_normal  # a GPU is quicker on constant numbers
+    operands = [
+        [jnp.asarray(random(shape, np.float32), dtype) for shape in ((m, k), (k, n))]
+        for m, k, n in shapes
+    ]
 
     def rate(a, b, repeats=20):
         started = time.perf_counter()

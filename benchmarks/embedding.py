@@ -8,13 +8,21 @@ Run nothing else meanwhile, and compare only figures from one run.
 import argparse
 import importlib.util
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from harness import DATA, Worker, compete, jaxemb_command, read_sentences, time_command
+from harness import (
+    DATA,
+    Worker,
+    compete,
+    find_platform,
+    jaxemb_command,
+    python,
+    read_sentences,
+    time_command,
+)
 
 SCRIPT = Path(__file__).with_name("contenders.py")
 SCENARIOS = ("sentences", "passages", "latency", "start", "elmo")
@@ -44,18 +52,12 @@ def installed(*names):
     return all(map(importlib.util.find_spec, names))
 
 
-def python(code, *arguments):
-    """In another process, since only one may hold a TPU."""
-    return subprocess.check_output([sys.executable, "-c", code, *map(str, arguments)], text=True)
-
-
 class Benchmark:
     def __init__(self, options):
         from jaxemb.checkpoint.vocabulary import read_vocabulary
 
         self.options, self.model = options, options.model
-        self.platform = python("import jax; print(jax.default_backend())").strip()
-        self.dtype = "float32" if self.platform == "cpu" else "bfloat16"
+        self.platform, self.dtype = find_platform()
         self.batch = 32 if self.platform == "cpu" else 256
         self.all_sentences = read_sentences(options.sentences)
         self.texts = self.all_sentences[:768] if self.platform == "cpu" else self.all_sentences * 8

@@ -11,21 +11,21 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from harness import DATA, Worker, compete, serve
+from harness import DATA, Worker, compete, find_platform, serve, torch_step
 
 BATCH = 32
 
 
-def read(model, examples):
+def read(model, examples, dtype):
     from jaxemb.tasks.datasets import read_task_data
     from jaxemb.tasks.settings import FinetuneConfig
 
     data = {"train": DATA / "glue/MRPC/train.tsv.gz", "holdout": 0, "limit": examples}
-    settings = FinetuneConfig.read("mrpc", {"init_from": model, "data": data})
+    settings = FinetuneConfig.read("mrpc", {"init_from": model, "data": data, "train.dtype": dtype})
     return settings, read_task_data(settings)
 
 
-def ours(model, examples):
+def ours(model, examples, dtype):
     from jaxemb import sharding
     from jaxemb.tasks.finetune import TaskBatches
     from jaxemb.tasks.network import Network
@@ -33,7 +33,7 @@ def ours(model, examples):
     from jaxemb.training.loop import prefetched
     from jaxemb.training.step import Trainer
 
-    (settings, data), mesh = read(model, examples), sharding.make_mesh()
+    (settings, data), mesh = read(model, examples, dtype), sharding.make_mesh()
     network = Network(starting_model(settings, data), mesh)
     batches = TaskBatches(settings, network, network.prepare(data.train, True, False))
     trainer = Trainer(settings, network, mesh)
@@ -48,28 +48,23 @@ def ours(model, examples):
     return epoch
 
 
-def pytorch(model, examples):
+def pytorch(model, examples, dtype):
     import torch
     import transformers
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     network = transformers.AutoModelForSequenceClassification.from_pretrained(model)
-    optimizer = torch.optim.AdamW(network.to(device).train().parameters(), 3e-5, fused=True)
+    step = torch_step(network, dtype, 3e-5)
     rows = [
         {**tokenizer(e.text, e.others[0], truncation=True, max_length=128), "label": int(e.label)}
-        for e in read(model, examples)[1].train
+        for e in read(model, examples, dtype)[1].train
     ]
     padding = transformers.DataCollatorWithPadding(tokenizer)
     loader = torch.utils.data.DataLoader(rows, BATCH, True, collate_fn=padding, drop_last=True)
 
     def epoch():
         for batch in loader:
-            optimizer.zero_grad()
-            loss = network(**batch.to(device)).loss
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-            optimizer.step()
+            loss = step(batch)
         return loss.item()
 
     return epoch
@@ -79,14 +74,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--examples", type=int, default=640)
-    settings = vars(parser.parse_args())
+    settings = vars(parser.parse_args()) | {"dtype": find_platform()[1]}
     contenders = {"jaxemb": "ours", "transformers": "pytorch"}
     workers = {
         name: Worker(Path(__file__), contender=function, **settings)
         for name, function in contenders.items()
     }
     seconds = {name: result["seconds"] for name, result in compete(workers, 3).items()}
-    figures = ", ".join(f"{name} {time:.1f} s" for name, time in seconds.items())
+    figures = ", ".join(f"{name} {time:.2f} s" for name, time in seconds.items())
     print(f"An epoch: {figures}: {seconds['transformers'] / seconds['jaxemb']:.2f}x")
 
 

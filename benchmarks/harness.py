@@ -43,11 +43,14 @@ class Worker:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._process = subprocess.Popen([python, str(script), "--worker"], env=env, **pipes)
         print(json.dumps(settings), file=self._process.stdin)
-        self.run()  # compiles, and warms the caches
+        print(file=self._process.stdin, flush=True)  # a first run compiles, and warms the caches
 
     def run(self) -> dict:
         time.sleep(0.3)  # the last worker's threads spin for a moment
         print(file=self._process.stdin, flush=True)
+        return self.result()
+
+    def result(self) -> dict:
         return json.loads(self._process.stdout.readline())
 
     def close(self) -> None:
@@ -56,6 +59,8 @@ class Worker:
 
 def compete(workers: dict[str, Worker], rounds: int) -> dict[str, dict]:
     """Each worker's median time, its peak memory, and what it returned each time."""
+    for worker in workers.values():
+        worker.result()
     runs = {name: [] for name in workers}
     for _ in range(rounds):
         for name, worker in workers.items():
@@ -88,6 +93,38 @@ def time_command(*command, env=None) -> tuple[float, int]:
         sys.exit(ran.stderr.decode())
     seconds, kilobytes = ran.stdout.split()
     return float(seconds), int(kilobytes) * 1024
+
+
+def python(code: str, *arguments) -> str:
+    """In another process, since only one may hold a TPU."""
+    return subprocess.check_output([sys.executable, "-c", code, *map(str, arguments)], text=True)
+
+
+def find_platform() -> tuple[str, str]:
+    """cpu, gpu or tpu, and the dtype that is quickest there."""
+    platform = python("import jax; print(jax.default_backend())").strip()
+    return platform, "float32" if platform == "cpu" else "bfloat16"
+
+
+def torch_step(network, dtype: str, learning_rate: float):
+    """A PyTorch training step like ours: mixed precision if asked, clipping, and AdamW."""
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    optimizer = torch.optim.AdamW(
+        network.to(device).train().parameters(), learning_rate, fused=True
+    )
+
+    def step(batch):
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
+            loss = network(**{name: rows.to(device) for name, rows in batch.items()}).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        optimizer.step()
+        return loss
+
+    return step
 
 
 def jaxemb_command(*arguments) -> tuple:

@@ -1,6 +1,8 @@
-"""Time BERT's pre-training step beside transformers, and the input pipeline on its own.
+"""Time pre-training steps beside transformers, the whole loop, and the input pipeline.
 
-python benchmarks/training.py [--corpus FILE]
+    python benchmarks/training.py [PART...] [--corpus FILE]
+
+A CPU computes in float32 on small batches. An accelerator computes in bfloat16 on large ones.
 """
 
 import argparse
@@ -11,25 +13,22 @@ import time
 from pathlib import Path
 
 import numpy as np
-from harness import DATA, Worker, compete, jaxemb_command, serve, time_command
+from harness import (
+    DATA,
+    Worker,
+    compete,
+    find_platform,
+    jaxemb_command,
+    serve,
+    time_command,
+    torch_step,
+)
 
 LENGTH = 128
-COMMON = {
-    "train.dtype": "float32",
-    "train.remat": False,
-    "train.phases": [],
-    "model.vocab_size": 30_522,
-}
-SIZES = {
-    "4 x 256": {
-        "model.num_layers": 4,
-        "model.width": 256,
-        "model.num_heads": 4,
-        "model.mlp_width": 1024,
-        "train.batch_size": 32,
-    },
-    "BERT-base": {"train.batch_size": 8},
-}
+PARTS = ("preparing", "steps", "loop", "supply")
+COMMON = {"train.remat": False, "train.phases": [], "model.vocab_size": 30_522}
+SMALL = {"model.num_layers": 4, "model.width": 256, "model.num_heads": 4, "model.mlp_width": 1024}
+FUSED = {"train.attention": "fused", "model.attention_dropout": 0}
 
 
 def setup(corpus, settings):
@@ -46,30 +45,29 @@ def setup(corpus, settings):
     )
 
 
-def ours(corpus, settings):
+def ours(corpus, settings, repeats):
     trainer, make_batch = setup(corpus, settings)
     state, batch = [trainer.init()], make_batch(0)
+    stop = np.zeros(len(batch["targets"]), np.int32)
 
-    def step():
-        state[0], report = trainer.step(
-            state[0], batch, np.zeros(len(batch["targets"]), np.int32), np.int32(1)
-        )
+    def steps():
+        for step in range(repeats):
+            state[0], report = trainer.step(state[0], batch, stop, np.int32(step))
         return float(report["loss"])
 
-    return step
+    return steps
 
 
-def pytorch(corpus, settings):
+def pytorch(corpus, settings, repeats):
     import torch
     import transformers
 
     from jaxemb.checkpoint.families.bert import BERT
 
     trainer, make_batch = setup(corpus, settings)
-    batch, device = make_batch(0), "cuda" if torch.cuda.is_available() else "cpu"
     config = transformers.AutoConfig.for_model(**BERT.write_config(trainer.config.model))
-    model = transformers.BertForPreTraining(config).to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    step = torch_step(transformers.BertForPreTraining(config), settings["train.dtype"], 1e-4)
+    batch = make_batch(0)
     labels = np.full(batch["piece_ids"].shape, -100)
     np.put_along_axis(
         labels, batch["positions"], np.where(batch["weights"], batch["targets"], -100), 1
@@ -81,83 +79,89 @@ def pytorch(corpus, settings):
         "next_sentence_label": "pair_labels",
     }
     arrays = {theirs: batch[name] for theirs, name in names.items()} | {"labels": labels}
-    inputs = {name: torch.tensor(array, device=device).long() for name, array in arrays.items()}
-
-    def step():
-        optimizer.zero_grad()
-        loss = model(**inputs).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        return loss.item()
-
-    return step
+    inputs = {name: torch.tensor(array).long() for name, array in arrays.items()}
+    return lambda: [step(inputs) for _ in range(repeats)][-1].item()
 
 
-def steps(corpus, rounds):
-    for title, settings in SIZES.items():
-        contenders = {"jaxemb": "ours", "transformers": "pytorch"}
-        workers = {
-            name: Worker(Path(__file__), contender=c, corpus=str(corpus), settings=settings)
-            for name, c in contenders.items()
+class Benchmark:
+    def __init__(self, options, folder):
+        self.options, self.folder = options, folder
+        platform, dtype = find_platform()
+        self.on_cpu = platform == "cpu"
+        small, base = (32, 8) if self.on_cpu else (256, 256)
+        self.sizes = {
+            "4 x 256": {"train.dtype": dtype, "train.batch_size": small} | SMALL,
+            "BERT-base": {"train.dtype": dtype, "train.batch_size": base},
         }
-        results = compete(workers, rounds)
-        rates = {
-            name: settings["train.batch_size"] * LENGTH / r["seconds"]
-            for name, r in results.items()
-        }
-        figures = ", ".join(f"{name} {rate:,.0f} tokens/s" for name, rate in rates.items())
-        print(f"{title}: {figures}: {rates['jaxemb'] / rates['transformers']:.2f}x", flush=True)
+        self.first_preparation, self.corpus = self.prepare(1), str(folder / "1")
 
+    def prepare(self, copies):
+        text = f"data.train={[str(self.options.corpus)] * copies}"
+        output = self.folder / str(copies)
+        return time_command(
+            *jaxemb_command("prepare", "bert-base", "-o", output, text, "vocabulary.size=8000")
+        )
 
-def waiting(corpus, folder):
-    import jaxemb
+    def preparing(self):
+        for copies, (seconds, peak) in ((1, self.first_preparation), (10, self.prepare(10))):
+            print(f"Preparing {copies} x the corpus: {seconds:.0f} s, {peak / 2**20:,.0f} MiB")
 
-    settings = (
-        COMMON | SIZES["4 x 256"] | {"data.train": corpus, "train.steps": 30, "train.log_every": 10}
-    )
-    waits = [
-        row["input_wait"] for row in jaxemb.pretrain("bert-base", folder / "run", settings)[1:]
-    ]
-    print(f"The loop waits on input for {statistics.mean(waits):.2%} of its time (4 x 256)")
+    def steps(self):
+        cases = dict(self.sizes)
+        if not self.on_cpu:
+            cases["BERT-base, fused, no attention dropout"] = cases["BERT-base"] | FUSED
+        repeats = 1 if self.on_cpu else 10
+        for title, settings in cases.items():
+            task = {"corpus": self.corpus, "settings": settings, "repeats": repeats}
+            workers = {
+                name: Worker(Path(__file__), contender=function, **task)
+                for name, function in (("jaxemb", "ours"), ("transformers", "pytorch"))
+            }
+            tokens = repeats * settings["train.batch_size"] * LENGTH
+            results = compete(workers, self.options.rounds)
+            rates = {name: tokens / result["seconds"] for name, result in results.items()}
+            figures = ", ".join(f"{name} {rate:,.0f} tokens/s" for name, rate in rates.items())
+            print(f"{title}: {figures}: {rates['jaxemb'] / rates['transformers']:.2f}x", flush=True)
 
+    def loop(self):
+        import jaxemb
 
-def supply(corpus):
-    from jaxemb.training.loop import prefetched
+        title, steps = ("4 x 256", 30) if self.on_cpu else ("BERT-base", 150)
+        run = {"data.train": self.corpus, "train.steps": steps, "train.log_every": steps // 3}
+        rows = jaxemb.pretrain("bert-base", self.folder / "run", COMMON | self.sizes[title] | run)
+        rate, wait, mfu = (
+            statistics.mean(row.get(key, 0) for row in rows[2:])
+            for key in ("tokens_per_second", "input_wait", "mfu")
+        )
+        figures = f"{rate:,.0f} tokens/s, {wait:.2%} of its time waiting on input"
+        print(f"The loop, {title}: {figures}" + (f", MFU {mfu:.0%}" if mfu else ""))
 
-    for title, objective in {
-        "pairs": {},
-        "packed whole words": {"pairs": "none", "mask_unit": "word"},
-    }.items():
-        _, make_batch = setup(corpus, {"train.batch_size": 256, "objective": objective})
-        started = time.perf_counter()
-        tokens = sum(batch["piece_ids"].size for batch in prefetched(make_batch, range(400)))
-        rate = tokens / (time.perf_counter() - started)
-        print(f"Input pipeline, {title}: {rate / 1e6:.1f} million tokens/s")
+    def supply(self):
+        from jaxemb.training.loop import prefetched
+
+        objectives = {"pairs": {}, "packed whole words": {"pairs": "none", "mask_unit": "word"}}
+        for title, objective in objectives.items():
+            _, make_batch = setup(self.corpus, {"train.batch_size": 256, "objective": objective})
+            started = time.perf_counter()
+            tokens = sum(batch["piece_ids"].size for batch in prefetched(make_batch, range(400)))
+            rate = tokens / (time.perf_counter() - started)
+            print(f"Input pipeline, {title}: {rate / 1e6:.1f} million tokens/s")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
     parser.add_argument(
         "--corpus", type=Path, default=DATA / "wikitext2/wiki.train.shuffled.tokens.gz"
     )
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for copies in (1, 10):
-            text = f"data.train={[str(options.corpus)] * copies}"
-            command = jaxemb_command(
-                "prepare", "bert-base", "-o", folder / str(copies), text, "vocabulary.size=8000"
-            )
-            seconds, peak = time_command(*command)
-            print(
-                f"Preparing {copies} x the corpus: {seconds:.0f} s, {peak / 2**20:,.0f} MiB",
-                flush=True,
-            )
-        steps(folder / "1", options.rounds)
-        waiting(folder / "1", folder)
-        supply(folder / "10")
+    with tempfile.TemporaryDirectory() as folder:
+        benchmark = Benchmark(options, Path(folder))
+        for part in options.parts:
+            getattr(benchmark, part)()
 
 
 if __name__ == "__main__":
