@@ -130,6 +130,9 @@ def test_training_lowers_for_cuda(use_devices, preset):
         trainer.trace_phase(trainer.config.phases[-1]).lower(lowering_platforms=("cuda",)).as_text()
     )
     assert "num_partitions = 4" in text and "bf16" in text
+    # True float32 products are over ten times slower. Only the two-way pair head may have them.
+    wide = re.findall(r"dot_general.*HIGHEST.* : (\(.*xf32>\) -> .*)", text)
+    assert all("x2xf32" in shapes for shapes in wide)
 
 
 def test_inference_lowers_for_cuda(use_devices):
