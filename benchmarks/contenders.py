@@ -114,7 +114,9 @@ def matmul(dtype):
     import jax
     import jax.numpy as jnp
 
-    product = jax.jit(lambda a, b: jnp.dot(a, b, precision="highest"))
+    from jaxemb import sharding
+
+    product = sharding.jit(lambda a, b: jnp.dot(a, b, precision="highest"))
     scale = 1 if jax.default_backend() == "cpu" else 16
     shapes = [
         (512 * scale, 768, 3072),

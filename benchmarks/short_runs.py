@@ -36,7 +36,7 @@ def commonest_label(data):
 
 
 def rest_of_the_nearest_sentence(data):
-    """In the sentence that shares most words with the question, the words that it does not share."""
+    """The sentence that shares most words with the question, without those words."""
 
     def answer(example):
         asked = set(example.text.lower().rstrip("? ").split())

@@ -25,28 +25,28 @@ from harness import (
 )
 
 LENGTH = 128
-PARTS = ("preparing", "steps", "loop", "supply")
+PARTS = ("preparing", "steps", "elmo", "loop", "supply")
 COMMON = {"train.remat": False, "train.phases": [], "model.vocab_size": 30_522}
 SMALL = {"model.num_layers": 4, "model.width": 256, "model.num_heads": 4, "model.mlp_width": 1024}
 FUSED = {"train.attention": "fused", "model.attention_dropout": 0}
 
 
-def setup(corpus, settings):
+def setup(corpus, settings, preset="bert-base"):
     from jaxemb import sharding
     from jaxemb.data.corpus import Corpus
     from jaxemb.data.sampling import Rows
     from jaxemb.training.plan import planned_trainer
     from jaxemb.training.settings import RunConfig
 
-    trainer = planned_trainer(RunConfig.read("bert-base", COMMON | settings), sharding.make_mesh())
+    trainer = planned_trainer(RunConfig.read(preset, settings), sharding.make_mesh())
     size, opened = trainer.config.train.batch_size, Corpus(Path(corpus))
     return trainer, lambda step: trainer.objective.batch(
-        opened, Rows((0,), step, size, range(size)), LENGTH
+        opened, Rows((0,), step, size, range(size)), trainer.config.data.length
     )
 
 
-def ours(corpus, settings, repeats):
-    trainer, make_batch = setup(corpus, settings)
+def ours(corpus, settings, repeats, preset="bert-base"):
+    trainer, make_batch = setup(corpus, settings, preset)
     state, batch = [trainer.init()], make_batch(0)
     stop = np.zeros(len(batch["targets"]), np.int32)
 
@@ -90,8 +90,8 @@ class Benchmark:
         self.on_cpu = platform == "cpu"
         small, base = (32, 8) if self.on_cpu else (256, 256)
         self.sizes = {
-            "4 x 256": {"train.dtype": dtype, "train.batch_size": small} | SMALL,
-            "BERT-base": {"train.dtype": dtype, "train.batch_size": base},
+            "4 x 256": COMMON | {"train.dtype": dtype, "train.batch_size": small} | SMALL,
+            "BERT-base": COMMON | {"train.dtype": dtype, "train.batch_size": base},
         }
         self.first_preparation, self.corpus = self.prepare(1), str(folder / "1")
 
@@ -123,12 +123,20 @@ class Benchmark:
             figures = ", ".join(f"{name} {rate:,.0f} tokens/s" for name, rate in rates.items())
             print(f"{title}: {figures}: {rates['jaxemb'] / rates['transformers']:.2f}x", flush=True)
 
+    def elmo(self):
+        preset = "elmo-mini" if self.on_cpu else "elmo-original"
+        text, corpus = f"data.train={self.options.corpus}", self.folder / "words"
+        time_command(*jaxemb_command("prepare", preset, "-o", corpus, text))
+        task = {"corpus": str(corpus), "settings": {}, "repeats": 10, "preset": preset}
+        result = compete({"": Worker(Path(__file__), contender="ours", **task)}, 3)[""]
+        print(f"{preset}: {result['seconds'] * 100:.1f} ms a step", flush=True)
+
     def loop(self):
         import jaxemb
 
         title, steps = ("4 x 256", 30) if self.on_cpu else ("BERT-base", 150)
         run = {"data.train": self.corpus, "train.steps": steps, "train.log_every": steps // 3}
-        rows = jaxemb.pretrain("bert-base", self.folder / "run", COMMON | self.sizes[title] | run)
+        rows = jaxemb.pretrain("bert-base", self.folder / "run", self.sizes[title] | run)
         rate, wait, mfu = (
             statistics.mean(row.get(key, 0) for row in rows[2:])
             for key in ("tokens_per_second", "input_wait", "mfu")
@@ -141,7 +149,9 @@ class Benchmark:
 
         objectives = {"pairs": {}, "packed whole words": {"pairs": "none", "mask_unit": "word"}}
         for title, objective in objectives.items():
-            _, make_batch = setup(self.corpus, {"train.batch_size": 256, "objective": objective})
+            _, make_batch = setup(
+                self.corpus, COMMON | {"train.batch_size": 256, "objective": objective}
+            )
             started = time.perf_counter()
             tokens = sum(batch["piece_ids"].size for batch in prefetched(make_batch, range(400)))
             rate = tokens / (time.perf_counter() - started)

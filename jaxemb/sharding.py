@@ -1,6 +1,8 @@
 """Devices and hosts: the mesh, and how rows and parameters are laid out on it."""
 
 import contextlib
+import functools
+import importlib.util
 import os
 import sys
 import threading
@@ -18,6 +20,13 @@ from jaxemb.errors import ConfigError, JaxembError, TrainingError
 AXIS = "data"
 _LEAST_SHARDED_SIZE = 4096  # gathering a smaller array costs more than keeping it everywhere
 _ERROR_BYTES = 2048
+
+# For a GPU, XLA would compile and time its own kernels for each matrix product. In true float32
+# that takes minutes, even for a tiny model. So products go to cuBLAS.
+_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+jit: Any = functools.partial(
+    jax.jit, compiler_options=_GPU_OPTIONS if importlib.util.find_spec("jax_plugins") else None
+)
 
 
 def make_mesh(devices: Sequence[Any] | None = None) -> Mesh:

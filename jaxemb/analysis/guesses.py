@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxemb import sharding
 from jaxemb.analysis.uses import check_positive
 from jaxemb.errors import InputError, ModelError
 from jaxemb.formats.results import Table
@@ -27,7 +28,7 @@ _MASK = re.compile(r"\s*(?:\[MASK\]|<mask>)")  # the piece that fills it brings 
 _ROWS_AT_ONCE = 64
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(sharding.jit, static_argnums=(0, 1))
 def _apply(module: Any, method: str | None, params: Params, ids: Any, segment_ids: Any) -> Any:
     found = module.apply({"params": params}, ids, segment_ids, deterministic=True, method=method)
     return found[-1][0] if method else found.last[0]

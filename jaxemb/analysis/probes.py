@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxemb import sharding
 from jaxemb.analysis import pictures
 from jaxemb.analysis.uses import check_positive, unit_length
 from jaxemb.checkpoint.task_spec import TaskSpec
@@ -121,7 +122,7 @@ def _fit_linear(table: np.ndarray, labels: np.ndarray) -> Any:
     def logits(params: Any, x: Any) -> jax.Array:
         return einsum("nld,ldc->nlc", (x - centre) * scale, params["kernel"]) + params["bias"]
 
-    @jax.jit
+    @sharding.jit
     def step(params: Any, state: Any, x: jax.Array, y: jax.Array) -> Any:
         def loss(params: Any) -> jax.Array:
             targets = jnp.broadcast_to(y[:, None], x.shape[:2])
@@ -138,7 +139,8 @@ def _fit_linear(table: np.ndarray, labels: np.ndarray) -> Any:
     for _ in range(_STEPS):
         rows = random.integers(len(table), size=min(_BATCH, len(table)))
         params, state = jax.block_until_ready(step(params, state, table[rows], labels[rows]))
-    return lambda x: np.asarray(logits(params, x).argmax(axis=-1))
+    tag = sharding.jit(lambda params, x: logits(params, x).argmax(axis=-1))
+    return lambda x: np.asarray(tag(params, x))
 
 
 def _mention_vectors(

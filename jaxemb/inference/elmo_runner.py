@@ -24,19 +24,19 @@ _STEPS = 16  # in one call. Longer lanes take several, with the state handed on
 _SHORT_WORD = 24  # character ids that hold nearly any word, with room for the widest filter
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(sharding.jit, static_argnums=0)
 def _read_words(cnn: CharCNN, params: Params, ids: jax.Array) -> Any:
     return cnn.apply({"params": params}, ids)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(sharding.jit, static_argnums=0)
 def _advance(
     lstm: ProjectedLSTM, params: Params, x: Any, state: Any, skip: Any, restarts: Any
 ) -> Any:
     return lstm.apply({"params": params}, x, state, skip, restarts=restarts)
 
 
-_advance_on_cpu = jax.jit(advance_columns, static_argnums=0)
+_advance_on_cpu = sharding.jit(advance_columns, static_argnums=0)
 
 
 class ElmoRunner:

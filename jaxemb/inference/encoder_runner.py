@@ -44,12 +44,12 @@ def _shapes(encoder: Encoder, mesh: Mesh) -> list[Shape]:
     ]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(sharding.jit, static_argnums=0)
 def _embed(encoder: Encoder, params: Params, piece_ids: jax.Array, segment_ids: jax.Array) -> Any:
     return encoder.apply({"params": params}, piece_ids, segment_ids, None, True, method="embed")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(sharding.jit, static_argnums=(0, 1))
 def _transform(
     encoder: Encoder, on_cpu: bool, stack: Params, x: jax.Array, segment_ids: jax.Array
 ) -> Any:
@@ -59,12 +59,12 @@ def _transform(
     return output.last
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(sharding.jit, static_argnums=0)
 def _finish(encoder: Encoder, params: Params, x: jax.Array) -> Any:
     return encoder.apply({"params": params}, x, method="finish")
 
 
-_stack = jax.jit(jnp.stack)
+_stack = sharding.jit(jnp.stack)
 
 
 class EncoderRunner:

@@ -19,6 +19,10 @@ Dense = functools.partial(nn.Dense, precision=_FLOAT32)
 LayerNorm = functools.partial(nn.LayerNorm, dtype=jnp.float32, use_fast_variance=False)
 
 
+# For the backward pass, keep the products with weights, and recompute what lies between them.
+KEEP_PRODUCTS = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+
+
 def einsum(subscripts: str, left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
     precision = _BFLOAT16 if jnp.result_type(left, right) == jnp.bfloat16 else _FLOAT32
     return jnp.einsum(subscripts, left, right, precision=precision, **options)

@@ -1,5 +1,6 @@
 """One layer of ELMo's LSTM: projected, clipped, and scanned over time."""
 
+import functools
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxemb.layers.basic import Dense, einsum
+from jaxemb.layers.basic import KEEP_PRODUCTS, Dense, einsum
 
 
 class LSTMState(NamedTuple):
@@ -72,6 +73,7 @@ class ProjectedLSTM(nn.Module):
             rows = rows.astype(self.dtype)
             return einsum("bi,io->bo", rows, kernel, preferred_element_type=jnp.float32)
 
+        @functools.partial(jax.checkpoint, prevent_cse=False, policy=KEEP_PRODUCTS)
         def step(old: LSTMState, inputs: Any) -> tuple[LSTMState, Array]:
             from_input, live, restart = inputs
             if restarts:

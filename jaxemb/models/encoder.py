@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from jaxemb.errors import InputError
 from jaxemb.layers.attention import Kernel, SelfAttention
-from jaxemb.layers.basic import ACTIVATIONS, Dense, LayerNorm, bert_init
+from jaxemb.layers.basic import ACTIVATIONS, KEEP_PRODUCTS, Dense, LayerNorm, bert_init
 from jaxemb.layers.dropout import dropout
 from jaxemb.models.base import Depth, Dropout, ModelConfig, TableRows, Width
 
@@ -145,9 +145,11 @@ class Encoder(nn.Module):
         if config.norm_first:
             self.final_norm = LayerNorm(config.norm_epsilon)
 
-        block: Any = (
-            nn.remat(Block, prevent_cse=False, static_argnums=(3,)) if self.remat else Block
-        )
+        block: Any = Block
+        # In bfloat16 the products are so quick that storing the rest is what takes time.
+        if self.remat or self.dtype == jnp.bfloat16:
+            kept = None if self.remat else KEEP_PRODUCTS
+            block = nn.remat(Block, prevent_cse=False, static_argnums=(3,), policy=kept)
         stack = nn.scan(
             block,
             variable_axes={"params": 0},

@@ -48,7 +48,7 @@ class Network(Loss):
         self.kind = KINDS[spec.kind](spec, self.backbone.template)
         settings = spec.outputs, spec.activation, spec.bias, self.backbone.dropout
         self._head = TaskHead(*settings, jnp.dtype(dtype))
-        self._infer = jax.jit(
+        self._infer = sharding.jit(
             functools.partial(self.scores, keys=None), out_shardings=sharding.replicated(mesh)
         )
 

@@ -23,8 +23,10 @@ class Evaluator:
         self._objective, self._mesh, self._corpus = objective, mesh, corpus
         self._batch_size, self._length = batch_size, length
         rows = sharding.by_rows(mesh)
-        self._init_carry = jax.jit(lambda: objective.init_carry(batch_size), out_shardings=rows)
-        self._step = jax.jit(self._score, out_shardings=(sharding.replicated(mesh), rows))
+        self._init_carry = sharding.jit(
+            lambda: objective.init_carry(batch_size), out_shardings=rows
+        )
+        self._step = sharding.jit(self._score, out_shardings=(sharding.replicated(mesh), rows))
 
     def _score(self, params: Params, carry: Any, batch: Any) -> Any:
         with sharding.keep_rows_sharded(self._mesh):

@@ -46,8 +46,8 @@ class Trainer:
         self.abstract_state: State = jax.tree.map(
             lambda leaf, where: leaf.update(sharding=where), shapes, self.shardings
         )
-        self.init = jax.jit(self._init, out_shardings=self.shardings)
-        self._compiled_step = jax.jit(
+        self.init = sharding.jit(self._init, out_shardings=self.shardings)
+        self._compiled_step = sharding.jit(
             self._step,
             in_shardings=(self.shardings, everywhere, rows, rows, everywhere),
             out_shardings=(self.shardings, everywhere),

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxemb
+from jaxemb import sharding
 from jaxemb.inference import elmo_runner, encoder_runner
 from jaxemb.text.words import split_sentences
 from tests.tiny import SAMPLE
@@ -161,7 +162,7 @@ def test_float32_on_an_accelerator_is_the_cpus(model):
         jaxemb.batch_to_ids([["a", "b"]]) if model.config.kind == "elmo" else np.array([[2, 9, 3]])
     )
     inputs = {"params": model.params}, ids
-    apply = jax.jit(model.module.apply)
+    apply = sharding.jit(model.module.apply)
     close(apply(*inputs).layers, apply(*jax.device_put(inputs, jax.devices("cpu")[0])).layers)
 
 

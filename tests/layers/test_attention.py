@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxemb import sharding
 from jaxemb.errors import ConfigError
 from jaxemb.layers.attention import SelfAttention, fused_kernel, splash_attention
 from tests.tiny import assert_trees_close
@@ -15,13 +16,13 @@ SEGMENTS = np.stack([np.repeat([1, 2, 0], [100, 120, 36]), np.repeat([1, 2], [7,
 def output_and_gradients(causal, kernel, dtype=jnp.float32):
     x = jax.random.normal(jax.random.key(0), (2, 256, 128)) * 4
     layer = SelfAttention(2, causal=causal, dtype=dtype)
-    params = layer.init(jax.random.key(1), x, SEGMENTS, True)
+    params = sharding.jit(layer.init, static_argnums=3)(jax.random.key(1), x, SEGMENTS, True)
 
     def apply(params):
         output = layer.clone(kernel=kernel).apply(params, x, SEGMENTS, True).astype(jnp.float32)
         return (output**2).mean(), output
 
-    return jax.jit(jax.grad(apply, has_aux=True))(params)
+    return sharding.jit(jax.grad(apply, has_aux=True))(params)
 
 
 @pytest.mark.parametrize("causal", [False, True])
