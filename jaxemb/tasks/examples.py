@@ -113,7 +113,7 @@ class ExampleReader:
         return self._labelled or self._spec.predicates or first.startswith("-DOCSTART-")
 
     def _examples(self, records: Iterator[Record], options: RecordOptions) -> Iterator[Example]:
-        sample, skipped = list(itertools.islice(records, SAMPLE_ROWS)), 0
+        sample, skipped, blank = list(itertools.islice(records, SAMPLE_ROWS)), 0, []
         if not sample:
             return
         columns = self.columns = choose_columns(sample, self._spec, options, self._labelled)
@@ -121,8 +121,13 @@ class ExampleReader:
             example = self._example(record, columns)
             if isinstance(example.label, str) and example.label in options.skip_labels:
                 skipped += 1
-            else:
-                yield example
+                continue
+            texts = map(as_string, (example.text, *example.others))
+            if self._labelled and not all(map(str.strip, texts)):
+                blank.append(example.where)
+            yield example
+        if blank:
+            warn(f"{len(blank):,} row(s) have a label but an empty text. The first: {blank[0]}.")
         if skipped:
             marks = " or ".join(map(repr, options.skip_labels))
             warn(f"{skipped:,} row(s) are marked {marks} for no label, and were left out.")

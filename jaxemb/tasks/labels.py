@@ -1,5 +1,6 @@
 """Labels: finding them in the data, and matching what a file says to a model's."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -8,16 +9,24 @@ from jaxemb.errors import InputError, suggestion, warn
 MAX_LABELS = 10_000
 
 
+def _plain(label: str) -> str:
+    """Letter case does not make another label, nor does the way that a letter is encoded."""
+    return unicodedata.normalize("NFKC", label).casefold()
+
+
 def find_labels(written: Iterable[str]) -> tuple[str, ...]:
-    """In order, each in its commonest spelling: letter case does not make another label."""
+    """In order, each in its commonest spelling."""
     spellings: dict[str, str] = {}
     for label, _ in Counter(written).most_common():
-        spellings.setdefault(label.casefold(), label)
+        spellings.setdefault(_plain(label), label)
     if len(spellings) > MAX_LABELS:
         raise InputError(
             f"There are {len(spellings):,} labels, and the limit is {MAX_LABELS:,}."
             " Is data.label_column the right one?"
         )
+    for key, label in spellings.items():
+        if key[-2:-1].isalpha() and key[-1] in ".,;" and key[:-1] in spellings:
+            warn(f"{label!r:.60} and {spellings[key[:-1]]!r:.60} count as two labels.")
     if all(label.removeprefix("-").isdecimal() for label in spellings):
         return tuple(sorted(spellings.values(), key=int))
     return tuple(spellings[key] for key in sorted(spellings))
@@ -26,14 +35,14 @@ def find_labels(written: Iterable[str]) -> tuple[str, ...]:
 class Labels:
     def __init__(self, names: Sequence[str]):
         self.names = names
-        self._numbers = {name.casefold(): number for number, name in enumerate(names)}
+        self._numbers = {_plain(name): number for number, name in enumerate(names)}
         self._numbers |= {name: number for number, name in enumerate(names)}
         self._takes_numbers = not any(name.isdecimal() for name in names)
         self._has_warned = all(name.startswith("LABEL_") for name in names)
 
     def find(self, label: str) -> int | None:
         """A label by its name in any letter case, or failing that by its number from 0."""
-        number = self._numbers.get(label, self._numbers.get(label.casefold()))
+        number = self._numbers.get(label, self._numbers.get(_plain(label)))
         is_number = self._takes_numbers and label.isdecimal() and int(label) < len(self.names)
         if number is None and is_number:
             if not self._has_warned:

@@ -195,7 +195,10 @@ class Tokenizer:
             if "tokenizer.json" not in files and is_byte_level:
                 return cls._byte_level(files["vocab.json"], files["merges.txt"], settings)
             if "tokenizer.json" not in files:
-                pieces = files["vocab.txt"].rstrip("\n").split("\n")
+                lines = files["vocab.txt"].rstrip("\n \t").split("\n")
+                pieces = [line.rstrip(" \t") for line in lines]
+                if not any(pieces):
+                    raise ValueError("its list of pieces is empty")
                 return cls.wordpiece(pieces, lowercase, strip_accents, settings)
             backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"])
             # Where the two files disagree, transformers follows tokenizer_config.json.

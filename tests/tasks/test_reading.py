@@ -177,3 +177,20 @@ def test_an_answer_is_found_at_its_start_or_as_a_whole_word(tmp_path, start, exp
     rows = f"question,context,answer,answer_start\nHow many,In 1925 5 cats and 5 dogs,5,{start}\n"
     (tmp_path / "a.csv").write_text(rows)
     assert read("squad", tmp_path / "a.csv").train[0].label == (("5", expected),)
+
+
+def test_one_label_in_several_encodings(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("text,label\na,café\nb,cafe\u0301\nc,ｃａｆé\nd,café\ne,tea\n", "utf-8")
+    assert read("classification", path).spec.labels == ("café", "tea")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [("Fine,glad.", "'glad.' and 'glad' count as two"), (" ,sad", "empty text.*line 6")],
+)
+def test_likely_slips_are_pointed_out(tmp_path, row, message):
+    path = tmp_path / "a.csv"
+    path.write_text(f"text,label\n{BODY}{row}\n", "utf-8")
+    with pytest.warns(jaxemb.JaxembWarning, match=message):
+        assert len(read("classification", path).train) == 5

@@ -1,8 +1,10 @@
 import pickle
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxemb.errors import ModelError
 from jaxemb.text.alignment import align
 from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer
 from jaxemb.text.words import Text
@@ -30,6 +32,15 @@ def test_case_and_accents_are_separate_and_stored():
     for kept in (files, {name: text for name, text in files.items() if name != "tokenizer.json"}):
         assert pieces(Tokenizer.from_files(kept, "test"), "Й") == ["й"]
     assert pieces(TOKENIZER, "Й") == ["и"]
+
+
+def test_a_vocab_txt_may_have_trailing_spaces_but_not_be_empty():
+    clean, spaced = (
+        Tokenizer.from_files({"vocab.txt": text}, "test") for text in ("a\nb\n", "a \nb\t\n  \n")
+    )
+    assert spaced.files() == clean.files()
+    with pytest.raises(ModelError, match="is empty"):
+        Tokenizer.from_files({"vocab.txt": ""}, "test")
 
 
 ALPHABET = st.one_of(
