@@ -14,7 +14,8 @@ import jaxemb
 TASKS = {
     "pos": ("ud_ewt/en_ewt-ud-train.conllu.gz", "ud_ewt/en_ewt-ud-dev.conllu.gz", 1000, "accuracy"),
     "ner": ("conll2003/eng.train.gz", "conll2003/eng.testa.gz", 1000, "f1"),
-    "sst5": ("sst5/train.txt.gz", "sst5/dev.txt.gz", 4000, "accuracy"),
+    # All of it: the file is in order of sentiment.
+    "sst5": ("sst5/train.txt.gz", "sst5/dev.txt.gz", None, "accuracy"),
 }
 SETTINGS = {
     "task": {"method": "features", "bilstm": {"width": 100}},
