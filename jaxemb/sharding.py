@@ -21,8 +21,8 @@ AXIS = "data"
 _LEAST_SHARDED_SIZE = 4096  # gathering a smaller array costs more than keeping it everywhere
 _ERROR_BYTES = 2048
 
-# For a GPU, XLA would compile and time its own kernels for each matrix product. In true float32
-# that takes minutes, even for a tiny model. So products go to cuBLAS.
+# For a GPU, XLA would compile and time its own kernels for each matrix product. That search is
+# the likely reason why a tiny float32 model took minutes to compile. So products go to cuBLAS.
 _GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 jit: Any = functools.partial(
     jax.jit, compiler_options=_GPU_OPTIONS if importlib.util.find_spec("jax_plugins") else None
