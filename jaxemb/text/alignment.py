@@ -23,7 +23,7 @@ def align(texts: Sequence[Sequence[Span]], cut: Sequence[Pieces], unknown: int) 
     """Give each word of each text the pieces whose characters overlap its own."""
     if not texts:
         return []
-    # The texts are searched as one, far apart: a GPU outruns a search for each.
+    # The texts are set far apart on one axis, so that one search serves them all.
     word_counts, piece_counts = list(map(len, texts)), [len(pieces.ids) for pieces in cut]
     origins = np.arange(len(texts))[:, None] << 32
     ends_of_words = itertools.chain.from_iterable(itertools.chain.from_iterable(texts))
