@@ -13,13 +13,21 @@ _FLOAT32 = jax.lax.Precision.HIGHEST
 # Named, so that it holds in the backward pass too, where a float32 result brings float32 operands.
 _BFLOAT16 = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
 
-Dense = functools.partial(nn.Dense, precision=_FLOAT32)
+
+def _dot_as_matrix(x: jax.Array, kernel: jax.Array, _dimensions: Any, precision: Any) -> jax.Array:
+    """With more than two axes, the kernel's gradient would cost a CPU a transposed copy."""
+    product = jnp.dot(x.reshape(-1, len(kernel)), kernel, precision=precision)
+    return product.reshape(*x.shape[:-1], kernel.shape[1])
+
+
+Dense = functools.partial(nn.Dense, precision=_FLOAT32, dot_general=_dot_as_matrix)
 
 # The two-pass variance: BERT has features in the hundreds, and one pass loses the rest.
 LayerNorm = functools.partial(nn.LayerNorm, dtype=jnp.float32, use_fast_variance=False)
 
 
-# For the backward pass, keep the products with weights, and recompute what lies between them.
+# For the backward pass, keep the products with weights, and recompute what lies between them:
+# that is quicker than storing it.
 KEEP_PRODUCTS = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
 
 

@@ -145,13 +145,9 @@ class Encoder(nn.Module):
         if config.norm_first:
             self.final_norm = LayerNorm(config.norm_epsilon)
 
-        block: Any = Block
-        # In bfloat16 the products are so quick that storing the rest is what takes time.
-        if self.remat or self.dtype == jnp.bfloat16:
-            kept = None if self.remat else KEEP_PRODUCTS
-            block = nn.remat(Block, prevent_cse=False, static_argnums=(3,), policy=kept)
-        stack = nn.scan(
-            block,
+        kept = None if self.remat else KEEP_PRODUCTS
+        stack: Any = nn.scan(
+            nn.remat(Block, prevent_cse=False, static_argnums=(3,), policy=kept),
             variable_axes={"params": 0},
             split_rngs={"params": True, "dropout": True},
             in_axes=nn.broadcast,

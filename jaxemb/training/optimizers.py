@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from jaxemb.training.settings import OptimizerConfig
@@ -31,6 +32,15 @@ def _decays(params: Any) -> Any:
     return jax.tree.map_with_path(lambda path, _: _is_weight(path), params)
 
 
+def _clip(limit: float) -> optax.GradientTransformation:
+    """By the global norm, as one factor. Optax's divides each gradient, which stores a copy."""
+
+    def clip(updates: Any, _params: Any) -> Any:
+        return optax.tree.scale(jnp.minimum(limit / optax.tree.norm(updates), 1), updates)
+
+    return optax.stateless(clip)
+
+
 def _trust_by_layer() -> optax.GradientTransformation:
     """LAMB's trust ratio, taken for each layer of a stack and not for the stack as a whole."""
     trust = optax.scale_by_trust_ratio()
@@ -56,7 +66,7 @@ def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransfo
         adapt = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
     return optax.chain(
         optax.scale(config.gradient_scale),
-        optax.clip_by_global_norm(config.clip_norm),
+        _clip(config.clip_norm),
         adapt,
         optax.add_decayed_weights(config.weight_decay, _decays),
         _trust_by_layer() if config.name == "lamb" else optax.identity(),
