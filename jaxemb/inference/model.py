@@ -102,7 +102,9 @@ class Model:
     def params(self) -> Params:
         """The module's parameters. Assign new ones to embed with them, or to save them."""
         if self._params is None:
-            self._params = jax.device_put(self._stored.params["model"])
+            # Under the user's jit, device_put would give a tracer, which must not be kept.
+            with jax.ensure_compile_time_eval():
+                self._params = jax.device_put(self._stored.params["model"])
         return self._params
 
     @params.setter

@@ -16,6 +16,15 @@ def test_packed_padded_and_mapped_rows_agree(models):
     np.testing.assert_allclose(jax.vmap(apply, out_axes=1)(ids[:, None])[:, :, 0], alone, atol=1e-5)
 
 
+def test_params_first_read_under_jit_stay_usable(runs):
+    model, ids = jaxemb.load(runs("bert")), np.arange(5, 11)[None]
+
+    def apply(ids):
+        return model.module.apply({"params": model.params}, ids).last
+
+    np.testing.assert_allclose(jax.jit(apply)(ids), apply(ids), atol=1e-5)
+
+
 def test_layers_run_under_one_scan():
     encoder, ids = jaxemb.Encoder(jaxemb.EncoderConfig.preset("bert-large")), np.ones((1, 8), int)
     params = jax.eval_shape(encoder.init, jax.random.key(0), ids)
