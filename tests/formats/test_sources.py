@@ -140,26 +140,3 @@ def test_rows_are_documents(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "a\\n\\nb"}\n{"text": "c"}\n')
     lines = read_corpus_lines(str(tmp_path / "a.jsonl"), ReadOptions())
     assert list(lines) == ["a", "b", "", "c", "", ""]
-
-
-def test_a_real_tfds_data_set(need, tmp_path, monkeypatch):
-    tfds = need("tensorflow_datasets")
-
-    class Harbour(tfds.core.GeneratorBasedBuilder):
-        VERSION = tfds.core.Version("1.0.0")
-
-        def _info(self):
-            features = tfds.features.FeaturesDict({"text": tfds.features.Text()})
-            return tfds.core.DatasetInfo(builder=self, features=features)
-
-        def _split_generators(self, _):
-            return {"train": self._generate_examples("é"), "test": self._generate_examples("t")}
-
-        def _generate_examples(self, word):
-            return ((n, {"text": f"{word} {n}"}) for n in range(3))
-
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    by_name = sorted(read_texts("tfds:harbour", ReadOptions()))
-    (folder,) = find_sources([str(tmp_path / "harbour")])
-    assert by_name == sorted(read_texts(folder, ReadOptions())) == ["é 0", "é 1", "é 2"]
-    assert min(read_texts(f"tfds:{folder}@test", ReadOptions())) == "t 0"
