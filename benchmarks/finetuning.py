@@ -26,7 +26,7 @@ def read(model, examples, dtype):
 
 
 def ours(model, examples, dtype):
-    from jaxemb import sharding
+    from jaxemb.cluster import sharding
     from jaxemb.tasks.finetune import TaskBatches
     from jaxemb.tasks.network import Network
     from jaxemb.tasks.start import starting_model

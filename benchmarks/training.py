@@ -32,7 +32,7 @@ FUSED = {"train.attention": "fused", "model.attention_dropout": 0}
 
 
 def setup(corpus, settings, preset="bert-base"):
-    from jaxemb import sharding
+    from jaxemb.cluster import sharding
     from jaxemb.data.corpus import Corpus
     from jaxemb.data.sampling import Rows
     from jaxemb.training.plan import planned_trainer

@@ -13,6 +13,7 @@ optimizer:
   learning_rate: 6.0e-4
   warmup: 0.048
   beta2: 0.98
+  clip_norm: null
 train:
   steps: 500000
   batch_size: 8192

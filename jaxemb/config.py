@@ -1,5 +1,6 @@
 """Strict configuration: presets, YAML, `key=value` overrides, and errors that name the key."""
 
+import os
 import re
 import typing
 from collections.abc import Iterator, Mapping
@@ -86,8 +87,7 @@ _Loader.add_implicit_resolver(
 )
 
 
-def parse_yaml(text: str, source: str, group: str = "") -> dict[str, Any]:
-    """The settings in `text`, laid over those of the preset that its `preset` key names."""
+def parse_yaml(text: str, source: str) -> dict[str, Any]:
     try:
         settings = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -97,8 +97,14 @@ def parse_yaml(text: str, source: str, group: str = "") -> dict[str, Any]:
         raise ConfigError(f"{source}: not valid YAML: {first_line(error)}.") from None
     if not isinstance(settings, dict):
         raise ConfigError(f"{source}: expected settings, as lines of 'key: value'.")
-    base = settings.pop("preset", None)
-    return override(read_preset(str(base), group) if base else {}, settings)
+    return override({}, settings)
+
+
+def with_preset(settings: Mapping[str, Any], group: str = "") -> dict[str, Any]:
+    """The settings, laid over those of the preset that their `preset` key names."""
+    own = dict(settings)
+    base = own.pop("preset", None)
+    return override(read_preset(str(base), group) if base else {}, own)
 
 
 def parse_assignments(assignments: list[str]) -> dict[str, Any]:
@@ -128,8 +134,14 @@ def override(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
         if isinstance(value, Mapping):
             below = merged.get(key)
             value = override(below if isinstance(below, Mapping) else {}, value)
-        merged[key] = str(value) if isinstance(value, Path) else value
+        merged[key] = _plain(value)
     return merged
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def presets_folder() -> Path:
@@ -150,4 +162,5 @@ def read_preset(name: str, group: str = "") -> dict[str, Any]:
             f"'{name}' is neither a file nor a preset for this job.{suggestion(name, known)}"
             f" The presets are {', '.join(known)}."
         )
-    return parse_yaml((presets_folder() / group / f"{name}.yaml").read_text("utf-8"), name, group)
+    text = (presets_folder() / group / f"{name}.yaml").read_text("utf-8")
+    return with_preset(parse_yaml(text, name), group)

@@ -2,8 +2,15 @@
 
 import contextlib
 import difflib
+import logging
 import warnings
 from collections.abc import Collection, Iterable, Iterator
+
+LOG = logging.getLogger("jaxemb.messages")
+"""A copy of all that the user is told, for a run to keep in its folder."""
+LOG.addHandler(logging.NullHandler())
+LOG.setLevel(logging.INFO)
+LOG.propagate = False
 
 
 class JaxembError(Exception):
@@ -31,6 +38,7 @@ class JaxembWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    LOG.warning("Warning: %s", message)
     warnings.warn(message, JaxembWarning, stacklevel=2)
 
 

@@ -8,6 +8,8 @@ from typing import Self
 import rich.console
 import rich.progress
 
+from jaxemb.errors import LOG
+
 _SECONDS_BETWEEN_LINES = 15
 
 
@@ -16,6 +18,7 @@ def _console() -> rich.console.Console:
 
 
 def say(message: str) -> None:
+    LOG.info("%s", message)
     _console().print(message, soft_wrap=True)
 
 

@@ -4,21 +4,22 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, get_args
+
+from etils import epath
 
 from jaxemb.checkpoint.vocabulary import read_vocabulary
 from jaxemb.data import vocabularies
-from jaxemb.data.prepare import check_sources, count_words
-from jaxemb.data.vocabularies import Algorithm, Recipe, Trained
+from jaxemb.data.lines import CorpusOptions, RawText
+from jaxemb.data.vocabularies import Algorithm, Recipe, Sample, Trained, count_words
 from jaxemb.errors import InputError, check_choice
-from jaxemb.formats.sources import ReadOptions, find_sources
-from jaxemb.formats.storage import check_unused, new_folder, write_files
+from jaxemb.formats.sources import find_sources
+from jaxemb.storage.paths import Name, locate
+from jaxemb.storage.writing import check_unused, new_folder, write_files
 from jaxemb.text.subwords import Tokenizer
 from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
 from jaxemb.text.words import Text
 
-Name = str | os.PathLike[str]
 _MAX_SIZE = 10_000_000
 
 
@@ -48,14 +49,14 @@ def train_vocabulary(
         "encoding": encoding,
         "pretokenized": pretokenized,
     }
-    options = ReadOptions.parse(reading, "train_vocabulary")
+    options = CorpusOptions.parse(reading, "train_vocabulary")
     names = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
-    sources = find_sources(names)
+    text = RawText(find_sources(names), options)
     check_unused(output)
-    check_sources(sources, options)
-    trained = vocabularies.train_vocabulary(
-        sources, options, Recipe(algorithm, size, lowercase, strip_accents)
-    )
+    with text.workers() as workers:
+        text.check(workers)
+        recipe = Recipe(algorithm, size, lowercase, strip_accents)
+        trained = vocabularies.train_vocabulary(Sample(text, workers), recipe)
     with new_folder(output) as folder:
         write_files(folder, trained.vocabulary.files())
         if trained.sentencepiece_model:
@@ -114,7 +115,7 @@ def tokenize_lazily(
         return (
             pieces for batch in _batches(map(Text.of, texts)) for pieces in _cut(vocabulary, batch)
         )
-    cut = _other_cuts(Path(model).expanduser(), sample, nbest, seed)
+    cut = _other_cuts(locate(model), sample, nbest, seed)
     assert isinstance(vocabulary, Tokenizer)
     return (cut(vocabulary.normalize(Text.of(text).string)) for text in texts)
 
@@ -132,12 +133,12 @@ def _cut(vocabulary: Vocabulary, texts: list[Text]) -> list[list[str]]:
 
 
 def _other_cuts(
-    path: Path, sample: float | None, nbest: int | None, seed: int
+    path: epath.Path, sample: float | None, nbest: int | None, seed: int
 ) -> Callable[[str], list[Any]]:
     from jaxemb.text.sentence_pieces import Segmenter
 
     path = path if path.suffix == ".model" else path / "sentencepiece.model"
-    if not path.is_file():
+    if not path.exists():
         raise InputError(
             "Sampling and n-best lists need a sentencepiece model: a .model file, or the folder"
             " of a vocabulary trained with unigram or sentencepiece-bpe."

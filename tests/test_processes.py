@@ -3,54 +3,29 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
-import yaml
 
 import jaxemb
 from jaxemb.checkpoint.sources import read_model
-from jaxemb.config import override
 from jaxemb.training.metrics import read_metrics
-from tests.tiny import ROOT, SAMPLE, assert_trees_close, losses, tiny_config
+from tests.processes import JAXEMB, free_port, last_step, pretrain_arguments, start_host, wait_until
+from tests.tiny import ROOT, SAMPLE, assert_trees_close, contents, losses, tiny_config
 
 pytestmark = pytest.mark.slow
-JAXEMB = [sys.executable, "-m", "jaxemb"]
 
 
 @pytest.fixture(autouse=True)
 def _command_on_path(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-
-
-def pretrain_arguments(kind, folder, **changes):
-    config = folder.with_suffix(".yaml")
-    config.write_text(yaml.safe_dump(override(tiny_config(kind), changes)))
-    return ["pretrain", str(config), "--workdir", str(folder)]
-
-
-def wait_until(condition, process):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def last_step(folder):
-    return max((row["step"] for row in read_metrics(folder)), default=0)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def test_kills_at_random_moments_change_nothing(kind, tmp_path, command):
@@ -99,12 +74,6 @@ def test_two_hosts_match_one_and_hand_over_to_it(kind, tmp_path, monkeypatch):
     )
 
 
-def start_host(number, port, arguments):
-    settings = {"COORDINATOR": f"127.0.0.1:{port}", "NUM_PROCESSES": "2", "PROCESS_ID": str(number)}
-    env = os.environ | {f"JAXEMB_{name}": value for name, value in settings.items()}
-    return subprocess.Popen([*JAXEMB, *arguments], env=env, stderr=subprocess.PIPE, text=True)
-
-
 def test_a_host_that_never_starts_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXEMB_START_TIMEOUT", "2")
     host = start_host(0, free_port(), pretrain_arguments("bert", tmp_path / "run"))
@@ -120,23 +89,75 @@ def test_hosts_that_share_no_folder_are_told(tmp_path):
         assert "do not share the folder" in host.communicate(timeout=120)[1]
 
 
-def test_a_full_disk_leaves_the_last_checkpoint(tmp_path):
+FAILS = """
+from jaxemb.cli.main import main
+from jaxemb.training.pretrainer import Pretrainer
+batch = Pretrainer._batch
+Pretrainer._batch = lambda *given: batch(*given) if given[-1] < 30 else 1 / 0
+main()
+"""
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_any_error_on_one_host_ends_all_and_names_it(tmp_path, failing):
+    port, arguments = free_port(), pretrain_arguments("bert", tmp_path / "run", train={"steps": 99})
+    programs = {failing: [sys.executable, "-c", FAILS], 1 - failing: JAXEMB}
+    hosts = {number: start_host(number, port, arguments, programs[number]) for number in (0, 1)}
+    errors = {number: host.communicate(timeout=200)[1] for number, host in hosts.items()}
+    assert [host.returncode for host in hosts.values()] == [1, 1]
+    for told in (errors[1 - failing], (tmp_path / "run/run.log").read_text()):
+        assert re.search(rf"Error: On host {failing} \(.*\): ZeroDivisionError", told)
+    assert "Traceback" in errors[failing] and "Traceback" not in errors[1 - failing]
+
+
+def test_sigterm_ends_hosts_that_are_not_yet_training(tmp_path):
+    waits = FAILS.replace(
+        "main()", "Pretrainer.init = lambda _: __import__('time').sleep(99); main()"
+    )
+    port, arguments = free_port(), pretrain_arguments("bert", tmp_path / "run")
+    hosts = [start_host(n, port, arguments, [sys.executable, "-c", waits]) for n in (0, 1)]
+    wait_until((tmp_path / "run/model.json").exists, hosts[0])
+    for host in hosts[::-1]:
+        host.terminate()
+        host.communicate(timeout=20)
+        assert host.returncode == -signal.SIGTERM
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_preparation_leaves_no_worker_and_goes_on(runs, tmp_path, command, number):
+    for shard in range(8):
+        (tmp_path / f"{shard}.txt").write_text(Path(SAMPLE).read_text() * 500)
+    settings = [f"data.train={tmp_path}/*.txt", f"vocabulary.path={runs('bert')}"]
+    arguments, output = ["prepare", "bert-tiny", *settings, "-o"], tmp_path / "corpus"
+    process = psutil.Popen(
+        [*JAXEMB, *arguments, output], env=os.environ | {"LOKY_MAX_CPU_COUNT": "2"}
+    )
+    wait_until(lambda: list(output.glob("_unfinished/*.0.receipt")), process)
+    workers = process.children(recursive=True)
+    process.send_signal(number)
+    process.wait()
+    _, left = psutil.wait_procs(workers, timeout=20)
+    assert workers and all(worker.status() == psutil.STATUS_ZOMBIE for worker in left)
+    assert "are done already" in command(*arguments, output).stderr
+    command(*arguments, tmp_path / "unbroken", env={"LOKY_MAX_CPU_COUNT": "1"})
+    assert contents(output) == contents(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("kilobytes", [250, 1000])
+def test_a_full_disk_takes_one_line_and_leaves_the_last_checkpoint(tmp_path, kilobytes):
     disk = tmp_path / "disk"
     disk.mkdir()
-    arguments = [
-        *JAXEMB,
-        *pretrain_arguments("bert", disk / "../run")[:2],
-        "--workdir",
-        str(disk / "run"),
-    ]
-    script = f'mount -t tmpfs -o size=1000k none {disk} && "$@"; cp -r {disk}/run {tmp_path}/copy'
+    arguments = [*JAXEMB, *pretrain_arguments("bert", disk / "../run")[:3], str(disk / "run")]
+    mount = f"mount -t tmpfs -o size={kilobytes}k none {disk}"
+    script = f'{mount} && "$@"; cp -r {disk}/run {tmp_path}/copy'
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("needs a mount namespace, for a small disk")
     ran = subprocess.run(
         ["unshare", "-rm", "sh", "-c", script, "sh", *arguments], capture_output=True, text=True
     )
-    assert "Traceback" not in ran.stderr
-    assert "the disk is full. The checkpoint of step" in ran.stderr
+    _, error = ran.stderr.splitlines()
+    assert "the disk is full." in error
+    assert ("The checkpoint of step" in error) == (kilobytes == 1000)
     assert len(losses(jaxemb.pretrain(tiny_config("bert"), tmp_path / "copy"))) == 12
 
 

@@ -1,11 +1,17 @@
 """Models small enough to train in a test."""
 
+import functools
 from pathlib import Path
 
 import jax
 import numpy as np
 
+import jaxemb
+from jaxemb.cluster.workers import Workers
 from jaxemb.config import override
+from jaxemb.data.lines import CorpusOptions, RawText
+from jaxemb.data.prepare import prepare_corpus
+from jaxemb.storage.paths import locate
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = str(ROOT / "configs" / "sample.txt")
@@ -34,6 +40,24 @@ NO_DROPOUT = {
 def tiny_config(kind):
     train = {"steps": 12, "batch_size": 8, "log_every": 1, "checkpoint_every": 4}
     return override(_MODELS[kind], {"data.train": SAMPLE, "train": train})
+
+
+def prepared(files, vocabulary, folder, **options):
+    text = RawText(list(map(str, files)), CorpusOptions(**options))
+    return prepare_corpus(text, vocabulary, folder, Workers())
+
+
+def train(kind, folder, *overrides):
+    return jaxemb.pretrain(tiny_config(kind), folder, functools.reduce(override, overrides, {}))
+
+
+def steps_kept(folder):
+    return sorted(int(path.name) for path in (folder / "checkpoints").glob("[0-9]*"))
+
+
+def contents(folder):
+    """Of a folder that should hold nothing but files."""
+    return {path.name: path.read_bytes() for path in locate(folder).iterdir()}
 
 
 def losses(rows):

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxemb import sharding
 from jaxemb.analysis.uses import check_positive
+from jaxemb.cluster import sharding
 from jaxemb.errors import InputError, ModelError
 from jaxemb.formats.results import Table
 from jaxemb.inference.model import Input, Model, ModelSource, as_model

@@ -3,7 +3,6 @@
 import heapq
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from jaxemb.analysis import uses
 from jaxemb.analysis.uses import Corpus, Line, check_positive, places_of, unit_length
 from jaxemb.errors import InputError, suggestion, warn
 from jaxemb.formats.results import Table
-from jaxemb.formats.sources import ReadOptions, find_sources
+from jaxemb.formats.sources import ReadOptions, can_reread, find_sources
 from jaxemb.formats.static_vectors import read_static_vectors
 from jaxemb.formats.vectors import Embedding, holds_vectors, read_embeddings
 from jaxemb.inference.model import Input, ModelSource, as_model
@@ -45,7 +44,7 @@ def neighbors(
     files = find_sources([corpus]) if isinstance(corpus, str | os.PathLike) else []
     loaded = as_model(model)
     query = unit_length(loaded.embed([context], layers=layer)[0].vectors[places[0]])
-    if files and Path(files[0]).is_file() and holds_vectors(Path(files[0])):
+    if files and can_reread(files[0]) and holds_vectors(files[0]):
         embedded = _stored(files, loaded.dim)
     else:
         lines = uses.read_corpus(corpus, options)

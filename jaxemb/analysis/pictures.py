@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxemb.errors import InputError, needs_extra
 from jaxemb.formats.results import concordance, marked
-from jaxemb.formats.storage import check_unused, staged
+from jaxemb.storage.writing import check_unused, staged
 
 Rows = Sequence[dict[str, Any]]
 PICTURES = (".png", ".svg", ".pdf")
@@ -118,7 +118,7 @@ def save(
     path: str | os.PathLike[str], plot: Callable[[], Any], page: Callable[[], str] | None = None
 ) -> None:
     check_name(path, bool(page))
-    with staged(Path(path).expanduser()) as temporary:
+    with staged(path) as temporary:
         if page and temporary.suffix.lower() == ".html":
             temporary.write_text(page(), "utf-8", "backslashreplace")
         else:

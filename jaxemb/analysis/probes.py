@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxemb import sharding
 from jaxemb.analysis import pictures
 from jaxemb.analysis.uses import check_positive, unit_length
 from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.cluster import sharding
 from jaxemb.errors import check_choice
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.results import Table

@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from jaxemb.analysis.uses import Corpus, Line
 from jaxemb.errors import InputError
 from jaxemb.formats.sources import ReadOptions, can_reread, find_sources
 from jaxemb.formats.static_vectors import StaticVectors, write_static_vectors
-from jaxemb.formats.storage import check_unused
 from jaxemb.inference.model import ModelSource, as_model
+from jaxemb.storage.writing import check_unused
 from jaxemb.text.words import Text
 
 _ENOUGH_USES = 100
@@ -52,7 +51,7 @@ def distill(
             if word in rows:
                 sums[rows[word]] += vector
     sums /= np.array([[seen[word]] for word in rows])
-    write_static_vectors(Path(output).expanduser(), StaticVectors(list(rows), sums))
+    write_static_vectors(output, StaticVectors(list(rows), sums))
 
 
 def _words(line: Line) -> list[str]:

@@ -3,8 +3,11 @@
 import contextlib
 import logging
 import math
+import re
+import time
+import uuid
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -13,10 +16,19 @@ import numpy as np
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
+from jaxemb.cluster import hosts
 from jaxemb.errors import ModelError, TrainingError, first_line, warn
+from jaxemb.storage.paths import Name, absolute, filesystem, is_remote, storage_failure
+from jaxemb.storage.writing import writing
 
 T = TypeVar("T")
 Trees = dict[str, Any]
+
+_COMMITTED = "commit_success.txt"
+_RETRY_SECONDS = (0.5, 2)
+_OUTAGE = re.compile(  # among TensorStore's status codes
+    "UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
+)
 
 
 @jax.jit
@@ -52,33 +64,90 @@ def _without_logs() -> Iterator[None]:
             logger.setLevel(level)
 
 
-def save_trees(path: epath.PathLike, trees: Trees) -> None:
-    with _without_logs():
-        ocp.save_checkpointables(
-            epath.Path(path).resolve(), trees, custom_metadata=_checksums(trees)
-        )
+def _for_orbax(path: Name) -> epath.Path:
+    if is_remote(path) and not str(path).startswith("gs://"):
+        raise ModelError(f"{path}: runs and jaxemb's models must be on a disk or in gs://.")
+    return absolute(path)
 
 
-def load_trees(path: epath.PathLike, like: Mapping[str, Any]) -> Trees:
-    """Load the named trees, each into the shapes and shardings given, or if None into NumPy."""
+def _on_this_host() -> Any:
+    """Orbax would wait for the other hosts, even for one that has failed."""
+    context, host = ocp.Context(), jax.process_index()
+    context.multiprocessing.primary_host = host
+    context.multiprocessing.active_processes = {host}
+    return context
+
+
+def save_trees(path: Name, trees: Trees) -> None:
     try:
         with _without_logs():
-            folder = epath.Path(path).resolve()
-            stored = ocp.checkpointables_metadata(folder)
-            wanted = {
-                name: jax.tree.map(_in_numpy, stored.metadata[name]) if tree is None else tree
-                for name, tree in like.items()
-            }
-            trees = ocp.load_checkpointables(folder, wanted)
-            checksums = stored.custom_metadata["checksums"]
-    except jax.errors.JaxRuntimeError:
-        raise  # a device's trouble, such as its memory, says nothing about the files
-    except Exception as error:  # damage surfaces as almost any type
-        warnings.filterwarnings("ignore", "coroutine .*_background_load")  # abandoned by Orbax
-        raise ModelError(f"{path} is damaged: {first_line(error)}.") from None
-    if any(_checksum(trees[name]) != checksums[name] for name in like):
-        raise ModelError(f"{path} is damaged: its arrays do not match their checksum.")
-    return trees
+            ocp.save_checkpointables(_for_orbax(path), trees, custom_metadata=_checksums(trees))
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+        raise ModelError(f"Cannot save the weights: {_reason(error)}.") from None
+
+
+def _reason(error: BaseException) -> str:
+    return "the disk is full" if "No space left" in str(error) else first_line(error)
+
+
+class DamagedError(ModelError):
+    """The files can all be read, and still make no checkpoint."""
+
+
+def _read_trees(folder: epath.Path, like: Mapping[str, Any]) -> tuple[Trees, dict[str, int]]:
+    with _without_logs(), _on_this_host():
+        stored = ocp.checkpointables_metadata(folder)
+        wanted = {
+            name: jax.tree.map(_in_numpy, stored.metadata[name]) if tree is None else tree
+            for name, tree in like.items()
+        }
+        return ocp.load_checkpointables(folder, wanted), stored.custom_metadata["checksums"]
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """Whether a failure, or one behind it, was of the disk or the network."""
+    if error is None or isinstance(error, FileNotFoundError):
+        return False
+    is_own = storage_failure(error) or isinstance(error, MemoryError) or _OUTAGE.search(str(error))
+    return bool(is_own) or _is_outage(error.__cause__ or error.__context__)
+
+
+def _can_read_every_file(folder: epath.Path) -> bool:
+    store = filesystem(folder)
+    try:
+        for name in store.find(str(folder)):
+            with store.open(name, "rb") as file:
+                while file.read(1 << 24):
+                    pass
+    except Exception:
+        return False
+    return True
+
+
+def load_trees(path: Name, like: Mapping[str, Any]) -> Trees:
+    """Load the named trees, each into the shapes and shardings given, or if None into NumPy.
+
+    All hosts try, and try again, together: Orbax numbers its operations, and they must agree.
+    """
+    folder = _for_orbax(path)
+    for pause in (0, *_RETRY_SECONDS):
+        time.sleep(pause)
+        reason, is_outage = "", False
+        try:
+            trees, checksums = _read_trees(folder, like)
+        except jax.errors.JaxRuntimeError:
+            raise  # a device's trouble, such as its memory, says nothing about the files
+        except Exception as error:  # damage surfaces as almost any type
+            warnings.filterwarnings("ignore", "coroutine .*_background_load")  # abandoned by Orbax
+            reason, is_outage = first_line(error), _is_outage(error)
+        if failure := max(hosts.gather(reason)):
+            continue
+        if all(_checksum(trees[name]) == checksums[name] for name in like):
+            return trees
+        raise DamagedError(f"{path} is damaged: its arrays do not match their checksum.")
+    if any(hosts.gather("!" if is_outage or not _can_read_every_file(folder) else "")):
+        raise ModelError(f"Cannot read {path}: {failure}. Nothing was changed: try again.")
+    raise DamagedError(f"{path} is damaged: {failure}.")
 
 
 def _in_numpy(leaf: Any) -> np.ndarray:
@@ -86,27 +155,43 @@ def _in_numpy(leaf: Any) -> np.ndarray:
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
-    """Unfinished checkpoints have other names."""
+    """On a disk, an unfinished checkpoint has another name. In a bucket it lacks Orbax's mark."""
     children = folder.iterdir() if folder.exists() else []
-    return sorted(int(child.name) for child in children if child.name.isdecimal())
+    numbered = (child for child in children if child.name.isdecimal())
+    whole = (step for step in numbered if not is_remote(folder) or (step / _COMMITTED).exists())
+    return sorted(int(step.name) for step in whole)
+
+
+def set_aside(folder: epath.Path, step: int, why: str) -> None:
+    """Rename a checkpoint, so that the run no longer counts it."""
+    old, new = folder / str(step), folder / f"{why}-{step}-{uuid.uuid4().hex[:6]}"
+    with writing(new):
+        if not is_remote(folder):
+            old.rename(new)
+            return
+        store, prefix = filesystem(folder), str(old).removeprefix("gs://")
+        for name in store.find(str(old)):
+            store.cp_file(name, f"{new}{name.removeprefix(prefix)}")
+        (old / _COMMITTED).unlink()  # first, so that no half of it can be taken for the whole
+        old.rmtree()
 
 
 def _loss_of(path: epath.Path) -> float:
     with _without_logs(), contextlib.suppress(Exception):  # damage is reported on loading
-        return float(ocp.checkpointables_metadata(path.resolve()).custom_metadata["loss"])
+        return float(ocp.checkpointables_metadata(absolute(path)).custom_metadata["loss"])
     return math.inf
 
 
 def load_newest(
-    folder: epath.Path, load: Callable[[epath.Path], T], best: bool = False
+    folder: epath.Path, load: Callable[[epath.Path], T], best: bool = False, until: float = math.inf
 ) -> tuple[int, T]:
     """The step and content of the newest whole checkpoint, or of the one with the least loss."""
     failures: list[ModelError] = []
-    steps = saved_steps(folder)[::-1]
+    steps = [step for step in saved_steps(folder) if step <= until][::-1]
     for step in sorted(steps, key=lambda step: _loss_of(folder / str(step))) if best else steps:
         try:
             content = load(folder / str(step))
-        except ModelError as failure:
+        except DamagedError as failure:
             failures.append(failure)
             continue
         if failures:
@@ -118,9 +203,9 @@ def load_newest(
 
 
 class Checkpointer:
-    """Saves in the background, and keeps the newest few and the one with the least loss."""
+    """Saves in the background. Keeps the newest few, the best, `every` n-th, and `also` these."""
 
-    def __init__(self, folder: epath.Path, keep: int):
+    def __init__(self, folder: epath.Path, keep: int, every: int | None, also: Sequence[int]):
         self._folder = folder
         policies = ocp.training.preservation_policies
         best = policies.BestN(
@@ -129,13 +214,15 @@ class Checkpointer:
             n=1,
             keep_checkpoints_without_metrics=False,
         )
+        kept = [policies.LatestN(keep), best, policies.CustomSteps(also)]
+        kept += [policies.EveryNSteps(every)] if every else []
         self._quiet = contextlib.ExitStack()
         self._quiet.enter_context(_without_logs())
         with self._explained():
             self._orbax = ocp.training.Checkpointer(
-                folder.resolve(),
+                _for_orbax(folder),
                 save_decision_policy=ocp.training.save_decision_policies.FixedIntervalPolicy(1),
-                preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(keep), best]),
+                preservation_policy=policies.AnyPreservationPolicy(kept),
                 cleanup_tmp_directories=True,
             )
 
@@ -149,6 +236,10 @@ class Checkpointer:
                 step, trees, force=True, metrics=metrics, custom_metadata=metadata
             )
 
+    def wait(self) -> None:
+        with self._explained():
+            self._orbax.wait()
+
     def close(self) -> None:
         with self._quiet, self._explained():
             self._orbax.close()
@@ -160,7 +251,6 @@ class Checkpointer:
         except Exception as error:  # TensorStore reports a full disk as a ValueError
             steps = saved_steps(self._folder)
             whole = f" The checkpoint of step {steps[-1]} is whole." if steps else ""
-            reason = "the disk is full" if "No space left" in str(error) else first_line(error)
             raise TrainingError(
-                f"Cannot save a checkpoint in {self._folder}: {reason}.{whole}"
+                f"Cannot save a checkpoint in {self._folder}: {_reason(error)}.{whole}"
             ) from None

@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_shape
 from jaxemb.errors import ModelError, first_line
 from jaxemb.formats.decoding import read_json
-from jaxemb.formats.storage import new_folder, write_files
 from jaxemb.models.elmo import DIRECTIONS, ElmoConfig
 from jaxemb.models.parameters import param_shapes
+from jaxemb.storage.paths import Name
+from jaxemb.storage.writing import new_folder, write_files
 from jaxemb.text.characters import NUM_CHARACTERS
 
 _MAX_UNZIPPED_BYTES = 16 << 30
@@ -86,7 +88,7 @@ def _is_weights(name: str) -> bool:
     return name.lower().endswith((".hdf5", ".h5")) and not name.startswith("._")
 
 
-def is_bilm(path: Path) -> bool:
+def is_bilm(path: epath.Path) -> bool:
     if path.is_dir():
         return any(_is_options(file.name) or file.suffix == ".hdf5" for file in path.iterdir())
     return path.suffix.lower() == ".zip"
@@ -169,7 +171,7 @@ def _check_datasets(file: h5py.File, datasets: list[_Dataset], source: str) -> N
         raise ModelError(f"{source}: the weights hold '{min(extra)}', which the options rule out.")
 
 
-def write_model(model: StoredModel, path: str | Path) -> None:
+def write_model(model: StoredModel, path: Name) -> None:
     """The softmax is left out, as the format has no place for it."""
     if not isinstance(model.config, ElmoConfig):
         raise ModelError("Only ELMo has a bilm form. For this model, use huggingface or jaxemb.")

@@ -18,9 +18,11 @@ from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_shape
 from jaxemb.checkpoint.tensors import WEIGHTS, Tensor, open_tensors
 from jaxemb.errors import ModelError
 from jaxemb.formats.decoding import read_json
-from jaxemb.formats.storage import new_folder, read_files, write_files
+from jaxemb.formats.manifests import read_files
 from jaxemb.models.encoder import EncoderConfig
 from jaxemb.models.parameters import param_shapes
+from jaxemb.storage.paths import Name
+from jaxemb.storage.writing import new_folder, write_files
 from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
 
 _LEAVES = {"kernel": "weight", "embedding": "weight", "scale": "weight", "bias": "bias"}
@@ -130,7 +132,7 @@ def _empty(shape: tuple[int, ...], transposed: bool) -> np.ndarray:
     return aligned_empty((*shape[:-2], shape[-1], shape[-2])).swapaxes(-1, -2)
 
 
-def write_model(model: StoredModel, path: str | Path) -> None:
+def write_model(model: StoredModel, path: Name) -> None:
     config, tokenizer = model.config, model.vocabulary
     if not isinstance(config, EncoderConfig) or not isinstance(tokenizer, Tokenizer):
         raise ModelError("transformers has no ELMo. For this model, use the bilm or jaxemb format.")

@@ -15,10 +15,11 @@ from jaxemb.checkpoint.stored import StoredModel, TaskModel, check_shape
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config, override
 from jaxemb.errors import ModelError
-from jaxemb.formats.storage import manifest, new_folder, read_files, read_manifest, write_files
+from jaxemb.formats.manifests import manifest, read_files, read_manifest
 from jaxemb.models.base import Params
 from jaxemb.models.elmo import ElmoConfig
 from jaxemb.models.parameters import AnyConfig, param_shapes
+from jaxemb.storage.writing import new_folder, write_files
 from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
 from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
 

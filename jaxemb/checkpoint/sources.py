@@ -1,15 +1,13 @@
 """Telling what kind of model a name or a path is, and reading or writing it."""
 
 import os
-from pathlib import Path
 from typing import Literal
-
-from etils import epath
 
 from jaxemb.checkpoint import bilm, hub, huggingface, native
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.errors import ModelError
-from jaxemb.formats.storage import is_remote
+from jaxemb.storage.paths import Name, locate, on_this_machine
+from jaxemb.storage.writing import check_uploaded
 
 ModelFormat = Literal["jaxemb", "huggingface", "bilm"]
 _WRITERS = {
@@ -19,18 +17,19 @@ _WRITERS = {
 }
 
 
-def read_model(name: str | os.PathLike[str]) -> StoredModel:
-    path = epath.Path(name).expanduser()
+def read_model(name: Name) -> StoredModel:
+    path = locate(name)
     if not os.fspath(name) or not path.exists():
         return huggingface.read_model(hub.fetch(name, weights=True), str(name))
+    check_uploaded(path)
     if native.is_native(path):
         return native.read_model(path)
-    if is_remote(path):
-        raise ModelError(f"Only jaxemb's own models are read from a bucket. Copy {name} here.")
     if path.is_dir() and (path / huggingface.CONFIG).exists():
-        return huggingface.read_model(Path(path), str(name))
-    if bilm.is_bilm(Path(path)):
-        return bilm.read_model(Path(path))
+        with on_this_machine(path) as folder:
+            return huggingface.read_model(folder, str(name))
+    if bilm.is_bilm(path):
+        with on_this_machine(path) as copy:
+            return bilm.read_model(copy)
     if not path.is_dir():
         raise ModelError(f"{name} is a file. Name the model's folder, or the zip of an ELMo model.")
     raise ModelError(
@@ -39,11 +38,11 @@ def read_model(name: str | os.PathLike[str]) -> StoredModel:
     )
 
 
-def read_any_model(name: str | os.PathLike[str]) -> StoredModel | TaskModel:
+def read_any_model(name: Name) -> StoredModel | TaskModel:
     """As `read_model`, but also a task's baseline."""
-    path = epath.Path(name).expanduser()
+    path = locate(name)
     return (native.read_baseline(path) if native.is_native(path) else None) or read_model(name)
 
 
-def write_model(model: StoredModel, path: str | os.PathLike[str], format: ModelFormat) -> None:
-    _WRITERS[format](model, os.path.expanduser(path))  # noqa: PTH111  (Path would mangle gs://)
+def write_model(model: StoredModel, path: Name, format: ModelFormat) -> None:
+    _WRITERS[format](model, path)

@@ -1,10 +1,10 @@
 """Reading just the vocabulary of whatever a user names. No JAX."""
 
-from etils import epath
-
 from jaxemb.checkpoint import hub
 from jaxemb.formats.decoding import read_text
-from jaxemb.formats.storage import read_files
+from jaxemb.formats.manifests import read_files
+from jaxemb.storage.paths import locate
+from jaxemb.storage.writing import check_uploaded
 from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
 from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
 
@@ -13,9 +13,10 @@ def read_vocabulary(
     name: str, lowercase: bool | None = None, strip_accents: bool | None = None
 ) -> Vocabulary:
     """From a vocab.txt, a tokenizer.json, a sentencepiece model, a folder, or the hub."""
-    path = epath.Path(name).expanduser()
+    path = locate(name)
     if not path.exists():
-        path = epath.Path(hub.fetch(name, weights=False))
+        path = locate(hub.fetch(name, weights=False))
+    check_uploaded(path)
     if path.suffix == ".model" and not path.is_dir():
         from jaxemb.text import sentence_pieces
 

@@ -1,5 +1,7 @@
 """The arguments that several commands share."""
 
+import signal
+import sys
 from typing import Annotated, Any, Literal
 
 import typer
@@ -36,6 +38,17 @@ Column = Annotated[
 ]
 LabelColumn = Annotated[str | None, typer.Option(help="The column of the label or tag.")]
 Encoding = Annotated[str | None, typer.Option(help="A legacy encoding, such as cp1252.")]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS", help="A Dask scheduler. By default, this machine does the work."
+    ),
+]
+
+
+def tidy_up_on_sigterm() -> None:
+    """Unwind as for Ctrl-C, which stops the workers and frees the folder for a rerun."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 def settings(assignments: list[str] | None) -> dict[str, Any]:

@@ -34,7 +34,11 @@ def embed(
     model: arguments.Model,
     output: Annotated[
         str | None,
-        typer.Option("--output", "-o", help="A .h5, .parquet or .jsonl file. By default, print."),
+        typer.Option(
+            "--output",
+            "-o",
+            help="A .h5, .parquet or .jsonl file, or a folder/ of parts. By default, print.",
+        ),
     ] = None,
     layers: Annotated[str, typer.Option(help="A layer, a list such as 0,4,8, or all.")] = "-1",
     combine: Annotated[Combine | None, typer.Option(help="Fold several layers into one.")] = None,
@@ -57,17 +61,28 @@ def embed(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with an interrupted job.")
     ] = False,
+    scheduler: arguments.Scheduler = None,
 ) -> None:
     """Give every word of a file a vector."""
     from jaxemb.formats.sources import ReadOptions
     from jaxemb.formats.vectors import write_jsonl
+    from jaxemb.inference.embedder import Embedder
     from jaxemb.inference.job import EmbedJob
 
     reading = ReadOptions(
         format=format, column=column, encoding=encoding, pretokenized=pretokenized
     )
     options = EmbedOptions(_parse_layers(layers), combine, pooling, unit)
-    job = EmbedJob(inputs, model, reading, options, dtype, attention, warm_up)
+    embedder = Embedder(model, reading, options, dtype, attention, warm_up)
+    if scheduler or (output or "").endswith("/"):
+        if output in (None, "-"):
+            raise InputError("--scheduler needs a folder for the parts: give -o.")
+        from jaxemb.inference.parts import embed_in_parts
+
+        arguments.tidy_up_on_sigterm()
+        embed_in_parts(inputs, embedder, output, scheduler)
+        return
+    job = EmbedJob(inputs, embedder)
     if output not in (None, "-"):
         job.write(output, resume)
     elif resume:
@@ -110,8 +125,8 @@ def export(
 ) -> None:
     """Write a model for other tools, or a run's model without its optimizer."""
     from jaxemb.checkpoint.sources import read_model, write_model
-    from jaxemb.formats.storage import check_unused
     from jaxemb.progress import say
+    from jaxemb.storage.writing import check_unused
 
     check_unused(output)
     write_model(read_model(model), output, format)

@@ -24,6 +24,7 @@ for command in (
     train.pretrain,
     train.prepare,
     train.plan,
+    train.profile,
     tasks.finetune,
     tasks.evaluate,
     tasks.predict,
@@ -83,3 +84,9 @@ def main() -> None:
         sys.exit(f"Error: {error}")
     except OSError as error:  # such as a folder that may not be read
         sys.exit(f"Error: {error.filename or 'the system reports'}: {error.strerror or error}.")
+    except Exception as error:
+        from jaxemb.storage.paths import storage_failure
+
+        if reason := storage_failure(error):
+            sys.exit(f"Error: the bucket cannot be used: {reason}.")
+        raise

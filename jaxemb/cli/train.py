@@ -25,21 +25,34 @@ def prepare(
     config: arguments.Config,
     output: arguments.NewFolder,
     overrides: arguments.Overrides = None,
+    scheduler: arguments.Scheduler = None,
 ) -> None:
-    """Tokenize data.train ahead of time, into a folder that data.train can then name."""
+    """Tokenize data.train into a folder to train from. Run again, it does the missing parts."""
     from jaxemb.progress import say
-    from jaxemb.training import pretrain as jobs
+    from jaxemb.training import preparation
 
-    corpus = jobs.prepare(config, output, arguments.settings(overrides))
+    arguments.tidy_up_on_sigterm()
+    corpus = preparation.prepare(config, output, arguments.settings(overrides), scheduler)
     say(
-        f"Wrote {output}: {corpus.size:,} tokens in {len(corpus.sentences) - 1:,} sentences and"
-        f" {len(corpus.documents) - 1:,} documents."
+        f"Wrote {output}: {corpus.size:,} tokens in {len(corpus.sentences):,} sentences and"
+        f" {len(corpus.documents):,} documents."
+    )
+
+
+def profile(workdir: Annotated[str, typer.Argument(help="The run's folder.")]) -> None:
+    """Ask a live run to trace its next few steps, for TensorBoard."""
+    from jaxemb.progress import say
+    from jaxemb.training.run_folder import ask_for_profile
+
+    ask_for_profile(workdir)
+    say(
+        f"Asked. The trace will be in {workdir.rstrip('/')}/tensorboard, and run.log will say when."
     )
 
 
 def plan(
     config: arguments.Config,
-    topology: Annotated[str, typer.Option(help="A TPU slice, such as v5e-8 or v3-128.")],
+    topology: Annotated[str, typer.Option(help="A TPU slice, such as v5e-8, or several: 2xv5e-8.")],
     overrides: arguments.Overrides = None,
     mfu: Annotated[float, typer.Option(help="The share of the chips' peak to assume.")] = 0.4,
     as_json: arguments.Json = False,

@@ -1,133 +1,233 @@
-"""A prepared corpus: one long stream of tokens, in memory-mapped shards.
+"""A prepared corpus: one long stream of tokens, in parts that are read only where needed.
 
-The folder holds little-endian arrays with no headers:
+corpus.json   the format version, each part's counts, and what the corpus was made from
+part-*.bin    four little-endian arrays, one after another:
+                uint32 for each token: its id, shifted left past three flags
+                uint32 for each sentence: the token of this part that it begins at
+                uint32 for each document: the same
+                48 bytes for each of ELMo's unknown words, which the ids past the vocabulary count
+index.bin     int64: where each part's every 1,024th sentence begins in the whole stream, and
+              then the same for documents
 
-    corpus.json        the format version, the counts and what the corpus was made from
-    tokens-NNNNN.bin   uint32: a token's id, shifted left past three flags
-    sentences.bin      int64: where each sentence begins, then the number of tokens
-    documents.bin      int64: the same for documents
-    spellings.bin      for ELMo, 48 bytes for each id. Ids past the vocabulary are unknown words
+Format 1 has each array whole, in files of its own: tokens-NNNNN.bin, sentences.bin and
+documents.bin as int64, and spellings.bin, which begins with the vocabulary's own words.
 """
 
+import functools
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from etils import epath
 from jaxtyping import Int
 
+from jaxemb.data.paged import PagedArray, Stretch
 from jaxemb.errors import InputError
-from jaxemb.formats.storage import manifest, read_files, read_manifest, write_files
+from jaxemb.formats.decoding import reading
+from jaxemb.formats.manifests import manifest, read_files, read_manifest
+from jaxemb.storage.parts import check_finished
+from jaxemb.storage.paths import Name, filesystem, locate
+from jaxemb.storage.writing import staged, write_files
 from jaxemb.text.characters import WORD_LENGTH, utf8
 from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
 from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
 
-FORMAT_VERSION = 1
-MANIFEST = "corpus.json"
-SHARD_TOKENS = 1 << 28
+FORMAT_VERSION = 2
+MANIFEST, _INDEX = "corpus.json", "index.bin"
 
 FLAG_BITS = 3
 BEGINS_WORD, BEGINS_SENTENCE, BEGINS_DOCUMENT = 1, 2, 4
 SPELLING = f"S{WORD_LENGTH - 2}"
+INDEX_STRIDE = 1024
+
+BLOCK_TOKENS = 1 << 14
+MOST_UNBLOCKED_TOKENS = 1 << 22  # so few stay in memory whole, and can be shuffled freely
+_ITEM_BYTES = {"tokens": 4, "sentences": 4, "documents": 4, "spellings": WORD_LENGTH - 2}
+UNITS: dict[str, type[Vocabulary]] = {"words": WordVocabulary, "pieces": Tokenizer}
+_FLAGS = {"sentences": BEGINS_SENTENCE, "documents": BEGINS_DOCUMENT}
 
 
-class Chunk(NamedTuple):
-    """A stretch of the stream. Ids past the vocabulary count into its own `unknown_words`."""
-
+class Part(NamedTuple):
     tokens: Int[np.ndarray, "tokens"]
-    unknown_words: list[bytes]
+    unknown_words: np.ndarray
 
 
-def is_prepared(path: str) -> bool:
-    return Path(path, MANIFEST).is_file()
+def unit_of(vocabulary: Vocabulary) -> str:
+    return next(unit for unit, kind in UNITS.items() if isinstance(vocabulary, kind))
 
 
-class CorpusWriter:
-    def __init__(self, folder: Path, vocabulary: Vocabulary, shard_tokens: int = SHARD_TOKENS):
-        self._folder, self._vocabulary, self._shard_tokens = folder, vocabulary, shard_tokens
-        self.counts = {"tokens": 0, "sentences": 0, "documents": 0, "spellings": 0}
-        if isinstance(vocabulary, WordVocabulary):
-            self._add_rows("spellings", np.array(list(map(utf8, vocabulary.words)), SPELLING))
+def is_prepared(name: Name) -> bool:
+    return (locate(name) / MANIFEST).exists()
 
-    def add(self, chunk: Chunk) -> None:
-        tokens, known = chunk.tokens, len(self._vocabulary)
-        if chunk.unknown_words:
-            shift = (self.counts["spellings"] - known) << FLAG_BITS
-            tokens = np.where(tokens >> FLAG_BITS >= known, tokens + shift, tokens)
-            self._add_rows("spellings", np.array(chunk.unknown_words, SPELLING))
-            if self.counts["spellings"] >= 1 << (32 - FLAG_BITS):
-                raise InputError("The corpus has too many unknown words: raise vocabulary.size.")
-        for name, flag in (("sentences", BEGINS_SENTENCE), ("documents", BEGINS_DOCUMENT)):
-            starts = np.flatnonzero(tokens & flag) + self.counts["tokens"]
-            self._add_rows(name, starts.astype("<i8"))
-        while len(tokens):
-            shard, used = divmod(self.counts["tokens"], self._shard_tokens)
-            part, tokens = np.split(tokens, [self._shard_tokens - used])
-            self._append(f"tokens-{shard:05}", part.astype("<u4"))
-            self.counts["tokens"] += len(part)
 
-    def finish(self, origin: dict[str, Any]) -> None:
-        for name in ("sentences", "documents"):
-            self._append(name, np.array([self.counts["tokens"]], "<i8"))
-        unit = "words" if isinstance(self._vocabulary, WordVocabulary) else "pieces"
-        description = manifest(
-            FORMAT_VERSION, unit=unit, shard_tokens=self._shard_tokens, origin=origin, **self.counts
-        )
-        write_files(self._folder, self._vocabulary.files() | {MANIFEST: description})
+def write_part(part: Part, path: Path) -> dict[str, Any]:
+    """Returns what `write_description` needs to know of it."""
+    starts = {name: np.flatnonzero(part.tokens & flag) for name, flag in _FLAGS.items()}
+    numbers = [array.astype("<u4") for array in (part.tokens, *starts.values())]
+    arrays = dict(zip(_ITEM_BYTES, [*numbers, part.unknown_words.astype(SPELLING)], strict=True))
+    path.write_bytes(b"".join(array.tobytes() for array in arrays.values()))
+    index = {name: array[::INDEX_STRIDE].tolist() for name, array in starts.items()}
+    return {name: len(array) for name, array in arrays.items()} | {"index": index}
 
-    def _add_rows(self, name: str, rows: np.ndarray) -> None:
-        self._append(name, rows)
-        self.counts[name] += len(rows)
 
-    def _append(self, name: str, array: np.ndarray) -> None:
-        with (self._folder / f"{name}.bin").open("ab") as file:
-            file.write(array.tobytes())
+def write_description(
+    folder: epath.Path,
+    parts: Sequence[Mapping[str, Any]],
+    vocabulary: Vocabulary,
+    **facts: Any,
+) -> None:
+    origins = np.cumsum([0, *(part["tokens"] for part in parts)])
+    index = [
+        np.array(part["index"][name], "<i8") + origin
+        for name in _FLAGS
+        for part, origin in zip(parts, origins, strict=False)
+    ]
+    with staged(folder / _INDEX) as temporary:
+        temporary.write_bytes(np.concatenate(index).tobytes())
+    description = manifest(
+        FORMAT_VERSION,
+        unit=unit_of(vocabulary),
+        **{name: sum(part[name] for part in parts) for name in _ITEM_BYTES},
+        block_tokens=BLOCK_TOKENS if origins[-1] > MOST_UNBLOCKED_TOKENS else None,
+        **facts,
+        parts=[{key: part[key] for key in ("file", *_ITEM_BYTES)} for part in parts],
+    )
+    write_files(folder, vocabulary.files() | {MANIFEST: description})
+
+
+class Boundaries:
+    """Where the sentences begin, or the documents. Only a sparse index of them is in memory."""
+
+    def __init__(self, starts: PagedArray, numbers: np.ndarray, positions: np.ndarray, end: int):
+        self._starts, self._end = starts, end
+        self.indexed_numbers = np.append(numbers, len(starts))
+        self.indexed_positions = np.append(positions, end)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def between(self, first: int, last: int) -> np.ndarray:
+        """The starts of those from `first` up to `last`, and the end of them all."""
+        starts = self._starts.read(first, last + 1)
+        return np.append(starts, self._end) if last == len(self) else starts
+
+    def start_of(self, positions: np.ndarray) -> np.ndarray:
+        """The last boundary at or before each position."""
+        return self._around(positions)[0]
+
+    def next(self, positions: np.ndarray) -> np.ndarray:
+        """The first boundary at or after each position, or else the end of the stream."""
+        after = self._around(np.clip(positions - 1, 0, self._end - 1))[1]
+        return np.where(positions > 0, after, 0)
+
+    def _around(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The boundaries on each side: found roughly in the index, then within its stride."""
+        entry = np.searchsorted(self.indexed_positions, positions, side="right") - 1
+        number, last = self.indexed_numbers[entry], self.indexed_numbers[entry + 1] - 1
+        for stride in (32, 1):
+            tried = np.minimum(number[:, None] + stride * np.arange(32), last[:, None])
+            number = np.where(self._starts.take(tried) <= positions[:, None], tried, 0).max(axis=1)
+        before, after = self._starts.take(np.stack([number, np.minimum(number + 1, last)]))
+        return before, np.where(number < last, after, self.indexed_positions[entry + 1])
 
 
 class Corpus:
-    def __init__(self, folder: Path):
-        self.folder = folder
-        keys = ("unit", "shard_tokens", "origin", "tokens", "sentences", "documents", "spellings")
-        content = read_manifest(folder / MANIFEST, FORMAT_VERSION, *keys)
+    def __init__(self, name: Name):
+        self.folder = folder = locate(name)
+        check_finished(folder)
+        content = read_manifest(folder / MANIFEST, FORMAT_VERSION, "unit", "origin", *_ITEM_BYTES)
         self.origin: dict[str, Any] = content["origin"]
         self.size: int = content["tokens"]
-        self._shard_tokens: int = content["shard_tokens"]
-        self._shards = [
-            self._map(f"tokens-{shard:05}", "<u4", min(self._shard_tokens, self.size - start))
-            for shard, start in enumerate(range(0, self.size, self._shard_tokens))
-        ]
-        self.sentences = self._map("sentences", "<i8", content["sentences"] + 1)
-        self.documents = self._map("documents", "<i8", content["documents"] + 1)
-        files = read_files(folder, TOKENIZER_FILES)
-        self.vocabulary: Vocabulary
-        if content["unit"] == "words":
-            self.vocabulary = WordVocabulary.from_files(files, str(folder))
-            self.spellings = self._map("spellings", SPELLING, content["spellings"])
-        else:
-            self.vocabulary = Tokenizer.from_files(files, str(folder))
+        self.skipped_rows: int = content.get("skipped_rows", 0)
+        self.block_tokens: int | None = content.get("block_tokens")
+        """If set, training reads blocks of this size, so that it need not jump all over."""
+        kind = UNITS.get(content["unit"], Tokenizer)
+        self.vocabulary = kind.from_files(read_files(folder, TOKENIZER_FILES), str(folder))
+        with reading(str(folder)):
+            listing = filesystem(folder).ls(str(folder), detail=True)
+        self._sizes = {Path(entry["name"]).name: entry["size"] for entry in listing}
+        try:
+            (self._open_arrays if content["format_version"] == 1 else self._open_parts)(content)
+        except (KeyError, TypeError):
+            raise InputError(f"{folder / MANIFEST} is damaged.") from None
 
-    def _map(self, name: str, dtype: str, length: int) -> np.ndarray:
-        path = self.folder / f"{name}.bin"
-        if not path.is_file() or path.stat().st_size != length * np.dtype(dtype).itemsize:
+    def _file(self, name: str, size: int) -> str:
+        path = f"{self.folder}/{name}"
+        if self._sizes.get(name) != size:
             raise InputError(f"{path} is missing or has the wrong size. Prepare the corpus again.")
-        return np.asarray(np.memmap(path, dtype, "r"))
+        return path
+
+    def _open_parts(self, content: dict[str, Any]) -> None:
+        stretches: dict[str, list[Stretch]] = {name: [] for name in _ITEM_BYTES}
+        origin = 0
+        for part in content["parts"]:
+            sizes = [part[name] * size for name, size in _ITEM_BYTES.items()]
+            path = self._file(part["file"], sum(sizes))
+            for place, name in enumerate(_ITEM_BYTES):
+                shift = origin if name in _FLAGS else 0
+                stretches[name].append(Stretch(path, sum(sizes[:place]), part[name], shift))
+            origin += part["tokens"]
+        starts = {
+            name: np.cumsum([0, *(stretch.length for stretch in found)])
+            for name, found in stretches.items()
+        }
+        self._part_starts, self._part_spellings = starts["tokens"], starts["spellings"]
+        self._tokens = PagedArray(stretches["tokens"], "<u4", "u4", BLOCK_TOKENS)
+        self._spellings = PagedArray(stretches["spellings"], SPELLING, SPELLING)
+        numbers = [
+            np.concatenate([np.arange(*ends, INDEX_STRIDE) for ends in pairwise(starts[name])])
+            for name in _FLAGS
+        ]
+        count = sum(map(len, numbers))
+        index = PagedArray([Stretch(self._file(_INDEX, 8 * count), 0, count)], "<i8", "i8")
+        positions = np.split(index.read(0, count), [len(numbers[0])])
+        self.sentences, self.documents = (
+            Boundaries(PagedArray(stretches[name], "<u4", "i8"), numbered, placed, self.size)
+            for name, numbered, placed in zip(_FLAGS, numbers, positions, strict=True)
+        )
+
+    def _open_arrays(self, content: dict[str, Any]) -> None:
+        each = content["shard_tokens"]
+        lengths = [min(each, self.size - start) for start in range(0, self.size, each)]
+        shards = [
+            Stretch(self._file(f"tokens-{shard:05}.bin", 4 * length), 0, length)
+            for shard, length in enumerate(lengths)
+        ]
+        self._tokens = PagedArray(shards, "<u4", "u4")
+        self.sentences, self.documents = (self._index(name, content[name]) for name in _FLAGS)
+        if rows := content["spellings"]:
+            known, size = len(self.vocabulary), _ITEM_BYTES["spellings"]
+            unknown = Stretch(self._file("spellings.bin", size * rows), size * known, rows - known)
+            self._spellings = PagedArray([unknown], SPELLING, SPELLING)
+            self._part_starts = self._part_spellings = np.zeros(1, int)
+
+    def _index(self, name: str, count: int) -> Boundaries:
+        """Format 1 has no index, so one is made by reading the boundaries through."""
+        path = self._file(f"{name}.bin", 8 * (count + 1))
+        starts, step = PagedArray([Stretch(path, 0, count)], "<i8", "i8"), INDEX_STRIDE << 10
+        found = [starts.read(at, at + step)[::INDEX_STRIDE].copy() for at in range(0, count, step)]
+        numbers = np.arange(0, count, INDEX_STRIDE)
+        return Boundaries(starts, numbers, np.concatenate(found), self.size)
 
     def tokens(self, positions: Int[np.ndarray, "..."]) -> Int[np.ndarray, "..."]:
         """Flagged tokens. A position outside the stream gives the nearest one inside."""
-        if len(self._shards) == 1:
-            return self._shards[0].take(positions, mode="clip")
-        shards, offsets = np.divmod(np.clip(positions, 0, self.size - 1), self._shard_tokens)
-        tokens = np.empty(positions.shape, np.uint32)
-        for shard in np.flatnonzero(np.bincount(shards.ravel())):
-            within = shards == shard
-            tokens[within] = self._shards[shard][offsets[within]]
-        return tokens
+        return self._tokens.take(positions)
 
+    def words(self, start: int, stop: int) -> tuple[Int[np.ndarray, "words"], np.ndarray]:
+        """ELMo's words in a range within one part, and the spellings of the unknown ones.
 
-def start_of(boundaries: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """The last boundary at or before each position."""
-    return boundaries[np.searchsorted(boundaries, positions, side="right") - 1]
+        Ids past the vocabulary count into those spellings.
+        """
+        ids, known = (self._tokens.read(start, stop) >> FLAG_BITS).astype(int), len(self.vocabulary)
+        if not len(unknown := ids[ids >= known] - known):
+            return ids, np.empty(0, SPELLING)
+        row = self._part_spellings[np.searchsorted(self._part_starts, start, side="right") - 1]
+        spellings = self._spellings.read(row + unknown.min(), row + unknown.max() + 1)
+        return np.where(ids >= known, ids - unknown.min(), ids), spellings
 
-
-def next_boundary(boundaries: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """The first boundary at or after each position, or else the end of the stream."""
-    return boundaries.take(np.searchsorted(boundaries, positions), mode="clip")
+    @functools.cached_property
+    def known_spellings(self) -> np.ndarray:
+        assert isinstance(self.vocabulary, WordVocabulary)
+        return np.array(list(map(utf8, self.vocabulary.words)), SPELLING)

@@ -11,8 +11,6 @@ from jaxemb.data.corpus import (
     BEGINS_WORD,
     FLAG_BITS,
     Corpus,
-    next_boundary,
-    start_of,
 )
 from jaxemb.data.sampling import Batch, Rows, pick
 from jaxemb.text.subwords import Tokenizer
@@ -34,16 +32,30 @@ def count_examples(corpus: Corpus, length: int) -> int:
     return -(-corpus.size // (length - 2))
 
 
+def _block(corpus: Corpus, length: int) -> int | None:
+    """How many examples make one of the corpus's blocks."""
+    return corpus.block_tokens and max(corpus.block_tokens // length, 1)
+
+
 def _anchors(corpus: Corpus, rows: Rows, length: int) -> tuple[np.ndarray, np.ndarray]:
     """A position in each row's own stretch of the corpus, drawn afresh in every epoch."""
     count = count_examples(corpus, length)
-    index, live = rows.examples(count)
+    index, live = rows.examples(count, _block(corpus, length))
     return pick((index + rows.uniform("anchor", 1)[:, 0]) / count, corpus.size), live
+
+
+def _in_partner_block(corpus: Corpus, rows: Rows, length: int, draws: np.ndarray) -> np.ndarray:
+    """Narrow uniform draws, so that the rows of one block all look elsewhere in the same place."""
+    count, block = count_examples(corpus, length), _block(corpus, length)
+    if not block:
+        return draws
+    own, blocks = rows.examples(count, block)[0] // block, -(-count // block)
+    return (rows.shuffled("partner", own, blocks, rows.numbers // count) + draws) / blocks
 
 
 def _sentence_start(corpus: Corpus, anchors: np.ndarray, reach: int) -> np.ndarray:
     """Go back to a sentence's start, unless that would put the anchor out of reach."""
-    starts = start_of(corpus.sentences, anchors)
+    starts = corpus.sentences.start_of(anchors)
     return np.where(anchors - starts < reach, starts, anchors)
 
 
@@ -73,7 +85,7 @@ def packed_examples(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: in
 
 def next_piece_batch(corpus: Corpus, start_marker: int, rows: Rows, length: int) -> Batch:
     """The corpus cut into rows, each piece the target of the one before. Documents are segments."""
-    index, live = rows.examples(-(-corpus.size // length))
+    index, live = rows.examples(-(-corpus.size // length), _block(corpus, length))
     positions = index[:, None] * length + np.arange(-1, length)
     tokens = corpus.tokens(positions)
     ids, begins = (tokens >> FLAG_BITS).astype(np.int32), (tokens[:, 1:] & BEGINS_DOCUMENT) > 0
@@ -103,11 +115,11 @@ def pair_examples(
     target = np.where(is_short < _SHORT_SHARE, 2 + pick(short_size, room - 1), room)
 
     # Whole sentences of one document up to the target, starting earlier if its end is near.
-    document_start = start_of(corpus.documents, anchors)
-    document_end = next_boundary(corpus.documents, anchors + 1)
-    latest = next_boundary(corpus.sentences, np.maximum(document_end - target, document_start))
+    document_start = corpus.documents.start_of(anchors)
+    document_end = corpus.documents.next(anchors + 1)
+    latest = corpus.sentences.next(np.maximum(document_end - target, document_start))
     start = np.minimum(_sentence_start(corpus, anchors, room), latest)
-    end = np.minimum(next_boundary(corpus.sentences, start + target), document_end)
+    end = np.minimum(corpus.sentences.next(start + target), document_end)
     cut = start + _cut(corpus, rows, start, np.minimum(end - start, target), room)
     first, second = _Stretch(start, cut - start), _Stretch(cut, end - cut)
 
@@ -123,6 +135,7 @@ def pair_examples(
     # A corpus without blank lines is one document, and "elsewhere" can only mean not here.
     is_most = document_end - document_start > 0.9 * corpus.size
     low, high = np.where(is_most, (start, end), (document_start, document_end))
+    elsewhere = _in_partner_block(corpus, rows, length, elsewhere)
     other = _elsewhere(corpus, elsewhere, low, high, np.clip(second.size, 1, target - first.size))
     second = _Stretch(*np.where(is_wrong, other, second))
     return _lay_out(corpus, tokenizer, *_fit(first, second, room), live, length), is_wrong
@@ -144,9 +157,9 @@ def _elsewhere(
 ) -> _Stretch:
     """Sentences of about `size` pieces in all, from outside the range `low` to `high`."""
     anchors = (high + pick(draws, corpus.size - (high - low))) % corpus.size
-    start = start_of(corpus.sentences, anchors)
-    end = next_boundary(corpus.sentences, start + size)
-    end = np.minimum(end, next_boundary(corpus.documents, start + 1))
+    start = corpus.sentences.start_of(anchors)
+    end = corpus.sentences.next(start + size)
+    end = np.minimum(end, corpus.documents.next(start + 1))
     return _Stretch(start, end - start)
 
 

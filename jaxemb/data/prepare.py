@@ -1,135 +1,74 @@
-"""Streaming text into a prepared corpus, on all cores and in bounded memory."""
+"""Tokenizing raw text into a prepared corpus, in parts, on any number of workers."""
 
-import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
-import joblib
-import numpy as np
+from jaxemb.cluster.parts import Group, Receipt, make_parts
+from jaxemb.cluster.workers import Workers
+from jaxemb.data.corpus import FORMAT_VERSION, UNITS, Corpus, unit_of, write_description, write_part
+from jaxemb.data.encoding import encode
+from jaxemb.data.lines import CorpusOptions, Lines, RawText, read_batches
+from jaxemb.errors import warn
+from jaxemb.storage.parts import PartsFolder
+from jaxemb.storage.paths import Name
+from jaxemb.storage.writing import write_files
+from jaxemb.text.vocabulary import Vocabulary
 
-from jaxemb.data.corpus import (
-    BEGINS_DOCUMENT,
-    BEGINS_SENTENCE,
-    BEGINS_WORD,
-    FLAG_BITS,
-    Chunk,
-    Corpus,
-    CorpusWriter,
-)
-from jaxemb.errors import InputError
-from jaxemb.formats.sources import ReadOptions, can_reread, read_corpus_lines, size_of
-from jaxemb.formats.storage import new_folder
-from jaxemb.progress import Progress
-from jaxemb.text.characters import utf8
-from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
-from jaxemb.text.words import split_sentences, split_words
-
-_CHUNK_CHARACTERS = 1 << 19
-_LEAST_PARALLEL_CHUNKS = 4  # for fewer, starting the workers takes longer than the work
-_MAX_COUNTED_STRINGS = 5_000_000
-
-Line = tuple[str, bool]  # its text, and whether it begins a document
+_LEARNED = "vocabulary.json"
 
 
-class CorpusOptions(ReadOptions):
-    split_sentences: bool = True
-    """Cut lines into sentences, so that a line may be a paragraph."""
+@dataclass(frozen=True)
+class _Tokenizing:
+    vocabulary: Vocabulary
+    options: CorpusOptions
+    suffix: ClassVar[str] = ".bin"
+
+    def batches(self, group: Group) -> Iterator[Lines]:
+        return read_batches(group.sources, self.options)
+
+    def write(self, batch: Lines, path: Path) -> Receipt:
+        receipt = write_part(encode(batch.lines, self.vocabulary, self.options), path)
+        return receipt | {"skipped": batch.skipped, "first_fault": batch.first_fault}
 
 
-def check_sources(sources: Sequence[str], options: ReadOptions) -> None:
-    """Look into every source now, so that an empty or unreadable one is not found hours in."""
-    for source in sources:
-        if not can_reread(source):
-            raise InputError(f"A corpus is read more than once, so it cannot be a pipe ({source}).")
-        if not any(line.strip() for line in read_corpus_lines(source, options)):
-            raise InputError(f"{source} has no text. Remove it from the corpus.")
+class ToLearn(NamedTuple):
+    """A vocabulary that is yet to be learned from the text."""
+
+    recipe: Any
+    """The settings that decide it, in JSON's types."""
+    learn: Callable[[], Vocabulary]
 
 
-def describe_sources(sources: Sequence[str]) -> list[list[Any]]:
-    """Enough to notice that a corpus has changed, without reading it."""
-    return [[Path(source).name, size_of(source)] for source in sources]
-
-
-def _chunks(sources: Iterable[str], options: ReadOptions) -> Iterator[list[Line]]:
-    chunk: list[Line] = []
-    size, begins = 0, True
-    for source in sources:
-        for line in read_corpus_lines(source, options):
-            is_blank = not line.strip()
-            if not is_blank:
-                chunk.append((line, begins))
-                size += len(line) + 1
-            begins = is_blank
-            if size >= _CHUNK_CHARACTERS:
-                yield chunk
-                chunk, size = [], 0
-    if chunk:
-        yield chunk
-
-
-def count_strings(sources: Sequence[str], options: ReadOptions) -> Counter[str]:
-    """How often each string between white space occurs. Past a limit, the rarest are forgotten."""
-    counts: Counter[str] = Counter()
-    with Progress("Counting words", None) as progress:
-        for chunk in _chunks(sources, options):
-            strings = " ".join(line for line, _ in chunk).split()
-            counts.update(strings)
-            if len(counts) > _MAX_COUNTED_STRINGS:
-                counts = Counter(dict(counts.most_common(_MAX_COUNTED_STRINGS // 2)))
-            progress.advance(len(strings))
-    return counts
-
-
-def count_words(strings: Counter[str], pretokenized: bool) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for string, count in strings.items():
-        for word in split_words(string, pretokenized):
-            counts[word] += count
-    return counts
-
-
-def _encode(lines: list[Line], vocabulary: Vocabulary, options: CorpusOptions) -> Chunk:
-    sentences = [
-        (sentence, begins and not index)
-        for line, begins in lines
-        for index, sentence in enumerate(
-            split_sentences(line) if options.split_sentences else [line]
-        )
-    ]
-    unknown: dict[str, int] = {}
-    if isinstance(vocabulary, WordVocabulary):
-        ids, known = vocabulary.ids, len(vocabulary)
-        numbered = (
-            [ids.get(word) or known + unknown.setdefault(word, len(unknown)) for word in words]
-            for words in (split_words(text, options.pretokenized) for text, _ in sentences)
-        )
-        encoded = [(np.array(row), np.ones(len(row), bool)) for row in numbered]
-    else:
-        encoded = vocabulary.cut_for_training([text for text, _ in sentences])
-    rows = []
-    for (row, begins_word), (_, begins_document) in zip(encoded, sentences, strict=True):
-        tokens = row.astype(np.uint32) << FLAG_BITS | begins_word.astype(np.uint32) * BEGINS_WORD
-        tokens[0] |= BEGINS_SENTENCE | BEGINS_DOCUMENT * begins_document
-        rows.append(tokens)
-    return Chunk(np.concatenate(rows), list(map(utf8, unknown)))
+def _learned_once(wanted: ToLearn, text: RawText, folder: PartsFolder) -> Vocabulary:
+    """A rerun keeps the vocabulary, and so the parts, even if some of the files were mended."""
+    path, groups = folder.scratch / _LEARNED, [json.dumps(group.identity) for group in text.groups]
+    kept = json.loads(path.read_bytes()) if path.exists() else {"groups": []}
+    if set(kept["groups"]).isdisjoint(groups):
+        vocabulary = wanted.learn()
+        kept = {"groups": groups, "unit": unit_of(vocabulary), "files": vocabulary.files()}
+        write_files(folder.scratch, {_LEARNED: json.dumps(kept)})
+    return UNITS[kept["unit"]].from_files(kept["files"], str(path))
 
 
 def prepare_corpus(
-    sources: Sequence[str], options: CorpusOptions, vocabulary: Vocabulary, folder: Path
+    text: RawText, wanted: Vocabulary | ToLearn, output: Name, workers: Workers
 ) -> Corpus:
-    chunks = _chunks(sources, options)
-    first = list(itertools.islice(chunks, _LEAST_PARALLEL_CHUNKS))
-    workers = -1 if len(first) == _LEAST_PARALLEL_CHUNKS else 1
-    jobs = (
-        joblib.delayed(_encode)(lines, vocabulary, options)
-        for lines in itertools.chain(first, chunks)
-    )
-    with new_folder(folder) as temporary, Progress("Tokenizing", None) as progress:
-        writer = CorpusWriter(temporary, vocabulary)
-        for chunk in joblib.Parallel(workers, return_as="generator", batch_size=1)(jobs):
-            writer.add(chunk)
-            progress.advance(len(chunk.tokens))
-        writer.finish({"sources": describe_sources(sources), "options": options.model_dump()})
-    return Corpus(folder)
+    """Make a corpus, or the parts of it that an earlier try left undone."""
+    folder, options = PartsFolder(output), text.options.model_dump()
+    # Skipping may be turned on for a rerun: a part that is done had nothing to skip.
+    reading = {key: value for key, value in options.items() if key != "skip_bad_rows"}
+    recipe = wanted.recipe if isinstance(wanted, ToLearn) else wanted.files()
+    with folder.opened({"format": FORMAT_VERSION, "vocabulary": recipe, **reading}):
+        vocabulary = _learned_once(wanted, text, folder) if isinstance(wanted, ToLearn) else wanted
+        maker = _Tokenizing(vocabulary, text.options)
+        parts = make_parts(maker, text.groups, folder, workers, "Tokenizing")
+        skipped = sum(part["skipped"] for part in parts)
+        origin = {"sources": text.origin(), "options": options}
+        write_description(folder.path, parts, vocabulary, skipped_rows=skipped, origin=origin)
+    if skipped:
+        first = next(part["first_fault"] for part in parts if part["skipped"])
+        warn(f"Skipped {skipped:,} bad row(s). The first: {first}")
+    return Corpus(output)

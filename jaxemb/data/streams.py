@@ -6,74 +6,98 @@ sentences within each block.
 """
 
 import functools
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
-from jaxemb.data.corpus import FLAG_BITS, Corpus
+from jaxemb.data.corpus import SPELLING, Corpus
 from jaxemb.data.sampling import Batch, Rows
 from jaxemb.text.characters import spell, spell_markers
 from jaxemb.text.vocabulary import WordVocabulary
 
-_BLOCK_SENTENCES = 1024
+_READERS = 16  # blocks that are fetched at once
+
+
+def count_steps(corpus: Corpus) -> int:
+    """A sentence of n words takes n + 1 steps: its closing marker is predicted, never read."""
+    return corpus.size + len(corpus.sentences)
+
+
+class _Block(NamedTuple):
+    steps: Int[np.ndarray, "steps 2"]
+    """The word read and the word predicted."""
+    unknown_words: np.ndarray
+    """The spellings of the ids past the vocabulary."""
 
 
 class SentenceStreams:
-    def __init__(self, corpus: Corpus, word_length: int):
+    """A block is the sentences from one entry of the corpus's index to the next."""
+
+    def __init__(self, corpus: Corpus, word_length: int, rows: int):
         self._corpus, self._word_length = corpus, word_length
-        count = len(corpus.sentences) - 1
-        self._block_starts = np.append(np.arange(0, count, _BLOCK_SENTENCES), count)
-        # A sentence of n words takes n + 1 steps: its closing marker is predicted, never read.
-        self._block_steps = np.diff(corpus.sentences[self._block_starts] + self._block_starts)
-        self._steps = corpus.size + count
+        self._block_starts = corpus.sentences.indexed_numbers
+        self._block_steps = np.diff(corpus.sentences.indexed_positions + self._block_starts)
+        self._steps = count_steps(corpus)
         self._block_order = functools.lru_cache(8)(self._order_blocks)
-        self._block = functools.lru_cache(1024)(self._lay_out_block)
-
-    def count_batches(self, batch_size: int, length: int) -> int:
-        return -(-self._lane_steps(batch_size) // length)
-
-    def _lane_steps(self, batch_size: int) -> int:
-        return -(-self._steps // batch_size)
+        self._readers = ThreadPoolExecutor(_READERS, "blocks")
+        # Room for each row's two directions, and for the blocks that they are moving on to.
+        self._block = functools.lru_cache(3 * rows + 16)(self._request_block)
 
     def batch(self, rows: Rows, length: int) -> Batch:
         """Arrays of shape (rows, 2, length, ...): forward, then backward."""
-        lane_steps = self._lane_steps(rows.batch_size)
+        lane_steps = -(-self._steps // rows.batch_size)
         epochs, offsets = np.divmod(rows.step * length + np.arange(length), lane_steps)
         places = np.array(rows.within)[:, None] * lane_steps + offsets
         live = rows.training | ((epochs == 0) & (places < self._steps))
         # Without the step and the rows, as the key of what holds for the whole run.
         run = Rows(rows.seed, 0, 0, range(0), rows.training)
         steps = np.empty((len(rows), 2, length, 2), np.int64)
+        spellings = np.empty((len(rows), 2, length), SPELLING)
         for backward in (0, 1):
             for epoch in np.unique(epochs).tolist():
                 now = epochs == epoch
                 found = self._read(run, epoch, backward, places[:, now] % self._steps)
-                steps[:, backward, now] = found
+                steps[:, backward, now], spellings[:, backward, now] = found
         inputs, targets = steps[..., 0], steps[..., 1]
         known = targets < len(self._corpus.vocabulary)
         return {
-            "characters": self._spell(inputs),
+            "characters": self._characters(inputs, spellings),
             "targets": np.where(known, targets, WordVocabulary.UNKNOWN).astype(np.int32),
             "weights": np.stack([live, live], axis=1).astype(np.float32),
         }
 
-    def _read(self, run: Rows, epoch: int, backward: int, places: np.ndarray) -> np.ndarray:
+    def _read(
+        self, run: Rows, epoch: int, backward: int, places: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The steps at some places of an epoch's stream, and the spellings of the words read."""
         order, starts = self._block_order(run, epoch, backward)
         slots = np.searchsorted(starts, places, side="right") - 1
-        steps = np.empty((*places.shape, 2), np.int64)
-        for slot in np.unique(slots):
-            here = slots == slot
-            block = self._block(run, epoch, backward, int(order[slot]))
-            steps[here] = block[places[here] - starts[slot]]
-        return steps
+        requests = {
+            slot: self._block(run, epoch, backward, int(order[slot])) for slot in np.unique(slots)
+        }
+        known = self._corpus.known_spellings
+        steps, unknown = np.empty((*places.shape, 2), np.int64), np.empty(places.shape, SPELLING)
+        for slot, request in requests.items():
+            block, here = request.result(), slots == slot
+            steps[here] = found = block.steps[places[here] - starts[slot]]
+            if len(block.unknown_words):
+                unknown[here] = block.unknown_words.take(found[:, 0] - len(known), mode="clip")
+        words = steps[..., 0]
+        return steps, np.where(words < len(known), known.take(words, mode="clip"), unknown)
 
     def _order_blocks(self, run: Rows, epoch: int, backward: int) -> tuple[np.ndarray, np.ndarray]:
         order = _order(run, len(self._block_steps), backward, "blocks", epoch)
         return order, np.cumulative_sum(self._block_steps[order], include_initial=True)
 
-    def _lay_out_block(self, run: Rows, epoch: int, backward: int, block: int) -> np.ndarray:
-        """The word read and the word predicted at each step of a block."""
+    def _request_block(self, run: Rows, epoch: int, backward: int, block: int) -> Future[_Block]:
+        return self._readers.submit(self._lay_out_block, run, epoch, backward, block)
+
+    def _lay_out_block(self, run: Rows, epoch: int, backward: int, block: int) -> _Block:
         first, last = self._block_starts[block : block + 2]
-        bounds = self._corpus.sentences[first : last + 1]
+        bounds = self._corpus.sentences.between(first, last)
+        ids, unknown_words = self._corpus.words(bounds[0], bounds[-1])
         order = _order(run, last - first, backward, "sentences", epoch, block)
         sizes = np.diff(bounds)[order]
         ends = np.cumsum(sizes)
@@ -84,17 +108,15 @@ class SentenceStreams:
         else:
             positions = np.repeat(bounds[order], sizes) + offsets
             opening, closing = WordVocabulary.BEGIN, WordVocabulary.END
-        words = self._corpus.tokens(positions) >> FLAG_BITS
-        return np.stack(
-            [np.insert(words, ends - sizes, opening), np.insert(words, ends, closing)], 1
-        )
+        words = ids[positions - bounds[0]].astype(np.int32)
+        steps = [np.insert(words, ends - sizes, opening), np.insert(words, ends, closing)]
+        return _Block(np.stack(steps, axis=1), unknown_words)
 
-    def _spell(self, words: np.ndarray) -> np.ndarray:
-        distinct, index = np.unique(words, return_inverse=True)
-        ids = spell(self._corpus.spellings[distinct].tolist(), self._word_length)
-        is_marker = distinct <= WordVocabulary.END
-        ids[is_marker] = spell_markers(self._word_length)[distinct[is_marker]]
-        return ids.astype(np.int16)[index]
+    def _characters(self, words: np.ndarray, spellings: np.ndarray) -> np.ndarray:
+        ids = spell(spellings.ravel().tolist(), self._word_length).reshape(*words.shape, -1)
+        is_marker = words <= WordVocabulary.END
+        ids[is_marker] = spell_markers(self._word_length)[words[is_marker]]
+        return ids.astype(np.int16)
 
 
 def _order(run: Rows, count: int, backward: int, purpose: str, *more: int) -> np.ndarray:

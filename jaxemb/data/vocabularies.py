@@ -1,18 +1,33 @@
 """Training a vocabulary of any kind on a corpus."""
 
+import functools
+import itertools
+import random
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, NamedTuple, TypeVar
 
-from jaxemb.data.prepare import count_strings, count_words
+import regex
+
+from jaxemb.cluster.workers import Workers
+from jaxemb.data.lines import CorpusOptions, RawText, read_batches
 from jaxemb.errors import ConfigError
-from jaxemb.formats.sources import ReadOptions, read_corpus_lines
+from jaxemb.progress import Progress, say
 from jaxemb.text.subwords import fold
 from jaxemb.text.vocabulary import Vocabulary, WordVocabulary, train_by_merging
-from jaxemb.text.words import split_sentences
+from jaxemb.text.words import split_sentences, split_words
 
+T = TypeVar("T")
 SubwordAlgorithm = Literal["wordpiece", "bpe", "unigram", "sentencepiece-bpe"]
 Algorithm = Literal[SubwordAlgorithm, "words"]
+
+_MAX_COUNTED_STRINGS = 5_000_000
+# Stripping accents drops every non-spacing mark. All but the generic ones are part of a script's
+# spelling: the vowels of Hindi, Thai or Arabic, or the voicing of kana.
+_SPELLING_MARK = regex.compile(
+    r"(?V1)[\p{Mn}--[\u0300-\u036f\u1ab0-\u1aff\u1dc0-\u1dff\u20d0-\u20ff\ufe20-\ufe2f\p{VS}]]"
+)
 
 
 class Recipe(NamedTuple):
@@ -21,7 +36,7 @@ class Recipe(NamedTuple):
     lowercase: bool | None = None
     """By default wordpiece and bpe do, as BERT did, and the others keep the text as it is."""
     strip_accents: bool | None = None
-    """By default, as wordpiece and bpe lower-case."""
+    """By default, as wordpiece and bpe lower-case, unless that would strip a script's vowels."""
 
 
 class Trained(NamedTuple):
@@ -31,25 +46,108 @@ class Trained(NamedTuple):
     sentencepiece_model: bytes | None = None
 
 
-def train_vocabulary(sources: Sequence[str], options: ReadOptions, recipe: Recipe) -> Trained:
+class Sample(NamedTuple):
+    """The lines that a vocabulary learns from: each with a chance of `share`."""
+
+    text: RawText
+    workers: Workers
+    share: float = 1.0
+    seed: int = 0
+
+    def _each_group(self, read: Callable[..., T]) -> Iterator[T]:
+        function = functools.partial(read, self.text.options, self.share, self.seed)
+        tasks = enumerate(group.sources for group in self.text.groups)
+        return self.workers.map(function, tasks, ahead=2 * self.workers.count)
+
+    def count_strings(self) -> Counter[str]:
+        """How often each string between white space occurs."""
+        counts: Counter[str] = Counter()
+        with Progress("Counting words", len(self.text.groups)) as progress:
+            for found in self._each_group(_count):
+                counts = _add(counts, found)
+                progress.advance()
+        if not counts:
+            raise ConfigError(f"A vocabulary.sample of {self.share} takes no line. Raise it.")
+        return counts
+
+    def count_words(self) -> Counter[str]:
+        return count_words(self.count_strings(), self.text.options.pretokenized)
+
+    def lines(self) -> Iterator[str]:
+        if self.share < 1:
+            return itertools.chain.from_iterable(self._each_group(_collect))
+        # All of a group's lines would be too many to send from a worker.
+        sources = [source for group in self.text.groups for source in group.sources]
+        return itertools.chain.from_iterable(_draw(self.text.options, 1, 0, (0, sources)))
+
+
+Task = tuple[int, list[str]]  # a group's number, and its sources
+
+
+def _draw(options: CorpusOptions, share: float, seed: int, task: Task) -> Iterator[list[str]]:
+    number, sources = task
+    chance = random.Random(f"{seed} {number}").random
+    for batch in read_batches(sources, options):
+        yield [line for line, _ in batch.lines if chance() < share]
+
+
+def _collect(options: CorpusOptions, share: float, seed: int, task: Task) -> list[str]:
+    return list(itertools.chain.from_iterable(_draw(options, share, seed, task)))
+
+
+def _count(options: CorpusOptions, share: float, seed: int, task: Task) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for lines in _draw(options, share, seed, task):
+        counts = _add(counts, itertools.chain.from_iterable(map(str.split, lines)))
+    return counts
+
+
+def _add(counts: Counter[str], more: Iterable[str]) -> Counter[str]:
+    """Past a limit, the rarest strings are forgotten."""
+    counts.update(more)
+    if len(counts) > _MAX_COUNTED_STRINGS:
+        return Counter(dict(counts.most_common(_MAX_COUNTED_STRINGS // 2)))
+    return counts
+
+
+def count_words(strings: Counter[str], pretokenized: bool) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for string, count in strings.items():
+        for word in split_words(string, pretokenized):
+            counts[word] += count
+    return counts
+
+
+def _can_strip_accents(strings: Iterable[str]) -> bool:
+    decomposed = (unicodedata.normalize("NFD", text) for text in strings if not text.isascii())
+    if example := max(filter(_SPELLING_MARK.search, decomposed), key=len, default=None):
+        say(
+            f"Accents are kept, since stripping them would also strip the marks that spell"
+            f" {example[:20]!r}. To strip them, pass --strip-accents (in a config,"
+            " vocabulary.strip_accents=true)."
+        )
+    return not example
+
+
+def train_vocabulary(sample: Sample, recipe: Recipe) -> Trained:
     algorithm, size, lowercase, strip_accents = recipe
     if algorithm == "words" and (lowercase or strip_accents):
         raise ConfigError("A vocabulary of words keeps case and accents, as ELMo does.")
-    strings = count_strings(sources, options)
+    strings = sample.count_strings()
     if algorithm == "words":
-        counts = count_words(strings, options.pretokenized)
+        counts = count_words(strings, sample.text.options.pretokenized)
         return Trained(WordVocabulary.most_frequent(counts, size), strings)
     if algorithm in ("wordpiece", "bpe"):
         lowercase = lowercase is not False
-        switches = lowercase, lowercase if strip_accents is None else strip_accents
-        return Trained(
-            train_by_merging(strings, size, algorithm == "wordpiece", *switches), strings
-        )
+        if strip_accents is None:
+            strip_accents = lowercase and _can_strip_accents(strings)
+        is_wordpiece = algorithm == "wordpiece"
+        merged = train_by_merging(strings, size, is_wordpiece, lowercase, strip_accents)
+        return Trained(merged, strings)
 
     from jaxemb.text import sentence_pieces
 
     switches = bool(lowercase), bool(strip_accents)
-    lines = (line for source in sources for line in read_corpus_lines(source, options))
-    sentences = (fold(sentence, *switches) for line in lines for sentence in split_sentences(line))
+    sentences = (fold(text, *switches) for line in sample.lines() for text in split_sentences(line))
     model = sentence_pieces.train(sentences, size, is_bpe=algorithm == "sentencepiece-bpe")
     return Trained(sentence_pieces.to_tokenizer(model, "the new model", *switches), strings, model)

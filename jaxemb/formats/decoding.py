@@ -1,32 +1,23 @@
 """The one place where bytes become text."""
 
-import bz2
 import codecs
 import contextlib
-import gzip
 import io
 import json
-import lzma
 import sys
-import zlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import IO, Any
 
-from etils import epath
+import xopen
 
-from jaxemb.errors import InputError, first_line
+from jaxemb.errors import InputError, JaxembError, first_line
+from jaxemb.storage.paths import Name, open_binary, storage_failure
 
 STDIN = "-"
 MAX_LINE_CHARACTERS = 5_000_000  # longer than the longest novels
 MAX_SETTINGS_CHARACTERS = 200_000_000  # for files that are read whole
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
-_DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[Any], Any]] = {
-    (b"\x1f\x8b",): gzip.open,
-    tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): bz2.open,
-    (b"\xfd7zXZ\x00",): lzma.open,
-}
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
@@ -39,25 +30,29 @@ _BAD_BYTE = "\udcff"
 codecs.register_error("jaxemb", lambda error: (_BAD_BYTE, error.end))
 
 
-def display_name(path: epath.PathLike) -> str:
+def display_name(path: Name) -> str:
     return "standard input" if str(path) == STDIN else str(path)
 
 
+class _Unnamed(io.BufferedReader):
+    """xopen would trust the extension of a file that has a name."""
+
+    name = ""
+
+
 @contextlib.contextmanager
-def open_bytes(path: epath.PathLike) -> Iterator[io.BufferedReader]:
+def open_bytes(path: Name) -> Iterator[io.BufferedReader]:
     """Open a file, and undo any compression. The content tells, not the name."""
-    with contextlib.ExitStack() as stack:
-        stream: Any
-        if str(path) == STDIN:
-            stream = stack.enter_context(open(sys.stdin.fileno(), "rb", closefd=False))
-        elif "://" in str(path):
-            stream = io.BufferedReader(stack.enter_context(epath.Path(path).open("rb")))
-        else:
-            stream = stack.enter_context(Path(path).expanduser().open("rb"))
-        for magic, decompress in _DECOMPRESSORS.items():
-            if stream.peek(16).startswith(magic):
-                stream = io.BufferedReader(stack.enter_context(decompress(stream)))
-        yield stream
+    is_stdin = str(path) == STDIN
+    file: Any = open(sys.stdin.fileno(), "rb", closefd=False) if is_stdin else open_binary(path)  # noqa: SIM115
+    with _Unnamed(file.detach(), 1 << 16) as stream:
+        head = stream.peek(10)
+        if head.startswith(b"BZh") and head[4:10] != b"1AY&SY":  # text, which only begins as bzip2
+            yield stream
+            return
+        unpacked: Any = xopen.xopen(stream, "rb", threads=0)
+        with stream if unpacked is stream else io.BufferedReader(unpacked) as content:
+            yield content
 
 
 def _choose_encoding(head: bytes, given: str | None) -> str:
@@ -88,37 +83,58 @@ def reading(name: str) -> Iterator[None]:
     """Report a failure to read as the user's to mend."""
     try:
         yield
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, UnicodeError) as error:
+    except (JaxembError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor has error types of its own
+        reason = storage_failure(error)
+        if reason and type(error).__name__ != "BadGzipFile":
+            raise InputError(f"Cannot read {name}: {reason}.") from None
         raise InputError(f"{name} is damaged or cut short: {first_line(error)}.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror or first_line(error)}.") from None
+
+
+OnBadRow = Callable[[InputError], None]
+"""Is told of a row that cannot be read. If it returns, the reader goes on with the next."""
+
+
+def refuse(error: InputError) -> None:
+    raise error
 
 
 def read_lines(
-    path: epath.PathLike, encoding: str | None = None, limit: int = MAX_LINE_CHARACTERS
+    path: Name,
+    encoding: str | None = None,
+    limit: int = MAX_LINE_CHARACTERS,
+    on_bad: OnBadRow = refuse,
 ) -> Iterator[str]:
-    """The lines of a file, without their ends. Only LF, CR and CR LF end a line."""
+    """The lines of a file, without their ends. Only LF, CR and CR LF end a line.
+
+    A bad line that `on_bad` lets pass comes as a blank one.
+    """
     name = display_name(path)
     with reading(name), open_bytes(path) as stream, _as_text(stream, name, encoding) as text:
-        for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
-            line = line.removesuffix("\n")
-            if "\0" in line:
-                raise InputError(f"{name}, line {number}: a zero byte. Is this a binary file?")
-            if _BAD_BYTE in line:
-                raise InputError(
-                    f"{name}, line {number}: not valid {encoding or 'UTF-8'}. Name the file's"
-                    " encoding, as in --encoding cp1252 (in a config, data.encoding)."
-                )
-            if len(line) > limit:
-                raise InputError(
-                    f"{name}, line {number}: longer than the limit of {limit:,} characters."
-                    " Break it into paragraphs."
-                )
+        for number, whole in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
+            line = whole.removesuffix("\n")
+            if "\0" in line or _BAD_BYTE in line or len(line) > limit:
+                on_bad(InputError(f"{name}, line {number}: {_fault(line, encoding, limit)}"))
+                while whole and not whole.endswith("\n"):
+                    whole = text.readline(limit)
+                line = ""
             # On any line, since files with marks get joined with `cat`.
             yield line.lstrip("\ufeff")
 
 
-def read_text(path: epath.PathLike) -> str:
+def _fault(line: str, encoding: str | None, limit: int) -> str:
+    if "\0" in line:
+        return "a zero byte. Is this a binary file?"
+    if _BAD_BYTE in line:
+        return (
+            f"not valid {encoding or 'UTF-8'}. Name the file's encoding, as in --encoding cp1252"
+            " (in a config, data.encoding)."
+        )
+    return f"longer than the limit of {limit:,} characters. Break it into paragraphs."
+
+
+def read_text(path: Name) -> str:
     """A whole settings or vocabulary file, with every line ended by LF."""
     text = io.StringIO()
     for line in read_lines(path, limit=MAX_SETTINGS_CHARACTERS):
@@ -138,5 +154,5 @@ def parse_json_object(text: str, source: str) -> dict[str, Any]:
     return value
 
 
-def read_json(path: epath.PathLike) -> dict[str, Any]:
+def read_json(path: Name) -> dict[str, Any]:
     return parse_json_object(read_text(path), str(path))

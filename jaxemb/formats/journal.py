@@ -4,25 +4,21 @@ Neither HDF5 nor Parquet survives a kill in mid-write, so the output itself cann
 """
 
 import contextlib
+import io
 import json
-import shutil
+import re
 import zipfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from etils import epath
 
 from jaxemb.errors import InputError
-from jaxemb.formats.storage import (
-    locked,
-    manifest,
-    read_manifest,
-    remove_staged,
-    staged,
-    write_files,
-)
+from jaxemb.formats.manifests import manifest, read_manifest
 from jaxemb.formats.vectors import Embedding, from_stored
+from jaxemb.storage.claims import CLAIM, LOCK, Claim
+from jaxemb.storage.writing import remove_staged, staged, write_files
 
 FORMAT_VERSION = 1
 _MANIFEST = "job.json"
@@ -31,11 +27,13 @@ _MANIFEST = "job.json"
 class Journal:
     """A folder beside the output, with a file for each chunk, named for the texts done so far."""
 
-    def __init__(self, output: Path):
-        self.folder = output.with_name(f"{output.name}.partial")
+    def __init__(self, output: epath.Path):
+        self.folder = output.parent / f"{output.name}.partial"
 
-    def _chunks(self) -> list[Path]:
-        return sorted(self.folder.glob("[0-9]*.npz"))
+    def _chunks(self) -> list[epath.Path]:
+        return sorted(
+            path for path in self.folder.iterdir() if re.fullmatch(r"\d+\.npz", path.name)
+        )
 
     @property
     def done(self) -> int:
@@ -44,22 +42,26 @@ class Journal:
     @contextlib.contextmanager
     def opened(self, resume: bool) -> Iterator[None]:
         """Hold the folder. It is removed on success, and whenever it holds no finished work."""
-        if self.folder.exists() and not (self.folder / ".lock").exists():
+        ours = (self.folder / name for name in (LOCK, CLAIM, _MANIFEST))
+        if self.folder.exists() and not any(path.exists() for path in ours):
             raise InputError(f"{self.folder} is in the way. Move it, or choose another output.")
-        with locked(self.folder):
-            if self.done and not resume:
-                raise InputError(
-                    f"An interrupted job left {self.done:,} finished texts in {self.folder}."
-                    " Add --resume to go on, or delete that folder to start again."
-                )
-            remove_staged(self.folder)
-            succeeded = False
-            try:
-                yield
-                succeeded = True
-            finally:
-                if succeeded or not self.done:
-                    shutil.rmtree(self.folder, ignore_errors=True)
+        is_spent = False
+        try:
+            with Claim(self.folder):
+                if self.done and not resume:
+                    raise InputError(
+                        f"An interrupted job left {self.done:,} finished texts in {self.folder}."
+                        " Add --resume to go on, or delete that folder to start again."
+                    )
+                remove_staged(self.folder)
+                try:
+                    yield
+                    is_spent = True
+                finally:
+                    is_spent = is_spent or not self.done
+        finally:
+            if is_spent:
+                self.folder.rmtree(missing_ok=True)
 
     def describe(self, job: dict[str, Any]) -> None:
         """Record what the job is, or check that it is the one recorded."""
@@ -76,7 +78,7 @@ class Journal:
     def replay(self) -> Iterator[Embedding]:
         for path in self._chunks():
             try:
-                with np.load(path) as stored:
+                with np.load(io.BytesIO(path.read_bytes())) as stored:
                     labels, vectors = json.loads(stored["labels"].tobytes()), stored["vectors"]
             except (zipfile.BadZipFile, ValueError, EOFError):
                 raise InputError(f"{path} is damaged. Delete it and those after it.") from None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from jaxemb.errors import InputError
-from jaxemb.formats.storage import check_unused, staged
+from jaxemb.storage.writing import check_unused, staged
 
 Rows = Iterable[dict[str, Any]]
 
@@ -46,14 +46,13 @@ def _write_csv(file: IO[bytes], rows: Rows) -> None:
 
 def prediction_writer(output: str) -> Callable[[Rows], None]:
     """Checks the name now, and writes the file whole later."""
-    path = Path(output).expanduser()
-    write = {".jsonl": write_json_lines, ".csv": _write_csv}.get(path.suffix.lower())
+    write = {".jsonl": write_json_lines, ".csv": _write_csv}.get(Path(output).suffix.lower())
     if not write:
         raise InputError(f"{output}: a file of predictions must end in .jsonl or .csv.")
     check_unused(output)
 
     def write_all(rows: Rows) -> None:
-        with staged(path) as temporary, temporary.open("wb") as file:
+        with staged(output) as temporary, temporary.open("wb") as file:
             write(file, rows)
 
     return write_all

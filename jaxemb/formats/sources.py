@@ -3,16 +3,23 @@
 import glob
 import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePath
-from typing import Literal
-
-from etils import epath
+from typing import Any, Literal
 
 from jaxemb.config import Config
 from jaxemb.errors import InputError, suggestion
 from jaxemb.formats import conll, tables, tfds
-from jaxemb.formats.decoding import COMPRESSED_SUFFIXES, STDIN, display_name, read_lines
-from jaxemb.formats.storage import is_remote
+from jaxemb.formats.decoding import (
+    COMPRESSED_SUFFIXES,
+    STDIN,
+    OnBadRow,
+    display_name,
+    read_lines,
+    reading,
+    refuse,
+)
+from jaxemb.storage.paths import Name, absolute, filesystem, is_remote, locate
 
 Format = Literal["text", "csv", "tsv", "jsonl", "parquet", "conll", "conllu"]
 
@@ -41,35 +48,56 @@ class ReadOptions(Config):
     """Words are what white space separates."""
 
 
-def find_sources(names: Iterable[str | os.PathLike[str]]) -> list[str]:
+def find_sources(names: Iterable[Name]) -> list[str]:
     """Expand folders and globs, in a fixed order. A name that leads to nothing is an error."""
     sources = []
     for name in (os.path.expanduser(name) for name in names):  # noqa: PTH111  (keeps gs://)
-        found = _expand(name)
+        with reading(name):
+            found = _expand_in_bucket(name) if is_remote(name) else _expand(name)
         if not found:
             raise _nothing_at(name)
         sources += found
     return sources
 
 
+def _is_hidden(name: str) -> bool:
+    """Dots and underscores start the files that other tools leave: .DS_Store, _SUCCESS."""
+    return name.startswith((".", "_"))
+
+
 def _expand(name: str) -> list[str]:
     if name == STDIN or name.startswith(tfds.PREFIX):
         return [name]
-    path = epath.Path(name)
+    path = Path(name)
     if not name or not path.exists():
-        if is_remote(name):
-            return sorted(map(str, path.parent.glob(path.name)))
         matches = sorted(glob.glob(name, recursive=True))  # noqa: PTH207  (patterns may be absolute)
         return list(dict.fromkeys(source for match in matches for source in _expand(match)))
     if not path.is_dir() or tfds.is_tfds(name):
         return [name]
-    # Dots and underscores start the files that other tools leave: .DS_Store, _SUCCESS.
-    visible = (child for child in path.iterdir() if not child.name.startswith((".", "_")))
+    visible = (child for child in path.iterdir() if not _is_hidden(child.name))
     return [source for child in sorted(map(str, visible)) for source in _expand(child)]
 
 
+def _expand_in_bucket(name: str) -> list[str]:
+    """What `_expand` would give, from whole listings: a request for each file would be slow."""
+    store, (scheme, _, key) = filesystem(name), name.rstrip("/").partition("://")
+    matches = {key: store.info(key)} if store.exists(key) else store.glob(key, detail=True)
+    found: list[str] = []
+    for match in sorted(matches):
+        if matches[match]["type"] == "file":
+            is_unasked = match != key and PurePath(match).name.startswith(".")
+            found += [] if is_unasked or match.endswith("/") else [match]
+            continue
+        below = [PurePath(file).relative_to(match) for file in store.find(match) if file[-1] != "/"]
+        data_sets = {file.parent for file in below if file.name == "dataset_info.json"}
+        loose = {file for file in below if not data_sets.intersection(file.parents)}
+        visible = (file for file in data_sets | loose if not any(map(_is_hidden, file.parts)))
+        found += [str(match / file) for file in sorted(visible)]
+    return [f"{scheme}://{file}" for file in dict.fromkeys(found)]
+
+
 def _nothing_at(name: str) -> InputError:
-    path = Path(name)
+    path = locate(name)
     if name and path.is_dir():
         return InputError(f"The folder {name} has no files.")
     beside = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
@@ -81,12 +109,38 @@ def can_reread(source: str) -> bool:
     return source != STDIN and not (Path(source).is_fifo() or Path(source).is_char_device())
 
 
-def size_of(source: str) -> int | None:
-    return None if tfds.is_tfds(source) else epath.Path(source).stat().length
+def divide(source: str) -> list[str]:
+    """Sources that hold the same texts, under names that work from any current folder."""
+    if is_remote(source):  # asking about each file is slow, so only tfds:gs://... is divided
+        return [source]
+    return tfds.divide(source) if _is_data_set(source) else [str(absolute(source))]
+
+
+def describe(sources: Iterable[str]) -> list[list[Any]]:
+    """Each one's name, size and time of last change: enough to notice a different file."""
+    with ThreadPoolExecutor(32) as pool:  # in a bucket, each takes a few requests
+        return list(pool.map(_describe, sources))
+
+
+def _describe(source: str) -> list[Any]:
+    name = PurePath(source).name
+    with reading(source):
+        if _is_data_set(source):
+            return [name, None, None]
+        if not is_remote(source):
+            status = Path(source).stat()
+            return [name, status.st_size, status.st_mtime_ns]
+        store = filesystem(source)
+        return [name, store.size(source), store.modified(source).isoformat()]
+
+
+def _is_data_set(source: str) -> bool:
+    """The only folders among sources are those of TensorFlow Datasets."""
+    return source.startswith(tfds.PREFIX) or locate(source).is_dir()
 
 
 def format_of(source: str, options: ReadOptions) -> str:
-    if source.startswith(tfds.PREFIX) or epath.Path(source).is_dir():
+    if _is_data_set(source):
         return "tfds"
     path = PurePath(source.lower())
     path = path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path
@@ -100,13 +154,15 @@ def read_texts(source: str, options: ReadOptions) -> Iterator[str | list[str]]:
         yield text.split() if options.pretokenized and isinstance(text, str) else text
 
 
-def read_corpus_lines(source: str, options: ReadOptions) -> Iterator[str]:
+def read_corpus_lines(
+    source: str, options: ReadOptions, on_bad: OnBadRow = refuse
+) -> Iterator[str]:
     """A source as lines of running text, with a blank one after each document.
 
     A row of a table is a document. The sentences of a CoNLL file are lines of one.
     """
     rows_are_documents = format_of(source, options) not in ("text", "conll", "conllu")
-    for text in _records(source, options):
+    for text in _records(source, options, on_bad):
         if isinstance(text, list):
             yield " ".join(text)
         elif rows_are_documents:
@@ -118,26 +174,32 @@ def read_corpus_lines(source: str, options: ReadOptions) -> Iterator[str]:
     yield ""
 
 
-def _records(source: str, options: ReadOptions) -> Iterator[str | list[str]]:
+def _records(
+    source: str, options: ReadOptions, on_bad: OnBadRow = refuse
+) -> Iterator[str | list[str]]:
     name, column = display_name(source), options.column
-    lines = read_lines(source, options.encoding)  # lazy: opens nothing until it is read
+    # Both are lazy, and only one is read. A line can be passed over only where it is a whole row.
+    lines = read_lines(source, options.encoding)
+    whole_rows = read_lines(source, options.encoding, on_bad=on_bad)
+
+    def text_column(names: list[str]) -> list[str]:
+        return [names[tables.choose_column(names, column, source)]]
+
     match format_of(source, options):
         case "tfds":
-            records = tfds.tfds_records(source)
+            records = tfds.tfds_records(source, text_column)
         case "parquet":
-            records = tables.parquet_records(
-                source, lambda names: [names[tables.choose_column(names, column, source)]]
-            )
+            records = tables.parquet_records(source, text_column)
         case "jsonl":
-            records = tables.json_records(lines, name)
+            records = tables.json_records(whole_rows, name, on_bad)
         case "csv":
-            return tables.read_delimited(lines, name, column, ",")
+            return tables.read_delimited(lines, name, column, ",", on_bad)
         case "tsv":
-            return tables.read_delimited(lines, name, column, "\t")
+            return tables.read_delimited(lines, name, column, "\t", on_bad)
         case "conll":
             return (conll.words_of(rows, column, name) for rows in conll.conll_sentences(lines))
         case "conllu":
             return ([row[1] for _, row in rows] for rows in conll.conllu_sentences(lines, name))
         case _:
-            return lines
-    return (tables.text_of(record, column) for record in records)
+            return whole_rows
+    return tables.each_row(lambda record: tables.text_of(record, column), records, on_bad)

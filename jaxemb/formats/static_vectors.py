@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -11,7 +10,8 @@ from jaxtyping import Float
 
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import open_bytes, read_lines, reading
-from jaxemb.formats.storage import staged
+from jaxemb.storage.paths import Name
+from jaxemb.storage.writing import staged
 
 _HEADER = re.compile(r"\s*(\d+)\s+(\d+)\s*")
 _NUMBERS = re.compile(rb"[-+.\deE \t\r]{3,}")
@@ -86,11 +86,11 @@ def _text_entries(path: str) -> Iterator[tuple[str, np.ndarray]]:
         raise InputError(f"{path} is cut short: it has {found:,} of its {header[1]} words.")
 
 
-def write_static_vectors(path: Path, table: StaticVectors) -> None:
+def write_static_vectors(path: Name, table: StaticVectors) -> None:
     """In word2vec's format: binary for a name that ends in .bin, and otherwise text."""
     with staged(path) as temporary, temporary.open("wb") as file:
         file.write(b"%d %d\n" % table.vectors.shape)
         for word, vector in zip(table.words, table.vectors.astype("<f4"), strict=True):
-            is_binary = path.suffix.lower() == ".bin"
+            is_binary = temporary.suffix.lower() == ".bin"
             numbers = vector.tobytes() if is_binary else " ".join(map(str, vector)).encode()
             file.write(b"%s %s\n" % (word.encode(errors="backslashreplace"), numbers))

@@ -5,18 +5,18 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
-
-from etils import epath
+from typing import Any, NamedTuple, TypeVar
 
 from jaxemb.errors import InputError, first_line, suggestion
-from jaxemb.formats.decoding import MAX_LINE_CHARACTERS, parse_json_object
+from jaxemb.formats.decoding import MAX_LINE_CHARACTERS, OnBadRow, parse_json_object, refuse
+from jaxemb.storage.paths import Name, open_binary, storage_failure
 
 USUAL_COLUMNS = ("text", "sentence")
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20  # how far down a header may be
 _LOOKAHEAD = 10_000  # lines that decide whether a TSV file's quotes are text
 
+T = TypeVar("T")
 Row = tuple[int, list[str]]  # a line number, and the cells of the row that starts there
 
 
@@ -86,27 +86,40 @@ def as_text(value: Any, source: str) -> str | list[str]:
     return value or ""
 
 
-def json_records(lines: Iterable[str], name: str) -> Iterator[Record]:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            where = f"{name}, line {number}"
-            yield Record(where, parse_json_object(line, where))
+def each_row(read: Callable[[Any], T], rows: Iterable[Any], on_bad: OnBadRow) -> Iterator[T]:
+    for row in rows:
+        try:
+            found = read(row)
+        except InputError as error:
+            on_bad(error)
+        else:
+            yield found
+
+
+def json_records(lines: Iterable[str], name: str, on_bad: OnBadRow = refuse) -> Iterator[Record]:
+    def parse(row: tuple[int, str]) -> Record:
+        where = f"{name}, line {row[0]}"
+        return Record(where, parse_json_object(row[1], where))
+
+    return each_row(parse, (row for row in enumerate(lines, 1) if row[1].strip()), on_bad)
 
 
 def parquet_records(
-    path: epath.PathLike, choose: Callable[[list[str]], list[str]] = list
+    path: Name, choose: Callable[[list[str]], list[str]] = list
 ) -> Iterator[Record]:
     """Reads only the columns that `choose` picks from the names."""
     import pyarrow.parquet
 
     try:
-        with epath.Path(path).open("rb") as file:
+        with open_binary(path) as file:
             table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
             batches = table.iter_batches(1024, columns=choose(table.schema_arrow.names))
             rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield Record(f"{path}, row {number}", row)
-    except (pyarrow.ArrowException, OSError) as error:
+    except Exception as error:
+        if not isinstance(error, pyarrow.ArrowException) and not storage_failure(error):
+            raise
         raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}.") from None
 
 
@@ -116,7 +129,11 @@ def text_of(record: Record, column: str | None) -> str | list[str]:
 
 
 def read_delimited(
-    lines: Iterable[str], name: str, column: str | None, usual_delimiter: str
+    lines: Iterable[str],
+    name: str,
+    column: str | None,
+    usual_delimiter: str,
+    on_bad: OnBadRow = refuse,
 ) -> Iterator[str]:
     """A column by its name in the header, or by its number from 1 in a table with no header."""
     wanted = [] if is_number(column) else [column] if column else USUAL_COLUMNS
@@ -127,9 +144,12 @@ def read_delimited(
         index = int(column) - 1
     elif head := [cells for _, cells in itertools.islice(rows, _TITLE_ROWS)]:
         raise _no_column(max(head, key=len), column, name)
-    for row in rows:
+
+    def cell(row: Row) -> str:
         check_width(row, index + 1, len(header or ()), delimiter, name)
-        yield row[1][index]
+        return row[1][index]
+
+    yield from each_row(cell, rows, on_bad)
 
 
 def check_width(row: Row, least: int, most: int, delimiter: str, name: str) -> None:

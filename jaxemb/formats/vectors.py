@@ -3,7 +3,6 @@
 import heapq
 import itertools
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,8 @@ from jaxemb.errors import InputError, first_line
 from jaxemb.formats.predictions import json_text
 from jaxemb.formats.results import Table, data_frame
 from jaxemb.formats.sources import find_sources
+from jaxemb.storage.parts import check_finished
+from jaxemb.storage.paths import Name, locate, open_binary
 
 _ROW_GROUP_BYTES = 16 << 20
 
@@ -76,7 +77,7 @@ def _write_jsonl(path: Path, results: Iterable[Embedding]) -> None:
 
 
 def _read_jsonl(path: str) -> Iterator[Embedding]:
-    with Path(path).open("rb") as file:
+    with open_binary(path) as file:
         for row in map(json.loads, file):
             vectors = np.array(row["vectors"], row["dtype"]).reshape(row["shape"])
             yield from_stored(row["words"], row["spans"], vectors, row["line"])
@@ -100,7 +101,7 @@ def _write_hdf5(path: Path, results: Iterable[Embedding]) -> None:
 def _read_hdf5(path: str) -> Iterator[Embedding]:
     import h5py
 
-    with h5py.File(path) as file:
+    with open_binary(path) as raw, h5py.File(raw) as file:
         for line in sorted(map(int, file)):
             dataset = file[str(line)]
             labels = (json.loads(dataset.attrs[name]) for name in ("words", "spans"))
@@ -156,7 +157,7 @@ def _write_parquet(path: Path, results: Iterable[Embedding]) -> None:
 def _read_parquet(path: str) -> Iterator[Embedding]:
     import pyarrow.parquet
 
-    with pyarrow.parquet.ParquetFile(path) as file:
+    with open_binary(path) as raw, pyarrow.parquet.ParquetFile(raw) as file:
         for group in range(file.num_row_groups if file.metadata.num_rows else 0):
             table = file.read_row_group(group)
             shape = json.loads(table.schema.metadata[b"shape"])
@@ -182,7 +183,7 @@ _FORMATS = {
 }
 
 
-def vector_format(path: str | Path) -> VectorFormat:
+def vector_format(path: Name) -> VectorFormat:
     if found := _FORMATS.get(Path(path).suffix.lower()):
         return found
     raise InputError(f"{path}: a file of vectors must end in one of {', '.join(_FORMATS)}.")
@@ -198,7 +199,7 @@ def _read(path: str) -> Iterator[Embedding]:
         ) from None
 
 
-def holds_vectors(path: Path) -> bool:
+def holds_vectors(path: Name) -> bool:
     """The name cannot tell: users' data and weights end the same way."""
     try:
         next(_read(str(path)), None)
@@ -207,7 +208,21 @@ def holds_vectors(path: Path) -> bool:
     return True
 
 
-def read_embeddings(*paths: str | os.PathLike[str]) -> Iterator[Embedding]:
-    """Read what `jaxemb embed` wrote. Several parts, or a glob, are merged in line order."""
-    parts = map(_read, find_sources(paths))
-    return heapq.merge(*parts, key=lambda result: result.line)
+def read_embeddings(*paths: Name) -> Iterator[Embedding]:
+    """Read what `jaxemb embed` wrote. The parts in a folder or a glob are merged in line order."""
+    sources = find_sources(paths)
+    for folder in {locate(source).parent for source in sources}:
+        check_finished(folder)
+    return _read(sources[0]) if len(sources) == 1 else _merge(sources)
+
+
+def _merge(sources: list[str]) -> Iterator[Embedding]:
+    """A part is opened only when its first line is due, since there may be thousands."""
+
+    def when_due(source: str) -> Iterator[tuple[int, Embedding | None]]:
+        if first := [result.line for result in itertools.islice(_read(source), 1)]:
+            yield first[0], None
+            yield from ((result.line, result) for result in _read(source))
+
+    merged = heapq.merge(*map(when_due, sources), key=lambda entry: entry[0])
+    return (result for _, result in merged if result is not None)

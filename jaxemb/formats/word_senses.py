@@ -9,8 +9,9 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from jaxemb.errors import InputError, first_line
-from jaxemb.formats.decoding import read_lines, read_text, reading
+from jaxemb.formats.decoding import open_bytes, read_lines, read_text, reading
 from jaxemb.formats.sources import find_sources
+from jaxemb.storage.paths import locate
 
 _CLASSES = {"1": "NOUN", "2": "VERB", "3": "ADJ", "4": "ADV", "5": "ADJ"}
 _SEMCOR_WORD = re.compile(r"<(?:wf|punc)([^>]*)>(.*)</")
@@ -46,7 +47,7 @@ def entry_of(key: str) -> Entry:
 
 def read_sense_index(path: str) -> dict[Entry, list[str]]:
     """Each entry's senses, the commonest first, from WordNet's index.sense."""
-    if not Path(path).is_file():
+    if not locate(path).exists():
         raise InputError(
             f"No such file: {path}. Name WordNet 3.0's index.sense, which on Debian and Ubuntu"
             " comes with the package wordnet-sense-index."
@@ -78,7 +79,7 @@ def read_sense_tagged(name: str) -> list[SenseSentence]:
 def _tar_lines(source: str) -> Iterator[str]:
     """Nothing is unpacked to disk."""
     try:
-        with reading(source), tarfile.open(source) as archive:
+        with reading(source), open_bytes(source) as raw, tarfile.open(None, "r|", raw) as archive:
             for member in archive:
                 is_tagged = member.isfile() and Path(member.name).name.startswith("br-")
                 if file := is_tagged and archive.extractfile(member):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxemb import sharding
+from jaxemb.cluster import sharding
 from jaxemb.inference.cpu_products import advance_columns, swap_kernels
 from jaxemb.inference.packing import Place, pack_lanes
 from jaxemb.inference.pooling import Encoded

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxemb import sharding
+from jaxemb.cluster import sharding
 from jaxemb.errors import warn
 from jaxemb.inference.cpu_products import swap_kernels, swapped_kernels
 from jaxemb.inference.packing import Place, Shape, pack_rows

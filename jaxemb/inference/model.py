@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxemb import sharding
 from jaxemb.checkpoint.sources import ModelFormat, read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.cluster import sharding
 from jaxemb.errors import ConfigError, InputError, check_choice
 from jaxemb.formats.results import Table
 from jaxemb.formats.vectors import Embedding
@@ -204,9 +204,15 @@ def as_model(model: ModelSource) -> Model:
 
 
 def embed_chunks(
-    model: Model, inputs: str | Iterable[Input], options: EmbedOptions
+    model: Model,
+    inputs: str | Iterable[Input],
+    options: EmbedOptions,
+    notes: Counter[str] | None = None,
 ) -> Iterator[list[Embedding]]:
-    """Results a chunk at a time. Where a chunk ends depends only on where it began."""
+    """Results a chunk at a time. Where a chunk ends depends only on where it began.
+
+    What the user should be warned of is counted in `notes`, if given, and else reported.
+    """
     layers = options.layer_numbers(model.num_layers)
     if isinstance(inputs, bytes | dict) or not hasattr(inputs, "__iter__"):
         raise InputError(f"Expected a string or a list of texts, not {inputs!r:.80}.")
@@ -215,7 +221,7 @@ def embed_chunks(
     characters = min(characters, _CHUNK_BYTES // (4 * len(layers) * model.dim))
     texts = map(Text.of, [inputs] if isinstance(inputs, str) else inputs)
     chunks = in_chunks(texts, lambda text: text.string, characters)
-    return _pipeline(model._runner, chunks, layers, options)
+    return _pipeline(model._runner, chunks, layers, options, notes)
 
 
 def _pipeline(
@@ -223,9 +229,10 @@ def _pipeline(
     chunks: Iterable[list[Text]],
     layers: list[int],
     options: EmbedOptions,
+    kept_notes: Counter[str] | None,
 ) -> Iterator[list[Embedding]]:
     """The devices work on one chunk while the last is pooled and the next is tokenized."""
-    notes: Counter[str] = Counter()
+    notes: Counter[str] = Counter() if kept_notes is None else kept_notes
 
     def results(texts: list[Text], finish: Callable[[], list], first: int) -> list[Embedding]:
         pairs = enumerate(zip(texts, finish(), strict=True), first)
@@ -237,6 +244,7 @@ def _pipeline(
         if previous:
             yield results(*previous)
         previous, count = current, count + len(texts)
-    runner.report(notes)
+    if kept_notes is None:
+        runner.report(notes)
     if previous:
         yield results(*previous)

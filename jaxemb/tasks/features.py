@@ -11,11 +11,11 @@ from jaxtyping import Float
 from jaxemb.cache import cache_folder
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import InputError
-from jaxemb.formats.storage import staged
 from jaxemb.inference.model import Model
 from jaxemb.inference.options import EmbedOptions
 from jaxemb.models.bilstm import BiLSTMConfig
 from jaxemb.progress import Progress
+from jaxemb.storage.writing import staged
 from jaxemb.text.vocabulary import fingerprint
 from jaxemb.text.words import Text
 

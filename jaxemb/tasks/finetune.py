@@ -1,16 +1,15 @@
 """The job of training a model for a task, on the loop that pre-training uses."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from jaxemb import sharding
 from jaxemb.checkpoint import native
 from jaxemb.checkpoint.sources import read_any_model
 from jaxemb.checkpoint.stored import TaskModel
+from jaxemb.cluster import hosts, sharding
 from jaxemb.config import override
 from jaxemb.data.sampling import Batch, Rows
 from jaxemb.errors import ConfigError, check_choice
@@ -18,55 +17,63 @@ from jaxemb.formats.results import Table
 from jaxemb.models.base import Params
 from jaxemb.models.encoder import EncoderConfig
 from jaxemb.progress import Progress, say
+from jaxemb.storage.paths import Name
 from jaxemb.tasks.datasets import TaskData, read_task_data
 from jaxemb.tasks.items import plan_batch
 from jaxemb.tasks.network import Network, Prepared, find_mixes, layer_weights
 from jaxemb.tasks.predictor import as_task_model
 from jaxemb.tasks.settings import FinetuneConfig
 from jaxemb.tasks.start import starting_model
+from jaxemb.training.changes import check_allowed, find_changes
 from jaxemb.training.loop import Feed, Loop
 from jaxemb.training.metrics import read_metrics
 from jaxemb.training.objectives import fused_attention
-from jaxemb.training.run_folder import RunFolder
+from jaxemb.training.run_folder import RunFolder, read_run_config
 from jaxemb.training.settings import ConfigSource, Overrides
 from jaxemb.training.step import Trainer
 
 
-def finetune(config: ConfigSource, workdir: str | Path, overrides: Overrides = None) -> Table:
+def finetune(config: ConfigSource, workdir: Name, overrides: Overrides = None) -> Table:
     """Train a model for a task in `workdir`, or go on with the run that is there.
 
     The arguments and the result are as for `pretrain`.
     """
     settings = FinetuneConfig.read(config, overrides)
-    data = read_task_data(settings)
-    sharding.join_hosts()
-    run, mesh = RunFolder(workdir, "finetune"), sharding.make_mesh()
-    with run.claimed():
-        resumes = run.has_checkpoint
-        with sharding.hosts_in_step():
-            model = _resume(settings, data, run) if resumes else starting_model(settings, data)
-            network = _network(settings, model, mesh)
-            if sharding.is_leader():
-                say(f"Read {data.summary}")
-            settings, feed = _feed(settings, network, data)
-        trainer = Trainer(settings, network, mesh)
-        if resumes:
-            step, state = run.restore(trainer.abstract_state)
-        else:
-            _begin(run, model, data)
-            step, state = 0, trainer.init()
-            state = state._replace(params=_started(state.params, model))
-        Loop(trainer, feed, run).run(state, step)
-    rows = read_metrics(run.local)
-    if sharding.is_leader():
-        _report(
-            rows, feed.metric, run, has_mix=bool(find_mixes(trainer.abstract_state.params["heads"]))
-        )
+    data, run = read_task_data(settings), RunFolder(workdir, "finetune")
+    with hosts.together():
+        with run.claimed():
+            metric, has_mix = _train(settings, data, run)
+        rows = read_metrics(run.root)
+        heads = as_task_model(read_any_model(run.root), str(run.root)).heads if has_mix else {}
+    if hosts.is_leader():
+        _report(rows, metric, heads)
     return rows
 
 
-def _resume(settings: FinetuneConfig, data: TaskData, run: RunFolder) -> TaskModel:
-    run.check_unchanged(settings)
+def _train(settings: FinetuneConfig, data: TaskData, run: RunFolder) -> tuple[str, bool]:
+    """Gives the metric that picks the best checkpoint, and whether the model mixes layers."""
+    mesh = sharding.make_mesh()
+    before = read_run_config(run.root, FinetuneConfig) if run.has_checkpoint else None
+    model = _resume(before, settings, data, run) if before else starting_model(settings, data)
+    network = _network(settings, model, mesh)
+    if hosts.is_leader():
+        say(f"Read {data.summary}")
+    settings, feed = _feed(settings, network, data)
+    trainer = Trainer(settings, network, mesh)
+    if before:
+        step, state = run.restore(trainer.abstract_state)
+    else:
+        _begin(run, model, data)
+        step, state = 0, trainer.init()
+        state = state._replace(params=_started(state.params, model))
+    Loop(trainer, feed, run).run(state, step, before)
+    return feed.metric, bool(find_mixes(trainer.abstract_state.params["heads"]))
+
+
+def _resume(
+    before: FinetuneConfig, settings: FinetuneConfig, data: TaskData, run: RunFolder
+) -> TaskModel:
+    check_allowed(find_changes(before, settings), run.root)
     if run.manifest().get("examples") != data.fingerprint():
         raise ConfigError(
             "The examples have changed since the run began. Put the files back, or start a run in"
@@ -77,11 +84,11 @@ def _resume(settings: FinetuneConfig, data: TaskData, run: RunFolder) -> TaskMod
 
 def _begin(run: RunFolder, model: TaskModel, data: TaskData) -> None:
     stored, frozen = model.backbone, {}
-    with sharding.hosts_in_step():
+    if hosts.is_leader():
         run.begin(examples=data.fingerprint())
-        if sharding.is_leader():
-            config, vocabulary = (stored.config, stored.vocabulary) if stored else (None, None)
-            native.write_description(run.root, config, vocabulary, model.spec)
+        config, vocabulary = (stored.config, stored.vocabulary) if stored else (None, None)
+        native.write_description(run.root, config, vocabulary, model.spec)
+    hosts.wait_for_all()
     if model.spec.bilstm:
         frozen = {"model": stored and stored.params["model"], "heads": model.heads}
     if frozen := {name: tree for name, tree in frozen.items() if tree}:
@@ -131,7 +138,7 @@ def _feed(
     train = train.replace(**{k: v for k, v in usual.items() if k not in train.model_fields_set})
     settings = settings.replace(train=train)
 
-    def evaluate(params: Params) -> dict[str, float]:
+    def evaluate(params: Params, _steps: int) -> dict[str, float]:
         assert held_out
         with Progress("Evaluating", len(gold), show=False) as progress:
             scores = kind.score(network.predict(params, held_out, progress), gold)
@@ -140,7 +147,12 @@ def _feed(
     batches = TaskBatches(settings, network, prepared)
     description = f"{train.steps:,} steps of {train.batch_size}"
     return settings, Feed(
-        batches, description, evaluate if gold else None, train.checkpoint_every, metric
+        batches,
+        description,
+        lambda done: {"epoch": done / epoch},
+        evaluate if gold else None,
+        train.checkpoint_every,
+        metric,
     )
 
 
@@ -160,13 +172,11 @@ class TaskBatches:
         return self._prepared.batch(items, places, sharding.local_rows(mesh, rows), length), length
 
 
-def _report(rows: list[dict], metric: str, run: RunFolder, has_mix: bool) -> None:
+def _report(rows: list[dict], metric: str, heads: Params) -> None:
     if scored := [row for row in rows if row.get(f"eval_{metric}") is not None]:
         best = max(scored[::-1], key=lambda row: row[f"eval_{metric}"])
         say(
             f"The best held-out {metric} is {best[f'eval_{metric}']:.4f}, at step {best['step']:,}."
         )
-    if has_mix:
-        heads = as_task_model(read_any_model(run.root), str(run.root)).heads
-        for name, weights in layer_weights(heads).items():
-            say(f"{name}: {' '.join(f'{weight:.3f}' for weight in weights)}")
+    for name, weights in layer_weights(heads).items():
+        say(f"{name}: {' '.join(f'{weight:.3f}' for weight in weights)}")

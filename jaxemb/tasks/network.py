@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxemb import sharding
 from jaxemb.checkpoint.stored import TaskModel
+from jaxemb.cluster import sharding
 from jaxemb.data.sampling import Batch
 from jaxemb.errors import warn
 from jaxemb.inference.packing import Place, Shape, pack_rows

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import jax
 
-from jaxemb import sharding
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.checkpoint.task_spec import TASK_HEADS, TaskSpec
+from jaxemb.cluster import sharding
 from jaxemb.errors import ModelError
 from jaxemb.inference.packing import in_chunks
 from jaxemb.progress import Progress

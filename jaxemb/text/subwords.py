@@ -1,11 +1,13 @@
 """Subword tokenizers. The `tokenizers` library does the cutting, and only this module knows it."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 import tokenizers
 from jaxtyping import Bool, Int
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
@@ -30,11 +32,28 @@ TOKENIZER_FILES = (
 )
 _SPACE_MARKS = ("▁", "Ġ")  # sentencepiece's and GPT-2's
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
+_BATCH_TEXTS = 4096  # the library's results take a hundred bytes a piece
+
+# By their names in tokenizer.json.
+_SPLITTING_AT_SPACES = ("BertPreTokenizer", "ByteLevel", "Metaspace", "WhitespaceSplit")
+_CHANGING_LETTERS_ALONE = {
+    *("BertNormalizer", "Lowercase", "Precompiled", "StripAccents"),
+    *("NFC", "NFD", "NFKC", "NFKD"),
+}
 
 
 class Pieces(NamedTuple):
     ids: Int[np.ndarray, "pieces"]
     spans: Int[np.ndarray, "pieces 2"]
+
+
+class Ragged(NamedTuple):
+    """The tokens of many texts, end to end."""
+
+    ids: Int[np.ndarray, "tokens"]
+    begins_word: Bool[np.ndarray, "tokens"]
+    sizes: Int[np.ndarray, "texts"]
 
 
 Merge = tuple[str, str]
@@ -307,14 +326,48 @@ class Tokenizer:
                     spans[index] = spans[index + 1, 0] + np.arange(2)
         return Pieces(np.array(ids, np.int32), spans)
 
-    def cut_for_training(
-        self, texts: Sequence[str]
-    ) -> list[tuple[Int[np.ndarray, "pieces"], Bool[np.ndarray, "pieces"]]]:
-        """Each text's piece ids, never none, and which of them begin a word."""
-        return [
-            (np.array(found.ids or [self.unknown]), np.diff([-1, *(found.word_ids or [0])]) != 0)
-            for found in self._encode(texts)
-        ]
+    def tokenize_for_training(self, texts: Sequence[str]) -> Ragged:
+        ids: list[int] = []
+        words: list[Any] = []
+        sizes = []
+        for start in range(0, len(texts), _BATCH_TEXTS):
+            for found in self._encode(texts[start : start + _BATCH_TEXTS]):
+                ids += found.ids
+                words += found.word_ids
+                sizes.append(len(found))
+        begins_word = np.append(np.diff(words, prepend=-1) != 0, True)
+        begins_word[np.cumsum(sizes)] = True
+        return Ragged(np.array(ids, np.int32), begins_word[:-1], np.array(sizes))
+
+    @functools.cached_property
+    def restarts_at_spaces(self) -> bool:
+        """Whether a text's pieces are those of its words, each taken with the space before it."""
+        stored = json.loads(self._stored)
+        first = next(iter(_steps(stored["pre_tokenizer"], "pretokenizers")), {})
+        splits = first.get("use_regex", True) and first.get("split", True)
+        changes = {
+            step["type"]
+            for step in _steps(stored["normalizer"], "normalizers")
+            if " " in step.get("pattern", {}).get("String", " ") + step.get("content", "")
+        }  # but for the replacement of one fixed string by another, with no space in either
+        added = [token for token in stored["added_tokens"] if not token["special"]]
+        return (
+            first.get("type") in _SPLITTING_AT_SPACES
+            and splits
+            and changes <= _CHANGING_LETTERS_ALONE
+            and not any(" " in token["content"] or token["rstrip"] for token in added)
+        )
+
+    def with_words(self, words: Sequence[str]) -> "Tokenizer":
+        """A copy in which each of `words` is a piece of its own, numbered after the old ones."""
+        backend = tokenizers.Tokenizer.from_str(self._stored)
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(word, single_word=not _UNSPACED.search(word), lstrip=True)
+                for word in words
+            ]
+        )
+        return Tokenizer(backend, self._roles)
 
     def normalized_words(self, text: str) -> list[str]:
         """The stretches of `text` that pieces cannot cross, as the vocabulary sees them."""
@@ -322,7 +375,8 @@ class Tokenizer:
         return [word for word, _ in words]
 
     def normalize(self, text: str) -> str:
-        return self._backend.normalizer.normalize_str(_valid(text))
+        normalizer = self._backend.normalizer
+        return normalizer.normalize_str(_valid(text)) if normalizer else text
 
     def _encode(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
         return self._backend.encode_batch(list(map(_valid, texts)), add_special_tokens=False)
@@ -336,6 +390,13 @@ def _case_and_accents(lowercase: bool, strip_accents: bool) -> normalizers.Norma
 def fold(text: str, lowercase: bool, strip_accents: bool) -> str:
     """What `Tokenizer.sentencepiece` does to text before the model's own normalisation."""
     return _case_and_accents(lowercase, strip_accents).normalize_str(_valid(text))
+
+
+def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    """A stage of tokenizer.json, which is nothing, one step, or a sequence of them under `key`."""
+    if stage and key in stage:
+        return [step for inner in stage[key] for step in _steps(inner, key)]
+    return [stage] if stage else []
 
 
 def _ids(pieces: Sequence[str]) -> dict[str, int]:

@@ -24,8 +24,8 @@ _WORD = regex.compile(
 )
 _SENTENCE_END = regex.compile(
     r"""(?x)
-    (?<!\b(?:\p{Lu}|Mr|Mrs|Ms|Dr|Prof|St|No|vs|cf|e\.g|i\.e))
-    [.!?…؟।]["'”’)\]]* (?=\s+["'“‘(\[]*\s?[\p{Lu}\p{Lo}])
+    [.!?…؟।] (?<!\b(?:\p{Lu}|Mr|Mrs|Ms|Dr|Prof|St|No|vs|cf|e\.g|i\.e).)
+    ["'”’)\]]* (?=\s+["'“‘(\[]*\s?[\p{Lu}\p{Lo}])
     | [。！？][」』”）]*
     """
 )

@@ -1,6 +1,10 @@
-"""What accelerators can do, by their makers' figures."""
+"""What devices can do: their speed by their makers' figures, and their memory."""
 
-from typing import NamedTuple
+import os
+import resource
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 
 class Chip(NamedTuple):
@@ -32,3 +36,16 @@ _CHIPS = {
 
 def find_chip(device_kind: str) -> Chip | None:
     return next((chip for name, chip in _CHIPS.items() if name in device_kind), None)
+
+
+def memory_capacity(device: Any) -> int:
+    """In bytes. A CPU reports nothing, and has the machine's memory."""
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return (device.memory_stats() or {}).get("bytes_limit", machine)
+
+
+def peak_memory(devices: Sequence[Any]) -> int:
+    """The most bytes that any of the devices has held. For a CPU, that this process has."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return max((d.memory_stats() or {}).get("peak_bytes_in_use", process) for d in devices)

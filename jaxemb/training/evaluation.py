@@ -1,12 +1,13 @@
 """Scoring a language model on held-out text."""
 
+import math
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxemb import sharding
+from jaxemb.cluster import sharding
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.models.base import Params
@@ -17,10 +18,8 @@ from jaxemb.training.objectives.base import Objective
 class Evaluator:
     """One pass over a corpus, always with the same masks. Rows past its end weigh nothing."""
 
-    def __init__(
-        self, objective: Objective, mesh: Mesh, corpus: Corpus, batch_size: int, length: int
-    ):
-        self._objective, self._mesh, self._corpus = objective, mesh, corpus
+    def __init__(self, objective: Objective, mesh: Mesh, batch_size: int, length: int):
+        self._objective, self._mesh = objective, mesh
         self._batch_size, self._length = batch_size, length
         rows = sharding.by_rows(mesh)
         self._init_carry = sharding.jit(
@@ -34,9 +33,13 @@ class Evaluator:
         return outcome.losses | outcome.metrics, outcome.carry
 
     def __call__(
-        self, params: Params, max_batches: int | None = None, show_progress: bool = False
+        self,
+        params: Params,
+        corpus: Corpus,
+        max_batches: int | None = None,
+        show_progress: bool = False,
     ) -> dict[str, float]:
-        count = self._objective.count_batches(self._corpus, self._batch_size, self._length)
+        count = math.ceil(self._objective.count_rows(corpus, self._length) / self._batch_size)
         count = min(count, max_batches or count)
         within = sharding.local_rows(self._mesh, self._batch_size)
         carry = self._init_carry()
@@ -44,7 +47,7 @@ class Evaluator:
         with Progress("Evaluating", count, show=show_progress) as progress:
             for step in range(count):
                 rows = Rows((0,), step, self._batch_size, within, training=False)
-                batch = self._objective.batch(self._corpus, rows, self._length)
+                batch = self._objective.batch(corpus, rows, self._length)
                 scores, carry = self._step(params, carry, sharding.place_rows(self._mesh, batch))
                 for name, score in jax.device_get(scores).items():
                     sums[name] = sums.get(name, 0) + np.array(score, np.float64)

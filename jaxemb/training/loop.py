@@ -6,29 +6,34 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxemb import sharding
-from jaxemb.checkpoint.arrays import Checkpointer
+from jaxemb.checkpoint.arrays import Checkpointer, saved_steps
+from jaxemb.cluster import hosts, sharding
 from jaxemb.data.sampling import Batch
-from jaxemb.errors import TrainingError, warn
+from jaxemb.errors import TrainingError, first_line, warn
 from jaxemb.models.base import Params
 from jaxemb.models.parameters import count_params
 from jaxemb.progress import Progress, say
-from jaxemb.training.chips import find_chip
-from jaxemb.training.metrics import TENSORBOARD, MetricsLog
-from jaxemb.training.optimizers import make_schedule
+from jaxemb.training.changes import Changes, find_changes, listed, side_effects
+from jaxemb.training.chips import peak_memory
+from jaxemb.training.divergence import PATIENCE, LossWatch
+from jaxemb.training.metrics import MetricsLog, read_metrics
+from jaxemb.training.optimizers import decay_start, make_schedule
+from jaxemb.training.pace import Pace, Profiler
 from jaxemb.training.run_folder import RunFolder, checkpoint_items
+from jaxemb.training.settings import JobConfig
 from jaxemb.training.step import State, Trainer
+from jaxemb.training.tracking import tracker
 
 MAX_BAD_STEPS = 10
-_BATCHES_AHEAD = 4
-_PROFILED = range(5, 10)  # counted from where this process starts, to leave compilation out
+# Enough to ride out the reads from a bucket when rows move on to new blocks.
+_BATCHES_AHEAD, _BATCH_THREADS = 16, 4
 
 
 class Feed(NamedTuple):
@@ -37,10 +42,15 @@ class Feed(NamedTuple):
     batch: Callable[[int], tuple[Batch, int]]
     """This host's rows of the batch for a step, counted from 0, and the length of a row."""
     description: str
-    evaluate: Callable[[Params], dict[str, float]] | None
+    position: Callable[[int], dict[str, float]]
+    """How far through the data so many steps have come, for the log."""
+    evaluate: Callable[[Params, int], dict[str, float]] | None
+    """Scores the parameters that so many steps have made."""
     eval_every: int
     metric: str = "loss"
     """The score that picks the best checkpoint: the least loss, or the most of any other."""
+    new_phases: Collection[int] = ()
+    """The numbers of steps after which the batches change, so that the loss may jump."""
 
 
 @contextlib.contextmanager
@@ -63,82 +73,111 @@ def _stop_requests() -> Iterator[list[int]]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
-def prefetched(make: Callable[[int], Any], steps: range) -> Iterator[Any]:
-    with ThreadPoolExecutor(2, "batches") as pool:
-        ahead: collections.deque[Future[Any]] = collections.deque()
+def prefetched(make: Callable[[int], Any], steps: range) -> Generator[Any, None, None]:
+    pool = ThreadPoolExecutor(_BATCH_THREADS, "batches")
+    ahead: collections.deque[Future[Any]] = collections.deque()
+    try:
         for step in steps:
             ahead.append(pool.submit(make, step))
             if len(ahead) > _BATCHES_AHEAD:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-class _Pace:
-    """Speed since the last reading, leaving out evaluations and checkpoints."""
-
-    def __init__(self, trainer: Trainer):
-        self._objective = trainer.objective
-        chip = find_chip(trainer.mesh.devices.flat[0].device_kind)
-        self._peak = chip.teraflops * 1e12 * trainer.mesh.size if chip else None
-        self.restart()
-
-    def restart(self) -> None:
-        self._since, self._tokens, self._flops, self.waited = time.perf_counter(), 0, 0.0, 0.0
-
-    def count(self, batch_size: int, length: int) -> None:
-        self._tokens += batch_size * length
-        self._flops += batch_size * length * self._objective.flops_per_token(length)
-
-    def read(self) -> dict[str, float]:
-        seconds = time.perf_counter() - self._since
-        pace = {"tokens_per_second": self._tokens / seconds, "input_wait": self.waited / seconds}
-        return pace | ({"mfu": self._flops / seconds / self._peak} if self._peak else {})
+@contextlib.contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise TrainingError(
+            f"A device ran out of memory ({first_line(error)}). Try train.remat=true, a higher"
+            " train.accumulation, or train.sharding=fsdp."
+        ) from None
 
 
 class Loop:
     def __init__(self, trainer: Trainer, feed: Feed, run: RunFolder):
         self._trainer, self._feed, self._run = trainer, feed, run
         self._config, self._train = trainer.config, trainer.config.train
-        self._schedule = make_schedule(self._config.optimizer, self._train.steps)
-        self._pace = _Pace(trainer)
+        optimizer = self._config.optimizer
+        self._schedule = make_schedule(optimizer, self._train.steps)
+        # A longer run can go on from where this schedule's rate begins to fall.
+        is_extensible = optimizer.schedule == "wsd"
+        self._milestones = [decay_start(optimizer, self._train.steps)] * is_extensible
+        self._pace = Pace(trainer)
         self._log: MetricsLog | None = None
-        self._bad_steps = 0
+        self._bad_steps, self._save_seconds = 0, 0.0
 
-    def run(self, state: State, first: int) -> None:
-        """Train from `first` finished steps. A signal saves, then raises as it would have."""
-        self._run.fetch_metrics()
-        if first >= self._train.steps:
-            say(
-                f"The run in {self._run.root} has done {first:,} steps. Raise train.steps to go on."
-            )
+    def run(self, state: State, first: int, before: JobConfig | None) -> None:
+        """Train from `first` finished steps, which had the config `before`.
+
+        A signal saves, then raises as it would have.
+        """
+        train, is_leader = self._train, hosts.is_leader()
+        changes = find_changes(before, self._config) if before else {}
+        if first >= train.steps:
+            self._say_finished(first, changes)
             return
+        self._watch = LossWatch(train.divergence, self._earlier_losses(first))
+        hosts.wait_for_all()  # to have read the log, before the leader rewrites it
         with contextlib.ExitStack() as stack:
             signals = stack.enter_context(_stop_requests())
-            if sharding.is_leader():
-                self._run.write_config(self._config)
-                self._announce(state, first)
-                self._log = stack.enter_context(
-                    contextlib.closing(MetricsLog(self._run.local, first))
-                )
-            self._checkpointer = Checkpointer(self._run.checkpoints, self._train.keep_checkpoints)
+            if is_leader:
+                also = stack.enter_context(tracker(self._config, self._run))
+                self._announce(state, first, before, changes)
+                self._log = MetricsLog(self._run.local, first, also)
+                stack.callback(self._log.close)
+            kept = train.keep_checkpoints, train.keep_every, self._milestones
+            self._checkpointer = Checkpointer(self._run.checkpoints, *kept)
             stack.callback(self._checkpointer.close)
-            self._profiler = stack.enter_context(contextlib.ExitStack())
-            self._progress = stack.enter_context(
-                Progress("Training", self._train.steps, done=first, show=sharding.is_leader())
-            )
-            last, stop = self._steps(state, first, signals)
-        if last < self._train.steps:
-            say(f"Stopped, and saved step {last:,}. The same command goes on from there.")
+            profiles = train.profile and is_leader
+            self._profiler = stack.enter_context(Profiler(self._run, first, profiles))
+            progress = Progress("Training", train.steps, done=first, show=is_leader)
+            self._progress = stack.enter_context(progress)
+            batches = prefetched(self._batch, range(first, train.steps))
+            with contextlib.closing(batches), hosts.telling_others(), _explaining_memory():
+                last, stop = self._steps(state, first, batches, signals)
+        if last < train.steps:
+            saved = saved_steps(self._run.checkpoints)
+            kept_step = f"saved step {saved[-1]:,}" if saved else "has no checkpoint"
+            say(f"Stopped, and {kept_step}. The same command goes on from there.")
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
 
-    def _announce(self, state: State, step: int) -> None:
+    def _say_finished(self, steps: int, changes: Changes) -> None:
+        done = f"The run in {self._run.root} has done {steps:,} steps"
+        if changes:
+            warn(
+                f"{done}, so nothing was trained with the change of {listed(changes)}."
+                " Choose another folder, or raise train.steps to go on."
+            )
+        else:
+            say(f"{done}. Raise train.steps to go on.")
+
+    def _earlier_losses(self, first: int) -> list[float]:
+        since = max((step for step in self._feed.new_phases if step <= first), default=0)
+        rows = read_metrics(self._run.root)
+        return [row["loss"] for row in rows if since < row["step"] <= first and row.get("loss")]
+
+    def _announce(
+        self, state: State, step: int, before: JobConfig | None, changes: Changes
+    ) -> None:
         mesh = self._trainer.mesh
+        devices = f"{mesh.size} × {mesh.devices.flat[0].device_kind}"
         say(
             f"{f'Resuming from step {step:,}' if step else 'Starting'}:"
-            f" {count_params(state.params):,} parameters, {self._feed.description},"
-            f" {mesh.size} × {mesh.devices.flat[0].device_kind}."
+            f" {count_params(state.params):,} parameters, {self._feed.description}, {devices}."
         )
+        if before and changes:
+            say(f"Changed: {listed(changes)}.")
+            if effects := side_effects(before, self._config, step):
+                warn(" ".join(effects))
+        facts = {"hosts": jax.process_count(), "devices": devices}
+        self._run.record_start(self._config, step, changes, **facts)
 
     def _batch(self, step: int) -> tuple[Any, int, int]:
         """The global batch, this host's number of rows, and their length."""
@@ -146,42 +185,45 @@ class Loop:
         rows = len(next(iter(batch.values())))
         return sharding.place_rows(self._trainer.mesh, batch), rows, length
 
-    def _steps(self, state: State, first: int, signals: list[int]) -> tuple[int, int]:
+    def _steps(
+        self, state: State, first: int, batches: Iterator[Any], signals: list[int]
+    ) -> tuple[int, int]:
         """Returns the last step done, and the signal that ended the run, if one did."""
         train, mesh = self._train, self._trainer.mesh
-        batches = prefetched(self._batch, range(first, train.steps))
-        unread, stop = None, 0
+        unread, stop, owes_save = None, 0, False
         for step in range(first + 1, train.steps + 1):
-            self._profile(step - first, state)
-            asked = time.perf_counter()
-            batch, rows, length = next(batches)
-            self._pace.waited += time.perf_counter() - asked
-            wish = sharding.place_rows(mesh, np.full(rows, max(signals, default=0), np.int32))
-            state, report = self._trainer.step(state, batch, wish, np.int32(step - 1))
+            self._profiler.before(step, state)
+            with self._pace.waiting():
+                batch, rows, length = next(batches)
+            asked = sharding.place_rows(mesh, np.full(rows, max(signals, default=0), np.int32))
+            state, report = self._trainer.step(state, batch, asked, np.int32(step - 1))
+            if step in (1, train.steps) or step % train.log_every == 0:
+                report["parameter_norm"] = self._trainer.norm(state.params)
 
             # Reading each report one step late keeps the devices busy meanwhile.
             stop = self._read(*unread) if unread else 0
-            unread = step, report, (len(wish), length)
-            is_last = step == train.steps
-            evaluates = is_last or step % self._feed.eval_every == 0
-            saves = is_last or stop or step % train.checkpoint_every == 0
-            if saves or (evaluates and self._feed.evaluate):
+            unread = step, report, (len(asked), length)
+            evaluates = step == train.steps or step % self._feed.eval_every == 0
+            owes_save = owes_save or bool(stop) or self._is_checkpoint(step)
+            if owes_save or (evaluates and self._feed.evaluate):
                 stop, unread = max(stop, self._read(*unread)), None
                 loss = self._evaluate(step, state) if evaluates else None
-                # While updates fail, a new checkpoint would only push a good one out.
-                if is_last or stop or (saves and not self._bad_steps):
+                # While the run is in trouble, a new checkpoint would only push a good one out.
+                is_ending = step == train.steps or stop
+                if not self._watch.high_steps and (
+                    is_ending or (owes_save and not self._bad_steps)
+                ):
                     self._save(step, state, loss)
+                    owes_save = False
                 self._pace.restart()
             if stop:
                 break
         return step, stop
 
-    def _profile(self, steps_here: int, state: State) -> None:
-        if self._train.profile and steps_here in (_PROFILED.start, _PROFILED.stop):
-            jax.block_until_ready(state)
-            self._profiler.close()
-            if steps_here == _PROFILED.start:
-                self._profiler.enter_context(jax.profiler.trace(self._run.local / TENSORBOARD))
+    def _is_checkpoint(self, step: int) -> bool:
+        intervals = filter(None, (self._train.checkpoint_every, self._train.keep_every))
+        is_special = step == self._train.steps or step in self._milestones
+        return is_special or any(step % interval == 0 for interval in intervals)
 
     def _read(self, step: int, report: Any, shape: tuple[int, int]) -> int:
         values = {name: float(value) for name, value in jax.device_get(report).items()}
@@ -190,26 +232,66 @@ class Loop:
         pace = self._pace.read()
         note = f"loss {values['loss']:.3f}  {pace['tokens_per_second']:,.0f} tokens/s"
         self._progress.advance(1, note + (f"  MFU {pace['mfu']:.0%}" if "mfu" in pace else ""))
-        if step in (1, self._train.steps) or step % self._train.log_every == 0:
-            if self._log:
-                rate = {"learning_rate": float(self._schedule(step - 1))}
-                self._log.write(step, {"loss": values["loss"], **values, **rate, **pace})
+        if "parameter_norm" in values:  # which only the steps to be logged have
+            self._write_row(step, {"loss": values["loss"], **values, "length": shape[1], **pace})
             self._pace.restart()
+        self._check_health(step, values["loss"], bool(applied))
+        return stop
+
+    def _write_row(self, step: int, values: dict[str, float]) -> None:
+        if self._log:
+            more = {
+                "learning_rate": float(self._schedule(step - 1)),
+                "device_memory_bytes": peak_memory(self._trainer.mesh.local_devices),
+                "save_seconds": self._save_seconds,
+            }
+            self._log.write(step, values | self._feed.position(step) | more)
+        self._save_seconds = 0.0
+
+    def _check_health(self, step: int, loss: float, applied: bool) -> None:
+        is_last = step == self._train.steps
         self._bad_steps = 0 if applied else self._bad_steps + 1
         if self._bad_steps == 1:
             warn(f"Step {step}: the loss or its gradient is not finite, so the update was skipped.")
-        if self._bad_steps == MAX_BAD_STEPS or (self._bad_steps > 1 and step == self._train.steps):
-            raise TrainingError(
+        if self._bad_steps == MAX_BAD_STEPS or (self._bad_steps > 1 and is_last):
+            raise self._diverged(
                 f"The gradient was not finite for {self._bad_steps} steps in a row, up to step"
-                f" {step}. Earlier checkpoints are kept: lower optimizer.learning_rate and rerun."
+                f" {step}.",
+                step,
             )
-        return stop
+        if step - 1 in self._feed.new_phases:
+            self._watch = LossWatch(self._train.divergence)
+        watch = self._watch
+        if applied:
+            watch.add(loss)
+        if watch.high_steps == PATIENCE or (watch.high_steps and is_last):
+            raise self._diverged(
+                f"The run has diverged: its loss rose from {watch.least:.4g} to {watch.mean:.4g},"
+                f" and has been high from step {step - watch.high_steps + 1:,} to {step:,}.",
+                step,
+            )
+
+    def _diverged(self, cause: str, step: int) -> TrainingError:
+        self._checkpointer.wait()
+        saved = saved_steps(self._run.checkpoints)
+        if not saved:
+            return TrainingError(f"{cause} Lower optimizer.learning_rate, and run it again.")
+        skip = f"train.rewind.{saved[-1]}={step - saved[-1]}"
+        return TrainingError(
+            f"{cause} The checkpoints from before are kept: {', '.join(map(str, saved))}. Run it"
+            " again with a lower optimizer.learning_rate"
+            + (
+                f", or with {skip} to skip these batches."
+                if hasattr(self._train, "rewind")
+                else "."
+            )
+        )
 
     def _evaluate(self, step: int, state: State) -> float | None:
         """The held-out score, as a loss: less is better."""
         if not self._feed.evaluate:
             return None
-        scores = self._feed.evaluate(state.params | {"frozen": self._trainer.frozen})
+        scores = self._feed.evaluate(state.params | {"frozen": self._trainer.frozen}, step)
         metric, score = self._feed.metric, scores[self._feed.metric]
         if self._log:
             self._log.write(step, {f"eval_{name}": value for name, value in scores.items()})
@@ -217,7 +299,9 @@ class Loop:
         return (score if metric == "loss" else -score) if math.isfinite(score) else None
 
     def _save(self, step: int, state: State, loss: float | None) -> None:
+        started = time.perf_counter()
         if self._log:  # first, so that no checkpoint is ahead of the metrics
             self._log.flush()
-            self._run.publish_metrics()
+            self._run.publish()
         self._checkpointer.save(step, checkpoint_items(state), loss)
+        self._save_seconds += time.perf_counter() - started

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,17 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 
 from jaxemb.formats.results import Table
-from jaxemb.formats.storage import write_files, writing
+from jaxemb.storage.paths import Name, locate
+from jaxemb.storage.writing import write_files, writing
 
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
 
 
-def read_metrics(folder: Path) -> Table:
+def read_metrics(folder: Name) -> Table:
     """The rows that are whole. A kill can tear the last."""
     rows = []
-    path = folder / METRICS
+    path = locate(folder) / METRICS
     for line in path.read_bytes().splitlines() if path.exists() else []:
         try:
             rows.append(json.loads(line))
@@ -30,8 +32,12 @@ def read_metrics(folder: Path) -> Table:
 
 
 class MetricsLog:
-    def __init__(self, folder: Path, step: int):
-        """Forget what was logged after `step`, since those steps will run again."""
+    def __init__(self, folder: Path, step: int, also: Callable[[dict[str, Any]], None]):
+        """Forget what was logged after `step`, since those steps will run again.
+
+        Each new row is `also` given to that function.
+        """
+        self._also = also
         self._path, self._board_folder = folder / METRICS, folder / TENSORBOARD
         kept = [json.dumps(row) + "\n" for row in read_metrics(folder) if row["step"] <= step]
         write_files(folder, {METRICS: "".join(kept)})
@@ -50,7 +56,8 @@ class MetricsLog:
         # JSON has no NaN.
         row = {name: value if math.isfinite(value) else None for name, value in values.items()}
         with writing(self._path), self._path.open("a") as file:
-            file.write(json.dumps({"step": step, **row}) + "\n")
+            file.write(json.dumps({"step": step, **row, "time": round(time.time(), 3)}) + "\n")
+        self._also({"step": step, **row})
         scalars = [{"tag": k, "simple_value": v} for k, v in row.items() if v is not None]
         self._add_event(step, summary={"value": scalars})
 

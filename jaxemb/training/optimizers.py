@@ -4,20 +4,31 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from jaxemb.training.settings import OptimizerConfig
+from jaxemb.training.settings import OptimizerConfig, in_steps
+
+
+def decay_start(config: OptimizerConfig, steps: int) -> int:
+    warmup = in_steps(config.warmup, steps)
+    return (
+        max(steps - in_steps(config.decay, steps), warmup) if config.schedule == "wsd" else warmup
+    )
 
 
 def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    """A linear rise from zero, then a constant rate or a linear fall to zero."""
-    warmup = round(config.warmup * steps if config.warmup < 1 else config.warmup)
-    fall = 1 / max(steps - warmup, 1) if config.schedule == "linear" else 0.0
+    """A linear rise from zero, perhaps a stable rate, and then a fall to `final_share` of it."""
+    warmup, start = in_steps(config.warmup, steps), decay_start(config, steps)
+    depth = 0.0 if config.schedule == "constant" else 1 - config.final_share
 
     def rate(step: Any) -> Any:
-        # Plain arithmetic serves the compiled step and the log, which must not use a device.
-        rising = step < warmup
-        share = rising * step / max(warmup, 1) + (1 - rising) * (1 - (step - warmup) * fall)
+        # This serves the compiled step, and also the log, which must not use a device.
+        numbers = jnp if isinstance(step, jax.Array) else np
+        fallen = numbers.clip((step - start) * (1 / max(steps - start, 1)), 0, 1)
+        if config.schedule == "cosine":
+            fallen = (1 - numbers.cos(np.pi * fallen)) / 2
+        share = numbers.where(step < warmup, step / max(warmup, 1), 1 - depth * fallen)
         return config.learning_rate * share
 
     return rate
@@ -66,7 +77,7 @@ def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransfo
         adapt = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
     return optax.chain(
         optax.scale(config.gradient_scale),
-        _clip(config.clip_norm),
+        _clip(config.clip_norm) if config.clip_norm else optax.identity(),
         adapt,
         optax.add_decayed_weights(config.weight_decay, _decays),
         _trust_by_layer() if config.name == "lamb" else optax.identity(),

@@ -11,13 +11,13 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from jaxemb import sharding
 from jaxemb.checkpoint.sources import read_model
 from jaxemb.checkpoint.vocabulary import read_vocabulary
+from jaxemb.cluster import sharding
 from jaxemb.errors import ConfigError, first_line
 from jaxemb.models.elmo import ElmoConfig
 from jaxemb.models.parameters import count_params
-from jaxemb.training import inputs
+from jaxemb.training import adapting, inputs
 from jaxemb.training.chips import find_chip
 from jaxemb.training.pretrainer import Pretrainer
 from jaxemb.training.settings import DistillationConfig, Phase, RunConfig
@@ -37,15 +37,20 @@ def _grid(generation: str, chips: int) -> list[int]:
 
 
 def tpu_mesh(slice_name: str) -> Mesh:
-    """Stand-ins for the devices of a slice, such as v5e-8, that the real compiler can target."""
+    """Stand-ins for the devices of a slice, such as v5e-8, that the real compiler can target.
+
+    2xv5e-8 is two such slices.
+    """
     found = re.fullmatch(
-        r"(v3|v4|v5e|v5p|v6e)-(\d{1,5})", slice_name.lower().replace("v5litepod", "v5e")
+        r"(?:([1-9]\d?)x)?(v3|v4|v5e|v5p|v6e)-(\d{1,5})",
+        slice_name.lower().replace("v5litepod", "v5e"),
     )
     if not found:
         raise ConfigError(
             f"'{slice_name}' is not a TPU slice. Give v3, v4, v5e, v5p or v6e and a size: v5e-8."
+            " For several, give their number first: 2xv5e-8."
         )
-    generation, size = found[1], int(found[2])
+    slices, generation, size = int(found[1] or 1), found[2], int(found[3])
     counts_cores = generation in ("v3", "v4", "v5p")
     least, most = (8, 8192) if counts_cores else (1, 256)
     if size & (size - 1) or not least <= size <= most:
@@ -59,14 +64,20 @@ def tpu_mesh(slice_name: str) -> Mesh:
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
     chips = size // 2 if counts_cores else size
     grid = "x".join(map(str, _grid(generation, max(chips, 4))))
-    options = {"chip_config_name": "megacore"} if generation in ("v4", "v5p") else {}
+    options: dict[str, Any] = (
+        {"chip_config_name": "megacore"} if generation in ("v4", "v5p") else {}
+    )
+    options |= {"num_slices": slices} if slices > 1 else {}
     try:
         topology = topologies.get_topology_desc(f"{generation}:{grid}", "tpu", **options)
     except jax.errors.JaxRuntimeError as error:
         raise ConfigError(
             f"The compiler does not know {slice_name}: {first_line(error)}."
         ) from None
-    return sharding.make_mesh(topology.devices[: size if generation == "v3" else chips])
+    grid_of_devices = sharding.make_mesh(topology.devices).devices
+    return sharding.make_mesh(
+        list(grid_of_devices[:, : size if generation == "v3" else chips].flat)
+    )
 
 
 @dataclass(frozen=True)
@@ -89,7 +100,7 @@ def planned_trainer(config: RunConfig, mesh: Mesh) -> Pretrainer:
         size = len(read_vocabulary(config.objective.teacher))
     if config.init_from:
         start = read_model(config.init_from)
-        config = inputs.with_architecture(config, start.config)
+        config = adapting.with_architecture(config, adapting.grown(start.config, config))
     elif not isinstance(config.model, ElmoConfig) and not inputs.sets_vocab_size(config):
         config = inputs.with_vocab_size(config, size)
     return Pretrainer(config, size, mesh)
@@ -143,10 +154,9 @@ def plan(config: RunConfig, topology: str, mfu: float) -> Plan:
     memory, compiled = zip(*(_memory(trainer, phase) for phase in config.phases), strict=True)
     fits = all(compiled) and max(memory) <= capacity
 
-    ends = [*(phase.first_step for phase in config.phases[1:]), config.train.steps]
     flops = sum(
-        (end - p.first_step) * p.batch_size * p.length * trainer.objective.flops_per_token(p.length)
-        for p, end in zip(config.phases, ends, strict=True)
+        steps * p.batch_size * p.length * trainer.objective.flops_per_token(p.length)
+        for p, steps in config.steps_in_phases(config.train.steps)
     )
     days = flops / (mfu * chip.teraflops * 1e12 * mesh.size) / 86_400
     parameters = count_params(trainer.abstract_state.params)

@@ -1,123 +1,127 @@
-"""The jobs that users start: pre-train, prepare a corpus, evaluate a language model."""
+"""The jobs that users start: pre-train a language model, and evaluate one."""
 
+import math
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import jax
 from etils import epath
 
-from jaxemb import sharding
 from jaxemb.checkpoint import native
+from jaxemb.checkpoint.arrays import saved_steps
 from jaxemb.checkpoint.sources import read_model
 from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.cluster import hosts, sharding
 from jaxemb.config import override
-from jaxemb.data.corpus import Corpus
-from jaxemb.errors import ConfigError, ModelError
+from jaxemb.errors import ModelError, warn
 from jaxemb.formats.results import Table
-from jaxemb.formats.storage import check_unused
 from jaxemb.models.elmo import ElmoConfig
+from jaxemb.storage.paths import Name, locate
 from jaxemb.text.vocabulary import Vocabulary
-from jaxemb.training import inputs, run_folder
+from jaxemb.training import adapting, inputs, run_folder
+from jaxemb.training.changes import check_allowed, find_changes
+from jaxemb.training.corpora import NamedCorpus, all_text, held_out_corpora, training_corpora
 from jaxemb.training.evaluation import Evaluator
-from jaxemb.training.loop import Loop
+from jaxemb.training.loop import Feed, Loop
 from jaxemb.training.metrics import read_metrics
 from jaxemb.training.objectives import make_objective
 from jaxemb.training.pretrainer import Pretrainer
 from jaxemb.training.run_folder import RunFolder
 from jaxemb.training.settings import ConfigSource, Overrides, RunConfig
+from jaxemb.training.step import State
 
 
-def pretrain(config: ConfigSource, workdir: str | Path, overrides: Overrides = None) -> Table:
+def pretrain(config: ConfigSource, workdir: Name, overrides: Overrides = None) -> Table:
     """Train a language model in `workdir`, or go on with the run that is there.
 
     `config` is a preset's name, a YAML file or a mapping, and `overrides` has dotted keys, as in
     `{"data.train": "corpus.txt", "train.steps": 100}`. Returns the rows of metrics.jsonl.
     """
-    settings = RunConfig.read(config, overrides)
-    splits = {"train": inputs.Split(settings, "train")}
-    if settings.data.eval:
-        splits["eval"] = inputs.Split(settings, "eval")
-    sharding.join_hosts()
-    run, mesh = RunFolder(workdir), sharding.make_mesh()
-    with sharding.hosts_in_step():
-        for split in () if run.has_checkpoint else splits.values():
-            split.check()
-    with run.claimed():
-        resumes = run.has_checkpoint
-        start = read_model(settings.init_from) if settings.init_from and not resumes else None
-        if resumes:
-            settings, vocabulary = _resume(settings, run)
-        else:
-            settings, vocabulary = _begin(settings, run, splits["train"], start)
-        trainer = Pretrainer(settings, len(vocabulary), mesh)
-        corpora = _corpora(splits, vocabulary, run)
-        if resumes:
-            step, state = run.restore(trainer.abstract_state)
-        else:
-            step, state = 0, trainer.init()
-            start = start or trainer.objective.head_start(vocabulary)
-            if start:
-                state = state._replace(params=inputs.continue_from(state.params, start, vocabulary))
-        Loop(trainer, trainer.feed(**corpora), run).run(state, step)
-    return read_metrics(run.local)
+    asked, run = RunConfig.read(config, overrides), RunFolder(workdir)
+    with hosts.together():
+        job = _Pretraining(asked, run)
+        with run.claimed():
+            (job.resume if run.has_checkpoint else job.begin)()
+    return read_metrics(run.root)
 
 
-def _begin(
-    settings: RunConfig, run: RunFolder, train: inputs.Split, start: StoredModel | None
-) -> tuple[RunConfig, Vocabulary]:
-    if start:
-        settings = inputs.with_architecture(settings, start.config)
-    with sharding.hosts_in_step():
-        if run.owns_local:
-            vocabulary = inputs.choose_vocabulary(settings, train, start)
-            model = inputs.with_vocab_size(settings, len(vocabulary)).model
-            run.begin()
-            if sharding.is_leader():
-                native.write_description(run.root, model, vocabulary)
-    return _described(settings, run)
+class _Pretraining:
+    def __init__(self, asked: RunConfig, run: RunFolder):
+        self._asked, self._run = asked, run
+        self._train, self._held_out = training_corpora(asked.data), held_out_corpora(asked.data)
+        self._corpora = [*self._train, *self._held_out.values()]
+        for corpus in self._corpora if hosts.is_leader() and not run.has_checkpoint else ():
+            corpus.check()
+
+    def begin(self) -> None:
+        asked = self._asked
+        start = read_model(asked.init_from) if asked.init_from else None
+        hosts.wait_for_all()  # to have seen that there is no checkpoint
+        if hosts.is_leader():
+            self._describe(start)
+        hosts.wait_for_all()
+        settings, vocabulary = self._described()
+        trainer = Pretrainer(settings, len(vocabulary), sharding.make_mesh())
+        state = _started(trainer, start, vocabulary)
+        Loop(trainer, self._feed(trainer, vocabulary), self._run).run(state, 0, None)
+
+    def resume(self) -> None:
+        settings, vocabulary = self._described()
+        before = run_folder.read_run_config(self._run.root, RunConfig)
+        # A skip is part of the run for good, whether or not later commands repeat it.
+        old, new = before.train.rewind, before.train.rewind | settings.train.rewind
+        settings = settings.replace(train=settings.train.replace(rewind=new))
+        until = min((step for step in new if new[step] != old.get(step)), default=math.inf)
+        check_allowed(find_changes(before, settings), self._run.root)
+        trainer = Pretrainer(settings, len(vocabulary), sharding.make_mesh())
+        feed = self._feed(trainer, vocabulary)
+        step, state = self._run.restore(trainer.abstract_state, until)
+        Loop(trainer, feed, self._run).run(state, step, before)
+
+    def _describe(self, start: StoredModel | None) -> None:
+        """Write the model's architecture and vocabulary, which all hosts then read."""
+        settings = self._asked
+        if start:
+            settings = adapting.with_architecture(settings, adapting.grown(start.config, settings))
+        vocabulary = inputs.given_vocabulary(settings, self._train, start)
+        if not vocabulary:
+            text = all_text(self._train)
+            with text.workers() as workers:
+                vocabulary = inputs.learn_vocabulary(settings, start, text, workers)
+        model = inputs.with_vocab_size(settings, len(vocabulary)).model
+        self._run.begin()
+        native.write_description(self._run.root, model, vocabulary)
+
+    def _described(self) -> tuple[RunConfig, Vocabulary]:
+        """The config, completed with what the run's folder says of the model."""
+        settings = self._asked
+        architecture, vocabulary = native.read_description(self._run.root)
+        if vocabulary is None:
+            raise ModelError(f"{self._run.root} has lost its vocab.txt.")
+        if settings.init_from:
+            settings = adapting.with_architecture(settings, architecture)
+            adapting.warn_of_ignored_keys(self._asked, settings.model)
+        return inputs.with_vocab_size(settings, len(vocabulary)), vocabulary
+
+    def _feed(self, trainer: Pretrainer, vocabulary: Vocabulary) -> Feed:
+        folder = self._run.root / run_folder.CORPUS
+        for corpus in self._corpora if hosts.is_leader() else ():
+            corpus.prepare(vocabulary, folder)
+        hosts.wait_for_all()
+        return trainer.feed(
+            [corpus.open(vocabulary, folder) for corpus in self._train],
+            {name: corpus.open(vocabulary, folder) for name, corpus in self._held_out.items()},
+        )
 
 
-def _resume(settings: RunConfig, run: RunFolder) -> tuple[RunConfig, Vocabulary]:
-    settings, vocabulary = _described(settings, run)
-    with sharding.hosts_in_step():
-        run.check_unchanged(settings)
-    return settings, vocabulary
-
-
-def _described(settings: RunConfig, run: RunFolder) -> tuple[RunConfig, Vocabulary]:
-    """The config, completed with what the run's folder says of the model."""
-    architecture, vocabulary = native.read_description(run.root)
-    if vocabulary is None:
-        raise ModelError(f"{run.root} has lost its vocab.txt.")
-    if settings.init_from:
-        settings = inputs.with_architecture(settings, architecture)
-    return inputs.with_vocab_size(settings, len(vocabulary)), vocabulary
-
-
-def _corpora(
-    splits: dict[str, inputs.Split], vocabulary: Vocabulary, run: RunFolder
-) -> dict[str, Corpus]:
-    folder = run.local / run_folder.CORPUS
-    with sharding.hosts_in_step():
-        for name, split in splits.items() if run.owns_local else ():
-            split.prepare(vocabulary, folder / name)
-    with sharding.hosts_in_step():
-        return {name: split.open(vocabulary, folder / name) for name, split in splits.items()}
-
-
-def prepare(config: ConfigSource, output: str | Path, overrides: Overrides = None) -> Corpus:
-    """Tokenize `data.train` into a folder that `data.train` or `data.eval` can then name."""
-    settings = RunConfig.read(config, overrides)
-    split = inputs.Split(settings, "train")
-    if split.prepared:
-        raise ConfigError(f"{split.prepared.folder} is prepared already.")
-    check_unused(output)
-    split.check()
-    start = read_model(settings.init_from) if settings.init_from else None
-    vocabulary = inputs.choose_vocabulary(settings, split, start)
-    split.prepare(vocabulary, Path(output))
-    return Corpus(Path(output))
+def _started(trainer: Pretrainer, start: StoredModel | None, vocabulary: Vocabulary) -> State:
+    state, config = trainer.init(), trainer.config
+    if not (source := start or trainer.objective.head_start(vocabulary)):
+        return state
+    params, fresh = adapting.continue_from(state.params, source, config.model, vocabulary)
+    if start and fresh:
+        warn(f"{config.init_from} lacks these heads, so they start at random: {', '.join(fresh)}.")
+    return state._replace(params=params)
 
 
 def evaluate(
@@ -125,8 +129,9 @@ def evaluate(
 ) -> dict[str, float]:
     """Score a language model, on text read and masked as in its own run if `model` names one."""
     changes = override({"data.eval": data, "train.attention": "reference"}, overrides or {})
-    settings = RunConfig.read(_evaluation_settings(stored, epath.Path(model)), changes)
-    split, mesh = inputs.Split(settings, "eval"), sharding.make_mesh(jax.local_devices())
+    settings = RunConfig.read(_evaluation_settings(stored, locate(model)), changes)
+    split = NamedCorpus("data.eval", "eval", tuple(data), settings.data.options)
+    mesh = sharding.make_mesh(jax.local_devices())
     split.check()
     objective = make_objective(settings, len(stored.vocabulary or ()) or 1, mesh)
     needed = jax.eval_shape(objective.init, jax.random.key(0))["heads"]
@@ -137,14 +142,14 @@ def evaluate(
         )
     assert stored.vocabulary
     with tempfile.TemporaryDirectory() as temporary:
-        split.prepare(stored.vocabulary, Path(temporary, "corpus"))
-        corpus = split.open(stored.vocabulary, Path(temporary, "corpus"))
+        split.prepare(stored.vocabulary, locate(temporary))
+        corpus = split.open(stored.vocabulary, locate(temporary))
         batch_size = -(-settings.train.batch_size // mesh.size) * mesh.size
-        evaluator = Evaluator(objective, mesh, corpus, batch_size, settings.data.length)
+        evaluator = Evaluator(objective, mesh, batch_size, settings.data.length)
         params = jax.device_put(
             stored.params | {"frozen": objective.frozen}, sharding.replicated(mesh)
         )
-        return evaluator(params, settings.train.eval_batches, show_progress=True)
+        return evaluator(params, corpus, settings.train.eval_batches, show_progress=True)
 
 
 def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any]:
@@ -152,7 +157,10 @@ def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any
     folder = path.parent.parent if native.is_checkpoint(path) else path
     if (folder / run_folder.CONFIG).exists() and (folder / run_folder.MANIFEST).exists():
         run = run_folder.read_run_config(folder, RunConfig)
-        data = run.data.model_dump(include={"length", "pretokenized", "split_sentences"})
+        data = run.data.model_dump(include={"pretokenized", "split_sentences"})
+        is_step = path != folder and path.name.isdecimal()
+        step = int(path.name) if is_step else saved_steps(folder / native.CHECKPOINTS)[-1]
+        data["length"] = run.phase_at(step - 1).length
         return settings | {"objective": run.objective.model_dump(), "data": data}
     if isinstance(stored.config, ElmoConfig):
         return settings | {"data": {"length": 20}}

@@ -1,14 +1,20 @@
 """The training step with what pre-training adds: phases, and batches from a corpus."""
 
 import functools
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
 
-from jaxemb import sharding
+from jaxemb.cluster import sharding
 from jaxemb.data.corpus import Corpus
+from jaxemb.data.mixing import share_rows, whole_rows
 from jaxemb.data.sampling import Batch, Rows
 from jaxemb.errors import ConfigError
+from jaxemb.models.base import Params
 from jaxemb.training.evaluation import Evaluator
 from jaxemb.training.loop import Feed
 from jaxemb.training.objectives import make_objective
@@ -35,18 +41,62 @@ class Pretrainer(Trainer):
     def trace_phase(self, phase: Phase) -> Any:
         return self.trace(self.objective.blank_batch(phase.batch_size, phase.length))
 
-    def feed(self, train: Corpus, eval: Corpus | None = None) -> Feed:
-        config, loop, evaluate = self.config, self.config.train, None
-        if eval:
-            batch_size = loop.batch_size // loop.accumulation
-            evaluator = Evaluator(self.objective, self.mesh, eval, batch_size, config.data.length)
-            evaluate = functools.partial(evaluator, max_batches=loop.eval_batches)
+    def feed(self, train: Sequence[Corpus], held_out: Mapping[str, Corpus]) -> Feed:
+        config, loop = self.config, self.config.train
+        weights: Sequence[float] = config.data.weights or [corpus.size for corpus in train]
+        if self.objective.carries_state:
+            weights = whole_rows(loop.batch_size, weights)
+        sizes = " + ".join(f"{corpus.size:,}" for corpus in train)
+        description = f"a vocabulary of {len(train[0].vocabulary):,}, {sizes} tokens of text"
+        if len(train) > 1:
+            shares = " + ".join(f"{100 * weight / sum(weights):.3g}%" for weight in weights)
+            description += f" in {shares} of the rows"
+        return Feed(
+            functools.partial(self._batch, train, weights),
+            description,
+            functools.partial(self._position, train),
+            self._evaluation(held_out) if held_out else None,
+            loop.eval_every or loop.checkpoint_every,
+            new_phases=[phase.first_step for phase in config.phases[1:]],
+        )
 
-        def batch(step: int) -> tuple[Batch, int]:
-            number, first_step, length, size = config.phase_at(step)
-            within = sharding.local_rows(self.mesh, size)
-            rows = Rows((config.seed, number), step - first_step, size, within)
-            return self.objective.batch(train, rows, length), length
+    def _batch(
+        self, corpora: Sequence[Corpus], weights: Sequence[float], step: int
+    ) -> tuple[Batch, int]:
+        number, first_step, length, size = self.config.phase_at(step)
+        skips = self.config.train.rewind.items()
+        skipped = sum(count for at, count in skips if first_step <= at <= step)
+        within = sharding.local_rows(self.mesh, size)
+        rows = Rows((self.config.seed, number), step - first_step + skipped, size, within)
+        shares = [
+            self.objective.batch(corpora[index], share, length)
+            for index, share in share_rows(rows, weights).items()
+        ]
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *shares), length
 
-        description = f"a vocabulary of {len(train.vocabulary):,}, {train.size:,} tokens of text"
-        return Feed(batch, description, evaluate, loop.eval_every or loop.checkpoint_every)
+    def _position(self, corpora: Sequence[Corpus], steps: int) -> dict[str, float]:
+        """An epoch is as much text as all the corpora have together."""
+        tokens, epoch = 0, 0.0
+        for phase, count in self.config.steps_in_phases(steps):
+            in_one_pass = sum(self.objective.count_rows(corpus, phase.length) for corpus in corpora)
+            tokens += count * phase.batch_size * phase.length
+            epoch += count * phase.batch_size / in_one_pass
+        return {"tokens": tokens, "epoch": epoch}
+
+    def _evaluation(self, sets: Mapping[str, Corpus]) -> Callable[[Params, int], dict[str, float]]:
+        loop = self.config.train
+
+        @functools.cache
+        def evaluator(phase: Phase) -> Evaluator:
+            rows = phase.batch_size // loop.accumulation
+            return Evaluator(self.objective, self.mesh, rows, phase.length)
+
+        def evaluate(params: Params, steps: int) -> dict[str, float]:
+            score = evaluator(self.config.phase_at(steps - 1))
+            found = {name: score(params, sets[name], loop.eval_batches) for name in sets}
+            if "" in found:
+                return found[""]
+            named = {f"{name}_{key}": x for name in found for key, x in found[name].items()}
+            return {"loss": statistics.fmean(each["loss"] for each in found.values()), **named}
+
+        return evaluate

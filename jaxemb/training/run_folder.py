@@ -1,33 +1,42 @@
 """A run's folder: who may use it, what it remembers, and its checkpoints."""
 
 import contextlib
+import datetime
 import hashlib
-import shutil
+import json
+import logging
+import math
+import threading
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import yaml
 from etils import epath
-from flax.traverse_util import flatten_dict
 
-from jaxemb.cache import cache_folder
 from jaxemb.checkpoint import arrays, native
+from jaxemb.cluster import hosts
 from jaxemb.config import parse_yaml
-from jaxemb.errors import ConfigError, TrainingError
-from jaxemb.formats import storage
+from jaxemb.errors import LOG, ConfigError, JaxembError, TrainingError
 from jaxemb.formats.decoding import read_text
-from jaxemb.sharding import gather_text, hosts_in_step, is_leader
+from jaxemb.formats.manifests import manifest, read_manifest
+from jaxemb.storage.claims import CLAIM, Claim
+from jaxemb.storage.mirror import Mirror, mirrored
+from jaxemb.storage.paths import Name, absolute, is_remote, locate
+from jaxemb.storage.writing import remove_staged, write_files, writing
 from jaxemb.text.subwords import TOKENIZER_FILES
+from jaxemb.training.changes import Changes, versions
 from jaxemb.training.metrics import METRICS, TENSORBOARD
 from jaxemb.training.settings import JobConfig
 from jaxemb.training.step import State
 
 Settings = TypeVar("Settings", bound=JobConfig)
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, CONFIG, CORPUS = "run.json", "config.yaml", "corpus"
+HISTORY, RUN_LOG, _PROFILE_REQUEST = "history.jsonl", "run.log", "profile-wanted"
 _OURS = (
     CONFIG,
     CORPUS,
@@ -38,44 +47,119 @@ _OURS = (
     native.FROZEN,
     *TOKENIZER_FILES,
 )
-
-# These decide which batch a step gets, or what a checkpoint holds. The rest may change.
-_FIXED = ("seed", "init_from", "model", "vocabulary", "objective", "task", "data")
-_FIXED_KEYS = ("optimizer.name", "train.batch_size", "train.phases")
+_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_COPIES = 2, 30
 
 
 def read_run_config(folder: epath.Path, kind: type[Settings]) -> Settings:
-    storage.read_manifest(folder / MANIFEST, FORMAT_VERSION)
+    read_manifest(folder / MANIFEST, FORMAT_VERSION)
     source = str(folder / CONFIG)
     return kind.parse(parse_yaml(read_text(source), source), source)
 
 
-class RunFolder:
-    """`root` may be in a bucket. What must be appended to or mapped then lives in `local`."""
+def ask_for_profile(name: Name) -> None:
+    folder = locate(name)
+    if not (folder / MANIFEST).exists() or not (folder / CLAIM).exists():
+        raise TrainingError(f"No run is live in {name}.")
+    write_files(folder, {_PROFILE_REQUEST: ""})
 
-    def __init__(self, path: epath.PathLike, job: str = "pretrain"):
-        self.root, self._job = epath.Path(path).expanduser(), job
+
+class _LogFile(logging.Handler):
+    def __init__(self, mirror: Mirror):
+        super().__init__()
+        self._mirror = mirror
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = f"{_now()} {record.getMessage()}\n".encode("utf-8", "backslashreplace")
+        with contextlib.suppress(OSError, JaxembError):  # a lost line must not hide the real error
+            with (self._mirror.local / RUN_LOG).open("ab") as file:
+                file.write(line)
+            if record.levelno >= logging.ERROR:  # the process may be about to end
+                self._mirror.publish()
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+class RunFolder:
+    """Every host reads it. But for the checkpoints, only the leader writes."""
+
+    def __init__(self, name: Name, job: str = "pretrain"):
+        self.root, self._job = locate(name), job
+        if is_remote(name) and not str(name).startswith("gs://"):
+            raise ConfigError(f"{name}: a run's folder must be on a disk or in gs://.")
         self.checkpoints = self.root / native.CHECKPOINTS
-        self.is_remote = storage.is_remote(path)
-        name = f"{hashlib.sha256(str(path).encode()).hexdigest()[:16]}-{jax.process_index()}"
-        self.local = cache_folder("runs", name) if self.is_remote else Path(self.root)
-        self.owns_local = is_leader() or self.is_remote
+        self.profile_wanted = threading.Event()
+
+    @property
+    def local(self) -> Path:
+        """Where the leader writes the files that grow. `publish` copies them to a bucket."""
+        return self._mirror.local
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            with hosts_in_step():
-                if is_leader():
-                    self._check_is_ours()
-                if self.owns_local:
-                    stack.enter_context(storage.locked(self.local))
-                    storage.remove_staged(self.local)
-                    storage.remove_staged(self.local / CORPUS)
+        with contextlib.ExitStack() as stack, hosts.telling_others():
+            if hosts.is_leader():
+                self._check_is_ours()
+                self._claim = stack.enter_context(Claim(self.root))
+                remove_staged(self.root)
+                growing = [METRICS, HISTORY, RUN_LOG, TENSORBOARD]
+                self._mirror = stack.enter_context(mirrored(self.root, growing))
+                stack.enter_context(self._logging())
+                stack.enter_context(self._attending())
             self._check_is_shared()
             yield
+        hosts.wait_for_all()
+
+    @contextlib.contextmanager
+    def _logging(self) -> Iterator[None]:
+        LOG.addHandler(handler := _LogFile(self._mirror))
+        try:
+            yield
+        except Exception as error:
+            LOG.error("Error: %s", error if isinstance(error, JaxembError) else repr(error))
+            raise
+        except BaseException:
+            self.publish()
+            raise
+        else:
+            self.publish()
+        finally:
+            LOG.removeHandler(handler)
+
+    @contextlib.contextmanager
+    def _attending(self) -> Iterator[None]:
+        """In the background, look for a request for a profile, and keep a bucket up to date."""
+        ended, request = threading.Event(), self.root / _PROFILE_REQUEST
+
+        def attend() -> None:
+            published = time.monotonic()
+            while not ended.wait(_SECONDS_BETWEEN_LOOKS):
+                # The next checkpoint publishes too, and reports a failure that lasts.
+                with contextlib.suppress(JaxembError), writing(request):
+                    if request.exists():
+                        request.unlink()
+                        self.profile_wanted.set()
+                    if time.monotonic() - published > _SECONDS_BETWEEN_COPIES:
+                        published = time.monotonic()
+                        self.publish()
+
+        thread = threading.Thread(target=attend, name="run folder", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
+
+    def publish(self) -> None:
+        self._claim.check()
+        self._mirror.publish()
 
     def _check_is_ours(self) -> None:
-        if self.root.exists() and not self.root.is_dir():
+        with writing(self.root):
+            exists = self.root.exists()
+        if exists and not self.root.is_dir():
             raise TrainingError(f"{self.root} is a file. A run needs a folder.")
         if (self.root / MANIFEST).exists():
             if (job := self.manifest()["job"]) != self._job:
@@ -83,7 +167,7 @@ class RunFolder:
                     f"{self.root} holds a run of `jaxemb {job}`. Choose another folder, and to"
                     " start from that run's model, set init_from to it."
                 )
-        elif taken := [name for name in _OURS if (self.root / name).exists()]:
+        elif taken := [name for name in _OURS if exists and (self.root / name).exists()]:
             raise TrainingError(
                 f"{self.root} is not a run's folder, and a run would overwrite its {taken[0]}."
                 " Choose another."
@@ -92,84 +176,69 @@ class RunFolder:
     def _check_is_shared(self) -> None:
         if jax.process_count() == 1:
             return
-        proof = self.root / f".hello-{gather_text(uuid.uuid4().hex)[0]}"
-        with hosts_in_step():
-            if is_leader():
-                storage.write_files(self.root, {proof.name: ""})
-        try:
-            with hosts_in_step():
-                if not proof.exists():
-                    raise TrainingError(
-                        f"The hosts do not share the folder {self.root}."
-                        " Put the run in a bucket or on a shared file system."
-                    )
-        finally:
-            if is_leader():
-                proof.unlink()
+        proof = self.root / f".hello-{hosts.gather(uuid.uuid4().hex)[0]}"
+        if hosts.is_leader():
+            write_files(self.root, {proof.name: ""})
+        hosts.wait_for_all()
+        is_seen = hosts.gather("yes" if proof.exists() else "")
+        if hosts.is_leader():
+            proof.unlink()
+        if not all(is_seen):
+            raise TrainingError(
+                f"The hosts do not share the folder {self.root}: host {is_seen.index('')} does not"
+                " see it. Put the run in a bucket or on a shared file system."
+            )
 
     @property
     def has_checkpoint(self) -> bool:
         return bool(arrays.saved_steps(self.checkpoints))
 
     def manifest(self) -> dict:
-        return storage.read_manifest(self.root / MANIFEST, FORMAT_VERSION, "job")
+        return read_manifest(self.root / MANIFEST, FORMAT_VERSION, "job")
+
+    def identity(self) -> str:
+        """The same at every start. A run of format 1 has only its place to go by."""
+        by_place = hashlib.sha256(str(absolute(self.root)).encode()).hexdigest()[:32]
+        return self.manifest().get("id", by_place)
 
     def begin(self, **facts: str) -> None:
         """Start a new run, in place of any attempt that never reached a checkpoint."""
-        if self.owns_local:
-            for name in (CORPUS, TENSORBOARD):
-                shutil.rmtree(self.local / name, ignore_errors=True)
-        if is_leader():
-            content = storage.manifest(FORMAT_VERSION, job=self._job, **facts)
-            storage.write_files(self.root, {MANIFEST: content})
-            (self.root / native.FROZEN).rmtree(missing_ok=True)
+        content = manifest(FORMAT_VERSION, job=self._job, id=uuid.uuid4().hex, **facts)
+        write_files(self.root, {MANIFEST: content})
+        with writing(self.root):
+            for name in (CORPUS, TENSORBOARD, native.FROZEN):
+                (self.root / name).rmtree(missing_ok=True)
             for name in TOKENIZER_FILES:
                 (self.root / name).unlink(missing_ok=True)
 
-    def write_config(self, config: JobConfig) -> None:
+    def record_start(self, config: JobConfig, step: int, changes: Changes, **facts: Any) -> None:
+        row = {"step": step, "time": _now(), "changes": changes, **facts, "versions": versions()}
+        with writing(self.root / HISTORY), (self.local / HISTORY).open("a") as file:
+            file.write(json.dumps(row) + "\n")
+        self.publish()
         text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        storage.write_files(self.root, {CONFIG: text})
+        write_files(self.root, {CONFIG: text})
 
-    def check_unchanged(self, config: JobConfig) -> None:
-        old, new = (
-            flatten_dict(settings.model_dump(mode="json"), sep=".")
-            for settings in (read_run_config(self.root, type(config)), config)
-        )
-        for key in old | new:
-            is_fixed = key.partition(".")[0] in _FIXED or key in _FIXED_KEYS
-            if is_fixed and old.get(key) != new.get(key):
-                raise ConfigError(
-                    f"The run in {self.root} has {key}={old.get(key)}, and cannot go on with"
-                    f" {new.get(key)}. Use that value, or another folder."
-                )
-
-    def restore(self, like: State) -> tuple[int, State]:
-        """The newest whole checkpoint. Newer, damaged ones are renamed, not deleted."""
+    def restore(self, like: State, until: float = math.inf) -> tuple[int, State]:
+        """The newest whole checkpoint up to a step. Later ones are renamed, not deleted."""
+        saved = arrays.saved_steps(self.checkpoints)
+        if saved[0] > until:
+            raise ConfigError(
+                f"train.rewind: no checkpoint is as early as step {until:,}. The run has"
+                f" {', '.join(map(str, saved))}."
+            )
 
         def load(path: epath.Path) -> State:
-            trees = arrays.load_trees(path, checkpoint_items(like))
-            return like._replace(**trees)
+            return like._replace(**arrays.load_trees(path, checkpoint_items(like)))
 
-        step, state = arrays.load_newest(self.checkpoints, load)
-        gather_text("")  # no host may still be listing the folder
-        with hosts_in_step():
-            for later in arrays.saved_steps(self.checkpoints) if is_leader() else []:
-                if later > step:
-                    aside = f"damaged-{later}-{uuid.uuid4().hex[:6]}"
-                    (self.checkpoints / str(later)).rename(self.checkpoints / aside)
+        step, state = arrays.load_newest(self.checkpoints, load, until=until)
+        hosts.wait_for_all()  # none may still be listing the folder
+        for later in reversed(saved) if hosts.is_leader() else []:
+            if later > step:
+                why = "abandoned" if later > until else "damaged"
+                arrays.set_aside(self.checkpoints, later, why)
+        hosts.wait_for_all()
         return step, state
-
-    def fetch_metrics(self) -> None:
-        if self.is_remote and (self.root / METRICS).exists():
-            (self.local / METRICS).write_bytes((self.root / METRICS).read_bytes())
-
-    def publish_metrics(self) -> None:
-        if self.is_remote:
-            events = (file for file in (self.local / TENSORBOARD).rglob("*") if file.is_file())
-            for file in (self.local / METRICS, *events):
-                target = self.root / file.relative_to(self.local)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                target.write_bytes(file.read_bytes())
 
 
 def checkpoint_items(state: State) -> dict:

@@ -1,31 +1,56 @@
 """The settings of every run, and of pre-training. docs/configuration.md explains each key."""
 
+import itertools
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    model_validator,
+)
 
-from jaxemb.config import Config, override, parse_yaml, preset_names, read_preset
+from jaxemb.config import Config, override, parse_yaml, preset_names, read_preset, with_preset
+from jaxemb.data.lines import CorpusOptions
 from jaxemb.data.masking import MaskUnit
-from jaxemb.data.prepare import CorpusOptions
 from jaxemb.data.vocabularies import SubwordAlgorithm
 from jaxemb.formats.decoding import read_text
 from jaxemb.models.elmo import ElmoConfig
 from jaxemb.models.parameters import AnyConfig
+from jaxemb.storage.paths import Name, locate
 
-ConfigSource = str | Path | Mapping[str, Any]
+ConfigSource = Name | Mapping[str, Any]
 Overrides = Mapping[str, Any] | None
 Share = Annotated[float, Field(gt=0, lt=1)]
+Factor = Annotated[float, Field(gt=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=5, le=65_536)]
+Steps = Annotated[float, Field(ge=0, lt=2**31)]  # below 1, a share of the run's steps
+Names = str | tuple[str, ...]
+SetName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 BatchSize = Annotated[int, Field(ge=1, le=1_048_576)]
 
 
+def in_steps(amount: float, steps: int) -> int:
+    return round(amount * steps if amount < 1 else amount)
+
+
 class DataConfig(CorpusOptions):
-    train: str | tuple[str, ...] | None = None
-    eval: str | tuple[str, ...] | None = None
+    train: Names | None = None
+    weights: tuple[PositiveFloat, ...] | None = None
+    eval: Names | dict[SetName, Names] | None = None
     length: Length = 128
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        count = len(self.train) if isinstance(self.train, tuple) else 1
+        if self.weights and len(self.weights) != count:
+            raise ValueError(f"there are {len(self.weights)} weights for the {count} in data.train")
+        return self
 
     @property
     def options(self) -> CorpusOptions:
@@ -38,6 +63,8 @@ class VocabularyConfig(Config):
     size: int = Field(default=30_522, ge=4, le=10_000_000)
     lowercase: bool | None = None
     strip_accents: bool | None = None
+    sample: float = Field(default=1.0, gt=0, le=1)
+    add: Names | None = None
 
 
 class MaskingConfig(Config):
@@ -84,18 +111,20 @@ ObjectiveConfig = Annotated[
 class OptimizerConfig(Config):
     name: Literal["adamw", "lamb", "adagrad"] = "adamw"
     learning_rate: PositiveFloat = 1e-4
-    schedule: Literal["linear", "constant"] = "linear"
-    warmup: NonNegativeFloat = 0.01
+    schedule: Literal["linear", "constant", "cosine", "wsd"] = "linear"
+    warmup: Steps = 0.01
+    decay: Steps = 0.1
+    final_share: float = Field(default=0.0, ge=0, le=1)
     weight_decay: NonNegativeFloat = 0.01
     beta1: Decay = 0.9
     beta2: Decay = 0.999
     epsilon: PositiveFloat = 1e-6
     gradient_scale: PositiveFloat = 1.0
-    clip_norm: PositiveFloat = 1.0
+    clip_norm: PositiveFloat | None = 1.0
 
 
 class PhaseConfig(Config):
-    start: Share
+    start: Annotated[Steps, Field(gt=0)]
     length: Length
     batch_size: BatchSize | None = None
 
@@ -111,13 +140,20 @@ class LoopConfig(Config):
     log_every: PositiveInt = 100
     checkpoint_every: PositiveInt = 1000
     keep_checkpoints: PositiveInt = 3
+    keep_every: PositiveInt | None = None
+    divergence: Factor | None = None
     profile: bool = False
+    wandb: str | None = None
 
 
 class TrainConfig(LoopConfig):
     phases: tuple[PhaseConfig, ...] = ()
     eval_every: PositiveInt | None = None
     eval_batches: PositiveInt | None = None
+    divergence: Factor | None = 1.5
+    rewind: dict[NonNegativeInt, Annotated[int, Field(ge=0, lt=2**31)]] = Field(
+        default_factory=dict
+    )
 
 
 class Phase(NamedTuple):
@@ -138,21 +174,26 @@ class JobConfig(Config):
     init_from: str | None = None
     optimizer: OptimizerConfig = OptimizerConfig()
     train: LoopConfig = LoopConfig()
+    _own: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @classmethod
     def read(cls, config: ConfigSource, overrides: Overrides = None) -> Self:
         """From a preset's name, a YAML file, or a mapping with the content of one."""
         if isinstance(config, Mapping):
-            source, settings = "The config", dict(config)
-            if "preset" in settings:
-                settings = override(read_preset(settings.pop("preset"), cls.PRESETS), settings)
+            source, own = "The config", config
+        elif (source := str(config)) not in preset_names(cls.PRESETS) and locate(config).exists():
+            own = parse_yaml(read_text(config), source)
         else:
-            source, path = str(config), Path(config).expanduser()
-            if source not in preset_names(cls.PRESETS) and path.exists():
-                settings = parse_yaml(read_text(path), source, cls.PRESETS)
-            else:
-                settings = read_preset(source, cls.PRESETS)
-        return cls.parse(override(settings, overrides or {}), source)
+            read_preset(source, cls.PRESETS)  # which says what is wrong with the name
+            own = {"preset": source}
+        own = override(override({}, own), overrides or {})
+        settings = cls.parse(with_preset(own, cls.PRESETS), source)
+        settings._own = own
+        return settings
+
+    def given(self, section: str) -> set[str]:
+        """The keys of a section that the user set, as against those of a preset."""
+        return set(self._own.get(section) or ())
 
 
 class RunConfig(JobConfig):
@@ -180,7 +221,8 @@ class RunConfig(JobConfig):
             )
         if is_elmo and self.train.phases:
             raise ValueError("train.phases is for encoders: ELMo's rows carry state between steps")
-        starts = [phase.start for phase in self.train.phases]
+        steps = self.train.steps
+        starts = [p.start * steps if p.start < 1 else p.start for p in self.train.phases]
         if starts != sorted(set(starts)):
             raise ValueError("train.phases must be in the order of their starts")
         return self
@@ -189,7 +231,9 @@ class RunConfig(JobConfig):
     def phases(self) -> list[Phase]:
         train = self.train
         later = [
-            Phase(number, round(p.start * train.steps), p.length, p.batch_size or train.batch_size)
+            Phase(
+                number, in_steps(p.start, train.steps), p.length, p.batch_size or train.batch_size
+            )
             for number, p in enumerate(train.phases, 1)
         ]
         return [Phase(0, 0, self.data.length, train.batch_size), *later]
@@ -197,3 +241,9 @@ class RunConfig(JobConfig):
     def phase_at(self, step: int) -> Phase:
         """The phase of the update that starts from `step` finished ones."""
         return [phase for phase in self.phases if phase.first_step <= step][-1]
+
+    def steps_in_phases(self, steps: int) -> list[tuple[Phase, int]]:
+        """How many of a run's first `steps` each phase takes."""
+        starts = [min(phase.first_step, steps) for phase in self.phases]
+        lengths = [end - start for start, end in itertools.pairwise([*starts, steps])]
+        return list(zip(self.phases, lengths, strict=True))

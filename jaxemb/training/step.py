@@ -1,6 +1,7 @@
 """The one training step, compiled over a mesh."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +10,11 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from jaxemb import sharding
+from jaxemb.cluster import sharding
+from jaxemb.errors import ConfigError
 from jaxemb.models.base import Params
+from jaxemb.models.parameters import count_params
+from jaxemb.training.chips import memory_capacity
 from jaxemb.training.objectives.base import Keys, Loss, Score
 from jaxemb.training.optimizers import make_optimizer
 from jaxemb.training.settings import JobConfig
@@ -46,13 +50,24 @@ class Trainer:
         self.abstract_state: State = jax.tree.map(
             lambda leaf, where: leaf.update(sharding=where), shapes, self.shardings
         )
-        self.init = sharding.jit(self._init, out_shardings=self.shardings)
+        self.norm = sharding.jit(optax.tree.norm, out_shardings=everywhere)
         self._compiled_step = sharding.jit(
             self._step,
             in_shardings=(self.shardings, everywhere, rows, rows, everywhere),
             out_shardings=(self.shardings, everywhere),
             donate_argnums=0,
         )
+
+    def init(self) -> State:
+        leaves = jax.tree.leaves((self.abstract_state, self.abstract_state.params))  # and gradients
+        needed = sum(4 * math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in leaves)
+        if needed > (capacity := memory_capacity(self.mesh.local_devices[0])):
+            raise ConfigError(
+                f"Training {count_params(self.abstract_state.params):,} parameters takes at least"
+                f" {needed / 2**30:,.0f} GiB on each device, which has {capacity / 2**30:,.0f}."
+                " Choose a smaller model, or more devices with train.sharding=fsdp."
+            )
+        return sharding.jit(self._init, out_shardings=self.shardings)()
 
     @functools.cached_property
     def frozen(self) -> Any:

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from jaxemb.data.prepare import CorpusOptions, prepare_corpus
 from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer
+from tests.tiny import prepared
 
 
 @pytest.fixture(scope="session")
@@ -21,4 +21,4 @@ def numbered(tmp_path_factory):
     folder = tmp_path_factory.mktemp("numbered")
     (folder / "text").write_text("\n".join(lines))
     tokenizer = Tokenizer.wordpiece([*CONTROL_PIECES, *pieces])
-    return prepare_corpus([str(folder / "text")], CorpusOptions(), tokenizer, folder / "corpus")
+    return prepared([folder / "text"], tokenizer, folder / "corpus")

@@ -1,54 +1,82 @@
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from jaxemb.data import prepare, streams
-from jaxemb.data.corpus import Chunk, Corpus, CorpusWriter
-from jaxemb.data.prepare import CorpusOptions, count_strings, count_words, prepare_corpus
+from jaxemb.data import lines, paged, streams
+from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.errors import InputError
 from jaxemb.text.vocabulary import WordVocabulary
 from jaxemb.text.words import split_sentences, split_words
-from tests.tiny import SAMPLE
+from tests.tiny import SAMPLE, prepared
 
 SENTENCES = [
     split_words(s) for line in Path(SAMPLE).read_text().splitlines() for s in split_sentences(line)
 ]
 
 
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr(lines, "BATCH_CHARACTERS", 900)
+    for module in ("corpus", "encoding"):
+        monkeypatch.setattr(f"jaxemb.data.{module}.INDEX_STRIDE", 4)
+
+
 def words_corpus(folder):
-    vocabulary = WordVocabulary.most_frequent(
-        count_words(count_strings([SAMPLE], CorpusOptions()), False), 50
-    )
-    return prepare_corpus([SAMPLE], CorpusOptions(), vocabulary, folder)
+    counts = Counter(word for words in SENTENCES for word in words)
+    return prepared([SAMPLE], WordVocabulary.most_frequent(counts, 50), folder)
 
 
-def test_shards_read_as_one_stream(numbered, tmp_path):
-    everything = numbered.tokens(np.arange(numbered.size))
-    writer = CorpusWriter(tmp_path, numbered.vocabulary, shard_tokens=100)
-    for part in np.array_split(everything, 7):
-        writer.add(Chunk(part, []))
-    writer.finish({})
-    sharded, positions = (
-        Corpus(tmp_path),
-        np.random.default_rng(0).integers(numbered.size, size=(9, 9)),
-    )
-    np.testing.assert_array_equal(sharded.tokens(positions), everything[positions])
-    np.testing.assert_array_equal(sharded.documents, numbered.documents)
+def test_parts_read_as_one_stream(numbered, tmp_path, small_parts):
+    corpus = prepared([numbered.folder.parent / "text"], numbered.vocabulary, tmp_path)
+    positions = np.random.default_rng(0).integers(numbered.size, size=(9, 90))
+    np.testing.assert_array_equal(corpus.tokens(positions), numbered.tokens(positions))
 
-    (tmp_path / "tokens-00003.bin").write_bytes(b"short")
-    with pytest.raises(InputError, match=r"tokens-00003\.bin is missing or has the wrong size"):
+    (tmp_path / "part-0000-000003.bin").write_bytes(b"short")
+    with pytest.raises(InputError, match=r"000003\.bin is missing or has the wrong size"):
         Corpus(tmp_path)
 
 
-def test_workers_keep_every_word_in_order(tmp_path, monkeypatch):
-    monkeypatch.setattr(prepare, "_CHUNK_CHARACTERS", 400)
+@pytest.mark.parametrize("characters", [900, 1 << 20])
+def test_boundaries_are_where_the_flags_are(tmp_path, monkeypatch, characters):
+    monkeypatch.setattr(lines, "BATCH_CHARACTERS", characters)
+    sizes = np.random.default_rng(0).integers(0, 4, 4000)
+    (tmp_path / "text").write_text("".join("a " * size + "\n" for size in sizes))
+    corpus = prepared([tmp_path / "text"], WordVocabulary("a"), tmp_path / "corpus")
+    positions, reaching = np.arange(corpus.size), np.arange(corpus.size + 5)
+    for found, flag in ((corpus.sentences, 2), (corpus.documents, 4)):
+        starts = np.append(np.flatnonzero(corpus.tokens(positions) & flag), corpus.size)
+        np.testing.assert_array_equal(found.between(0, len(found)), starts)
+        before = starts[np.searchsorted(starts, positions, side="right") - 1]
+        np.testing.assert_array_equal(found.start_of(positions), before)
+        after = starts.take(np.searchsorted(starts, reaching), mode="clip")
+        np.testing.assert_array_equal(found.next(reaching), after)
+    assert len(corpus.sentences) == np.count_nonzero(sizes)
+
+
+def test_threads_read_true_values_through_a_small_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(paged, "_LEAST_CACHE_BYTES", 0)
+    np.arange(50_000, dtype="<u4").tofile(tmp_path / "numbers")
+    stretches = [paged.Stretch(str(tmp_path / "numbers"), 0, 50_000, at) for at in (0, 50_000)]
+    array = paged.PagedArray(stretches, "<u4", "i8", page_length=64)
+    lookups = np.random.default_rng(0).integers(100_000, size=(400, 10))
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(array.take, lookups)), lookups)
+    assert array._cache.size < 10_000
+
+
+def test_parts_keep_every_word_in_order(tmp_path, small_parts):
     corpus = words_corpus(tmp_path / "corpus")
-    spelled = corpus.spellings[corpus.tokens(np.arange(corpus.size)) >> 3]
-    assert [word.decode() for word in spelled] == [word for words in SENTENCES for word in words]
-    assert np.diff(corpus.sentences).tolist() == list(map(len, SENTENCES))
-    assert len(corpus.documents) - 1 == 7
+    found = []
+    for start, stop in pairwise(corpus.sentences.between(0, len(corpus.sentences))):
+        ids, unknown = corpus.words(start, stop)
+        found.append([word.decode() for word in np.append(corpus.known_spellings, unknown)[ids]])
+    assert found == SENTENCES
+    assert len(corpus.documents) == 7
 
 
 def unspell(ids):
@@ -57,11 +85,10 @@ def unspell(ids):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_an_epoch_reads_each_sentence_once_in_each_direction(tmp_path, monkeypatch, training):
-    monkeypatch.setattr(streams, "_BLOCK_SENTENCES", 16)
+def test_an_epoch_reads_each_sentence_once_in_each_direction(tmp_path, small_parts, training):
     corpus, lanes = words_corpus(tmp_path / "corpus"), 3
-    source, steps = streams.SentenceStreams(corpus, 50), corpus.size + len(SENTENCES)
-    count = source.count_batches(lanes, 7)
+    source, steps = streams.SentenceStreams(corpus, 50, lanes), corpus.size + len(SENTENCES)
+    count = -(-steps // (lanes * 7))
     batches = [
         source.batch(Rows((0,), step, lanes, range(lanes), training), 7) for step in range(count)
     ]

@@ -16,7 +16,7 @@ def rows(count, seed=0, step=0):
 
 
 def document(corpus, ids):
-    return set(np.searchsorted(corpus.documents, ids - FIRST, side="right"))
+    return set(corpus.documents.start_of(ids - FIRST))
 
 
 @given(st.integers(1, 300), seeds)
@@ -146,7 +146,8 @@ def test_every_piece_is_predicted_once_from_the_one_before(numbered):
     targets, inputs = batch["targets"][live] - FIRST, batch["piece_ids"][live]
     assert targets.tolist() == [*range(numbered.size)]
     assert (
-        inputs == np.where(np.isin(targets, numbered.documents), START, targets + FIRST - 1)
+        inputs
+        == np.where(numbered.documents.start_of(targets) == targets, START, targets + FIRST - 1)
     ).all()
     assert (np.diff(batch["segment_ids"]) == (batch["piece_ids"][:, 1:] == START))[
         live[:, 1:]

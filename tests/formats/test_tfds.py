@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from jaxemb.cli.main import app
 from jaxemb.errors import InputError
 from jaxemb.formats import tfds as reading
+from jaxemb.formats import tfds_building
 from jaxemb.formats.sources import ReadOptions, find_sources, read_texts
 from jaxemb.formats.tfds import divide, tfds_records
 from tests.tiny import SAMPLE
@@ -197,10 +198,14 @@ def test_an_unreachable_bucket_is_mentioned(monkeypatch):
 
 
 def test_a_remote_data_folder_gets_a_copy_of_a_local_build(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "is_remote", lambda path: path.startswith(f"{tmp_path}/data"))
+    monkeypatch.setattr(
+        tfds_building, "is_remote", lambda path: path.startswith(f"{tmp_path}/data")
+    )
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert texts("tfds:harbour") == TRAIN
-    assert list(tmp_path.rglob(reading._INFO)) == [tmp_path / "data/harbour/1.0.0" / reading._INFO]
+    assert list(tmp_path.rglob(tfds_building.INFO)) == [
+        tmp_path / "data/harbour/1.0.0" / tfds_building.INFO
+    ]
 
 
 @pytest.mark.parametrize(

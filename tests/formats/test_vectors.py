@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.formats.storage import staged
 from jaxemb.formats.vectors import Embedding, vector_format
+from jaxemb.storage.writing import staged
 
 
 def results(layers, dtype, lines=range(12)):

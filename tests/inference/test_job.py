@@ -7,6 +7,7 @@ import jaxemb
 from jaxemb.errors import InputError
 from jaxemb.formats.sources import ReadOptions
 from jaxemb.inference import model as model_module
+from jaxemb.inference.embedder import Embedder
 from jaxemb.inference.job import EmbedJob
 from jaxemb.inference.options import EmbedOptions
 from tests.tiny import SAMPLE
@@ -15,9 +16,8 @@ from tests.tiny import SAMPLE
 @pytest.fixture
 def job(runs, tmp_path):
     def make(source=SAMPLE, dtype="float32", **options):
-        return EmbedJob(
-            [str(source)], str(runs("bert")), ReadOptions(), EmbedOptions(**options), dtype
-        )
+        embedder = Embedder(str(runs("bert")), ReadOptions(), EmbedOptions(**options), dtype)
+        return EmbedJob([str(source)], embedder)
 
     return make
 

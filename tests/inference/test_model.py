@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxemb
-from jaxemb import sharding
+from jaxemb.cluster import sharding
 from jaxemb.inference import elmo_runner, encoder_runner
 from jaxemb.text.words import split_sentences
 from tests.tiny import SAMPLE

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxemb import sharding
+from jaxemb.cluster import sharding
 from jaxemb.errors import ConfigError
 from jaxemb.layers.attention import SelfAttention, fused_kernel, splash_attention
 from tests.tiny import assert_trees_close

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb import sharding
+from jaxemb.cluster import sharding
 from jaxemb.tasks.examples import Example
 from jaxemb.tasks.items import plan_batch
 from jaxemb.tasks.network import Network

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb import sharding
+from jaxemb.cluster import sharding
 from jaxemb.inference import elmo_runner, encoder_runner
 from jaxemb.layers.attention import fused_kernel
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
@@ -80,6 +80,14 @@ def test_recipes_fit_and_sum_their_gradients(compiler, preset, topology):
     if preset == "bert-large":
         sharded = compiled_step(preset, topology, {"train.sharding": "fsdp"})
         assert device_memory(sharded) < device_memory(compiled) - GIB
+
+
+@pytest.mark.tpu_compiler
+@pytest.mark.parametrize("layout", ["replicated", "fsdp"])
+def test_a_step_for_two_slices_compiles(compiler, layout):
+    assert tpu_mesh("2xv5e-4").shape == {"slices": 2, "devices": 4}
+    text = compiled_step("bert-tiny", "2xv5e-4", {"train.sharding": layout}).as_text()
+    assert "megascale" in text.lower()  # XLA's transport between slices
 
 
 @pytest.mark.tpu_compiler

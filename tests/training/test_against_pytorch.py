@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb import sharding
 from jaxemb.checkpoint.sources import read_model, write_model
+from jaxemb.cluster import sharding
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.training.objectives import make_objective

@@ -8,9 +8,9 @@ import pytest
 from etils import epath
 
 import jaxemb
-from jaxemb import sharding
 from jaxemb.checkpoint.sources import read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.cluster import sharding
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.training.objectives import make_objective

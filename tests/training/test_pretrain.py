@@ -10,24 +10,24 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint.sources import read_model
-from jaxemb.formats.storage import locked
-from jaxemb.training import pretrain as jobs
+from jaxemb.cluster import sharding
+from jaxemb.storage.claims import Claim
+from jaxemb.storage.paths import locate
 from jaxemb.training.loop import Loop
 from jaxemb.training.metrics import read_metrics
 from jaxemb.training.objectives.masked_lm import MaskedLM
-from tests.tiny import NO_DROPOUT, SAMPLE, assert_trees_close, losses, tiny_config
+from jaxemb.training.preparation import prepare
+from tests.tiny import (
+    NO_DROPOUT,
+    SAMPLE,
+    assert_trees_close,
+    losses,
+    steps_kept,
+    tiny_config,
+    train,
+)
 
 EVAL = {"data.eval": SAMPLE}
-
-
-def train(kind, folder, *overrides):
-    return jaxemb.pretrain(
-        tiny_config(kind), folder, {k: v for o in overrides for k, v in o.items()}
-    )
-
-
-def steps_kept(folder):
-    return sorted(int(path.name) for path in (folder / "checkpoints").glob("[0-9]*"))
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_a_run_learns_and_records(runs, kind):
 def test_four_devices_give_the_same_losses(runs, kind, tmp_path, use_devices, layout, monkeypatch):
     expected = losses(read_metrics(runs(kind)))
     use_devices(4)
-    monkeypatch.setattr("jaxemb.sharding._LEAST_SHARDED_SIZE", 1)
+    monkeypatch.setattr("jaxemb.cluster.sharding._LEAST_SHARDED_SIZE", 1)
     assert losses(train(kind, tmp_path, {"train.sharding": layout})) == pytest.approx(
         expected, abs=1e-4
     )
@@ -150,7 +150,10 @@ def test_a_run_goes_on_from_its_own_config(copy):
 
 
 def test_folders_in_use_are_refused(tmp_path):
-    with locked(tmp_path), pytest.raises(jaxemb.JaxembError, match="another jaxemb is running"):
+    with (
+        Claim(locate(tmp_path)),
+        pytest.raises(jaxemb.JaxembError, match="another jaxemb is running"),
+    ):
         train("bert", tmp_path)
     (tmp_path / "vocab.txt").write_text("mine")
     with pytest.raises(jaxemb.JaxembError, match=r"would overwrite its vocab\.txt"):
@@ -209,7 +212,7 @@ def test_a_prepared_corpus_trains_the_same(runs, kind, tmp_path):
     packed.write_bytes(
         gzip.compress(Path(SAMPLE).read_text().replace("\n", "\r\n").encode("utf-16"))
     )
-    jobs.prepare(tiny_config(kind), tmp_path / "corpus", {"data.train": packed})
+    prepare(tiny_config(kind), tmp_path / "corpus", {"data.train": packed})
     rows = train(kind, tmp_path / "run", {"data.train": tmp_path / "corpus"})
     assert losses(rows) == losses(read_metrics(runs(kind)))
 
@@ -279,3 +282,17 @@ def test_adapting_elmo_to_new_words(runs, models, tmp_path, published):
         for model in (old, new)
     ]
     assert np.array_equal(*rows) != published
+
+
+def test_two_slices_share_rows_and_each_holds_all_parameters(
+    runs, tmp_path, use_devices, monkeypatch
+):
+    expected = losses(read_metrics(runs("bert")))
+    use_devices(4)
+    monkeypatch.setattr(sharding, "slice_of", lambda device: device.id % 2)
+    mesh = sharding.make_mesh()
+    assert mesh.device_ids.tolist() == [[0, 2], [1, 3]]
+    assert sharding.by_rows(mesh).shard_shape((8, 3)) == (2, 3)
+    assert sharding.fully_sharded(mesh, (64, 128)).shard_shape((64, 128)) == (64, 64)
+    found = losses(train("bert", tmp_path, {"train.sharding": "fsdp"}))
+    assert found == pytest.approx(expected, abs=1e-4)

@@ -5,11 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from jaxemb.cluster.sharding import on_each_device, platform
 from jaxemb.errors import ConfigError
 from jaxemb.layers.attention import FUSED_LENGTH_STEP, Kernel, fused_kernel
 from jaxemb.models.elmo import Elmo, ElmoConfig
 from jaxemb.models.encoder import Encoder, EncoderConfig
-from jaxemb.sharding import on_each_device, platform
 from jaxemb.training.objectives.base import Objective
 from jaxemb.training.objectives.bilm import BiLM
 from jaxemb.training.objectives.causal_lm import CausalLM

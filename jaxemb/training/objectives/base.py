@@ -66,6 +66,9 @@ class Loss(abc.ABC):
 class Objective(Loss):
     """A way to pre-train: a loss, and its batches from a corpus."""
 
+    carries_state = False
+    """Whether a row goes on from the same row of the step before."""
+
     def head_start(self, vocabulary: Vocabulary) -> StoredModel | None:
         """A better start than random values, for a run that has no `init_from`."""
         return None
@@ -78,8 +81,8 @@ class Objective(Loss):
         """The shapes of a batch, for compiling without a corpus."""
 
     @abc.abstractmethod
-    def count_batches(self, corpus: Corpus, batch_size: int, length: int) -> int:
-        """How many batches make one pass over a corpus."""
+    def count_rows(self, corpus: Corpus, length: int) -> float:
+        """How many rows make one pass over a corpus."""
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         """An evaluation's report, from the means of the losses and the metrics."""

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Batch, Rows
-from jaxemb.data.streams import SentenceStreams
+from jaxemb.data.streams import SentenceStreams, count_steps
 from jaxemb.layers.dropout import dropout
 from jaxemb.models.base import Params
 from jaxemb.models.elmo import DIRECTIONS, Elmo, ElmoState, zero_state
@@ -61,6 +61,8 @@ def _top_layers(elmo: Elmo, characters: Array, state: ElmoState, deterministic: 
 
 
 class BiLM(Objective):
+    carries_state = True
+
     def __init__(self, config: BiLMConfig, elmo: Elmo, vocab_size: int):
         self.config, self.elmo, self.vocab_size = config, elmo, vocab_size
         self.loss_weights = {f"{direction}_loss": 0.5 for direction in DIRECTIONS}
@@ -68,7 +70,7 @@ class BiLM(Objective):
         samples = config.negatives < vocab_size
         self.sampler = NegativeSampler(vocab_size, config.negatives) if samples else None
         self._streams = functools.cache(
-            lambda corpus: SentenceStreams(corpus, elmo.config.word_length)
+            lambda corpus, rows: SentenceStreams(corpus, elmo.config.word_length, rows)
         )
 
     def init(self, key: jax.Array) -> Params:
@@ -78,7 +80,7 @@ class BiLM(Objective):
         return zero_state(self.elmo.config, batch_size)
 
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> Batch:
-        return self._streams(corpus).batch(rows, length)
+        return self._streams(corpus, len(rows)).batch(rows, length)
 
     def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
         words = (batch_size, len(DIRECTIONS), length)
@@ -88,8 +90,8 @@ class BiLM(Objective):
             "weights": jax.ShapeDtypeStruct(words, np.float32),
         }
 
-    def count_batches(self, corpus: Corpus, batch_size: int, length: int) -> int:
-        return self._streams(corpus).count_batches(batch_size, length)
+    def count_rows(self, corpus: Corpus, length: int) -> float:
+        return count_steps(corpus) / length
 
     def __call__(self, params: Params, carry: Any, batch: Any, keys: Keys | None) -> Outcome:
         variables, characters = {"params": params["model"]}, batch["characters"]

@@ -40,8 +40,8 @@ class CausalLM(Objective):
         ids = dict.fromkeys(("piece_ids", "segment_ids", "targets"), pieces)
         return ids | {"weights": pieces.update(dtype=np.float32)}
 
-    def count_batches(self, corpus: Corpus, batch_size: int, length: int) -> int:
-        return -(-corpus.size // (batch_size * length))
+    def count_rows(self, corpus: Corpus, length: int) -> float:
+        return corpus.size / length
 
     def __call__(self, params: Params, carry: Any, batch: Any, keys: Keys | None) -> Outcome:
         states = encode(self.encoder, params["model"], batch, keys)

@@ -61,8 +61,8 @@ class MaskedPieces(Objective):
             **({} if self.pairs == "none" else {"pair_labels": pieces.update(shape=(batch_size,))}),
         }
 
-    def count_batches(self, corpus: Corpus, batch_size: int, length: int) -> int:
-        return -(-count_examples(corpus, length) // batch_size)
+    def count_rows(self, corpus: Corpus, length: int) -> float:
+        return count_examples(corpus, length)
 
     def masked_flops(self, model: EncoderConfig, length: int) -> float:
         head = model.table_width * (model.width + model.vocab_size)

@@ -1,0 +1,113 @@
+"""The mesh of devices, and how rows and parameters are laid out on it."""
+
+import collections
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxemb.errors import ConfigError
+
+SLICES, DEVICES = "slices", "devices"
+_ROWS = PartitionSpec((SLICES, DEVICES))
+_LEAST_SHARDED_SIZE = 4096  # gathering a smaller array costs more than keeping it everywhere
+
+# For a GPU, XLA would compile and time its own kernels for each matrix product. That search is
+# the likely reason why a tiny float32 model took minutes to compile. So products go to cuBLAS.
+_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+jit: Any = functools.partial(
+    jax.jit, compiler_options=_GPU_OPTIONS if importlib.util.find_spec("jax_plugins") else None
+)
+
+
+def slice_of(device: Any) -> int:
+    """GPUs have a slice index too, but share their parameters over all hosts."""
+    return getattr(device, "slice_index", 0) if device.platform == "tpu" else 0
+
+
+def make_mesh(devices: Sequence[Any] | None = None) -> Mesh:
+    """A row of devices for each TPU slice, ordered by host, so that a host's rows are adjacent."""
+    ordered = sorted(devices or jax.devices(), key=lambda d: (slice_of(d), d.process_index))
+    sizes = collections.Counter(map(slice_of, ordered))
+    if len(set(sizes.values())) > 1:
+        raise ConfigError(f"The slices must be of one size, not {list(sizes.values())} devices.")
+    grid = np.array(ordered).reshape(len(sizes), -1)
+    return Mesh(grid, (SLICES, DEVICES), axis_types=(AxisType.Auto, AxisType.Auto))
+
+
+def platform(mesh: Mesh) -> str:
+    return mesh.devices.flat[0].platform
+
+
+def by_rows(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, _ROWS)
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def fully_sharded(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
+    """Split an array along its longest axis that a slice's devices divide.
+
+    Each slice holds a whole copy, so that only gradients cross the slower network between them.
+    """
+    axes = [axis for axis, size in enumerate(shape) if size % mesh.shape[DEVICES] == 0]
+    if not axes or np.prod(shape) < _LEAST_SHARDED_SIZE:
+        return replicated(mesh)
+    chosen = max(axes, key=lambda axis: shape[axis])
+    return NamedSharding(mesh, PartitionSpec(*[None] * chosen, DEVICES))
+
+
+def local_rows(mesh: Mesh, batch_size: int) -> range:
+    """The rows of a global batch that this host's devices hold."""
+    each = batch_size // mesh.size
+    first = list(mesh.devices.flat).index(mesh.local_devices[0])
+    return range(first * each, (first + len(mesh.local_devices)) * each)
+
+
+def place_rows(mesh: Mesh, batch: Any) -> Any:
+    """Join each host's `local_rows` into global arrays."""
+    return jax.tree.map(
+        lambda rows: jax.make_array_from_process_local_data(by_rows(mesh), rows), batch
+    )
+
+
+def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    """Lay out an array that every host has whole."""
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+
+def place_everywhere(mesh: Mesh, tree: Any) -> Any:
+    return jax.tree.map(lambda array: place(array, replicated(mesh)), tree)
+
+
+def place_like(tree: Any, like: Any) -> Any:
+    return jax.tree.map(lambda array, other: place(array, other.sharding), tree, like)
+
+
+def keep_rows_sharded(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
+    """While tracing, pin what each basic layer returns to the split by rows.
+
+    Given sharded parameters, the compiler might otherwise move activations, not gather weights.
+    """
+
+    def pin(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        result = call(*args, **kwargs)
+        is_basic = isinstance(context.module, nn.Dense | nn.Embed | nn.LayerNorm)
+        if is_basic and context.method_name == "__call__" and mesh.size > 1:
+            return jax.lax.with_sharding_constraint(result, by_rows(mesh))
+        return result
+
+    return nn.intercept_methods(pin)
+
+
+def on_each_device(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+    """Run a kernel that the compiler cannot split on each device's own rows."""
+    return jax.shard_map(function, mesh=mesh, in_specs=_ROWS, out_specs=_ROWS, check_vma=False)

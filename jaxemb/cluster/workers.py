@@ -1,0 +1,117 @@
+"""Running independent tasks: in this process, on this machine's cores, or on a Dask cluster."""
+
+import collections
+import concurrent.futures
+import contextlib
+import functools
+import itertools
+import os
+import pickle
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, TypeVar
+
+import loky
+
+from jaxemb.errors import JaxembError, first_line, needs_extra
+
+T = TypeVar("T")
+
+
+class Workers:
+    """With a `scheduler`, Dask's workers. Otherwise `processes` new ones, or for 1 this one."""
+
+    def __init__(self, scheduler: str | None = None, processes: int = 1):
+        self._scheduler, self._processes = scheduler, processes
+        self._stack = contextlib.ExitStack()
+        self._executor: Any = None
+        self._client: Any = None
+
+    def __enter__(self) -> Self:
+        if self._scheduler:
+            self._client = self._stack.enter_context(_connect(self._scheduler))
+            self._executor = self._client.get_executor(pure=False)
+        elif self._processes > 1:
+            self._executor = loky.ProcessPoolExecutor(
+                self._processes,
+                initializer=_end_with,
+                initargs=(os.getpid(),),
+                env={"TOKENIZERS_PARALLELISM": "false"},
+            )
+            self._stack.callback(self._executor.shutdown, kill_workers=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @property
+    def count(self) -> int:
+        """How many tasks can run at once."""
+        return max(sum(self._client.nthreads().values()), 1) if self._client else self._processes
+
+    def map(
+        self, function: Callable[[Any], T], tasks: Iterable[Any], ahead: int | None = None
+    ) -> Iterator[T]:
+        """The results in order. `ahead` limits the tasks begun, lest large results pile up."""
+        if not self._executor:
+            yield from map(function, tasks)
+            return
+        # The function may hold a large vocabulary, so each worker unpacks it only once.
+        packed = pickle.dumps(function)
+        if self._client:
+            packed = self._client.submit(bytes, packed, pure=False)
+        submitted = (self._executor.submit(_call, packed, task) for task in tasks)
+        waiting = collections.deque(itertools.islice(submitted, ahead))
+        while waiting:
+            yield _result(waiting.popleft())
+            waiting.extend(itertools.islice(submitted, 1))
+
+
+def all_cores() -> int:
+    """Those that this process may use. LOKY_MAX_CPU_COUNT lowers the number."""
+    return loky.cpu_count()
+
+
+_unpack = functools.lru_cache(1)(pickle.loads)
+
+
+def _call(packed: bytes, task: Any) -> Any:
+    return _unpack(packed)(task)
+
+
+def _result(future: concurrent.futures.Future[T]) -> T:
+    try:
+        return future.result()
+    except JaxembError:
+        raise
+    except Exception as error:
+        is_lost = isinstance(error, loky.BrokenProcessPool | concurrent.futures.CancelledError)
+        if not is_lost and not type(error).__module__.startswith("distributed"):
+            raise
+        raise JaxembError(
+            f"A worker or the scheduler was lost: {first_line(error)}. Check that workers have"
+            " enough memory and this version of jaxemb. The same command goes on from here."
+        ) from None
+
+
+def _connect(scheduler: str) -> Any:
+    with needs_extra("dask"):
+        import distributed
+    try:
+        return distributed.Client(scheduler, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise JaxembError(
+            f"Cannot reach a Dask scheduler at {scheduler}: {first_line(error)}."
+        ) from None
+
+
+def _end_with(parent: int) -> None:
+    """A killed parent cannot stop its workers, so each one watches for that."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,109 @@
+"""The raw text of a corpus: checking its files, and reading them a batch of lines at a time."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jaxemb.cluster.parts import Group, in_groups
+from jaxemb.cluster.workers import Workers, all_cores
+from jaxemb.errors import InputError
+from jaxemb.formats.sources import ReadOptions, can_reread, describe, divide, read_corpus_lines
+
+BATCH_CHARACTERS = 1 << 22
+_LEAST_PARALLEL_BYTES = 1 << 22  # for less, starting processes takes longer than the work
+_DATA_SET_BYTES = 1 << 26  # about what a share of a TensorFlow data set holds
+
+Line = tuple[str, bool]  # its text, and whether it begins a document
+
+
+class CorpusOptions(ReadOptions):
+    split_sentences: bool = True
+    """Cut lines into sentences, so that a line may be a paragraph."""
+    skip_bad_rows: bool = False
+    """Count a row that cannot be read, and go on."""
+
+
+class Lines(NamedTuple):
+    lines: list[Line]
+    skipped: int
+    """How many bad rows were passed over among them."""
+    first_fault: str | None
+
+
+class _BadRows:
+    def __init__(self, skips: bool):
+        self._skips, self.count = skips, 0
+        self.first: str | None = None
+
+    def __call__(self, error: InputError) -> None:
+        if not self._skips:
+            raise InputError(f"{error} To count such rows and go on, set data.skip_bad_rows=true.")
+        self.count, self.first = self.count + 1, self.first or str(error)
+
+    def take(self) -> tuple[int, str | None]:
+        found, self.count, self.first = (self.count, self.first), 0, None
+        return found
+
+
+def read_batches(sources: Sequence[str], options: CorpusOptions) -> Iterator[Lines]:
+    lines: list[Line] = []
+    size, begins, bad = 0, True, _BadRows(options.skip_bad_rows)
+    for source in sources:
+        for line in read_corpus_lines(source, options, bad):
+            is_blank = not line or line.isspace()
+            if not is_blank:
+                if size >= BATCH_CHARACTERS:
+                    yield Lines(lines, *bad.take())
+                    lines, size = [], 0
+                lines.append((line, begins))
+                size += len(line) + 1
+            begins = is_blank
+    if lines:
+        yield Lines(lines, *bad.take())
+
+
+def _check(options: CorpusOptions, sources: list[str]) -> None:
+    for source in sources:
+        bad = _BadRows(options.skip_bad_rows)
+        if not any(line.strip() for line in read_corpus_lines(source, options, bad)):
+            raise InputError(bad.first or f"{source} has no text. Remove it from the corpus.")
+
+
+class RawText:
+    """The files of a corpus, in the groups that workers read them in."""
+
+    def __init__(self, sources: Sequence[str], options: CorpusOptions):
+        if pipes := [source for source in sources if not can_reread(source)]:
+            raise InputError(
+                f"A corpus is read more than once, so it cannot be a pipe ({pipes[0]})."
+            )
+        self.sources, self.options = sources, options
+
+    @functools.cached_property
+    def groups(self) -> list[Group]:
+        shares = [share for source in self.sources for share in divide(source)]
+        facts = dict(zip(shares, describe(shares), strict=True))
+        return [
+            Group(names, sum(_size(facts[name]) for name in names), [facts[name] for name in names])
+            for names in in_groups(shares)
+        ]
+
+    def origin(self) -> list[list[Any]]:
+        """Names and sizes: enough to notice another corpus, and the same for a copy of this one."""
+        return [[name, size] for name, size, _ in describe(self.sources)]
+
+    @contextlib.contextmanager
+    def workers(self, scheduler: str | None = None) -> Iterator[Workers]:
+        is_large = sum(group.size for group in self.groups) >= _LEAST_PARALLEL_BYTES
+        with Workers(scheduler, all_cores() if is_large else 1) as workers:
+            yield workers
+
+    def check(self, workers: Workers) -> None:
+        """Look into every file now, so that an empty or unreadable one is not found hours in."""
+        check = functools.partial(_check, self.options)
+        list(workers.map(check, [group.sources for group in self.groups]))
+
+
+def _size(facts: list[Any]) -> int:
+    return _DATA_SET_BYTES if facts[1] is None else facts[1]

@@ -1,0 +1,64 @@
+"""What `jaxemb embed` is asked to do with each text. JAX is imported only with the model."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from jaxemb.errors import InputError
+from jaxemb.formats.decoding import display_name
+from jaxemb.formats.sources import ReadOptions, read_texts
+from jaxemb.formats.vectors import Embedding
+from jaxemb.inference.options import Attention, EmbedOptions
+
+if TYPE_CHECKING:
+    from jaxemb.inference.model import Model
+
+Dtype = Literal["float32", "float16", "bfloat16"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Embedder:
+    model: str
+    reading: ReadOptions
+    options: EmbedOptions
+    dtype: Dtype = "float32"
+    attention: Attention = "reference"
+    warm_up: str = ""
+
+    def texts(self, source: str) -> Iterator[str | list[str]]:
+        texts = read_texts(source, self.reading)
+        first = next(texts, None)
+        if first is None:
+            raise InputError(f"{display_name(source)} is empty.")
+        return itertools.chain([first], texts)
+
+    def count(self, sources: list[str]) -> int:
+        """Reads the files through, so that a bad line is found now and not hours in."""
+        return sum(1 for source in sources for _ in self.texts(source))
+
+    def load(self) -> "Model":
+        from jaxemb.inference.model import load
+
+        computes_in: Any = "bfloat16" if self.dtype == "bfloat16" else "float32"
+        model = load(self.model, dtype=computes_in, attention=self.attention, warm_up=self.warm_up)
+        self.options.layer_numbers(model.num_layers)
+        return model
+
+    def to_store(self, result: Embedding, line: int) -> Embedding:
+        with np.errstate(over="ignore"):
+            vectors = result.vectors.astype("f4" if self.dtype == "float32" else "f2", copy=False)
+        if not np.isfinite(vectors).all():
+            cure = "Use --dtype float32" if self.dtype != "float32" else "Its weights are damaged"
+            raise InputError(f"Text {line + 1}: the model's vectors are not finite. {cure}.")
+        return dataclasses.replace(result, vectors=vectors, line=line)
+
+    def identity(self, fingerprint: str) -> dict[str, Any]:
+        """What must be the same, besides the inputs, for a job to go on from another's results."""
+        return {
+            "model": fingerprint,
+            "flags": [self.reading.model_dump(), vars(self.options), self.dtype, self.attention],
+            "warm_up": self.warm_up,
+        }

@@ -1,0 +1,1 @@
+"""Paths on this machine and in buckets: finding, writing and claiming them."""

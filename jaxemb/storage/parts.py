@@ -1,0 +1,103 @@
+"""A folder that many workers fill with parts, and that a rerun completes.
+
+Until its manifest is written, `_unfinished/` in it holds what the job is, the claim, and a small
+receipt for each piece of work that is done.
+"""
+
+import contextlib
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxemb.errors import InputError
+from jaxemb.storage.claims import Claim
+from jaxemb.storage.paths import Name, absolute, read_ranges
+from jaxemb.storage.writing import check_unused, staged, write_files, writing
+
+UNFINISHED = "_unfinished"
+PREFIX = "part-"
+_JOB, _RECEIPT = "job.json", ".receipt"
+
+
+def check_finished(folder: Name) -> None:
+    if (absolute(folder) / UNFINISHED).exists():
+        raise InputError(f"{folder} is not finished. Run the command that makes it again.")
+
+
+class PartsFolder:
+    """Small enough to be sent to every worker."""
+
+    def __init__(self, name: Name):
+        self.path = absolute(name)
+        self.scratch = self.path / UNFINISHED
+
+    def check_is_free(self) -> None:
+        with writing(self.path):
+            if not self.scratch.exists():
+                check_unused(self.path)
+
+    @contextlib.contextmanager
+    def opened(self, job: Mapping[str, Any]) -> Iterator[None]:
+        """Hold the folder for a new job, or the same one again. It is finished when this ends."""
+        self.check_is_free()
+        is_empty = False
+        try:
+            with Claim(self.scratch):
+                self._describe(job)
+                try:
+                    yield
+                except BaseException:
+                    is_empty = len(list(self.path.iterdir())) == 1
+                    raise
+        finally:
+            if is_empty:  # a job that made nothing leaves nothing
+                self.path.rmtree(missing_ok=True)
+        with writing(self.path):
+            self.scratch.rmtree(missing_ok=True)
+
+    def _describe(self, job: Mapping[str, Any]) -> None:
+        text, stored = json.dumps(job), self.scratch / _JOB
+        before = json.loads(stored.read_bytes()) if stored.exists() else {}
+        if changed := [key for key, value in json.loads(text).items() if before.get(key) != value]:
+            if self.receipts():
+                raise InputError(
+                    f"{self.path} holds an unfinished job that differs from this one in its"
+                    f" {changed[0]}. Repeat its command, or delete the folder to start again."
+                )
+            for path in self.scratch.iterdir():
+                if not path.name.startswith("."):
+                    path.unlink()
+            write_files(self.scratch, {_JOB: text})
+
+    def staged(self, part: str) -> contextlib.AbstractContextManager[Path]:
+        """What a killed worker was writing is left in the scratch folder, and goes with it."""
+        return staged(self.path / part, within=self.scratch)
+
+    def receipts(self) -> set[str]:
+        with writing(self.scratch):
+            return {path.stem for path in self.scratch.iterdir() if path.suffix == _RECEIPT}
+
+    def has_receipt(self, name: str) -> bool:
+        with writing(self.scratch):
+            return (self.scratch / f"{name}{_RECEIPT}").exists()
+
+    def write_receipt(self, name: str, content: Mapping[str, Any]) -> None:
+        write_files(self.scratch, {f"{name}{_RECEIPT}": json.dumps(content)})
+
+    def read_receipts(self, names: Sequence[str]) -> list[dict[str, Any]]:
+        paths = [str(self.scratch / f"{name}{_RECEIPT}") for name in names]
+        with writing(self.scratch):
+            return [json.loads(content) for content in read_ranges([(p, 0, None) for p in paths])]
+
+    def forget(self, receipts: Collection[str]) -> None:
+        with writing(self.scratch):
+            for name in receipts:
+                (self.scratch / f"{name}{_RECEIPT}").unlink()
+
+    def keep_only(self, parts: Collection[str]) -> None:
+        """Remove the parts of inputs that have since shrunk or gone."""
+        with writing(self.path):
+            for path in list(self.path.iterdir()):
+                if path.name.startswith(PREFIX) and path.name not in parts:
+                    path.unlink()

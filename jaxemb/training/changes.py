@@ -1,0 +1,66 @@
+"""What may differ when a run goes on, and what the user is told of it."""
+
+import importlib.metadata
+import platform
+from typing import Any
+
+from flax.traverse_util import flatten_dict
+
+from jaxemb.errors import ConfigError
+from jaxemb.training.optimizers import decay_start, make_schedule
+from jaxemb.training.settings import JobConfig, RunConfig
+
+Changes = dict[str, tuple[Any, Any]]
+"""Each dotted key's old value and new."""
+
+# These decide which batch a step gets, or what a checkpoint holds. The rest may change.
+_FIXED = ("seed", "init_from", "model", "vocabulary", "objective", "task", "data")
+_FIXED_KEYS = ("optimizer.name", "train.batch_size", "train.phases")
+_FREE_KEYS = ("data.skip_bad_rows",)
+_PACKAGES = ("jaxemb", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", "tokenizers")
+
+
+def find_changes(before: JobConfig, now: JobConfig) -> Changes:
+    old, new = (flatten_dict(config.model_dump(mode="json"), sep=".") for config in (before, now))
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def check_allowed(changes: Changes, folder: object) -> None:
+    for key, (old, new) in changes.items():
+        if (key.partition(".")[0] in _FIXED and key not in _FREE_KEYS) or key in _FIXED_KEYS:
+            raise ConfigError(
+                f"The run in {folder} has {key}={old}, and cannot go on with {new}."
+                " Use that value, or another folder."
+            )
+
+
+def listed(changes: Changes) -> str:
+    return ", ".join(f"{key} from {old} to {new}" for key, (old, new) in changes.items())
+
+
+def side_effects(before: JobConfig, now: JobConfig, step: int) -> list[str]:
+    """What moves at `step` without having been set, as when `train.steps` is raised."""
+    effects, last = [], min(step, before.train.steps - 1)
+    old, new = (
+        float(make_schedule(config.optimizer, config.train.steps)(at))
+        for config, at in ((before, last), (now, step))
+    )
+    if abs(new - old) > 0.05 * old:
+        effects.append(f"The learning rate moves from {old:.3g} to {new:.3g}.")
+    if isinstance(before, RunConfig) and isinstance(now, RunConfig):
+        old, new = before.phase_at(last).length, now.phase_at(step).length
+        if new != old:
+            effects.append(f"The rows' length moves from {old} to {new}.")
+        stable_end = decay_start(before.optimizer, before.train.steps)
+        if effects and before.optimizer.schedule == "wsd" and stable_end < step:
+            effects.append(f"To go on from before the decay, add train.rewind.{stable_end}=0.")
+    return effects
+
+
+def versions() -> dict[str, str]:
+    installed = {
+        name: found.version
+        for name in _PACKAGES
+        for found in importlib.metadata.distributions(name=name)
+    }
+    return {"python": platform.python_version(), **installed}

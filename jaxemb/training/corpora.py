@@ -1,0 +1,109 @@
+"""The corpora that a run's `data` keys name."""
+
+import functools
+from collections.abc import Sequence
+
+from etils import epath
+
+from jaxemb.data.corpus import Corpus, is_prepared
+from jaxemb.data.lines import CorpusOptions, RawText
+from jaxemb.data.prepare import prepare_corpus
+from jaxemb.errors import ConfigError, InputError
+from jaxemb.formats.decoding import reading
+from jaxemb.formats.sources import find_sources
+from jaxemb.formats.tfds import PREFIX
+from jaxemb.storage.parts import UNFINISHED, check_finished
+from jaxemb.text.vocabulary import Vocabulary, fingerprint
+from jaxemb.training.settings import DataConfig, Names
+
+
+class NamedCorpus:
+    """A prepared corpus, or raw text that is to be prepared in the subfolder `place` of a run."""
+
+    def __init__(self, key: str, place: str, names: Names, options: CorpusOptions):
+        self.key, self._place, self._options = key, place, options
+        self.names = _listed(names)
+        if not self.names:
+            raise ConfigError(f"There is no text to read. Set {key}=FILE.")
+        prepared = list(filter(_is_prepared, self.names))
+        if prepared and len(self.names) > 1:
+            raise ConfigError(
+                f"{key}: a prepared corpus cannot be listed with other sources. Give each held-out"
+                " set a name, as in data.eval.news=FOLDER."
+            )
+        self.prepared = Corpus(prepared[0]) if prepared else None
+
+    @functools.cached_property
+    def text(self) -> RawText:
+        return RawText(find_sources(self.names), self._options)
+
+    def check(self) -> None:
+        if not self.prepared:
+            with self.text.workers() as workers:
+                self.text.check(workers)
+
+    def prepare(self, vocabulary: Vocabulary, parent: epath.Path) -> None:
+        folder = parent / self._place
+        if not self.prepared and (not is_prepared(folder) or (folder / UNFINISHED).exists()):
+            with self.text.workers() as workers:
+                prepare_corpus(self.text, vocabulary, folder, workers)
+
+    def open(self, vocabulary: Vocabulary, parent: epath.Path) -> Corpus:
+        corpus = self.prepared or Corpus(parent / self._place)
+        if fingerprint(corpus.vocabulary) != fingerprint(vocabulary):
+            raise ConfigError(
+                f"{self.key}: {corpus.folder} was prepared with a different vocabulary."
+            )
+        if not self.prepared and self._has_changed(corpus):
+            raise ConfigError(
+                f"The files of {self.key} have changed since the run began. Put them back, or"
+                " start a run in another folder with init_from set to this one."
+            )
+        return corpus
+
+    def _has_changed(self, corpus: Corpus) -> bool:
+        try:
+            return self.text.origin() != corpus.origin["sources"]
+        except InputError:  # once prepared, the text itself need not be kept
+            return False
+
+
+def _listed(names: Names | None) -> list[str]:
+    return [names] if isinstance(names, str) and names else list(names or ())
+
+
+def _is_prepared(name: str) -> bool:
+    if name.startswith(PREFIX):
+        return False
+    with reading(name):
+        check_finished(name)
+        return is_prepared(name)
+
+
+def training_corpora(data: DataConfig) -> list[NamedCorpus]:
+    """Each name is a corpus of its own if they have weights, or if any is prepared."""
+    names = _listed(data.train)
+    if len(names) < 2 or not (data.weights or any(map(_is_prepared, names))):
+        return [NamedCorpus("data.train", "train", tuple(names), data.options)]
+    return [
+        NamedCorpus("data.train", f"train-{number}", name, data.options)
+        for number, name in enumerate(names)
+    ]
+
+
+def held_out_corpora(data: DataConfig) -> dict[str, NamedCorpus]:
+    """By name. A lone set's name is empty."""
+    if not isinstance(data.eval, dict):
+        return {"": NamedCorpus("data.eval", "eval", data.eval, data.options)} if data.eval else {}
+    return {
+        name: NamedCorpus(f"data.eval.{name}", f"eval-{name}", names, data.options)
+        for name, names in data.eval.items()
+    }
+
+
+def all_text(corpora: Sequence[NamedCorpus]) -> RawText:
+    """The files of corpora that are all raw."""
+    if len(corpora) == 1:
+        return corpora[0].text
+    sources = [source for corpus in corpora for source in corpus.text.sources]
+    return RawText(sources, corpora[0].text.options)

@@ -1,0 +1,41 @@
+"""`jaxemb prepare`: tokenizing a run's text ahead of time."""
+
+import functools
+
+from jaxemb.checkpoint.sources import read_model
+from jaxemb.data.corpus import Corpus
+from jaxemb.data.prepare import ToLearn, prepare_corpus
+from jaxemb.errors import ConfigError
+from jaxemb.storage.parts import PartsFolder
+from jaxemb.storage.paths import Name
+from jaxemb.training import inputs
+from jaxemb.training.corpora import training_corpora
+from jaxemb.training.settings import ConfigSource, Overrides, RunConfig
+
+
+def prepare(
+    config: ConfigSource, output: Name, overrides: Overrides = None, scheduler: str | None = None
+) -> Corpus:
+    """Tokenize `data.train` into a folder that `data.train` or `data.eval` can then name."""
+    settings = RunConfig.read(config, overrides)
+    corpora = training_corpora(settings.data)
+    if prepared := [corpus.prepared for corpus in corpora if corpus.prepared]:
+        raise ConfigError(f"{prepared[0].folder} is prepared already.")
+    if len(corpora) > 1:
+        raise ConfigError("Corpora are mixed when training. Prepare each without data.weights.")
+    PartsFolder(output).check_is_free()
+    start = read_model(settings.init_from) if settings.init_from else None
+    given, text = inputs.given_vocabulary(settings, corpora, start), corpora[0].text
+    recipe = settings.model_dump(
+        mode="json",
+        include={
+            "seed": True,
+            "init_from": True,
+            "vocabulary": True,
+            "model": {"kind", "vocab_size"},
+        },
+    )
+    with text.workers(scheduler) as workers:
+        text.check(workers)
+        learn = functools.partial(inputs.learn_vocabulary, settings, start, text, workers)
+        return prepare_corpus(text, given or ToLearn(recipe, learn), output, workers)

@@ -1,0 +1,103 @@
+"""Buckets on loopback: emulators stand in for Google Cloud Storage and for S3."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import uuid
+
+import fsspec
+import pytest
+
+from jaxemb.storage.paths import filesystem, locate
+from tests.conftest import missing
+from tests.processes import free_port, wait_until
+
+# With its default queue of five, the emulator drops requests that come together.
+GCS = """
+import socketserver, sys
+from gcp_storage_emulator.server import create_server
+socketserver.TCPServer.request_queue_size = 1024
+create_server("127.0.0.1", int(sys.argv[1]), in_memory=True, default_bucket="runs").run()
+"""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _offline():
+    """Cloud clients look for credentials on the network, whatever they are told."""
+    routes = subprocess.run(["ip", "route"], capture_output=True, text=True).stdout
+    if routes:
+        missing("needs a network of loopback alone: see docs/development.md")
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
+
+
+@contextlib.contextmanager
+def running(*words, port=None):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen([sys.executable, *map(str, words)], **quiet)
+    try:
+        wait_until(lambda: not port or is_listening(port), process)
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture(scope="session")
+def _google(need):
+    need("gcp_storage_emulator")
+    port, closed = free_port(), f"127.0.0.1:{free_port()}"
+    settings = {
+        "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{port}",
+        "TENSORSTORE_GCS_HTTP_URL": f"http://127.0.0.1:{port}",
+        "FSSPEC_GS_TOKEN": "anon",
+        "FSSPEC_GCS_TOKEN": "anon",
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+        "GCE_METADATA_ROOT": closed,
+        "GCE_METADATA_HOST": closed,
+        "JAXEMB_CLAIM_SECONDS": "6",
+    }
+    with pytest.MonkeyPatch.context() as patch, running("-c", GCS, port, port=port):
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        fsspec.config.set_conf_env(fsspec.config.conf)
+        yield
+
+
+@pytest.fixture
+def bucket(_google):
+    return locate(f"gs://runs/{uuid.uuid4().hex[:8]}")
+
+
+@pytest.fixture
+def s3(need, monkeypatch):
+    need("moto")
+    port = free_port()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "testing")
+    with running("-m", "moto.server", "-H", "127.0.0.1", "-p", port, port=port):
+        filesystem("s3://corpora").mkdir("corpora")
+        yield locate("s3://corpora/mine")
+
+
+@pytest.fixture
+def dask(need, _google):
+    """A scheduler's address, and its two workers."""
+    distributed, port = need("distributed"), free_port()
+    address, local = f"tcp://127.0.0.1:{port}", ("--host", "127.0.0.1", "--no-dashboard")
+    served = ("--dashboard-address", "127.0.0.1:0")
+    worker = ("-m", "distributed.cli.dask_worker", address, "--nthreads=1", "--no-nanny")
+    with (
+        running("-m", "distributed.cli.dask_scheduler", "--port", port, *local, *served, port=port),
+        running(*worker, *local, *served) as first,
+        running(*worker, *local, *served) as second,
+    ):
+        with distributed.Client(address) as client:
+            client.wait_for_workers(2, timeout=120)
+        yield address, (first, second)

@@ -1,0 +1,158 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import ByteLevelBPETokenizer
+from xopen import xopen
+
+import jaxemb
+from jaxemb.checkpoint.vocabulary import read_vocabulary
+from jaxemb.cluster.workers import Workers
+from jaxemb.data import lines
+from jaxemb.data import prepare as preparing
+from jaxemb.data.encoding import encode
+from jaxemb.training.preparation import prepare
+from tests.tiny import SAMPLE, contents, tiny_config
+
+PARAGRAPHS = [line for line in Path(SAMPLE).read_text().splitlines() if line]
+
+
+@pytest.fixture(scope="module", params=["wordpiece", "bpe", "unigram", "bytes", "added words"])
+def tokenizer(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vocabulary")
+    if request.param in ("wordpiece", "bpe", "unigram"):
+        jaxemb.train_vocabulary(SAMPLE, folder, algorithm=request.param, size=200)
+        return read_vocabulary(str(folder))
+    trainer = ByteLevelBPETokenizer()
+    trainer.train_from_iterator([*PARAGRAPHS, "a   b"] * 3, 400, special_tokens=["<unk>"])
+    trainer.save(str(folder / "tokenizer.json"))
+    found = read_vocabulary(str(folder))
+    return found.with_words(["bank's"]) if request.param == "added words" else found
+
+
+PARTS = [" ", " ", " ", "the", "bank", "'s", ",", "É", "\u0301", "\t", "\x1c", "\u200b", "東", "\0"]
+
+
+@given(st.lists(st.lists(st.sampled_from(PARTS)).map("".join).filter(str.strip), min_size=1))
+def test_tokens_are_those_of_the_library_on_whole_sentences(tokenizer, sentences):
+    assert tokenizer.restarts_at_spaces
+    options = lines.CorpusOptions(split_sentences=False)
+    tokens = encode([(text, False) for text in sentences], tokenizer, options).tokens
+    found = np.split(tokens, np.flatnonzero(tokens & 2)[1:])
+    for row, text in zip(found, sentences, strict=True):
+        expected = tokenizer._backend.encode(text, add_special_tokens=False)
+        assert (row >> 3).tolist() == (expected.ids or [tokenizer.unknown])
+        assert (row & 1).tolist() == (np.diff([-1, *(expected.word_ids or [0])]) != 0).tolist()
+
+
+@pytest.fixture
+def shards(tmp_path):
+    (folder := tmp_path / "raw").mkdir()
+    for number, text in enumerate(PARAGRAPHS):
+        with xopen(folder / f"{number:02}.jsonl.zst", "wt") as file:
+            file.write(f"{json.dumps({'text': text})}\n" * 2)
+    return folder
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """The lines of each part that is tokenized."""
+    parts = []
+    monkeypatch.setattr(preparing, "encode", lambda *all: parts.append(all[0]) or encode(*all))
+    return parts
+
+
+def run(kind, text, output, **more):
+    return prepare(tiny_config(kind), output, {"data.train": text, **more})
+
+
+def test_readers_of_one_file_make_the_same_bytes(kind, tmp_path, monkeypatch, made):
+    monkeypatch.setattr(lines, "BATCH_CHARACTERS", 500)
+    run(kind, SAMPLE, tmp_path / "one")
+    count = len(made)
+    monkeypatch.setattr(Workers, "count", 3)
+    run(kind, SAMPLE, tmp_path / "three")
+    assert count > 6 and len(made) == 2 * count
+    assert contents(tmp_path / "one") == contents(tmp_path / "three")
+
+
+def test_a_rerun_does_only_the_mended_shard(runs, shards, tmp_path, made):
+    given = {"vocabulary.path": runs("bert")}
+    made.clear()
+    last, output = max(shards.iterdir()), tmp_path / "corpus"
+    whole = last.read_bytes()
+    with xopen(last, "at") as file:
+        file.write('{"text": "cut sho')
+    with pytest.raises(jaxemb.JaxembError, match=r"zst, line 3: not valid JSON.*skip_bad_rows"):
+        run("bert", shards, output, **given)
+    with pytest.raises(jaxemb.JaxembError, match="is not finished"):
+        jaxemb.pretrain(tiny_config("bert"), tmp_path / "run", {"data.train": output})
+    with pytest.raises(jaxemb.JaxembError, match="differs from this one in its split_sentences"):
+        run("bert", shards, output, **given, **{"data.split_sentences": False})
+    assert len(made) == len(PARAGRAPHS) - 1
+
+    last.write_bytes(whole)
+    run("bert", shards, output, **given)
+    assert len(made) == len(PARAGRAPHS)
+    run("bert", shards, tmp_path / "unbroken", **given)
+    assert contents(output) == contents(tmp_path / "unbroken")
+    with pytest.raises(jaxemb.JaxembError, match="already exists"):
+        run("bert", shards, output, **given)
+
+
+def test_a_rerun_keeps_the_vocabulary_that_it_learned(shards, tmp_path, monkeypatch, made):
+    write = preparing.write_part
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(preparing, "write_part", lambda *all: 1 / (len(made) < 5) and write(*all))
+        run("bert", shards, tmp_path / "corpus")
+    monkeypatch.delattr("jaxemb.training.inputs.train_vocabulary")
+    max(shards.iterdir()).unlink()
+    corpus = run("bert", shards, tmp_path / "corpus")
+    assert len(made) == len(PARAGRAPHS) and len(corpus.documents) == 2 * (len(PARAGRAPHS) - 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "bad"),
+    [
+        ("a.jsonl", b'{"text": "a b"}\n{"te\n{"text": 1}\n{}\n\xff\n{"text": "c"}\n', 4),
+        ("a.txt", b"a b\ncaf\xe9\n\0\nc\n", 2),
+        ("a.csv", b"id,text\n1,a b\n2\n3,x,y\n4,c\n", 2),
+    ],
+)
+def test_bad_rows_are_skipped_and_counted(tmp_path, name, content, bad):
+    (tmp_path / name).write_bytes(content)
+    with pytest.warns(jaxemb.JaxembWarning, match=rf"Skipped {bad} bad row.*{name}, line [23]"):
+        corpus = run("elmo", tmp_path / name, tmp_path / "corpus", **{"data.skip_bad_rows": True})
+    assert corpus.skipped_rows == bad
+    assert [corpus.vocabulary.words[n] for n in corpus.words(0, corpus.size)[0]] == ["a", "b", "c"]
+
+
+def test_a_wrong_column_is_not_taken_for_bad_rows(shards, tmp_path):
+    with pytest.raises(jaxemb.JaxembError, match="no column 'body'"):
+        run("elmo", shards, tmp_path / "a", data={"skip_bad_rows": True, "column": "body"})
+
+
+def test_a_vocabulary_from_a_seeded_sample(tmp_path):
+    (text := tmp_path / "text").write_text("".join(f"w{number}\n" for number in range(1000)))
+    sample = {"vocabulary": {"sample": 0.1, "size": 5000}}
+    first, again, other = (
+        run("elmo", text, tmp_path / name, seed=seed, **sample)
+        for name, seed in (("a", 0), ("b", 0), ("c", 1))
+    )
+    assert first.vocabulary.words == again.vocabulary.words != other.vocabulary.words
+    assert 70 < len(first.vocabulary) < 130 and first.size == 1000
+
+
+@pytest.mark.parametrize("algorithm", ["wordpiece", "bpe"])
+@pytest.mark.parametrize("text", ["कुल कूल कल हैं है", "มี มือ มา ม", "かき がき かぎ"])
+def test_marks_that_spell_words_are_kept_unless_told(tmp_path, algorithm, text):
+    (tmp_path / "text").write_text(f"{text}\n" * 5, "utf-8")
+    for strips in (None, True):
+        folder = tmp_path / str(strips)
+        options = {"algorithm": algorithm, "strip_accents": strips}
+        jaxemb.train_vocabulary(tmp_path / "text", folder, **options)
+        pieces = jaxemb.tokenize(text, folder)
+        assert (pieces == text.split()) == (strips is None)

@@ -1,0 +1,54 @@
+import json
+import time
+
+import pytest
+
+from jaxemb.errors import InputError
+from jaxemb.storage import claims
+from jaxemb.storage.claims import CLAIM, Claim
+from jaxemb.storage.paths import locate
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """On a shared file system whose locks do not reach other machines."""
+    monkeypatch.setenv("JAXEMB_CLAIM_SECONDS", "1")
+    monkeypatch.setattr(Claim, "_lock", lambda *_: False)
+    return locate(tmp_path)
+
+
+def left_by(machine, folder, lapse):
+    claim = {"id": "theirs", "host": "far", "machine": machine, "time": time.time(), "lapse": lapse}
+    (folder / CLAIM).write_text(json.dumps(claim))
+
+
+def test_a_live_claim_refuses_another_machine(folder):
+    with Claim(folder) as first:
+        with pytest.raises(InputError, match=r"is in use.*as process \d+ on"), Claim(folder):
+            pass
+        first.check()
+    assert not (folder / CLAIM).exists()
+
+
+def test_a_dead_machines_claim_lapses(folder):
+    left_by("far", folder, 1.5)
+    started = time.monotonic()
+    with Claim(folder):
+        assert time.monotonic() - started > 1.4
+
+
+def test_a_dead_claim_of_this_machine_needs_no_wait(tmp_path):
+    left_by(claims._this_machine(), tmp_path, 600)
+    started = time.monotonic()
+    with Claim(locate(tmp_path)):
+        assert time.monotonic() - started < 10
+
+
+def test_a_job_that_lost_its_claim_stops_and_leaves_it(folder):
+    with Claim(folder) as claim:
+        while claim._renewing.is_alive():
+            left_by("far", folder, 1)
+            time.sleep(0.05)
+        with pytest.raises(InputError, match="on far"):
+            claim.check()
+    assert json.loads((folder / CLAIM).read_text())["id"] == "theirs"
