@@ -4,20 +4,25 @@
 #   launch/slurm.sh [--dry-run] NODES GPUS_PER_NODE COMMAND [ARGUMENT...]
 #   launch/slurm.sh 4 8 pretrain bert-large --workdir /shared/large data.train=/shared/corpus
 #
-# Choose a partition, an account or a time limit with sbatch's own variables, such as
-# SBATCH_PARTITION. The job is told to save five minutes before its limit.
+# With 0 GPUs it uses the CPUs. Choose a partition, an account or a time limit with sbatch's own
+# variables, such as SBATCH_PARTITION. JAXEMB_LEAD_TIME seconds before its limit (300) the job
+# saves and requeues itself, at most JAXEMB_MAX_REQUEUES times (100).
 set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "$0")/common.sh"
-[[ $# -ge 3 && $1 =~ ^[1-9][0-9]*$ && $2 =~ ^[1-9][0-9]*$ ]] || usage
-nodes=$1 gpus=$2
+[[ $# -ge 3 && $1 =~ ^[1-9][0-9]*$ && $2 =~ ^(0|[1-9][0-9]*)$ ]] || usage
+nodes=$1 gpus=$2 lead=${JAXEMB_LEAD_TIME:-300} requeues=${JAXEMB_MAX_REQUEUES:-100}
 shift 2
+[[ $lead =~ ^[1-9][0-9]{0,4}$ && $lead -le 65535 ]] ||
+  fail "JAXEMB_LEAD_TIME must be a number of seconds from 1 to 65535."
+[[ $requeues =~ ^[0-9]+$ ]] || fail "JAXEMB_MAX_REQUEUES must be a whole number."
 
-# shellcheck disable=SC2016  # these expand in the job, and in each of its tasks
-job='export JAXEMB_COORDINATOR="$(scontrol show hostnames | head -n 1):$((20000 + SLURM_JOB_ID % 10000))"; '
-# shellcheck disable=SC2016
-task='JAXEMB_NUM_PROCESSES=$SLURM_NTASKS JAXEMB_PROCESS_ID=$SLURM_PROCID JAX_PLATFORMS=cuda,cpu exec "$@"'
-job+=$(quoted srun sh -c "$task" sh jaxemb "$@")
+platforms=cpu
+resources=("--nodes=$nodes" --ntasks-per-node=1 --exclusive)
+if [[ $gpus != 0 ]]; then
+  platforms=cuda,cpu
+  resources+=("--gpus-per-node=$gpus")
+fi
 
-launch sbatch --job-name=jaxemb "--nodes=$nodes" --ntasks-per-node=1 "--gpus-per-node=$gpus" \
-  --exclusive --requeue --open-mode=append --signal=TERM@300 "--wrap=$job"
+launch sbatch --job-name=jaxemb "${resources[@]}" --requeue --open-mode=append \
+  "--signal=B:USR1@$lead" "--wrap=$(remote_call slurm/job.sh job "$platforms" "$requeues" "$@")"
