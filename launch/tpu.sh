@@ -1,24 +1,44 @@
 #!/usr/bin/env bash
-# Start a jaxemb command on every worker of a Cloud TPU VM or pod, and leave it running.
+# Run jaxemb on every worker of a Cloud TPU: one VM, a pod slice or several slices.
 #
-#   launch/tpu.sh [--dry-run] TPU ZONE install PIP_SOURCE
-#   launch/tpu.sh [--dry-run] TPU ZONE COMMAND [ARGUMENT...]
+#   launch/tpu.sh [--dry-run] TPU ZONE ACTION
+#
+#   create TYPE [--spot] [--queued] [--slices=N] [--runtime=VERSION] [GCLOUD_FLAG...]
+#   install SOURCE                   a checkout or wheel on this machine, or a URL as pip takes it
+#   COMMAND [ARGUMENT...]            start a jaxemb command, and leave it running
+#   supervise COMMAND [ARGUMENT...]  start it, and see it through preemption and maintenance
+#   status
+#   logs [LINES]
+#   stop                             tell the job to save, and wait until it has
+#   delete                           stop the job, and delete the TPU
+#
 #   launch/tpu.sh my-pod us-east5-b pretrain bert-large --workdir gs://bucket/run data.train=...
 #
-# `install` takes what pip can fetch there, such as a git+https URL. Paths are the workers'.
-# Each worker logs to ~/jaxemb.log. PYTHON names the workers' Python, 3.11 or later.
+# A command's paths are the workers'. PYTHON names a Python of theirs, or a version to download.
 set -euo pipefail
+here=$(dirname "$0")
 # shellcheck source=launch/common.sh
-source "$(dirname "$0")/common.sh"
-[[ $# -ge 4 ]] || usage
-tpu=$1 zone=$2
-shift 2
+source "$here/common.sh"
+[[ $# -ge 3 && $1 =~ ^[A-Za-z0-9][^/]*$ && $2 =~ ^[a-z0-9-]+$ ]] || usage
+tpu=$1 zone=$2 action=$3
+shift 3
 
-if [[ $1 == install ]]; then
-  remote="$(quoted "${PYTHON:-python3}") -m venv jaxemb-env && "
-  remote+=$(quoted jaxemb-env/bin/pip install "jaxemb[tpu,gcs] @ $2")
-else
-  remote="JAXEMB_COORDINATOR=auto nohup $(quoted jaxemb-env/bin/jaxemb "$@")"
-  remote+=" >> jaxemb.log 2>&1 < /dev/null &"
-fi
-launch gcloud compute tpus tpu-vm ssh "$tpu" "--zone=$zone" --worker=all "--command=$remote"
+poll=${JAXEMB_POLL_TIME:-60} patience=${JAXEMB_STOP_TIMEOUT:-600}
+[[ $poll =~ ^[0-9.]+$ && $patience =~ ^[0-9]+$ ]] ||
+  fail "JAXEMB_POLL_TIME and JAXEMB_STOP_TIMEOUT must be numbers of seconds."
+# What `create` and `install` were given, so that `supervise` can repeat them.
+record=${XDG_STATE_HOME:-$HOME/.local/state}/jaxemb/tpu/$zone/$tpu
+
+# shellcheck source=launch/tpu/slices.sh
+source "$here/tpu/slices.sh"
+# shellcheck source=launch/tpu/job.sh
+source "$here/tpu/job.sh"
+# shellcheck source=launch/tpu/supervise.sh
+source "$here/tpu/supervise.sh"
+
+case $action:$# in
+  create:0 | supervise:0) usage ;;
+  create:* | supervise:* | install:1 | status:0 | logs:[01] | stop:0 | delete:0) "$action" "$@" ;;
+  install:* | status:* | logs:* | stop:* | delete:*) usage ;;
+  *) start "$action" "$@" ;;
+esac
