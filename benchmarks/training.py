@@ -25,7 +25,7 @@ from harness import (
 )
 
 LENGTH = 128
-PARTS = ("preparing", "steps", "elmo", "loop", "supply")
+PARTS = ("steps", "elmo", "loop", "supply")
 COMMON = {"train.remat": False, "train.phases": [], "model.vocab_size": 30_522}
 SMALL = {"model.num_layers": 4, "model.width": 256, "model.num_heads": 4, "model.mlp_width": 1024}
 FUSED = {"train.attention": "fused", "model.attention_dropout": 0}
@@ -39,7 +39,7 @@ def setup(corpus, settings, preset="bert-base"):
     from jaxemb.training.settings import RunConfig
 
     trainer = planned_trainer(RunConfig.read(preset, settings), sharding.make_mesh())
-    size, opened = trainer.config.train.batch_size, Corpus(Path(corpus))
+    size, opened = trainer.config.train.batch_size, Corpus(corpus)
     return trainer, lambda step: trainer.objective.batch(
         opened, Rows((0,), step, size, range(size)), trainer.config.data.length
     )
@@ -93,18 +93,10 @@ class Benchmark:
             "4 x 256": COMMON | {"train.dtype": dtype, "train.batch_size": small} | SMALL,
             "BERT-base": COMMON | {"train.dtype": dtype, "train.batch_size": base},
         }
-        self.first_preparation, self.corpus = self.prepare(1), str(folder / "1")
-
-    def prepare(self, copies):
-        text = f"data.train={[str(self.options.corpus)] * copies}"
-        output = self.folder / str(copies)
-        return time_command(
-            *jaxemb_command("prepare", "bert-base", "-o", output, text, "vocabulary.size=8000")
+        self.corpus, text = str(folder / "pieces"), f"data.train={options.corpus}"
+        time_command(
+            *jaxemb_command("prepare", "bert-base", "-o", self.corpus, text, "vocabulary.size=8000")
         )
-
-    def preparing(self):
-        for copies, (seconds, peak) in ((1, self.first_preparation), (10, self.prepare(10))):
-            print(f"Preparing {copies} x the corpus: {seconds:.0f} s, {peak / 2**20:,.0f} MiB")
 
     def steps(self):
         cases = dict(self.sizes)

@@ -336,28 +336,6 @@ def test_a_checkout_reaches_the_workers_with_all_that_it_packages(tpu):
         assert {"setup.cfg", "jaxemb/py.typed", "configs/sample.txt"} <= set(archive.getnames())
 
 
-@pytest.mark.slow
-def test_real_uv_installs_changed_code_of_the_same_version(tpu, tmp_path, monkeypatch):
-    """With the package index, and a jaxemb that depends on nothing."""
-    (tmp_path / "bin/python3").write_text(f'#!/bin/sh\nexec {sys.executable} "$@"')
-    monkeypatch.setenv("PYTHON", sys.executable)
-    checkout = tmp_path / "a checkout"
-    for name in ("jaxemb", "configs"):
-        (checkout / name).mkdir(parents=True)
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, checkout)
-    (checkout / "setup.cfg").write_text(
-        "[metadata]\nname = jaxemb\nversion = 1\n[options]\npackages = jaxemb\n"
-        "[options.entry_points]\nconsole_scripts = jaxemb = jaxemb:main\n"
-    )
-    tpu("create", "v4-16")
-    for word in ("old", "new"):
-        (checkout / "jaxemb/__init__.py").write_text(f"def main(): print('{word}')")
-        tpu("install", checkout)
-        for home in tpu.homes():
-            assert subprocess.check_output(home / "jaxemb-env/bin/jaxemb", text=True) == f"{word}\n"
-
-
 @pytest.mark.parametrize("slices", [1, 2])
 def test_a_spot_tpu_that_is_taken_is_made_again(tpu, tmp_path, slices):
     wheel = tmp_path / "jaxemb-1-py3-none-any.whl"

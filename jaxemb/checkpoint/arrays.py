@@ -57,11 +57,9 @@ def _without_logs() -> Iterator[None]:
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+    yield  # after a failure they stay off, since its threads go on logging it for a while
+    for logger, level in zip(loggers, levels, strict=True):
+        logger.setLevel(level)
 
 
 def _for_orbax(path: Name) -> epath.Path:
@@ -241,14 +239,16 @@ class Checkpointer:
             self._orbax.wait()
 
     def close(self) -> None:
-        with self._quiet, self._explained():
+        with self._explained():
             self._orbax.close()
+        self._quiet.close()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # TensorStore reports a full disk as a ValueError
+            self._quiet.pop_all()
             steps = saved_steps(self._folder)
             whole = f" The checkpoint of step {steps[-1]} is whole." if steps else ""
             raise TrainingError(

@@ -82,7 +82,8 @@ class _Job:
     def __init__(self) -> None:
         self._store: Any = distributed.global_state.client
         self._prefix, self._rounds = f"jaxemb/{next(_jobs)}", itertools.count()
-        self._error: Exception | None = None
+        self._has_failed = False
+        self._unexpected: Exception | None = None
         self._ended = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="hosts", daemon=True)
         self._watcher.start()
@@ -111,34 +112,43 @@ class _Job:
             time.sleep(pause := min(1.5 * pause, 1))
         return texts
 
+    def _settle(self, key: str, text: str) -> str:
+        """The text of whichever host is first to offer one."""
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # another host was first
+            self._store.key_value_set(f"{self._prefix}/{key}", text)
+        return self._store.key_value_try_get(f"{self._prefix}/{key}")
+
     def fail(self, error: Exception) -> None:
-        if self._error:
+        if self._has_failed:
             return
-        self._error = error
-        is_ours = isinstance(error, JaxembError)
+        self._has_failed, is_ours = True, isinstance(error, JaxembError)
         reason = str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}."
         cause = f"On host {jax.process_index()} ({socket.gethostname()}): {reason}"
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # another host failed first
-            self._store.key_value_set(f"{self._prefix}/cause", cause)
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # the coordinator is gone
+            if self._settle("cause", cause) == cause and not is_ours:
+                self._unexpected = error
             self._post("failed", "")
+
+    def _all_fail_soon(self) -> bool:
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while len(self._posted("failed")) < jax.process_count() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        is_all = len(self._posted("failed")) == jax.process_count()
+        return self._settle("all", str(is_all)) == "True"
 
     def _watch(self) -> None:
         """A host that waits on its devices for a failed one would wait for ever. So end it."""
-        cause, hosts = None, jax.process_count()
+        cause = None
         try:
             while not (cause := self._first_failure()):
-                if self._ended.wait(1) and not self._error:
+                if self._ended.wait(0.5) and not self._has_failed:
                     return
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while time.monotonic() < deadline:
-                if len(self._posted("failed")) == hosts:
-                    return
-                time.sleep(0.1)
+            if self._all_fail_soon():
+                return
         except jax.errors.JaxRuntimeError:
             cause = cause or "Host 0, which coordinates the others, is gone."
-        if self._error and not isinstance(self._error, JaxembError):
-            traceback.print_exception(self._error)
+        if self._unexpected:
+            traceback.print_exception(self._unexpected)
         print(f"Error: {cause}", file=sys.stderr, flush=True)
         LOG.error("Error: %s", cause)
         time.sleep(2 * is_leader())  # without the coordinator, the others would abort unexplained

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 import jaxemb
+from jaxemb.formats.sources import ReadOptions
 from jaxemb.formats.static_vectors import read_static_vectors
-from jaxemb.inference.job import EmbedJob, EmbedOptions, ReadOptions
+from jaxemb.inference.embedder import Embedder
+from jaxemb.inference.job import EmbedJob
+from jaxemb.inference.options import EmbedOptions
 from jaxemb.text.words import split_sentences
 from tests.tiny import SAMPLE
 
@@ -41,7 +44,7 @@ def test_neighbors_are_those_of_a_full_search(models, all_words):
 
 
 def test_stored_vectors_give_the_same_neighbors(runs, models, tmp_path):
-    job = EmbedJob([SAMPLE], str(runs("bert")), ReadOptions(), EmbedOptions())
+    job = EmbedJob([SAMPLE], Embedder(str(runs("bert")), ReadOptions(), EmbedOptions()))
     job.write(str(tmp_path / "v.parquet"), resume=False)
     stored, fresh = (
         jaxemb.neighbors("play", "a play", corpus, models("bert"), all_words=True)

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -25,8 +26,8 @@ create_server("127.0.0.1", int(sys.argv[1]), in_memory=True, default_bucket="run
 @pytest.fixture(scope="session", autouse=True)
 def _offline():
     """Cloud clients look for credentials on the network, whatever they are told."""
-    routes = subprocess.run(["ip", "route"], capture_output=True, text=True).stdout
-    if routes:
+    routes = Path("/proc/net/route")
+    if not routes.exists() or routes.read_text().splitlines()[1:]:
         missing("needs a network of loopback alone: see docs/development.md")
 
 
