@@ -143,6 +143,7 @@ class _Job:
             while not (cause := self._first_failure()):
                 if self._ended.wait(0.5) and not self._has_failed:
                     return
+            LOG.error("The job is ending. %s", cause)
             if self._all_fail_soon():
                 return
         except jax.errors.JaxRuntimeError:
@@ -150,7 +151,6 @@ class _Job:
         if self._unexpected:
             traceback.print_exception(self._unexpected)
         print(f"Error: {cause}", file=sys.stderr, flush=True)
-        LOG.error("Error: %s", cause)
         time.sleep(2 * is_leader())  # without the coordinator, the others would abort unexplained
         os._exit(1)
 
