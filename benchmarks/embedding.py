@@ -65,7 +65,7 @@ class Benchmark:
         self.ratios = {}
 
     def pieces(self, words):
-        return len(self.tokenizer.cut([" ".join(words)])[0].ids)
+        return len(self.tokenizer.tokenize([" ".join(words)])[0].ids)
 
     def encoders(self, size, file_order=False):
         common = {"model": self.model, "dtype": self.dtype}

@@ -35,8 +35,8 @@ def setup(corpus, settings, preset="bert-base"):
     from jaxemb.cluster import sharding
     from jaxemb.data.corpus import Corpus
     from jaxemb.data.sampling import Rows
-    from jaxemb.training.plan import planned_trainer
-    from jaxemb.training.settings import RunConfig
+    from jaxemb.pretraining.plan import planned_trainer
+    from jaxemb.pretraining.settings import RunConfig
 
     trainer = planned_trainer(RunConfig.read(preset, settings), sharding.make_mesh())
     size, opened = trainer.config.train.batch_size, Corpus(corpus)

@@ -10,8 +10,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxemb.analysis.guesses import fill_mask as fill_mask
-    from jaxemb.analysis.guesses import surprisal as surprisal
+    from jaxemb.analysis.language_model import fill_mask as fill_mask
+    from jaxemb.analysis.language_model import surprisal as surprisal
     from jaxemb.analysis.neighbors import neighbors as neighbors
     from jaxemb.analysis.neighbors import static_neighbors as static_neighbors
     from jaxemb.analysis.probes import probe as probe
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from jaxemb.models.elmo import ElmoConfig as ElmoConfig
     from jaxemb.models.encoder import Encoder as Encoder
     from jaxemb.models.encoder import EncoderConfig as EncoderConfig
+    from jaxemb.pretraining.pretrain import pretrain as pretrain
     from jaxemb.tasks.finetune import finetune as finetune
     from jaxemb.tasks.jobs import evaluate as evaluate
     from jaxemb.tasks.jobs import predict as predict
     from jaxemb.text.characters import batch_to_ids as batch_to_ids
-    from jaxemb.training.pretrain import pretrain as pretrain
     from jaxemb.vocab import tokenize as tokenize
     from jaxemb.vocab import train_vocabulary as train_vocabulary
 
@@ -49,17 +49,17 @@ _HOMES = {
     "batch_to_ids": "text.characters",
     "distill": "analysis.static",
     "evaluate": "tasks.jobs",
-    "fill_mask": "analysis.guesses",
+    "fill_mask": "analysis.language_model",
     "finetune": "tasks.finetune",
     "load": "inference.model",
     "neighbors": "analysis.neighbors",
     "predict": "tasks.jobs",
-    "pretrain": "training.pretrain",
+    "pretrain": "pretraining.pretrain",
     "probe": "analysis.probes",
     "read_embeddings": "formats.vectors",
     "senses": "analysis.senses",
     "static_neighbors": "analysis.neighbors",
-    "surprisal": "analysis.guesses",
+    "surprisal": "analysis.language_model",
     "tokenize": "vocab",
     "train_vocabulary": "vocab",
 }

@@ -73,7 +73,7 @@ def _report(trained: Trained, pretokenized: bool) -> dict[str, float]:
     else:
         pieces = unknown = 0
         for batch in _batches(strings):
-            for string, (ids, _) in zip(batch, vocabulary.cut(batch), strict=True):
+            for string, (ids, _) in zip(batch, vocabulary.tokenize(batch), strict=True):
                 pieces += strings[string] * len(ids)
                 unknown += strings[string] * ids.tolist().count(vocabulary.unknown)
     rates = {"pieces_per_word": pieces / words.total(), "unknown_rate": unknown / max(pieces, 1)}
@@ -128,7 +128,7 @@ def _cut(vocabulary: Vocabulary, texts: list[Text]) -> list[list[str]]:
         ]
     return [
         list(map(vocabulary.piece, ids))
-        for ids, _ in vocabulary.cut([text.string for text in texts])
+        for ids, _ in vocabulary.tokenize([text.string for text in texts])
     ]
 
 

@@ -4,8 +4,8 @@ import jaxemb
 from jaxemb.config import parse_assignments, preset_names
 from jaxemb.errors import ConfigError
 from jaxemb.models.parameters import count_params, param_shapes
+from jaxemb.pretraining.settings import RunConfig
 from jaxemb.tasks.settings import FinetuneConfig
-from jaxemb.training.settings import RunConfig
 from tests.tiny import ROOT
 
 

@@ -91,7 +91,7 @@ def test_hosts_that_share_no_folder_are_told(tmp_path):
 
 FAILS = """
 from jaxemb.cli.main import main
-from jaxemb.training.pretrainer import Pretrainer
+from jaxemb.pretraining.pretrainer import Pretrainer
 batch = Pretrainer._batch
 Pretrainer._batch = lambda *given: batch(*given) if given[-1] < 30 else 1 / 0
 main()

@@ -12,8 +12,8 @@ from jaxemb.analysis.senses import Senses
 from jaxemb.cli.main import app
 from jaxemb.config import _keys, preset_names
 from jaxemb.formats.results import Table
+from jaxemb.pretraining.settings import RunConfig
 from jaxemb.tasks.settings import FinetuneConfig
-from jaxemb.training.settings import RunConfig
 
 
 def parameters(name, function):

@@ -214,8 +214,8 @@ class Checkpointer:
         )
         kept = [policies.LatestN(keep), best, policies.CustomSteps(also)]
         kept += [policies.EveryNSteps(every)] if every else []
-        self._quiet = contextlib.ExitStack()
-        self._quiet.enter_context(_without_logs())
+        self._muted_logs = contextlib.ExitStack()
+        self._muted_logs.enter_context(_without_logs())
         with self._explained():
             self._orbax = ocp.training.Checkpointer(
                 _for_orbax(folder),
@@ -241,14 +241,14 @@ class Checkpointer:
     def close(self) -> None:
         with self._explained():
             self._orbax.close()
-        self._quiet.close()
+        self._muted_logs.close()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # TensorStore reports a full disk as a ValueError
-            self._quiet.pop_all()
+            self._muted_logs.pop_all()
             steps = saved_steps(self._folder)
             whole = f" The checkpoint of step {steps[-1]} is whole." if steps else ""
             raise TrainingError(

@@ -16,7 +16,7 @@ def pretrain(
     overrides: arguments.Overrides = None,
 ) -> None:
     """Train a language model. Run again, the same command resumes."""
-    from jaxemb.training import pretrain as jobs
+    from jaxemb.pretraining import pretrain as jobs
 
     jobs.pretrain(config, workdir, arguments.settings(overrides))
 
@@ -28,8 +28,8 @@ def prepare(
     scheduler: arguments.Scheduler = None,
 ) -> None:
     """Tokenize data.train into a folder to train from. Run again, it does the missing parts."""
+    from jaxemb.pretraining import preparation
     from jaxemb.progress import say
-    from jaxemb.training import preparation
 
     arguments.tidy_up_on_sigterm()
     corpus = preparation.prepare(config, output, arguments.settings(overrides), scheduler)
@@ -60,8 +60,8 @@ def plan(
     """Compile the training step for a TPU slice, without having one: does it fit?"""
     os.environ["JAX_PLATFORMS"] = "cpu"  # with libtpu installed, JAX would look for a real TPU
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # reading it back needs the devices
-    from jaxemb.training import plan as planning
-    from jaxemb.training.settings import RunConfig
+    from jaxemb.pretraining import plan as planning
+    from jaxemb.pretraining.settings import RunConfig
 
     found = planning.plan(RunConfig.read(config, arguments.settings(overrides)), topology, mfu)
     if as_json:

@@ -32,7 +32,7 @@ from jaxemb.storage.paths import Name, filesystem, locate
 from jaxemb.storage.writing import staged, write_files
 from jaxemb.text.characters import WORD_LENGTH, utf8
 from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
-from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
+from jaxemb.text.vocabulary import UNITS, Vocabulary, WordVocabulary
 
 FORMAT_VERSION = 2
 MANIFEST, _INDEX = "corpus.json", "index.bin"
@@ -45,17 +45,12 @@ INDEX_STRIDE = 1024
 BLOCK_TOKENS = 1 << 14
 MOST_UNBLOCKED_TOKENS = 1 << 22  # so few stay in memory whole, and can be shuffled freely
 _ITEM_BYTES = {"tokens": 4, "sentences": 4, "documents": 4, "spellings": WORD_LENGTH - 2}
-UNITS: dict[str, type[Vocabulary]] = {"words": WordVocabulary, "pieces": Tokenizer}
 _FLAGS = {"sentences": BEGINS_SENTENCE, "documents": BEGINS_DOCUMENT}
 
 
 class Part(NamedTuple):
     tokens: Int[np.ndarray, "tokens"]
     unknown_words: np.ndarray
-
-
-def unit_of(vocabulary: Vocabulary) -> str:
-    return next(unit for unit, kind in UNITS.items() if isinstance(vocabulary, kind))
 
 
 def is_prepared(name: Name) -> bool:
@@ -88,7 +83,7 @@ def write_description(
         temporary.write_bytes(np.concatenate(index).tobytes())
     description = manifest(
         FORMAT_VERSION,
-        unit=unit_of(vocabulary),
+        unit=vocabulary.unit,
         **{name: sum(part[name] for part in parts) for name in _ITEM_BYTES},
         block_tokens=BLOCK_TOKENS if origins[-1] > MOST_UNBLOCKED_TOKENS else None,
         **facts,

@@ -8,14 +8,14 @@ from typing import Any, ClassVar, NamedTuple
 
 from jaxemb.cluster.parts import Group, Receipt, make_parts
 from jaxemb.cluster.workers import Workers
-from jaxemb.data.corpus import FORMAT_VERSION, UNITS, Corpus, unit_of, write_description, write_part
+from jaxemb.data.corpus import FORMAT_VERSION, Corpus, write_description, write_part
 from jaxemb.data.encoding import encode
 from jaxemb.data.lines import CorpusOptions, Lines, RawText, read_batches
 from jaxemb.errors import warn
 from jaxemb.storage.parts import PartsFolder
 from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import write_files
-from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.text.vocabulary import UNITS, Vocabulary
 
 _LEARNED = "vocabulary.json"
 
@@ -48,7 +48,7 @@ def _learned_once(wanted: ToLearn, text: RawText, folder: PartsFolder) -> Vocabu
     kept = json.loads(path.read_bytes()) if path.exists() else {"groups": []}
     if set(kept["groups"]).isdisjoint(groups):
         vocabulary = wanted.learn()
-        kept = {"groups": groups, "unit": unit_of(vocabulary), "files": vocabulary.files()}
+        kept = {"groups": groups, "unit": vocabulary.unit, "files": vocabulary.files()}
         write_files(folder.scratch, {_LEARNED: json.dumps(kept)})
     return UNITS[kept["unit"]].from_files(kept["files"], str(path))
 

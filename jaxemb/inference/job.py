@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from etils import epath
 
 from jaxemb.errors import InputError
-from jaxemb.formats.journal import Journal
 from jaxemb.formats.sources import can_reread, describe, find_sources
 from jaxemb.formats.vectors import Embedding, holds_vectors, vector_format
 from jaxemb.inference.embedder import Embedder
+from jaxemb.inference.journal import Journal
 from jaxemb.progress import Progress, say
 from jaxemb.storage.paths import locate
 from jaxemb.storage.writing import staged

@@ -19,8 +19,8 @@ from jaxemb.errors import ConfigError, InputError, check_choice
 from jaxemb.formats.results import Table
 from jaxemb.formats.vectors import Embedding
 from jaxemb.inference.elmo_runner import ElmoRunner
-from jaxemb.inference.encoder_runner import EncoderRunner
 from jaxemb.inference.options import Attention, Combine, EmbedOptions, Layers, Pooling, Unit
+from jaxemb.inference.packed_runner import PackedRunner
 from jaxemb.inference.packing import in_chunks
 from jaxemb.inference.pooling import to_embedding
 from jaxemb.layers.attention import fused_kernel
@@ -182,7 +182,7 @@ class Model:
         return (result for chunk in chunks for result in chunk)
 
     @functools.cached_property
-    def _runner(self) -> EncoderRunner | ElmoRunner:
+    def _runner(self) -> PackedRunner | ElmoRunner:
         module, params, tokenizer = (
             self.module,
             self._stored.params["model"],
@@ -191,7 +191,7 @@ class Model:
         if isinstance(module, Elmo):
             return ElmoRunner(module, params, self._mesh, self._warm_up)
         assert isinstance(tokenizer, Tokenizer)
-        return EncoderRunner(
+        return PackedRunner(
             module.clone(attention_kernel=self._kernel), params, tokenizer, self._mesh
         )
 
@@ -225,7 +225,7 @@ def embed_chunks(
 
 
 def _pipeline(
-    runner: EncoderRunner | ElmoRunner,
+    runner: PackedRunner | ElmoRunner,
     chunks: Iterable[list[Text]],
     layers: list[int],
     options: EmbedOptions,

@@ -38,9 +38,10 @@ def clip(value: Array, bound: float | None) -> Array:
 
 def update_cell(gates: Array, cell: Array, bound: float | None, axis: int) -> tuple[Array, Array]:
     """The new cell, and what the projection reads of it. Units lie along `axis`."""
-    write, candidate, keep, read = jnp.split(gates, 4, axis=axis)
-    cell = clip(nn.sigmoid(write) * jnp.tanh(candidate) + nn.sigmoid(keep + 1) * cell, bound)
-    return cell, nn.sigmoid(read) * jnp.tanh(cell)
+    input_gate, candidate, forget_gate, output_gate = jnp.split(gates, 4, axis=axis)
+    cell = nn.sigmoid(input_gate) * jnp.tanh(candidate) + nn.sigmoid(forget_gate + 1) * cell
+    cell = clip(cell, bound)
+    return cell, nn.sigmoid(output_gate) * jnp.tanh(cell)
 
 
 class ProjectedLSTM(nn.Module):

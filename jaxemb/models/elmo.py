@@ -142,11 +142,11 @@ class Elmo(nn.Module):
         # Reversing each sentence within its own length leaves the padding last.
         mirror = jnp.where(time < lengths, lengths - 1 - time, time)[..., None]
         state = dict(state or zero_state(config, len(mask)))
-        quiet = deterministic or self.frozen
-        ahead, state["forward"] = self.read("forward", tokens, state, time < lengths, quiet)
+        no_dropout = deterministic or self.frozen
+        ahead, state["forward"] = self.read("forward", tokens, state, time < lengths, no_dropout)
         reversed_tokens = jnp.take_along_axis(tokens, mirror, axis=1)
         behind, state["backward"] = self.read(
-            "backward", reversed_tokens, state, time < lengths, quiet
+            "backward", reversed_tokens, state, time < lengths, no_dropout
         )
         behind = jnp.take_along_axis(behind, mirror[None], axis=2)
 

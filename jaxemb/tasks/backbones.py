@@ -17,14 +17,14 @@ from jaxemb.models.base import Params
 from jaxemb.models.elmo import Elmo, ElmoConfig
 from jaxemb.models.encoder import Encoder
 from jaxemb.models.parameters import init_model
+from jaxemb.pretraining.objectives.masked_lm import encode, encoder_flops
 from jaxemb.tasks.features import Features
 from jaxemb.tasks.items import Template, Tokens
 from jaxemb.text.alignment import align
 from jaxemb.text.characters import count_cut, spell, spell_markers, utf8, warn_of_cut_words
 from jaxemb.text.subwords import Tokenizer
 from jaxemb.text.words import Text
-from jaxemb.training.objectives.base import Keys, dropout_arguments
-from jaxemb.training.objectives.masked_lm import encode, encoder_flops
+from jaxemb.training.loss import Keys, dropout_arguments
 
 Lookup = Callable[[np.ndarray], Batch]
 """From the token ids of a batch to the backbone's inputs."""
@@ -38,7 +38,7 @@ class Backbone(abc.ABC):
     shortest_row = 32
 
     @abc.abstractmethod
-    def cut(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
+    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
         """`keep` says that the texts will be read many times."""
 
     @abc.abstractmethod
@@ -70,8 +70,8 @@ class EncoderBackbone(Backbone):
             self.template = Template([], [], [], tokenizer.unknown, 0)
         self.template = self.template._replace(reads_last=config.causal)
 
-    def cut(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
-        cut = self._tokenizer.cut([text.string for text in texts])
+    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
+        cut = self._tokenizer.tokenize([text.string for text in texts])
         aligned = align([text.spans for text in texts], cut, self._tokenizer.unknown)
         tokens = [Tokens(*pieces, words) for pieces, words, _ in aligned]
         return tokens, lambda ids: {"piece_ids": ids}
@@ -119,7 +119,7 @@ class ElmoBackbone(Backbone):
     def __init__(self, elmo: Elmo):
         self._elmo, self.dropout = elmo, elmo.config.dropout
 
-    def cut(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
+    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
         length = self._elmo.config.word_length
         table = _WordTable(texts, length)
         warn_of_cut_words(count_cut(map(utf8, table.distinct), length), length)
@@ -154,7 +154,7 @@ class BiLSTMBackbone(Backbone):
         self._static_words = {word: row for row, word in enumerate(spec.static_words)}
         self._static = model.heads["static"]["embedding"] if spec.static_words else None
 
-    def cut(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
+    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
         table = _WordTable(texts, bilstm.WORD_LENGTH)
         known = [self._words.get(word.lower(), 0) for word in table.distinct]
         tables = {

@@ -16,6 +16,7 @@ from jaxemb.errors import ConfigError, check_choice
 from jaxemb.formats.results import Table
 from jaxemb.models.base import Params
 from jaxemb.models.encoder import EncoderConfig
+from jaxemb.pretraining.objectives import fused_attention
 from jaxemb.progress import Progress, say
 from jaxemb.storage.paths import Name
 from jaxemb.tasks.datasets import TaskData, read_task_data
@@ -27,7 +28,6 @@ from jaxemb.tasks.start import starting_model
 from jaxemb.training.changes import check_allowed, find_changes
 from jaxemb.training.loop import Feed, Loop
 from jaxemb.training.metrics import read_metrics
-from jaxemb.training.objectives import fused_attention
 from jaxemb.training.run_folder import RunFolder, read_run_config
 from jaxemb.training.settings import ConfigSource, Overrides
 from jaxemb.training.step import Trainer

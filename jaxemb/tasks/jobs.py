@@ -14,13 +14,13 @@ from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.results import Table
 from jaxemb.formats.sources import can_reread, find_sources
 from jaxemb.inference.model import Model, ModelSource
+from jaxemb.pretraining import pretrain
 from jaxemb.tasks.examples import ExampleReader
 from jaxemb.tasks.kinds import KINDS
 from jaxemb.tasks.kinds.base import Prediction
 from jaxemb.tasks.predictor import Predictor, as_task_model
 from jaxemb.tasks.settings import ExampleConfig, FinetuneConfig
 from jaxemb.tasks.start import with_length
-from jaxemb.training import pretrain
 from jaxemb.training.settings import Overrides
 
 Path = str | os.PathLike[str]

@@ -26,7 +26,7 @@ from jaxemb.tasks.items import Item, lay_out, row_length
 from jaxemb.tasks.kinds import KINDS
 from jaxemb.tasks.kinds.base import Prediction, softmax
 from jaxemb.text.words import Text
-from jaxemb.training.objectives.base import Keys, Loss, Outcome, dropout_arguments
+from jaxemb.training.loss import Keys, Loss, Outcome, dropout_arguments
 
 
 class Prepared(NamedTuple):
@@ -54,7 +54,7 @@ class Network(Loss):
 
     def prepare(self, examples: Sequence[Example], with_targets: bool, keep: bool) -> Prepared:
         passages = list(dict.fromkeys(p for e in examples for p in (e.text, *e.others)))
-        tokens, lookup = self.backbone.cut(list(map(Text.of, passages)), keep)
+        tokens, lookup = self.backbone.tokenize(list(map(Text.of, passages)), keep)
         cut = dict(zip(passages, tokens, strict=True))
         items = [self.kind.items(example, cut, with_targets) for example in examples]
         return Prepared(examples, items, lookup)
@@ -71,7 +71,10 @@ class Network(Loss):
 
     def init(self, key: jax.Array) -> Params:
         ids = np.zeros((self.mesh.size, self.backbone.shortest_row), np.int32)
-        batch = self.backbone.cut([], keep=False)[1](ids) | {"segment_ids": ids, "type_ids": ids}
+        batch = self.backbone.tokenize([], keep=False)[1](ids) | {
+            "segment_ids": ids,
+            "type_ids": ids,
+        }
         for_backbone, for_head = jax.random.split(key)
         params = self.backbone.init(for_backbone, batch)
         width = jax.eval_shape(self._states, params, batch, None).shape[-1]

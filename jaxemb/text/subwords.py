@@ -75,6 +75,8 @@ class SentencePieces(NamedTuple):
 class Tokenizer:
     """Cuts text into pieces. It never truncates, pads, or reads text as a control piece."""
 
+    unit = "pieces"
+
     def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any]):
         backend.no_truncation()
         backend.no_padding()
@@ -311,7 +313,7 @@ class Tokenizer:
     def control_ids(self) -> list[int]:
         return sorted({self._id(role) for role, name in self._roles.items() if name})
 
-    def cut(self, texts: Sequence[str]) -> list[Pieces]:
+    def tokenize(self, texts: Sequence[str]) -> list[Pieces]:
         """Each text's pieces, with character offsets, and without start and end markers."""
         return list(map(self._pieces, self._encode(texts)))
 

@@ -20,6 +20,7 @@ class WordVocabulary:
     The markers are found by position, so a text's own "<S>" is an ordinary word.
     """
 
+    unit = "words"
     MARKERS = ("<S>", "</S>", "<UNK>")
     BEGIN, END, UNKNOWN = range(3)
 
@@ -51,6 +52,8 @@ class WordVocabulary:
 
 
 Vocabulary = Tokenizer | WordVocabulary
+UNITS: dict[str, type[Vocabulary]] = {kind.unit: kind for kind in (Tokenizer, WordVocabulary)}
+"""Each kind of vocabulary, by what its entries are."""
 
 
 def fingerprint(vocabulary: Vocabulary) -> str:

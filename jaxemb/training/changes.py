@@ -8,7 +8,7 @@ from flax.traverse_util import flatten_dict
 
 from jaxemb.errors import ConfigError
 from jaxemb.training.optimizers import decay_start, make_schedule
-from jaxemb.training.settings import JobConfig, RunConfig
+from jaxemb.training.settings import JobConfig
 
 Changes = dict[str, tuple[Any, Any]]
 """Each dotted key's old value and new."""
@@ -47,13 +47,12 @@ def side_effects(before: JobConfig, now: JobConfig, step: int) -> list[str]:
     )
     if abs(new - old) > 0.05 * old:
         effects.append(f"The learning rate moves from {old:.3g} to {new:.3g}.")
-    if isinstance(before, RunConfig) and isinstance(now, RunConfig):
-        old, new = before.phase_at(last).length, now.phase_at(step).length
-        if new != old:
-            effects.append(f"The rows' length moves from {old} to {new}.")
-        stable_end = decay_start(before.optimizer, before.train.steps)
-        if effects and before.optimizer.schedule == "wsd" and stable_end < step:
-            effects.append(f"To go on from before the decay, add train.rewind.{stable_end}=0.")
+    effects += now.other_effects(before, step)
+    stable_end = decay_start(before.optimizer, before.train.steps)
+    if effects and before.optimizer.schedule == "wsd" and stable_end < step:
+        effects += [
+            f"To go on from before the decay, add {key}." for key in now.rewinding(stable_end)
+        ]
     return effects
 
 

@@ -276,15 +276,11 @@ class Loop:
         saved = saved_steps(self._run.checkpoints)
         if not saved:
             return TrainingError(f"{cause} Lower optimizer.learning_rate, and run it again.")
-        skip = f"train.rewind.{saved[-1]}={step - saved[-1]}"
+        skips = self._config.rewinding(saved[-1], step - saved[-1])
+        others = "".join(f", or with {key} to skip these batches" for key in skips)
         return TrainingError(
             f"{cause} The checkpoints from before are kept: {', '.join(map(str, saved))}. Run it"
-            " again with a lower optimizer.learning_rate"
-            + (
-                f", or with {skip} to skip these batches."
-                if hasattr(self._train, "rewind")
-                else "."
-            )
+            f" again with a lower optimizer.learning_rate{others}."
         )
 
     def _evaluate(self, step: int, state: State) -> float | None:

@@ -15,7 +15,7 @@ from jaxemb.errors import ConfigError
 from jaxemb.models.base import Params
 from jaxemb.models.parameters import count_params
 from jaxemb.training.chips import memory_capacity
-from jaxemb.training.objectives.base import Keys, Loss, Score
+from jaxemb.training.loss import Keys, Loss, Score
 from jaxemb.training.optimizers import make_optimizer
 from jaxemb.training.settings import JobConfig
 
@@ -74,7 +74,7 @@ class Trainer:
         return sharding.place_everywhere(self.mesh, self.objective.frozen)
 
     def step(self, state: State, batch: Any, stop: Any, step: Any) -> tuple[State, Any]:
-        """`stop` rides along with the batch, so that all hosts learn of one's wish together."""
+        """`stop` rides along with the batch, so that all hosts learn of a signal at one step."""
         return self._compiled_step(state, self.frozen, batch, stop, step)
 
     def trace(self, batch: Any) -> Any:

@@ -185,7 +185,7 @@ def test_pytorch_files_are_read_but_never_run(make_random, torch, tmp_path):
 def test_awkward_text(transformers, name):
     model = jaxemb.load(name)
     tokenizer = model._stored.vocabulary
-    assert not set(tokenizer.cut(["a <s></s> <mask> <|endoftext|>"])[0].ids) & set(
+    assert not set(tokenizer.tokenize(["a <s></s> <mask> <|endoftext|>"])[0].ids) & set(
         tokenizer.control_ids
     )
     assert model.config.max_length in (512, 1024)

@@ -14,7 +14,7 @@ from jaxemb.cluster.workers import Workers
 from jaxemb.data import lines
 from jaxemb.data import prepare as preparing
 from jaxemb.data.encoding import encode
-from jaxemb.training.preparation import prepare
+from jaxemb.pretraining.preparation import prepare
 from tests.tiny import SAMPLE, contents, tiny_config
 
 PARAGRAPHS = [line for line in Path(SAMPLE).read_text().splitlines() if line]
@@ -108,7 +108,7 @@ def test_a_rerun_keeps_the_vocabulary_that_it_learned(shards, tmp_path, monkeypa
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(preparing, "write_part", lambda *all: 1 / (len(made) < 5) and write(*all))
         run("bert", shards, tmp_path / "corpus")
-    monkeypatch.delattr("jaxemb.training.inputs.train_vocabulary")
+    monkeypatch.delattr("jaxemb.pretraining.vocabulary_choice.train_vocabulary")
     max(shards.iterdir()).unlink()
     corpus = run("bert", shards, tmp_path / "corpus")
     assert len(made) == len(PARAGRAPHS) and len(corpus.documents) == 2 * (len(PARAGRAPHS) - 1)

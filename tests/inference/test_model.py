@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxemb
 from jaxemb.cluster import sharding
-from jaxemb.inference import elmo_runner, encoder_runner
+from jaxemb.inference import elmo_runner, packed_runner
 from jaxemb.text.words import split_sentences
 from tests.tiny import SAMPLE
 
@@ -74,7 +74,7 @@ def test_pooling(models, pooling, reduce):
     close(model.embed("the ferrymen", pooling=pooling).vectors[1], reduce(pieces.vectors[1:]))
 
     tokenizer = model._stored.vocabulary
-    ids = np.array([[tokenizer.start, *tokenizer.cut(["the ferrymen"])[0].ids, tokenizer.end]])
+    ids = np.array([[tokenizer.start, *tokenizer.tokenize(["the ferrymen"])[0].ids, tokenizer.end]])
     states = model.module.apply({"params": model.params}, ids).last[0]
     close(model.embed("the ferrymen", unit="sentence", pooling=pooling).vectors, [reduce(states)])
 
@@ -109,8 +109,8 @@ def test_one_finite_row_per_word_for_any_unicode(models, name, texts):
 
 def test_a_handful_of_compilations(model):
     programs = (
-        encoder_runner._embed,
-        encoder_runner._transform,
+        packed_runner._embed,
+        packed_runner._transform,
         elmo_runner._read_words,
         elmo_runner._advance,
     )

@@ -90,7 +90,7 @@ def test_regression_loss(published):
 
 def test_tagging_reads_first_pieces(published):
     model, run = published("bert", "TokenClassification", num_labels=4)
-    pieces = [pieces.ids for pieces in model._stored.vocabulary.cut(FIRST.split())]
+    pieces = [pieces.ids for pieces in model._stored.vocabulary.tokenize(FIRST.split())]
     firsts = 1 + np.cumsum([0, *map(len, pieces[:-1])])
     expected = run(FIRST).logits.softmax(-1)[0, firsts].max(-1).values
     np.testing.assert_allclose(jaxemb.predict(FIRST, model)["scores"], expected, atol=1e-5)
@@ -98,7 +98,7 @@ def test_tagging_reads_first_pieces(published):
 
 def test_question_answering_picks_the_best_span(published):
     model, run = published("distilbert", "QuestionAnswering")
-    output, cut = run(FIRST, SECOND), model._stored.vocabulary.cut([FIRST, SECOND])
+    output, cut = run(FIRST, SECOND), model._stored.vocabulary.tokenize([FIRST, SECOND])
     context = slice(len(cut[0].ids) + 2, -1)
     starts, ends = output.start_logits[0, context], output.end_logits[0, context]
     pairs = [(i, j) for j in range(len(ends)) for i in range(j + 1)]
@@ -117,7 +117,7 @@ def test_pairs_are_laid_out_as_the_tokenizer_does(transformers, name):
 
     tokenizer = read_vocabulary(name)
     encoder = jaxemb.Encoder(jaxemb.EncoderConfig(num_types=1))
-    first, second = (pieces.ids for pieces in tokenizer.cut([FIRST, SECOND]))
+    first, second = (pieces.ids for pieces in tokenizer.tokenize([FIRST, SECOND]))
     ours = EncoderBackbone(encoder, tokenizer).template.join(first, second)[0].tolist()
     assert ours == transformers.AutoTokenizer.from_pretrained(name)(FIRST, SECOND)["input_ids"]
 

@@ -13,7 +13,7 @@ TOKENIZER = Tokenizer.wordpiece([*CONTROL_PIECES, *"ab[]'", "##a", "##b", "sep",
 
 
 def pieces(tokenizer, text):
-    return [tokenizer.piece(index) for index in tokenizer.cut([text])[0].ids]
+    return [tokenizer.piece(index) for index in tokenizer.tokenize([text])[0].ids]
 
 
 def test_control_pieces_in_text_stay_text():
@@ -23,7 +23,7 @@ def test_control_pieces_in_text_stay_text():
 
 def test_a_bare_vocabulary_gets_control_pieces_and_keeps_its_ids():
     tokenizer = Tokenizer.from_files({"vocab.txt": "the\nThe\n"}, "test")
-    assert tokenizer.cut(["The the"])[0].ids.tolist() == [1, 0]
+    assert tokenizer.tokenize(["The the"])[0].ids.tolist() == [1, 0]
     assert tokenizer.control_ids == [2, 3, 4, 5, 6]
 
 
@@ -51,7 +51,7 @@ ALPHABET = st.one_of(
 @given(st.lists(st.one_of(st.text(ALPHABET), st.lists(st.text(ALPHABET, max_size=4))), max_size=4))
 def test_each_word_gets_the_pieces_that_overlap_it(given_texts):
     texts = list(map(Text.of, given_texts))
-    cuts = TOKENIZER.cut([text.string for text in texts])
+    cuts = TOKENIZER.tokenize([text.string for text in texts])
     alignments = align([text.spans for text in texts], cuts, TOKENIZER.unknown)
     for text, cut, (aligned, ranges, unknown) in zip(texts, cuts, alignments, strict=True):
         bare = 0

@@ -3,8 +3,9 @@ import numpy as np
 import optax
 import pytest
 
+from jaxemb.pretraining.settings import RunConfig
 from jaxemb.training.optimizers import make_optimizer, make_schedule
-from jaxemb.training.settings import OptimizerConfig, RunConfig
+from jaxemb.training.settings import OptimizerConfig
 from tests.tiny import assert_trees_close
 
 RANDOM = np.random.default_rng(0)

@@ -11,12 +11,12 @@ import pytest
 import jaxemb
 from jaxemb.checkpoint.sources import read_model
 from jaxemb.cluster import sharding
+from jaxemb.pretraining.objectives.masked_lm import MaskedLM
+from jaxemb.pretraining.preparation import prepare
 from jaxemb.storage.claims import Claim
 from jaxemb.storage.paths import locate
 from jaxemb.training.loop import Loop
 from jaxemb.training.metrics import read_metrics
-from jaxemb.training.objectives.masked_lm import MaskedLM
-from jaxemb.training.preparation import prepare
 from tests.tiny import (
     NO_DROPOUT,
     SAMPLE,
@@ -132,7 +132,7 @@ def test_a_damaged_checkpoint_falls_back(runs, copy, damage):
 def test_the_best_checkpoint_is_kept(tmp_path, monkeypatch):
     scores = iter([3.0, 1.0, 2.0, 4.0, 5.0, 6.0])
     monkeypatch.setattr(
-        "jaxemb.training.evaluation.Evaluator.__call__", lambda *_, **__: {"loss": next(scores)}
+        "jaxemb.pretraining.evaluation.Evaluator.__call__", lambda *_, **__: {"loss": next(scores)}
     )
     train("bert", tmp_path, EVAL, {"train.checkpoint_every": 2, "train.keep_checkpoints": 2})
     assert steps_kept(tmp_path) == [4, 10, 12]

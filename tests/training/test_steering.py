@@ -13,12 +13,12 @@ import pytest
 import jaxemb
 from jaxemb.checkpoint import arrays
 from jaxemb.checkpoint.sources import read_model
+from jaxemb.pretraining.objectives.masked_lm import MaskedLM
+from jaxemb.pretraining.preparation import prepare
 from jaxemb.training.divergence import LossWatch
 from jaxemb.training.loop import Loop
 from jaxemb.training.metrics import read_metrics
-from jaxemb.training.objectives.masked_lm import MaskedLM
 from jaxemb.training.optimizers import make_schedule
-from jaxemb.training.preparation import prepare
 from jaxemb.training.run_folder import ask_for_profile
 from jaxemb.training.settings import OptimizerConfig
 from tests.tiny import SAMPLE, assert_trees_close, losses, steps_kept, tiny_config, train

@@ -13,7 +13,7 @@ from jaxemb.tasks.examples import Example, as_string
 from jaxemb.tasks.items import Item
 from jaxemb.tasks.kinds.base import Cut, Kind, Outputs, Prediction, choice_loss, softmax
 from jaxemb.tasks.scores import Scores, answer_scores
-from jaxemb.training.objectives.base import Score
+from jaxemb.training.loss import Score
 
 _LONGEST_QUESTION, _LONGEST_ANSWER = 64, 30  # tokens
 _CANDIDATES, _SHOWN = 20, 5

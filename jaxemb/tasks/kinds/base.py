@@ -16,7 +16,7 @@ from jaxemb.tasks.examples import Example, Passage
 from jaxemb.tasks.items import Item, Template, Tokens
 from jaxemb.tasks.labels import Labels
 from jaxemb.tasks.scores import Scores
-from jaxemb.training.objectives.base import Score
+from jaxemb.training.loss import Score
 
 Prediction = dict[str, Any]
 Cut = Mapping[Passage, Tokens]

@@ -20,7 +20,7 @@ from jaxemb.tasks.labels import Labels, find_labels
 from jaxemb.tasks.scores import Scores, by_class, classification_scores, f_score
 from jaxemb.tasks.spans import are_span_tags, forbidden_transitions, to_iob2, to_spans
 from jaxemb.text.words import Text
-from jaxemb.training.objectives.base import Score, classify
+from jaxemb.training.loss import Score, classify
 
 
 class Tagging(Kind):

@@ -17,7 +17,7 @@ from jaxemb.tasks.items import Item
 from jaxemb.tasks.kinds.base import Cut, Kind, Outputs, Prediction, choice_loss, softmax
 from jaxemb.tasks.labels import find_labels
 from jaxemb.tasks.scores import Scores, classification_scores, regression_scores
-from jaxemb.training.objectives.base import Score, classify
+from jaxemb.training.loss import Score, classify
 
 
 class _WholeTexts(Kind):

@@ -67,7 +67,7 @@ def _finish(encoder: Encoder, params: Params, x: jax.Array) -> Any:
 _stack = sharding.jit(jnp.stack)
 
 
-class EncoderRunner:
+class PackedRunner:
     def __init__(self, encoder: Encoder, params: Params, tokenizer: Tokenizer, mesh: Mesh):
         self._encoder, self._params, self._tokenizer, self._mesh = encoder, params, tokenizer, mesh
         self._shapes, self._on_cpu = _shapes(encoder, mesh), sharding.platform(mesh) == "cpu"
@@ -99,7 +99,7 @@ class EncoderRunner:
         tokenizer, config = self._tokenizer, self._encoder.config
         markers = len(self._markers) // 2  # at each end of a text
         room = config.max_length - 2 * markers
-        cut = tokenizer.cut([text.string for text in texts])
+        cut = tokenizer.tokenize([text.string for text in texts])
         aligned = align([text.spans for text in texts], cut, tokenizer.unknown)
         notes["unknown"] += sum(alignment.unknown_words for alignment in aligned)
         windows = [

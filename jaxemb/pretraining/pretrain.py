@@ -16,18 +16,20 @@ from jaxemb.config import override
 from jaxemb.errors import ModelError, warn
 from jaxemb.formats.results import Table
 from jaxemb.models.elmo import ElmoConfig
+from jaxemb.pretraining import adapting, vocabulary_choice
+from jaxemb.pretraining.corpora import NamedCorpus, all_text, held_out_corpora, training_corpora
+from jaxemb.pretraining.evaluation import Evaluator
+from jaxemb.pretraining.objectives import make_objective
+from jaxemb.pretraining.pretrainer import Pretrainer
+from jaxemb.pretraining.settings import RunConfig
 from jaxemb.storage.paths import Name, locate
 from jaxemb.text.vocabulary import Vocabulary
-from jaxemb.training import adapting, inputs, run_folder
+from jaxemb.training import run_folder
 from jaxemb.training.changes import check_allowed, find_changes
-from jaxemb.training.corpora import NamedCorpus, all_text, held_out_corpora, training_corpora
-from jaxemb.training.evaluation import Evaluator
 from jaxemb.training.loop import Feed, Loop
 from jaxemb.training.metrics import read_metrics
-from jaxemb.training.objectives import make_objective
-from jaxemb.training.pretrainer import Pretrainer
 from jaxemb.training.run_folder import RunFolder
-from jaxemb.training.settings import ConfigSource, Overrides, RunConfig
+from jaxemb.training.settings import ConfigSource, Overrides
 from jaxemb.training.step import State
 
 
@@ -83,12 +85,12 @@ class _Pretraining:
         settings = self._asked
         if start:
             settings = adapting.with_architecture(settings, adapting.grown(start.config, settings))
-        vocabulary = inputs.given_vocabulary(settings, self._train, start)
+        vocabulary = vocabulary_choice.given_vocabulary(settings, self._train, start)
         if not vocabulary:
             text = all_text(self._train)
             with text.workers() as workers:
-                vocabulary = inputs.learn_vocabulary(settings, start, text, workers)
-        model = inputs.with_vocab_size(settings, len(vocabulary)).model
+                vocabulary = vocabulary_choice.learn_vocabulary(settings, start, text, workers)
+        model = vocabulary_choice.with_vocab_size(settings, len(vocabulary)).model
         self._run.begin()
         native.write_description(self._run.root, model, vocabulary)
 
@@ -101,7 +103,7 @@ class _Pretraining:
         if settings.init_from:
             settings = adapting.with_architecture(settings, architecture)
             adapting.warn_of_ignored_keys(self._asked, settings.model)
-        return inputs.with_vocab_size(settings, len(vocabulary)), vocabulary
+        return vocabulary_choice.with_vocab_size(settings, len(vocabulary)), vocabulary
 
     def _feed(self, trainer: Pretrainer, vocabulary: Vocabulary) -> Feed:
         folder = self._run.root / run_folder.CORPUS

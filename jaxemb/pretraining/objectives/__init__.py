@@ -10,13 +10,13 @@ from jaxemb.errors import ConfigError
 from jaxemb.layers.attention import FUSED_LENGTH_STEP, Kernel, fused_kernel
 from jaxemb.models.elmo import Elmo, ElmoConfig
 from jaxemb.models.encoder import Encoder, EncoderConfig
-from jaxemb.training.objectives.base import Objective
-from jaxemb.training.objectives.bilm import BiLM
-from jaxemb.training.objectives.causal_lm import CausalLM
-from jaxemb.training.objectives.distillation import Distillation
-from jaxemb.training.objectives.masked_lm import MaskedLM
-from jaxemb.training.objectives.replaced_tokens import ReplacedTokens
-from jaxemb.training.settings import (
+from jaxemb.pretraining.objectives.base import Objective
+from jaxemb.pretraining.objectives.bilm import BiLM
+from jaxemb.pretraining.objectives.causal_lm import CausalLM
+from jaxemb.pretraining.objectives.distillation import Distillation
+from jaxemb.pretraining.objectives.masked_lm import MaskedLM
+from jaxemb.pretraining.objectives.replaced_tokens import ReplacedTokens
+from jaxemb.pretraining.settings import (
     BiLMConfig,
     CausalLMConfig,
     DistillationConfig,

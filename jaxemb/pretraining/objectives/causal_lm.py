@@ -13,9 +13,10 @@ from jaxemb.models.base import Params
 from jaxemb.models.encoder import Encoder
 from jaxemb.models.heads import tied_logits
 from jaxemb.models.parameters import init_params
+from jaxemb.pretraining.objectives.base import Objective, outcome_of
+from jaxemb.pretraining.objectives.masked_lm import encode, encoder_flops, piece_table
 from jaxemb.text.subwords import Tokenizer
-from jaxemb.training.objectives.base import Keys, Objective, Outcome, classify, outcome_of
-from jaxemb.training.objectives.masked_lm import encode, encoder_flops, piece_table
+from jaxemb.training.loss import Keys, Outcome, classify
 
 
 class CausalLM(Objective):

@@ -10,11 +10,11 @@ from jaxemb.data.vocabularies import Recipe, Sample, train_vocabulary
 from jaxemb.errors import ConfigError
 from jaxemb.formats.decoding import read_lines
 from jaxemb.models.elmo import ElmoConfig
+from jaxemb.pretraining.adapting import with_new_words
+from jaxemb.pretraining.corpora import NamedCorpus
+from jaxemb.pretraining.settings import DistillationConfig, RunConfig
 from jaxemb.storage.paths import locate
 from jaxemb.text.vocabulary import Vocabulary, WordVocabulary, fingerprint
-from jaxemb.training.adapting import with_new_words
-from jaxemb.training.corpora import NamedCorpus
-from jaxemb.training.settings import DistillationConfig, RunConfig
 
 
 def given_vocabulary(

@@ -17,10 +17,10 @@ from jaxemb.cluster import sharding
 from jaxemb.errors import ConfigError, first_line
 from jaxemb.models.elmo import ElmoConfig
 from jaxemb.models.parameters import count_params
-from jaxemb.training import adapting, inputs
+from jaxemb.pretraining import adapting, vocabulary_choice
+from jaxemb.pretraining.pretrainer import Pretrainer
+from jaxemb.pretraining.settings import DistillationConfig, Phase, RunConfig
 from jaxemb.training.chips import find_chip
-from jaxemb.training.pretrainer import Pretrainer
-from jaxemb.training.settings import DistillationConfig, Phase, RunConfig
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -101,8 +101,8 @@ def planned_trainer(config: RunConfig, mesh: Mesh) -> Pretrainer:
     if config.init_from:
         start = read_model(config.init_from)
         config = adapting.with_architecture(config, adapting.grown(start.config, config))
-    elif not isinstance(config.model, ElmoConfig) and not inputs.sets_vocab_size(config):
-        config = inputs.with_vocab_size(config, size)
+    elif not isinstance(config.model, ElmoConfig) and not vocabulary_choice.sets_vocab_size(config):
+        config = vocabulary_choice.with_vocab_size(config, size)
     return Pretrainer(config, size, mesh)
 
 

@@ -15,10 +15,11 @@ from jaxemb.layers.basic import Dense
 from jaxemb.models.base import Params
 from jaxemb.models.encoder import Encoder, EncoderConfig
 from jaxemb.models.parameters import init_params, param_shapes
+from jaxemb.pretraining.objectives.base import outcome_of
+from jaxemb.pretraining.objectives.masked_lm import MaskedPieces, encode, predict_masked
+from jaxemb.pretraining.settings import DistillationConfig
 from jaxemb.text.vocabulary import Vocabulary
-from jaxemb.training.objectives.base import Keys, Outcome, Score, classify, outcome_of
-from jaxemb.training.objectives.masked_lm import MaskedPieces, encode, predict_masked
-from jaxemb.training.settings import DistillationConfig
+from jaxemb.training.loss import Keys, Outcome, Score, classify
 
 
 class Distillation(MaskedPieces):

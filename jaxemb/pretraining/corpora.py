@@ -12,9 +12,10 @@ from jaxemb.errors import ConfigError, InputError
 from jaxemb.formats.decoding import reading
 from jaxemb.formats.sources import find_sources
 from jaxemb.formats.tfds import PREFIX
+from jaxemb.pretraining.settings import DataConfig
 from jaxemb.storage.parts import UNFINISHED, check_finished
 from jaxemb.text.vocabulary import Vocabulary, fingerprint
-from jaxemb.training.settings import DataConfig, Names
+from jaxemb.training.settings import Names
 
 
 class NamedCorpus:

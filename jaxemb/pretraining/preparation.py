@@ -6,11 +6,12 @@ from jaxemb.checkpoint.sources import read_model
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.prepare import ToLearn, prepare_corpus
 from jaxemb.errors import ConfigError
+from jaxemb.pretraining import vocabulary_choice
+from jaxemb.pretraining.corpora import training_corpora
+from jaxemb.pretraining.settings import RunConfig
 from jaxemb.storage.parts import PartsFolder
 from jaxemb.storage.paths import Name
-from jaxemb.training import inputs
-from jaxemb.training.corpora import training_corpora
-from jaxemb.training.settings import ConfigSource, Overrides, RunConfig
+from jaxemb.training.settings import ConfigSource, Overrides
 
 
 def prepare(
@@ -25,7 +26,7 @@ def prepare(
         raise ConfigError("Corpora are mixed when training. Prepare each without data.weights.")
     PartsFolder(output).check_is_free()
     start = read_model(settings.init_from) if settings.init_from else None
-    given, text = inputs.given_vocabulary(settings, corpora, start), corpora[0].text
+    given, text = vocabulary_choice.given_vocabulary(settings, corpora, start), corpora[0].text
     recipe = settings.model_dump(
         mode="json",
         include={
@@ -37,5 +38,7 @@ def prepare(
     )
     with text.workers(scheduler) as workers:
         text.check(workers)
-        learn = functools.partial(inputs.learn_vocabulary, settings, start, text, workers)
+        learn = functools.partial(
+            vocabulary_choice.learn_vocabulary, settings, start, text, workers
+        )
         return prepare_corpus(text, given or ToLearn(recipe, learn), output, workers)

@@ -7,8 +7,8 @@ from jaxemb.checkpoint.sources import read_model
 from jaxemb.data.prepare import CorpusOptions, prepare_corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.models.heads import WordSoftmax
-from jaxemb.training.objectives.bilm import BiLM, NegativeSampler, _sampled_losses
-from jaxemb.training.settings import BiLMConfig
+from jaxemb.pretraining.objectives.bilm import BiLM, NegativeSampler, _sampled_losses
+from jaxemb.pretraining.settings import BiLMConfig
 
 
 def test_negatives_come_as_often_as_under_the_originals_sampler():

@@ -14,10 +14,11 @@ from jaxemb.formats.decoding import read_lines
 from jaxemb.models.base import Params
 from jaxemb.models.encoder import EncoderConfig
 from jaxemb.models.parameters import AnyConfig
+from jaxemb.pretraining.settings import RunConfig
 from jaxemb.progress import say
 from jaxemb.text.subwords import Tokenizer
 from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
-from jaxemb.training.settings import Names, RunConfig
+from jaxemb.training.settings import Names
 
 _DROPOUTS = ("dropout", "attention_dropout")
 _MAX_NEW_WORDS = 1_000_000
@@ -72,7 +73,7 @@ def with_new_words(vocabulary: Vocabulary, words: Names | None) -> Vocabulary:
 
 def _pieces_of(tokenizer: Tokenizer, word: str) -> np.ndarray:
     """As in running text, after a space."""
-    return tokenizer.cut([f" {word.strip()}"])[0].ids
+    return tokenizer.tokenize([f" {word.strip()}"])[0].ids
 
 
 def _is_one_piece(tokenizer: Tokenizer, word: str) -> bool:

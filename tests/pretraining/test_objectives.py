@@ -13,10 +13,10 @@ from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
-from jaxemb.training.objectives import make_objective
-from jaxemb.training.objectives.masked_lm import encode, predict_masked
+from jaxemb.pretraining.objectives import make_objective
+from jaxemb.pretraining.objectives.masked_lm import encode, predict_masked
+from jaxemb.pretraining.settings import RunConfig
 from jaxemb.training.run_folder import read_run_config
-from jaxemb.training.settings import RunConfig
 from tests.tiny import SAMPLE, assert_trees_close, losses, tiny_config
 
 WAYS = {

@@ -11,13 +11,13 @@ import pytest
 
 import jaxemb
 from jaxemb.cluster import sharding
-from jaxemb.inference import elmo_runner, encoder_runner
+from jaxemb.inference import elmo_runner, packed_runner
 from jaxemb.layers.attention import fused_kernel
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
 from jaxemb.models.elmo import token_layer
 from jaxemb.models.parameters import param_shapes
-from jaxemb.training.plan import device_memory, plan, planned_trainer, tpu_mesh
-from jaxemb.training.settings import RunConfig
+from jaxemb.pretraining.plan import device_memory, plan, planned_trainer, tpu_mesh
+from jaxemb.pretraining.settings import RunConfig
 
 GIB = 2**30
 RECIPES = [("bert-large", "v3-128"), ("bert-base", "v5e-8"), ("elmo-original", "v5e-8")]
@@ -47,8 +47,8 @@ def inference_programs(mesh, kernel=None):
     config = jaxemb.EncoderConfig.preset("bert-base")
     encoder = jaxemb.Encoder(config, jnp.bfloat16, attention_kernel=kernel)
     params, ids = weights(param_shapes(config)["model"]), array(32 * mesh.size, 512, dtype=np.int32)
-    yield encoder_runner._embed.trace(encoder, {"embeddings": params["embeddings"]}, ids, ids)
-    yield encoder_runner._transform.trace(
+    yield packed_runner._embed.trace(encoder, {"embeddings": params["embeddings"]}, ids, ids)
+    yield packed_runner._transform.trace(
         encoder, False, params["layers"], array(*ids.shape, 768), ids
     )
 

@@ -15,16 +15,10 @@ from jaxemb.models.base import Params
 from jaxemb.models.encoder import Encoder, EncoderConfig
 from jaxemb.models.heads import MaskedWordHead, PairHead, Pooler, SpanBoundaryHead
 from jaxemb.models.parameters import init_params
+from jaxemb.pretraining.objectives.base import Objective, outcome_of
+from jaxemb.pretraining.settings import MaskedLMConfig, MaskingConfig
 from jaxemb.text.subwords import Tokenizer
-from jaxemb.training.objectives.base import (
-    Keys,
-    Objective,
-    Outcome,
-    classify,
-    dropout_arguments,
-    outcome_of,
-)
-from jaxemb.training.settings import MaskedLMConfig, MaskingConfig
+from jaxemb.training.loss import Keys, Outcome, classify, dropout_arguments
 
 
 def encoder_flops(config: EncoderConfig, length: int) -> float:

@@ -15,11 +15,11 @@ from jaxemb.data.mixing import share_rows, whole_rows
 from jaxemb.data.sampling import Batch, Rows
 from jaxemb.errors import ConfigError
 from jaxemb.models.base import Params
-from jaxemb.training.evaluation import Evaluator
+from jaxemb.pretraining.evaluation import Evaluator
+from jaxemb.pretraining.objectives import make_objective
+from jaxemb.pretraining.objectives.base import Objective
+from jaxemb.pretraining.settings import Phase, RunConfig
 from jaxemb.training.loop import Feed
-from jaxemb.training.objectives import make_objective
-from jaxemb.training.objectives.base import Objective
-from jaxemb.training.settings import Phase, RunConfig
 from jaxemb.training.step import Trainer
 
 

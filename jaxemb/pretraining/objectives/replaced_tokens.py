@@ -11,9 +11,15 @@ from jaxemb.models.base import Params
 from jaxemb.models.encoder import Encoder
 from jaxemb.models.heads import ReplacedHead
 from jaxemb.models.parameters import init_params
-from jaxemb.training.objectives.base import Keys, Outcome, Score, classify, outcome_of
-from jaxemb.training.objectives.masked_lm import MaskedPieces, encode, encoder_flops, predict_masked
-from jaxemb.training.settings import ReplacedTokensConfig
+from jaxemb.pretraining.objectives.base import outcome_of
+from jaxemb.pretraining.objectives.masked_lm import (
+    MaskedPieces,
+    encode,
+    encoder_flops,
+    predict_masked,
+)
+from jaxemb.pretraining.settings import ReplacedTokensConfig
+from jaxemb.training.loss import Keys, Outcome, Score, classify
 
 
 class ReplacedTokens(MaskedPieces):

@@ -18,8 +18,9 @@ from jaxemb.models.base import Params
 from jaxemb.models.elmo import DIRECTIONS, Elmo, ElmoState, zero_state
 from jaxemb.models.heads import WordSoftmax
 from jaxemb.models.parameters import init_params
-from jaxemb.training.objectives.base import Keys, Objective, Outcome, Score, dropout_arguments
-from jaxemb.training.settings import BiLMConfig
+from jaxemb.pretraining.objectives.base import Objective
+from jaxemb.pretraining.settings import BiLMConfig
+from jaxemb.training.loss import Keys, Outcome, Score, dropout_arguments
 
 
 class NegativeSampler:

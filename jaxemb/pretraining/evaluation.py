@@ -11,8 +11,8 @@ from jaxemb.cluster import sharding
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.models.base import Params
+from jaxemb.pretraining.objectives.base import Objective
 from jaxemb.progress import Progress
-from jaxemb.training.objectives.base import Objective
 
 
 class Evaluator:

@@ -56,7 +56,7 @@ def fill_mask(text: str, model: ModelSource, *, top: int = 5) -> Table:
         raise ModelError("This model has no masked-word head. Try google-bert/bert-base-uncased.")
     assert isinstance(module, Encoder) and isinstance(tokenizer, Tokenizer)
     ids, places = [tokenizer.start], []
-    for pieces in tokenizer.cut(parts):
+    for pieces in tokenizer.tokenize(parts):
         ids += [*pieces.ids, tokenizer.mask]
         places.append(len(ids) - 1)
     ids[places.pop()] = tokenizer.end
@@ -104,7 +104,7 @@ def _bits(logits_of: Any, states: np.ndarray, targets: np.ndarray) -> np.ndarray
 def _piece_surprisals(model: Model, text: Text) -> np.ndarray:
     module, tokenizer = model.module, model._stored.vocabulary
     assert isinstance(module, Encoder) and isinstance(tokenizer, Tokenizer)
-    pieces, words, _ = align([text.spans], tokenizer.cut([text.string]), tokenizer.unknown)[0]
+    pieces, words, _ = align([text.spans], tokenizer.tokenize([text.string]), tokenizer.unknown)[0]
     inputs = np.array([tokenizer.opening, *pieces.ids[:-1]], np.int32)
     table = model.params["embeddings"]["pieces"]["embedding"]
     states = [

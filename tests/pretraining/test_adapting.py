@@ -29,7 +29,7 @@ def test_new_words_start_from_the_mean_of_their_pieces(runs, adapted):
     assert new.config.vocab_size == old.config.vocab_size + 2
     np.testing.assert_array_equal(table(new, "pieces")[:-2], table(old, "pieces"))
     biases = [model.params["heads"]["masked_word"]["bias"] for model in (old, new)]
-    for row, (pieces, _) in enumerate(old.vocabulary.cut(["riverbank", "sandbar"]), -2):
+    for row, (pieces, _) in enumerate(old.vocabulary.tokenize(["riverbank", "sandbar"]), -2):
         assert len(pieces) > 1
         np.testing.assert_allclose(table(new, "pieces")[row], table(old, "pieces")[pieces].mean(0))
         assert biases[1][row] == pytest.approx(biases[0][pieces].mean())
@@ -46,7 +46,7 @@ def test_transformers_reads_the_new_words(adapted, transformers, tmp_path):
     jaxemb.load(adapted).save(tmp_path, "huggingface")
     text = "A sandbar, sandbars and the Riverbank."
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    ours = read_model(adapted).vocabulary.cut([text])[0].ids.tolist()
+    ours = read_model(adapted).vocabulary.tokenize([text])[0].ids.tolist()
     assert theirs(text, add_special_tokens=False).input_ids == ours
 
 
@@ -54,12 +54,16 @@ def test_transformers_reads_the_new_words(adapted, transformers, tmp_path):
 @pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "albert/albert-base-v2"])
 def test_new_words_leave_the_other_pieces_alone(name):
     from jaxemb.checkpoint.vocabulary import read_vocabulary
-    from jaxemb.training.adapting import with_new_words
+    from jaxemb.pretraining.adapting import with_new_words
 
     old = read_vocabulary(name)
     new = with_new_words(old, ("ibuprofen",))
-    before, after = (old.cut([text])[0].ids.tolist() for text in ("Take", " twice a day"))
-    assert new.cut(["Take ibuprofen twice a day"])[0].ids.tolist() == [*before, len(old), *after]
+    before, after = (old.tokenize([text])[0].ids.tolist() for text in ("Take", " twice a day"))
+    assert new.tokenize(["Take ibuprofen twice a day"])[0].ids.tolist() == [
+        *before,
+        len(old),
+        *after,
+    ]
 
 
 def test_a_fresh_head_is_announced(runs, tmp_path):

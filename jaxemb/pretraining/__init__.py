@@ -1,0 +1,1 @@
+"""Pre-training: objectives, corpora for a run, and planning for a TPU."""

@@ -1,0 +1,189 @@
+"""The settings of pre-training. docs/configuration.md explains each key."""
+
+import itertools
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from jaxemb.config import Config, override
+from jaxemb.data.lines import CorpusOptions
+from jaxemb.data.masking import MaskUnit
+from jaxemb.data.vocabularies import SubwordAlgorithm
+from jaxemb.models.elmo import ElmoConfig
+from jaxemb.models.parameters import AnyConfig
+from jaxemb.training.settings import (
+    BatchSize,
+    Factor,
+    JobConfig,
+    LoopConfig,
+    Names,
+    Steps,
+    in_steps,
+)
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+Length = Annotated[int, Field(ge=5, le=65_536)]
+SetName = Annotated[str, Field(pattern=r"^[\w-]+$")]
+
+
+class DataConfig(CorpusOptions):
+    train: Names | None = None
+    weights: tuple[PositiveFloat, ...] | None = None
+    eval: Names | dict[SetName, Names] | None = None
+    length: Length = 128
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        count = len(self.train) if isinstance(self.train, tuple) else 1
+        if self.weights and len(self.weights) != count:
+            raise ValueError(f"there are {len(self.weights)} weights for the {count} in data.train")
+        return self
+
+    @property
+    def options(self) -> CorpusOptions:
+        return CorpusOptions(**self.model_dump(include=set(CorpusOptions.model_fields)))
+
+
+class VocabularyConfig(Config):
+    path: str | None = None
+    algorithm: SubwordAlgorithm = "wordpiece"
+    size: int = Field(default=30_522, ge=4, le=10_000_000)
+    lowercase: bool | None = None
+    strip_accents: bool | None = None
+    sample: float = Field(default=1.0, gt=0, le=1)
+    add: Names | None = None
+
+
+class MaskingConfig(Config):
+    mask_rate: Share = 0.15
+    mask_unit: MaskUnit = "piece"
+
+
+class MaskedLMConfig(MaskingConfig):
+    name: Literal["masked_lm"] = "masked_lm"
+    pairs: Literal["next_sentence", "sentence_order", "none"] = "next_sentence"
+    span_boundary: bool = False
+
+
+class ReplacedTokensConfig(MaskingConfig):
+    name: Literal["replaced_tokens"] = "replaced_tokens"
+    generator_share: float = Field(0.25, gt=0, le=1)
+    detection_weight: PositiveFloat = 50.0
+
+
+class DistillationConfig(MaskingConfig):
+    name: Literal["distillation"] = "distillation"
+    teacher: str
+    temperature: PositiveFloat = 2.0
+    teacher_weight: NonNegativeFloat = 5.0
+    masked_word_weight: NonNegativeFloat = 2.0
+    cosine_weight: NonNegativeFloat = 1.0
+
+
+class CausalLMConfig(Config):
+    name: Literal["causal_lm"] = "causal_lm"
+
+
+class BiLMConfig(Config):
+    name: Literal["bilm"] = "bilm"
+    negatives: PositiveInt = 8192
+
+
+ObjectiveConfig = Annotated[
+    MaskedLMConfig | ReplacedTokensConfig | DistillationConfig | CausalLMConfig | BiLMConfig,
+    Field(discriminator="name"),
+]
+
+
+class PhaseConfig(Config):
+    start: Annotated[Steps, Field(gt=0)]
+    length: Length
+    batch_size: BatchSize | None = None
+
+
+class TrainConfig(LoopConfig):
+    phases: tuple[PhaseConfig, ...] = ()
+    eval_every: PositiveInt | None = None
+    eval_batches: PositiveInt | None = None
+    divergence: Factor | None = 1.5
+    rewind: dict[NonNegativeInt, Annotated[int, Field(ge=0, lt=2**31)]] = Field(
+        default_factory=dict
+    )
+
+
+class Phase(NamedTuple):
+    """A stretch of the run with one shape of batch."""
+
+    number: int
+    first_step: int
+    length: int
+    batch_size: int
+
+
+class RunConfig(JobConfig):
+    model: AnyConfig
+    vocabulary: VocabularyConfig = VocabularyConfig()
+    objective: ObjectiveConfig
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_kinds(cls, settings: Any) -> Any:
+        if not isinstance(settings, dict) or isinstance(settings.get("model"), Config):
+            return settings
+        settings = override({"model": {"kind": "encoder"}}, settings)
+        is_elmo = isinstance(settings["model"], dict) and settings["model"]["kind"] == "elmo"
+        return override({"objective": {"name": "bilm" if is_elmo else "masked_lm"}}, settings)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        is_elmo = isinstance(self.model, ElmoConfig)
+        if is_elmo != isinstance(self.objective, BiLMConfig):
+            raise ValueError(
+                f"the objective '{self.objective.name}' cannot train an {self.model.kind} model"
+            )
+        if is_elmo and self.train.phases:
+            raise ValueError("train.phases is for encoders: ELMo's rows carry state between steps")
+        steps = self.train.steps
+        starts = [p.start * steps if p.start < 1 else p.start for p in self.train.phases]
+        if starts != sorted(set(starts)):
+            raise ValueError("train.phases must be in the order of their starts")
+        return self
+
+    @property
+    def phases(self) -> list[Phase]:
+        train = self.train
+        later = [
+            Phase(
+                number, in_steps(p.start, train.steps), p.length, p.batch_size or train.batch_size
+            )
+            for number, p in enumerate(train.phases, 1)
+        ]
+        return [Phase(0, 0, self.data.length, train.batch_size), *later]
+
+    def phase_at(self, step: int) -> Phase:
+        """The phase of the update that starts from `step` finished ones."""
+        return [phase for phase in self.phases if phase.first_step <= step][-1]
+
+    def steps_in_phases(self, steps: int) -> list[tuple[Phase, int]]:
+        """How many of a run's first `steps` each phase takes."""
+        starts = [min(phase.first_step, steps) for phase in self.phases]
+        lengths = [end - start for start, end in itertools.pairwise([*starts, steps])]
+        return list(zip(self.phases, lengths, strict=True))
+
+    def other_effects(self, before: Self, step: int) -> list[str]:
+        old, new = before.phase_at(min(step, before.train.steps - 1)), self.phase_at(step)
+        return [f"The rows' length moves from {old.length} to {new.length}."] * (
+            old.length != new.length
+        )
+
+    def rewinding(self, step: int, batches: int = 0) -> list[str]:
+        return [f"train.rewind.{step}={batches}"]
