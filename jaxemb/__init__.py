@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from jaxemb.models.elmo import Elmo as Elmo
     from jaxemb.models.elmo import ElmoConfig as ElmoConfig
     from jaxemb.models.encoder import Encoder as Encoder
-    from jaxemb.models.encoder import EncoderConfig as EncoderConfig
+    from jaxemb.models.encoder_config import EncoderConfig as EncoderConfig
     from jaxemb.pretraining.pretrain import pretrain as pretrain
     from jaxemb.tasks.finetune import finetune as finetune
     from jaxemb.tasks.jobs import evaluate as evaluate
@@ -41,7 +41,7 @@ _HOMES = {
     "ElmoConfig": "models.elmo",
     "Embedding": "formats.vectors",
     "Encoder": "models.encoder",
-    "EncoderConfig": "models.encoder",
+    "EncoderConfig": "models.encoder_config",
     "JaxembError": "errors",
     "JaxembWarning": "errors",
     "Model": "inference.model",

@@ -3,12 +3,14 @@
 import os
 import re
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import pydantic
 import yaml
+from pydantic_core import core_schema
 
 from jaxemb.errors import ConfigError, first_line, suggestion
 
@@ -33,6 +35,29 @@ class Config(pydantic.BaseModel):
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed, and checked."""
         return self.parse({**dict(self), **changes}, type(self).__name__)
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """Marks a field, in `Annotated`, whose own key `tag` picks its class from a registry."""
+
+    tag: str
+    classes: Callable[[], Mapping[str, type[Config]]]
+
+    def _validate(self, value: object) -> Config:
+        classes = self.classes()
+        if isinstance(value, Config) and type(value) in classes.values():
+            return value
+        name = value.get(self.tag) if isinstance(value, dict) else None
+        if not isinstance(name, str) or name not in classes:
+            raise ValueError(f"{self.tag} must be one of {', '.join(classes)}, not {name!r:.60}")
+        return classes[name].model_validate(value)
+
+    def __get_pydantic_core_schema__(self, *_: object) -> core_schema.CoreSchema:
+        by_own_class = core_schema.plain_serializer_function_ser_schema(lambda value: value)
+        return core_schema.no_info_plain_validator_function(
+            self._validate, serialization=by_own_class
+        )
 
 
 def _explain(config: type[Config], problem: Any) -> str:
@@ -61,8 +86,10 @@ def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
     if isinstance(annotation, type) and issubclass(annotation, Config):
         for name, field in annotation.model_fields.items():
             yield prefix + name
-            yield from _keys(field.annotation, f"{prefix}{name}.")
-    for argument in typing.get_args(annotation):
+            for part in (field.annotation, *field.metadata):
+                yield from _keys(part, f"{prefix}{name}.")
+    choices = annotation.classes().values() if isinstance(annotation, OneOf) else ()
+    for argument in (*typing.get_args(annotation), *choices):
         yield from _keys(argument, prefix)
 
 

@@ -3,7 +3,7 @@ import pytest
 import jaxemb
 from jaxemb.config import parse_assignments, preset_names
 from jaxemb.errors import ConfigError
-from jaxemb.models.parameters import count_params, param_shapes
+from jaxemb.models.registry import count_params, param_shapes
 from jaxemb.pretraining.settings import RunConfig
 from jaxemb.tasks.settings import FinetuneConfig
 from tests.tiny import ROOT

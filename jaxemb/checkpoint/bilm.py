@@ -18,7 +18,7 @@ from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_shape
 from jaxemb.errors import ModelError, first_line
 from jaxemb.formats.decoding import read_json
 from jaxemb.models.elmo import DIRECTIONS, ElmoConfig
-from jaxemb.models.parameters import param_shapes
+from jaxemb.models.registry import param_shapes
 from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import new_folder, write_files
 from jaxemb.text.characters import NUM_CHARACTERS

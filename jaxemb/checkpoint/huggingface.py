@@ -2,10 +2,10 @@
 
 import fnmatch
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import safetensors.numpy
@@ -19,8 +19,8 @@ from jaxemb.checkpoint.tensors import WEIGHTS, Tensor, open_tensors
 from jaxemb.errors import ModelError
 from jaxemb.formats.decoding import read_json
 from jaxemb.formats.manifests import read_files
-from jaxemb.models.encoder import EncoderConfig
-from jaxemb.models.parameters import param_shapes
+from jaxemb.models.encoder_config import EncoderConfig
+from jaxemb.models.registry import param_shapes
 from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import new_folder, write_files
 from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
@@ -65,7 +65,12 @@ def _links(family: Family, shapes: dict[str, Any], prefix: str) -> Iterator[_Lin
                 columns = slice(position * step, (position + 1) * step)
                 index = (..., columns) if layer is None else (layer, ..., columns)
                 full_name = f"{name.format(layer)}.{_LEAVES[leaf_name]}"
-                yield _Link(full_name, path, index, family.transposed and leaf_name == "kernel")
+                if full_name.removeprefix(prefix) not in family.absent:
+                    yield _Link(full_name, path, index, family.transposed and leaf_name == "kernel")
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
 
 def _modern(name: str) -> str:
@@ -96,12 +101,16 @@ def _read_params(
     family: Family, config: EncoderConfig, tensors: dict[str, Tensor], source: str
 ) -> dict[str, Any]:
     prefix = family.prefix if any(name.startswith(family.prefix) for name in tensors) else ""
-    heads = sorted({module.partition("/")[0] for module in family.heads})
-    shapes = flatten_dict(param_shapes(config, heads), sep="/")
+    heads = {module.partition("/")[0] for module in family.heads}
+    heads -= {"next_piece"} if config.tied_output else set()  # or its tensor is only a copy
+    ignored = (*_IGNORED, *family.ignored)
+    shapes = flatten_dict(param_shapes(config, sorted(heads)), sep="/")
     links = list(_links(family, shapes, prefix))
     for head in heads:  # a head may be absent, but only as a whole
         own = [link for link in links if link.path.startswith(f"heads/{head}/")]
-        if not any(link.name in tensors for link in own):
+        # A task's head may share names with it, so those that are ignored prove nothing.
+        telling = [link for link in own if not _matches(link.name, ignored)] or own
+        if not any(link.name in tensors for link in telling):
             links = [link for link in links if link not in own]
 
     for link in links:
@@ -110,13 +119,18 @@ def _read_params(
         expected = link.view(np.broadcast_to(0, shapes[link.path].shape)).shape
         check_shape(source, link.name, tensors[link.name].shape, expected)
     for name in sorted(tensors.keys() - {link.name for link in links}):
-        if not any(fnmatch.fnmatch(name, pattern) for pattern in (*_IGNORED, *family.ignored)):
+        if not _matches(name, ignored):
             raise ModelError(
                 f"{source}: the weights hold '{name}', which {CONFIG} does not explain."
             )
 
     # In the file's own order of axes, which takes no transposing copy, and suits a CPU.
     params = {link.path: _empty(shapes[link.path].shape, link.transposed) for link in links}
+    for path in params if family.absent else ():
+        if path.endswith("/scale"):
+            params[path].fill(1)
+        elif path.endswith("/bias"):
+            params[path].fill(0)
 
     def copy(link: _Link) -> None:
         link.view(params[link.path])[...] = tensors[link.name].read()
@@ -133,12 +147,13 @@ def _empty(shape: tuple[int, ...], transposed: bool) -> np.ndarray:
 
 
 def write_model(model: StoredModel, path: Name) -> None:
-    config, tokenizer = model.config, model.vocabulary
-    if not isinstance(config, EncoderConfig) or not isinstance(tokenizer, Tokenizer):
-        raise ModelError("transformers has no ELMo. For this model, use the bilm or jaxemb format.")
+    config, tokenizer = cast(EncoderConfig, model.config), cast(Tokenizer, model.vocabulary)
     family = family_for(config)
     if not family:
-        raise ModelError("No architecture of transformers matches this model's config.")
+        raise ModelError(
+            f"No architecture of transformers matches this model ({config.traits().name})."
+            " Use the jaxemb format, or for ELMo the bilm format."
+        )
     heads = {name: head for name, head in model.params["heads"].items() if _has_place(family, name)}
     heads = {} if model.task else heads
     params = flatten_dict({"model": model.params["model"], "heads": heads}, sep="/")

@@ -16,12 +16,12 @@ from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config, override
 from jaxemb.errors import ModelError
 from jaxemb.formats.manifests import manifest, read_files, read_manifest
-from jaxemb.models.base import Params
-from jaxemb.models.elmo import ElmoConfig
-from jaxemb.models.parameters import AnyConfig, param_shapes
+from jaxemb.models.base import ModelConfig, Params
+from jaxemb.models.registry import AnyConfig, architecture_of, param_shapes
+from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import new_folder, write_files
-from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
-from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
+from jaxemb.text.subwords import TOKENIZER_FILES
+from jaxemb.text.vocabulary import UNITS, Vocabulary
 
 FORMAT_VERSION = 1
 MANIFEST = "model.json"
@@ -36,8 +36,8 @@ class _Manifest(Config):
 
 
 def write_description(
-    folder: epath.PathLike,
-    config: AnyConfig | None,
+    folder: Name,
+    config: ModelConfig | None,
     vocabulary: Vocabulary | None,
     task: TaskSpec | None = None,
 ) -> None:
@@ -51,23 +51,24 @@ def _read_manifest(folder: epath.Path) -> _Manifest:
     return _Manifest.parse(read_manifest(path, FORMAT_VERSION), str(path))
 
 
-def read_description(folder: epath.Path) -> tuple[AnyConfig, Vocabulary | None]:
+def read_description(folder: epath.Path) -> tuple[ModelConfig, Vocabulary | None]:
     config = _read_manifest(folder).model
     if config is None:
         raise ModelError(f"{folder} has no language model: it can only evaluate and predict.")
     files = read_files(folder, TOKENIZER_FILES)
-    if not isinstance(config, ElmoConfig):
-        return config, Tokenizer.from_files(files, str(folder))
-    return config, WordVocabulary.from_files(files, str(folder)) if files else None
+    reader = UNITS[architecture_of(config).unit]
+    # Published ELMo weights come with no vocabulary, and read any word without one.
+    is_needed = files or config.traits().vocab_size
+    return config, reader.from_files(files, str(folder)) if is_needed else None
 
 
-def write_model(model: StoredModel, path: epath.PathLike) -> None:
+def write_model(model: StoredModel, path: Name) -> None:
     with new_folder(path) as folder:
         write_description(folder, model.config, model.vocabulary, model.task)
         write_params(folder / _WEIGHTS, model.params)
 
 
-def write_params(path: epath.PathLike, params: Params) -> None:
+def write_params(path: Name, params: Params) -> None:
     from jaxemb.checkpoint import arrays  # Orbax takes a second to import
 
     arrays.save_trees(path, {"params": jax.device_get(params)})

@@ -11,7 +11,7 @@ from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.checkpoint.tensors import Tensor
 from jaxemb.errors import ModelError
 from jaxemb.models.base import Params
-from jaxemb.models.encoder import EncoderConfig
+from jaxemb.models.encoder_config import EncoderConfig
 
 _CLASSES = {
     "classification": "ForSequenceClassification",

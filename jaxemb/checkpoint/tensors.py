@@ -19,6 +19,8 @@ WEIGHT_FILES = (
     f"{WEIGHTS}.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    "flax_model.msgpack",
+    "flax_model.msgpack.index.json",
 )
 
 
@@ -44,14 +46,14 @@ def shard_names(path: Path) -> list[str]:
 def open_tensors(folder: Path, source: str) -> Iterator[dict[str, Tensor]]:
     first = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
     if not first:
-        raise ModelError(f"{source} has no {WEIGHTS} or pytorch_model.bin.")
+        raise ModelError(f"{source} has no {WEIGHTS}, pytorch_model.bin or flax_model.msgpack.")
     with contextlib.ExitStack() as files:
         tensors: dict[str, Tensor] = {}
         for path in (folder / name for name in shard_names(first)):
             if not path.exists():
                 raise ModelError(f"{source} lacks {path.name}, one part of its weights.")
-            is_safe = path.suffix == ".safetensors"
-            tensors |= _safetensors(path, files) if is_safe else _pytorch(path)
+            read = {".msgpack": _flax, ".bin": _pytorch}.get(path.suffix)
+            tensors |= read(path) if read else _safetensors(path, files)
         yield tensors
 
 
@@ -74,6 +76,22 @@ def _safetensors(path: Path, files: contextlib.ExitStack) -> dict[str, Tensor]:
         )
         for name in file.keys()  # noqa: SIM118  (it is no mapping)
     }
+
+
+def _flax(path: Path) -> dict[str, Tensor]:
+    """As PyTorch would have them: each is a "weight" or a "bias", and kernels are transposed."""
+    from flax import serialization, traverse_util
+
+    tensors = {}
+    try:
+        stored = traverse_util.flatten_dict(serialization.msgpack_restore(path.read_bytes()))
+        for (*modules, leaf), array in stored.items():
+            name = "weight" if leaf in ("kernel", "embedding", "scale") else leaf
+            array = array.T if leaf == "kernel" else array
+            tensors[".".join([*modules, name])] = Tensor(array.shape, array.view)
+    except Exception as error:  # damage surfaces as almost any type
+        raise _damaged(path, error) from None
+    return tensors
 
 
 def _pytorch(path: Path) -> dict[str, Tensor]:

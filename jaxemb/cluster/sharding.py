@@ -101,7 +101,9 @@ def keep_rows_sharded(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
     def pin(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         result = call(*args, **kwargs)
         is_basic = isinstance(context.module, nn.Dense | nn.Embed | nn.LayerNorm)
-        if is_basic and context.method_name == "__call__" and mesh.size > 1:
+        # DeBERTa also puts a table through such layers, and that has no rows of the batch.
+        has_rows = is_basic and context.method_name == "__call__" and len(result) % mesh.size == 0
+        if has_rows and mesh.size > 1:
             return jax.lax.with_sharding_constraint(result, by_rows(mesh))
         return result
 
@@ -110,4 +112,10 @@ def keep_rows_sharded(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
 
 def on_each_device(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
     """Run a kernel that the compiler cannot split on each device's own rows."""
-    return jax.shard_map(function, mesh=mesh, in_specs=_ROWS, out_specs=_ROWS, check_vma=False)
+
+    def sharded(*arrays: jax.Array, **settings: object) -> jax.Array:
+        local = functools.partial(function, **settings)
+        split = jax.shard_map(local, mesh=mesh, in_specs=_ROWS, out_specs=_ROWS, check_vma=False)
+        return split(*arrays)
+
+    return sharded

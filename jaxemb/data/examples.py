@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jaxemb.data.batches import NextPieceBatch
 from jaxemb.data.corpus import (
     BEGINS_DOCUMENT,
     BEGINS_SENTENCE,
@@ -12,7 +13,7 @@ from jaxemb.data.corpus import (
     FLAG_BITS,
     Corpus,
 )
-from jaxemb.data.sampling import Batch, Rows, pick
+from jaxemb.data.sampling import Rows, pick
 from jaxemb.text.subwords import Tokenizer
 
 _SHORT_SHARE = 0.1  # of pairs, which aim at a random length so that short inputs are not new
@@ -83,7 +84,7 @@ def packed_examples(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: in
     return Examples(ids, segment_ids, np.zeros_like(ids), is_text, begins_word)
 
 
-def next_piece_batch(corpus: Corpus, start_marker: int, rows: Rows, length: int) -> Batch:
+def next_piece_batch(corpus: Corpus, start_marker: int, rows: Rows, length: int) -> NextPieceBatch:
     """The corpus cut into rows, each piece the target of the one before. Documents are segments."""
     index, live = rows.examples(-(-corpus.size // length), _block(corpus, length))
     positions = index[:, None] * length + np.arange(-1, length)

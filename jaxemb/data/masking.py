@@ -6,8 +6,9 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Bool
 
+from jaxemb.data.batches import MaskedBatch
 from jaxemb.data.examples import Examples
-from jaxemb.data.sampling import Batch, Rows, pick
+from jaxemb.data.sampling import Rows, pick
 from jaxemb.text.subwords import Tokenizer
 
 MaskUnit = Literal["piece", "word", "span"]
@@ -23,7 +24,7 @@ def max_predictions(length: int, rate: float) -> int:
 
 def mask(
     examples: Examples, tokenizer: Tokenizer, rows: Rows, rate: float, unit: MaskUnit
-) -> Batch:
+) -> MaskedBatch:
     """Of the chosen pieces, 80% become the mask, 10% a random piece, and 10% stay."""
     ids = examples.piece_ids.copy()
     capacity = max_predictions(ids.shape[1], rate)

@@ -4,12 +4,15 @@ So a host builds just its own rows, and a run resumes at any step, with no state
 """
 
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-Batch = dict[str, np.ndarray]
+Batch = Mapping[str, Any]
+"""Arrays by name, for code that passes them on. Whoever reads them has a type of its own."""
 
 
 @dataclass(frozen=True)

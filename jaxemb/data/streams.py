@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from jaxemb.data.batches import WordBatch
 from jaxemb.data.corpus import SPELLING, Corpus
-from jaxemb.data.sampling import Batch, Rows
+from jaxemb.data.sampling import Rows
 from jaxemb.text.characters import spell, spell_markers
 from jaxemb.text.vocabulary import WordVocabulary
 
@@ -45,7 +46,7 @@ class SentenceStreams:
         # Room for each row's two directions, and for the blocks that they are moving on to.
         self._block = functools.lru_cache(3 * rows + 16)(self._request_block)
 
-    def batch(self, rows: Rows, length: int) -> Batch:
+    def batch(self, rows: Rows, length: int) -> WordBatch:
         """Arrays of shape (rows, 2, length, ...): forward, then backward."""
         lane_steps = -(-self._steps // rows.batch_size)
         epochs, offsets = np.divmod(rows.step * length + np.arange(length), lane_steps)

@@ -38,7 +38,7 @@ def _dense(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> An
     else:
         barrier = jax.lax.optimization_barrier  # or the compiler undoes the transposes
         product = barrier(_product(kernel.astype(dense.dtype), barrier(rows.T))).T
-    return (product.reshape(*shape[:-1], -1) + weights["bias"]).astype(dense.dtype)
+    return (product.reshape(*shape[:-1], -1) + weights.get("bias", 0)).astype(dense.dtype)
 
 
 def swapped_kernels() -> contextlib.AbstractContextManager[Any]:

@@ -3,12 +3,14 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
+import flax.linen as nn
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
 from jaxemb.inference.cpu_products import advance_columns, swap_kernels
 from jaxemb.inference.packing import Place, pack_lanes
@@ -40,14 +42,15 @@ _advance_on_cpu = sharding.jit(advance_columns, static_argnums=0)
 
 
 class ElmoRunner:
-    def __init__(self, elmo: Elmo, params: Params, mesh: Mesh, warm_up: Sequence[str] = ()):
+    def __init__(self, module: nn.Module, model: StoredModel, mesh: Mesh, warm_up: Sequence[str]):
+        elmo, params = cast(Elmo, module), model.params["model"]
         config = self._config = elmo.config
         self._mesh, self._warm_up = mesh, warm_up
         self._cnn = token_layer(config, elmo.dtype)
         self._lstm = ProjectedLSTM(
             config.cell_width, config.cell_clip, config.projection_clip, elmo.dtype
         )
-        self._cnn_params = jax.device_put(params["tokens"], sharding.replicated(mesh))
+        self._token_params = params["tokens"]
         # Per device: words in a call, choices of lanes, and a step's fixed cost in lanes.
         is_cpu = sharding.platform(mesh) == "cpu"
         self._lanes: tuple[int, ...]
@@ -59,6 +62,10 @@ class ElmoRunner:
             swap_kernels(params[name]) if is_cpu else params[name] for name in DIRECTIONS
         ]
         self._layer = functools.cache(self._place_layer)
+
+    @functools.cached_property
+    def _cnn_params(self) -> Params:
+        return jax.device_put(self._token_params, sharding.replicated(self._mesh))
 
     def _by_rows(self, tree: Any) -> Any:
         return jax.device_put(tree, sharding.by_rows(self._mesh))
@@ -125,7 +132,6 @@ class ElmoRunner:
     def start(
         self, texts: Sequence[Text], layers: Sequence[int], notes: Counter[str]
     ) -> Callable[[], list[Encoded]]:
-        """Set the devices to work. The function returned waits for the result."""
         numbers: dict[str, int] = {}
         words = [numbers.setdefault(word, len(numbers)) for text in texts for word in text.words]
         spelled, word_length = list(map(utf8, numbers)), self._config.word_length

@@ -1,13 +1,13 @@
 """`load`, and the one class that it returns for every model."""
 
 import dataclasses
-import functools
 import html
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, get_args, overload
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,21 +15,16 @@ import numpy as np
 from jaxemb.checkpoint.sources import ModelFormat, read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
-from jaxemb.errors import ConfigError, InputError, check_choice
+from jaxemb.errors import InputError, check_choice
 from jaxemb.formats.results import Table
 from jaxemb.formats.vectors import Embedding
-from jaxemb.inference.elmo_runner import ElmoRunner
 from jaxemb.inference.options import Attention, Combine, EmbedOptions, Layers, Pooling, Unit
-from jaxemb.inference.packed_runner import PackedRunner
 from jaxemb.inference.packing import in_chunks
 from jaxemb.inference.pooling import to_embedding
-from jaxemb.layers.attention import fused_kernel
-from jaxemb.models.base import Params
-from jaxemb.models.elmo import Elmo, ElmoConfig
-from jaxemb.models.encoder import Encoder, EncoderConfig
-from jaxemb.models.parameters import build_module, count_params
+from jaxemb.inference.runners import RUNNERS, Runner
+from jaxemb.models.base import ModelConfig, Params
+from jaxemb.models.registry import architecture_of, build_module, count_params
 from jaxemb.progress import Progress
-from jaxemb.text.subwords import Tokenizer
 from jaxemb.text.words import Text
 
 Input = str | Sequence[str]
@@ -66,37 +61,34 @@ class Model:
         warm_up: Input = "",
     ):
         self._stored, self._dtype, self._warm_up = stored, dtype, Text.of(warm_up).words
-        if self._warm_up and not isinstance(stored.config, ElmoConfig):
-            raise ConfigError("A warm-up is for ELMo. This model keeps no state to warm.")
         self._params: Params | None = None
         self._mesh = sharding.make_mesh(jax.local_devices())
-        self._kernel = None
-        if attention == "fused":
-            config = stored.config
-            if isinstance(config, ElmoConfig):
-                raise ConfigError("Fused attention does not apply to ELMo, which has no attention.")
-            depth = config.width // config.num_heads
-            kernel = fused_kernel(sharding.platform(self._mesh), dtype, depth, config.causal)
-            self._kernel = sharding.on_each_device(kernel, self._mesh)
+        fused_on = self._mesh if attention == "fused" else None
+        self._inference_module = build_module(stored.config, dtype, fused_on=fused_on)
+        self._runner = self._new_runner()
+
+    def _new_runner(self) -> Runner:
+        kind = RUNNERS[architecture_of(self.config).runner]
+        return kind(self._inference_module, self._stored, self._mesh, self._warm_up)
 
     @property
-    def config(self) -> EncoderConfig | ElmoConfig:
+    def config(self) -> ModelConfig:
         return self._stored.config
 
     @property
     def dim(self) -> int:
         """The size of a vector from one layer."""
-        return self.config.width * (2 if isinstance(self.config, ElmoConfig) else 1)
+        return self.config.traits().dim
 
     @property
     def num_layers(self) -> int:
         """How many layers `layers="all"` gives, the input layer among them."""
-        return self.config.num_layers + 1
+        return self.config.traits().depth + 1
 
     @property
-    def module(self) -> Encoder | Elmo:
+    def module(self) -> nn.Module:
         """The Linen module, for `module.apply({"params": model.params}, ...)`."""
-        return build_module(self.config, dtype=jnp.dtype(self._dtype))
+        return build_module(self.config, self._dtype)
 
     @property
     def params(self) -> Params:
@@ -116,11 +108,11 @@ class Model:
             self._stored, params={**self._stored.params, "model": on_host}
         )
         self._params = None
-        vars(self).pop("_runner", None)
+        self._runner = self._new_runner()
 
     def __repr__(self) -> str:
         size = count_params(self._stored.params["model"])
-        name = getattr(self.config, "family", self.config.kind)
+        name = self.config.traits().name
         task = f", for {self._stored.task.kind}" if self._stored.task else ""
         return (
             f"<{name}: layers 0-{self.num_layers - 1}, dim {self.dim}, {size:,} parameters{task}>"
@@ -181,20 +173,6 @@ class Model:
         chunks = embed_chunks(self, texts, EmbedOptions(layers, combine, pooling, unit))
         return (result for chunk in chunks for result in chunk)
 
-    @functools.cached_property
-    def _runner(self) -> PackedRunner | ElmoRunner:
-        module, params, tokenizer = (
-            self.module,
-            self._stored.params["model"],
-            self._stored.vocabulary,
-        )
-        if isinstance(module, Elmo):
-            return ElmoRunner(module, params, self._mesh, self._warm_up)
-        assert isinstance(tokenizer, Tokenizer)
-        return PackedRunner(
-            module.clone(attention_kernel=self._kernel), params, tokenizer, self._mesh
-        )
-
 
 ModelSource = str | os.PathLike[str] | Model
 
@@ -225,7 +203,7 @@ def embed_chunks(
 
 
 def _pipeline(
-    runner: PackedRunner | ElmoRunner,
+    runner: Runner,
     chunks: Iterable[list[Text]],
     layers: list[int],
     options: EmbedOptions,

@@ -1,78 +1,185 @@
 """Self-attention within segments: the reference, and the fused kernels of TPUs and GPUs."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Dense, bert_init, einsum
-from jaxemb.layers.dropout import dropout
+from jaxemb.layers.dropout import drop
+from jaxemb.layers.positions import Bias, Distances, Heads, Positions
 
-Heads = Float[Array, "batch heads length depth"]
 Segments = Int[Array, "batch length"]
-Kernel = Callable[[Heads, Heads, Heads, Segments], Heads]
-"""Attention from scaled queries, keys, values and segment ids."""
+Kernel = Callable[..., Heads]
+"""Attention from scaled queries, keys, values and segment ids, with a `window` by keyword."""
 
 FUSED_LENGTH_STEP = 128
+_MOST_AT_ONCE = 1024  # pieces whose scores are all held together. Longer rows go in chunks
+_CHUNK = 256
 
 
-def visible(segment_ids: Segments, causal: bool) -> Bool[Array, "batch 1 length length"]:
+def visible(
+    asking: Segments, answering: Segments, distances: Distances, causal: bool, window: int | None
+) -> Bool[Array, "batch 1 queries keys"]:
     """Padding sees padding, so that no row of the softmax is empty."""
-    same = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
-    return jnp.tril(same) if causal else same
+    seen = asking[:, None, :, None] == answering[:, None, None, :]
+    seen = seen & (distances >= 0) if causal else seen
+    return seen if window is None else seen & (abs(distances) <= window)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reference:
+    """Attention by plain products, in memory that grows linearly with a long row."""
+
+    causal: bool
+    bias: Bias | None
+    dropout: float
+    dropout_key: Array | None
+
+    def __call__(
+        self, query: Heads, key: Heads, value: Heads, segment_ids: Segments, window: int | None
+    ) -> Heads:
+        length = query.shape[2]
+        reach = length if window is None else min(_CHUNK + 2 * window, length)
+        if length <= _MOST_AT_ONCE and reach == length:
+            inputs = query, key, value, segment_ids, segment_ids
+            return self._mix(*inputs, 0, window, self.dropout_key)
+
+        @jax.checkpoint
+        def chunk(start: Array) -> Heads:
+            first = jnp.clip(start - (window or 0), 0, length - reach)
+            own = functools.partial(
+                jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=_CHUNK
+            )
+            near = functools.partial(
+                jax.lax.dynamic_slice_in_dim, start_index=first, slice_size=reach
+            )
+            heads = own(query, axis=2), near(key, axis=2), near(value, axis=2)
+            segments = own(segment_ids, axis=1), near(segment_ids, axis=1)
+            dropping = (
+                None if self.dropout_key is None else jax.random.fold_in(self.dropout_key, start)
+            )
+            return self._mix(*heads, *segments, start - first, window, dropping)
+
+        # The last chunk ends with the row, and so may repeat some of the one before.
+        starts = np.minimum(np.arange(0, length, _CHUNK), length - _CHUNK)
+        chunks = jax.lax.map(chunk, starts)
+        *batch_and_heads, _, depth = query.shape
+        whole = jnp.moveaxis(chunks[:-1], 0, 2).reshape(*batch_and_heads, -1, depth)
+        return jnp.concatenate([whole[:, :, : length - _CHUNK], chunks[-1]], axis=2)
+
+    def _mix(
+        self,
+        query: Heads,
+        key: Heads,
+        value: Heads,
+        asking: Segments,
+        answering: Segments,
+        lead: int | Array,
+        window: int | None,
+        dropout_key: Array | None,
+    ) -> Heads:
+        """`lead` is how far the first query lies after the first key."""
+        distances = _distances(query.shape[2], key.shape[2]) + lead
+        scores = einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32)
+        if self.bias:
+            scores += self.bias(query, key, distances)
+        scores += jnp.where(visible(asking, answering, distances, self.causal, window), 0, -1e30)
+        # A softmax that divides last, when there is least to divide.
+        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+        kept = weights.astype(value.dtype)
+        kept = kept if dropout_key is None else drop(kept, self.dropout, dropout_key)
+        return einsum("bhqk,bhkd->bhqd", kept, value) / weights.sum(axis=-1, keepdims=True)
+
+
+def _distances(queries: int, keys: int) -> Distances:
+    return jnp.arange(queries)[:, None] - jnp.arange(keys)
 
 
 class SelfAttention(nn.Module):
     num_heads: int
     dropout: float = 0.0
     causal: bool = False
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     kernel: Kernel | None = None
+    biases: bool = True
+    windows: tuple[int | None, ...] = (None,)
+    """For each layer in turn, how far a piece sees to each side. None is as far as its segment."""
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch length width"], segment_ids: Segments, deterministic: bool
+        self,
+        x: Float[Array, "batch length width"],
+        segment_ids: Segments,
+        deterministic: bool,
+        positions: Positions = Positions(),  # noqa: B008  (it is immutable)
+        layer: Array | int = 0,
     ) -> Float[Array, "batch length width"]:
-        batch, length, width = x.shape
-        dense = functools.partial(Dense, dtype=self.dtype, kernel_init=bert_init)
-        qkv = dense(3 * width, name="qkv")(x).reshape(batch, length, 3, self.num_heads, -1)
-        query, key, value = (qkv[:, :, part].swapaxes(1, 2) for part in range(3))
-        query = query * query.shape[-1] ** -0.5
-        if self.kernel:
-            mixed = self.kernel(query, key, value, segment_ids)
-        else:
-            scores = einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32)
-            scores += jnp.where(visible(segment_ids, self.causal), 0, -1e30)
-            # A softmax that divides last, when there is least to divide.
-            weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
-            kept = dropout(self, weights.astype(self.dtype), self.dropout, deterministic)
-            mixed = einsum("bhqk,bhkd->bhqd", kept, value) / weights.sum(axis=-1, keepdims=True)
-        return dense(width, name="output")(mixed.swapaxes(1, 2).reshape(batch, length, width))
+        width = x.shape[-1]
+        dense = functools.partial(
+            Dense, use_bias=self.biases, dtype=self.dtype, kernel_init=bert_init
+        )
+        qkv = dense(3 * width, name="qkv")
+
+        def project(x: Array) -> tuple[Heads, Heads, Heads]:
+            parts = qkv(x).reshape(*x.shape[:2], 3, self.num_heads, -1)
+            query, key, value = (parts[:, :, part].swapaxes(1, 2) for part in range(3))
+            return query, key, value
+
+        query, key, value = project(x)
+        query, key, bias = positions.apply(query, key, jnp.asarray(layer), project)
+        drops = self.dropout and not deterministic
+        dropout_key = self.make_rng("dropout") if drops else None
+        attend: Kernel = self.kernel or _Reference(self.causal, bias, self.dropout, dropout_key)
+        # Under a scan the layer's number is not known, so its pattern is picked as it runs.
+        distinct = list(dict.fromkeys(self.windows))
+        choice = jnp.array(list(map(distinct.index, self.windows)))[layer % len(self.windows)]
+        patterns = [functools.partial(attend, window=window) for window in distinct]
+        mixed = jax.lax.switch(choice, patterns, query, key, value, segment_ids)
+        return dense(width, name="output")(mixed.swapaxes(1, 2).reshape(x.shape))
 
 
 def splash_attention(
-    query: Heads, key: Heads, value: Heads, segment_ids: Segments, *, causal: bool, **options: Any
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    segment_ids: Segments,
+    *,
+    causal: bool,
+    window: int | None,
+    interpret: bool = False,
 ) -> Heads:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, heads, length, _ = query.shape
-    mask = (splash.CausalMask if causal else splash.FullMask)((length, length))
+    mask: splash.Mask = (splash.CausalMask if causal else splash.FullMask)((length, length))
+    if window is not None:
+        mask = splash.LocalMask((length, length), (window, 0 if causal else window), 0)
     masks = splash.MultiHeadMask([mask] * heads)
     with jax.ensure_compile_time_eval():
-        kernel = splash.make_splash_mha_single_device(masks, **options)
+        kernel = splash.make_splash_mha_single_device(masks, interpret=interpret)
     return jax.vmap(kernel)(query, key, value, splash.SegmentIds(segment_ids, segment_ids))
 
 
 def cudnn_attention(
-    query: Heads, key: Heads, value: Heads, segment_ids: Segments, *, causal: bool
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    segment_ids: Segments,
+    *,
+    causal: bool,
+    window: int | None,
 ) -> Heads:
+    distances = _distances(query.shape[2], key.shape[2])
+    mask = visible(segment_ids, segment_ids, distances, causal, window)
     query, key, value = (heads.swapaxes(1, 2) for heads in (query, key, value))
-    mask = visible(segment_ids, causal)
     mixed = jax.nn.dot_product_attention(
         query, key, value, mask=mask, scale=1.0, implementation="cudnn"
     )
@@ -88,6 +195,6 @@ def fused_kernel(platform: str, dtype: str, depth: int, causal: bool) -> Kernel:
     elif platform == "gpu" and (depth % 8 or depth > 128):
         reason = f"on a GPU needs a head size that is a multiple of 8, up to 128, not {depth}"
     else:
-        kernel: Any = splash_attention if platform == "tpu" else cudnn_attention
+        kernel: Kernel = splash_attention if platform == "tpu" else cudnn_attention
         return functools.partial(kernel, causal=causal)
     raise ConfigError(f"Fused attention {reason}. Use the reference attention.")

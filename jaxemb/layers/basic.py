@@ -1,12 +1,16 @@
 """Flax's layers, set up so that `float32` means float32 on every device."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+Numbers = jax.Array | np.ndarray
+"""A batch is made of NumPy arrays, which are JAX's inside a compiled step."""
 
 # By default, TPUs and recent GPUs round the operands of a float32 product to fewer bits.
 _FLOAT32 = jax.lax.Precision.HIGHEST
@@ -31,6 +35,11 @@ LayerNorm = functools.partial(nn.LayerNorm, dtype=jnp.float32, use_fast_variance
 KEEP_PRODUCTS = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
 
 
+def apply(module: nn.Module, params: Mapping[str, Any], *inputs: Numbers) -> jax.Array:
+    """For a module that has only parameters, and gives one array."""
+    return cast(jax.Array, module.apply({"params": params}, *inputs))
+
+
 def einsum(subscripts: str, left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
     precision = _BFLOAT16 if jnp.result_type(left, right) == jnp.bfloat16 else _FLOAT32
     return jnp.einsum(subscripts, left, right, precision=precision, **options)
@@ -46,6 +55,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": gelu,
     "gelu_tanh": functools.partial(nn.gelu, approximate=True),
     "relu": nn.relu,
+    "silu": nn.silu,
     "tanh": jnp.tanh,
 }
 

@@ -1,21 +1,69 @@
-"""What the models' configs have in common."""
+"""What every architecture has in common, so that the rest of jaxemb need not tell them apart."""
 
-from typing import Annotated, Any, Self
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple, Self
 
+import flax.linen as nn
+import numpy as np
+from jaxtyping import Array, Float, Int
 from pydantic import Field
 
 from jaxemb.config import Config, read_preset
+from jaxemb.layers.attention import Kernel
+from jaxemb.text.vocabulary import Vocabulary
 
 Params = dict[str, Any]
+"""Nested dicts of arrays, as Linen has them."""
+Ids = Int[Array, "batch length"]
+States = Float[Array, "batch length width"]
+Layers = Float[Array, "layers batch length width"]
 
 # Limits well above any published model, so that a damaged config cannot exhaust memory.
 Width = Annotated[int, Field(ge=1, le=65_536)]
 Depth = Annotated[int, Field(ge=1, le=512)]
 TableRows = Annotated[int, Field(ge=1, le=10_000_000)]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
+NO_LIMIT = 65_536
+
+
+class HeadStyle(NamedTuple):
+    """How the hidden layers of an architecture's pre-training heads are built."""
+
+    activation: str = "gelu"
+    norm_epsilon: float = 1e-12
+    biases: bool = True
+
+
+class Traits(NamedTuple):
+    """All that the code outside an architecture may know of one of its models."""
+
+    name: str
+    dim: int
+    """The size of a vector from one layer."""
+    depth: int
+    """The number of layers above the input layer, which is layer 0."""
+    max_length: int = NO_LIMIT
+    """The most tokens in one segment, markers included."""
+    causal: bool = False
+    """Whether a token sees only those before it."""
+    num_types: int = 0
+    """How many texts of a segment `type_ids` can tell apart."""
+    dropout: float = 0.0
+    """For a task's head."""
+    vocab_size: int | None = None
+    """The rows of the table at `embeddings/pieces/embedding`, in a model that reads pieces."""
+    table_width: int | None = None
+    """Of that table, if it is not `dim`."""
+    tied_output: bool = True
+    """Whether a causal model scores the next piece through that table."""
+    head_style: HeadStyle = HeadStyle()
 
 
 class ModelConfig(Config):
+    """A subclass has a field `kind`, whose default is the architecture's name."""
+
     @classmethod
     def preset(cls, name: str) -> Self:
         """The architecture of a preset, such as "bert-base" or "elmo-original"."""
@@ -24,3 +72,58 @@ class ModelConfig(Config):
         if "vocab_size" in cls.model_fields:
             settings = {"vocab_size": preset["vocabulary"]["size"], **settings}
         return cls.parse(settings, name)
+
+    @abc.abstractmethod
+    def traits(self) -> Traits: ...
+
+    def flops_per_token(self, length: int) -> float:
+        """Of the matrix products of a training step. Without this, MFU is not reported."""
+        return 0.0
+
+    def dropouts(self) -> dict[str, float]:
+        """The settings that training may change without changing what the parameters mean."""
+        return {name: value for name, value in self if name.endswith("dropout")}
+
+
+class Stage(NamedTuple):
+    """One of the compiled calls that inference runs in turn, each on the output of the last."""
+
+    method: str
+    """The module's. It takes that output, or at first the tokens; segment ids; and `argument`."""
+    params: Params
+    """Any stack of layers is under "layers", where a CPU transposes its dense kernels."""
+    argument: np.ndarray | None
+    gives: int | None
+    """The layer that its output is, if any."""
+
+
+Head = Callable[[Traits, int], tuple[nn.Module, tuple[Array, ...]]]
+"""From the model's traits and the vocabulary's size, a head's module and an input for it."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """One record in `registry.ARCHITECTURES`."""
+
+    config: type[ModelConfig]
+    module: Callable[..., nn.Module]
+    """Takes the config, `dtype` and `remat`. Its method `layers_at` is the one that jaxemb calls:
+
+        layers_at(layers, tokens, segment_ids, type_ids, deterministic) -> Layers
+
+    A token sees only its own segment, and segment 0 is padding.
+    """
+    unit: str
+    """What the vocabulary holds. Tokens are the ids of "pieces", or the spellings of "words"."""
+    heads: Mapping[str, Head]
+    objective: str
+    """The one that a config gets if it names none."""
+    adapt: Callable[[Params, Any, Vocabulary | None, Vocabulary], Params]
+    """Fits a model's parameters to a new config, and from its old vocabulary to a new one."""
+    runner: str = "packed"
+    """How `embed` runs it: a key of `inference.runners.RUNNERS`."""
+    token_shape: Callable[[Any], tuple[int, ...]] = lambda config: ()
+    stages: Callable[[Any, Params, Sequence[int], bool], list[Stage]] | None = None
+    """Cuts inference for some layers into reusable calls: with the flag, one for each layer."""
+    fused_attention: Callable[[Any, str, str], Kernel] | None = None
+    """From the config, a platform and a dtype, the kernel for the module's `attention_kernel`."""

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 from pydantic import Field, PositiveFloat
 
@@ -12,7 +14,9 @@ from jaxemb.layers.char_cnn import CharCNN
 from jaxemb.layers.dropout import dropout
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, restarts_of
 from jaxemb.layers.scalar_mix import ScalarMix
-from jaxemb.models.base import Depth, Dropout, ModelConfig, Width
+from jaxemb.models.base import Architecture, Depth, Dropout, ModelConfig, Traits, Width
+from jaxemb.models.growing import with_new_words
+from jaxemb.models.heads import WordSoftmax
 from jaxemb.text.characters import NUM_CHARACTERS, WORD_LENGTH, spell_markers
 
 DIRECTIONS = ("forward", "backward")
@@ -46,6 +50,16 @@ class ElmoConfig(ModelConfig):
     """Character ids per word, two of which mark its ends."""
     dropout: Dropout = 0.1
 
+    def traits(self) -> Traits:
+        return Traits("elmo", 2 * self.width, self.num_layers, dropout=self.dropout)
+
+    def flops_per_token(self, length: int) -> float:
+        channels = sum(count for _, count in self.filters)
+        windows = sum((self.word_length - size + 1) * size * count for size, count in self.filters)
+        highways = channels * (2 * self.num_highways * channels + self.width)
+        lstms = self.num_layers * 9 * self.width * self.cell_width
+        return 6 * len(DIRECTIONS) * (windows * self.character_width + highways + lstms)
+
 
 class ElmoOutput(NamedTuple):
     layers: Float[Array, "layers batch words dim"]
@@ -63,7 +77,7 @@ def zero_state(config: ElmoConfig, batch: int) -> ElmoState:
     }
 
 
-def token_layer(config: ElmoConfig, dtype: Any) -> CharCNN:
+def token_layer(config: ElmoConfig, dtype: DTypeLike) -> CharCNN:
     return CharCNN(
         NUM_CHARACTERS,
         config.character_width,
@@ -101,7 +115,7 @@ class Elmo(nn.Module):
     config: ElmoConfig
     num_mixes: int = 0
     frozen: bool = False
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     remat: bool = False
 
     def setup(self) -> None:
@@ -156,10 +170,12 @@ class Elmo(nn.Module):
             layers, state = jax.lax.stop_gradient((layers, state))
         return ElmoOutput(layers, tuple(mix(layers) for mix in self.mix), mask, state)
 
-    def packed(
+    def layers_at(
         self,
+        layers: tuple[int, ...],
         character_ids: Int[Array, "batch time characters"],
         segment_ids: Int[Array, "batch time"],
+        _type_ids: Array | None,
         deterministic: bool,
     ) -> Float[Array, "layers batch time dim"]:
         """The layers for rows of several sentences, each with its own two markers."""
@@ -169,7 +185,7 @@ class Elmo(nn.Module):
             "backward", tokens[:, ::-1], zeros, None, deterministic, segment_ids[:, ::-1]
         )
         both = jnp.concatenate([ahead, behind[:, :, ::-1]], axis=-1)
-        return jnp.concatenate([jnp.tile(tokens, 2)[None], both])
+        return jnp.concatenate([jnp.tile(tokens, 2)[None], both])[np.array(layers)]
 
     def read(
         self,
@@ -187,3 +203,19 @@ class Elmo(nn.Module):
             tokens, state[direction], skips, (mask, segment_ids), deterministic
         )
         return layers.swapaxes(0, 1), after
+
+
+def _softmax(traits: Traits, vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:
+    return WordSoftmax(vocab_size, traits.dim // 2), (jnp.zeros((1, 1, traits.dim // 2)),)
+
+
+ELMO = Architecture(
+    ElmoConfig,
+    Elmo,
+    unit="words",
+    heads={"softmax": _softmax},
+    objective="bilm",
+    adapt=with_new_words,
+    runner="lanes",
+    token_shape=lambda config: (config.word_length,),
+)

@@ -1,73 +1,34 @@
-"""The Transformer encoder that every model of the BERT family is a configuration of."""
+"""The Transformer that every model of the BERT and GPT families is a configuration of."""
 
 import functools
-from typing import Any, Literal, NamedTuple, Self
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
-from pydantic import Field, model_validator
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int
 
-from jaxemb.errors import InputError
-from jaxemb.layers.attention import Kernel, SelfAttention
+from jaxemb.errors import ConfigError, InputError
+from jaxemb.layers import positions
+from jaxemb.layers.attention import Kernel, SelfAttention, fused_kernel
 from jaxemb.layers.basic import ACTIVATIONS, KEEP_PRODUCTS, Dense, LayerNorm, bert_init
+from jaxemb.layers.convolution import Convolution, ConvolutionWeights
 from jaxemb.layers.dropout import dropout
-from jaxemb.models.base import Depth, Dropout, ModelConfig, TableRows, Width
-
-Ids = Int[Array, "batch length"]
-States = Float[Array, "batch length width"]
-
-
-class EncoderConfig(ModelConfig):
-    """The defaults are BERT-base."""
-
-    kind: Literal["encoder"] = "encoder"
-    family: str = "bert"
-    """The architecture that transformers knows it as, which an export keeps if it can."""
-    vocab_size: TableRows = 30_522
-    width: Width = 768
-    num_layers: Depth = 12
-    num_heads: Width = 12
-    mlp_width: Width = 3072
-    num_positions: TableRows = 512
-    position_offset: int = Field(0, ge=0)
-    """The row of the position table at which a text starts."""
-    embedding_width: Width | None = None
-    """If set, the tables are this wide, and a projection follows them."""
-    shared_layers: bool = False
-    causal: bool = False
-    """A piece sees only those before it."""
-    norm_first: bool = False
-    """Normalise the input of each sublayer and the last output, rather than each sum."""
-    num_types: int = Field(2, ge=0, le=1024)
-    """Rows in the table that tells the texts of a pair apart. 0 for no such table."""
-    activation: Literal["gelu", "gelu_tanh", "relu"] = "gelu"
-    norm_epsilon: float = Field(1e-12, gt=0)
-    dropout: Dropout = 0.1
-    attention_dropout: Dropout = 0.1
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.width % self.num_heads:
-            raise ValueError(f"{self.num_heads} heads do not divide a width of {self.width}")
-        if self.max_length < 4:
-            raise ValueError("num_positions leaves no room for a text")
-        return self
-
-    @property
-    def max_length(self) -> int:
-        """The most pieces in one segment, markers included."""
-        return self.num_positions - self.position_offset
-
-    @property
-    def table_width(self) -> int:
-        return self.embedding_width or self.width
+from jaxemb.models import growing
+from jaxemb.models.base import Architecture, Ids, Layers, Params, Stage, States
+from jaxemb.models.encoder_config import EncoderConfig
+from jaxemb.models.heads import PIECE_HEADS
+from jaxemb.text.vocabulary import Vocabulary
 
 
 class EncoderOutput(NamedTuple):
     last: States
-    layers: Float[Array, "layers batch length width"]
+    layers: Layers
     """The input layer, then each block's output."""
 
 
@@ -77,6 +38,10 @@ def positions_in_segments(segment_ids: Ids) -> Ids:
     begins = segment_ids != jnp.roll(segment_ids, 1, axis=1)
     positions = index - jax.lax.cummax(jnp.where(begins, index, 0), axis=1)
     return jnp.where(segment_ids > 0, positions, 0)
+
+
+def _norm(config: EncoderConfig, name: str | None = None) -> nn.Module:
+    return LayerNorm(config.norm_epsilon, use_bias=config.biases, name=name)
 
 
 class Embeddings(nn.Module):
@@ -91,38 +56,97 @@ class Embeddings(nn.Module):
         x = table(config.vocab_size, name="pieces")(piece_ids)
         if config.num_types:
             x += table(config.num_types, name="types")(type_ids)
-        positions = positions_in_segments(segment_ids) + config.position_offset
-        x += table(config.num_positions, name="positions")(positions)
-        if not config.norm_first:
-            x = LayerNorm(config.norm_epsilon, name="norm")(x)
+        if config.position_table:
+            places = jnp.minimum(positions_in_segments(segment_ids), config.max_length - 1)
+            x += table(config.num_positions, name="positions")(places + config.position_offset)
+        if config.norms_embeddings:
+            x = _norm(config, "norm")(x)
         return dropout(self, x, config.dropout, deterministic)
+
+
+class Shared(NamedTuple):
+    """What every block is handed."""
+
+    segment_ids: Ids
+    positions: positions.Positions
+    convolution: Convolution | None
 
 
 class Block(nn.Module):
     config: EncoderConfig
-    dtype: Any
+    dtype: DTypeLike
     attention_kernel: Kernel | None
 
-    @nn.compact
-    def __call__(self, x: States, segment_ids: Ids, deterministic: bool) -> tuple[States, States]:
+    def setup(self) -> None:
         config = self.config
-        dense = functools.partial(Dense, dtype=self.dtype, kernel_init=bert_init)
+        self.attention = SelfAttention(
+            config.num_heads,
+            config.attention_dropout,
+            config.causal,
+            self.dtype,
+            self.attention_kernel,
+            config.biases,
+            config.windows,
+        )
+        dense = functools.partial(
+            Dense, use_bias=config.biases, dtype=self.dtype, kernel_init=bert_init
+        )
+        self.mlp_in = dense(config.mlp_width * (1 + config.gated_mlp))
+        self.mlp_out = dense(config.width)
+        self.attention_norm, self.mlp_norm = _norm(config), _norm(config)
 
-        def attend(x: States) -> States:
-            settings = config.num_heads, config.attention_dropout, config.causal, self.dtype
-            attention = SelfAttention(*settings, self.attention_kernel, name="attention")
-            return attention(x, segment_ids, deterministic)
-
-        def mlp(x: States) -> States:
-            hidden = ACTIVATIONS[config.activation](dense(config.mlp_width, name="mlp_in")(x))
-            return dense(config.width, name="mlp_out")(hidden)
-
-        for sublayer, name in ((attend, "attention_norm"), (mlp, "mlp_norm")):
-            norm = LayerNorm(config.norm_epsilon, name=name)
-            change = sublayer(norm(x) if config.norm_first else x)
-            x += dropout(self, change, config.dropout, deterministic)
-            x = x if config.norm_first else norm(x)
+    def __call__(
+        self, given: States, layer: Int[Array, ""], shared: Shared, deterministic: bool
+    ) -> tuple[States, States]:
+        config, x = self.config, given
+        drop = functools.partial(dropout, self, rate=config.dropout, deterministic=deterministic)
+        context = shared.segment_ids, deterministic, shared.positions, layer
+        if config.norm_first:
+            x += drop(self.attention(self._input_norm(x, layer), *context))
+            x += drop(self._mlp(self.mlp_norm(x)))
+        else:
+            x = self.attention_norm(x + drop(self.attention(x, *context)))
+            x = self.mlp_norm(x + drop(self._mlp(x)))
+        if shared.convolution:
+            x = shared.convolution.join_first_layer(x, given, shared.segment_ids, layer)
         return x, x
+
+    def _input_norm(self, x: States, layer: Array) -> States:
+        """The first layer's is left out where the embeddings have just been normalised."""
+        normed = self.attention_norm(x)
+        return jnp.where(layer == 0, x, normed) if self.config.norms_embeddings else normed
+
+    def _mlp(self, x: States) -> States:
+        activation, hidden = ACTIVATIONS[self.config.activation], self.mlp_in(x)
+        if self.config.gated_mlp:
+            hidden, gate = jnp.split(hidden, 2, axis=-1)
+            return self.mlp_out(activation(hidden) * gate)
+        return self.mlp_out(activation(hidden))
+
+
+class RelativePositions(nn.Module):
+    """Makes the positions that attention is handed, and holds any table that they have."""
+
+    config: EncoderConfig
+
+    @nn.compact
+    def __call__(self, segment_ids: Ids) -> positions.Positions:
+        config = self.config
+        match config.relative_positions:
+            case "rotary":
+                return positions.Rotary(positions_in_segments(segment_ids), config.rotary_bases)
+            case "bucketed":
+                return positions.Bucketed(
+                    self.param("embedding", bert_init, (32, config.num_heads))
+                )
+            case "disentangled":
+                table = self.param(
+                    "embedding", bert_init, (2 * config.relative_buckets, config.width)
+                )
+                return positions.Disentangled(
+                    _norm(config, "norm")(table[None]), config.relative_reach
+                )
+        return positions.Positions()
 
 
 class Encoder(nn.Module):
@@ -133,34 +157,32 @@ class Encoder(nn.Module):
     """
 
     config: EncoderConfig
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     remat: bool = False
     attention_kernel: Kernel | None = None
 
     def setup(self) -> None:
         config = self.config
-        self.embeddings = Embeddings(config)
+        self.embeddings, self.relative = Embeddings(config), RelativePositions(config)
         if config.embedding_width:
             self.projection = Dense(config.width, kernel_init=bert_init)
-        if config.norm_first:
-            self.final_norm = LayerNorm(config.norm_epsilon)
+        if config.convolution:
+            settings = config.convolution_activation, config.norm_epsilon, self.dtype
+            self.convolution = ConvolutionWeights(config.convolution, config.width, *settings)
+        if config.norms_output:
+            self.final_norm = _norm(config)
 
         kept = None if self.remat else KEEP_PRODUCTS
-        stack: Any = nn.scan(
-            nn.remat(Block, prevent_cse=False, static_argnums=(3,), policy=kept),
+        by_layer = (0, nn.broadcast, nn.broadcast)
+        stack = nn.scan(
+            nn.remat(Block, prevent_cse=False, static_argnums=(4,), policy=kept),
             variable_axes={"params": 0},
             split_rngs={"params": True, "dropout": True},
-            in_axes=nn.broadcast,
-            length=1 if config.shared_layers else config.num_layers,
+            in_axes=by_layer,
         )
         if config.shared_layers:  # a stack of one, run many times
-            stack = nn.scan(
-                stack,
-                variable_broadcast="params",
-                split_rngs={"params": False, "dropout": True},
-                in_axes=nn.broadcast,
-                length=config.num_layers,
-            )
+            splits = {"params": False, "dropout": True}
+            stack = nn.scan(stack, variable_broadcast="params", split_rngs=splits, in_axes=by_layer)  # type: ignore[arg-type]
         self.layers = stack(config, self.dtype, self.attention_kernel)
 
     def __call__(
@@ -174,27 +196,107 @@ class Encoder(nn.Module):
         """A piece sees only the pieces of its own segment, and segment 0 is padding.
 
         So an attention mask of ones and zeros is a valid `segment_ids`, and ids 1, 2, 3...
-        pack several texts into a row.
+        pack several texts into a row. A segment that is too long for the model is an error.
+        Under `jit`, where its length is not known, that row's vectors are NaN.
         """
         if segment_ids is None:
-            if piece_ids.shape[1] > self.config.max_length:
-                raise InputError(f"The model reads at most {self.config.max_length} pieces.")
+            self._refuse(piece_ids.shape[1] > self.config.max_length)
             segment_ids = jnp.ones_like(piece_ids)
+        everything = tuple(range(self.config.num_layers + 1))
+        layers = self.layers_at(everything, piece_ids, segment_ids, type_ids, deterministic)
+        if piece_ids.shape[1] > self.config.max_length:
+            too_long = positions_in_segments(segment_ids).max(axis=1) >= self.config.max_length
+            self._refuse(not isinstance(too_long, jax.core.Tracer) and bool(too_long.any()))
+            layers = jnp.where(too_long[:, None, None], jnp.nan, layers)
+        return EncoderOutput(layers[-1], layers)
+
+    def _refuse(self, is_too_long: bool) -> None:
+        if is_too_long:
+            raise InputError(f"The model reads at most {self.config.max_length} pieces.")
+
+    def layers_at(
+        self,
+        layers: tuple[int, ...],
+        piece_ids: Ids,
+        segment_ids: Ids,
+        type_ids: Ids | None,
+        deterministic: bool,
+    ) -> Layers:
         first = self.embed(piece_ids, segment_ids, type_ids, deterministic)
-        last, layers = self.transform(first, segment_ids, deterministic)
-        last = self.finish(last)
-        return EncoderOutput(last, jnp.concatenate([first[None], layers[:-1], last[None]]))
+        numbers = jnp.arange(self.config.num_layers)
+        last, between = self._run_blocks(first, segment_ids, numbers, deterministic)
+        ends = {0: first, self.config.num_layers: self.finish(last)}
+        return jnp.stack([ends[n] if n in ends else between[n - 1] for n in layers])
+
+    def _run_blocks(
+        self, x: States, segment_ids: Ids, numbers: Int[Array, "layers"], deterministic: bool
+    ) -> EncoderOutput:
+        convolution = self.convolution() if self.config.convolution else None
+        shared = Shared(segment_ids, self.relative(segment_ids), convolution)
+        numbers = numbers[:, None] if self.config.shared_layers else numbers
+        last, layers = self.layers(x, numbers, shared, deterministic)
+        return EncoderOutput(last, layers.reshape(-1, *x.shape))
+
+    # The stages of inference.
 
     def embed(
-        self, piece_ids: Ids, segment_ids: Ids, type_ids: Ids | None, deterministic: bool
+        self, piece_ids: Ids, segment_ids: Ids, type_ids: Ids | None, deterministic: bool = True
     ) -> States:
         type_ids = jnp.zeros_like(piece_ids) if type_ids is None else type_ids
         x = self.embeddings(piece_ids, segment_ids, type_ids, deterministic)
         return self.projection(x) if self.config.embedding_width else x
 
-    def transform(self, x: States, segment_ids: Ids, deterministic: bool) -> EncoderOutput:
-        last, layers = self.layers(x, segment_ids, deterministic)
-        return EncoderOutput(last, layers.reshape(-1, *x.shape))
+    def transform(self, x: States, segment_ids: Ids, numbers: Int[Array, "layers"]) -> States:
+        """Through the blocks of these numbers, from 0, given just their parameters."""
+        return self._run_blocks(x, segment_ids, numbers, True).last
 
-    def finish(self, x: States) -> States:
-        return self.final_norm(x) if self.config.norm_first else x
+    def finish(self, x: States, *_: Ids | None) -> States:
+        return self.final_norm(x) if self.config.norms_output else x
+
+
+def _stages(
+    config: EncoderConfig, params: Params, layers: Sequence[int], one_by_one: bool
+) -> list[Stage]:
+    """Up to the deepest layer wanted, as scans that each end at a wanted layer."""
+
+    def some(*names: str) -> Params:
+        return {name: params[name] for name in names if name in params}
+
+    stages = [Stage("embed", some("embeddings", "projection"), None, 0)]
+    ends = range(max(layers) + 1) if one_by_one else sorted({0, *layers})
+    for start, end in itertools.pairwise(ends):
+        part = slice(None) if config.shared_layers else slice(start, end)
+        weights = {"layers": jax.tree.map(operator.itemgetter(part), params["layers"])}
+        weights |= some("relative", "convolution")
+        stages.append(Stage("transform", weights, np.arange(start, end), end))
+    if config.norms_output and config.num_layers in layers:
+        stages.append(Stage("finish", some("final_norm"), None, config.num_layers))
+    return stages
+
+
+def _adapt(
+    params: Params, config: EncoderConfig, old: Vocabulary | None, new: Vocabulary
+) -> Params:
+    params = growing.with_new_pieces(params, config, old, new)
+    return growing.with_more_positions(params, config.position_offset, config.max_length)
+
+
+def _fused_attention(config: EncoderConfig, platform: str, dtype: str) -> Kernel:
+    if config.relative_positions in ("bucketed", "disentangled"):
+        raise ConfigError(
+            f"Fused attention has no place for {config.relative_positions} positions."
+            " Use the reference attention."
+        )
+    return fused_kernel(platform, dtype, config.width // config.num_heads, config.causal)
+
+
+ENCODER = Architecture(
+    EncoderConfig,
+    Encoder,
+    unit="pieces",
+    heads=PIECE_HEADS,
+    objective="masked_lm",
+    adapt=_adapt,
+    stages=_stages,
+    fused_attention=_fused_attention,
+)

@@ -1,27 +1,42 @@
-"""The small layers that pre-training and tasks put on top of a model."""
-
-from typing import Any
+"""The small layers that pre-training puts on top of a model."""
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxemb.layers.basic import ACTIVATIONS, Dense, LayerNorm, bert_init, einsum
-from jaxemb.layers.dropout import dropout
-from jaxemb.models.encoder import EncoderConfig
+from jaxemb.layers.basic import ACTIVATIONS, Dense, LayerNorm, Numbers, bert_init, einsum
+from jaxemb.models.base import Head, HeadStyle, Params, Traits
 
 _SPAN_PLACES, _SPAN_PLACE_WIDTH = 32, 200
 
 
-def tied_logits(x: Array, table: Array, dtype: Any) -> Array:
+def tied_logits(x: Array, table: Array, dtype: DTypeLike) -> Array:
     operands = x.astype(dtype), table.astype(dtype)
     return einsum("...w,vw->...v", *operands, preferred_element_type=jnp.float32)
+
+
+def _transform(x: Array, width: int, style: HeadStyle, dtype: DTypeLike) -> Array:
+    x = Dense(width, style.biases, dtype, kernel_init=bert_init, name="dense")(x)
+    norm = LayerNorm(style.norm_epsilon, use_bias=style.biases, name="norm")
+    return norm(ACTIVATIONS[style.activation](x))
+
+
+def piece_table(params: Params) -> Float[Array, "pieces width"]:
+    return params["model"]["embeddings"]["pieces"]["embedding"]
+
+
+def output_table(params: Params) -> Float[Array, "pieces width"]:
+    """What a causal model scores the next piece through: its embeddings, or a table of its own."""
+    own = params["heads"].get("next_piece")
+    return own["embedding"] if own else piece_table(params)
 
 
 class Pooler(nn.Module):
     """A vector for a whole text, from that of its first piece."""
 
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, states: Float[Array, "batch length width"]) -> Float[Array, "batch width"]:
@@ -40,15 +55,14 @@ class PairHead(nn.Module):
 class MaskedWordHead(nn.Module):
     """Scores for every piece, through the encoder's own embedding table."""
 
-    config: EncoderConfig
-    dtype: Any = jnp.float32
+    style: HeadStyle
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(
         self, states: Float[Array, "... width"], table: Float[Array, "pieces width"]
     ) -> Float[Array, "... pieces"]:
-        x = Dense(table.shape[1], dtype=self.dtype, kernel_init=bert_init, name="dense")(states)
-        x = LayerNorm(self.config.norm_epsilon, name="norm")(ACTIVATIONS[self.config.activation](x))
+        x = _transform(states, table.shape[1], self.style, self.dtype)
         bias = self.param("bias", nn.initializers.zeros, (len(table),))
         return tied_logits(x, table, self.dtype) + bias
 
@@ -56,8 +70,8 @@ class MaskedWordHead(nn.Module):
 class SpanBoundaryHead(nn.Module):
     """SpanBERT's scores for a hidden piece, from just the two states that flank its span."""
 
-    config: EncoderConfig
-    dtype: Any = jnp.float32
+    style: HeadStyle
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(
@@ -66,45 +80,23 @@ class SpanBoundaryHead(nn.Module):
         offsets: Int[Array, "..."],
         table: Float[Array, "pieces width"],
     ) -> Float[Array, "... pieces"]:
-        config = self.config
         places = nn.Embed(_SPAN_PLACES, _SPAN_PLACE_WIDTH, embedding_init=bert_init, name="places")
         x = jnp.concatenate([flanks, places(jnp.minimum(offsets, _SPAN_PLACES - 1))], axis=-1)
-        x = Dense(config.width, dtype=self.dtype, kernel_init=bert_init, name="dense")(x)
-        x = LayerNorm(config.norm_epsilon, name="norm")(ACTIVATIONS[config.activation](x))
-        return MaskedWordHead(config, self.dtype, name="predict")(x, table)
+        x = _transform(x, flanks.shape[-1] // 2, self.style, self.dtype)
+        return MaskedWordHead(self.style, self.dtype, name="predict")(x, table)
 
 
 class ReplacedHead(nn.Module):
     """ELECTRA's score, for each piece, that it was replaced."""
 
-    config: EncoderConfig
-    dtype: Any = jnp.float32
+    style: HeadStyle
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, states: Float[Array, "... width"]) -> Float[Array, "..."]:
-        x = Dense(self.config.width, dtype=self.dtype, kernel_init=bert_init, name="dense")(states)
-        x = ACTIVATIONS[self.config.activation](x)
+        x = Dense(states.shape[-1], dtype=self.dtype, kernel_init=bert_init, name="dense")(states)
+        x = ACTIVATIONS[self.style.activation](x)
         return Dense(1, kernel_init=bert_init, name="score")(x)[..., 0]
-
-
-class TaskHead(nn.Module):
-    """A task's scores at each place. With an `activation`, a hidden layer comes first."""
-
-    outputs: int
-    activation: str | None = None
-    bias: bool = True
-    dropout: float = 0.0
-    dtype: Any = jnp.float32
-
-    @nn.compact
-    def __call__(
-        self, x: Float[Array, "... width"], deterministic: bool = True
-    ) -> Float[Array, "... outputs"]:
-        if self.activation:
-            hidden = Dense(x.shape[-1], dtype=self.dtype, kernel_init=bert_init, name="hidden")
-            x = ACTIVATIONS[self.activation](hidden(x))
-        x = dropout(self, x.astype(jnp.float32), self.dropout, deterministic)
-        return Dense(self.outputs, self.bias, kernel_init=bert_init, name="output")(x)
 
 
 class WordSoftmax(nn.Module):
@@ -112,7 +104,7 @@ class WordSoftmax(nn.Module):
 
     vocab_size: int
     width: int
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     def setup(self) -> None:
         shape = (self.vocab_size, self.width)
@@ -124,8 +116,35 @@ class WordSoftmax(nn.Module):
     ) -> Float[Array, "... words"]:
         return tied_logits(states, self.embedding[words], self.dtype) + self.bias[words]
 
-    def score(
-        self, states: Float[Array, "... width"], words: Int[Array, "..."]
-    ) -> Float[Array, "..."]:
+    def score(self, states: Float[Array, "... width"], words: Numbers) -> Float[Array, "..."]:
         """Each state's score for one word of its own."""
         return (states * self.embedding[words]).sum(axis=-1) + self.bias[words]
+
+
+def _states(traits: Traits) -> Array:
+    return jnp.zeros((1, 1, traits.dim))
+
+
+def _table(traits: Traits) -> Array:
+    return jnp.zeros((traits.vocab_size or 0, traits.table_width or traits.dim))
+
+
+_PLACE = np.zeros((1, 1), np.int32)
+PIECE_HEADS: dict[str, Head] = {
+    "pooler": lambda traits, _: (Pooler(), (_states(traits),)),
+    "pair": lambda traits, _: (PairHead(), (_states(traits)[0],)),
+    "masked_word": lambda traits, _: (
+        MaskedWordHead(traits.head_style),
+        (_states(traits), _table(traits)),
+    ),
+    "span_boundary": lambda traits, _: (
+        SpanBoundaryHead(traits.head_style),
+        (jnp.tile(_states(traits), 2), jnp.asarray(_PLACE), _table(traits)),
+    ),
+    "replaced": lambda traits, _: (ReplacedHead(traits.head_style), (_states(traits),)),
+    "next_piece": lambda traits, _: (
+        nn.Embed(len(_table(traits)), traits.dim, embedding_init=bert_init),
+        (jnp.asarray(_PLACE),),
+    ),
+}
+"""For any architecture that reads pieces."""

@@ -15,11 +15,10 @@ from jaxemb.checkpoint.sources import read_model
 from jaxemb.checkpoint.vocabulary import read_vocabulary
 from jaxemb.cluster import sharding
 from jaxemb.errors import ConfigError, first_line
-from jaxemb.models.elmo import ElmoConfig
-from jaxemb.models.parameters import count_params
+from jaxemb.models.registry import count_params
 from jaxemb.pretraining import adapting, vocabulary_choice
 from jaxemb.pretraining.pretrainer import Pretrainer
-from jaxemb.pretraining.settings import DistillationConfig, Phase, RunConfig
+from jaxemb.pretraining.settings import Phase, RunConfig
 from jaxemb.training.chips import find_chip
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -96,12 +95,12 @@ class Plan:
 def planned_trainer(config: RunConfig, mesh: Mesh) -> Pretrainer:
     """A trainer for a config whose corpus need not exist."""
     size = config.vocabulary.size
-    if isinstance(config.objective, DistillationConfig):
-        size = len(read_vocabulary(config.objective.teacher))
+    for model in config.objective.vocabularies().values():
+        size = len(read_vocabulary(model))
     if config.init_from:
         start = read_model(config.init_from)
         config = adapting.with_architecture(config, adapting.grown(start.config, config))
-    elif not isinstance(config.model, ElmoConfig) and not vocabulary_choice.sets_vocab_size(config):
+    elif not vocabulary_choice.sets_vocab_size(config):
         config = vocabulary_choice.with_vocab_size(config, size)
     return Pretrainer(config, size, mesh)
 

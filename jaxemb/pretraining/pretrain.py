@@ -15,12 +15,12 @@ from jaxemb.cluster import hosts, sharding
 from jaxemb.config import override
 from jaxemb.errors import ModelError, warn
 from jaxemb.formats.results import Table
-from jaxemb.models.elmo import ElmoConfig
+from jaxemb.models.registry import architecture_of
 from jaxemb.pretraining import adapting, vocabulary_choice
 from jaxemb.pretraining.corpora import NamedCorpus, all_text, held_out_corpora, training_corpora
 from jaxemb.pretraining.evaluation import Evaluator
-from jaxemb.pretraining.objectives import make_objective
-from jaxemb.pretraining.pretrainer import Pretrainer
+from jaxemb.pretraining.objectives import OBJECTIVES
+from jaxemb.pretraining.pretrainer import Pretrainer, make_objective
 from jaxemb.pretraining.settings import RunConfig
 from jaxemb.storage.paths import Name, locate
 from jaxemb.text.vocabulary import Vocabulary
@@ -164,10 +164,9 @@ def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any
         step = int(path.name) if is_step else saved_steps(folder / native.CHECKPOINTS)[-1]
         data["length"] = run.phase_at(step - 1).length
         return settings | {"objective": run.objective.model_dump(), "data": data}
-    if isinstance(stored.config, ElmoConfig):
-        return settings | {"data": {"length": 20}}
-    config = stored.config
-    pairs = "sentence_order" if config.family == "albert" else "next_sentence"
-    masked = {"pairs": pairs if "pair" in stored.params["heads"] else "none"}
-    objective = {"name": "causal_lm"} if config.causal else masked
-    return settings | {"objective": objective, "data": {"length": min(128, config.max_length)}}
+    unit, limit = architecture_of(stored.config).unit, stored.config.traits().max_length
+    for name, objective in OBJECTIVES.items():
+        if objective.unit == unit and (found := objective.scoring(stored)) is not None:
+            data = {"length": min(objective.usual_length, limit)}
+            return settings | {"objective": {"name": name, **found}, "data": data}
+    raise ModelError(f"{path} cannot be scored as a language model.")

@@ -3,9 +3,9 @@
 import functools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -14,13 +14,30 @@ from jaxemb.data.corpus import Corpus
 from jaxemb.data.mixing import share_rows, whole_rows
 from jaxemb.data.sampling import Batch, Rows
 from jaxemb.errors import ConfigError
+from jaxemb.layers.attention import FUSED_LENGTH_STEP
 from jaxemb.models.base import Params
+from jaxemb.models.registry import architecture_of
 from jaxemb.pretraining.evaluation import Evaluator
-from jaxemb.pretraining.objectives import make_objective
-from jaxemb.pretraining.objectives.base import Objective
+from jaxemb.pretraining.objectives import objective_of
+from jaxemb.pretraining.objectives.base import Objective, Setup
 from jaxemb.pretraining.settings import Phase, RunConfig
 from jaxemb.training.loop import Feed
-from jaxemb.training.step import Trainer
+from jaxemb.training.step import Trainer, module_to_train
+
+
+def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
+    train, lengths = config.train, [phase.length for phase in config.phases]
+    if max(lengths) > (limit := config.model.traits().max_length):
+        raise ConfigError(
+            f"Rows of {max(lengths)} pieces (data.length or train.phases) are longer than the"
+            f" {limit} that the model has positions for (model.num_positions)."
+        )
+    can_fuse = train.attention == "fused" and architecture_of(config.model).fused_attention
+    if can_fuse and any(length % FUSED_LENGTH_STEP for length in lengths):
+        raise ConfigError(f"Fused attention needs lengths that {FUSED_LENGTH_STEP} divides.")
+    module = module_to_train(config.model, train, mesh)
+    setup = Setup(config.model, module, jnp.dtype(train.dtype), vocab_size, max(lengths))
+    return objective_of(config.objective)(config.objective, setup)
 
 
 class Pretrainer(Trainer):
@@ -38,7 +55,7 @@ class Pretrainer(Trainer):
                 )
         super().__init__(config, make_objective(config, vocab_size, mesh), mesh)
 
-    def trace_phase(self, phase: Phase) -> Any:
+    def trace_phase(self, phase: Phase) -> jax.stages.Traced:
         return self.trace(self.objective.blank_batch(phase.batch_size, phase.length))
 
     def feed(self, train: Sequence[Corpus], held_out: Mapping[str, Corpus]) -> Feed:

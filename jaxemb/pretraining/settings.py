@@ -1,11 +1,10 @@
 """The settings of pre-training. docs/configuration.md explains each key."""
 
 import itertools
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
 from pydantic import (
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -14,10 +13,9 @@ from pydantic import (
 
 from jaxemb.config import Config, override
 from jaxemb.data.lines import CorpusOptions
-from jaxemb.data.masking import MaskUnit
 from jaxemb.data.vocabularies import SubwordAlgorithm
-from jaxemb.models.elmo import ElmoConfig
-from jaxemb.models.parameters import AnyConfig
+from jaxemb.models.registry import ARCHITECTURES, DEFAULT_KIND, AnyConfig, architecture_of, kind_of
+from jaxemb.pretraining.objectives import AnyObjective, objective_of
 from jaxemb.training.settings import (
     BatchSize,
     Factor,
@@ -28,7 +26,6 @@ from jaxemb.training.settings import (
     in_steps,
 )
 
-Share = Annotated[float, Field(gt=0, lt=1)]
 Length = Annotated[int, Field(ge=5, le=65_536)]
 SetName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
@@ -61,47 +58,6 @@ class VocabularyConfig(Config):
     add: Names | None = None
 
 
-class MaskingConfig(Config):
-    mask_rate: Share = 0.15
-    mask_unit: MaskUnit = "piece"
-
-
-class MaskedLMConfig(MaskingConfig):
-    name: Literal["masked_lm"] = "masked_lm"
-    pairs: Literal["next_sentence", "sentence_order", "none"] = "next_sentence"
-    span_boundary: bool = False
-
-
-class ReplacedTokensConfig(MaskingConfig):
-    name: Literal["replaced_tokens"] = "replaced_tokens"
-    generator_share: float = Field(0.25, gt=0, le=1)
-    detection_weight: PositiveFloat = 50.0
-
-
-class DistillationConfig(MaskingConfig):
-    name: Literal["distillation"] = "distillation"
-    teacher: str
-    temperature: PositiveFloat = 2.0
-    teacher_weight: NonNegativeFloat = 5.0
-    masked_word_weight: NonNegativeFloat = 2.0
-    cosine_weight: NonNegativeFloat = 1.0
-
-
-class CausalLMConfig(Config):
-    name: Literal["causal_lm"] = "causal_lm"
-
-
-class BiLMConfig(Config):
-    name: Literal["bilm"] = "bilm"
-    negatives: PositiveInt = 8192
-
-
-ObjectiveConfig = Annotated[
-    MaskedLMConfig | ReplacedTokensConfig | DistillationConfig | CausalLMConfig | BiLMConfig,
-    Field(discriminator="name"),
-]
-
-
 class PhaseConfig(Config):
     start: Annotated[Steps, Field(gt=0)]
     length: Length
@@ -130,27 +86,27 @@ class Phase(NamedTuple):
 class RunConfig(JobConfig):
     model: AnyConfig
     vocabulary: VocabularyConfig = VocabularyConfig()
-    objective: ObjectiveConfig
+    objective: AnyObjective
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
 
     @model_validator(mode="before")
     @classmethod
-    def _default_kinds(cls, settings: Any) -> Any:
-        if not isinstance(settings, dict) or isinstance(settings.get("model"), Config):
+    def _default_kinds(cls, settings: object) -> object:
+        if not isinstance(settings, dict) or not isinstance(settings.get("model", {}), dict):
             return settings
-        settings = override({"model": {"kind": "encoder"}}, settings)
-        is_elmo = isinstance(settings["model"], dict) and settings["model"]["kind"] == "elmo"
-        return override({"objective": {"name": "bilm" if is_elmo else "masked_lm"}}, settings)
+        model = {"kind": DEFAULT_KIND, **settings.get("model", {})}
+        usual = ARCHITECTURES.get(str(model["kind"]), ARCHITECTURES[DEFAULT_KIND]).objective
+        return override({"objective": {"name": usual}}, {**settings, "model": model})
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        is_elmo = isinstance(self.model, ElmoConfig)
-        if is_elmo != isinstance(self.objective, BiLMConfig):
-            raise ValueError(
-                f"the objective '{self.objective.name}' cannot train an {self.model.kind} model"
-            )
-        if is_elmo and self.train.phases:
+        objective, kind = objective_of(self.objective), kind_of(self.model)
+        is_suited = objective.unit == architecture_of(self.model).unit
+        if not is_suited or kind not in (objective.kinds or [kind]):
+            name = dict(self.objective)["name"]
+            raise ValueError(f"the objective '{name}' cannot train an {kind} model")
+        if objective.carries_state and self.train.phases:
             raise ValueError("train.phases is for encoders: ELMo's rows carry state between steps")
         steps = self.train.steps
         starts = [p.start * steps if p.start < 1 else p.start for p in self.train.phases]

@@ -1,20 +1,64 @@
 """A run's vocabulary: the one that it is given, or one learned from its text."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.checkpoint.vocabulary import read_vocabulary
 from jaxemb.cluster.workers import Workers
 from jaxemb.data.lines import RawText
+from jaxemb.data.new_words import with_added_words
 from jaxemb.data.vocabularies import Recipe, Sample, train_vocabulary
 from jaxemb.errors import ConfigError
 from jaxemb.formats.decoding import read_lines
-from jaxemb.models.elmo import ElmoConfig
-from jaxemb.pretraining.adapting import with_new_words
+from jaxemb.models.registry import architecture_of
 from jaxemb.pretraining.corpora import NamedCorpus
-from jaxemb.pretraining.settings import DistillationConfig, RunConfig
+from jaxemb.pretraining.settings import RunConfig
 from jaxemb.storage.paths import locate
 from jaxemb.text.vocabulary import Vocabulary, WordVocabulary, fingerprint
+
+
+def _given_pieces(
+    config: RunConfig, start: StoredModel | None, prepared: Vocabulary | None
+) -> Vocabulary | None:
+    settings = config.vocabulary
+    given = {"init_from": start.vocabulary} if start and start.vocabulary else {}
+    given |= {key: read_vocabulary(model) for key, model in config.objective.vocabularies().items()}
+    if settings.path:
+        switches = settings.lowercase, settings.strip_accents
+        given["vocabulary.path"] = read_vocabulary(settings.path, *switches)
+    if len(set(map(fingerprint, given.values()))) > 1:
+        raise ConfigError(f"{' and '.join(given)} have different vocabularies, and must share one.")
+    return next(iter(given.values()), prepared)
+
+
+def _learn_pieces(config: RunConfig, _start: StoredModel | None, sample: Sample) -> Vocabulary:
+    settings = config.vocabulary
+    size = dict(config.model)["vocab_size"] if sets_vocab_size(config) else settings.size
+    recipe = Recipe(settings.algorithm, size, settings.lowercase, settings.strip_accents)
+    return train_vocabulary(sample, recipe).vocabulary
+
+
+def _given_words(
+    config: RunConfig, _start: StoredModel | None, prepared: Vocabulary | None
+) -> Vocabulary | None:
+    """A bare list of words must be sorted by the corpus's counts. A folder of ours has been."""
+    path = config.vocabulary.path
+    return prepared or (read_vocabulary(path) if path and locate(path).is_dir() else None)
+
+
+def _learn_words(config: RunConfig, start: StoredModel | None, sample: Sample) -> Vocabulary:
+    counts = sample.count_words()
+    if path := config.vocabulary.path:
+        return WordVocabulary.by_frequency(map(str.strip, read_lines(path)), counts)
+    if start and start.vocabulary:  # its words are kept if there is room
+        counts.update(dict.fromkeys(cast(WordVocabulary, start.vocabulary).words, 0))
+    return WordVocabulary.most_frequent(counts, config.vocabulary.size)
+
+
+# By the unit that an architecture reads.
+_GIVEN = {"pieces": _given_pieces, "words": _given_words}
+_LEARNED = {"pieces": _learn_pieces, "words": _learn_words}
 
 
 def given_vocabulary(
@@ -22,52 +66,22 @@ def given_vocabulary(
 ) -> Vocabulary | None:
     """The vocabulary, if it can be had without reading the text."""
     prepared = next((corpus.prepared.vocabulary for corpus in corpora if corpus.prepared), None)
-    is_elmo, path = isinstance(config.model, ElmoConfig), config.vocabulary.path
-    if is_elmo:  # a folder is one of ours, and so sorted already
-        found = prepared or (read_vocabulary(path) if path and locate(path).is_dir() else None)
-    else:
-        found = _given_pieces(config, start) or prepared
-    if found and is_elmo != isinstance(found, WordVocabulary):
-        has = "pieces, and ELMo predicts words" if is_elmo else "ELMo's words, not pieces"
+    unit = architecture_of(config.model).unit
+    found = _GIVEN[unit](config, start, prepared)
+    if found and found.unit != unit:
         raise ConfigError(
-            f"The vocabulary (of vocabulary.path, or of a prepared corpus) has {has}."
+            f"The vocabulary (of vocabulary.path, or of a prepared corpus) has {found.unit}, and"
+            f" {config.model.traits().name} reads {unit}."
         )
-    return found and with_new_words(found, config.vocabulary.add)
-
-
-def _given_pieces(config: RunConfig, start: StoredModel | None) -> Vocabulary | None:
-    settings, given = config.vocabulary, {}
-    if start and start.vocabulary:
-        given["init_from"] = start.vocabulary
-    if isinstance(config.objective, DistillationConfig):
-        given["objective.teacher"] = read_vocabulary(config.objective.teacher)
-    if settings.path:
-        switches = settings.lowercase, settings.strip_accents
-        given["vocabulary.path"] = read_vocabulary(settings.path, *switches)
-    if len(set(map(fingerprint, given.values()))) > 1:
-        raise ConfigError(f"{' and '.join(given)} have different vocabularies, and must share one.")
-    return next(iter(given.values()), None)
+    return found and with_added_words(found, config.vocabulary.add)
 
 
 def learn_vocabulary(
     config: RunConfig, start: StoredModel | None, text: RawText, workers: Workers
 ) -> Vocabulary:
-    settings = config.vocabulary
-    sample = Sample(text, workers, settings.sample, config.seed)
-    if isinstance(config.model, ElmoConfig):
-        return with_new_words(_learn_words(config, start, sample), settings.add)
-    size = config.model.vocab_size if sets_vocab_size(config) else settings.size
-    recipe = Recipe(settings.algorithm, size, settings.lowercase, settings.strip_accents)
-    return with_new_words(train_vocabulary(sample, recipe).vocabulary, settings.add)
-
-
-def _learn_words(config: RunConfig, start: StoredModel | None, sample: Sample) -> WordVocabulary:
-    counts = sample.count_words()
-    if path := config.vocabulary.path:
-        return WordVocabulary.by_frequency(map(str.strip, read_lines(path)), counts)
-    if start and isinstance(start.vocabulary, WordVocabulary):
-        counts.update(dict.fromkeys(start.vocabulary.words, 0))  # kept if there is room
-    return WordVocabulary.most_frequent(counts, config.vocabulary.size)
+    sample = Sample(text, workers, config.vocabulary.sample, config.seed)
+    learned = _LEARNED[architecture_of(config.model).unit](config, start, sample)
+    return with_added_words(learned, config.vocabulary.add)
 
 
 def sets_vocab_size(config: RunConfig) -> bool:
@@ -75,14 +89,14 @@ def sets_vocab_size(config: RunConfig) -> bool:
 
 
 def with_vocab_size(config: RunConfig, size: int) -> RunConfig:
-    """Give an encoder a row for each piece, unless it has more, or the config fixes the number."""
-    if isinstance(config.model, ElmoConfig):
+    """Give the model a row for each piece, unless it has more, or the config fixes the number."""
+    if not (rows := config.model.traits().vocab_size):
         return config
-    if not sets_vocab_size(config) or (config.init_from and size > config.model.vocab_size):
+    if not sets_vocab_size(config) or (config.init_from and size > rows):
         return config.replace(model=config.model.replace(vocab_size=size))
-    if size > config.model.vocab_size:
+    if size > rows:
         raise ConfigError(
             f"The vocabulary has {size:,} entries, but model.vocab_size is"
-            f" {config.model.vocab_size:,}. Raise it, or leave it out."
+            f" {rows:,}. Raise it, or leave it out."
         )
     return config

@@ -1,23 +1,23 @@
-"""What lies under a task's head: an encoder, ELMo, or a BiLSTM over frozen features."""
+"""What lies under a task's head: a language model, or a BiLSTM over its frozen features."""
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxemb.checkpoint.stored import TaskModel
+from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.data.sampling import Batch
+from jaxemb.errors import ConfigError
 from jaxemb.layers.scalar_mix import ScalarMix
 from jaxemb.models import bilstm
 from jaxemb.models.base import Params
-from jaxemb.models.elmo import Elmo, ElmoConfig
-from jaxemb.models.encoder import Encoder
-from jaxemb.models.parameters import init_model
-from jaxemb.pretraining.objectives.masked_lm import encode, encoder_flops
+from jaxemb.models.registry import architecture_of, init_model, layers_at
 from jaxemb.tasks.features import Features
 from jaxemb.tasks.items import Template, Tokens
 from jaxemb.text.alignment import align
@@ -25,8 +25,10 @@ from jaxemb.text.characters import count_cut, spell, spell_markers, utf8, warn_o
 from jaxemb.text.subwords import Tokenizer
 from jaxemb.text.words import Text
 from jaxemb.training.loss import Keys, dropout_arguments
+from jaxemb.training.settings import LoopConfig
+from jaxemb.training.step import module_to_train
 
-Lookup = Callable[[np.ndarray], Batch]
+Lookup = Callable[[np.ndarray], dict[str, np.ndarray]]
 """From the token ids of a batch to the backbone's inputs."""
 MARKERS = 3  # that come before the words in a table: start, end, and the mark of a predicate
 _WORD_TEMPLATE = Template([0], [1], [1], mark=2, second_type=1)
@@ -57,11 +59,14 @@ class Backbone(abc.ABC):
         return 0.0
 
 
-class EncoderBackbone(Backbone):
+class PieceBackbone(Backbone):
+    """Any model that reads pieces, by its last layer."""
+
     shortest_row = 128
 
-    def __init__(self, encoder: Encoder, tokenizer: Tokenizer):
-        self._encoder, self._tokenizer, config = encoder, tokenizer, encoder.config
+    def __init__(self, model: StoredModel, module: nn.Module):
+        self._model, self._module, config = model.config, module, model.config.traits()
+        self._tokenizer = tokenizer = cast(Tokenizer, model.vocabulary)
         self.dropout = config.dropout
         if tokenizer.has_markers:
             markers = [tokenizer.start], tokenizer.between_texts, [tokenizer.end]
@@ -77,16 +82,17 @@ class EncoderBackbone(Backbone):
         return tokens, lambda ids: {"piece_ids": ids}
 
     def init(self, key: jax.Array, batch: Batch) -> Params:
-        return {"model": init_model(self._encoder.config, key), "heads": {}}
+        return {"model": init_model(self._model, key), "heads": {}}
 
     def states(self, params: Params, batch: Any, keys: Keys | None) -> Array:
-        return encode(self._encoder, params["model"], batch, keys)
+        inputs = batch["piece_ids"], batch["segment_ids"], batch["type_ids"], keys and keys.dropout
+        return layers_at(self._module, params["model"], [self._model.traits().depth], *inputs)[0]
 
     def summaries(self, states: Array, batch: Any) -> Array:
         return states  # the state of the marker that is read
 
     def flops_per_token(self, length: int) -> float:
-        return encoder_flops(self._encoder.config, length)
+        return self._model.flops_per_token(length)
 
 
 class _WordTable:
@@ -111,30 +117,28 @@ class _WordTable:
         return lambda ids: {name: table[self._numbers[ids]] for name, table in tables.items()}
 
 
-class ElmoBackbone(Backbone):
-    """ELMo, trained through a mix of its layers."""
+class WordBackbone(Backbone):
+    """Any model that reads spelled words, as ELMo does, through a learned mix of its layers."""
 
     template = _WORD_TEMPLATE
 
-    def __init__(self, elmo: Elmo):
-        self._elmo, self.dropout = elmo, elmo.config.dropout
+    def __init__(self, model: StoredModel, module: nn.Module):
+        self._model, self._module, traits = model.config, module, model.config.traits()
+        self._layers, self.dropout = range(traits.depth + 1), traits.dropout
 
     def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
-        length = self._elmo.config.word_length
+        (length,) = architecture_of(self._model).token_shape(self._model)
         table = _WordTable(texts, length)
         warn_of_cut_words(count_cut(map(utf8, table.distinct), length), length)
         return table.tokens, table.lookup(characters=table.spellings)
 
     def init(self, key: jax.Array, batch: Batch) -> Params:
-        config = self._elmo.config
-        mix = ScalarMix().init(key, jnp.zeros((config.num_layers + 1, 1)))["params"]
-        return {"model": init_model(config, key), "heads": {"mix": mix}}
+        mix = ScalarMix().init(key, jnp.zeros((len(self._layers), 1)))["params"]
+        return {"model": init_model(self._model, key), "heads": {"mix": mix}}
 
     def states(self, params: Params, batch: Any, keys: Keys | None) -> Any:
-        inputs = batch["characters"], batch["segment_ids"]
-        layers = self._elmo.apply(
-            {"params": params["model"]}, *inputs, method="packed", **dropout_arguments(keys)
-        )
+        inputs = batch["characters"], batch["segment_ids"], None, keys and keys.dropout
+        layers = layers_at(self._module, params["model"], self._layers, *inputs)
         return ScalarMix().apply({"params": params["heads"]["mix"]}, layers)
 
 
@@ -189,13 +193,18 @@ class BiLSTMBackbone(Backbone):
         return jnp.concatenate([pooled, jnp.take_along_axis(pooled, last[..., None], 1)], axis=-1)
 
 
-def make_backbone(model: TaskModel, dtype: str, **options: Any) -> Backbone:
-    """`options` are those of the language model's module."""
-    if model.spec.bilstm:
-        return BiLSTMBackbone(model, dtype)
-    assert model.backbone
-    config, tokenizer = model.backbone.config, model.backbone.vocabulary
-    if isinstance(config, ElmoConfig):
-        return ElmoBackbone(Elmo(config, dtype=jnp.dtype(dtype), **options))
-    assert isinstance(tokenizer, Tokenizer)
-    return EncoderBackbone(Encoder(config, jnp.dtype(dtype), **options), tokenizer)
+_BY_UNIT: dict[str, Callable[[StoredModel, nn.Module], Backbone]] = {
+    "pieces": PieceBackbone,
+    "words": WordBackbone,
+}
+
+
+def make_backbone(model: TaskModel, train: LoopConfig, mesh: Mesh) -> Backbone:
+    if model.spec.bilstm or not model.backbone:
+        if train.attention == "fused":
+            raise ConfigError("Fused attention is for training an encoder, not frozen features.")
+        return BiLSTMBackbone(model, train.dtype)
+    config = model.backbone.config
+    return _BY_UNIT[architecture_of(config).unit](
+        model.backbone, module_to_train(config, train, mesh)
+    )

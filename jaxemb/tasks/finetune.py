@@ -1,10 +1,8 @@
 """The job of training a model for a task, on the loop that pre-training uses."""
 
 import math
-from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
 from jaxemb.checkpoint import native
 from jaxemb.checkpoint.sources import read_any_model
@@ -15,8 +13,6 @@ from jaxemb.data.sampling import Batch, Rows
 from jaxemb.errors import ConfigError, check_choice
 from jaxemb.formats.results import Table
 from jaxemb.models.base import Params
-from jaxemb.models.encoder import EncoderConfig
-from jaxemb.pretraining.objectives import fused_attention
 from jaxemb.progress import Progress, say
 from jaxemb.storage.paths import Name
 from jaxemb.tasks.datasets import TaskData, read_task_data
@@ -55,7 +51,7 @@ def _train(settings: FinetuneConfig, data: TaskData, run: RunFolder) -> tuple[st
     mesh = sharding.make_mesh()
     before = read_run_config(run.root, FinetuneConfig) if run.has_checkpoint else None
     model = _resume(before, settings, data, run) if before else starting_model(settings, data)
-    network = _network(settings, model, mesh)
+    network = Network(model, mesh, settings.train)
     if hosts.is_leader():
         say(f"Read {data.summary}")
     settings, feed = _feed(settings, network, data)
@@ -104,16 +100,6 @@ def _started(fresh: Params, model: TaskModel) -> Params:
         override(fresh, given),
         fresh,
     )
-
-
-def _network(settings: FinetuneConfig, model: TaskModel, mesh: Mesh) -> Network:
-    train, config = settings.train, model.backbone and model.backbone.config
-    options: dict[str, Any] = {"remat": train.remat}
-    if train.attention == "fused":
-        if model.spec.bilstm or not isinstance(config, EncoderConfig) or config.attention_dropout:
-            raise ConfigError("Fused attention is for training an encoder, with task.dropout=0.")
-        options["attention_kernel"] = fused_attention(config, train.dtype, mesh)
-    return Network(model, mesh, train.dtype, **options)
 
 
 def _feed(

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jaxemb.data.sampling import Batch
 from jaxemb.inference.packing import Place, fill_rows
 
 _LENGTHS = (32, 64, 128, 256, 384, 512)
@@ -76,7 +75,9 @@ def plan_batch(items: Sequence[Item], least: int, parts: int) -> tuple[list[Plac
     return places, -(-each // step) * step * parts, length
 
 
-def lay_out(items: Sequence[Item], places: Iterable[Place], rows: range, length: int) -> Batch:
+def lay_out(
+    items: Sequence[Item], places: Iterable[Place], rows: range, length: int
+) -> dict[str, np.ndarray]:
     """Some rows of a batch. `groups` numbers the places that each item reads; the rest are 0."""
     layout = np.zeros((3, len(rows), length), np.int32)
     batch = {"tokens": layout[0], "segment_ids": layout[1], "type_ids": layout[2]}

@@ -18,7 +18,7 @@ from jaxemb.errors import warn
 from jaxemb.inference.packing import Place, Shape, pack_rows
 from jaxemb.layers.crf import CRF
 from jaxemb.models.base import Params
-from jaxemb.models.heads import TaskHead
+from jaxemb.models.task_head import TaskHead
 from jaxemb.progress import Progress
 from jaxemb.tasks.backbones import Lookup, make_backbone
 from jaxemb.tasks.examples import Example
@@ -27,6 +27,9 @@ from jaxemb.tasks.kinds import KINDS
 from jaxemb.tasks.kinds.base import Prediction, softmax
 from jaxemb.text.words import Text
 from jaxemb.training.loss import Keys, Loss, Outcome, dropout_arguments
+from jaxemb.training.settings import LoopConfig
+
+_FLOAT32 = LoopConfig()
 
 
 class Prepared(NamedTuple):
@@ -41,13 +44,13 @@ class Prepared(NamedTuple):
 
 
 class Network(Loss):
-    def __init__(self, model: TaskModel, mesh: Mesh, dtype: str = "float32", **options: Any):
+    def __init__(self, model: TaskModel, mesh: Mesh, train: LoopConfig = _FLOAT32):
         spec = self.spec = model.spec
         self.mesh, self.loss_weights = mesh, {"task_loss": 1.0}
-        self.backbone = make_backbone(model, dtype, **options)
+        self.backbone = make_backbone(model, train, mesh)
         self.kind = KINDS[spec.kind](spec, self.backbone.template)
         settings = spec.outputs, spec.activation, spec.bias, self.backbone.dropout
-        self._head = TaskHead(*settings, jnp.dtype(dtype))
+        self._head = TaskHead(*settings, jnp.dtype(train.dtype))
         self._infer = sharding.jit(
             functools.partial(self.scores, keys=None), out_shardings=sharding.replicated(mesh)
         )

@@ -15,6 +15,7 @@ from jaxemb.tasks.examples import Example, as_string
 from jaxemb.tasks.kinds.base import Prediction
 from jaxemb.tasks.network import Network, layer_weights
 from jaxemb.tasks.scores import Scores
+from jaxemb.training.settings import LoopConfig
 
 _CHUNK_CHARACTERS = 1 << 17  # a device
 
@@ -32,7 +33,9 @@ def as_task_model(model: StoredModel | TaskModel, name: str) -> TaskModel:
 class Predictor:
     def __init__(self, model: TaskModel, spec: TaskSpec, dtype: str):
         mesh = sharding.make_mesh(jax.local_devices())
-        self._network = Network(dataclasses.replace(model, spec=spec), mesh, dtype)
+        self._network = Network(
+            dataclasses.replace(model, spec=spec), mesh, LoopConfig.parse({"dtype": dtype}, "dtype")
+        )
         params = {"heads": {name: head for name, head in model.heads.items() if name in TASK_HEADS}}
         if model.backbone and not spec.bilstm:
             params["model"] = model.backbone.params["model"]

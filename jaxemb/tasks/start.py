@@ -10,15 +10,13 @@ from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.checkpoint.task_spec import TASK_HEADS, TaskSpec
 from jaxemb.errors import ConfigError, warn
 from jaxemb.formats.static_vectors import read_static_vectors
-from jaxemb.models.base import Params
-from jaxemb.models.encoder import EncoderConfig
+from jaxemb.models.base import NO_LIMIT, Params
 from jaxemb.tasks.datasets import TaskData
 from jaxemb.tasks.kinds import KINDS
 from jaxemb.tasks.settings import FinetuneConfig
 from jaxemb.text.words import Text
 
 _MAX_WORDS = 100_000
-_DROPOUTS = ("dropout", "attention_dropout")
 
 
 def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
@@ -31,14 +29,13 @@ def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
         return _over_features(spec.replace(bilstm=task.bilstm), data, stored)
     assert stored
     if task.dropout is not None:
-        rates = {name: task.dropout for name, _ in stored.config if name in _DROPOUTS}
+        rates = dict.fromkeys(stored.config.dropouts(), task.dropout)
         stored = dataclasses.replace(stored, config=stored.config.replace(**rates))
     heads: Params = {}
-    if isinstance(stored.config, EncoderConfig):
-        spec = with_length(spec, config.data.length, stored)
-        family = family_for(stored.config)
+    spec = with_length(spec, config.data.length, stored)
+    if family := family_for(stored.config):
         # The family's own shape of head, so that the result can be exported.
-        names = (family and family.head_names(spec.kind)) or HeadNames(activation=spec.activation)
+        names = family.head_names(spec.kind) or HeadNames(activation=spec.activation)
         spec = spec.replace(activation=names.activation, bias=names.bias)
         if "pooler" in (names.hidden or "") and "pooler" in stored.params["heads"]:
             heads = {"task": {"hidden": stored.params["heads"]["pooler"]["dense"]}}
@@ -63,8 +60,7 @@ def _head_of(spec: TaskSpec) -> dict:
 
 def with_length(spec: TaskSpec, length: int | None, stored: StoredModel | None) -> TaskSpec:
     """The spec with the length that a user asks for, or else with the most that will do."""
-    is_limited = stored and isinstance(stored.config, EncoderConfig) and not spec.bilstm
-    most = stored.config.max_length if is_limited else 65_536  # type: ignore[union-attr]
+    most = stored.config.traits().max_length if stored and not spec.bilstm else NO_LIMIT
     return spec.replace(length=min(length or spec.length, most))
 
 

@@ -275,6 +275,11 @@ class Tokenizer:
         return bool(self._roles["cls_token"] and self._roles["sep_token"])
 
     @property
+    def markers(self) -> tuple[list[int], list[int]]:
+        """The pieces that go before a lone text, and those that go after it."""
+        return ([self.start], [self.end]) if self.has_markers else ([], [])
+
+    @property
     def between_texts(self) -> list[int]:
         """What parts the two texts of a pair: one end piece for BERT, and two for RoBERTa."""
         return [self.end] * max(self._backend.num_special_tokens_to_add(True) - 2, 1)

@@ -18,7 +18,7 @@ from jaxemb.cluster import hosts, sharding
 from jaxemb.data.sampling import Batch
 from jaxemb.errors import TrainingError, first_line, warn
 from jaxemb.models.base import Params
-from jaxemb.models.parameters import count_params
+from jaxemb.models.registry import count_params
 from jaxemb.progress import Progress, say
 from jaxemb.training.changes import Changes, find_changes, listed, side_effects
 from jaxemb.training.chips import peak_memory

@@ -1,15 +1,19 @@
 """What the training step needs from whatever it trains."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxemb.data.sampling import Batch
+from jaxemb.layers.basic import Numbers
 from jaxemb.models.base import Params
+
+Carry = Any
+"""A tree of arrays by row, whose form is each objective's own."""
 
 
 class Score(NamedTuple):
@@ -19,7 +23,7 @@ class Score(NamedTuple):
     weight: Float[Array, ""]
 
     @classmethod
-    def of(cls, values: Float[Array, "..."], weights: Float[Array, "..."]) -> "Score":
+    def of(cls, values: Float[Array, "..."], weights: Numbers) -> "Score":
         return cls(jnp.where(weights > 0, values * weights, 0).sum(), weights.sum())
 
 
@@ -28,7 +32,7 @@ class Outcome(NamedTuple):
     """The loss is the sum of these means, each times the objective's `loss_weights`."""
     metrics: dict[str, Score]
     """Computed only in evaluation."""
-    carry: Any = None
+    carry: Carry = None
     """What each row hands on to the next step."""
 
 
@@ -38,7 +42,10 @@ class Keys(NamedTuple):
     """The same for every part of an accumulated batch."""
 
 
-class Loss(abc.ABC):
+B = TypeVar("B", bound=Batch)
+
+
+class Loss(abc.ABC, Generic[B]):
     """What the training step minimises."""
 
     loss_weights: dict[str, float]
@@ -48,11 +55,11 @@ class Loss(abc.ABC):
     @abc.abstractmethod
     def init(self, key: jax.Array) -> Params: ...
 
-    def init_carry(self, batch_size: int) -> Any:
+    def init_carry(self, batch_size: int) -> Carry:
         return None
 
     @abc.abstractmethod
-    def __call__(self, params: Params, carry: Any, batch: Batch, keys: Keys | None) -> Outcome:
+    def __call__(self, params: Params, carry: Carry, batch: B, keys: Keys | None) -> Outcome:
         """Without keys, this is evaluation: no dropout, and no sampling in the loss."""
 
     @abc.abstractmethod
@@ -61,7 +68,7 @@ class Loss(abc.ABC):
 
 
 def classify(
-    logits: Float[Array, "... classes"], labels: Int[Array, "..."], weights: Float[Array, "..."]
+    logits: Float[Array, "... classes"], labels: Numbers, weights: Numbers
 ) -> tuple[Score, Score]:
     """The cross-entropy and the accuracy."""
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)

@@ -42,7 +42,9 @@ class Pace:
     def read(self) -> dict[str, float]:
         seconds = time.perf_counter() - self._since
         pace = {"tokens_per_second": self._tokens / seconds, "input_wait": self._waited / seconds}
-        return pace | ({"mfu": self._flops / seconds / self._peak} if self._peak else {})
+        return pace | (
+            {"mfu": self._flops / seconds / self._peak} if self._peak and self._flops else {}
+        )
 
 
 class Profiler(contextlib.ExitStack):

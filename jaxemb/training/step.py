@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +13,22 @@ from jax.sharding import Mesh
 
 from jaxemb.cluster import sharding
 from jaxemb.errors import ConfigError
-from jaxemb.models.base import Params
-from jaxemb.models.parameters import count_params
+from jaxemb.models.base import ModelConfig, Params
+from jaxemb.models.registry import build_module, count_params
 from jaxemb.training.chips import memory_capacity
 from jaxemb.training.loss import Keys, Loss, Score
 from jaxemb.training.optimizers import make_optimizer
-from jaxemb.training.settings import JobConfig
+from jaxemb.training.settings import JobConfig, LoopConfig
+
+
+def module_to_train(model: ModelConfig, train: LoopConfig, mesh: Mesh) -> nn.Module:
+    is_fused = train.attention == "fused"
+    if is_fused and model.dropouts().get("attention_dropout"):
+        raise ConfigError(
+            "Fused attention has no dropout. Set model.attention_dropout=0, or for a task,"
+            " task.dropout=0."
+        )
+    return build_module(model, train.dtype, train.remat, mesh if is_fused else None)
 
 
 class State(NamedTuple):

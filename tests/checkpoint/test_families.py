@@ -1,5 +1,6 @@
 """One harness for every family: against transformers, packed and alone, and through an export."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -18,6 +19,7 @@ TEXTS = [
     "Hypatia's naïve co-op can't pay 12,50 € for crème brûlée 🙂",
     "Yes",
     "The growers who had planted early found that the rows nearest the stream had washed out.",
+    " ".join(["The river rose, and the miller counted his sacks again."] * 16),
     ["Pre-split", "words", "stay", "as", "they", "are", "."],
 ]
 SMALL = {
@@ -26,6 +28,18 @@ SMALL = {
     "num_attention_heads": 4,
     "intermediate_size": 48,
 }
+GPT = {"n_embd": 32, "n_layer": 3, "n_head": 4}
+DEBERTA = {  # so few buckets that short texts reach the logarithmic ones
+    **SMALL,
+    "relative_attention": True,
+    "position_biased_input": False,
+    "share_att_key": True,
+    "norm_rel_ebd": "layer_norm",
+    "pos_att_type": "p2c|c2p",
+    "position_buckets": 8,
+    "max_relative_positions": 24,
+}
+MODERNBERT = {**SMALL, "num_hidden_layers": 4, "local_attention": 8, "pad_token_id": 0}
 RANDOM = {
     "bert": ("AutoModelForPreTraining", SMALL),
     "distilbert": (
@@ -37,7 +51,15 @@ RANDOM = {
     "albert": ("AutoModelForPreTraining", {**SMALL, "embedding_size": 16}),
     "electra": ("AutoModelForPreTraining", {**SMALL, "embedding_size": 16}),
     "electra generator": ("AutoModelForMaskedLM", {**SMALL, "embedding_size": 32}),
-    "gpt2": ("AutoModelForCausalLM", {"n_embd": 32, "n_layer": 3, "n_head": 4}),
+    "gpt2": ("AutoModelForCausalLM", GPT),
+    "gpt2 untied": ("AutoModelForCausalLM", {**GPT, "tie_word_embeddings": False}),
+    "openai-gpt": ("AutoModelForCausalLM", GPT),
+    "camembert": ("AutoModelForMaskedLM", {**SMALL, "hidden_act": "relu"}),
+    "mpnet": ("AutoModelForMaskedLM", SMALL),
+    "deberta-v2": ("AutoModelForMaskedLM", DEBERTA),
+    "deberta-v2 convolved": ("AutoModelForMaskedLM", {**DEBERTA, "conv_kernel_size": 3}),
+    "deberta-v2 absolute": ("AutoModelForMaskedLM", {**SMALL, "type_vocab_size": 2}),
+    "modernbert": ("AutoModelForMaskedLM", MODERNBERT),
 }
 PUBLISHED = [
     "sentence-transformers/all-MiniLM-L6-v2",
@@ -51,6 +73,9 @@ PUBLISHED = [
             "FacebookAI/xlm-roberta-base",
             "albert/albert-base-v2",
             "distilbert/distilgpt2",
+            "openai-community/openai-gpt",
+            "sentence-transformers/all-mpnet-base-v2",
+            "answerdotai/ModernBERT-base",
             *os.environ.get("JAXEMB_TEST_MODELS", "").split(),
         )
     ),
@@ -61,9 +86,9 @@ PUBLISHED = [
 def reference(torch, transformers):
     """Every layer's word vectors, by transformers alone."""
 
-    def vectors(name, texts):
+    def vectors(name, texts, dtype=torch.float32):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval()
+        model = transformers.AutoModel.from_pretrained(name, dtype=dtype).eval()
         for text in map(Text.of, texts):
             inputs = tokenizer(
                 text.string, return_offsets_mapping=True, return_special_tokens_mask=True
@@ -78,6 +103,7 @@ def reference(torch, transformers):
             rows = [(spans[:, 0] < end) & (spans[:, 1] > start) for start, end in text.spans]
             yield np.stack([states[:, row].mean(axis=1) for row in rows], axis=1)
 
+    vectors.exact = functools.partial(vectors, dtype=torch.float64)
     return vectors
 
 
@@ -87,20 +113,20 @@ def check(reference, name, texts, export):
     packed, reloaded = model.embed(texts, layers="all"), jaxemb.load(export)
     assert reloaded.config == model.config
     assert_trees_close(reloaded._stored.params, model._stored.params, 0)
-    absolute = relative = 0
-    for text, ours, theirs, exported in zip(
-        texts, packed, reference(name, texts), reference(export, texts), strict=True
-    ):
-        largest = np.abs(theirs).max(axis=(1, 2), keepdims=True)
-        for found in (ours.vectors, reloaded.embed([text], layers="all")[0].vectors, exported):
-            gaps = np.abs(found - theirs)
-            absolute, relative = max(absolute, gaps.max()), max(relative, (gaps / largest).max())
-    print(f"{name}: differs by at most {absolute:.1e}, or {relative:.1e} of a layer's scale")
+    gaps = {"ours": [], "theirs": [], "relative": []}
+    oracles = reference.exact(name, texts), reference(name, texts), reference(export, texts)
+    for text, ours, exact, theirs, exported in zip(texts, packed, *oracles, strict=True):
+        largest = np.abs(exact).max(axis=(1, 2), keepdims=True)
+        gaps["theirs"].append(np.abs(theirs - exact).max())
+        np.testing.assert_array_equal(exported, theirs)
+        for found in (ours.vectors, reloaded.embed([text], layers="all")[0].vectors):
+            gaps["ours"].append(np.abs(found - exact).max())
+            gaps["relative"].append((np.abs(found - exact) / largest).max())
+    ours, theirs, relative = (max(found) for found in gaps.values())
+    print(f"{name}: {ours:.1e} from float64, or {relative:.1e} of a layer's scale ({theirs:.1e})")
     assert relative < 1e-4
-    if name == "google-bert/bert-base-uncased" and absolute >= 1e-4:
-        pytest.xfail(f"{absolute:.1e} misses 1e-4, as transformers does against its own float64")
-    if model.config.family in ("bert", "distilbert") and model.config.num_layers <= 12:
-        assert absolute < 1e-4
+    # Rounding differs between two float32 programs, but should be of one size in both.
+    assert ours < 5 * theirs
 
 
 @pytest.mark.hub
@@ -121,7 +147,12 @@ def make_random(torch, transformers, models, tmp_path):
         folder = tmp_path / "random"
         model.save_pretrained(folder)
         files = models("bert")._stored.vocabulary.files()
-        if "roberta" in name:  # it takes id 1 for padding, so that must not be the unknown piece
+        if name in (
+            "roberta",
+            "xlm-roberta",
+            "camembert",
+            "mpnet",
+        ):  # it takes id 1 for padding, so that must not be the unknown piece
             swapped = files["vocab.txt"].replace("[PAD]\n[UNK]", "[UNK]\n[PAD]")
             files = Tokenizer.from_files({"vocab.txt": swapped}, name).files()
         for file, content in files.items():

@@ -87,7 +87,7 @@ def test_old_names_other_heads_and_a_bare_vocabulary(models, exported):
         (lambda f: edit_json(f / "config.json", num_hidden_layers=10**9), "num_layers"),
         (
             lambda f: edit_json(f / "config.json", model_type="t5"),
-            "'t5'.*bert, distilbert, electra",
+            "'t5'.*bert, camembert, deberta-v2",
         ),
         (
             lambda f: edit_json(f / "config.json", position_embedding_type="relative_key"),

@@ -109,15 +109,15 @@ def test_one_finite_row_per_word_for_any_unicode(models, name, texts):
 
 def test_a_handful_of_compilations(model):
     programs = (
-        packed_runner._embed,
-        packed_runner._transform,
+        packed_runner.run_stage,
         elmo_runner._read_words,
-        elmo_runner._advance,
+        elmo_runner._advance_on_cpu,
     )
-    before = sum(program._cache_size() for program in programs)
+    for program in programs:
+        program.clear_cache()
     for length in range(1, 201):
         model.embed([["bank"] * length])
-    assert sum(program._cache_size() for program in programs) - before <= 8
+    assert 2 <= sum(program._cache_size() for program in programs) <= 8
 
 
 def test_streaming_reads_little_ahead(model):

@@ -15,7 +15,7 @@ from jaxemb.inference import elmo_runner, packed_runner
 from jaxemb.layers.attention import fused_kernel
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
 from jaxemb.models.elmo import token_layer
-from jaxemb.models.parameters import param_shapes
+from jaxemb.models.registry import param_shapes
 from jaxemb.pretraining.plan import device_memory, plan, planned_trainer, tpu_mesh
 from jaxemb.pretraining.settings import RunConfig
 
@@ -47,10 +47,10 @@ def inference_programs(mesh, kernel=None):
     config = jaxemb.EncoderConfig.preset("bert-base")
     encoder = jaxemb.Encoder(config, jnp.bfloat16, attention_kernel=kernel)
     params, ids = weights(param_shapes(config)["model"]), array(32 * mesh.size, 512, dtype=np.int32)
-    yield packed_runner._embed.trace(encoder, {"embeddings": params["embeddings"]}, ids, ids)
-    yield packed_runner._transform.trace(
-        encoder, False, params["layers"], array(*ids.shape, 768), ids
-    )
+    run, numbers = packed_runner.run_stage, array(12, dtype=np.int32, where=everywhere)
+    yield run.trace(encoder, "embed", False, {"embeddings": params["embeddings"]}, ids, ids, None)
+    states = array(*ids.shape, 768)
+    yield run.trace(encoder, "transform", False, {"layers": params["layers"]}, states, ids, numbers)
 
     config, lanes = jaxemb.ElmoConfig.preset("elmo-original"), 1024 * mesh.size
     params, words = param_shapes(config)["model"], array(2 * lanes, 50, dtype=np.int32)
@@ -159,6 +159,8 @@ def test_inference_lowers_for_cuda(use_devices):
         "electra-small",
         pytest.param("distilbert-base", marks=pytest.mark.hub),
         "gpt2-small",
+        "gpt1",
+        "modernbert-base",
     ],
 )
 def test_each_way_of_pre_training_compiles(compiler, preset):

@@ -3,6 +3,8 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint.sources import read_model
+from jaxemb.checkpoint.vocabulary import read_vocabulary
+from jaxemb.data.new_words import with_added_words
 from tests.tiny import SAMPLE
 
 UNCHANGED = {"data.train": SAMPLE, "data.length": 32, "train.steps": 1, "optimizer.warmup": 1}
@@ -53,11 +55,8 @@ def test_transformers_reads_the_new_words(adapted, transformers, tmp_path):
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "albert/albert-base-v2"])
 def test_new_words_leave_the_other_pieces_alone(name):
-    from jaxemb.checkpoint.vocabulary import read_vocabulary
-    from jaxemb.pretraining.adapting import with_new_words
-
     old = read_vocabulary(name)
-    new = with_new_words(old, ("ibuprofen",))
+    new = with_added_words(old, ("ibuprofen",))
     before, after = (old.tokenize([text])[0].ids.tolist() for text in ("Take", " twice a day"))
     assert new.tokenize(["Take ibuprofen twice a day"])[0].ids.tolist() == [
         *before,

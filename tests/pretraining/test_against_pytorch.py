@@ -11,7 +11,7 @@ from jaxemb.checkpoint.sources import read_model, write_model
 from jaxemb.cluster import sharding
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
-from jaxemb.pretraining.objectives import make_objective
+from jaxemb.pretraining.pretrainer import make_objective
 from jaxemb.pretraining.settings import RunConfig
 from jaxemb.training.run_folder import read_run_config
 from tests.tiny import NO_DROPOUT, losses, tiny_config

@@ -4,11 +4,11 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint.sources import read_model
-from jaxemb.data.prepare import CorpusOptions, prepare_corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.models.heads import WordSoftmax
-from jaxemb.pretraining.objectives.bilm import BiLM, NegativeSampler, _sampled_losses
-from jaxemb.pretraining.settings import BiLMConfig
+from jaxemb.pretraining.objectives.base import Setup
+from jaxemb.pretraining.objectives.bilm import BiLM, BiLMConfig, NegativeSampler, _sampled_losses
+from tests.tiny import prepared
 
 
 def test_negatives_come_as_often_as_under_the_originals_sampler():
@@ -45,10 +45,11 @@ def test_each_direction_predicts_the_next_word_from_the_top_layer(runs, models, 
     """The training path, in two windows with state carried, against the vectors of `embed`."""
     stored, words = read_model(runs("elmo")), ["the", "river", "runs", "past", "zebras"]
     (tmp_path / "text").write_text(" ".join(words))
-    corpus = prepare_corpus(
-        [str(tmp_path / "text")], CorpusOptions(), stored.vocabulary, tmp_path / "c"
+    corpus = prepared([tmp_path / "text"], stored.vocabulary, tmp_path / "c")
+    objective = BiLM(
+        BiLMConfig(),
+        Setup(stored.config, jaxemb.Elmo(stored.config), "float32", len(stored.vocabulary), 20),
     )
-    objective = BiLM(BiLMConfig(), jaxemb.Elmo(stored.config), len(stored.vocabulary))
     carry, totals = objective.init_carry(1), np.zeros(2)
     for step in range(2):
         batch = objective.batch(corpus, Rows((0,), step, 1, range(1), False), 3)

@@ -13,8 +13,8 @@ from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
-from jaxemb.pretraining.objectives import make_objective
-from jaxemb.pretraining.objectives.masked_lm import encode, predict_masked
+from jaxemb.pretraining.objectives.masked_lm import encode
+from jaxemb.pretraining.pretrainer import make_objective
 from jaxemb.pretraining.settings import RunConfig
 from jaxemb.training.run_folder import read_run_config
 from tests.tiny import SAMPLE, assert_trees_close, losses, tiny_config
@@ -178,11 +178,11 @@ def test_electra(case, torch):
     case = case("electra")
     objective, batch = case.objective, case.batch
     params = objective.generator_params(case.params)
-    logits, _ = case.unpacked(case.theirs("ElectraForMaskedLM", objective.generator.config, params))
+    logits, _ = case.unpacked(case.theirs("ElectraForMaskedLM", objective.generator, params))
 
     # The draws are ours, since PyTorch has another generator of random numbers.
-    states = encode(objective.generator, params["model"], batch, None)
-    guesses = predict_masked(objective.generator, params, states, batch)
+    states = encode(objective.generator, objective._generating, params["model"], batch, None)
+    guesses = objective.predict_masked(objective.generator, params, states, batch)
     corrupted, _ = objective.corrupt(guesses, batch, jax.random.split(jax.random.key(0))[0])
     original = batch["piece_ids"].copy()
     original[np.nonzero(case.live)[0], batch["positions"][case.live]] = batch["targets"][case.live]
@@ -203,7 +203,7 @@ def test_electra(case, torch):
 
 def test_distillation(case, torch):
     case = case("distilbert")
-    teacher = case.theirs("BertForMaskedLM", case.objective.teacher.config, case.objective.frozen)
+    teacher = case.theirs("BertForMaskedLM", case.objective.teacher, case.objective.frozen)
     (logits, states), (guesses, wanted) = (
         case.unpacked(case.theirs("BertForMaskedLM")),
         case.unpacked(teacher),

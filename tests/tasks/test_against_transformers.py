@@ -112,13 +112,14 @@ def test_question_answering_picks_the_best_span(published):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "distilbert/distilgpt2"])
 def test_pairs_are_laid_out_as_the_tokenizer_does(transformers, name):
+    from jaxemb.checkpoint.stored import StoredModel
     from jaxemb.checkpoint.vocabulary import read_vocabulary
-    from jaxemb.tasks.backbones import EncoderBackbone
+    from jaxemb.tasks.backbones import PieceBackbone
 
     tokenizer = read_vocabulary(name)
-    encoder = jaxemb.Encoder(jaxemb.EncoderConfig(num_types=1))
+    model = StoredModel(jaxemb.EncoderConfig(num_types=1), {}, tokenizer)
     first, second = (pieces.ids for pieces in tokenizer.tokenize([FIRST, SECOND]))
-    ours = EncoderBackbone(encoder, tokenizer).template.join(first, second)[0].tolist()
+    ours = PieceBackbone(model, None).template.join(first, second)[0].tolist()
     assert ours == transformers.AutoTokenizer.from_pretrained(name)(FIRST, SECOND)["input_ids"]
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from jaxemb.checkpoint.families.family import Family
 from jaxemb.errors import ModelError
-from jaxemb.models.encoder import EncoderConfig
+from jaxemb.models.base import ModelConfig
+from jaxemb.models.encoder_config import EncoderConfig
 
 FAMILIES = {
     found.model_type: found
@@ -28,7 +29,9 @@ def find_family(config: Mapping[str, Any], source: str) -> Family:
     return FAMILIES[model_type]
 
 
-def family_for(config: EncoderConfig) -> Family | None:
+def family_for(config: ModelConfig) -> Family | None:
     """The family that a model would be exported as: its own, or else the first that can hold it."""
+    if not isinstance(config, EncoderConfig):
+        return None
     own_first = sorted(FAMILIES.values(), key=lambda family: family.model_type != config.family)
     return next((family for family in own_first if family.can_hold(config)), None)

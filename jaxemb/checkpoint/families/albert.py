@@ -11,7 +11,16 @@ ALBERT = Family(
     config={**BERT.config, "embedding_width": "embedding_size"},
     fixed={"shared_layers": True},
     required={**BERT.required, "num_hidden_groups": 1, "inner_group_num": 1},
-    defaults={"embedding_size": 128, "hidden_act": "gelu_new"},
+    defaults={
+        "vocab_size": 30_000,
+        "embedding_size": 128,
+        "hidden_size": 4096,
+        "num_attention_heads": 64,
+        "intermediate_size": 16_384,
+        "hidden_act": "gelu_new",
+        "hidden_dropout_prob": 0.0,
+        "attention_probs_dropout_prob": 0.0,
+    },
     weights={
         **BERT.weights,
         "projection": "encoder.embedding_hidden_mapping_in",

@@ -8,9 +8,15 @@ ELECTRA = Family(
     prefix="electra.",
     config={**BERT.config, "embedding_width": "embedding_size"},
     required=BERT.required,
-    defaults={"embedding_size": 128, "hidden_size": 256},
-    derive=lambda ours: (
-        {"embedding_width": None} if ours["embedding_width"] == ours["width"] else {}
+    defaults={
+        "embedding_size": 128,
+        "hidden_size": 256,
+        "num_attention_heads": 4,
+        "intermediate_size": 1024,
+    },
+    derive=lambda theirs: (
+        {"head_activation": "gelu"}
+        | ({"embedding_width": None} if theirs["embedding_size"] == theirs["hidden_size"] else {})
     ),
     weights={**BERT.weights, "projection": "embeddings_project"},
     heads={

@@ -4,15 +4,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jaxemb.errors import ModelError
-from jaxemb.models.encoder import EncoderConfig
+from jaxemb.errors import ModelError, first_line
+from jaxemb.models.encoder_config import EncoderConfig
 
 _ACTIVATIONS = {
+    "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
+    "gelu_python": "gelu",
     "gelu": "gelu",
     "relu": "relu",
+    "swish": "silu",
+    "silu": "silu",
+    "tanh": "tanh",
 }
+_ACTIVATION_KEYS = ("activation", "head_activation", "convolution_activation")
+# What transformers acts on in any family's config.
+_ALWAYS_REQUIRED = {"add_cross_attention": False, "pruned_heads": {}, "quantization_config": None}
+Settings = Mapping[str, Any]
+"""As in config.json."""
 
 
 class HeadNames(NamedTuple):
@@ -22,6 +32,11 @@ class HeadNames(NamedTuple):
     hidden: str | None = None
     activation: str | None = None
     bias: bool = True
+    norm: str | None = None
+    """A norm after the hidden layer. The two have biases only if the encoder has."""
+
+
+_PLAIN_HEAD, _ANSWER_HEAD = HeadNames(), HeadNames("qa_outputs")
 
 
 @dataclass(frozen=True)
@@ -41,6 +56,9 @@ class Family:
     """The head for a whole text or pair."""
     chooser: HeadNames | None
     """The head for multiple choice."""
+    tagger: HeadNames = _PLAIN_HEAD
+    answerer: HeadNames = _ANSWER_HEAD
+    """The heads for a label at each piece, and for the ends of an answer."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Our config's values that all models of the family share."""
     required: Mapping[str, Any] = field(default_factory=dict)
@@ -51,38 +69,68 @@ class Family:
     """Patterns for tensors that hold nothing new: tied copies and buffers."""
     transposed: bool = True
     """PyTorch stores a dense layer as (outputs, inputs), unless it is GPT-2's."""
-    derive: Callable[[dict[str, Any]], dict[str, Any]] = lambda _: {}
-    """Our config's values that follow from others."""
+    absent: tuple[str, ...] = ()
+    """Tensors that our layout has a place for, but that the model neither stores nor uses."""
+    activations: Mapping[str, str] = field(default_factory=lambda: _ACTIVATIONS)
+    """Their names, and ours. The last of several names is the one written."""
+    derive: Callable[[Settings], Settings] = lambda _: {}
+    """From their config with its defaults, our values that are not just under another key."""
+    describe: Callable[[EncoderConfig], Settings] = lambda _: {}
+    """The reverse of `derive`."""
 
     def head_names(self, kind: str) -> HeadNames | None:
-        heads = {"tagging": HeadNames(), "question_answering": HeadNames("qa_outputs")}
+        heads = {"tagging": self.tagger, "question_answering": self.answerer}
         return (heads | {"multiple_choice": self.chooser}).get(kind, self.classifier)
 
-    def read_config(self, theirs: Mapping[str, Any], source: str) -> EncoderConfig:
-        for key, value in self.required.items():
-            if theirs.get(key, value) != value:
-                raise ModelError(f"{source}: {key}={theirs[key]} is not supported, only {value}.")
-        given = {
-            **self.defaults,
-            **{key: value for key, value in theirs.items() if value is not None},
-        }
+    def read_config(self, theirs: Settings, source: str) -> EncoderConfig:
+        given = {**self.defaults, **{key: x for key, x in theirs.items() if x is not None}}
+        required = {**_ALWAYS_REQUIRED, **self.required}
+        if "is_causal" in given:  # which overrules a family's own direction
+            required["is_causal"] = self.fixed.get("causal", False)
+        for key, value in required.items():
+            if given.get(key, value) != value:
+                raise ModelError(
+                    f"{source}: {key}={given[key]!s:.80} is not supported, only {value}."
+                )
+        if "AutoModel" in given.get("auto_map", ()):
+            raise ModelError(
+                f"{source}: auto_map names code of the model's own, which jaxemb does not run."
+            )
         ours = {name: given[key] for name, key in self.config.items() if key in given}
-        if isinstance(ours.get("activation"), str):
-            ours["activation"] = _ACTIVATIONS.get(ours["activation"], ours["activation"])
-        config = EncoderConfig.parse({"family": self.model_type, **self.fixed, **ours}, source)
-        return config.replace(**self.derive(ours))
+        try:
+            ours |= self.derive(given)
+        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+            raise ModelError(f"{source}: {first_line(error)} is not supported.") from None
+        for key in _ACTIVATION_KEYS:
+            if isinstance(ours.get(key), str):
+                ours[key] = self.activations.get(ours[key], ours[key])
+        if ours.get("head_activation") == ours.get("activation", "gelu"):
+            ours["head_activation"] = None
+        return EncoderConfig.parse({"family": self.model_type, **self.fixed, **ours}, source)
 
     def write_config(self, config: EncoderConfig) -> dict[str, Any]:
-        ours = config.model_dump() | {"embedding_width": config.table_width}
-        ours["activation"] = {ours: name for name, ours in _ACTIVATIONS.items()}[config.activation]
-        return {
-            "model_type": self.model_type,
-            **{key: ours[name] for name, key in self.config.items()},
-        }
+        ours: dict[str, Any] = config.model_dump() | {"embedding_width": config.table_width}
+        ours["head_activation"] = config.head_activation or config.activation
+        their_names = {ours: theirs for theirs, ours in self.activations.items()}
+        ours |= {key: their_names.get(ours[key], ours[key]) for key in _ACTIVATION_KEYS}
+        keys = {key: ours[name] for name, key in self.config.items()}
+        return {"model_type": self.model_type, **self.required, **keys, **self.describe(config)}
 
     def can_hold(self, config: EncoderConfig) -> bool:
         try:
             again = self.read_config(self.write_config(config), self.model_type)
-            return again.replace(family=config.family) == config
+            return _meaning(again) == _meaning(config)
         except (ModelError, ValueError):
             return False
+
+
+def _meaning(config: EncoderConfig) -> dict[str, Any]:
+    """The same for two ways of writing one model."""
+    layers = range(config.num_layers)
+    return config.model_dump(exclude={"family"}) | {
+        "embedding_norm": config.norms_embeddings,
+        "final_norm": config.norms_output,
+        "head_activation": config.traits().head_style.activation,
+        "windows": [config.windows[layer % len(config.windows)] for layer in layers],
+        "rotary_bases": [config.rotary_bases[layer % len(config.rotary_bases)] for layer in layers],
+    }

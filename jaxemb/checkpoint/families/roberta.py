@@ -1,4 +1,4 @@
-"""RoBERTa and XLM-R: BERT with positions that start at 2, and another head."""
+"""RoBERTa, XLM-R and CamemBERT: BERT with positions that start at 2, and another head."""
 
 import dataclasses
 
@@ -11,6 +11,8 @@ ROBERTA = dataclasses.replace(
     prefix="roberta.",
     fixed={"position_offset": 2},
     required={**BERT.required, "pad_token_id": 1},  # transformers counts positions on from it
+    defaults={"vocab_size": 50_265},
+    derive=lambda _: {"head_activation": "gelu"},
     heads={
         "pooler/dense": ".pooler.dense",
         "masked_word": "lm_head",
@@ -25,5 +27,15 @@ ROBERTA = dataclasses.replace(
 XLM_ROBERTA = dataclasses.replace(
     ROBERTA,
     model_type="xlm-roberta",
+    defaults={},
     architectures={heads: f"XLM{name}" for heads, name in ROBERTA.architectures.items()},
+)
+
+CAMEMBERT = dataclasses.replace(
+    XLM_ROBERTA,
+    model_type="camembert",
+    architectures={
+        frozenset({"masked_word"}): "CamembertForMaskedLM",
+        frozenset(): "CamembertModel",
+    },
 )

@@ -1,28 +1,67 @@
 """What pre-training needs from an objective."""
 
 import abc
+from typing import ClassVar, NamedTuple
 
+import flax.linen as nn
 import jax
+from jax.typing import DTypeLike
 
 from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.config import Config
 from jaxemb.data.corpus import Corpus
-from jaxemb.data.sampling import Batch, Rows
+from jaxemb.data.sampling import Rows
+from jaxemb.models.base import ModelConfig
 from jaxemb.text.vocabulary import Vocabulary
-from jaxemb.training.loss import Loss, Outcome, Score
+from jaxemb.training.loss import B, Loss, Outcome, Score
 
 
-class Objective(Loss):
+class ObjectiveConfig(Config):
+    """A subclass has a field `name`, whose default is the objective's."""
+
+    def vocabularies(self) -> dict[str, str]:
+        """By key, the other models whose vocabulary the run must share."""
+        return {}
+
+
+class Setup(NamedTuple):
+    """What an objective is given to train."""
+
+    model: ModelConfig
+    module: nn.Module
+    dtype: DTypeLike
+    vocab_size: int
+    """The entries of the vocabulary. The model's table may have more rows."""
+    longest_row: int
+
+
+class Objective(Loss[B]):
     """A way to pre-train: a loss, and its batches from a corpus."""
 
+    Config: ClassVar[type[ObjectiveConfig]]
+    unit: ClassVar[str] = "pieces"
+    """Of the architectures that it can train."""
+    kinds: ClassVar[tuple[str, ...] | None] = None
+    """Those architectures, if it needs more of them than the one call that all answer."""
+    usual_length: ClassVar[int] = 128
     carries_state = False
     """Whether a row goes on from the same row of the step before."""
+
+    def __init__(self, config: ObjectiveConfig, setup: Setup):
+        self.model, self.module, self.dtype = setup.model, setup.module, setup.dtype
+        self.traits = setup.model.traits()
+
+    @classmethod
+    def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
+        """Its settings for scoring a model of its unit that came with none, if it suits that."""
+        return None
 
     def head_start(self, vocabulary: Vocabulary) -> StoredModel | None:
         """A better start than random values, for a run that has no `init_from`."""
         return None
 
     @abc.abstractmethod
-    def batch(self, corpus: Corpus, rows: Rows, length: int) -> Batch: ...
+    def batch(self, corpus: Corpus, rows: Rows, length: int) -> B: ...
 
     @abc.abstractmethod
     def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:

@@ -1,7 +1,7 @@
 """ELMo's objective: a forward and a backward language model that share tokens and softmax."""
 
 import functools
-from typing import Any
+from typing import Literal, cast
 
 import flax.linen as nn
 import jax
@@ -9,18 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
+from pydantic import PositiveInt
 
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.data.batches import WordBatch
 from jaxemb.data.corpus import Corpus
-from jaxemb.data.sampling import Batch, Rows
+from jaxemb.data.sampling import Rows
 from jaxemb.data.streams import SentenceStreams, count_steps
 from jaxemb.layers.dropout import dropout
 from jaxemb.models.base import Params
 from jaxemb.models.elmo import DIRECTIONS, Elmo, ElmoState, zero_state
 from jaxemb.models.heads import WordSoftmax
-from jaxemb.models.parameters import init_params
-from jaxemb.pretraining.objectives.base import Objective
-from jaxemb.pretraining.settings import BiLMConfig
-from jaxemb.training.loss import Keys, Outcome, Score, dropout_arguments
+from jaxemb.models.registry import init_params
+from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup
+from jaxemb.training.loss import Carry, Keys, Outcome, Score, dropout_arguments
+
+
+class BiLMConfig(ObjectiveConfig):
+    name: Literal["bilm"] = "bilm"
+    negatives: PositiveInt = 8192
 
 
 class NegativeSampler:
@@ -51,7 +58,9 @@ class NegativeSampler:
         )
 
 
-def _top_layers(elmo: Elmo, characters: Array, state: ElmoState, deterministic: bool) -> Any:
+def _top_layers(
+    elmo: Elmo, characters: Array, state: ElmoState, deterministic: bool
+) -> tuple[Array, ElmoState]:
     tokens, tops, after = elmo.tokens(characters), [], {}
     for index, direction in enumerate(DIRECTIONS):
         layers, after[direction] = elmo.read(
@@ -61,10 +70,13 @@ def _top_layers(elmo: Elmo, characters: Array, state: ElmoState, deterministic: 
     return dropout(elmo, jnp.stack(tops, axis=1), elmo.config.dropout, deterministic), after
 
 
-class BiLM(Objective):
-    carries_state = True
+class BiLM(Objective[WordBatch]):
+    Config, unit, kinds = BiLMConfig, "words", ("elmo",)
+    carries_state, usual_length = True, 20
 
-    def __init__(self, config: BiLMConfig, elmo: Elmo, vocab_size: int):
+    def __init__(self, config: BiLMConfig, setup: Setup):
+        super().__init__(config, setup)
+        elmo, vocab_size = cast(Elmo, setup.module), setup.vocab_size
         self.config, self.elmo, self.vocab_size = config, elmo, vocab_size
         self.loss_weights = {f"{direction}_loss": 0.5 for direction in DIRECTIONS}
         self.softmax = WordSoftmax(vocab_size, elmo.config.width, elmo.dtype)
@@ -74,13 +86,17 @@ class BiLM(Objective):
             lambda corpus, rows: SentenceStreams(corpus, elmo.config.word_length, rows)
         )
 
+    @classmethod
+    def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
+        return {}
+
     def init(self, key: jax.Array) -> Params:
         return init_params(self.elmo.config, ["softmax"], self.vocab_size, key)
 
     def init_carry(self, batch_size: int) -> ElmoState:
         return zero_state(self.elmo.config, batch_size)
 
-    def batch(self, corpus: Corpus, rows: Rows, length: int) -> Batch:
+    def batch(self, corpus: Corpus, rows: Rows, length: int) -> WordBatch:
         return self._streams(corpus, len(rows)).batch(rows, length)
 
     def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
@@ -94,7 +110,9 @@ class BiLM(Objective):
     def count_rows(self, corpus: Corpus, length: int) -> float:
         return count_steps(corpus) / length
 
-    def __call__(self, params: Params, carry: Any, batch: Any, keys: Keys | None) -> Outcome:
+    def __call__(
+        self, params: Params, carry: Carry, batch: WordBatch, keys: Keys | None
+    ) -> Outcome:
         variables, characters = {"params": params["model"]}, batch["characters"]
         states, carry = self.elmo.apply(
             variables, characters, carry, method=_top_layers, **dropout_arguments(keys)
@@ -111,18 +129,8 @@ class BiLM(Objective):
         return Outcome(scores, {}, carry)
 
     def flops_per_token(self, length: int) -> float:
-        model = self.elmo.config
-        channels = sum(count for _, count in model.filters)
-        weights = (
-            sum(
-                (model.word_length - n + 1) * n * model.character_width * c
-                for n, c in model.filters
-            )
-            + channels * (2 * model.num_highways * channels + model.width)
-            + model.num_layers * 9 * model.width * model.cell_width
-            + model.width * min(self.config.negatives, self.vocab_size)
-        )
-        return 6 * len(DIRECTIONS) * weights
+        softmax = self.elmo.config.width * min(self.config.negatives, self.vocab_size)
+        return self.model.flops_per_token(length) + 6 * len(DIRECTIONS) * softmax
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         report = super().summarize(means)
@@ -133,7 +141,7 @@ class BiLM(Objective):
 def _full_losses(
     softmax: WordSoftmax,
     states: Float[Array, "rows 2 time width"],
-    targets: Int[Array, "rows 2 time"],
+    targets: Int[np.ndarray, "rows 2 time"],
 ) -> Float[Array, "rows 2 time"]:
     """One time step at a time: all the scores of a large vocabulary at once would not fit."""
 
@@ -150,7 +158,7 @@ def _sampled_losses(
     sampler: NegativeSampler,
     key: jax.Array,
     states: Float[Array, "... width"],
-    targets: Int[Array, "..."],
+    targets: Int[np.ndarray, "..."],
 ) -> Float[Array, "..."]:
     negatives, log_chances = sampler(key), jnp.asarray(sampler.log_chances)
     right = softmax.score(states, targets) - log_chances[targets]

@@ -1,40 +1,51 @@
 """GPT's objective: predict each piece from those before it."""
 
-from typing import Any
+from typing import Literal, cast
 
 import jax
 import numpy as np
 
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.data.batches import NextPieceBatch
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.examples import next_piece_batch
-from jaxemb.data.sampling import Batch, Rows
+from jaxemb.data.sampling import Rows
 from jaxemb.errors import ConfigError
 from jaxemb.models.base import Params
-from jaxemb.models.encoder import Encoder
-from jaxemb.models.heads import tied_logits
-from jaxemb.models.parameters import init_params
-from jaxemb.pretraining.objectives.base import Objective, outcome_of
-from jaxemb.pretraining.objectives.masked_lm import encode, encoder_flops, piece_table
+from jaxemb.models.heads import output_table, tied_logits
+from jaxemb.models.registry import init_params
+from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup, outcome_of
+from jaxemb.pretraining.objectives.masked_lm import encode
 from jaxemb.text.subwords import Tokenizer
-from jaxemb.training.loss import Keys, Outcome, classify
+from jaxemb.training.loss import Carry, Keys, Outcome, classify
 
 
-class CausalLM(Objective):
-    def __init__(self, encoder: Encoder):
-        if encoder.config.table_width != encoder.config.width:
+class CausalLMConfig(ObjectiveConfig):
+    name: Literal["causal_lm"] = "causal_lm"
+
+
+class CausalLM(Objective[NextPieceBatch]):
+    Config = CausalLMConfig
+
+    def __init__(self, config: CausalLMConfig, setup: Setup):
+        super().__init__(config, setup)
+        if not self.traits.causal:
+            raise ConfigError("The objective 'causal_lm' needs model.causal=true.")
+        if self.traits.table_width not in (None, self.traits.dim):
             raise ConfigError(
                 "causal_lm scores through the embeddings: unset model.embedding_width."
             )
-        self.encoder = encoder
         self.loss_weights = {"next_piece_loss": 1.0}
 
-    def init(self, key: jax.Array) -> Params:
-        return init_params(self.encoder.config, [], self.encoder.config.vocab_size, key)
+    @classmethod
+    def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
+        return {} if stored.config.traits().causal else None
 
-    def batch(self, corpus: Corpus, rows: Rows, length: int) -> Batch:
-        tokenizer = corpus.vocabulary
-        assert isinstance(tokenizer, Tokenizer)
-        return next_piece_batch(corpus, tokenizer.opening, rows, length)
+    def init(self, key: jax.Array) -> Params:
+        return init_params(self.model, [] if self.traits.tied_output else ["next_piece"], 0, key)
+
+    def batch(self, corpus: Corpus, rows: Rows, length: int) -> NextPieceBatch:
+        return next_piece_batch(corpus, cast(Tokenizer, corpus.vocabulary).opening, rows, length)
 
     def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
         pieces = jax.ShapeDtypeStruct((batch_size, length), np.int32)
@@ -44,14 +55,17 @@ class CausalLM(Objective):
     def count_rows(self, corpus: Corpus, length: int) -> float:
         return corpus.size / length
 
-    def __call__(self, params: Params, carry: Any, batch: Any, keys: Keys | None) -> Outcome:
-        states = encode(self.encoder, params["model"], batch, keys)
-        logits = tied_logits(states, piece_table(params), self.encoder.dtype)
+    def __call__(
+        self, params: Params, carry: Carry, batch: NextPieceBatch, keys: Keys | None
+    ) -> Outcome:
+        states = encode(self.model, self.module, params["model"], batch, keys)
+        logits = tied_logits(states, output_table(params), self.dtype)
         return outcome_of({"next_piece": classify(logits, batch["targets"], batch["weights"])})
 
     def flops_per_token(self, length: int) -> float:
-        model = self.encoder.config
-        return encoder_flops(model, length) + 6 * model.width * model.vocab_size
+        return self.model.flops_per_token(length) + 6 * self.traits.dim * (
+            self.traits.vocab_size or 0
+        )
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         perplexity = float(np.exp(means["next_piece_loss"]))

@@ -1,39 +1,60 @@
 """DistilBERT's objective: follow a teacher's guesses at hidden pieces, and its vectors."""
 
 import operator
-from typing import Any
+from typing import Literal, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from pydantic import NonNegativeFloat, PositiveFloat
 
 from jaxemb.checkpoint.sources import read_model
 from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.data.batches import MaskedBatch
 from jaxemb.errors import ConfigError
-from jaxemb.layers.basic import Dense
+from jaxemb.layers.basic import Dense, apply
 from jaxemb.models.base import Params
-from jaxemb.models.encoder import Encoder, EncoderConfig
-from jaxemb.models.parameters import init_params, param_shapes
-from jaxemb.pretraining.objectives.base import outcome_of
-from jaxemb.pretraining.objectives.masked_lm import MaskedPieces, encode, predict_masked
-from jaxemb.pretraining.settings import DistillationConfig
+from jaxemb.models.encoder_config import EncoderConfig
+from jaxemb.models.registry import (
+    architecture_of,
+    build_module,
+    init_params,
+    param_shapes,
+)
+from jaxemb.pretraining.objectives.base import Setup, outcome_of
+from jaxemb.pretraining.objectives.masked_lm import MaskedPieces, MaskingConfig, encode
 from jaxemb.text.vocabulary import Vocabulary
-from jaxemb.training.loss import Keys, Outcome, Score, classify
+from jaxemb.training.loss import Carry, Keys, Outcome, Score, classify
+
+
+class DistillationConfig(MaskingConfig):
+    name: Literal["distillation"] = "distillation"
+    teacher: str
+    temperature: PositiveFloat = 2.0
+    teacher_weight: NonNegativeFloat = 5.0
+    masked_word_weight: NonNegativeFloat = 2.0
+    cosine_weight: NonNegativeFloat = 1.0
+
+    def vocabularies(self) -> dict[str, str]:
+        return {"objective.teacher": self.teacher}
 
 
 class Distillation(MaskedPieces):
     """A teacher with no masked-word head, such as a sentence model, teaches by vectors alone."""
 
-    def __init__(self, config: DistillationConfig, encoder: Encoder, length: int):
-        super().__init__(config, encoder)
+    Config, kinds = DistillationConfig, ("encoder",)
+
+    def __init__(self, config: DistillationConfig, setup: Setup):
+        super().__init__(config, setup)
         stored = read_model(config.teacher)
-        teacher = stored.config
-        if not isinstance(teacher, EncoderConfig) or teacher.causal:
+        self.teacher, teacher = stored.config, stored.config.traits()
+        if architecture_of(self.teacher).unit != self.unit or teacher.causal:
             raise ConfigError(f"objective.teacher: {config.teacher} cannot read masked text.")
-        if length > teacher.max_length:
+        if setup.longest_row > teacher.max_length:
             raise ConfigError(f"objective.teacher reads at most {teacher.max_length} pieces a row.")
-        self.teacher, self.temperature = Encoder(teacher, encoder.dtype), config.temperature
+        self._teaching = build_module(self.teacher, jnp.dtype(self.dtype).name)
+        self.temperature = config.temperature
         self.pieces = len(stored.vocabulary or ())
         heads = {
             name: head for name, head in stored.params["heads"].items() if name == "masked_word"
@@ -44,25 +65,31 @@ class Distillation(MaskedPieces):
             "cosine_loss": config.cosine_weight,
             **({"teacher_loss": config.teacher_weight} if heads else {}),
         }
-        self.widen = Dense(teacher.width) if teacher.width != encoder.config.width else None
+        self.widen = Dense(teacher.dim) if teacher.dim != self.traits.dim else None
 
     def init(self, key: jax.Array) -> Params:
-        model, keys = self.encoder.config, jax.random.split(key)
-        params = init_params(model, ["masked_word"], model.vocab_size, keys[0])
+        keys = jax.random.split(key)
+        params = init_params(self.model, ["masked_word"], 0, keys[0])
         if self.widen:
-            params["heads"]["widen"] = self.widen.init(keys[1], jnp.zeros(model.width))["params"]
+            params["heads"]["widen"] = self.widen.init(keys[1], jnp.zeros(self.traits.dim))[
+                "params"
+            ]
         return params
 
     def head_start(self, vocabulary: Vocabulary) -> StoredModel | None:
         """A student that differs only in depth starts from evenly spaced layers of the teacher."""
-        student, theirs = self.encoder.config, dict(self.frozen["model"])
+        if type(self.teacher) is not type(self.model):
+            return None
+        student, theirs = cast(EncoderConfig, self.model), dict(self.frozen["model"])
         depth = len(theirs["layers"]["mlp_in"]["bias"])
         chosen = np.linspace(0, depth - 1, 1 if student.shared_layers else student.num_layers)
         theirs["layers"] = jax.tree.map(
             operator.itemgetter(chosen.round().astype(int)), theirs["layers"]
         )
         tables = theirs["embeddings"] = dict(theirs["embeddings"])
-        if not student.num_types and "types" in tables:  # every piece had the first type
+        if (
+            not student.num_types and {"types", "positions"} <= tables.keys()
+        ):  # every piece had the first type
             positions = tables["positions"]["embedding"] + tables.pop("types")["embedding"][0]
             tables["positions"] = {"embedding": positions}
         fits = jax.tree.map(np.shape, theirs) == jax.tree.map(
@@ -70,21 +97,21 @@ class Distillation(MaskedPieces):
         )
         return StoredModel(student, self.frozen | {"model": theirs}, vocabulary) if fits else None
 
-    def __call__(self, params: Params, carry: Any, batch: Any, keys: Keys | None) -> Outcome:
-        states = encode(self.encoder, params["model"], batch, keys)
-        logits = predict_masked(self.encoder, params, states, batch)
+    def __call__(
+        self, params: Params, carry: Carry, batch: MaskedBatch, keys: Keys | None
+    ) -> Outcome:
+        states = encode(self.model, self.module, params["model"], batch, keys)
+        logits = self.predict_masked(self.model, params, states, batch)
         outcome = outcome_of({"masked_word": classify(logits, batch["targets"], batch["weights"])})
 
-        wanted = encode(self.teacher, params["frozen"]["model"], batch, None)
-        found: Any = (
-            self.widen.apply({"params": params["heads"]["widen"]}, states) if self.widen else states
-        )
+        wanted = encode(self.teacher, self._teaching, params["frozen"]["model"], batch, None)
+        found = apply(self.widen, params["heads"]["widen"], states) if self.widen else states
         distance = optax.cosine_distance(found, wanted, epsilon=1e-8)
         outcome.losses["cosine_loss"] = Score.of(
             distance, (batch["segment_ids"] > 0).astype(jnp.float32)
         )
         if "teacher_loss" in self.loss_weights:
-            guesses = predict_masked(self.teacher, params["frozen"], wanted, batch)
+            guesses = self.predict_masked(self.teacher, params["frozen"], wanted, batch)
             ours, theirs = (
                 jax.nn.log_softmax(x[..., : self.pieces] / self.temperature)
                 for x in (logits, guesses)
@@ -95,4 +122,4 @@ class Distillation(MaskedPieces):
         return outcome
 
     def flops_per_token(self, length: int) -> float:
-        return super().flops_per_token(length) + self.masked_flops(self.teacher.config, length) / 3
+        return super().flops_per_token(length) + self.masked_flops(self.teacher, length) / 3

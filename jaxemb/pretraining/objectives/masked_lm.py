@@ -1,49 +1,66 @@
 """Predicting hidden pieces: the objective of BERT, RoBERTa, ALBERT and SpanBERT."""
 
-from typing import Any
+from typing import Literal, cast
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from pydantic import Field
 
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.data.batches import MaskedBatch, PieceBatch
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.examples import count_examples, packed_examples, pair_examples
-from jaxemb.data.masking import mask, max_predictions
-from jaxemb.data.sampling import Batch, Rows
-from jaxemb.models.base import Params
-from jaxemb.models.encoder import Encoder, EncoderConfig
-from jaxemb.models.heads import MaskedWordHead, PairHead, Pooler, SpanBoundaryHead
-from jaxemb.models.parameters import init_params
-from jaxemb.pretraining.objectives.base import Objective, outcome_of
-from jaxemb.pretraining.settings import MaskedLMConfig, MaskingConfig
+from jaxemb.data.masking import MaskUnit, mask, max_predictions
+from jaxemb.data.sampling import Rows
+from jaxemb.errors import ConfigError
+from jaxemb.layers.basic import Numbers, apply
+from jaxemb.models.base import ModelConfig, Params, States
+from jaxemb.models.heads import (
+    MaskedWordHead,
+    PairHead,
+    Pooler,
+    SpanBoundaryHead,
+    piece_table,
+)
+from jaxemb.models.registry import init_params, layers_at
+from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup, outcome_of
 from jaxemb.text.subwords import Tokenizer
-from jaxemb.training.loss import Keys, Outcome, classify, dropout_arguments
+from jaxemb.training.loss import Carry, Keys, Outcome, classify
 
 
-def encoder_flops(config: EncoderConfig, length: int) -> float:
-    """Per token, forward and backward: six for each weight, and the attention products."""
-    weights = 4 * config.width**2 + 2 * config.width * config.mlp_width
-    return config.num_layers * (6 * weights + 12 * config.width * length)
+class MaskingConfig(ObjectiveConfig):
+    mask_rate: float = Field(default=0.15, gt=0, lt=1)
+    mask_unit: MaskUnit = "piece"
 
 
-class MaskedPieces(Objective):
+class MaskedLMConfig(MaskingConfig):
+    name: Literal["masked_lm"] = "masked_lm"
+    pairs: Literal["next_sentence", "sentence_order", "none"] = "next_sentence"
+    span_boundary: bool = False
+
+
+class MaskedPieces(Objective[MaskedBatch]):
     """What the objectives that hide pieces share: their batches, and predicting what is hidden."""
 
-    def __init__(self, masking: MaskingConfig, encoder: Encoder, pairs: str = "none"):
-        self.masking, self.encoder, self.pairs = masking, encoder, pairs
+    def __init__(self, masking: MaskingConfig, setup: Setup, pairs: str = "none"):
+        super().__init__(masking, setup)
+        if self.traits.causal:
+            raise ConfigError(f"The objective '{dict(masking)['name']}' needs model.causal=false.")
+        self.masking, self.pairs = masking, pairs
 
-    def batch(self, corpus: Corpus, rows: Rows, length: int) -> Batch:
-        tokenizer, labels = corpus.vocabulary, {}
-        assert isinstance(tokenizer, Tokenizer)
+    def batch(self, corpus: Corpus, rows: Rows, length: int) -> MaskedBatch:
+        tokenizer, masking = cast(Tokenizer, corpus.vocabulary), self.masking
         if self.pairs == "none":
             examples = packed_examples(corpus, tokenizer, rows, length)
-        else:
-            swap = self.pairs == "sentence_order"
-            examples, is_wrong = pair_examples(corpus, tokenizer, rows, length, swap)
-            labels["pair_labels"] = is_wrong.astype(np.int32)
-        masking = self.masking
-        return mask(examples, tokenizer, rows, masking.mask_rate, masking.mask_unit) | labels
+            return mask(examples, tokenizer, rows, masking.mask_rate, masking.mask_unit)
+        swap = self.pairs == "sentence_order"
+        examples, is_wrong = pair_examples(corpus, tokenizer, rows, length, swap)
+        batch = mask(examples, tokenizer, rows, masking.mask_rate, masking.mask_unit)
+        batch["pair_labels"] = is_wrong.astype(np.int32)
+        return batch
 
     def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
         pieces = jax.ShapeDtypeStruct((batch_size, length), np.int32)
@@ -58,12 +75,21 @@ class MaskedPieces(Objective):
     def count_rows(self, corpus: Corpus, length: int) -> float:
         return count_examples(corpus, length)
 
-    def masked_flops(self, model: EncoderConfig, length: int) -> float:
-        head = model.table_width * (model.width + model.vocab_size)
-        return encoder_flops(model, length) + 6 * self.masking.mask_rate * head
+    def masked_flops(self, model: ModelConfig, length: int) -> float:
+        traits = model.traits()
+        head = (traits.table_width or traits.dim) * (traits.dim + (traits.vocab_size or 0))
+        return model.flops_per_token(length) + 6 * self.masking.mask_rate * head
 
     def flops_per_token(self, length: int) -> float:
-        return self.masked_flops(self.encoder.config, length)
+        return self.masked_flops(self.model, length)
+
+    def predict_masked(
+        self, model: ModelConfig, params: Params, states: States, batch: MaskedBatch
+    ) -> Array:
+        """Scores over the vocabulary, at the masked places alone."""
+        head = MaskedWordHead(model.traits().head_style, self.dtype)
+        weights = params["heads"]["masked_word"]
+        return apply(head, weights, at(states, batch["positions"]), piece_table(params))
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         perplexity = float(np.exp(means["masked_word_loss"]))
@@ -72,8 +98,10 @@ class MaskedPieces(Objective):
 
 
 class MaskedLM(MaskedPieces):
-    def __init__(self, config: MaskedLMConfig, encoder: Encoder):
-        super().__init__(config, encoder, config.pairs)
+    Config = MaskedLMConfig
+
+    def __init__(self, config: MaskedLMConfig, setup: Setup):
+        super().__init__(config, setup, config.pairs)
         self.heads, terms = ["masked_word"], ["masked_word"]
         if config.pairs != "none":
             self.heads += ["pooler", "pair"]
@@ -83,30 +111,41 @@ class MaskedLM(MaskedPieces):
             terms.append("span_boundary")
         self.loss_weights = {f"{term}_loss": 1.0 for term in terms}
 
-    def init(self, key: jax.Array) -> Params:
-        return init_params(self.encoder.config, self.heads, self.encoder.config.vocab_size, key)
+    @classmethod
+    def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
+        traits = stored.config.traits()
+        pairs = "sentence_order" if traits.name == "albert" else "next_sentence"
+        has_pairs = "pair" in stored.params["heads"]
+        return None if traits.causal else {"pairs": pairs if has_pairs else "none"}
 
-    def __call__(self, params: Params, carry: Any, batch: Any, keys: Keys | None) -> Outcome:
-        encoder, heads = self.encoder, params["heads"]
-        states = encode(encoder, params["model"], batch, keys)
-        logits: Any = predict_masked(encoder, params, states, batch)
+    def init(self, key: jax.Array) -> Params:
+        return init_params(self.model, self.heads, 0, key)
+
+    def __call__(
+        self, params: Params, carry: Carry, batch: MaskedBatch, keys: Keys | None
+    ) -> Outcome:
+        heads, states = (
+            params["heads"],
+            encode(self.model, self.module, params["model"], batch, keys),
+        )
+        logits = self.predict_masked(self.model, params, states, batch)
         scores = {"masked_word": classify(logits, batch["targets"], batch["weights"])}
         if "pair" in self.heads:
-            pooled = Pooler(encoder.dtype).apply({"params": heads["pooler"]}, states)
-            logits = PairHead().apply({"params": heads["pair"]}, pooled)
+            pooled = apply(Pooler(self.dtype), heads["pooler"], states)
+            logits = apply(PairHead(), heads["pair"], pooled)
             is_filled = batch["segment_ids"][:, 0].astype(jnp.float32)
             scores[self.pairs] = classify(logits, batch["pair_labels"], is_filled)
         if "span_boundary" in self.heads:
             before, after = _flanks(batch["positions"], batch["weights"] > 0)
             flanks = jnp.concatenate([at(states, before), at(states, after)], axis=-1)
             inputs = flanks, batch["positions"] - before - 1, piece_table(params)
-            head = SpanBoundaryHead(encoder.config, encoder.dtype)
-            logits = head.apply({"params": heads["span_boundary"]}, *inputs)
+            head = SpanBoundaryHead(self.traits.head_style, self.dtype)
+            logits = apply(head, heads["span_boundary"], *inputs)
             scores["span_boundary"] = classify(logits, batch["targets"], batch["weights"])
         return outcome_of(scores)
 
 
-def _flanks(positions: Array, live: Array) -> tuple[Array, Array]:
+def _flanks(positions: Numbers, live: Numbers) -> tuple[Array, Array]:
     """For each masked place, the nearest unmasked ones before and after. Live places are sorted."""
     rank = jnp.arange(positions.shape[1])
     run = jnp.where(live, positions - rank, -1)  # equal along a run of adjacent places
@@ -116,24 +155,13 @@ def _flanks(positions: Array, live: Array) -> tuple[Array, Array]:
     return jnp.where(live, first - 1, positions - 1), jnp.where(live, last + 1, 0)
 
 
-def at(states: Array, positions: Array) -> Array:
+def at(states: Array, positions: Numbers) -> Array:
     return jnp.take_along_axis(states, positions[..., None], axis=1, mode="clip")
 
 
-def piece_table(params: Params) -> Array:
-    return params["model"]["embeddings"]["pieces"]["embedding"]
-
-
-def encode(encoder: Encoder, params: Params, batch: Any, keys: Keys | None) -> Array:
+def encode(
+    model: ModelConfig, module: nn.Module, params: Params, batch: PieceBatch, keys: Keys | None
+) -> States:
+    """The last layer."""
     inputs = batch["piece_ids"], batch["segment_ids"], batch.get("type_ids")
-    output: Any = encoder.apply({"params": params}, *inputs, **dropout_arguments(keys))
-    return output.last
-
-
-def predict_masked(encoder: Encoder, params: Params, states: Array, batch: Any) -> Any:
-    """Scores over the vocabulary, at the masked places alone."""
-    head, variables = (
-        MaskedWordHead(encoder.config, encoder.dtype),
-        {"params": params["heads"]["masked_word"]},
-    )
-    return head.apply(variables, at(states, batch["positions"]), piece_table(params))
+    return layers_at(module, params, [model.traits().depth], *inputs, keys and keys.dropout)[0]

@@ -1,0 +1,47 @@
+# ModernBERT-base (Warner et al., 2024): the best encoder here for a given amount of compute.
+# Packed rows, 30% masking, and a stable rate that can be extended. The paper read 2 trillion
+# tokens; these steps read 50 billion, the last tenth of them in rows of 8,192.
+model:
+  kind: encoder
+  family: modernbert
+  width: 768
+  num_layers: 22
+  num_heads: 12
+  mlp_width: 1152
+  gated_mlp: true
+  biases: false
+  norm_first: true
+  embedding_norm: true
+  norm_epsilon: 1.0e-5
+  num_types: 0
+  num_positions: 8192
+  position_table: false
+  relative_positions: rotary
+  windows: [null, 64, 64]
+  rotary_bases: [160000, 10000, 10000]
+  dropout: 0.0
+  attention_dropout: 0.0
+vocabulary:
+  algorithm: sentencepiece-bpe
+  size: 50368
+objective:
+  name: masked_lm
+  pairs: none
+  mask_rate: 0.3
+data:
+  length: 1024
+optimizer:
+  learning_rate: 8.0e-4
+  schedule: wsd
+  warmup: 2000
+  beta2: 0.98
+train:
+  steps: 48000
+  batch_size: 1024
+  accumulation: 16
+  phases:
+    - {start: 0.9, length: 8192, batch_size: 128}
+  dtype: bfloat16
+  remat: true
+  checkpoint_every: 1000
+  eval_batches: 100

@@ -1,0 +1,95 @@
+"""DeBERTa-v2 and v3: attention between content and distances, and in v2 a convolution."""
+
+from jaxemb.checkpoint.families.bert import BERT
+from jaxemb.checkpoint.families.family import Family, HeadNames, Settings
+from jaxemb.models.encoder_config import EncoderConfig
+
+# As in every published model that has relative attention.
+_RELATIVE = {"share_att_key": True, "norm_rel_ebd": "layer_norm", "pos_att_type": ["c2p", "p2c"]}
+
+
+def _derive(theirs: Settings) -> Settings:
+    width, heads = theirs["hidden_size"], theirs["num_attention_heads"]
+    terms = theirs.get("pos_att_type", [])
+    terms = terms.lower().replace(" ", "").split("|") if isinstance(terms, str) else terms
+    given = {
+        "share_att_key": False,
+        "norm_rel_ebd": "none",
+        **theirs,
+        "pos_att_type": sorted(terms),
+    }
+    is_relative = theirs.get("relative_attention", False)
+    sizes = {
+        "embedding_size": width,
+        "pooler_hidden_size": width,
+        "attention_head_size": width // heads,
+    }
+    for key, value in (sizes | (_RELATIVE if is_relative else {"pos_att_type": []})).items():
+        if given.get(key, value) != value:
+            raise ValueError(f"{key}={given[key]} (as against {value})")
+    ours: dict[str, object] = {}
+    if size := max(theirs.get("conv_kernel_size", 0), 0):
+        ours |= {"convolution": size, "convolution_activation": theirs.get("conv_act", "tanh")}
+    if is_relative:
+        if (buckets := theirs.get("position_buckets", -1)) < 1:
+            raise ValueError(f"position_buckets={buckets}")
+        reach = theirs.get("max_relative_positions", -1)
+        reach = reach if reach > 0 else theirs.get("max_position_embeddings", 512)
+        ours |= {"relative_buckets": buckets, "relative_reach": reach}
+        ours["relative_positions"] = "disentangled"
+    return ours
+
+
+def _describe(config: EncoderConfig) -> Settings:
+    theirs: dict[str, object] = {"conv_kernel_size": config.convolution}
+    theirs["conv_act"] = config.convolution_activation.replace("gelu_tanh", "gelu_new")
+    if config.relative_positions:
+        theirs |= _RELATIVE | {"relative_attention": True}
+        theirs["position_buckets"] = config.relative_buckets
+        theirs["max_relative_positions"] = config.relative_reach
+    return theirs
+
+
+DEBERTA = Family(
+    model_type="deberta-v2",
+    prefix="deberta.",
+    config={**BERT.config, "position_table": "position_biased_input"},
+    required={"conv_groups": 1, "pooler_hidden_act": "gelu"},
+    defaults={
+        "vocab_size": 128_100,
+        "hidden_size": 1536,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 24,
+        "intermediate_size": 6144,
+        "type_vocab_size": 0,
+        "layer_norm_eps": 1e-7,
+    },
+    derive=_derive,
+    describe=_describe,
+    weights={
+        **BERT.weights,
+        "relative": "encoder.rel_embeddings",
+        "relative/norm": "encoder.LayerNorm",
+        "convolution": "encoder.conv.conv",
+        "convolution/norm": "encoder.conv.LayerNorm",
+        "layers/attention/qkv": tuple(
+            f"encoder.layer.{{}}.attention.self.{part}_proj" for part in ("query", "key", "value")
+        ),
+    },
+    heads={name: theirs for name, theirs in BERT.heads.items() if name.startswith("masked_word")},
+    architectures={
+        frozenset({"masked_word"}): "DebertaV2ForMaskedLM",
+        frozenset(): "DebertaV2Model",
+    },
+    classifier=HeadNames("classifier", "pooler.dense", "gelu"),
+    chooser=HeadNames("classifier", "pooler.dense", "gelu"),
+    # The published v3 files keep the heads of their pre-training, and an unused table for those.
+    ignored=(
+        *BERT.ignored,
+        "pooler.dense.*",
+        "lm_predictions.*",
+        "mask_predictions.*",
+        "*embeddings.position_embeddings.weight",
+        "*embeddings.*._weight",
+    ),
+)

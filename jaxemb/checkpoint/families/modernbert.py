@@ -1,0 +1,130 @@
+"""ModernBERT: rotary positions, local attention in most layers, gated MLPs, and no biases."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TypeVar
+
+from jaxemb.checkpoint.families.family import Family, HeadNames, Settings
+from jaxemb.models.encoder_config import EncoderConfig
+
+T = TypeVar("T")
+_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
+_OLDER_BASES = {_GLOBAL: ("global_rope_theta", 160_000.0), _LOCAL: ("local_rope_theta", 10_000.0)}
+_BIASES = ("norm_bias", "attention_bias", "mlp_bias", "classifier_bias")
+_HEAD = HeadNames("classifier", "head.dense", "gelu", norm="head.norm")
+
+
+def _repeated(pattern: Sequence[T], count: int) -> list[T]:
+    return list(itertools.islice(itertools.cycle(pattern), count))
+
+
+def _shortest_pattern(items: list[T]) -> list[T]:
+    starts = (items[:size] for size in range(1, len(items) + 1))
+    return next(start for start in starts if _repeated(start, len(items)) == items)
+
+
+def _rotary_base(theirs: Settings, kind: str) -> float:
+    rope = {**(theirs.get("rope_parameters", {}).get(kind) or {}), **theirs.get("rope_scaling", {})}
+    if rope.get("rope_type", rope.get("type", "default")) != "default":
+        raise ValueError(f"rope_parameters (or rope_scaling) of {rope}")
+    return rope.get("rope_theta") or theirs.get(*_OLDER_BASES[kind])
+
+
+def _derive(theirs: Settings) -> Settings:
+    every, count = theirs.get("global_attn_every_n_layers", 3), theirs["num_hidden_layers"]
+    usual = [_LOCAL if layer % every else _GLOBAL for layer in range(min(count, 512))]
+    kinds = _shortest_pattern(theirs.get("layer_types", usual))
+    if unknown := set(kinds) - {_GLOBAL, _LOCAL}:
+        raise ValueError(f"layer_types with {min(unknown)}")
+    if len({theirs.get(key, False) for key in _BIASES}) > 1:
+        raise ValueError(f"a difference among {', '.join(_BIASES)}")
+    window = theirs.get("local_attention", 128) // 2
+    return {
+        "windows": [window if kind == _LOCAL else None for kind in kinds],
+        "rotary_bases": [_rotary_base(theirs, kind) for kind in kinds],
+        "biases": theirs.get("norm_bias", False),
+    }
+
+
+def _describe(config: EncoderConfig) -> Settings:
+    """In the newer keys, and in the older ones that transformers 4 reads."""
+    windows = _repeated(config.windows, config.num_layers)
+    kinds = [_LOCAL if window else _GLOBAL for window in windows]
+    bases = {kind: base for kind, (_, base) in _OLDER_BASES.items()}
+    bases |= zip(kinds, itertools.cycle(config.rotary_bases))
+    return {
+        **dict.fromkeys(_BIASES, config.biases),
+        "mlp_dropout": config.dropout,
+        "local_attention": 2 * next(filter(None, windows), 64),
+        "layer_types": kinds,
+        "rope_parameters": {
+            kind: {"rope_type": "default", "rope_theta": base} for kind, base in bases.items()
+        },
+        "global_attn_every_n_layers": len(_shortest_pattern(kinds)),
+        **{key: bases[kind] for kind, (key, _) in _OLDER_BASES.items()},
+    }
+
+
+MODERNBERT = Family(
+    model_type="modernbert",
+    prefix="model.",
+    config={
+        "vocab_size": "vocab_size",
+        "width": "hidden_size",
+        "num_layers": "num_hidden_layers",
+        "num_heads": "num_attention_heads",
+        "mlp_width": "intermediate_size",
+        "num_positions": "max_position_embeddings",
+        "activation": "hidden_activation",
+        "head_activation": "classifier_activation",
+        "norm_epsilon": "norm_eps",
+        "dropout": "embedding_dropout",
+        "attention_dropout": "attention_dropout",
+    },
+    fixed={
+        "norm_first": True,
+        "embedding_norm": True,
+        "num_types": 0,
+        "position_table": False,
+        "relative_positions": "rotary",
+        "gated_mlp": True,
+    },
+    defaults={
+        "vocab_size": 50_368,
+        "num_hidden_layers": 22,
+        "intermediate_size": 1152,
+        "max_position_embeddings": 8192,
+        "classifier_activation": "gelu",
+        "norm_eps": 1e-5,
+        "embedding_dropout": 0.0,
+        "attention_dropout": 0.0,
+    },
+    derive=_derive,
+    describe=_describe,
+    weights={
+        "embeddings/pieces": "embeddings.tok_embeddings",
+        "embeddings/norm": "embeddings.norm",
+        "layers/attention/qkv": "layers.{}.attn.Wqkv",
+        "layers/attention/output": "layers.{}.attn.Wo",
+        "layers/attention_norm": "layers.{}.attn_norm",
+        "layers/mlp_in": "layers.{}.mlp.Wi",
+        "layers/mlp_out": "layers.{}.mlp.Wo",
+        "layers/mlp_norm": "layers.{}.mlp_norm",
+        "final_norm": "final_norm",
+    },
+    absent=("layers.0.attn_norm.weight", "layers.0.attn_norm.bias"),
+    heads={
+        "masked_word": "decoder",
+        "masked_word/dense": "head.dense",
+        "masked_word/norm": "head.norm",
+    },
+    architectures={
+        frozenset({"masked_word"}): "ModernBertForMaskedLM",
+        frozenset(): "ModernBertModel",
+    },
+    classifier=_HEAD,
+    chooser=_HEAD,
+    tagger=_HEAD,
+    answerer=_HEAD,
+    ignored=("decoder.weight", "head.*"),
+)

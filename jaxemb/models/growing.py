@@ -1,0 +1,68 @@
+"""Fitting a trained model's tables to a new vocabulary, or to more positions."""
+
+from collections.abc import Callable
+from typing import cast
+
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from jaxemb.models.base import ModelConfig, Params
+from jaxemb.text.subwords import Tokenizer
+from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
+
+_BY_PIECE = ("pieces/embedding", "next_piece/embedding", "masked_word/bias", "predict/bias")
+
+
+def _changed(
+    params: Params, ends: tuple[str, ...], change: Callable[[np.ndarray], np.ndarray]
+) -> Params:
+    leaves = flatten_dict(params, sep="/")
+    changed = {name: change(leaf) if name.endswith(ends) else leaf for name, leaf in leaves.items()}
+    return {"heads": {}, **unflatten_dict(changed, sep="/")}
+
+
+def with_new_pieces(
+    params: Params, config: ModelConfig, old: Vocabulary | None, new: Vocabulary
+) -> Params:
+    """A new word starts from the mean of the pieces that it used to be, in running text."""
+    old, new = cast(Tokenizer, old), cast(Tokenizer, new)
+    words = [f" {new.piece(index).strip()}" for index in range(len(old), len(new))]
+    sources = [pieces.ids for pieces in old.tokenize(words)]
+
+    def grow(table: np.ndarray) -> np.ndarray:
+        rows = np.resize(table, (config.traits().vocab_size or 0, *table.shape[1:]))
+        for index, pieces in enumerate(sources, len(old)):
+            rows[index] = table[pieces].mean(axis=0)
+        return rows
+
+    return _changed(params, _BY_PIECE, grow)
+
+
+def with_more_positions(params: Params, first: int, count: int) -> Params:
+    """The rows from `first` on are repeated, which keeps what they know about neighbours."""
+
+    def grow(table: np.ndarray) -> np.ndarray:
+        return np.concatenate([table[:first], np.resize(table[first:], (count, table.shape[1]))])
+
+    return _changed(params, ("positions/embedding",), grow)
+
+
+def with_new_words(
+    params: Params, _config: ModelConfig, old: Vocabulary | None, new: Vocabulary
+) -> Params:
+    """Each known word keeps its softmax row. The new ones share what the unknown word had."""
+    if "softmax" not in params["heads"]:
+        return params
+    old, new, softmax = (
+        cast(WordVocabulary, old),
+        cast(WordVocabulary, new),
+        params["heads"]["softmax"],
+    )
+    markers = len(new.MARKERS)
+    rows = np.array(
+        [*range(markers), *(old.ids.get(word, old.UNKNOWN) for word in new.words[markers:])]
+    )
+    shares = rows == old.UNKNOWN
+    bias = softmax["bias"][rows] - np.float32(np.log(shares.sum())) * shares
+    carried = {"embedding": softmax["embedding"][rows], "bias": bias}
+    return params | {"heads": params["heads"] | {"softmax": carried}}

@@ -1,0 +1,104 @@
+"""The architectures, and modules and parameters for any of them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, cast
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from jaxemb.cluster import sharding
+from jaxemb.config import OneOf
+from jaxemb.errors import ConfigError
+from jaxemb.layers.basic import Numbers
+from jaxemb.models.base import Architecture, Layers, ModelConfig, Params
+from jaxemb.models.elmo import ELMO
+from jaxemb.models.encoder import ENCODER
+
+ARCHITECTURES: dict[str, Architecture] = {
+    "encoder": ENCODER,
+    "elmo": ELMO,
+}
+DEFAULT_KIND = "encoder"
+
+AnyConfig = Annotated[
+    ModelConfig, OneOf("kind", lambda: {kind: a.config for kind, a in ARCHITECTURES.items()})
+]
+
+
+def kind_of(config: ModelConfig) -> str:
+    return dict(config)["kind"]
+
+
+def architecture_of(config: ModelConfig) -> Architecture:
+    return ARCHITECTURES[kind_of(config)]
+
+
+def build_module(
+    config: ModelConfig, dtype: str = "float32", remat: bool = False, fused_on: Mesh | None = None
+) -> nn.Module:
+    """With `fused_on`, attention is by the fused kernel of that mesh's devices."""
+    architecture = architecture_of(config)
+    module = architecture.module(config, dtype=jnp.dtype(dtype), remat=remat)
+    if not fused_on:
+        return module
+    if not architecture.fused_attention:
+        raise ConfigError(
+            f"Fused attention does not apply to {config.traits().name}, which has no attention."
+        )
+    kernel = architecture.fused_attention(config, sharding.platform(fused_on), dtype)
+    return module.clone(attention_kernel=sharding.on_each_device(kernel, fused_on))
+
+
+def layers_at(
+    module: nn.Module,
+    params: Params,
+    layers: Sequence[int],
+    tokens: Numbers,
+    segment_ids: Numbers,
+    type_ids: Numbers | None = None,
+    dropout_key: Array | None = None,
+) -> Layers:
+    """The one call that every module answers. Without a key there is no dropout."""
+    rngs = {} if dropout_key is None else {"dropout": dropout_key}
+    inputs = tuple(layers), tokens, segment_ids, type_ids, dropout_key is None
+    return cast(Array, module.apply({"params": params}, *inputs, method="layers_at", rngs=rngs))
+
+
+def init_model(config: ModelConfig, key: jax.Array) -> Params:
+    tokens = jnp.ones((1, 1, *architecture_of(config).token_shape(config)), jnp.int32)
+    inputs = (config.traits().depth,), tokens, jnp.ones((1, 1), jnp.int32), None, True
+    return dict(build_module(config).init(key, *inputs, method="layers_at")["params"])
+
+
+def init_head(name: str, config: ModelConfig, vocab_size: int, key: jax.Array) -> Params:
+    heads, traits = architecture_of(config).heads, config.traits()
+    if name not in heads:
+        raise ConfigError(f"The objective needs a {name} head, and {traits.name} has none.")
+    module, inputs = heads[name](traits, vocab_size)
+    return dict(module.init(key, *inputs)["params"])
+
+
+def init_params(
+    config: ModelConfig, heads: Iterable[str], vocab_size: int, key: jax.Array
+) -> Params:
+    """The one layout of stored and trained parameters: the model's, and each head's by name."""
+    return {
+        "model": init_model(config, jax.random.fold_in(key, 0)),
+        "heads": {
+            name: init_head(name, config, vocab_size, jax.random.fold_in(key, index))
+            for index, name in enumerate(heads, 1)
+        },
+    }
+
+
+def param_shapes(config: ModelConfig, heads: Iterable[str] = (), vocab_size: int = 1) -> Params:
+    """Without the cost of making the parameters."""
+    return jax.eval_shape(lambda: init_params(config, heads, vocab_size, jax.random.key(0)))
+
+
+def count_params(params: Any) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))
