@@ -14,7 +14,7 @@ from jaxemb.cluster.workers import Workers
 from jaxemb.data.lines import CorpusOptions, RawText, read_batches
 from jaxemb.errors import ConfigError
 from jaxemb.progress import Progress, say
-from jaxemb.text.subwords import fold
+from jaxemb.text.subwords.building import fold
 from jaxemb.text.vocabulary import Vocabulary, WordVocabulary, train_by_merging
 from jaxemb.text.words import split_sentences, split_words
 

@@ -8,7 +8,8 @@ import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from jaxemb.errors import ConfigError, InputError, ModelError, first_line
-from jaxemb.text.subwords import CONTROL_PIECES, Merge, SentencePieces, Tokenizer
+from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer, building
+from jaxemb.text.subwords.building import Merge, SentencePieces
 from jaxemb.text.vocabulary import too_small
 
 _MAX_SENTENCES = 2_000_000  # from a larger corpus, a seeded sample
@@ -76,7 +77,7 @@ def to_tokenizer(
         normalizer.add_dummy_prefix,
         trainer.byte_fallback,
     )
-    return Tokenizer.sentencepiece(content, bool(lowercase), bool(strip_accents))
+    return Tokenizer(*building.sentencepiece(content, bool(lowercase), bool(strip_accents)))
 
 
 def _merges(scores: dict[str, float]) -> list[Merge]:

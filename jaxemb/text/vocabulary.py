@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from jaxemb.errors import ConfigError, ModelError
 from jaxemb.text.merges import CONTINUES, letters, merge_pairs
-from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer
+from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer, building
 
 _MAX_DISTINCT_WORDS = 1_000_000  # rarer words than these sway no merge
 _MAX_WORD = 100  # characters. WordPiece reads a longer word as unknown
@@ -93,4 +93,4 @@ def train_by_merging(
         merges.append((merged.left, merged.right))
     if is_wordpiece:
         return Tokenizer.wordpiece(list(pieces), lowercase, strip_accents)
-    return Tokenizer.bpe(list(pieces), merges, lowercase, strip_accents)
+    return Tokenizer(*building.bpe(list(pieces), merges, lowercase, strip_accents))

@@ -1,0 +1,128 @@
+"""Tokenizers for the vocabularies that jaxemb trains, and for bare lists of pieces."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from jaxemb.text.subwords.controls import Parts, with_control_pieces
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+Merge = tuple[str, str]
+
+
+class SentencePieces(NamedTuple):
+    """The content of a sentencepiece model."""
+
+    pieces: list[str]
+    scores: list[float]
+    merges: list[Merge] | None
+    """None for a unigram model."""
+    unknown: int
+    normalization: bytes
+    adds_space: bool
+    has_bytes: bool
+
+
+def wordpiece(
+    pieces: Sequence[str],
+    lowercase: bool | None = None,
+    strip_accents: bool | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Parts:
+    """BERT's tokenizer over the lines of a vocab.txt.
+
+    Unless told, it lower-cases if no piece has a capital, and strips accents if it
+    lower-cases. Control pieces that the list lacks are added at its end.
+    """
+    settings = settings or {}
+    pieces, roles = with_control_pieces(pieces, settings)
+    if lowercase is None:
+        letters = (piece for piece in pieces if piece.isascii() and piece.isalpha())
+        lowercase = all(piece.islower() for piece in letters)
+    backend = tokenizers.Tokenizer(models.WordPiece(numbered(pieces), unk_token=roles["unk_token"]))
+    chinese = settings.get("tokenize_chinese_chars", True)
+    backend.normalizer = normalizers.BertNormalizer(True, chinese, strip_accents, lowercase)
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    return with_markers(backend, roles)
+
+
+def bpe(
+    pieces: Sequence[str], merges: Sequence[Merge], lowercase: bool, strip_accents: bool
+) -> Parts:
+    """Merges within BERT's words, with no mark for where a word begins or ends."""
+    pieces, roles = with_control_pieces(pieces, {})
+    model = models.BPE(numbered(pieces), list(merges), unk_token=roles["unk_token"])
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.BertNormalizer(True, True, strip_accents, lowercase)
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return with_markers(backend, roles)
+
+
+def sentencepiece(model: SentencePieces, lowercase: bool, strip_accents: bool) -> Parts:
+    """Cuts as sentencepiece does, but with offsets, and in a form that transformers reads."""
+    pieces, roles = with_control_pieces(model.pieces, {"unk_token": model.pieces[model.unknown]})
+    core: models.Model
+    if model.merges is None:
+        scores = [*model.scores, *[0.0] * (len(pieces) - len(model.scores))]
+        core = models.Unigram(
+            list(zip(pieces, scores, strict=True)), model.unknown, model.has_bytes
+        )
+    else:
+        options: dict[str, Any] = {
+            "unk_token": roles["unk_token"],
+            "fuse_unk": True,
+            "byte_fallback": model.has_bytes,
+        }
+        core = models.BPE(numbered(pieces), model.merges, **options)
+    backend = tokenizers.Tokenizer(core)
+    backend.normalizer = normalizers.Sequence(
+        [
+            _case_and_accents(lowercase, strip_accents),
+            *([normalizers.Precompiled(model.normalization)] if model.normalization else []),
+        ]
+    )
+    scheme = "always" if model.adds_space else "never"
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+        if model.adds_space
+        else [pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+    )
+    backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    return with_markers(backend, roles)
+
+
+def with_markers(
+    backend: tokenizers.Tokenizer,
+    roles: dict[str, str],
+    processing: Any = processors.BertProcessing,
+) -> Parts:
+    ids = backend.get_vocab()
+    end, start = ((roles[role], ids[roles[role]]) for role in ("sep_token", "cls_token"))
+    backend.post_processor = processing(end, start)
+    backend.add_special_tokens(list(roles.values()))
+    return Parts(backend, roles)
+
+
+def _case_and_accents(lowercase: bool, strip_accents: bool) -> normalizers.Normalizer:
+    accents = [normalizers.NFD(), normalizers.StripAccents(), normalizers.NFC()]
+    return normalizers.Sequence(accents * strip_accents + [normalizers.Lowercase()] * lowercase)
+
+
+def fold(text: str, lowercase: bool, strip_accents: bool) -> str:
+    """What `sentencepiece` does to text before the model's own normalisation."""
+    return _case_and_accents(lowercase, strip_accents).normalize_str(valid_unicode(text))
+
+
+def numbered(pieces: Sequence[str]) -> dict[str, int]:
+    return {piece: index for index, piece in enumerate(pieces)}
+
+
+def valid_unicode(text: str) -> str:
+    """Lone surrogates cannot cross into the library. One character for one keeps the offsets."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
