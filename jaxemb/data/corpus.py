@@ -40,7 +40,7 @@ MANIFEST, _INDEX = "corpus.json", "index.bin"
 FLAG_BITS = 3
 BEGINS_WORD, BEGINS_SENTENCE, BEGINS_DOCUMENT = 1, 2, 4
 SPELLING = f"S{WORD_LENGTH - 2}"
-INDEX_STRIDE = 1024
+INDEX_STRIDE = 1024  # at most the length of a page, for `PagedArray.search`
 
 BLOCK_TOKENS = 1 << 14
 MOST_UNBLOCKED_TOKENS = 1 << 22  # so few stay in memory whole, and can be shuffled freely
@@ -121,9 +121,7 @@ class Boundaries:
         """The boundaries on each side: found roughly in the index, then within its stride."""
         entry = np.searchsorted(self.indexed_positions, positions, side="right") - 1
         number, last = self.indexed_numbers[entry], self.indexed_numbers[entry + 1] - 1
-        for stride in (32, 1):
-            tried = np.minimum(number[:, None] + stride * np.arange(32), last[:, None])
-            number = np.where(self._starts.take(tried) <= positions[:, None], tried, 0).max(axis=1)
+        number = self._starts.search(number, last, positions)
         before, after = self._starts.take(np.stack([number, np.minimum(number + 1, last)]))
         return before, np.where(number < last, after, self.indexed_positions[entry + 1])
 

@@ -1,5 +1,7 @@
 """A long array that lies in many files, perhaps in a bucket, and is read only where needed."""
 
+import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
@@ -12,7 +14,9 @@ from jaxemb.formats.decoding import reading
 from jaxemb.storage.paths import read_ranges
 
 _LEAST_CACHE_BYTES = 32 << 20
-_PAGES_KEPT = 8  # for each page of the widest lookup: a row of a batch returns to about six
+# The cache holds this many times the pages of the largest lookup so far. A row of a batch keeps
+# coming back to about six pages.
+_PAGES_KEPT = 8
 
 
 class Stretch(NamedTuple):
@@ -32,13 +36,17 @@ class PagedArray:
     def __init__(
         self, stretches: Sequence[Stretch], stored: str, dtype: str, page_length: int = 1024
     ):
+        """`stored` is the entries' type in the files. `page_length` is a power of two."""
         self._stretches = [stretch for stretch in stretches if stretch.length]
         self._starts = np.cumsum([0, *(stretch.length for stretch in self._stretches)])
         self._stored, self._dtype, self._page_length = np.dtype(stored), dtype, page_length
+        self._page_bits = page_length.bit_length() - 1
         self._changed = threading.Condition()
         self._clock = itertools.count(1)
         self._arriving: set[int] = set()
+        # For each page: its slot in the cache or -1, and how far its entries move to lie there.
         self._slot_of = np.full(-(-len(self) // page_length), -1, np.int32)
+        self._offset_of = np.zeros(len(self._slot_of), np.int64)
         # For each slot of the cache: its entries, its page, and when it was last used.
         self._cache = np.empty((0, page_length), dtype)
         self._page_in = np.empty(0, np.int64)
@@ -47,23 +55,59 @@ class PagedArray:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    @functools.cached_property
+    def _whole(self) -> np.ndarray | None:
+        """An array that the smallest cache would hold needs no pages, and so no lock."""
+        is_small = len(self) * self._cache.itemsize <= _LEAST_CACHE_BYTES
+        return self.read(0, len(self)) if is_small else None
+
     def read(self, start: int, stop: int) -> np.ndarray:
         """A range of entries, straight from the files."""
         return self._fetch([(start, stop)])[0]
 
     def take(self, index: Int[np.ndarray, "..."]) -> np.ndarray:
         """Entries through the cache. An index outside the array gives the nearest one inside."""
+        if self._whole is not None:
+            return self._whole.take(index, mode="clip")
         index = np.minimum(np.maximum(index, 0), len(self) - 1)
-        pages = index // self._page_length
+        pages = (index >> self._page_bits).ravel()
+        # Neighbouring entries mostly share a page, which need be asked for only once.
+        with self._holding(np.append(pages[:1], pages[1:][pages[1:] != pages[:-1]])) as cache:
+            return cache[index + self._offset_of[pages].reshape(index.shape)]
+
+    def search(self, first: np.ndarray, last: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """For each value, the index of the last entry that is no greater, in a sorted array.
+
+        It must be known to lie between `first` and `last`, which are less than a page apart.
+        """
+        if self._whole is not None:
+            return self._whole.searchsorted(values, side="right") - 1
+        bits = self._page_bits
+        with self._holding(np.append(first, last) >> bits) as cache:
+            # A range lies in one page or two. Choose the page, then bisect within it.
+            turn = np.maximum(last >> bits << bits, first)
+            is_later = cache[turn + self._offset_of[turn >> bits]] <= values
+            first, last = np.where(is_later, (turn, last), (first, turn - 1))
+            offset = self._offset_of[first >> bits]
+            found, end = first + offset, last + offset
+            for bit in reversed(range(bits)):
+                tried = np.minimum(found + (1 << bit), end)
+                found = np.where(cache[tried] <= values, tried, found)
+            return found - offset
+
+    @contextlib.contextmanager
+    def _holding(self, pages: np.ndarray) -> Iterator[np.ndarray]:
+        """The flat cache, with these pages in it. No other thread changes it meanwhile."""
         while True:
             with self._changed:
                 slots = self._slot_of[pages]
-                if slots.min(initial=0) >= 0:
-                    self._used[slots] = next(self._clock)
-                    return self._cache.take(index + (slots - pages) * self._page_length)
-                self._used[slots[slots >= 0]] = next(self._clock)
+                is_here = slots >= 0
+                self._used[slots[is_here]] = next(self._clock)
+                if is_here.all():
+                    yield self._cache.ravel()
+                    return
                 self._make_room(len(np.unique(pages)))
-                missing = set(np.unique(pages[slots < 0]).tolist()) - self._arriving
+                missing = set(pages[~is_here].tolist()) - self._arriving
                 if not missing:  # another thread is fetching them
                     self._changed.wait()
                 self._arriving |= missing
@@ -91,6 +135,7 @@ class PagedArray:
                         self._slot_of[self._page_in[slot]] = -1
                     self._cache[slot, : len(content)] = content
                     self._slot_of[page], self._page_in[slot] = slot, page
+                    self._offset_of[page] = (slot - page) * size
                     self._used[slot] = next(self._clock)
                 self._arriving.difference_update(pages)
                 self._changed.notify_all()

@@ -41,8 +41,10 @@ def test_parts_read_as_one_stream(numbered, tmp_path, small_parts):
         Corpus(tmp_path)
 
 
-@pytest.mark.parametrize("characters", [900, 1 << 20])
-def test_boundaries_are_where_the_flags_are(tmp_path, monkeypatch, characters):
+@pytest.mark.parametrize("cache_bytes", [0, 1 << 20], ids=["in pages", "whole"])
+@pytest.mark.parametrize("characters", [900, 6000, 1 << 20])
+def test_boundaries_are_where_the_flags_are(tmp_path, monkeypatch, characters, cache_bytes):
+    monkeypatch.setattr(paged, "_LEAST_CACHE_BYTES", cache_bytes)
     monkeypatch.setattr(lines, "BATCH_CHARACTERS", characters)
     sizes = np.random.default_rng(0).integers(0, 4, 4000)
     (tmp_path / "text").write_text("".join("a " * size + "\n" for size in sizes))
