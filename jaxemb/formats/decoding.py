@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+import filetype
 import xopen
 
 from jaxemb.errors import InputError, JaxembError, first_line
@@ -17,13 +18,7 @@ STDIN = "-"
 MAX_LINE_CHARACTERS = 5_000_000  # longer than the longest novels
 MAX_SETTINGS_CHARACTERS = 200_000_000  # for files that are read whole
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-
-_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-    (codecs.BOM_UTF8,): "utf-8",
-}
-_NOT_TEXT = (b"PK\x03\x04", b"%PDF-", b"\x89PNG", b"\x89HDF", b"\xff\xd8\xff", b"\xd0\xcf\x11\xe0")
+_MAX_COMPRESSIONS = 3  # of one file, as when a server gzips a .bz2
 
 # No codec gives a lone surrogate, so one can mark a bad byte until its line number is known.
 _BAD_BYTE = "\udcff"
@@ -34,34 +29,35 @@ def display_name(path: Name) -> str:
     return "standard input" if str(path) == STDIN else str(path)
 
 
-class _Unnamed(io.BufferedReader):
-    """xopen would trust the extension of a file that has a name."""
-
-    name = ""
-
-
 @contextlib.contextmanager
 def open_bytes(path: Name) -> Iterator[io.BufferedReader]:
     """Open a file, and undo any compression. The content tells, not the name."""
-    is_stdin = str(path) == STDIN
-    file: Any = open(sys.stdin.fileno(), "rb", closefd=False) if is_stdin else open_binary(path)  # noqa: SIM115
-    with _Unnamed(file.detach(), 1 << 16) as stream:
-        head = stream.peek(10)
-        if head.startswith(b"BZh") and head[4:10] != b"1AY&SY":  # text, which only begins as bzip2
-            yield stream
-            return
-        unpacked: Any = xopen.xopen(stream, "rb", threads=0)
-        with stream if unpacked is stream else io.BufferedReader(unpacked) as content:
-            yield content
+    with contextlib.ExitStack() as stack:
+        stream: Any = stack.enter_context(
+            open(sys.stdin.fileno(), "rb", closefd=False)
+            if str(path) == STDIN
+            else open_binary(path)
+        )
+        for _ in range(_MAX_COMPRESSIONS):
+            head = stream.peek(32)[:32]
+            kind = filetype.guess_extension(head)
+            # A text may begin with "BZh" too. In bzip2, a block's mark or the file's end follows.
+            is_text = kind == "bz2" and head[4:10] not in (b"1AY&SY", b"\x17rE8P\x90")
+            if is_text or f".{kind}" not in COMPRESSED_SUFFIXES:
+                break
+            unpacked: Any = xopen.xopen(stream, "rb", threads=0, format=kind)
+            stream = stack.enter_context(io.BufferedReader(unpacked))
+        yield stream
 
 
 def _choose_encoding(head: bytes, given: str | None) -> str:
-    for marks, encoding in _MARKS.items():
-        if head.startswith(marks):
-            return encoding
+    """A byte-order mark outranks the user's word, since one setting may cover many files."""
+    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return marked
     if given:
         return given
-    # Without a mark, UTF-16 shows as zeros in every other byte of its ASCII characters.
+    # Without a mark, UTF-16 shows as zeros in every other byte of its ASCII characters. The json
+    # module would go by the first character alone, and so garble a text that begins with another.
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if max(even, odd) > max(len(head) // 8, 10 * min(even, odd)):
         return "utf-16-le" if odd > even else "utf-16-be"
@@ -70,8 +66,9 @@ def _choose_encoding(head: bytes, given: str | None) -> str:
 
 def _as_text(stream: io.BufferedReader, name: str, encoding: str | None) -> IO[str]:
     head = stream.peek(4096)[:4096]
-    if head.startswith(_NOT_TEXT):
-        raise InputError(f"{name} is a binary file, not text. Save it as plain text or CSV.")
+    # Some signatures are also how a text may begin ("BMW"), but a text has no zero bytes.
+    if (kind := filetype.guess_extension(head)) and (b"\0" in head or kind == "pdf"):
+        raise InputError(f"{name} is a binary file ({kind}), not text. Give it as text or CSV.")
     try:
         return io.TextIOWrapper(stream, _choose_encoding(head, encoding), errors="jaxemb")
     except LookupError:

@@ -1,6 +1,5 @@
 """From what a user names (files, folders, globs, data sets) to the texts in it."""
 
-import glob
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,8 @@ from jaxemb.formats.decoding import (
     reading,
     refuse,
 )
+from jaxemb.formats.tfds_building import INFO
+from jaxemb.storage.listing import Entry, list_folder, matching
 from jaxemb.storage.paths import Name, absolute, filesystem, is_remote, locate
 
 Format = Literal["text", "csv", "tsv", "jsonl", "parquet", "conll", "conllu"]
@@ -50,50 +51,30 @@ class ReadOptions(Config):
 
 def find_sources(names: Iterable[Name]) -> list[str]:
     """Expand folders and globs, in a fixed order. A name that leads to nothing is an error."""
-    sources = []
+    sources: list[str] = []
     for name in (os.path.expanduser(name) for name in names):  # noqa: PTH111  (keeps gs://)
+        is_special = name == STDIN or name.startswith(tfds.PREFIX)
         with reading(name):
-            found = _expand_in_bucket(name) if is_remote(name) else _expand(name)
+            found = [name] if is_special else dict.fromkeys(_sources_among(matching(name)))
         if not found:
             raise _nothing_at(name)
         sources += found
     return sources
 
 
+def _sources_among(entries: Iterable[Entry]) -> Iterator[str]:
+    """A folder stands for everything in it, unless it is a TensorFlow data set."""
+    for name, is_folder in entries:
+        inside = list_folder(name) if is_folder else []
+        if not is_folder or any(PurePath(entry.name).name == INFO for entry in inside):
+            yield name
+        else:
+            yield from _sources_among(entry for entry in inside if not _is_hidden(entry.name))
+
+
 def _is_hidden(name: str) -> bool:
     """Dots and underscores start the files that other tools leave: .DS_Store, _SUCCESS."""
-    return name.startswith((".", "_"))
-
-
-def _expand(name: str) -> list[str]:
-    if name == STDIN or name.startswith(tfds.PREFIX):
-        return [name]
-    path = Path(name)
-    if not name or not path.exists():
-        matches = sorted(glob.glob(name, recursive=True))  # noqa: PTH207  (patterns may be absolute)
-        return list(dict.fromkeys(source for match in matches for source in _expand(match)))
-    if not path.is_dir() or tfds.is_tfds(name):
-        return [name]
-    visible = (child for child in path.iterdir() if not _is_hidden(child.name))
-    return [source for child in sorted(map(str, visible)) for source in _expand(child)]
-
-
-def _expand_in_bucket(name: str) -> list[str]:
-    """What `_expand` would give, from whole listings: a request for each file would be slow."""
-    store, (scheme, _, key) = filesystem(name), name.rstrip("/").partition("://")
-    matches = {key: store.info(key)} if store.exists(key) else store.glob(key, detail=True)
-    found: list[str] = []
-    for match in sorted(matches):
-        if matches[match]["type"] == "file":
-            is_unasked = match != key and PurePath(match).name.startswith(".")
-            found += [] if is_unasked or match.endswith("/") else [match]
-            continue
-        below = [PurePath(file).relative_to(match) for file in store.find(match) if file[-1] != "/"]
-        data_sets = {file.parent for file in below if file.name == "dataset_info.json"}
-        loose = {file for file in below if not data_sets.intersection(file.parents)}
-        visible = (file for file in data_sets | loose if not any(map(_is_hidden, file.parts)))
-        found += [str(match / file) for file in sorted(visible)]
-    return [f"{scheme}://{file}" for file in dict.fromkeys(found)]
+    return PurePath(name).name.startswith((".", "_"))
 
 
 def _nothing_at(name: str) -> InputError:

@@ -17,17 +17,13 @@ from etils import epath
 
 from jaxemb.errors import InputError
 from jaxemb.formats.tables import Record, parquet_records
-from jaxemb.formats.tfds_building import explained, is_built, open_builder
+from jaxemb.formats.tfds_building import explained, open_builder
 from jaxemb.storage.paths import is_remote
 
 PREFIX = "tfds:"
 
 _SMALL_BYTES = 64 << 20  # not worth dividing
 _BATCH = 1024  # examples read at once
-
-
-def is_tfds(source: str) -> bool:
-    return source.startswith(PREFIX) or is_built(source)
 
 
 def tfds_records(source: str, choose: Callable[[list[str]], list[str]] = list) -> Iterator[Record]:

@@ -33,7 +33,7 @@ def jaxemb_command(*words):
 @pytest.mark.parametrize("given", ["", "*", "**/*.txt", "[1].txt", "deep", "d*", "set"])
 def test_folders_and_globs_expand_as_on_a_disk(bucket, tmp_path, given):
     names = ["b.txt", "deep/a.txt", "deep.txt", ".DS_Store", "deep/_SUCCESS", "[1].txt"]
-    for name in [*names, "set/1.0/dataset_info.json", "set/1.0/shard"]:
+    for name in [*names, ".git/c.txt", "set/1.0/dataset_info.json", "set/1.0/shard"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         for folder in (tmp_path, bucket):
             (folder / name).write_text("x")

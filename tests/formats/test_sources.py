@@ -4,10 +4,12 @@ import gzip
 import io
 import json
 import lzma
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
 import pytest
+import xopen
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -43,7 +45,8 @@ def test_text_in_any_form(read, encoding, end, pack):
     [
         ("a.txt", b"fine\ncaf\xe9\n", "line 2: not valid UTF-8.*--encoding"),
         ("a.txt", b"\x7fELF\x02\x01\x01\0\0\0\0", "binary"),
-        ("a.csv", b"PK\x03\x04 a spreadsheet", "binary"),
+        ("a.csv", b"PK\x03\x04\x14\0\0\0 a spreadsheet", r"binary file \(zip\)"),
+        ("a.txt", b"%PDF-1.4\n1 0 obj\n", r"binary file \(pdf\)"),
         ("a.gz", gzip.compress(b"text\n" * 1000)[:-12], "cut short"),
         ("a.txt", b"a" * (MAX_LINE_CHARACTERS + 1), "line 1: longer than the limit"),
         ("a.csv", "id,body\n1,x\n", "which of the columns 'id', 'body'"),
@@ -60,6 +63,21 @@ def test_text_in_any_form(read, encoding, end, pack):
 def test_bad_files_name_the_cause(read, name, content, message):
     with pytest.raises(InputError, match=message):
         read(name, content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("start", ["BMW", "BZh9", "“", "一"])
+def test_a_texts_first_characters_do_not_mislead(read, start, encoding):
+    text = f"{start} is how this text begins."
+    assert read("a.txt", text.encode(encoding)) == [text]
+
+
+def test_compressed_twice_or_by_pzstd(read, tmp_path):
+    assert read("a.bz2", gzip.compress(bz2.compress(b"text"))) == ["text"]
+    with xopen.xopen(tmp_path / "a.zst", "wb", threads=0) as file:
+        file.write(b"text")
+    skippable_frame = b"\x50\x2a\x4d\x18\4\0\0\0size"
+    assert read("a.zst", skippable_frame + (tmp_path / "a.zst").read_bytes()) == ["text"]
 
 
 def test_a_legacy_encoding_can_be_named(read):
@@ -134,6 +152,19 @@ def test_folders_and_globs(tmp_path):
     assert names("[1].txt") == ["[1].txt"]
     with pytest.raises(InputError, match=r"No such file.*Did you mean.*b\.txt"):
         names("bb.txt")
+
+
+def test_links_are_followed_and_names_stay_as_given(tmp_path, monkeypatch):
+    for folder in ("elsewhere", "[work]/texts"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "elsewhere/a.txt").write_text("x")
+    monkeypatch.chdir(tmp_path / "[work]")
+    Path("texts/linked").symlink_to(tmp_path / "elsewhere")
+    assert find_sources(["texts", "texts/*/*.txt"]) == 2 * ["texts/linked/a.txt"]
+
+    Path("texts/broken").symlink_to("gone")
+    with pytest.raises(InputError, match="Cannot read texts/broken"):
+        list(read_texts(find_sources(["texts"])[0], ReadOptions()))
 
 
 def test_rows_are_documents(tmp_path):

@@ -1,0 +1,44 @@
+"""What a folder holds, and what a glob matches, in order of name.
+
+Each answer says which names are folders, since asking a bucket about each name would be slow.
+"""
+
+import glob
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+from jaxemb.storage.paths import filesystem, is_remote, locate
+
+
+class Entry(NamedTuple):
+    name: str
+    is_folder: bool
+
+
+def matching(pattern: str) -> list[Entry]:
+    """A name that exists is taken as it is, even if it has a glob's special characters."""
+    if pattern and (path := locate(pattern)).exists():
+        return [Entry(pattern, path.is_dir())]
+    if not is_remote(pattern):
+        # On a disk, fsspec's glob would pass over linked folders, and so lose their files.
+        names = glob.glob(pattern, recursive=True)  # noqa: PTH207  (patterns may be absolute)
+        return sorted(Entry(name, Path(name).is_dir()) for name in names)
+    scheme = pattern.partition("://")[0]
+    return sorted(
+        Entry(f"{scheme}://{key}", facts["type"] == "directory")
+        for key, facts in filesystem(pattern).glob(pattern, detail=True).items()
+        # As in a shell, a wildcard matches no leading dot.
+        if not key.endswith("/") and key.count("/.") <= pattern.count("/.")
+    )
+
+
+def list_folder(name: str) -> list[Entry]:
+    folder = locate(name)
+    if not is_remote(name):
+        return sorted(Entry(str(child), child.is_dir()) for child in Path(folder).iterdir())
+    own_key = str(folder).partition("://")[2]
+    return sorted(
+        Entry(str(folder / PurePath(facts["name"]).name), facts["type"] == "directory")
+        for facts in filesystem(name).ls(name, detail=True)
+        if facts["name"].rstrip("/") != own_key  # some tools store an empty object for a folder
+    )
