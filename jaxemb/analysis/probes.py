@@ -22,7 +22,7 @@ from jaxemb.formats.word_senses import Mention, SenseSentence, read_sense_index,
 from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.layers.basic import einsum
 from jaxemb.progress import Progress
-from jaxemb.tasks.examples import ExampleReader
+from jaxemb.tasks.kinds.tagging import TagReader
 
 Kind = Literal["pos", "senses"]
 _WORDNET = "/usr/share/wordnet/index.sense"
@@ -80,7 +80,7 @@ Tagged = list[tuple[Sequence[str], Sequence[str]]]
 
 
 def _read_tagged(name: str | os.PathLike[str], options: RecordOptions) -> Tagged:
-    reader = ExampleReader(TaskSpec(kind="tagging", length=512), options, labelled=True)
+    reader = TagReader(TaskSpec(length=512), options, labelled=True)
     return [(example.text, example.label) for example in reader.read(find_sources([name]))]
 
 

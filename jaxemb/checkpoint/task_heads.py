@@ -1,11 +1,11 @@
 """The heads of fine-tuned models in Hugging Face folders, each way."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from jaxemb.checkpoint.families import Family
+from jaxemb.checkpoint.families.family import HeadNames, Settings
 from jaxemb.checkpoint.stored import check_shape
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.checkpoint.tensors import Tensor
@@ -13,22 +13,14 @@ from jaxemb.errors import ModelError
 from jaxemb.models.base import Params
 from jaxemb.models.encoder_config import EncoderConfig
 
-_CLASSES = {
-    "classification": "ForSequenceClassification",
-    "regression": "ForSequenceClassification",
-    "tagging": "ForTokenClassification",
-    "question_answering": "ForQuestionAnswering",
-    "multiple_choice": "ForMultipleChoice",
-}
 _OURS = "jaxemb_task"  # a key of config.json, for what transformers has no place for
-_KEPT = {"length", "pairs", "no_answer", "columns"}
+_KEPT = {"kind", "length", "pairs", "no_answer", "columns"}
 _SQUAD_LENGTH = 384
+_UNLABELLED_OUTPUTS = {"QuestionAnswering": 2, "MultipleChoice": 1}
 
 
-def _layers(family: Family, kind: str) -> dict[str, str]:
+def _layers(family: Family, names: HeadNames) -> dict[str, str]:
     """Our layers' names, and theirs."""
-    names = family.head_names(kind)
-    assert names
     theirs = {"hidden": names.hidden, "output": names.output}
     return {
         ours: family.prefix + name[1:] if name.startswith(".") else name
@@ -40,14 +32,14 @@ def _layers(family: Family, kind: str) -> dict[str, str]:
 def read_head(
     family: Family,
     config: EncoderConfig,
-    settings: Mapping[str, Any],
+    settings: Settings,
     tensors: Mapping[str, Tensor],
     source: str,
 ) -> tuple[TaskSpec | None, Params]:
     """The task and its head, if the config names an architecture that has one."""
     architecture = str(settings.get("architectures"))
-    kind = next((kind for kind, ending in _CLASSES.items() if ending in architecture), "")
-    names = family.head_names(kind) if kind else None
+    hub_name = next((name for name in family.task_heads if f"For{name}" in architecture), "")
+    names = family.task_heads.get(hub_name)
     if not names or settings.get("problem_type") == "multi_label_classification":
         return None, {}
 
@@ -60,12 +52,15 @@ def read_head(
     named = settings.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
     if not isinstance(named, dict) or set(named) != set(map(str, range(len(named)))):
         raise ModelError(f"{source}: id2label must name the labels numbered from 0.")
-    kind = "regression" if kind == "classification" and len(named) == 1 else kind
-    has_labels = kind in ("classification", "tagging")
-    length = _SQUAD_LENGTH if kind == "question_answering" else config.max_length
+    labels = [named[str(index)] for index in range(len(named))]
+    outputs, problem_type = _UNLABELLED_OUTPUTS.get(hub_name, len(labels)), None
+    if hub_name == "SequenceClassification":
+        problem_type = "regression" if outputs == 1 else "single_label_classification"
+    is_unlabelled = hub_name in _UNLABELLED_OUTPUTS or (problem_type, outputs) == ("regression", 1)
+    length = _SQUAD_LENGTH if hub_name == "QuestionAnswering" else config.max_length
     described = {
-        "kind": kind,
-        "labels": [named[str(index)] for index in range(len(named) * has_labels)],
+        "hub_class": (hub_name, problem_type),
+        "labels": [] if is_unlabelled else labels,
         "length": min(length, config.max_length),
         "activation": names.activation,
         "bias": names.bias,
@@ -73,8 +68,8 @@ def read_head(
     ours = settings.get(_OURS)
     spec = TaskSpec.parse(described | (ours if isinstance(ours, dict) else {}), source)
     head = {}
-    for layer, name in _layers(family, kind).items():
-        size = config.width if layer == "hidden" else spec.outputs
+    for layer, name in _layers(family, names).items():
+        size = config.width if layer == "hidden" else outputs
         head[layer] = {"kernel": read(f"{name}.weight", size, config.width)}
         if spec.bias:
             head[layer]["bias"] = read(f"{name}.bias", size)
@@ -83,9 +78,9 @@ def read_head(
 
 def write_head(
     family: Family, spec: TaskSpec, heads: Params
-) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+) -> tuple[dict[str, np.ndarray], dict[str, object]]:
     """The head's tensors, and what the config must say of it."""
-    names = family.head_names(spec.kind)
+    names = family.task_heads.get(spec.hub_class.name) if spec.hub_class else None
     lacks = {
         "a BiLSTM over frozen features": spec.bilstm,
         "a CRF": spec.crf,
@@ -95,16 +90,18 @@ def write_head(
     for part, is_lacking in lacks.items():
         if is_lacking:
             raise ModelError(f"transformers has no place for {part}. Use the jaxemb format.")
+    assert names and spec.hub_class
     tensors = {
         f"{name}.{'bias' if leaf == 'bias' else 'weight'}": np.ascontiguousarray(array.T)
-        for layer, name in _layers(family, spec.kind).items()
+        for layer, name in _layers(family, names).items()
         for leaf, array in heads["task"][layer].items()
     }
     stem = family.architectures[frozenset()].removesuffix("Model").removesuffix("LMHead")
-    labels = spec.labels or [f"LABEL_{index}" for index in range(spec.outputs)]
+    outputs = heads["task"]["output"]["kernel"].shape[1]
+    labels = spec.labels or [f"LABEL_{index}" for index in range(outputs)]
     return tensors, {
-        "architectures": [stem + _CLASSES[spec.kind]],
+        "architectures": [f"{stem}For{spec.hub_class.name}"],
         "id2label": dict(enumerate(labels)),
         "label2id": {label: index for index, label in enumerate(labels)},
-        _OURS: spec.model_dump(include=_KEPT),
+        _OURS: spec.model_dump(include={*_KEPT, *(spec.model_extra or ())}),
     }

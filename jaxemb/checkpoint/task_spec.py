@@ -1,21 +1,49 @@
 """What a model fine-tuned for a task stores beside its parameters."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import ConfigDict, Field, model_validator
 
 from jaxemb.config import Config
 from jaxemb.formats.records import RecordOptions
 from jaxemb.models.bilstm import BiLSTMConfig
 
-TaskKind = Literal[
-    "classification", "regression", "tagging", "question_answering", "multiple_choice"
-]
-TASK_HEADS = ("task", "crf", "mix", "bilstm")
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+
+
+class HubClass(NamedTuple):
+    """A task's head as transformers knows it."""
+
+    name: Literal[
+        "SequenceClassification", "TokenClassification", "QuestionAnswering", "MultipleChoice"
+    ]
+    """What follows `AutoModelFor`."""
+    problem_type: ProblemType | None = None
+    """What the scores of a sequence classifier mean."""
+
+
+# The first release stored no `hub_class`. This fills it in for those files, and never grows.
+_FIRST_RELEASED = {
+    "classification": HubClass("SequenceClassification", "single_label_classification"),
+    "regression": HubClass("SequenceClassification", "regression"),
+    "tagging": HubClass("TokenClassification"),
+    "question_answering": HubClass("QuestionAnswering"),
+    "multiple_choice": HubClass("MultipleChoice"),
+}
 
 
 class TaskSpec(Config):
-    kind: TaskKind
+    """All that reading and writing a head needs, so that they need not know the kinds of task.
+
+    Keys that are not listed here are the settings of one kind, which checks them itself.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    kind: str | None = None
+    """A key of `tasks.kinds.KINDS`. A published model has none, and is known by `hub_class`."""
+    hub_class: HubClass | None = None
+    """None if transformers has no such head."""
     labels: tuple[str, ...] = ()
     length: int = Field(ge=8, le=65_536)
     """The most tokens that the model reads at once, markers included."""
@@ -37,7 +65,14 @@ class TaskSpec(Config):
     static_words: tuple[str, ...] = ()
     """The words that it has a GloVe or word2vec vector for."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_hub_class(cls, stored: object) -> object:
+        if not isinstance(stored, dict):
+            return stored
+        return {"hub_class": _FIRST_RELEASED.get(str(stored.get("kind"))), **stored}
+
     @property
-    def outputs(self) -> int:
-        """Scores at each place: one for each label, for a start and an end, or else just one."""
-        return 2 if self.kind == "question_answering" else len(self.labels) or 1
+    def name(self) -> str | None:
+        """For messages."""
+        return self.kind or (self.hub_class.name if self.hub_class else None)

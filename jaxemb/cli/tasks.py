@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -24,7 +24,7 @@ Task = Annotated[
 PairColumn = Annotated[str | None, typer.Option(help="The column of the second text.")]
 
 
-def _files_and_settings(words: list[str], **flags: Any) -> tuple[list[str], dict[str, Any]]:
+def _files_and_settings(words: list[str], **flags: object) -> tuple[list[str], dict[str, object]]:
     from jaxemb.formats.sources import find_sources
 
     assignments = [word for word in words if re.match(r"[\w.]+=", word) and not Path(word).exists()]
@@ -105,28 +105,19 @@ def predict(
     write = prediction_writer(output) if output and output != "-" else None
     from jaxemb.tasks import jobs
 
-    predictions = jobs.predict_files(find_sources(files), model, settings, task)
+    is_shown = output is None and sys.stdout.isatty()
+    predictions = jobs.predict_files(find_sources(files), model, settings, task, brief=is_shown)
     if write:
         write(predictions)
         say(f"Wrote {output}.")
-    elif output is None and sys.stdout.isatty():
+    elif is_shown:
         _show(predictions)
     else:
         write_json_lines(sys.stdout.buffer, predictions)
 
 
-def _show(predictions: Iterable[dict[str, Any]]) -> None:
+def _show(predictions: Iterable[dict[str, object]]) -> None:
     rows = list(itertools.islice(predictions, _SHOWN + 1))
-    keys = ("line", "text", "text_pair", "question", "choice", "label", "answer", "value", "score")
-    shown = []
-    for row in rows[:_SHOWN]:
-        shown.append({key: row[key] for key in keys if key in row})
-        if "entities" in row:
-            shown[-1]["entities"] = ", ".join(
-                f"{e['text']} ({e['label']})" for e in row["entities"]
-            )
-        elif "tags" in row:
-            shown[-1]["text"] = " ".join(map("{}/{}".format, row["words"], row["tags"]))
-    display.records(shown)
+    display.records(rows[:_SHOWN])
     if len(rows) > _SHOWN:
         print("There is more. Use -o FILE for all of it.")

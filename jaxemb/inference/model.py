@@ -113,7 +113,7 @@ class Model:
     def __repr__(self) -> str:
         size = count_params(self._stored.params["model"])
         name = self.config.traits().name
-        task = f", for {self._stored.task.kind}" if self._stored.task else ""
+        task = f", for {self._stored.task.name}" if self._stored.task else ""
         return (
             f"<{name}: layers 0-{self.num_layers - 1}, dim {self.dim}, {size:,} parameters{task}>"
         )

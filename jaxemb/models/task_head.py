@@ -1,13 +1,13 @@
 """The small layers that a task puts on top of a model."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxemb.layers.basic import ACTIVATIONS, Dense, bert_init
 from jaxemb.layers.dropout import dropout
+from jaxemb.models.base import Ids, States
 
 
 class TaskHead(nn.Module):
@@ -17,12 +17,12 @@ class TaskHead(nn.Module):
     activation: str | None = None
     bias: bool = True
     dropout: float = 0.0
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "... width"], deterministic: bool = True
-    ) -> Float[Array, "... outputs"]:
+        self, x: States, segment_ids: Ids, deterministic: bool = True
+    ) -> Float[Array, "batch length outputs"]:
         if self.activation:
             hidden = Dense(x.shape[-1], dtype=self.dtype, kernel_init=bert_init, name="hidden")
             x = ACTIVATIONS[self.activation](hidden(x))

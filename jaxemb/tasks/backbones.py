@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import cast
 
 import flax.linen as nn
 import jax
@@ -12,14 +12,14 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
-from jaxemb.data.sampling import Batch
 from jaxemb.errors import ConfigError
+from jaxemb.layers.basic import apply
 from jaxemb.layers.scalar_mix import ScalarMix
 from jaxemb.models import bilstm
 from jaxemb.models.base import Params
 from jaxemb.models.registry import architecture_of, init_model, layers_at
 from jaxemb.tasks.features import Features
-from jaxemb.tasks.items import Template, Tokens
+from jaxemb.tasks.items import TaskBatch, Template, Tokens
 from jaxemb.text.alignment import align
 from jaxemb.text.characters import count_cut, spell, spell_markers, utf8, warn_of_cut_words
 from jaxemb.text.subwords import Tokenizer
@@ -30,6 +30,8 @@ from jaxemb.training.step import module_to_train
 
 Lookup = Callable[[np.ndarray], dict[str, np.ndarray]]
 """From the token ids of a batch to the backbone's inputs."""
+BACKBONE_HEADS = ("mix", "bilstm")
+"""What a backbone may train besides the language model, by its name among the heads."""
 MARKERS = 3  # that come before the words in a table: start, end, and the mark of a predicate
 _WORD_TEMPLATE = Template([0], [1], [1], mark=2, second_type=1)
 
@@ -44,16 +46,16 @@ class Backbone(abc.ABC):
         """`keep` says that the texts will be read many times."""
 
     @abc.abstractmethod
-    def init(self, key: jax.Array, batch: Batch) -> Params: ...
+    def init(self, key: jax.Array, batch: TaskBatch) -> Params: ...
 
     @abc.abstractmethod
     def states(
-        self, params: Params, batch: Any, keys: Keys | None
+        self, params: Params, batch: TaskBatch, keys: Keys | None
     ) -> Float[Array, "rows length width"]: ...
 
-    def summaries(self, states: Array, batch: Any) -> Array:
+    def summaries(self, states: Array, batch: TaskBatch) -> Array:
         """At each place, a vector for the whole of its segment."""
-        return bilstm.pool_texts(states, batch["segment_ids"])
+        return bilstm.pool_texts(states, jnp.asarray(batch["segment_ids"]))
 
     def flops_per_token(self, length: int) -> float:
         return 0.0
@@ -76,19 +78,19 @@ class PieceBackbone(Backbone):
         self.template = self.template._replace(reads_last=config.causal)
 
     def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
-        cut = self._tokenizer.tokenize([text.string for text in texts])
-        aligned = align([text.spans for text in texts], cut, self._tokenizer.unknown)
+        found = self._tokenizer.tokenize([text.string for text in texts])
+        aligned = align([text.spans for text in texts], found, self._tokenizer.unknown)
         tokens = [Tokens(*pieces, words) for pieces, words, _ in aligned]
         return tokens, lambda ids: {"piece_ids": ids}
 
-    def init(self, key: jax.Array, batch: Batch) -> Params:
+    def init(self, key: jax.Array, batch: TaskBatch) -> Params:
         return {"model": init_model(self._model, key), "heads": {}}
 
-    def states(self, params: Params, batch: Any, keys: Keys | None) -> Array:
+    def states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
         inputs = batch["piece_ids"], batch["segment_ids"], batch["type_ids"], keys and keys.dropout
         return layers_at(self._module, params["model"], [self._model.traits().depth], *inputs)[0]
 
-    def summaries(self, states: Array, batch: Any) -> Array:
+    def summaries(self, states: Array, batch: TaskBatch) -> Array:
         return states  # the state of the marker that is read
 
     def flops_per_token(self, length: int) -> float:
@@ -132,14 +134,14 @@ class WordBackbone(Backbone):
         warn_of_cut_words(count_cut(map(utf8, table.distinct), length), length)
         return table.tokens, table.lookup(characters=table.spellings)
 
-    def init(self, key: jax.Array, batch: Batch) -> Params:
+    def init(self, key: jax.Array, batch: TaskBatch) -> Params:
         mix = ScalarMix().init(key, jnp.zeros((len(self._layers), 1)))["params"]
         return {"model": init_model(self._model, key), "heads": {"mix": mix}}
 
-    def states(self, params: Params, batch: Any, keys: Keys | None) -> Any:
+    def states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
         inputs = batch["characters"], batch["segment_ids"], None, keys and keys.dropout
         layers = layers_at(self._module, params["model"], self._layers, *inputs)
-        return ScalarMix().apply({"params": params["heads"]["mix"]}, layers)
+        return apply(ScalarMix(), params["heads"]["mix"], layers)
 
 
 class BiLSTMBackbone(Backbone):
@@ -175,17 +177,17 @@ class BiLSTMBackbone(Backbone):
         features = self._features.of(texts, keep)
         return table.tokens, lambda ids: lookup(ids) | {"features": features[ids]}
 
-    def init(self, key: jax.Array, batch: Batch) -> Params:
+    def init(self, key: jax.Array, batch: TaskBatch) -> Params:
         return {"heads": {"bilstm": self._module.init(key, batch, True)["params"]}}
 
-    def states(self, params: Params, batch: Any, keys: Keys | None) -> Any:
+    def states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
         variables = {"params": params["heads"]["bilstm"]}
-        return self._module.apply(variables, batch, **dropout_arguments(keys))
+        return cast(Array, self._module.apply(variables, batch, **dropout_arguments(keys)))
 
-    def summaries(self, states: Array, batch: Any) -> Array:
+    def summaries(self, states: Array, batch: TaskBatch) -> Array:
         if not self._is_pair:
             return super().summaries(states, batch)
-        segments = batch["segment_ids"]
+        segments = jnp.asarray(batch["segment_ids"])
         pooled = bilstm.pool_texts(states, 2 * segments + batch["type_ids"])
         # A segment is read at its first place, and its last has the second text's summary.
         together = segments[:, :, None] == segments[:, None, :]

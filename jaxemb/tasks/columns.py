@@ -19,17 +19,13 @@ _PAIRS = (
     ("text1", "text2"),
     ("text_a", "text_b"),
 )
-_TEXTS = {
-    "tagging": ("words", "tokens", "text", "sentence"),
-    "multiple_choice": ("sent1", "text", "context", "question", "sentence"),
-}
-_LABELS = {
-    "classification": ("gold_label", "label", "labels", "quality", "is_duplicate", "class"),
-    "regression": ("label", "score", "value", "target"),
-    "tagging": ("tags", "ner_tags", "ner", "labels", "upos"),
-    "question_answering": ("answers", "answer"),
-    "multiple_choice": ("label", "answer"),
-}
+
+
+class UsualColumns(NamedTuple):
+    """The names that a kind of task looks for, the likeliest first."""
+
+    texts: tuple[str, ...] = ("text", "sentence")
+    labels: tuple[str, ...] = ("label",)
 
 
 class Columns(NamedTuple):
@@ -46,9 +42,18 @@ def header_names(spec: TaskSpec) -> list[str]:
 
 
 def choose_columns(
-    sample: Sequence[Record], spec: TaskSpec, options: RecordOptions, labelled: bool
+    sample: Sequence[Record],
+    options: RecordOptions,
+    trained: RecordOptions,
+    usual: UsualColumns,
+    *,
+    pairs: bool | None,
+    labelled: bool,
 ) -> Columns:
-    """As the options say; else as in training; else by the usual names; else by what is left."""
+    """As the options say; else as in training; else by the usual names; else by what is left.
+
+    `pairs` says whether there must be a second text. With None, there may be one.
+    """
     names, where = list(sample[0].fields), sample[0].where
 
     def given(name: str | None) -> str | None:
@@ -58,19 +63,17 @@ def choose_columns(
         places = find_column(names, [name for name in wanted if name])
         return names[places[0]] if places else None
 
-    trained, needs_pair = spec.columns, spec.pairs or spec.kind == "question_answering"
-    needs_pair = needs_pair and spec.kind != "multiple_choice"  # choices have fields of their own
-    may_pair = needs_pair or (spec.kind not in _TEXTS and spec.pairs is None)
+    may_pair = pairs is not False
     text, pair = given(options.column), given(options.pair_column)
     if pair and not may_pair:
         raise InputError(f"{where}: this model reads one text, so it has no use for '{pair}'.")
     if may_pair and not (text or pair):
-        pairs = ((found(a), found(b)) for a, b in [(trained.column, trained.pair_column), *_PAIRS])
-        text, pair = next(filter(all, pairs), (None, None))
-    text = text or found(trained.column, *_TEXTS.get(spec.kind, ("text", "sentence")))
+        both = ((found(a), found(b)) for a, b in [(trained.column, trained.pair_column), *_PAIRS])
+        text, pair = next(filter(all, both), (None, None))
+    text = text or found(trained.column, *usual.texts)
     label = None
     if labelled:
-        label = given(options.label_column) or found(trained.label_column, *_LABELS[spec.kind])
+        label = given(options.label_column) or found(trained.label_column, *usual.labels)
 
     def values(name: str) -> list[str]:
         return [str(record.fields.get(name, "")).strip().casefold() for record in sample]
@@ -92,7 +95,7 @@ def choose_columns(
         label = label or (left.pop() if labelled else None)
     for missing, role, key in (
         (not text, "text", "column"),
-        (needs_pair and not pair, "second text", "pair_column"),
+        (pairs and not pair, "second text", "pair_column"),
         (labelled and not label, "label", "label_column"),
     ):
         if missing:

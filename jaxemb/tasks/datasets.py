@@ -9,7 +9,7 @@ from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ConfigError
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.sources import find_sources
-from jaxemb.tasks.examples import Example, ExampleReader
+from jaxemb.tasks.examples import Example
 from jaxemb.tasks.kinds import KINDS
 from jaxemb.tasks.settings import FinetuneConfig
 
@@ -39,9 +39,10 @@ def read_task_data(config: FinetuneConfig) -> TaskData:
     task, data = config.task, config.data
     if not data.train:
         raise ConfigError("There are no examples to read. Set data.train=FILE.")
-    switches = task.model_dump(include={"kind", "labels", "predicates", "crf", "no_answer"})
-    spec = TaskSpec(**switches, length=data.length or 512)
-    reader = ExampleReader(spec, data.options, labelled=True)
+    kind = KINDS[task.kind]
+    described = {"kind": task.kind, "hub_class": kind.hub_class, "length": data.length or 512}
+    spec = TaskSpec.parse(described | task.own_settings(), "task")
+    reader = kind.Reader(spec, data.options, labelled=True)
     train = list(reader.read(_sources(data.train)))
     assert reader.columns
     text, pair, label = reader.columns
@@ -59,14 +60,11 @@ def read_task_data(config: FinetuneConfig) -> TaskData:
     summary = f"text from '{text}'{f' and {pair!r}' if pair else ''}, labels from '{label}'"
 
     # Before any are set aside, so that a rare label is known on both sides.
-    spec = KINDS[spec.kind].complete(spec, train)
-    if spec.labels:
-        shown = ", ".join([*spec.labels[:10], "..."][: len(spec.labels)])
-        summary += f" ({len(spec.labels)}: {shown})"
-    if spec.no_answer:
-        summary += f" ({sum(not example.label for example in train):,} with no answer)"
+    spec = kind.for_training(spec, train)
+    if remark := kind.describe(spec, train):
+        summary += f" ({remark})"
     if data.eval:
-        held_out = list(ExampleReader(spec, data.options, True).read(_sources(data.eval)))
+        held_out = list(kind.Reader(spec, data.options, True).read(_sources(data.eval)))
     else:
         train, held_out = _split(train, data.holdout * (len(train) >= _LEAST_FOR_HOLDOUT))
     train = train[: data.limit]

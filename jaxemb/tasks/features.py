@@ -54,7 +54,7 @@ class Features:
                 table.flush()
         return np.load(path, mmap_mode="r")
 
-    def _fill(self, table: Layers, inputs: list, show: bool) -> Layers:
+    def _fill(self, table: Layers, inputs: list[str | list[str]], show: bool) -> Layers:
         row = self._blank
         with Progress("Embedding", len(inputs), show=show) as progress:
             for result in self._model.stream(inputs, layers=self._layers, pooling=self._pooling):

@@ -9,14 +9,14 @@ from jaxemb.checkpoint.sources import read_any_model
 from jaxemb.checkpoint.stored import TaskModel
 from jaxemb.cluster import hosts, sharding
 from jaxemb.config import override
-from jaxemb.data.sampling import Batch, Rows
+from jaxemb.data.sampling import Rows
 from jaxemb.errors import ConfigError, check_choice
 from jaxemb.formats.results import Table
 from jaxemb.models.base import Params
 from jaxemb.progress import Progress, say
 from jaxemb.storage.paths import Name
 from jaxemb.tasks.datasets import TaskData, read_task_data
-from jaxemb.tasks.items import plan_batch
+from jaxemb.tasks.items import TaskBatch, plan_batch
 from jaxemb.tasks.network import Network, Prepared, find_mixes, layer_weights
 from jaxemb.tasks.predictor import as_task_model
 from jaxemb.tasks.settings import FinetuneConfig
@@ -127,8 +127,7 @@ def _feed(
     def evaluate(params: Params, _steps: int) -> dict[str, float]:
         assert held_out
         with Progress("Evaluating", len(gold), show=False) as progress:
-            scores = kind.score(network.predict(params, held_out, progress), gold)
-        return {name: value for name, value in scores.items() if name != "classes"}
+            return kind.score(network.predict(params, held_out, progress), gold).overall
 
     batches = TaskBatches(settings, network, prepared)
     description = f"{train.steps:,} steps of {train.batch_size}"
@@ -149,7 +148,7 @@ class TaskBatches:
         self._settings, self._network, self._prepared = settings, network, prepared
         self._items = [item for items in prepared.items for item in items]
 
-    def __call__(self, step: int) -> tuple[Batch, int]:
+    def __call__(self, step: int) -> tuple[TaskBatch, int]:
         train, mesh = self._settings.train, self._network.mesh
         everything = Rows((self._settings.seed,), step, train.batch_size, range(train.batch_size))
         items = [self._items[index] for index in everything.examples(len(self._items))[0]]
@@ -158,7 +157,7 @@ class TaskBatches:
         return self._prepared.batch(items, places, sharding.local_rows(mesh, rows), length), length
 
 
-def _report(rows: list[dict], metric: str, heads: Params) -> None:
+def _report(rows: Table, metric: str, heads: Params) -> None:
     if scored := [row for row in rows if row.get(f"eval_{metric}") is not None]:
         best = max(scored[::-1], key=lambda row: row[f"eval_{metric}"])
         say(

@@ -1,18 +1,33 @@
 """What a network reads for an example, and how such items are packed into rows."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int, Shaped
 
 from jaxemb.inference.packing import Place, fill_rows
 
 _LENGTHS = (32, 64, 128, 256, 384, 512)
 
 
+class TaskBatch(TypedDict):
+    """Items packed into rows. Of the last five arrays, a backbone gets those that it reads."""
+
+    segment_ids: Int[np.ndarray, "rows length"]
+    type_ids: Int[np.ndarray, "rows length"]
+    groups: Int[np.ndarray, "rows length"]
+    """0 where no score is read. The places of one item share a number within their row."""
+    targets: NotRequired[Shaped[np.ndarray, "rows length ..."]]
+    piece_ids: NotRequired[Int[np.ndarray, "rows length"]]
+    characters: NotRequired[Int[np.ndarray, "rows length characters"]]
+    word_ids: NotRequired[Int[np.ndarray, "rows length"]]
+    static: NotRequired[Float[np.ndarray, "rows length width"]]
+    features: NotRequired[Float[np.ndarray, "rows length layers width"]]
+
+
 class Tokens(NamedTuple):
-    """A text as a backbone cuts it, into pieces or words."""
+    """A text as a backbone tokenizes it, into pieces or words."""
 
     ids: Int[np.ndarray, "tokens"]
     spans: Int[np.ndarray, "tokens 2"]
@@ -53,7 +68,7 @@ class Item(NamedTuple):
     """Where the head's scores are read."""
     targets: np.ndarray | None = None
     """For each of those places."""
-    notes: Any = None
+    notes: object = None
     """What decoding needs."""
 
     def size(self) -> int:
@@ -78,7 +93,7 @@ def plan_batch(items: Sequence[Item], least: int, parts: int) -> tuple[list[Plac
 def lay_out(
     items: Sequence[Item], places: Iterable[Place], rows: range, length: int
 ) -> dict[str, np.ndarray]:
-    """Some rows of a batch. `groups` numbers the places that each item reads; the rest are 0."""
+    """Some rows of a `TaskBatch`, with `tokens` still in place of the backbone's inputs."""
     layout = np.zeros((3, len(rows), length), np.int32)
     batch = {"tokens": layout[0], "segment_ids": layout[1], "type_ids": layout[2]}
     batch["groups"] = np.zeros_like(layout[0])

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from jaxemb.checkpoint.sources import read_any_model
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
@@ -15,9 +15,7 @@ from jaxemb.formats.results import Table
 from jaxemb.formats.sources import can_reread, find_sources
 from jaxemb.inference.model import Model, ModelSource
 from jaxemb.pretraining import pretrain
-from jaxemb.tasks.examples import ExampleReader
-from jaxemb.tasks.kinds import KINDS
-from jaxemb.tasks.kinds.base import Prediction
+from jaxemb.tasks.kinds import kind_of
 from jaxemb.tasks.predictor import Predictor, as_task_model
 from jaxemb.tasks.settings import ExampleConfig, FinetuneConfig
 from jaxemb.tasks.start import with_length
@@ -47,12 +45,7 @@ def _settle(
             raise ConfigError(
                 f"The task {task} is {preset.task.kind}, and the model does {spec.kind}."
             )
-        is_unnamed = all(label.startswith("LABEL_") for label in spec.labels)
-        if is_unnamed and len(preset.task.labels) == len(spec.labels):
-            spec = spec.replace(labels=preset.task.labels)
-        spec = spec.replace(
-            columns=preset.data.options, no_answer=spec.no_answer or preset.task.no_answer
-        )
+        spec = kind_of(spec).for_preset(spec, preset.task).replace(columns=preset.data.options)
     return with_length(spec, data.length, model.backbone), data.options
 
 
@@ -87,14 +80,14 @@ def evaluate(
         return pretrain.evaluate(names, stored, name, overrides)
     found = as_task_model(stored, name)
     spec, options = _settle(found, task, overrides)
-    examples = list(ExampleReader(spec, options, labelled=True).read(find_sources(names)))
-    if spec.kind == "question_answering":
-        spec = KINDS[spec.kind].complete(spec, examples)
+    kind = kind_of(spec)
+    examples = list(kind.Reader(spec, options, labelled=True).read(find_sources(names)))
+    spec = kind.for_scoring(spec, examples)
     return _predictor(model, found, spec).evaluate(examples)
 
 
 def predict(
-    inputs: Path | Mapping[str, Any] | Iterable[Any],
+    inputs: Path | Mapping[str, object] | Iterable[object],
     model: ModelSource,
     overrides: Overrides = None,
     *,
@@ -112,23 +105,29 @@ def predict(
     found = as_task_model(*_open(model))
     spec, options = _settle(found, task, overrides)
     is_pair = isinstance(inputs, tuple) and list(map(type, inputs)) == [str, str]
-    takes_pairs = spec.pairs is not False and spec.kind != "tagging"
-    is_one = isinstance(inputs, str | Mapping) or (is_pair and takes_pairs)
+    reader = kind_of(spec).Reader(spec, options, labelled=False)
+    is_one = isinstance(inputs, str | Mapping) or (is_pair and reader.pairs is not False)
     if hasattr(inputs, "columns") and hasattr(inputs, "to_dict"):
         inputs = inputs.to_dict("records")
-    given: Any = [inputs] if is_one else inputs
-    examples = list(ExampleReader(spec, options, labelled=False).convert(given))
-    predictions = Table(_predictor(model, found, spec).predict(examples, len(examples)))
+    examples = list(reader.convert([inputs] if is_one else cast(Iterable[object], inputs)))
+    predictions = Table(map(dict, _predictor(model, found, spec).predict(examples, len(examples))))
     return predictions[0] if is_one else predictions
 
 
 def predict_files(
-    sources: list[str], model: ModelSource, overrides: Overrides, task: str | None
-) -> Iterator[Prediction]:
+    sources: list[str],
+    model: ModelSource,
+    overrides: Overrides,
+    task: str | None,
+    brief: bool = False,
+) -> Iterator[dict[str, object]]:
+    """With `brief`, just as much of each prediction as suits a table in a terminal."""
     found = as_task_model(*_open(model))
     spec, options = _settle(found, task, overrides)
-    reader = ExampleReader(spec, options, labelled=False)
+    reader = kind_of(spec).Reader(spec, options, labelled=False)
     # Files are read through first, so that a bad row is found now and not hours in.
     total = sum(1 for _ in reader.read(sources)) if all(map(can_reread, sources)) else None
     predictions = _predictor(model, found, spec).predict(reader.read(sources), total)
+    if brief:
+        predictions = map(kind_of(spec).brief, predictions)
     return ({"line": line, **prediction} for line, prediction in enumerate(predictions))

@@ -3,30 +3,28 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxemb.checkpoint.stored import TaskModel
+from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.cluster import sharding
-from jaxemb.data.sampling import Batch
 from jaxemb.errors import warn
 from jaxemb.inference.packing import Place, Shape, pack_rows
-from jaxemb.layers.crf import CRF
 from jaxemb.models.base import Params
-from jaxemb.models.task_head import TaskHead
 from jaxemb.progress import Progress
-from jaxemb.tasks.backbones import Lookup, make_backbone
+from jaxemb.tasks.backbones import BACKBONE_HEADS, Lookup, make_backbone
 from jaxemb.tasks.examples import Example
-from jaxemb.tasks.items import Item, lay_out, row_length
-from jaxemb.tasks.kinds import KINDS
-from jaxemb.tasks.kinds.base import Prediction, softmax
+from jaxemb.tasks.items import Item, TaskBatch, lay_out, row_length
+from jaxemb.tasks.kinds import kind_of
+from jaxemb.tasks.kinds.base import HeadScores, Prediction, softmax
 from jaxemb.text.words import Text
-from jaxemb.training.loss import Keys, Loss, Outcome, dropout_arguments
+from jaxemb.training.loss import Carry, Keys, Loss, Outcome, dropout_arguments
 from jaxemb.training.settings import LoopConfig
 
 _FLOAT32 = LoopConfig()
@@ -38,19 +36,20 @@ class Prepared(NamedTuple):
     """For each example."""
     lookup: Lookup
 
-    def batch(self, items: Sequence[Item], places: list[Place], rows: range, length: int) -> Batch:
+    def batch(
+        self, items: Sequence[Item], places: list[Place], rows: range, length: int
+    ) -> TaskBatch:
         batch = lay_out(items, places, rows, length)
-        return self.lookup(batch.pop("tokens")) | batch
+        return cast(TaskBatch, self.lookup(batch.pop("tokens")) | batch)
 
 
-class Network(Loss):
+class Network(Loss[TaskBatch]):
     def __init__(self, model: TaskModel, mesh: Mesh, train: LoopConfig = _FLOAT32):
         spec = self.spec = model.spec
         self.mesh, self.loss_weights = mesh, {"task_loss": 1.0}
         self.backbone = make_backbone(model, train, mesh)
-        self.kind = KINDS[spec.kind](spec, self.backbone.template)
-        settings = spec.outputs, spec.activation, spec.bias, self.backbone.dropout
-        self._head = TaskHead(*settings, jnp.dtype(train.dtype))
+        self.kind = kind_of(spec)(spec, self.backbone.template)
+        self._head = self.kind.head(self.backbone.dropout, jnp.dtype(train.dtype))
         self._infer = sharding.jit(
             functools.partial(self.scores, keys=None), out_shardings=sharding.replicated(mesh)
         )
@@ -58,8 +57,8 @@ class Network(Loss):
     def prepare(self, examples: Sequence[Example], with_targets: bool, keep: bool) -> Prepared:
         passages = list(dict.fromkeys(p for e in examples for p in (e.text, *e.others)))
         tokens, lookup = self.backbone.tokenize(list(map(Text.of, passages)), keep)
-        cut = dict(zip(passages, tokens, strict=True))
-        items = [self.kind.items(example, cut, with_targets) for example in examples]
+        by_passage = dict(zip(passages, tokens, strict=True))
+        items = [self.kind.items(example, by_passage, with_targets) for example in examples]
         return Prepared(examples, items, lookup)
 
     def report_cuts(self, what: str) -> None:
@@ -74,34 +73,29 @@ class Network(Loss):
 
     def init(self, key: jax.Array) -> Params:
         ids = np.zeros((self.mesh.size, self.backbone.shortest_row), np.int32)
-        batch = self.backbone.tokenize([], keep=False)[1](ids) | {
-            "segment_ids": ids,
-            "type_ids": ids,
-        }
+        inputs = self.backbone.tokenize([], keep=False)[1](ids)
+        batch = cast(TaskBatch, inputs | {"segment_ids": ids, "type_ids": ids, "groups": ids})
         for_backbone, for_head = jax.random.split(key)
         params = self.backbone.init(for_backbone, batch)
-        width = jax.eval_shape(self._states, params, batch, None).shape[-1]
-        params["heads"]["task"] = self._head.init(for_head, jnp.zeros(width))["params"]
-        if self.spec.crf:
-            scores = jnp.zeros((*ids.shape, self.spec.outputs))
-            params["heads"]["crf"] = CRF().init(key, scores, ids, ids)["params"]
+        states = jnp.zeros(jax.eval_shape(self._states, params, batch, None).shape)
+        params["heads"]["task"] = self._head.init(for_head, states, ids, True)["params"]
+        params["heads"] |= self.kind.init_decoder(key)
         return params
 
-    def _states(self, params: Params, batch: Any, keys: Keys | None) -> Array:
+    def _states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
         states = self.backbone.states(params, batch, keys)
         return self.backbone.summaries(states, batch) if self.kind.is_summary else states
 
-    def scores(
-        self, params: Params, batch: Any, keys: Keys | None
-    ) -> Float[Array, "rows length outputs"]:
-        states = self._states(params, batch, keys)
+    def scores(self, params: Params, batch: TaskBatch, keys: Keys | None) -> HeadScores:
+        inputs = self._states(params, batch, keys), batch["segment_ids"]
         own = keys and keys._replace(dropout=jax.random.fold_in(keys.dropout, 1))
         variables = {"params": params["heads"]["task"]}
-        scores: Any = self._head.apply(variables, states, **dropout_arguments(own))
-        return scores
+        return cast(Array, self._head.apply(variables, *inputs, **dropout_arguments(own)))
 
-    def __call__(self, params: Params, carry: Any, batch: Any, keys: Keys | None) -> Outcome:
-        loss = self.kind.loss(self.scores(params, batch, keys), batch, params["heads"])
+    def __call__(
+        self, params: Params, carry: Carry, batch: TaskBatch, keys: Keys | None
+    ) -> Outcome:
+        loss = self.kind.loss(self.scores(params, batch, keys), batch, self._decoder(params))
         return Outcome({"task_loss": loss}, {})
 
     def flops_per_token(self, length: int) -> float:
@@ -109,7 +103,7 @@ class Network(Loss):
 
     def predict(self, params: Params, prepared: Prepared, progress: Progress) -> list[Prediction]:
         items = [item for items in prepared.items for item in items]
-        outputs: list[Any] = [None] * len(items)
+        outputs: dict[int, tuple[Item, np.ndarray]] = {}
         lasts = set(itertools.accumulate(map(len, prepared.items)))
 
         def collect(places: list[Place], on_devices: jax.Array) -> None:
@@ -125,21 +119,21 @@ class Network(Loss):
                 self.mesh, prepared.batch(items, places, rows, shape.length)
             )
             current = places, self._infer(params, batch)
-            if previous:  # a call late, so that the devices never wait
+            if previous:  # fetched while the next call runs, so that the devices never wait
                 collect(*previous)
             previous = current
         assert previous
         collect(*previous)
-        heads = jax.device_get(self._decoding_heads(params))
-        in_order = iter(outputs)
+        everywhere = sharding.replicated(self.mesh)
+        decoder = jax.device_get(jax.device_put(self._decoder(params), everywhere))
+        in_order = (outputs[index] for index in range(len(items)))
         return [
-            self.kind.decode(example, list(itertools.islice(in_order, len(own))), heads)
+            self.kind.decode(example, list(itertools.islice(in_order, len(own))), decoder)
             for example, own in zip(prepared.examples, prepared.items, strict=True)
         ]
 
-    def _decoding_heads(self, params: Params) -> Params:
-        wanted = {name: head for name, head in params["heads"].items() if name == "crf"}
-        return jax.device_put(wanted, sharding.replicated(self.mesh))
+    def _decoder(self, params: Params) -> Params:
+        return {name: x for name, x in params["heads"].items() if name in self.kind.decoder_names}
 
     def _shapes(self, longest: int) -> list[Shape]:
         """For each length, one row a device for a few items, and a full call for many."""
@@ -151,6 +145,12 @@ class Network(Loss):
             for length in sorted(lengths)
             for rows in {1, max(tokens // length, 1)}
         ]
+
+
+def task_heads(spec: TaskSpec, heads: Params) -> Params:
+    """Those of a model's heads that were trained for its task."""
+    names = ("task", *BACKBONE_HEADS, *kind_of(spec).decoder_names)
+    return {name: head for name, head in heads.items() if name in names}
 
 
 def find_mixes(heads: Params) -> Params:

@@ -6,28 +6,28 @@ from collections.abc import Iterable, Iterator
 import jax
 
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
-from jaxemb.checkpoint.task_spec import TASK_HEADS, TaskSpec
+from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.cluster import sharding
 from jaxemb.errors import ModelError
 from jaxemb.inference.packing import in_chunks
 from jaxemb.progress import Progress
 from jaxemb.tasks.examples import Example, as_string
+from jaxemb.tasks.kinds import with_kind
 from jaxemb.tasks.kinds.base import Prediction
-from jaxemb.tasks.network import Network, layer_weights
-from jaxemb.tasks.scores import Scores
+from jaxemb.tasks.network import Network, layer_weights, task_heads
 from jaxemb.training.settings import LoopConfig
 
-_CHUNK_CHARACTERS = 1 << 17  # a device
+_CHUNK_CHARACTERS = 1 << 17  # for each device
 
 
 def as_task_model(model: StoredModel | TaskModel, name: str) -> TaskModel:
     if isinstance(model, TaskModel):
-        return model
+        return dataclasses.replace(model, spec=with_kind(model.spec))
     if not model.task:
         raise ModelError(
             f"{name} has no head for a task that jaxemb knows. Train one with `jaxemb finetune`."
         )
-    return TaskModel(model.task, model.params["heads"], model)
+    return TaskModel(with_kind(model.task), model.params["heads"], model)
 
 
 class Predictor:
@@ -36,7 +36,7 @@ class Predictor:
         self._network = Network(
             dataclasses.replace(model, spec=spec), mesh, LoopConfig.parse({"dtype": dtype}, "dtype")
         )
-        params = {"heads": {name: head for name, head in model.heads.items() if name in TASK_HEADS}}
+        params = {"heads": task_heads(spec, model.heads)}
         if model.backbone and not spec.bilstm:
             params["model"] = model.backbone.params["model"]
         self._params = jax.device_put(params, sharding.replicated(mesh))
@@ -54,11 +54,17 @@ class Predictor:
                     yield prediction if example.id is None else {"id": example.id, **prediction}
         network.report_cuts("example(s)")
 
-    def evaluate(self, examples: list[Example]) -> Scores:
+    def evaluate(self, examples: list[Example]) -> dict[str, object]:
         kind = self._network.kind
         gold = list(map(kind.gold, examples))
-        scores = kind.score(list(self.predict(examples, len(examples))), gold)
-        return {"examples": len(examples), **scores, **layer_weights(self._params["heads"])}
+        overall, classes = kind.score(list(self.predict(examples, len(examples))), gold)
+        by_class = {} if classes is None else {"classes": classes}
+        return {
+            "examples": len(examples),
+            **overall,
+            **by_class,
+            **layer_weights(self._params["heads"]),
+        }
 
 
 def _texts(example: Example) -> str:

@@ -4,18 +4,24 @@ import re
 import string
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-Scores = dict[str, Any]
+Rates = dict[str, float]
+
+
+class Scores(NamedTuple):
+    overall: Rates
+    classes: dict[str, Rates] | None = None
+    """For each label: its precision, recall and F1, and how often it is the right one."""
 
 
 def _ratio(part: float, whole: float) -> float:
     return float(part / whole) if whole else 0.0
 
 
-def f_score(right: float, predicted: float, gold: float) -> dict[str, float]:
+def f_score(right: float, predicted: float, gold: float) -> Rates:
     return {
         "precision": _ratio(right, predicted),
         "recall": _ratio(right, gold),
@@ -23,7 +29,7 @@ def f_score(right: float, predicted: float, gold: float) -> dict[str, float]:
     }
 
 
-def by_class(right: Counter[str], predicted: Counter[str], gold: Counter[str]) -> Scores:
+def by_class(right: Counter[str], predicted: Counter[str], gold: Counter[str]) -> dict[str, Rates]:
     return {
         label: {**f_score(right[label], predicted[label], gold[label]), "support": gold[label]}
         for label in sorted(predicted | gold)
@@ -36,30 +42,23 @@ def classification_scores(predicted: Sequence[str], gold: Sequence[str]) -> Scor
     classes = by_class(right, said, true)
     agreement = right.total() * count - sum(said[label] * true[label] for label in true)
     spreads = [count**2 - sum(n * n for n in counts.values()) for counts in (said, true)]
-    return {
+    overall = {
         "accuracy": _ratio(right.total(), count),
         "macro_f1": _ratio(sum(row["f1"] for row in classes.values()), len(classes)),
         "matthews": _ratio(agreement, (spreads[0] * spreads[1]) ** 0.5),
-        "classes": classes,
     }
+    return Scores(overall, classes)
 
 
-def _pearson(first: np.ndarray, second: np.ndarray) -> float:
-    first, second = first - first.mean(), second - second.mean()
-    return _ratio(first @ second, float(np.linalg.norm(first) * np.linalg.norm(second)))
+def regression_scores(predicted: Sequence[float], gold: Sequence[float]) -> Rates:
+    """A correlation with a constant is undefined, and counts as 0."""
+    from scipy import stats  # which takes a second to import
 
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Ties share the mean of their ranks."""
-    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - counts / 2)[inverse]
-
-
-def regression_scores(predicted: Sequence[float], gold: Sequence[float]) -> Scores:
     said, true = np.array(predicted, np.float64), np.array(gold, np.float64)
+    both_vary = np.ptp(said) and np.ptp(true)
     return {
-        "pearson": _pearson(said, true),
-        "spearman": _pearson(_ranks(said), _ranks(true)),
+        "pearson": float(stats.pearsonr(said, true).statistic) if both_vary else 0.0,
+        "spearman": float(stats.spearmanr(said, true).statistic) if both_vary else 0.0,
         "mean_squared_error": float(np.mean((said - true) ** 2)),
     }
 
@@ -70,7 +69,7 @@ def _answer_words(answer: str) -> list[str]:
     return re.sub(r"\b(a|an|the)\b", " ", bare).split()
 
 
-def answer_scores(predicted: Sequence[str], gold: Sequence[Sequence[str]]) -> Scores:
+def answer_scores(predicted: Sequence[str], gold: Sequence[Sequence[str]]) -> Rates:
     """Each answer against the best of its references. "" is no answer."""
     exact, overlap = [], []
     for answer, references in zip(predicted, gold, strict=True):

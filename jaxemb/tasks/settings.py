@@ -1,49 +1,19 @@
 """What a fine-tuning config can say. docs/configuration.md explains each key."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from jaxemb.checkpoint.task_spec import TaskKind
-from jaxemb.config import Config, override
+from jaxemb.config import OneOf, override
 from jaxemb.formats.records import RecordOptions
-from jaxemb.models.base import Dropout
-from jaxemb.models.bilstm import BiLSTMConfig
+from jaxemb.tasks.kinds import DEFAULT_KIND, KINDS
+from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.training.settings import JobConfig, LoopConfig
 
 _METHOD_DEFAULTS = {
     "full": {"optimizer": {"learning_rate": 3e-5, "warmup": 0.1}, "train": {"epochs": 3}},
     "features": {"optimizer": {"learning_rate": 2e-3, "warmup": 0.05}, "train": {"epochs": 10}},
 }
-
-
-class TaskConfig(Config):
-    kind: TaskKind = "classification"
-    method: Literal["full", "features"] = "full"
-    labels: tuple[str, ...] = ()
-    metric: Literal[
-        "accuracy", "f1", "macro_f1", "matthews", "pearson", "spearman", "exact_match", "auto"
-    ] = "auto"
-    predicates: bool = False
-    crf: bool = False
-    no_answer: bool = False
-    dropout: Dropout | None = None
-    bilstm: BiLSTMConfig = BiLSTMConfig()
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        needs = {
-            "predicates": ("tagging",),
-            "crf": ("tagging",),
-            "no_answer": ("question_answering",),
-            "labels": ("classification", "tagging"),
-        }
-        for key, kinds in needs.items():
-            if getattr(self, key) and self.kind not in kinds:
-                raise ValueError(f"task.{key} is for {' and '.join(kinds)}, not {self.kind}")
-        if self.method == "full" and self.bilstm != BiLSTMConfig():
-            raise ValueError("task.bilstm needs task.method=features")
-        return self
 
 
 class ExampleConfig(RecordOptions):
@@ -71,17 +41,17 @@ class FinetuneConfig(JobConfig):
     PRESETS: ClassVar[str] = "tasks"
 
     init_from: str | None = "google-bert/bert-base-uncased"
-    task: TaskConfig = TaskConfig()
+    task: Annotated[TaskConfig, OneOf("kind", lambda: {n: k.Config for n, k in KINDS.items()})]
     data: TaskDataConfig = TaskDataConfig()
     train: TaskLoopConfig = TaskLoopConfig()
 
     @model_validator(mode="before")
     @classmethod
-    def _defaults_of_the_method(cls, settings: Any) -> Any:
-        task = settings.get("task", {}) if isinstance(settings, dict) else None
-        if not isinstance(task, dict):
+    def _defaults_of_the_method(cls, settings: object) -> object:
+        if not isinstance(settings, dict) or not isinstance(task := settings.get("task", {}), dict):
             return settings
-        return override(_METHOD_DEFAULTS.get(str(task.get("method", "full")), {}), settings)
+        defaults = _METHOD_DEFAULTS.get(str(task.get("method", "full")), {})
+        return override({"task": {"kind": DEFAULT_KIND}, **defaults}, settings)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -7,12 +7,13 @@ from jaxemb.checkpoint.families import family_for
 from jaxemb.checkpoint.families.family import HeadNames
 from jaxemb.checkpoint.sources import read_model
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
-from jaxemb.checkpoint.task_spec import TASK_HEADS, TaskSpec
+from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ConfigError, warn
 from jaxemb.formats.static_vectors import read_static_vectors
 from jaxemb.models.base import NO_LIMIT, Params
 from jaxemb.tasks.datasets import TaskData
-from jaxemb.tasks.kinds import KINDS
+from jaxemb.tasks.kinds import kind_of, with_kind
+from jaxemb.tasks.network import task_heads
 from jaxemb.tasks.settings import FinetuneConfig
 from jaxemb.text.words import Text
 
@@ -24,7 +25,7 @@ def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
     stored = read_model(config.init_from) if config.init_from else None
     # At the rates that a BiLSTM needs, a tanh would saturate.
     activation = "tanh" if task.method == "full" else "relu"
-    spec = spec.replace(activation=activation if KINDS[spec.kind].is_summary else None)
+    spec = spec.replace(activation=activation if kind_of(spec).is_summary else None)
     if task.method == "features":
         return _over_features(spec.replace(bilstm=task.bilstm), data, stored)
     assert stored
@@ -33,17 +34,18 @@ def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
         stored = dataclasses.replace(stored, config=stored.config.replace(**rates))
     heads: Params = {}
     spec = with_length(spec, config.data.length, stored)
-    if family := family_for(stored.config):
+    if spec.hub_class and (family := family_for(stored.config)):
         # The family's own shape of head, so that the result can be exported.
-        names = family.head_names(spec.kind) or HeadNames(activation=spec.activation)
+        names = family.task_heads.get(spec.hub_class.name, HeadNames(activation=spec.activation))
         spec = spec.replace(activation=names.activation, bias=names.bias)
         if "pooler" in (names.hidden or "") and "pooler" in stored.params["heads"]:
             heads = {"task": {"hidden": stored.params["heads"]["pooler"]["dense"]}}
-    if stored.task and not task.labels and _label_set(stored.task) == _label_set(spec):
-        spec = spec.replace(labels=stored.task.labels)
-    if stored.task and _head_of(stored.task) == _head_of(spec):
-        heads = {name: head for name, head in stored.params["heads"].items() if name in TASK_HEADS}
-    elif stored.task:
+    before = stored.task and with_kind(stored.task)
+    if before and not dict(task).get("labels") and _label_set(before) == _label_set(spec):
+        spec = spec.replace(labels=before.labels)
+    if before and _head_of(before) == _head_of(spec):
+        heads = task_heads(before, stored.params["heads"])
+    elif before:
         warn(
             f"The head of {config.init_from} is for another task or other labels. A new one starts."
         )
@@ -54,7 +56,7 @@ def _label_set(spec: TaskSpec) -> set[str]:
     return {label.casefold() for label in spec.labels}
 
 
-def _head_of(spec: TaskSpec) -> dict:
+def _head_of(spec: TaskSpec) -> dict[str, object]:
     return spec.model_dump(include={"kind", "labels", "activation", "bias", "crf", "bilstm"})
 
 

@@ -62,7 +62,8 @@ def test_load_opens_the_best_checkpoint(classifier, tmp_path):
     run = shutil.copytree(classifier, tmp_path / "run")
     shutil.rmtree(run / "checkpoints")
     params = jaxemb.load(classifier)._stored.params
-    checkpointer = arrays.Checkpointer(arrays.epath.Path(run / "checkpoints"), keep=1)
+    folder = arrays.epath.Path(run / "checkpoints")
+    checkpointer = arrays.Checkpointer(folder, keep=1, every=None, also=())
     for step, score in ((1, 0.5), (2, 0.9), (3, 0.7), (4, 0.6)):
         marked = override(params, {"heads.task.output.bias": np.full(2, step, np.float32)})
         checkpointer.save(step, {"params": marked}, -score)

@@ -6,7 +6,7 @@ import jaxemb
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.formats.records import RecordOptions
 from jaxemb.tasks.datasets import read_task_data
-from jaxemb.tasks.examples import ExampleReader
+from jaxemb.tasks.kinds import Classification, Tagging
 from jaxemb.tasks.settings import FinetuneConfig
 
 ROWS = [("Warm, and clear", "glad"), ('He said "no"', "sad"), ("Café", "glad"), ("Late", "sad")]
@@ -39,7 +39,7 @@ def test_two_columns_in_any_form(tmp_path, name, content, encoding):
     (tmp_path / name).write_bytes(content.encode(encoding))
     data = read("classification", tmp_path / name)
     assert [(example.text, example.label) for example in data.train] == ROWS
-    again = ExampleReader(data.spec, RecordOptions(), False).read([str(tmp_path / name)])
+    again = Classification.Reader(data.spec, RecordOptions(), False).read([str(tmp_path / name)])
     assert [example.text for example in again] == [text for text, _ in ROWS]
 
 
@@ -137,7 +137,7 @@ def test_a_real_tfds_data_set(need, tmp_path, monkeypatch):
             yield 0, {"tokens": ["Zoë", "ran"], "ner": ["B-PER", "O"]}
 
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    reader = ExampleReader(TaskSpec(kind="tagging", length=8), RecordOptions(), True)
+    reader = Tagging.Reader(TaskSpec(kind="tagging", length=8), RecordOptions(), True)
     assert [(e.text, e.label) for e in reader.read(["tfds:tagged"])] == [
         (("Zoë", "ran"), ("B-PER", "O"))
     ]

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.formats.records import RecordOptions
 from jaxemb.layers.crf import CRF, best_path
-from jaxemb.tasks.examples import Answer, Example, ExampleReader
+from jaxemb.tasks.examples import Example
 from jaxemb.tasks.items import Item, Template, Tokens, lay_out, plan_batch
 from jaxemb.tasks.kinds import QuestionAnswering, Tagging
+from jaxemb.tasks.kinds.answers import Answer
 from jaxemb.tasks.scores import answer_scores, classification_scores, regression_scores
 from jaxemb.tasks.spans import to_iob2, to_spans
 
@@ -34,7 +35,7 @@ TEMPLATE = Template([1], [2], [2], mark=2, second_type=1)
 def test_squad_leaderboard_scores(test_data, system, exact_match, f1):
     folder, spec = test_data / "data/squad", TaskSpec(kind="question_answering", length=8)
     (source,) = folder.glob(f"dev-{system[:4]}*")
-    examples = list(ExampleReader(spec, RecordOptions(), True).read([str(source)]))
+    examples = list(QuestionAnswering.Reader(spec, RecordOptions(), True).read([str(source)]))
     said = json.loads(gzip.decompress((folder / f"predictions/{system}.json.gz").read_bytes()))
     scores = answer_scores(
         [said.get(example.id, "unanswered") for example in examples],
@@ -83,7 +84,7 @@ def test_scores_match_scipy_and_scikit_learn(need):
     metrics, random = need("sklearn.metrics"), np.random.default_rng(0)
     gold = random.integers(4, size=200)
     said = np.where(random.random(200) < 0.5, gold, random.integers(4, size=200))
-    scores = classification_scores(list(map(str, said)), list(map(str, gold)))
+    scores = classification_scores(list(map(str, said)), list(map(str, gold))).overall
     assert scores["matthews"] == pytest.approx(metrics.matthews_corrcoef(gold, said))
     assert scores["macro_f1"] == pytest.approx(metrics.f1_score(gold, said, average="macro"))
     scores = regression_scores(said, gold)

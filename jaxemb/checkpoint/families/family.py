@@ -78,9 +78,16 @@ class Family:
     describe: Callable[[EncoderConfig], Settings] = lambda _: {}
     """The reverse of `derive`."""
 
-    def head_names(self, kind: str) -> HeadNames | None:
-        heads = {"tagging": self.tagger, "question_answering": self.answerer}
-        return (heads | {"multiple_choice": self.chooser}).get(kind, self.classifier)
+    @property
+    def task_heads(self) -> dict[str, HeadNames]:
+        """By what follows `AutoModelFor`, for those classes that transformers has."""
+        heads = {
+            "SequenceClassification": self.classifier,
+            "TokenClassification": self.tagger,
+            "QuestionAnswering": self.answerer,
+            "MultipleChoice": self.chooser,
+        }
+        return {name: head for name, head in heads.items() if head}
 
     def read_config(self, theirs: Settings, source: str) -> EncoderConfig:
         given = {**self.defaults, **{key: x for key, x in theirs.items() if x is not None}}

@@ -1,14 +1,35 @@
-"""The kinds of task."""
+"""The kinds of task. Adding one takes its file and a line of `KINDS`."""
 
+from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.errors import ModelError
 from jaxemb.tasks.kinds.answers import QuestionAnswering
 from jaxemb.tasks.kinds.base import Kind
+from jaxemb.tasks.kinds.choices import MultipleChoice
+from jaxemb.tasks.kinds.classification import Classification
+from jaxemb.tasks.kinds.regression import Regression
 from jaxemb.tasks.kinds.tagging import Tagging
-from jaxemb.tasks.kinds.texts import Classification, MultipleChoice, Regression
 
 KINDS: dict[str, type[Kind]] = {
     "classification": Classification,
     "regression": Regression,
-    "multiple_choice": MultipleChoice,
     "tagging": Tagging,
     "question_answering": QuestionAnswering,
+    "multiple_choice": MultipleChoice,
 }
+DEFAULT_KIND = "classification"
+
+
+def with_kind(spec: TaskSpec) -> TaskSpec:
+    """A published head names no kind. It gets the first that has its class in transformers."""
+    fitting = (name for name, kind in KINDS.items() if kind.hub_class == spec.hub_class)
+    name = spec.kind or next(fitting, None)
+    if name not in KINDS:
+        raise ModelError(
+            f"The model's head is for {spec.name}, which this version of jaxemb does not know."
+            f" It knows {', '.join(KINDS)}."
+        )
+    return spec.replace(kind=name)
+
+
+def kind_of(spec: TaskSpec) -> type[Kind]:
+    return KINDS[str(spec.kind)]

@@ -1,22 +1,101 @@
 """Extractive question answering, as in SQuAD."""
 
+import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict, cast
 
 import numpy as np
-from jaxtyping import Array
 
-from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
+from jaxemb.errors import InputError
+from jaxemb.formats.tables import Record
 from jaxemb.inference.windows import make_windows
 from jaxemb.models.base import Params
-from jaxemb.tasks.examples import Example, as_string
-from jaxemb.tasks.items import Item
-from jaxemb.tasks.kinds.base import Cut, Kind, Outputs, Prediction, choice_loss, softmax
+from jaxemb.tasks.columns import Columns, UsualColumns
+from jaxemb.tasks.examples import Example, Passage, as_string
+from jaxemb.tasks.items import Item, TaskBatch
+from jaxemb.tasks.kinds.base import (
+    HeadScores,
+    Kind,
+    Outputs,
+    Prediction,
+    Tokenized,
+    choice_loss,
+    softmax,
+)
+from jaxemb.tasks.reading import ExampleReader, optional_field
 from jaxemb.tasks.scores import Scores, answer_scores
+from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.training.loss import Score
 
 _LONGEST_QUESTION, _LONGEST_ANSWER = 64, 30  # tokens
 _CANDIDATES, _SHOWN = 20, 5
+
+
+class Answer(NamedTuple):
+    text: str
+    start: int
+
+
+Answers = tuple[Answer, ...]
+
+
+class AnswerConfig(TaskConfig):
+    no_answer: bool = False
+
+
+class AnswerReader(ExampleReader):
+    usual_columns = UsualColumns(labels=("answers", "answer"))
+    pairs = True
+
+    def texts(self, record: Record, columns: Columns) -> tuple[Passage, ...]:
+        question, context = super().texts(record, columns)
+        return question, as_string(context)
+
+    def label(self, value: object, record: Record, texts: tuple[Passage, ...]) -> Answers:
+        return _answers(value, as_string(texts[1]), record)
+
+
+def _answers(value: object, context: str, record: Record) -> Answers:
+    """From SQuAD's list of objects, its columns turned into lists, or bare strings."""
+    try:
+        if isinstance(value, dict):
+            found = list(zip(value["text"], value["answer_start"], strict=True))
+        else:
+            start = optional_field(record, "answer_start")
+            found = [
+                (given["text"], given["answer_start"])
+                if isinstance(given, dict)
+                else (given, start)
+                for given in (value if isinstance(value, list) else [value])
+            ]
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{record.where}: an answer needs 'text' and 'answer_start'.") from None
+    written = ((str(text).strip(), str(start)) for text, start in found if text is not None)
+    return tuple(_located(text, start, context, record.where) for text, start in written if text)
+
+
+def _located(text: str, start: str, context: str, where: str) -> Answer:
+    """At the start given, or else at the first place where it is not inside a longer word."""
+    if start.isdecimal() and context.startswith(text, int(start)):
+        return Answer(text, int(start))
+    if text not in context:
+        raise InputError(f"{where}: the answer {text!r:.60} is not in the context.")
+    whole = re.search(rf"(?<!\w){re.escape(text)}(?!\w)", context)
+    return Answer(text, whole.start() if whole else context.find(text))
+
+
+class Candidate(TypedDict):
+    answer: str
+    start: int
+    end: int
+    score: float
+
+
+class Reply(Candidate):
+    question: str
+    answers: list[Candidate]
+    """The best few, in order."""
 
 
 class _Window(NamedTuple):
@@ -26,20 +105,44 @@ class _Window(NamedTuple):
     """Those of them at which an answer may start: no other window gives them more context."""
 
 
-class QuestionAnswering(Kind):
+class QuestionAnswering(Kind[Answers, list[str], Reply]):
     """An item's first place stands for no answer, and the rest are the context's tokens."""
 
+    Config, Reader = AnswerConfig, AnswerReader
+    hub_class = HubClass("QuestionAnswering")
     metrics = ("f1", "exact_match")
+    outputs = 2  # for the start of an answer, and for its end
 
     @classmethod
-    def complete(cls, spec: TaskSpec, examples: Sequence[Example]) -> TaskSpec:
+    def for_training(cls, spec: TaskSpec, examples: Sequence[Example[Answers]]) -> TaskSpec:
         return spec.replace(no_answer=spec.no_answer or not all(e.label for e in examples))
 
-    def gold(self, example: Example) -> list[str]:
+    @classmethod
+    def for_scoring(cls, spec: TaskSpec, examples: Sequence[Example[Answers]]) -> TaskSpec:
+        return cls.for_training(spec, examples)
+
+    @classmethod
+    def for_preset(cls, spec: TaskSpec, preset: TaskConfig) -> TaskSpec:
+        return spec.replace(no_answer=spec.no_answer or cast(AnswerConfig, preset).no_answer)
+
+    @classmethod
+    def describe(cls, spec: TaskSpec, examples: Sequence[Example[Answers]]) -> str:
+        unanswered = sum(not example.label for example in examples)
+        return f"{unanswered:,} with no answer" if spec.no_answer else ""
+
+    @classmethod
+    def brief(cls, prediction: Reply) -> Prediction:
+        return {key: dict(prediction)[key] for key in ("question", "answer", "score")}
+
+    def gold(self, example: Example[Answers]) -> list[str]:
         return [answer.text for answer in example.label]
 
-    def items(self, example: Example, cut: Cut, with_targets: bool) -> list[Item]:
-        template, whole, context = self.template, cut[example.text].ids, cut[example.others[0]]
+    def items(self, example: Example[Answers], tokens: Tokenized, with_targets: bool) -> list[Item]:
+        template, whole, context = (
+            self.template,
+            tokens[example.text].ids,
+            tokens[example.others[0]],
+        )
         room = template.room(self.spec.length, True)
         question = whole[: min(_LONGEST_QUESTION, room // 2)]
         lost = len(whole) - len(question)
@@ -65,14 +168,14 @@ class QuestionAnswering(Kind):
             items.append(Item(layout, places, targets if with_targets else None, window))
         return items
 
-    def loss(self, scores: Array, batch: Any, heads: Params) -> Score:
+    def loss(self, scores: HeadScores, batch: TaskBatch, decoder: Params) -> Score:
         return choice_loss(scores, batch["targets"], batch["groups"])
 
-    def decode(self, example: Example, outputs: Outputs, heads: Params) -> Prediction:
+    def decode(self, example: Example[Answers], outputs: Outputs, decoder: Params) -> Reply:
         context = as_string(example.others[0])
         found: dict[tuple[int, int], float] = {}
         for item, scores in outputs:
-            (spans, own), (starts, ends) = item.notes, scores[1:].T
+            (spans, own), (starts, ends) = cast(_Window, item.notes), scores[1:].T
             firsts = own.start + np.argsort(-starts[own])[:_CANDIDATES]
             lasts = np.argsort(-ends)[:_CANDIDATES]
             sizes = lasts - firsts[:, None]
@@ -83,11 +186,11 @@ class QuestionAnswering(Kind):
             found[0, 0] = float(min(scores[0].sum() for _, scores in outputs))
         ranked = sorted(found, key=found.__getitem__, reverse=True)[:_CANDIDATES]
         chances = softmax(np.array([found[span] for span in ranked])).tolist()
-        answers = []
+        answers: list[Candidate] = []
         for (start, end), chance in zip(ranked[:_SHOWN], chances, strict=False):
             text = context[start:end].lstrip()  # a piece may begin with its space
             answers.append({"answer": text, "start": end - len(text), "end": end, "score": chance})
         return {"question": as_string(example.text), **answers[0], "answers": answers}
 
-    def score(self, predictions: Sequence[Prediction], gold: Sequence[list[str]]) -> Scores:
-        return answer_scores([prediction["answer"] for prediction in predictions], gold)
+    def score(self, predictions: Sequence[Reply], gold: Sequence[list[str]]) -> Scores:
+        return Scores(answer_scores([prediction["answer"] for prediction in predictions], gold))

@@ -1,41 +1,104 @@
-"""What each kind of task provides. The network is the same for all: scores at every place."""
+"""What a kind of task provides. The rest of jaxemb reaches every kind through this class."""
 
 import abc
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import ClassVar, Generic, TypeVar
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
+from jaxemb.layers.basic import Numbers
 from jaxemb.models.base import Params
-from jaxemb.tasks.examples import Example, Passage
-from jaxemb.tasks.items import Item, Template, Tokens
+from jaxemb.models.task_head import TaskHead
+from jaxemb.tasks.examples import Example, Label, Passage
+from jaxemb.tasks.items import Item, TaskBatch, Template, Tokens
 from jaxemb.tasks.labels import Labels
+from jaxemb.tasks.reading import ExampleReader
 from jaxemb.tasks.scores import Scores
+from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.training.loss import Score
 
-Prediction = dict[str, Any]
-Cut = Mapping[Passage, Tokens]
+Prediction = Mapping[str, object]
+"""What the user gets for an input. Each kind lists its keys in a `TypedDict`."""
+Tokenized = Mapping[Passage, Tokens]
 Outputs = Sequence[tuple[Item, Float[np.ndarray, "places outputs"]]]
+"""An example's items, each with the head's scores at its places."""
+HeadScores = Float[Array, "rows length outputs"]
+
+Gold = TypeVar("Gold")
+Predicted = TypeVar("Predicted", bound=Prediction)
 
 
-class Kind(abc.ABC):
-    is_summary = False
+class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
+    """A head scores every place of a packed row. A kind says which places count, and how.
+
+    `Label` is a label as it is read, and `Gold` is that label in the model's terms.
+    """
+
+    Config: ClassVar[type[TaskConfig]] = TaskConfig
+    Reader: ClassVar[type[ExampleReader]] = ExampleReader
+    hub_class: ClassVar[HubClass | None] = None
+    """What an export is in transformers. Without one, only the jaxemb format holds the model."""
+    is_summary: ClassVar[bool] = False
     """Whether a place's scores stand for a whole text."""
+    decoder_names: ClassVar[tuple[str, ...]] = ()
+    """The keys that `init_decoder` may give."""
 
     def __init__(self, spec: TaskSpec, template: Template):
         self.spec, self.template, self.labels = spec, template, Labels(spec.labels)
+        self.config = self.Config.stored_in(spec)
         self.cut_short: Counter[str] = Counter()
-        """How many examples, and how many tokens of them, `items` has had to cut."""
+        """How many "examples", and how many "tokens" of them, `items` has had to cut."""
 
     @classmethod
-    def complete(cls, spec: TaskSpec, examples: Sequence[Example]) -> TaskSpec:
-        """The spec, with what must be found from the data."""
+    def for_training(cls, spec: TaskSpec, examples: Sequence[Example[Label]]) -> TaskSpec:
+        """The spec with what must be found from the training data, such as the labels."""
         return spec
+
+    @classmethod
+    def for_scoring(cls, spec: TaskSpec, examples: Sequence[Example[Label]]) -> TaskSpec:
+        """The spec with which a finished model is scored on these examples."""
+        return spec
+
+    @classmethod
+    def for_preset(cls, spec: TaskSpec, preset: TaskConfig) -> TaskSpec:
+        """The spec with what a preset knows and a published model does not: the labels' names."""
+        labels = dict(preset).get("labels", ())
+        is_unnamed = all(label.startswith("LABEL_") for label in spec.labels)
+        fits = is_unnamed and len(labels) == len(spec.labels)
+        return spec.replace(labels=labels) if fits else spec
+
+    @classmethod
+    def describe(cls, spec: TaskSpec, examples: Sequence[Example[Label]]) -> str:
+        """A few words on the labels of the training data, for the log."""
+        shown = ", ".join([*spec.labels[:10], "..."][: len(spec.labels)])
+        return f"{len(spec.labels)}: {shown}" if spec.labels else ""
+
+    @classmethod
+    def brief(cls, prediction: Predicted) -> Prediction:
+        """As much of a prediction as suits a row of a table in a terminal."""
+        return {
+            key: value for key, value in prediction.items() if not isinstance(value, list | dict)
+        }
+
+    @property
+    def outputs(self) -> int:
+        """How many scores the head gives at each place."""
+        return len(self.spec.labels) or 1
+
+    def head(self, dropout: float, dtype: DTypeLike) -> nn.Module:
+        """A module that is called as `head(states, segment_ids, deterministic)`."""
+        return TaskHead(self.outputs, self.spec.activation, self.spec.bias, dropout, dtype)
+
+    def init_decoder(self, key: jax.Array) -> Params:
+        """Any parameters that `loss` and `decode` need besides the scores, such as a CRF's."""
+        return {}
 
     @property
     @abc.abstractmethod
@@ -43,27 +106,28 @@ class Kind(abc.ABC):
         """The scores that can pick the best checkpoint, the usual one first."""
 
     @abc.abstractmethod
-    def gold(self, example: Example) -> Any:
+    def gold(self, example: Example[Label]) -> Gold:
         """The example's label in the model's terms, or an error that names its line."""
 
     @abc.abstractmethod
-    def items(self, example: Example, cut: Cut, with_targets: bool) -> list[Item]: ...
+    def items(self, example: Example[Label], tokens: Tokenized, with_targets: bool) -> list[Item]:
+        """What the network reads for an example."""
 
     @abc.abstractmethod
-    def loss(self, scores: Float[Array, "rows length outputs"], batch: Any, heads: Params) -> Score:
+    def loss(self, scores: HeadScores, batch: TaskBatch, decoder: Params) -> Score:
         """From the scores at the places that `batch["groups"]` marks."""
 
     @abc.abstractmethod
-    def decode(self, example: Example, outputs: Outputs, heads: Params) -> Prediction: ...
+    def decode(self, example: Example[Label], outputs: Outputs, decoder: Params) -> Predicted: ...
 
     @abc.abstractmethod
-    def score(self, predictions: Sequence[Prediction], gold: Sequence[Any]) -> Scores: ...
+    def score(self, predictions: Sequence[Predicted], gold: Sequence[Gold]) -> Scores: ...
 
 
 def choice_loss(
     scores: Float[Array, "rows length picks"],
-    is_right: Float[Array, "rows length picks"],
-    groups: Int[Array, "rows length"],
+    is_right: Float[Numbers, "rows length picks"],
+    groups: Int[Numbers, "rows length"],
 ) -> Score:
     """The cross-entropy of picking one place among those of a group."""
     together = (groups[:, :, None] == groups[:, None, :])[..., None]

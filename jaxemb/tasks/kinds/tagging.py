@@ -1,33 +1,121 @@
 """A label for each word: parts of speech, entities, or a predicate's roles."""
 
+import dataclasses
 import functools
+import itertools
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NotRequired, TypedDict
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
-from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.errors import InputError, warn
+from jaxemb.formats.decoding import read_lines
+from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.sources import can_reread, format_of
+from jaxemb.formats.tables import Record
+from jaxemb.formats.tagged import read_tagged
 from jaxemb.inference.windows import make_windows
+from jaxemb.layers.basic import apply
 from jaxemb.layers.crf import CRF, best_path
 from jaxemb.models.base import Params
-from jaxemb.tasks.examples import Example, as_string
-from jaxemb.tasks.items import Item
-from jaxemb.tasks.kinds.base import Cut, Kind, Outputs, Prediction, softmax
+from jaxemb.tasks.columns import Columns, UsualColumns
+from jaxemb.tasks.examples import Example, Passage, as_string
+from jaxemb.tasks.items import Item, TaskBatch
+from jaxemb.tasks.kinds.base import HeadScores, Kind, Outputs, Prediction, Tokenized, softmax
 from jaxemb.tasks.labels import Labels, find_labels
+from jaxemb.tasks.reading import ExampleReader, one_label, optional_field
 from jaxemb.tasks.scores import Scores, by_class, classification_scores, f_score
 from jaxemb.tasks.spans import are_span_tags, forbidden_transitions, to_iob2, to_spans
+from jaxemb.tasks.task_config import LabelledConfig
 from jaxemb.text.words import Text
 from jaxemb.training.loss import Score, classify
 
+Tags = tuple[str, ...]
 
-class Tagging(Kind):
+
+class TaggingConfig(LabelledConfig):
+    predicates: bool = False
+    crf: bool = False
+
+
+class TagReader(ExampleReader):
+    usual_columns = UsualColumns(
+        texts=("words", "tokens", "text", "sentence"),
+        labels=("tags", "ner_tags", "ner", "labels", "upos"),
+    )
+    pairs = False
+
+    def records(self, source: str) -> tuple[Iterator[Record], RecordOptions]:
+        layout = format_of(source, self.options)
+        if not self._is_conll(source, layout):
+            return super().records(source)
+        tagged = read_tagged(source, self.options, layout == "conllu", self.spec.predicates)
+        return tagged, RecordOptions()
+
+    def _is_conll(self, source: str, layout: str) -> bool:
+        """CoNLL files go by all sorts of names, so a text file's first lines decide."""
+        if layout not in ("text", "tsv") or self.options.format or not can_reread(source):
+            return layout in ("conll", "conllu")
+        head = list(itertools.islice(read_lines(source, self.options.encoding), 20))
+        if any(sum(" " in cell.strip() for cell in line.split("\t")) > 1 for line in head):
+            return False  # each row holds a whole sentence
+        first = next(filter(str.strip, head), "")
+        return self.labelled or self.spec.predicates or first.startswith("-DOCSTART-")
+
+    def texts(self, record: Record, columns: Columns) -> tuple[Passage, ...]:
+        """Tags and predicates count the words between spaces, so the text is split there."""
+        (text,) = super().texts(record, columns)
+        if isinstance(text, str) and (columns.label or self.spec.predicates):
+            text = tuple(text.split())
+        return (text,)
+
+    def label(self, value: object, record: Record, texts: tuple[Passage, ...]) -> Tags:
+        tags = value if isinstance(value, list) else str(value or "").split()
+        if len(tags) != len(texts[0]):
+            raise InputError(f"{record.where}: {len(texts[0])} word(s), but {len(tags)} tag(s).")
+        return tuple(one_label(tag, record.where) for tag in tags)
+
+    def example(self, record: Record, columns: Columns) -> Example[Tags]:
+        example = super().example(record, columns)
+        if not self.spec.predicates:
+            return example
+        index = str(optional_field(record, "predicate")).strip()
+        if not index.isdecimal() or int(index) >= len(example.text):
+            raise InputError(f"{record.where}: 'predicate' must be the place of a word, from 0.")
+        return dataclasses.replace(example, predicate=int(index))
+
+
+class Entity(TypedDict):
+    label: str
+    text: str
+    start: int
+    end: int
+    score: float
+
+
+class Tagged(TypedDict):
+    text: str
+    words: Sequence[str]
+    spans: list[tuple[int, int]]
+    tags: list[str]
+    scores: list[float]
+    predicate: NotRequired[int]
+    entities: NotRequired[list[Entity]]
+
+
+class Tagging(Kind[Tags, list[str], Tagged]):
     """A word is read at its first piece. Spans in any scheme are learnt and reported in IOB2."""
 
+    Config, Reader = TaggingConfig, TagReader
+    hub_class = HubClass("TokenClassification")
+    decoder_names = ("crf",)
+
     @classmethod
-    def complete(cls, spec: TaskSpec, examples: Sequence[Example]) -> TaskSpec:
+    def for_training(cls, spec: TaskSpec, examples: Sequence[Example[Tags]]) -> TaskSpec:
         tags = spec.labels or find_labels(tag for example in examples for tag in example.label)
         if are_span_tags(tags):
             return spec.replace(labels=tuple(dict.fromkeys([*spec.labels, *_iob2_tags(tags)])))
@@ -36,6 +124,19 @@ class Tagging(Kind):
         if len(examples) >= 20 and all(len(example.label) == 1 for example in examples):
             warn("Every example has one word. With a word a line, use CoNLL's layout.")
         return spec.replace(labels=tags)
+
+    @classmethod
+    def brief(cls, prediction: Tagged) -> Prediction:
+        if "entities" not in prediction:
+            return {"text": " ".join(map("{}/{}".format, prediction["words"], prediction["tags"]))}
+        entities = (f"{entity['text']} ({entity['label']})" for entity in prediction["entities"])
+        return {"text": prediction["text"], "entities": ", ".join(entities)}
+
+    def init_decoder(self, key: jax.Array) -> Params:
+        if not self.spec.crf:
+            return {}
+        ids = jnp.zeros((1, 1), jnp.int32)
+        return {"crf": CRF().init(key, jnp.zeros((1, 1, self.outputs)), ids, ids)["params"]}
 
     @functools.cached_property
     def _has_spans(self) -> bool:
@@ -53,8 +154,8 @@ class Tagging(Kind):
     def metrics(self) -> Sequence[str]:
         return ("f1", "accuracy") if self._has_spans else ("accuracy", "macro_f1", "matthews")
 
-    def gold(self, example: Example) -> list[str]:
-        tags = list(map(self._known, example.label, example.word_places()))
+    def gold(self, example: Example[Tags]) -> list[str]:
+        tags = list(map(self._known, example.label, _word_places(example)))
         return to_iob2(tags) if self._has_spans else tags
 
     def _known(self, tag: str, where: str) -> str:
@@ -66,8 +167,8 @@ class Tagging(Kind):
                 return tag[:2] + self._span_labels.names[number]
         raise self.labels.unseen(tag, where)
 
-    def items(self, example: Example, cut: Cut, with_targets: bool) -> list[Item]:
-        template, (ids, _, words) = self.template, cut[example.text]
+    def items(self, example: Example[Tags], tokens: Tokenized, with_targets: bool) -> list[Item]:
+        template, (ids, _, words) = self.template, tokens[example.text]
         firsts, targets = words[:, 0], None
         if example.predicate is not None:
             edges = words[example.predicate]
@@ -84,28 +185,28 @@ class Tagging(Kind):
             items.append(Item(template.join(ids[seen]), places, part))
         return items
 
-    def loss(self, scores: Array, batch: Any, heads: Params) -> Score:
+    def loss(self, scores: HeadScores, batch: TaskBatch, decoder: Params) -> Score:
         tags, groups = batch["targets"], batch["groups"]
         if not self.spec.crf:
             return classify(scores, tags, groups > 0)[0]
-        losses: Any = CRF().apply({"params": heads["crf"]}, scores, tags, groups)
-        return Score(losses.sum(), (groups > 0).sum())
+        losses = apply(CRF(), decoder["crf"], scores, tags, groups)
+        return Score(losses.sum(), jnp.sum(groups > 0))
 
-    def decode(self, example: Example, outputs: Outputs, heads: Params) -> Prediction:
+    def decode(self, example: Example[Tags], outputs: Outputs, decoder: Params) -> Tagged:
         scores = np.concatenate([scores for _, scores in outputs])
         path = scores.argmax(axis=1).tolist()
         if self.spec.crf and path:
-            path = best_path(scores, heads["crf"]["transitions"] - self._forbidden)
+            path = best_path(scores, decoder["crf"]["transitions"] - self._forbidden)
         chances = softmax(scores)[np.arange(len(path)), path].tolist()
         tags = [self.spec.labels[number] for number in path]
         text, string = Text.of(example.text), as_string(example.text)
         spans = [(start - text.from_words, end - text.from_words) for start, end in text.spans]
-        found: Prediction = {"text": string, "words": text.words, "spans": spans}
+        found = Tagged(text=string, words=text.words, spans=spans, tags=tags, scores=chances)
         if example.predicate is not None:
             found["predicate"] = example.predicate
         if not self._has_spans:
-            return {**found, "tags": tags, "scores": chances}
-        entities = [
+            return found
+        entities: list[Entity] = [
             {
                 "label": label,
                 "text": string[spans[first][0] : spans[last - 1][1]],
@@ -115,10 +216,10 @@ class Tagging(Kind):
             }
             for label, first, last in to_spans(tags)
         ]
-        return {**found, "tags": to_iob2(tags), "scores": chances, "entities": entities}
+        return {**found, "tags": to_iob2(tags), "entities": entities}
 
-    def score(self, predictions: Sequence[Prediction], gold: Sequence[list[str]]) -> Scores:
-        # In IOB2 no span runs on into the next sentence, so all can be one.
+    def score(self, predictions: Sequence[Tagged], gold: Sequence[list[str]]) -> Scores:
+        # In IOB2 no span runs on into the next sentence, so the sentences can be joined.
         said = [tag for prediction in predictions for tag in prediction["tags"]]
         true = [tag for tags in gold for tag in tags]
         scores = classification_scores(said, true)
@@ -127,7 +228,7 @@ class Tagging(Kind):
         found, wanted = set(to_spans(said)), set(to_spans(true))
         counts = [Counter(s.label for s in spans) for spans in (found & wanted, found, wanted)]
         overall = f_score(*(count.total() for count in counts))
-        return {**overall, "accuracy": scores["accuracy"], "classes": by_class(*counts)}
+        return Scores(overall | {"accuracy": scores.overall["accuracy"]}, by_class(*counts))
 
 
 def _iob2_tags(tags: Sequence[str]) -> tuple[str, ...]:
@@ -135,14 +236,18 @@ def _iob2_tags(tags: Sequence[str]) -> tuple[str, ...]:
     return ("O", *(f"{place}-{label}" for label in labels for place in "BI"))
 
 
-def _check_for_stray_tags(tags: Sequence[str], examples: Sequence[Example]) -> None:
+def _check_for_stray_tags(tags: Sequence[str], examples: Sequence[Example[Tags]]) -> None:
     """One slip, such as a zero for O, would turn spans into plain tags."""
     odd = {tag for tag in tags if tag.upper() != "O" and not are_span_tags([tag])}
     if len(odd) < sum(are_span_tags([tag]) for tag in tags):
         for example in examples:
-            for tag, where in zip(example.label, example.word_places(), strict=True):
+            for tag, where in zip(example.label, _word_places(example), strict=True):
                 if tag in odd:
                     raise InputError(
                         f"{where}: the other tags mark spans, and {tag!r:.60} does not."
                         " If they are plain tags, list them all as task.labels."
                     )
+
+
+def _word_places(example: Example[Tags]) -> Sequence[str]:
+    return example.places or [example.where] * len(example.label)

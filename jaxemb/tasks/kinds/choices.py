@@ -1,0 +1,94 @@
+"""Multiple choice: which of several texts goes best with another, as in SWAG."""
+
+import re
+from collections.abc import Sequence
+from typing import TypedDict
+
+import numpy as np
+
+from jaxemb.checkpoint.task_spec import HubClass
+from jaxemb.errors import InputError
+from jaxemb.formats.tables import Record
+from jaxemb.models.base import Params
+from jaxemb.tasks.columns import Columns, UsualColumns
+from jaxemb.tasks.examples import Example, Passage, as_string
+from jaxemb.tasks.items import TaskBatch
+from jaxemb.tasks.kinds.base import HeadScores, Outputs, choice_loss, softmax
+from jaxemb.tasks.kinds.texts import WholeTexts
+from jaxemb.tasks.reading import ExampleReader, optional_field
+from jaxemb.tasks.scores import Scores
+from jaxemb.training.loss import Score
+
+_CHOICE = re.compile(r"(ending|choice|option)[ _]?\d+", re.IGNORECASE)
+
+
+class ChoiceReader(ExampleReader):
+    usual_columns = UsualColumns(
+        texts=("sent1", "text", "context", "question", "sentence"), labels=("label", "answer")
+    )
+    pairs = False  # the choices have fields of their own
+
+    def as_fields(self, given: object) -> dict[str, object]:
+        if isinstance(given, tuple | list) and len(given) == 2:
+            return {"text": given[0], "choices": given[1]}
+        return super().as_fields(given)
+
+    def texts(self, record: Record, columns: Columns) -> tuple[Passage, ...]:
+        choices = (self.passage(choice, record.where) for choice in _choices(record))
+        return (*super().texts(record, columns), *choices)
+
+
+def _choices(record: Record) -> list[object]:
+    choices = optional_field(record, "choices")
+    if not isinstance(choices, list | tuple):
+        opening = optional_field(record, "sent2")  # SWAG's endings go on from this
+        cells = (cell for name, cell in record.fields.items() if _CHOICE.fullmatch(name.strip()))
+        choices = [f"{opening} {cell}" if opening else cell for cell in cells]
+    if len(choices) < 2:
+        raise InputError(
+            f"{record.where}: expected a list of 'choices', or columns such as choice0 and choice1."
+        )
+    return list(choices)
+
+
+class Choice(TypedDict):
+    text: str
+    choice: str
+    label: int
+    score: float
+    scores: list[float]
+
+
+class MultipleChoice(WholeTexts[str, int, Choice]):
+    Reader = ChoiceReader
+    hub_class = HubClass("MultipleChoice")
+    metrics = ("accuracy",)
+
+    def gold(self, example: Example[str]) -> int:
+        if not example.label.isdecimal() or int(example.label) >= len(example.others):
+            raise InputError(
+                f"{example.where}: the label {example.label!r:.60} is not the number of a choice,"
+                f" from 0 to {len(example.others) - 1}."
+            )
+        return int(example.label)
+
+    def targets(self, example: Example[str]) -> np.ndarray:
+        return np.eye(len(example.others), dtype=np.float32)[:, [self.gold(example)]]
+
+    def loss(self, scores: HeadScores, batch: TaskBatch, decoder: Params) -> Score:
+        return choice_loss(scores, batch["targets"], batch["groups"])
+
+    def decode(self, example: Example[str], outputs: Outputs, decoder: Params) -> Choice:
+        chances = softmax(outputs[0][1][:, 0])
+        best = int(chances.argmax())
+        return Choice(
+            text=as_string(example.text),
+            choice=as_string(example.others[best]),
+            label=best,
+            score=chances.max().item(),
+            scores=chances.tolist(),
+        )
+
+    def score(self, predictions: Sequence[Choice], gold: Sequence[int]) -> Scores:
+        said = [prediction["label"] for prediction in predictions]
+        return Scores({"accuracy": float(np.mean(np.equal(said, gold)))})

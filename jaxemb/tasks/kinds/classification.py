@@ -1,0 +1,61 @@
+"""One label for a text or a pair."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
+from jaxemb.errors import InputError
+from jaxemb.models.base import Params
+from jaxemb.tasks.columns import UsualColumns
+from jaxemb.tasks.examples import Example
+from jaxemb.tasks.items import TaskBatch
+from jaxemb.tasks.kinds.base import HeadScores, Outputs, softmax
+from jaxemb.tasks.kinds.texts import Ranking, WholeTexts, ranking_of
+from jaxemb.tasks.labels import find_labels
+from jaxemb.tasks.reading import ExampleReader
+from jaxemb.tasks.scores import Scores, classification_scores
+from jaxemb.tasks.task_config import LabelledConfig
+from jaxemb.training.loss import Score, classify
+
+
+class ClassReader(ExampleReader):
+    usual_columns = UsualColumns(
+        labels=("gold_label", "label", "labels", "quality", "is_duplicate", "class")
+    )
+
+
+class Classification(WholeTexts[str, int, Ranking]):
+    Config, Reader = LabelledConfig, ClassReader
+    hub_class = HubClass("SequenceClassification", "single_label_classification")
+    metrics = ("accuracy", "f1", "macro_f1", "matthews")
+
+    @classmethod
+    def for_training(cls, spec: TaskSpec, examples: Sequence[Example[str]]) -> TaskSpec:
+        labels = spec.labels or find_labels(example.label for example in examples)
+        if len(labels) < 2:
+            raise InputError(
+                f"Every example has the label '{labels[0]}'. There must be two or more."
+            )
+        return spec.replace(labels=labels)
+
+    def gold(self, example: Example[str]) -> int:
+        return self.labels.number(example.label, example.where)
+
+    def targets(self, example: Example[str]) -> np.ndarray:
+        return np.array([self.gold(example)], np.int32)
+
+    def loss(self, scores: HeadScores, batch: TaskBatch, decoder: Params) -> Score:
+        return classify(scores, batch["targets"], batch["groups"] > 0)[0]
+
+    def decode(self, example: Example[str], outputs: Outputs, decoder: Params) -> Ranking:
+        ((_, scores),) = outputs
+        return ranking_of(example, self.spec.labels, softmax(scores[0]))
+
+    def score(self, predictions: Sequence[Ranking], gold: Sequence[int]) -> Scores:
+        labels, said = self.spec.labels, [prediction["label"] for prediction in predictions]
+        overall, classes = classification_scores(said, [labels[number] for number in gold])
+        # Between two labels, GLUE's F1 is that of the second.
+        second = (classes or {}).get(labels[1], {"f1": 0.0})["f1"]
+        f1 = second if len(labels) == 2 else overall["macro_f1"]
+        return Scores({"accuracy": overall["accuracy"], "f1": f1, **overall}, classes)

@@ -1,0 +1,58 @@
+"""A number for a text or a pair."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxemb.checkpoint.task_spec import HubClass
+from jaxemb.errors import InputError
+from jaxemb.models.base import Params
+from jaxemb.tasks.columns import UsualColumns
+from jaxemb.tasks.examples import Example
+from jaxemb.tasks.items import TaskBatch
+from jaxemb.tasks.kinds.base import HeadScores, Outputs
+from jaxemb.tasks.kinds.texts import Texts, WholeTexts, texts_of
+from jaxemb.tasks.reading import ExampleReader
+from jaxemb.tasks.scores import Scores, regression_scores
+from jaxemb.training.loss import Score
+
+
+class NumberReader(ExampleReader):
+    usual_columns = UsualColumns(labels=("label", "score", "value", "target"))
+
+
+class Estimate(Texts):
+    value: float
+
+
+class Regression(WholeTexts[str, float, Estimate]):
+    Reader = NumberReader
+    hub_class = HubClass("SequenceClassification", "regression")
+    metrics = ("spearman", "pearson")
+
+    def gold(self, example: Example[str]) -> float:
+        # A comma is a decimal point, unless it could as well separate thousands.
+        is_unclear = re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", example.label)
+        try:
+            value = math.nan if is_unclear else float(example.label.replace(",", "."))
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value):
+            raise InputError(
+                f"{example.where}: the label {example.label!r:.60} is not a number, such as 3.5."
+            )
+        return value
+
+    def targets(self, example: Example[str]) -> np.ndarray:
+        return np.array([self.gold(example)], np.float32)
+
+    def loss(self, scores: HeadScores, batch: TaskBatch, decoder: Params) -> Score:
+        return Score.of((scores[..., 0] - batch["targets"]) ** 2, batch["groups"] > 0)
+
+    def decode(self, example: Example[str], outputs: Outputs, decoder: Params) -> Estimate:
+        return {**texts_of(example), "value": outputs[0][1].item()}
+
+    def score(self, predictions: Sequence[Estimate], gold: Sequence[float]) -> Scores:
+        return Scores(regression_scores([prediction["value"] for prediction in predictions], gold))

@@ -1,0 +1,144 @@
+"""Reading examples from files or from Python values."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import ClassVar
+
+from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.errors import InputError, warn
+from jaxemb.formats.decoding import display_name
+from jaxemb.formats.records import SAMPLE_ROWS, RecordOptions, read_records
+from jaxemb.formats.sources import format_of, read_texts
+from jaxemb.formats.tables import Record, as_text, find_column
+from jaxemb.tasks.columns import Columns, UsualColumns, choose_columns, header_names
+from jaxemb.tasks.examples import Example, Passage, as_string
+
+
+class ExampleReader:
+    """Reads a text or a pair, and one label. A kind of task overrides what differs for it.
+
+    The `options` come first, and the columns of the model's training are tried for the rest.
+    """
+
+    usual_columns: ClassVar[UsualColumns] = UsualColumns()
+
+    def __init__(self, spec: TaskSpec, options: RecordOptions, labelled: bool):
+        self.spec, self.labelled = spec, labelled
+        usual = {
+            key: getattr(spec.columns, key) for key in ("header", "skip_labels", "pretokenized")
+        }
+        self.options = options.replace(**{k: getattr(options, k) or v for k, v in usual.items()})
+        self.columns: Columns | None = None
+        """Those of the last source that was read."""
+
+    @property
+    def pairs(self) -> bool | None:
+        """Whether there must be a column for a second text. With None, there may be one."""
+        return self.spec.pairs
+
+    def read(self, sources: Iterable[str]) -> Iterator[Example]:
+        for source in sources:
+            count = 0
+            for example in self._examples(*self.records(source)):
+                count += 1
+                yield example
+            if not count:
+                raise InputError(f"{display_name(source)} holds no examples.")
+
+    def convert(self, inputs: Iterable[object]) -> Iterator[Example]:
+        for number, given in enumerate(inputs):
+            if isinstance(given, Mapping):
+                fields, options = dict(given), self.options
+            else:
+                fields, options = self.as_fields(given), RecordOptions()
+            yield from self._examples(iter([Record(f"Input {number}", fields)]), options)
+
+    def as_fields(self, given: object) -> dict[str, object]:
+        """The fields that a bare Python value stands for: a string, a list of words, or a pair."""
+        may_be_pair = self.pairs or (self.pairs is None and isinstance(given, tuple))
+        if may_be_pair and isinstance(given, tuple | list) and len(given) == 2:
+            return {"text": given[0], "text_pair": given[1]}
+        return {"text": list(given) if isinstance(given, tuple) else given}
+
+    def records(self, source: str) -> tuple[Iterator[Record], RecordOptions]:
+        """A file's records, and the options that are left for choosing among their fields."""
+        options = self.options
+        if format_of(source, options) in ("conll", "conllu"):
+            texts = enumerate(read_texts(source, options), 1)
+            plain = (Record(f"{source}, sentence {n}", {"text": text}) for n, text in texts)
+            return plain, RecordOptions()
+        is_table = bool(self.labelled or self.pairs or self.spec.pairs)
+        known = [*options.named, *header_names(self.spec)]
+        return read_records(source, options, known, is_table), options
+
+    def texts(self, record: Record, columns: Columns) -> tuple[Passage, ...]:
+        """The example's text, and then any others."""
+        names = filter(None, (columns.text, columns.pair))
+        return tuple(self.passage(_field(record, name), record.where) for name in names)
+
+    def label(self, value: object, record: Record, texts: tuple[Passage, ...]) -> object:
+        """The example's label, from the value in its column."""
+        return one_label(value, record.where)
+
+    def example(self, record: Record, columns: Columns) -> Example:
+        texts, name = self.texts(record, columns), optional_field(record, "id")
+        label = self.label(_field(record, columns.label), record, texts) if columns.label else None
+        title = optional_field(record, "title")
+        return Example(
+            record.where,
+            texts[0],
+            texts[1:],
+            label,
+            id=None if name is None else str(name),
+            source=str(title) if title else None,
+            places=record.places,
+        )
+
+    def passage(self, value: object, where: str) -> Passage:
+        text = as_text(value, where)
+        words = text.split() if self.options.pretokenized and isinstance(text, str) else text
+        return words if isinstance(words, str) else tuple(words)
+
+    def _examples(self, records: Iterator[Record], options: RecordOptions) -> Iterator[Example]:
+        sample, skipped, blank = list(itertools.islice(records, SAMPLE_ROWS)), 0, []
+        if not sample:
+            return
+        names = options, self.spec.columns, self.usual_columns
+        columns = choose_columns(sample, *names, pairs=self.pairs, labelled=self.labelled)
+        self.columns = columns
+        for record in itertools.chain(sample, records):
+            example = self.example(record, columns)
+            if isinstance(example.label, str) and example.label in options.skip_labels:
+                skipped += 1
+                continue
+            texts = map(as_string, (example.text, *example.others))
+            if self.labelled and not all(map(str.strip, texts)):
+                blank.append(example.where)
+            yield example
+        if blank:
+            warn(f"{len(blank):,} row(s) have a label but an empty text. The first: {blank[0]}.")
+        if skipped:
+            marks = " or ".join(map(repr, options.skip_labels))
+            warn(f"{skipped:,} row(s) are marked {marks} for no label, and were left out.")
+
+
+def _field(record: Record, name: str) -> object:
+    if name not in record.fields:
+        raise InputError(f"{record.where}: there is no '{name}'.")
+    return record.fields[name]
+
+
+def optional_field(record: Record, name: str) -> object:
+    """The field of this name in any letter case, or None."""
+    found = find_column(list(record.fields), [name])
+    return list(record.fields.values())[found[0]] if found else None
+
+
+def one_label(value: object, where: str) -> str:
+    if isinstance(value, list | dict):
+        raise InputError(f"{where}: expected one label, not {value!r:.60}.")
+    label = "" if value is None else str(value).strip()
+    if not label:
+        raise InputError(f"{where}: the label is missing. Give it one, or remove the row.")
+    return re.sub(r"^([-+]?\d+)[.,]0$", r"\1", label)  # as spreadsheets may write a whole number

@@ -1,0 +1,50 @@
+"""The `task` section of a fine-tuning config. A kind of task adds its own keys in a subclass."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.config import Config
+from jaxemb.models.base import Dropout
+from jaxemb.models.bilstm import BiLSTMConfig
+
+# The first release had these keys for every kind, and wrote them into every run's config.
+_ONCE_SHARED = {"labels", "predicates", "crf", "no_answer"}
+
+
+class TaskConfig(Config):
+    kind: str
+    method: Literal["full", "features"] = "full"
+    metric: str = "auto"
+    dropout: Dropout | None = None
+    bilstm: BiLSTMConfig = BiLSTMConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_unset_keys_of_other_kinds(cls, settings: object) -> object:
+        if not isinstance(settings, dict):
+            return settings
+        foreign = _ONCE_SHARED - cls.model_fields.keys()
+        return {key: value for key, value in settings.items() if value or key not in foreign}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.method == "full" and self.bilstm != BiLSTMConfig():
+            raise ValueError("task.bilstm needs task.method=features")
+        return self
+
+    @classmethod
+    def stored_in(cls, spec: TaskSpec) -> Self:
+        """A kind's own settings, read back from a model. The others are left at their defaults."""
+        own = cls.model_fields.keys() - TaskConfig.model_fields.keys()
+        stored = {key: value for key, value in spec if key in own} | (spec.model_extra or {})
+        return cls.parse({"kind": spec.kind, **stored}, "The model's task")
+
+    def own_settings(self) -> dict[str, object]:
+        """The keys that a kind adds. They are stored with the model, in its `TaskSpec`."""
+        return {key: value for key, value in self if key not in TaskConfig.model_fields}
+
+
+class LabelledConfig(TaskConfig):
+    labels: tuple[str, ...] = ()
