@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from jaxemb.checkpoint.tensors import WEIGHT_FILES, shard_names
-from jaxemb.errors import ModelError, first_line, suggestion
-from jaxemb.formats.decoding import read_json
+from jaxemb.errors import ModelError, first_line, suggestion, warn
+from jaxemb.formats.decoding import read_json, read_text
 
 CONFIG = "config.json"
 
@@ -30,14 +30,35 @@ def fetch(name: str | os.PathLike[str], weights: bool) -> Path:
     if weights:
         config = repository.first_of(CONFIG)
         _check_family(config, str(name))
-    tokenizer = repository.first_of("tokenizer.json", "vocab.txt", "vocab.json")
-    if tokenizer.name == "vocab.json":
-        repository.first_of("merges.txt")
-    repository.get("tokenizer_config.json")
+    tokenizer = _fetch_tokenizer(repository, str(name))
     if weights:
         for shard in shard_names(repository.first_of(*WEIGHT_FILES)):
             repository.first_of(shard)
     return tokenizer.parent
+
+
+def _fetch_tokenizer(repository: "_Repository", name: str) -> Path:
+    """tokenizer.json comes last, so once the cache has it, the hub need not be asked again."""
+    from jaxemb.text.subwords import reading, settings
+
+    is_cached = bool(repository.get(reading.WHOLE, cached_only=True))
+    files, unreached = {}, []
+    for file in (CONFIG, settings.CONFIG, *settings.OLDER_FILES):
+        try:
+            if found := repository.get(file, cached_only=is_cached):
+                files[file] = read_text(found)
+        except ModelError:
+            unreached.append(file)
+    choices = (reading.WHOLE, *reading.older_files_of(files, name)[:1], "vocab.txt", "vocab.json")
+    tokenizer = repository.first_of(*dict.fromkeys(choices))
+    if unreached:
+        warn(
+            f"The hub could not be asked whether '{name}' has {', '.join(unreached)}, which can"
+            " change its tokenizer. It is read from the files in the cache."
+        )
+    if tokenizer.name == "vocab.json":
+        repository.first_of("merges.txt")
+    return tokenizer
 
 
 def _check_family(config: Path, name: str) -> None:

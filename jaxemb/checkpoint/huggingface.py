@@ -16,14 +16,14 @@ from jaxemb.checkpoint.families import Family, family_for, find_family
 from jaxemb.checkpoint.hub import CONFIG
 from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_shape
 from jaxemb.checkpoint.tensors import WEIGHTS, Tensor, open_tensors
+from jaxemb.checkpoint.vocabulary import read_tokenizer
 from jaxemb.errors import ModelError
 from jaxemb.formats.decoding import read_json
-from jaxemb.formats.manifests import read_files
 from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.registry import param_shapes
 from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import new_folder, write_files
-from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
+from jaxemb.text.subwords import Tokenizer
 
 _LEAVES = {"kernel": "weight", "embedding": "weight", "scale": "weight", "bias": "bias"}
 _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}
@@ -82,7 +82,7 @@ def read_model(folder: Path, source: str) -> StoredModel:
     settings = read_json(folder / CONFIG)
     family = find_family(settings, source)
     config = family.read_config(settings, f"{source}: {CONFIG}")
-    tokenizer = Tokenizer.from_files(read_files(folder, TOKENIZER_FILES), source)
+    tokenizer = read_tokenizer(folder, source)
     with open_tensors(folder, source) as tensors:
         params = _read_params(family, config, {_modern(k): v for k, v in tensors.items()}, source)
         task, heads = task_heads.read_head(family, config, settings, tensors, source)
@@ -169,8 +169,9 @@ def write_model(model: StoredModel, path: Name) -> None:
     if model.task:
         head, described = task_heads.write_head(family, model.task, model.params["heads"])
         tensors, settings = tensors | head, settings | described
+    files = tokenizer.export_files(config.max_length, has_types=config.num_types > 1)
     with new_folder(path) as folder:
-        write_files(folder, tokenizer.files() | {CONFIG: json.dumps(settings, indent=2) + "\n"})
+        write_files(folder, files | {CONFIG: json.dumps(settings, indent=2) + "\n"})
         (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))
 
 

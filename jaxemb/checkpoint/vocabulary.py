@@ -3,9 +3,11 @@
 from jaxemb.checkpoint import hub
 from jaxemb.formats.decoding import read_text
 from jaxemb.formats.manifests import read_files
-from jaxemb.storage.paths import locate
+from jaxemb.storage.paths import Name, locate
 from jaxemb.storage.writing import check_uploaded
-from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
+from jaxemb.text.subwords import Tokenizer
+from jaxemb.text.subwords.building import SentencePieces
+from jaxemb.text.subwords.reading import PUBLISHED_FILES, read_published
 from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
 
 
@@ -21,11 +23,28 @@ def read_vocabulary(
         from jaxemb.text import sentence_pieces
 
         return sentence_pieces.to_tokenizer(path.read_bytes(), name, lowercase, strip_accents)
-    if path.is_dir():
-        files = read_files(path, TOKENIZER_FILES)
-    else:
+    if not path.is_dir():
         files = {"tokenizer.json" if path.suffix == ".json" else "vocab.txt": read_text(path)}
+        return Tokenizer(
+            read_published(files, name, lowercase=lowercase, strip_accents=strip_accents)
+        )
+    files = read_files(path, ["vocab.txt"])
     markers = "".join(f"{marker}\n" for marker in WordVocabulary.MARKERS)
-    if path.is_dir() and files.get("vocab.txt", "").startswith(markers):
+    if files.get("vocab.txt", "").startswith(markers):
         return WordVocabulary.from_files(files, name)
-    return Tokenizer.from_files(files, name, lowercase, strip_accents)
+    return read_tokenizer(path, name, lowercase, strip_accents)
+
+
+def read_tokenizer(
+    folder: Name, source: str, lowercase: bool | None = None, strip_accents: bool | None = None
+) -> Tokenizer:
+    """The tokenizer of a Hugging Face folder."""
+
+    def open_model(name: str) -> SentencePieces | None:
+        from jaxemb.text import sentence_pieces
+
+        path = locate(folder) / name
+        return sentence_pieces.parse(path.read_bytes(), str(path)) if path.exists() else None
+
+    files = read_files(folder, PUBLISHED_FILES)
+    return Tokenizer(read_published(files, source, open_model, lowercase, strip_accents))

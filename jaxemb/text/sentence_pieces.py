@@ -58,6 +58,11 @@ def _short_enough(sentence: str) -> list[str]:
 def to_tokenizer(
     model: bytes, source: str, lowercase: bool | None, strip_accents: bool | None
 ) -> Tokenizer:
+    content = parse(model, source)
+    return Tokenizer(building.sentencepiece(content, bool(lowercase), bool(strip_accents)))
+
+
+def parse(model: bytes, source: str) -> SentencePieces:
     try:
         unknown = sentencepiece.SentencePieceProcessor(model_proto=model).unk_id()
     except (RuntimeError, OSError, ValueError):
@@ -68,7 +73,7 @@ def to_tokenizer(
         raise ModelError(f"{source}: only unigram and BPE sentencepiece models are supported.")
     pieces = [entry.piece for entry in stored.pieces]
     ordinary = {entry.piece: entry.score for entry in stored.pieces if entry.type == entry.NORMAL}
-    content = SentencePieces(
+    return SentencePieces(
         pieces,
         [entry.score for entry in stored.pieces],
         _merges(ordinary) if trainer.model_type == trainer.BPE else None,
@@ -76,8 +81,8 @@ def to_tokenizer(
         normalizer.precompiled_charsmap,
         normalizer.add_dummy_prefix,
         trainer.byte_fallback,
+        [entry.piece for entry in stored.pieces if entry.type == entry.CONTROL],
     )
-    return Tokenizer(*building.sentencepiece(content, bool(lowercase), bool(strip_accents)))
 
 
 def _merges(scores: dict[str, float]) -> list[Merge]:

@@ -93,4 +93,4 @@ def train_by_merging(
         merges.append((merged.left, merged.right))
     if is_wordpiece:
         return Tokenizer.wordpiece(list(pieces), lowercase, strip_accents)
-    return Tokenizer(*building.bpe(list(pieces), merges, lowercase, strip_accents))
+    return Tokenizer(building.bpe(list(pieces), merges, lowercase, strip_accents))

@@ -1,13 +1,13 @@
 """Tokenizers for the vocabularies that jaxemb trains, and for bare lists of pieces."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from jaxemb.text.subwords.controls import Parts, with_control_pieces
+from jaxemb.text.subwords.controls import Parts, Roles, add_bert_markers, with_control_pieces
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -26,30 +26,26 @@ class SentencePieces(NamedTuple):
     normalization: bytes
     adds_space: bool
     has_bytes: bool
+    controls: list[str]
 
 
-def wordpiece(
-    pieces: Sequence[str],
-    lowercase: bool | None = None,
-    strip_accents: bool | None = None,
-    settings: Mapping[str, Any] | None = None,
-) -> Parts:
+def is_uncased(pieces: Sequence[str]) -> bool:
+    return all(piece.islower() for piece in pieces if piece.isascii() and piece.isalpha())
+
+
+def wordpiece(pieces: Sequence[str], lowercase: bool | None, strip_accents: bool | None) -> Parts:
     """BERT's tokenizer over the lines of a vocab.txt.
 
     Unless told, it lower-cases if no piece has a capital, and strips accents if it
     lower-cases. Control pieces that the list lacks are added at its end.
     """
-    settings = settings or {}
-    pieces, roles = with_control_pieces(pieces, settings)
-    if lowercase is None:
-        letters = (piece for piece in pieces if piece.isascii() and piece.isalpha())
-        lowercase = all(piece.islower() for piece in letters)
+    pieces, roles = with_control_pieces(pieces, {})
+    lowercase = is_uncased(pieces) if lowercase is None else lowercase
     backend = tokenizers.Tokenizer(models.WordPiece(numbered(pieces), unk_token=roles["unk_token"]))
-    chinese = settings.get("tokenize_chinese_chars", True)
-    backend.normalizer = normalizers.BertNormalizer(True, chinese, strip_accents, lowercase)
+    backend.normalizer = normalizers.BertNormalizer(True, True, strip_accents, lowercase)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()
-    return with_markers(backend, roles)
+    return _with_markers(backend, roles)
 
 
 def bpe(
@@ -61,11 +57,11 @@ def bpe(
     backend = tokenizers.Tokenizer(model)
     backend.normalizer = normalizers.BertNormalizer(True, True, strip_accents, lowercase)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    return with_markers(backend, roles)
+    return _with_markers(backend, roles)
 
 
 def sentencepiece(model: SentencePieces, lowercase: bool, strip_accents: bool) -> Parts:
-    """Cuts as sentencepiece does, but with offsets, and in a form that transformers reads."""
+    """Tokenizes as sentencepiece does, but with offsets, and in a form that transformers reads."""
     pieces, roles = with_control_pieces(model.pieces, {"unk_token": model.pieces[model.unknown]})
     core: models.Model
     if model.merges is None:
@@ -74,12 +70,13 @@ def sentencepiece(model: SentencePieces, lowercase: bool, strip_accents: bool) -
             list(zip(pieces, scores, strict=True)), model.unknown, model.has_bytes
         )
     else:
-        options: dict[str, Any] = {
-            "unk_token": roles["unk_token"],
-            "fuse_unk": True,
-            "byte_fallback": model.has_bytes,
-        }
-        core = models.BPE(numbered(pieces), model.merges, **options)
+        core = models.BPE(
+            numbered(pieces),
+            model.merges,
+            unk_token=roles["unk_token"],
+            fuse_unk=True,
+            byte_fallback=model.has_bytes,
+        )
     backend = tokenizers.Tokenizer(core)
     backend.normalizer = normalizers.Sequence(
         [
@@ -94,17 +91,11 @@ def sentencepiece(model: SentencePieces, lowercase: bool, strip_accents: bool) -
         else [pre_tokenizers.Metaspace(prepend_scheme=scheme)]
     )
     backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
-    return with_markers(backend, roles)
+    return _with_markers(backend, roles)
 
 
-def with_markers(
-    backend: tokenizers.Tokenizer,
-    roles: dict[str, str],
-    processing: Any = processors.BertProcessing,
-) -> Parts:
-    ids = backend.get_vocab()
-    end, start = ((roles[role], ids[roles[role]]) for role in ("sep_token", "cls_token"))
-    backend.post_processor = processing(end, start)
+def _with_markers(backend: tokenizers.Tokenizer, roles: Roles) -> Parts:
+    add_bert_markers(backend, roles)
     backend.add_special_tokens(list(roles.values()))
     return Parts(backend, roles)
 

@@ -1,7 +1,13 @@
 """What the steps in a tokenizer.json do to text."""
 
+import base64
 import json
-from typing import Any
+from typing import Any, cast
+
+import tokenizers
+from tokenizers import normalizers, pre_tokenizers
+
+Stage = normalizers.Normalizer | pre_tokenizers.PreTokenizer
 
 # By their names in tokenizer.json.
 _SPLITTING_AT_SPACES = ("BertPreTokenizer", "ByteLevel", "Metaspace", "WhitespaceSplit")
@@ -11,26 +17,47 @@ _CHANGING_LETTERS_ALONE = {
 }
 
 
-def restarts_at_spaces(tokenizer_json: str) -> bool:
-    stored = json.loads(tokenizer_json)
-    first = next(iter(_steps(stored["pre_tokenizer"], "pretokenizers")), {})
+_TRIAL = "Naïve Co-op, 東京 12"
+
+
+def trial_words(backend: tokenizers.Tokenizer) -> list[str]:
+    """What the steps before the model make of a text that shows case, accents and splitting."""
+    normalizer, splitter = backend.normalizer, backend.pre_tokenizer
+    text = _TRIAL if normalizer is None else normalizer.normalize_str(_TRIAL)
+    return [text] if splitter is None else [word for word, _ in splitter.pre_tokenize_str(text)]
+
+
+def character_map(backend: tokenizers.Tokenizer) -> list[normalizers.Precompiled]:
+    """The step that holds sentencepiece's own normalization, if there is one."""
+    return [
+        normalizers.Precompiled(base64.b64decode(step["precompiled_charsmap"]))
+        for step in _steps(backend.normalizer, "normalizers")
+        if step["type"] == "Precompiled"
+    ][:1]
+
+
+def restarts_at_spaces(backend: tokenizers.Tokenizer) -> bool:
+    first = next(iter(_steps(backend.pre_tokenizer, "pretokenizers")), {})
     splits = first.get("use_regex", True) and first.get("split", True)
+    # Replacing one fixed string by another is harmless if neither has a space.
     changes = {
         step["type"]
-        for step in _steps(stored["normalizer"], "normalizers")
+        for step in _steps(backend.normalizer, "normalizers")
         if " " in step.get("pattern", {}).get("String", " ") + step.get("content", "")
-    }  # but for the replacement of one fixed string by another, with no space in either
-    added = [token for token in stored["added_tokens"] if not token["special"]]
+    }
+    added = [token for token in backend.get_added_tokens_decoder().values() if not token.special]
     return (
         first.get("type") in _SPLITTING_AT_SPACES
         and splits
         and changes <= _CHANGING_LETTERS_ALONE
-        and not any(" " in token["content"] or token["rstrip"] for token in added)
+        and not any(" " in token.content or token.rstrip for token in added)
     )
 
 
-def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    """A stage of tokenizer.json, which is nothing, one step, or a sequence of them under `key`."""
-    if stage and key in stage:
-        return [step for inner in stage[key] for step in _steps(inner, key)]
-    return [stage] if stage else []
+def _steps(stage: Stage | None, key: str) -> list[dict[str, Any]]:
+    """A stage's steps as tokenizer.json has them. It lists those of a sequence under `key`."""
+
+    def flatten(step: dict[str, Any]) -> list[dict[str, Any]]:
+        return [leaf for inner in step[key] for leaf in flatten(inner)] if key in step else [step]
+
+    return [] if stage is None else flatten(json.loads(cast(bytes, stage.__getstate__())))

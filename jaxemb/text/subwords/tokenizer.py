@@ -1,9 +1,10 @@
 """The tokenizer, which turns text into pieces with their places in it."""
 
 import functools
+import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import regex
@@ -14,7 +15,7 @@ from tokenizers import models, pre_tokenizers
 from jaxemb.errors import ModelError
 from jaxemb.text.subwords import building, reading, steps, writing
 from jaxemb.text.subwords.building import valid_unicode
-from jaxemb.text.subwords.controls import ROLES, Parts, find_role
+from jaxemb.text.subwords.controls import USUAL_NAMES, Parts, Template
 
 _SPACE_MARKS = ("▁", "Ġ")  # sentencepiece's and GPT-2's
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
@@ -35,22 +36,23 @@ class Ragged(NamedTuple):
 
 
 class Tokenizer:
-    """Cuts text into pieces. It never truncates, pads, or reads text as a control piece."""
+    """Turns text into pieces. It never truncates, pads, or reads text as a control piece."""
 
     unit = "pieces"
 
-    def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any]):
-        backend.no_truncation()
-        backend.no_padding()
+    def __init__(self, parts: Parts):
+        parts.backend.no_truncation()
+        parts.backend.no_padding()
+        self._stored, self._roles = parts.backend.to_str(), parts.roles
+        self._template = Template.of(parts.backend)
+        self._backend = backend = _with_only_controls_special(parts, self._stored)
+        self._parts = parts._replace(backend=backend)
         backend.encode_special_tokens = True
-        self._backend = backend
-        self._roles = {role: find_role(backend, settings, role) for role in ROLES}
         self._size = max(backend.get_vocab().values()) + 1
         self._space_ids = {backend.token_to_id(mark) for mark in _SPACE_MARKS} - {None}
-        self._stored = backend.to_str()
-        if isinstance(backend.model, models.Unigram):
+        if isinstance(backend.model, models.Unigram) and self._roles:
             # Here control pieces are ordinary entries too, so break them up before it looks.
-            names = (name for name in self._roles.values() if name)
+            names = dict.fromkeys(self._roles.values())
             pattern = "|".join(f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in names)
             split = pre_tokenizers.Split(tokenizers.Regex(pattern), "merged_with_previous")
             backend.pre_tokenizer = pre_tokenizers.Sequence(
@@ -61,23 +63,41 @@ class Tokenizer:
     def wordpiece(
         cls, pieces: Sequence[str], lowercase: bool | None = None, strip_accents: bool | None = None
     ) -> "Tokenizer":
-        return cls(*building.wordpiece(pieces, lowercase, strip_accents))
+        return cls(building.wordpiece(pieces, lowercase, strip_accents))
 
     @classmethod
-    def from_files(
-        cls,
-        files: Mapping[str, str],
-        source: str,
-        lowercase: bool | None = None,
-        strip_accents: bool | None = None,
-    ) -> "Tokenizer":
-        return cls(*reading.read_files(files, source, lowercase, strip_accents))
+    def from_files(cls, files: Mapping[str, str], source: str) -> "Tokenizer":
+        """The reverse of `files`."""
+        return cls(reading.read_stored(files, source))
 
     def files(self) -> dict[str, str]:
-        parts = Parts(self._backend, self._roles)
-        return writing.write_files(self._stored, parts, map(self.piece, range(len(self))))
+        """The files that store this tokenizer, in the form that transformers reads."""
+        return dict(self._files)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    @functools.cached_property
+    def _files(self) -> dict[str, str]:
+        return writing.write_files(self._copy(), map(self.piece, range(len(self))))
+
+    def export_files(self, max_length: int | None, has_types: bool) -> dict[str, str]:
+        """The files for a model's Hugging Face folder, which also say what the model takes."""
+        parts, has_types = self._copy(), has_types and self.pair_types
+        # transformers must give a pair the markers and types that it has here.
+        template = self._template._replace(second_type=int(has_types))
+        has_pairs = parts.backend.num_special_tokens_to_add(is_pair=True) > 0
+        if self.has_markers and (not has_pairs or (has_types and not self._template.second_type)):
+            template.apply(parts.backend)
+        return writing.write_files(
+            parts,
+            map(self.piece, range(len(self))),
+            model_input_names=writing.input_names(has_types),
+            model_max_length=max_length,
+        )
+
+    def _copy(self) -> Parts:
+        """The parts as they were given, before `__init__` kept control pieces out of text."""
+        return self._parts._replace(backend=tokenizers.Tokenizer.from_str(self._stored))
+
+    def __reduce__(self) -> tuple[Callable[..., "Tokenizer"], tuple[dict[str, str], str]]:
         # The library's own pickling forgets that control pieces in text must stay text.
         return Tokenizer.from_files, (self.files(), "a copy")
 
@@ -92,48 +112,56 @@ class Tokenizer:
         """A piece as text, without a mark for the space before it."""
         return self._backend.decode([index], skip_special_tokens=False).strip()
 
-    def _id(self, role: str) -> int:
-        found = self._backend.token_to_id(name) if (name := self._roles[role]) else None
-        if found is None:
-            raise ModelError(f"The tokenizer has no {role}, such as {ROLES[role][0]}.")
-        return found
+    def _id(self, role: str, *substitutes: str) -> int:
+        for name in filter(None, map(self._roles.get, (role, *substitutes))):
+            if (found := self._backend.token_to_id(name)) is not None:
+                return found
+        raise ModelError(f"The tokenizer has no {role}, such as {USUAL_NAMES[role][0]}.")
 
     @property
     def has_markers(self) -> bool:
         """Whether texts go between a start and an end piece. GPT-2's do not."""
-        return bool(self._roles["cls_token"] and self._roles["sep_token"])
+        return all(self.markers)
 
     @property
     def markers(self) -> tuple[list[int], list[int]]:
         """The pieces that go before a lone text, and those that go after it."""
-        return ([self.start], [self.end]) if self.has_markers else ([], [])
+        return list(self._template.before), list(self._template.after)
 
     @property
     def between_texts(self) -> list[int]:
-        """What parts the two texts of a pair: one end piece for BERT, and two for RoBERTa."""
-        return [self.end] * max(self._backend.num_special_tokens_to_add(True) - 2, 1)
+        """What separates the two texts of a pair: one end piece for BERT, and two for RoBERTa."""
+        return list(self._template.between)
+
+    @property
+    def pair_types(self) -> bool:
+        """Whether the second text of a pair has a token type of its own, in a model with types."""
+        return self._parts.pair_types
 
     def marker_settings(self) -> dict[str, int]:
         """The ids that a Hugging Face config names, whose defaults are another vocabulary's."""
-        keys = {
-            "pad_token_id": "pad_token",
-            "bos_token_id": "cls_token",
-            "eos_token_id": "sep_token",
+        ids = {
+            f"{role}_id": self._id(role)
+            for role in ("pad_token", "bos_token", "eos_token")
+            if role in self._roles
         }
-        return {key: self._id(role) for key, role in keys.items() if self._roles[role]}
+        ends = {"bos_token_id": self.start, "eos_token_id": self.end} if self.has_markers else {}
+        return ends | ids
 
     @property
     def start(self) -> int:
-        return self._id("cls_token")
+        return self._template.before[0] if self._template.before else self._id("cls_token")
 
     @property
     def opening(self) -> int:
-        """What comes before a document. GPT-2's one control piece is also its unknown one."""
-        return self.start if self.has_markers else self.unknown
+        """What a causal model reads before a document. GPT-1 has only its unknown piece."""
+        if self._template.before:
+            return self.start
+        return self._id("bos_token") if "bos_token" in self._roles else self.unknown
 
     @property
     def end(self) -> int:
-        return self._id("sep_token")
+        return self._template.after[0] if self._template.after else self._id("sep_token")
 
     @property
     def mask(self) -> int:
@@ -141,11 +169,12 @@ class Tokenizer:
 
     @property
     def unknown(self) -> int:
-        return self._id("unk_token")
+        """A tokenizer of bytes may have no such piece, so another control piece stands in."""
+        return self._id("unk_token", "eos_token", "bos_token")
 
     @property
     def control_ids(self) -> list[int]:
-        return sorted({self._id(role) for role, name in self._roles.items() if name})
+        return sorted({*map(self._id, self._roles), *self._template.before, *self._template.after})
 
     def tokenize(self, texts: Sequence[str]) -> list[Pieces]:
         """Each text's pieces, with character offsets, and without start and end markers."""
@@ -164,32 +193,32 @@ class Tokenizer:
 
     def tokenize_for_training(self, texts: Sequence[str]) -> Ragged:
         ids: list[int] = []
-        words: list[Any] = []
+        words: list[int | None] = []
         sizes = []
         for start in range(0, len(texts), _BATCH_TEXTS):
             for found in self._encode(texts[start : start + _BATCH_TEXTS]):
                 ids += found.ids
                 words += found.word_ids
                 sizes.append(len(found))
-        begins_word = np.append(np.diff(words, prepend=-1) != 0, True)
+        begins_word = np.append(np.diff(np.array(words), prepend=-1) != 0, True)
         begins_word[np.cumsum(sizes)] = True
         return Ragged(np.array(ids, np.int32), begins_word[:-1], np.array(sizes))
 
     @functools.cached_property
     def restarts_at_spaces(self) -> bool:
         """Whether a text's pieces are those of its words, each taken with the space before it."""
-        return steps.restarts_at_spaces(self._stored)
+        return steps.restarts_at_spaces(self._backend)
 
     def with_words(self, words: Sequence[str]) -> "Tokenizer":
         """A copy in which each of `words` is a piece of its own, numbered after the old ones."""
-        backend = tokenizers.Tokenizer.from_str(self._stored)
-        backend.add_tokens(
+        parts = self._copy()
+        parts.backend.add_tokens(
             [
                 tokenizers.AddedToken(word, single_word=not _UNSPACED.search(word), lstrip=True)
                 for word in words
             ]
         )
-        return Tokenizer(backend, self._roles)
+        return Tokenizer(parts)
 
     def normalized_words(self, text: str) -> list[str]:
         """The stretches of `text` that pieces cannot cross, as the vocabulary sees them."""
@@ -202,3 +231,23 @@ class Tokenizer:
 
     def _encode(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
         return self._backend.encode_batch(list(map(valid_unicode, texts)), add_special_tokens=False)
+
+
+def _with_only_controls_special(parts: Parts, stored: str) -> tokenizers.Tokenizer:
+    """The library can keep special tokens out of text only all together.
+
+    A user's own, such as "[E1]", must be found in text, so here they stop being special.
+    """
+    backend, template = parts.backend, Template.of(parts.backend)
+    controls = {*parts.roles.values(), *map(backend.id_to_token, template.before + template.after)}
+    added = backend.get_added_tokens_decoder().values()
+    special = {token.content for token in added if token.special}
+    wanted = {token.content for token in added} & controls | (
+        special if parts.splits_special else set()
+    )
+    if wanted == special:
+        return backend
+    content = json.loads(stored)
+    for token in content["added_tokens"]:
+        token["special"] = token["content"] in wanted
+    return tokenizers.Tokenizer.from_str(json.dumps(content))
