@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from jaxemb.checkpoint.tensors import WEIGHT_FILES, shard_names
@@ -61,6 +62,11 @@ def _fetch_tokenizer(repository: "_Repository", name: str) -> Path:
     return tokenizer
 
 
+def file_getter(name: str, fetched: Path) -> Callable[[str], Path | None]:
+    """Gets other files from the commit that `fetch` took, or None for those that it lacks."""
+    return _Repository(f"{name.partition('@')[0]}@{fetched.name}").get
+
+
 def _check_family(config: Path, name: str) -> None:
     """Before gigabytes are downloaded."""
     from jaxemb.checkpoint.families import find_family
@@ -118,5 +124,5 @@ class _Repository:
             ) from None
         if not isinstance(cached, str):  # the cache knows that there is no such file
             return None
-        self._revision = Path(cached).parent.name  # all files from one commit
+        self._revision = Path(cached).parents[file.count("/")].name  # all files from one commit
         return Path(cached)

@@ -14,6 +14,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxemb.checkpoint import task_heads
 from jaxemb.checkpoint.families import Family, family_for, find_family
 from jaxemb.checkpoint.hub import CONFIG
+from jaxemb.checkpoint.sentence_folder import write_modules
 from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_shape
 from jaxemb.checkpoint.tensors import WEIGHTS, Tensor, open_tensors
 from jaxemb.checkpoint.vocabulary import read_tokenizer
@@ -173,6 +174,7 @@ def write_model(model: StoredModel, path: Name) -> None:
     with new_folder(path) as folder:
         write_files(folder, files | {CONFIG: json.dumps(settings, indent=2) + "\n"})
         (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))
+        write_modules(model, folder)
 
 
 def _has_place(family: Family, head: str) -> bool:

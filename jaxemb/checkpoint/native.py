@@ -5,12 +5,14 @@ vocab.txt ...   the vocabulary's files
 weights/        a saved model's Orbax checkpoint, or
 checkpoints/N/  a run's, for step N. Both hold the parameters as the item "params"
 frozen/         in a run that trains only some of the parameters, the rest
+modules.json    with the other files of sentence_folder.py, if it came from sentence-transformers
 """
 
 import jax
 from etils import epath
 from flax.traverse_util import flatten_dict
 
+from jaxemb.checkpoint.sentence_folder import write_modules
 from jaxemb.checkpoint.stored import StoredModel, TaskModel, check_shape
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config, override
@@ -66,6 +68,7 @@ def write_model(model: StoredModel, path: Name) -> None:
     with new_folder(path) as folder:
         write_description(folder, model.config, model.vocabulary, model.task)
         write_params(folder / _WEIGHTS, model.params)
+        write_modules(model, folder)
 
 
 def write_params(path: Name, params: Params) -> None:

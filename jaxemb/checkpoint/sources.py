@@ -1,9 +1,14 @@
 """Telling what kind of model a name or a path is, and reading or writing it."""
 
+import dataclasses
+import functools
 import os
 from typing import Literal
 
+from etils import epath
+
 from jaxemb.checkpoint import bilm, hub, huggingface, native
+from jaxemb.checkpoint.sentence_folder import read_modules
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.errors import ModelError
 from jaxemb.storage.paths import Name, locate, on_this_machine
@@ -20,13 +25,13 @@ _WRITERS = {
 def read_model(name: Name) -> StoredModel:
     path = locate(name)
     if not os.fspath(name) or not path.exists():
-        return huggingface.read_model(hub.fetch(name, weights=True), str(name))
+        return _from_hub(name)
     check_uploaded(path)
     if native.is_native(path):
-        return native.read_model(path)
+        return _with_modules(native.read_model(path), path)
     if path.is_dir() and (path / huggingface.CONFIG).exists():
         with on_this_machine(path) as folder:
-            return huggingface.read_model(folder, str(name))
+            return _with_modules(huggingface.read_model(folder, str(name)), path)
     if bilm.is_bilm(path):
         with on_this_machine(path) as copy:
             return bilm.read_model(copy)
@@ -36,6 +41,22 @@ def read_model(name: Name) -> StoredModel:
         f"{name} is not a model: it has no model.json (jaxemb), config.json (Hugging Face)"
         " or options.json (ELMo)."
     )
+
+
+def _from_hub(name: Name) -> StoredModel:
+    folder = hub.fetch(name, weights=True)
+    model = huggingface.read_model(folder, str(name))
+    find, traits = hub.file_getter(str(name), folder), model.config.traits()
+    modules = functools.cache(lambda: read_modules(find, traits, str(name)))
+    return dataclasses.replace(model, sentence_modules=modules)
+
+
+def _with_modules(model: StoredModel, folder: epath.Path) -> StoredModel:
+    def find(file: str) -> epath.Path | None:
+        return folder / file if (folder / file).exists() else None
+
+    modules = read_modules(find, model.config.traits(), str(folder))
+    return dataclasses.replace(model, sentence_modules=lambda: modules)
 
 
 def read_any_model(name: Name) -> StoredModel | TaskModel:

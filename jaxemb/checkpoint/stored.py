@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from jaxemb.checkpoint.sentence_modules import FindModules
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ModelError
 from jaxemb.models.base import ModelConfig, Params
@@ -53,6 +54,8 @@ class StoredModel:
     vocabulary: Vocabulary | None
     """Published ELMo weights have none, since they have no softmax."""
     task: TaskSpec | None = None
+    sentence_modules: FindModules = lambda: None
+    """A function, so that the hub is asked for them only when they are needed."""
 
     def fingerprint(self) -> str:
         """Of a sample of the weights, since a run's folder names a new model as the run goes on."""

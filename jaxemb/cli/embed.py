@@ -8,7 +8,16 @@ import typer
 
 from jaxemb.cli import arguments
 from jaxemb.errors import InputError
-from jaxemb.inference.options import Attention, Combine, EmbedOptions, Layers, Pooling, Unit
+from jaxemb.inference.options import (
+    Attention,
+    Combine,
+    EmbedOptions,
+    Layers,
+    Options,
+    Pooling,
+    SentenceOptions,
+    Unit,
+)
 
 if TYPE_CHECKING:
     from jaxemb.formats.vectors import Embedding
@@ -29,6 +38,22 @@ def _parse_layers(text: str) -> Layers:
         ) from None
 
 
+def _choose(words: EmbedOptions, sentences: SentenceOptions, wants_sentences: bool) -> Options:
+    """One of the two sets of flags, provided that none of the other set was given."""
+    unused = words if wants_sentences else sentences
+    given = [
+        f"--{key}" for key, value in vars(unused).items() if value != getattr(type(unused), key)
+    ]
+    if given and wants_sentences:
+        raise InputError(
+            f"With --sentences or a .npy output, the model decides how a text becomes one vector."
+            f" Leave out {given[0]}, or else write .h5, .parquet or .jsonl without --sentences."
+        )
+    if given:
+        raise InputError(f"{given[0]} is for sentence vectors. Add --sentences.")
+    return sentences if wants_sentences else words
+
+
 def embed(
     inputs: arguments.Inputs,
     model: arguments.Model,
@@ -37,7 +62,7 @@ def embed(
         typer.Option(
             "--output",
             "-o",
-            help="A .h5, .parquet or .jsonl file, or a folder/ of parts. By default, print.",
+            help="A .h5, .parquet, .jsonl or .npy file, or a folder/ of parts. By default, print.",
         ),
     ] = None,
     layers: Annotated[str, typer.Option(help="A layer, a list such as 0,4,8, or all.")] = "-1",
@@ -46,6 +71,21 @@ def embed(
         Pooling, typer.Option(help="How pieces become a word or sentence.")
     ] = "mean",
     unit: Annotated[Unit, typer.Option(help="What each vector stands for.")] = "word",
+    sentences: Annotated[
+        bool,
+        typer.Option(
+            "--sentences",
+            help="One vector for each text, as sentence-transformers gives. -o X.npy implies it.",
+        ),
+    ] = False,
+    normalize: Annotated[
+        bool | None,
+        typer.Option(help="Give sentence vectors unit length. By default, the model decides."),
+    ] = None,
+    prompt: Annotated[
+        str | None,
+        typer.Option(help="For sentence vectors: a prompt's name, or text to put before each."),
+    ] = None,
     pretokenized: arguments.Pretokenized = False,
     format: arguments.Format = None,
     column: arguments.Column = None,
@@ -63,7 +103,7 @@ def embed(
     ] = False,
     scheduler: arguments.Scheduler = None,
 ) -> None:
-    """Give every word of a file a vector."""
+    """Give every word of a file a vector, or every text."""
     from jaxemb.formats.sources import ReadOptions
     from jaxemb.formats.vectors import write_jsonl
     from jaxemb.inference.embedder import Embedder
@@ -72,7 +112,11 @@ def embed(
     reading = ReadOptions(
         format=format, column=column, encoding=encoding, pretokenized=pretokenized
     )
-    options = EmbedOptions(_parse_layers(layers), combine, pooling, unit)
+    options = _choose(
+        EmbedOptions(_parse_layers(layers), combine, pooling, unit),
+        SentenceOptions(normalize, prompt),
+        sentences or (output or "").lower().endswith(".npy"),
+    )
     embedder = Embedder(model, reading, options, dtype, attention, warm_up)
     if scheduler or (output or "").endswith("/"):
         if output in (None, "-"):

@@ -1,12 +1,13 @@
-"""Files of vectors: HDF5, JSON Lines and Parquet, each written and read one text at a time."""
+"""Files of vectors: HDF5, JSON Lines, Parquet and .npy, each written and read bit by bit."""
 
+import functools
 import heapq
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import orjson
@@ -17,6 +18,10 @@ from jaxemb.formats.results import Table, data_frame
 from jaxemb.formats.sources import find_sources
 from jaxemb.storage.parts import check_finished
 from jaxemb.storage.paths import Name, locate, open_binary
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
 
 _ROW_GROUP_BYTES = 16 << 20
 
@@ -40,7 +45,7 @@ class Embedding:
         )
         return f"Embedding(words=[{shown}], vectors={self.vectors.dtype}{list(self.vectors.shape)})"
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> "pandas.DataFrame":
         """A row for each word, and a column for each number. Layers follow one another."""
         rows = self.vectors.reshape(-1, self.vectors.shape[-1])
         frame = data_frame(rows, index=self.words * (len(rows) // max(len(self.words), 1)))
@@ -57,8 +62,11 @@ class Embedding:
         return shown._repr_html_()
 
 
-def from_stored(words: Any, spans: Any, vectors: np.ndarray, line: int) -> Embedding:
-    return Embedding(words, None if spans is None else list(map(tuple, spans)), vectors, line)
+def from_stored(
+    words: list[str], spans: Sequence[Sequence[int]] | None, vectors: np.ndarray, line: int
+) -> Embedding:
+    pairs = None if spans is None else [(start, end) for start, end in spans]
+    return Embedding(words, pairs, vectors, line)
 
 
 def write_jsonl(file: IO[bytes], results: Iterable[Embedding]) -> None:
@@ -120,10 +128,10 @@ def _row_groups(results: Iterable[Embedding]) -> Iterator[list[Embedding]]:
         yield group
 
 
-def _table(group: list[Embedding], shape: tuple[int, ...]) -> Any:
+def _word_table(group: list[Embedding]) -> "pyarrow.Table":
     import pyarrow as pa
 
-    *layers, _, dim = shape
+    *layers, _, dim = group[0].vectors.shape
     numbers = pa.array(np.concatenate([result.vectors.ravel() for result in group]))
     rows = np.repeat([len(result.words) for result in group], layers or 1)
     vectors = pa.FixedSizeListArray.from_arrays(numbers, dim)
@@ -141,11 +149,29 @@ def _table(group: list[Embedding], shape: tuple[int, ...]) -> Any:
     )
 
 
-def _write_parquet(path: Path, results: Iterable[Embedding]) -> None:
+def _sentence_table(group: list[Embedding]) -> "pyarrow.Table":
+    import pyarrow as pa
+
+    matrix = np.concatenate([result.vectors for result in group])
+    texts = [result.words[0].encode("utf-8", "backslashreplace") for result in group]
+    return pa.table(
+        {
+            "line": pa.array([result.line for result in group], pa.int64()),
+            "text": pa.array(texts, pa.string()),
+            "vector": pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1]),
+        }
+    )
+
+
+def _write_parquet(
+    path: Path,
+    results: Iterable[Embedding],
+    to_table: Callable[[list[Embedding]], "pyarrow.Table"] = _word_table,
+) -> None:
     import pyarrow as pa
     import pyarrow.parquet
 
-    tables = (_table(group, group[0].vectors.shape) for group in _row_groups(results))
+    tables = map(to_table, _row_groups(results))
     first = next(tables, pa.table({"line": pa.array([], pa.int64())}))
     # Vectors neither compress nor repeat.
     options = {"use_dictionary": False, "compression": "none", "write_statistics": ["line"]}
@@ -160,14 +186,52 @@ def _read_parquet(path: str) -> Iterator[Embedding]:
     with open_binary(path) as raw, pyarrow.parquet.ParquetFile(raw) as file:
         for group in range(file.num_row_groups if file.metadata.num_rows else 0):
             table = file.read_row_group(group)
-            shape = json.loads(table.schema.metadata[b"shape"])
-            labels = table.select(["line", "words", "spans"]).to_pylist()
-            for row, cell in zip(labels, table["vectors"], strict=True):
-                numbers = cell.values
-                for _ in shape[1:]:
-                    numbers = numbers.flatten()
-                vectors = numbers.to_numpy(zero_copy_only=False, writable=True).reshape(shape)
-                yield from_stored(row["words"], row["spans"], vectors, row["line"])
+            is_of_sentences = table.column_names == ["line", "text", "vector"]
+            yield from (_sentences_of if is_of_sentences else _words_of)(table)
+
+
+def _words_of(table: "pyarrow.Table") -> Iterator[Embedding]:
+    shape = json.loads(table.schema.metadata[b"shape"])
+    labels = table.select(["line", "words", "spans"]).to_pylist()
+    for row, cell in zip(labels, table["vectors"], strict=True):
+        numbers = cell.values
+        for _ in shape[1:]:
+            numbers = numbers.flatten()
+        vectors = numbers.to_numpy(zero_copy_only=False, writable=True).reshape(shape)
+        yield from_stored(row["words"], row["spans"], vectors, row["line"])
+
+
+def _sentences_of(table: "pyarrow.Table") -> Iterator[Embedding]:
+    for line, text, vector in zip(*table.columns, strict=True):
+        numbers = vector.values.to_numpy(zero_copy_only=False, writable=True)
+        yield Embedding([text.as_py()], None, numbers[None], line.as_py())
+
+
+def _write_npy(path: Path, results: Iterable[Embedding]) -> None:
+    """NumPy leaves room in its header for the number of rows, which is known only at the end."""
+    results = iter(results)
+    first = next(results).vectors
+    header = np.lib.format.header_data_from_array_1_0(first)
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        rows = 0
+        for vectors in itertools.chain([first], (result.vectors for result in results)):
+            file.write(vectors.tobytes())
+            rows += len(vectors)
+        file.seek(0)
+        np.lib.format.write_array_header_1_0(file, header | {"shape": (rows, first.shape[1])})
+
+
+def _read_npy(path: str) -> Iterator[Embedding]:
+    """The file does not hold the texts, so each label is empty."""
+    with open_binary(path) as file:
+        np.lib.format.read_magic(file)
+        shape, is_by_columns, dtype = np.lib.format.read_array_header_1_0(file)
+        if len(shape) != 2 or is_by_columns or dtype not in (np.float16, np.float32):
+            raise ValueError("it is not a matrix of float32 or float16 rows")
+        for line in range(shape[0]):
+            row = np.frombuffer(bytearray(file.read(shape[1] * dtype.itemsize)), dtype)
+            yield Embedding([""], None, row.reshape(1, shape[1]), line)
 
 
 class VectorFormat(NamedTuple):
@@ -181,16 +245,24 @@ _FORMATS = {
     ".jsonl": VectorFormat(_write_jsonl, _read_jsonl),
     ".parquet": VectorFormat(_write_parquet, _read_parquet),
 }
+_SENTENCE_FORMATS = _FORMATS | {
+    ".parquet": VectorFormat(
+        functools.partial(_write_parquet, to_table=_sentence_table), _read_parquet
+    ),
+    ".npy": VectorFormat(_write_npy, _read_npy),
+}
 
 
-def vector_format(path: Name) -> VectorFormat:
-    if found := _FORMATS.get(Path(path).suffix.lower()):
+def vector_format(path: Name, sentences: bool = False) -> VectorFormat:
+    """With `sentences`, every text has exactly one vector, which allows simpler layouts."""
+    formats = _SENTENCE_FORMATS if sentences else _FORMATS
+    if found := formats.get(Path(path).suffix.lower()):
         return found
-    raise InputError(f"{path}: a file of vectors must end in one of {', '.join(_FORMATS)}.")
+    raise InputError(f"{path}: a file of vectors must end in one of {', '.join(formats)}.")
 
 
 def _read(path: str) -> Iterator[Embedding]:
-    read = vector_format(path).read
+    read = vector_format(path, sentences=True).read  # these readers know both layouts
     try:
         yield from read(path)
     except (OSError, KeyError, TypeError, ValueError) as error:

@@ -5,11 +5,11 @@ There a product repacks its right side every time, so that had better not be the
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.linen.module import InterceptorContext
 
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts, clip, update_cell
 from jaxemb.models.base import Params
@@ -27,7 +27,12 @@ def _product(left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.dot(left, right.astype(left.dtype), preferred_element_type=jnp.float32)
 
 
-def _dense(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _dense(
+    call: Callable[..., object],
+    args: tuple[jax.Array, ...],
+    kwargs: dict[str, object],
+    context: InterceptorContext,
+) -> object:
     dense = context.module
     if not isinstance(dense, nn.Dense) or context.method_name != "__call__":
         return call(*args, **kwargs)
@@ -41,7 +46,7 @@ def _dense(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> An
     return (product.reshape(*shape[:-1], -1) + weights.get("bias", 0)).astype(dense.dtype)
 
 
-def swapped_kernels() -> contextlib.AbstractContextManager[Any]:
+def swapped_kernels() -> contextlib.AbstractContextManager[None]:
     """While tracing, every dense layer takes its kernel to be swapped."""
     return nn.intercept_methods(_dense)
 
@@ -68,9 +73,11 @@ def advance_columns(
         columns = jax.lax.optimization_barrier(x.transpose(2, 1, 0).reshape(width, -1))
         inputs = _product(kernel, columns).reshape(-1, steps, lanes).swapaxes(0, 1)
 
-    def step(old: LSTMState, now: Any) -> tuple[LSTMState, jax.Array]:
+    def step(
+        old: LSTMState, now: tuple[jax.Array, jax.Array | None]
+    ) -> tuple[LSTMState, jax.Array]:
         given, restart = now
-        if restarts:
+        if restarts and restart is not None:
             old = jax.tree.map(lambda a, b: jnp.where(restart, a.T, b), restarts.state, old)
         gates = (given if is_few else _product(kernel, given)) + _product(recurrent, old.output)
         cell, hidden = update_cell(gates + bias, old.cell, lstm.cell_clip, axis=0)

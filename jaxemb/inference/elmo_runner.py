@@ -2,39 +2,60 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Iterator, Sequence
+from typing import cast
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
 from jaxemb.inference.cpu_products import advance_columns, swap_kernels
+from jaxemb.inference.options import Input
 from jaxemb.inference.packing import Place, pack_lanes
-from jaxemb.inference.pooling import Encoded
+from jaxemb.inference.pooling import Calls, count_within
+from jaxemb.inference.reducing import Outputs
+from jaxemb.inference.tokens import Tokens
 from jaxemb.layers.char_cnn import CharCNN
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
 from jaxemb.models.base import Params
 from jaxemb.models.elmo import DIRECTIONS, Elmo, token_layer
 from jaxemb.text.characters import PAD, count_cut, spell, spell_markers, utf8, warn_of_cut_words
-from jaxemb.text.words import Text
+from jaxemb.text.words import Text, split_words
 
 _STEPS = 16  # in one call. Longer lanes take several, with the state handed on
 _SHORT_WORD = 24  # character ids that hold nearly any word, with room for the widest filter
+_LEAST_TABLE = 256  # rows. A table of words grows from this in a few large steps
 
 
 @functools.partial(sharding.jit, static_argnums=0)
-def _read_words(cnn: CharCNN, params: Params, ids: jax.Array) -> Any:
-    return cnn.apply({"params": params}, ids)
+def _read_words(cnn: CharCNN, params: Params, ids: jax.Array) -> jax.Array:
+    return cast(jax.Array, cnn.apply({"params": params}, ids))
+
+
+@functools.partial(sharding.jit, static_argnums=0, donate_argnums=1)
+def _store(everywhere: NamedSharding, table: jax.Array, rows: jax.Array, at: np.int32) -> jax.Array:
+    table = jax.lax.dynamic_update_slice_in_dim(table, rows.astype(table.dtype), at, axis=0)
+    return jax.lax.with_sharding_constraint(table, everywhere)
+
+
+@sharding.jit
+def _look_up(table: jax.Array, rows: jax.Array) -> jax.Array:
+    return table[rows]
 
 
 @functools.partial(sharding.jit, static_argnums=0)
 def _advance(
-    lstm: ProjectedLSTM, params: Params, x: Any, state: Any, skip: Any, restarts: Any
-) -> Any:
+    lstm: ProjectedLSTM,
+    params: Params,
+    x: jax.Array,
+    state: LSTMState,
+    skip: jax.Array,
+    restarts: Restarts | None,
+) -> object:
     return lstm.apply({"params": params}, x, state, skip, restarts=restarts)
 
 
@@ -67,12 +88,12 @@ class ElmoRunner:
     def _cnn_params(self) -> Params:
         return jax.device_put(self._token_params, sharding.replicated(self._mesh))
 
-    def _by_rows(self, tree: Any) -> Any:
-        return jax.device_put(tree, sharding.by_rows(self._mesh))
+    def _by_rows(self, array: np.ndarray) -> jax.Array:
+        return jax.device_put(array, sharding.by_rows(self._mesh))
 
     def _zeros(self, lanes: int) -> LSTMState:
         sizes = self._config.cell_width, self._config.width
-        return LSTMState(*self._by_rows([np.zeros((lanes, size), np.float32) for size in sizes]))
+        return LSTMState(*(self._by_rows(np.zeros((lanes, size), np.float32)) for size in sizes))
 
     def _skips(self, layer: int) -> np.bool:
         return np.bool(self._config.skip_connections and layer > 0)
@@ -94,31 +115,36 @@ class ElmoRunner:
         if layer:
             x = self._layer(direction, layer - 1)[2]
         else:
-            tokens = self._tokens(self._preamble(direction))
-            x = self._by_rows(np.tile(tokens, (self._mesh.size, 1, 1)))
+            table, rows = self._token_table(self._preamble(direction))
+            x = _look_up(table, self._by_rows(np.tile(rows, (self._mesh.size, 1))))
         x, state = self._advance(
             self._lstm, weights, x, self._zeros(len(x)), self._skips(layer), None
         )
         first_row = jax.tree.map(lambda rows: np.asarray(rows)[:1], state)
         return weights, jax.device_put(first_row, sharding.replicated(self._mesh)), x
 
-    def _tokens(self, ids: np.ndarray) -> np.ndarray:
-        """The token layer's vector for each spelling."""
+    def _token_table(self, ids: np.ndarray) -> tuple[jax.Array, np.ndarray]:
+        """The token layer's vectors, in a table that stays on the devices, and each word's row."""
         # The filters take a maximum, so padding beyond one filter's worth changes nothing.
         widest = max(size for size, _ in self._config.filters)
         is_short = (ids[:, _SHORT_WORD - widest :] == PAD).all(axis=1)
-        calls = []
+        calls, rows, used = [], np.empty(len(ids), np.int32), 0
         for chosen, length in ((is_short, _SHORT_WORD), (~is_short, None)):
             words = np.flatnonzero(chosen)
             while len(words):
                 size = self._mesh.size * (self._words if len(words) > self._words // 4 else 16)
                 batch, words = words[:size], words[size:]
-                padded = self._by_rows(ids[np.resize(batch, size), :length])
-                calls.append((batch, _read_words(self._cnn, self._cnn_params, padded)))
-        tokens = np.empty((len(ids), self._config.width), np.float32)
-        for batch, vectors in calls:
-            tokens[batch] = np.asarray(vectors)[: len(batch)]
-        return tokens
+                calls.append((np.int32(used), ids[np.resize(batch, size), :length]))
+                rows[batch], used = used + np.arange(len(batch)), used + size
+
+        size, everywhere = _LEAST_TABLE, sharding.replicated(self._mesh)
+        while size < used:
+            size *= 4
+        table = jnp.zeros((size, self._config.width), jnp.float32, device=everywhere)
+        for at, padded in calls:
+            vectors = _read_words(self._cnn, self._cnn_params, self._by_rows(padded))
+            table = _store(everywhere, table, vectors, at)
+        return table, rows
 
     def _choose_lanes(self, lengths: list[int]) -> tuple[int, list[Place], int]:
         def cost(lanes: int) -> float:
@@ -129,68 +155,73 @@ class ElmoRunner:
         places, steps = pack_lanes(lengths, lanes)
         return lanes, places, -(-steps // _STEPS) * _STEPS
 
-    def start(
-        self, texts: Sequence[Text], layers: Sequence[int], notes: Counter[str]
-    ) -> Callable[[], list[Encoded]]:
+    def prepare_words(
+        self, texts: Sequence[Text], notes: Counter[str]
+    ) -> tuple[Calls, list[Tokens]]:
+        return self._lay_out([text.words for text in texts], notes), list(map(_tokens, texts))
+
+    def prepare_sentences(
+        self, texts: Sequence[Input], prompt: str, max_length: int, notes: Counter[str]
+    ) -> tuple[Calls, int]:
+        """ELMo reads a text of any length."""
+        first = split_words(prompt)
+        return self._lay_out([first + Text.of(text).words for text in texts], notes), len(first)
+
+    def _lay_out(self, texts: list[list[str]], notes: Counter[str]) -> Calls:
+        """A call is `_STEPS` steps of one direction. The forward calls come first."""
         numbers: dict[str, int] = {}
-        words = [numbers.setdefault(word, len(numbers)) for text in texts for word in text.words]
+        words = [numbers.setdefault(word, len(numbers)) for text in texts for word in text]
         spelled, word_length = list(map(utf8, numbers)), self._config.word_length
         notes["cut"] += count_cut((spelled[word] for word in words), word_length)
-        tokens = self._tokens(spell(spelled, word_length))[words]
+        spellings = spell(spelled, word_length)
 
         # Where each word lies: its lane, and its step in each direction.
-        lengths = [len(text.words) for text in texts]
-        lanes, places, steps = self._choose_lanes(lengths)
+        lengths = np.array(list(map(len, texts)))
+        lanes, places, steps = self._choose_lanes(lengths.tolist())
         _, lane, start = np.repeat(places, lengths, axis=0).T
-        offset = np.arange(len(words)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        offset = count_within(lengths)
         times = start + offset, start + np.repeat(lengths, lengths) - 1 - offset
         begins = np.zeros((lanes, steps), bool)
         begins[lane, start] = True
-        outputs = []
-        for direction, time in enumerate(times):
-            x = np.zeros((lanes, steps, self._config.width), np.float32)
-            x[lane, time] = tokens
-            outputs.append(self._run_lanes(direction, x, begins, layers) if words else {})
 
-        def finish() -> list[Encoded]:
-            vectors = np.empty((len(layers), len(words), 2, self._config.width), np.float32)
-            for direction, time in enumerate(times):
-                for index, layer in enumerate(layers):
-                    parts = outputs[direction].get(layer)
-                    vectors[index, :, direction] = np.hstack(parts)[lane, time] if parts else tokens
-            joined = vectors.reshape(len(layers), len(words), 2 * self._config.width)
-            by_text = np.split(joined, np.cumsum(lengths)[:-1], axis=1)
-            return list(map(_encoded, texts, by_text))
+        def run(layers: Sequence[int]) -> Iterator[Outputs]:
+            table, rows = self._token_table(spellings)
+            for direction, time in enumerate(times if words else ()):
+                laid_out = np.zeros((lanes, steps), np.int32)
+                laid_out[lane, time] = rows[words]
+                tokens = [_look_up(table, part) for part in self._in_parts(laid_out)]
+                yield from self._run_lanes(direction, tokens, begins, layers)
 
-        return finish
+        word_places = [
+            np.stack([(direction * steps + time) // _STEPS, lane, time % _STEPS])
+            for direction, time in enumerate(times)
+        ]
+        return Calls(lengths, word_places, 2 * self._config.width, run)
+
+    def _in_parts(self, lanes: np.ndarray) -> list[jax.Array]:
+        parts = np.split(lanes, lanes.shape[1] // _STEPS, axis=1)
+        return jax.device_put(parts, sharding.by_rows(self._mesh))
 
     def _run_lanes(
-        self, direction: int, tokens: np.ndarray, begins: np.ndarray, layers: Sequence[int]
-    ) -> dict[int, list[jax.Array]]:
-        """The outputs of the LSTM layers among `layers`, each in parts of `_STEPS` steps."""
-        count = begins.shape[1] // _STEPS
-        parts, restarts = self._by_rows((np.split(tokens, count, 1), np.split(begins, count, 1)))
-        outputs = {}
+        self, direction: int, parts: list[jax.Array], begins: np.ndarray, layers: Sequence[int]
+    ) -> Iterator[Outputs]:
+        """From the token layer's vectors, in parts of `_STEPS` steps, to those of `layers`."""
+        restarts, kept = self._in_parts(begins), {0: list(parts)} if 0 in layers else {}
         for layer in range(max(layers)):
             weights, opening, _ = self._layer(direction, layer)
-            state = self._zeros(len(tokens))
+            state, skip = self._zeros(len(begins)), self._skips(layer)
             for index, at in enumerate(restarts):
                 parts[index], state = self._advance(
-                    self._lstm,
-                    weights,
-                    parts[index],
-                    state,
-                    self._skips(layer),
-                    Restarts(at, opening),
+                    self._lstm, weights, parts[index], state, skip, Restarts(at, opening)
                 )
             if layer + 1 in layers:
-                outputs[layer + 1] = list(parts)
-        return outputs
+                kept[layer + 1] = list(parts)
+        return zip(*(kept[layer] for layer in layers), strict=True)
 
     def report(self, notes: Counter[str]) -> None:
         warn_of_cut_words(notes["cut"], self._config.word_length)
 
 
-def _encoded(text: Text, vectors: np.ndarray) -> Encoded:
+def _tokens(text: Text) -> Tokens:
     ranges = np.arange(len(text.words))[:, None] + np.arange(2)
-    return Encoded(vectors, 0, ranges, lambda: (text.words, text.spans))
+    return Tokens(0, ranges, lambda: (text.words, text.spans))

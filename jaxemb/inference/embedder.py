@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -11,9 +11,10 @@ from jaxemb.errors import InputError
 from jaxemb.formats.decoding import display_name
 from jaxemb.formats.sources import ReadOptions, read_texts
 from jaxemb.formats.vectors import Embedding
-from jaxemb.inference.options import Attention, EmbedOptions
+from jaxemb.inference.options import Attention, Options, SentenceOptions
 
 if TYPE_CHECKING:
+    from jaxemb.checkpoint.stored import StoredModel
     from jaxemb.inference.model import Model
 
 Dtype = Literal["float32", "float16", "bfloat16"]
@@ -23,10 +24,14 @@ Dtype = Literal["float32", "float16", "bfloat16"]
 class Embedder:
     model: str
     reading: ReadOptions
-    options: EmbedOptions
+    options: Options
     dtype: Dtype = "float32"
     attention: Attention = "reference"
     warm_up: str = ""
+
+    @property
+    def sentences(self) -> bool:
+        return isinstance(self.options, SentenceOptions)
 
     def texts(self, source: str) -> Iterator[str | list[str]]:
         texts = read_texts(source, self.reading)
@@ -42,9 +47,9 @@ class Embedder:
     def load(self) -> "Model":
         from jaxemb.inference.model import load
 
-        computes_in: Any = "bfloat16" if self.dtype == "bfloat16" else "float32"
+        computes_in = "float32" if self.dtype == "float16" else self.dtype
         model = load(self.model, dtype=computes_in, attention=self.attention, warm_up=self.warm_up)
-        self.options.layer_numbers(model.num_layers)
+        model._vectors(self.options)
         return model
 
     def to_store(self, result: Embedding, line: int) -> Embedding:
@@ -55,7 +60,13 @@ class Embedder:
             raise InputError(f"Text {line + 1}: the model's vectors are not finite. {cure}.")
         return dataclasses.replace(result, vectors=vectors, line=line)
 
-    def identity(self, fingerprint: str) -> dict[str, Any]:
+    def fingerprint(self, model: "StoredModel") -> str:
+        """Of all in the model that decides this job's vectors."""
+        from jaxemb.inference.sentence_vectors import modules_of
+
+        return model.fingerprint() + (modules_of(model).fingerprint() if self.sentences else "")
+
+    def identity(self, fingerprint: str) -> dict[str, object]:
         """What must be the same, besides the inputs, for a job to go on from another's results."""
         return {
             "model": fingerprint,

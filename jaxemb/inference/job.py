@@ -2,9 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from etils import epath
 
@@ -34,7 +34,7 @@ class EmbedJob:
         return itertools.chain.from_iterable(self._chunks(self._embedder.load(), 0, total))
 
     def write(self, output: str, resume: bool) -> None:
-        write, path = vector_format(output).write, locate(output)
+        write, path = vector_format(output, self._embedder.sentences).write, locate(output)
         self._check_output(path)
         if resume and not self._can_reread:
             raise InputError("--resume needs files: there is no telling that a pipe is the same.")
@@ -50,7 +50,7 @@ class EmbedJob:
             chunks = self._chunks(model, journal.done, total)
             results: Iterator[Embedding] = itertools.chain.from_iterable(chunks)
             if self._can_reread:
-                identity = self._embedder.identity(model._stored.fingerprint())
+                identity = self._embedder.identity(self._embedder.fingerprint(model._stored))
                 journal.describe({"inputs": describe(self._sources), **identity})
                 results = itertools.chain(journal.replay(), journal.record(chunks))
             with contextlib.closing(chunks), staged(path, journal.folder) as temporary:
@@ -74,13 +74,17 @@ class EmbedJob:
             return path
         if not self._can_reread:
             raise InputError("Several hosts cannot share a pipe. Give them files.")
+        if path.suffix.lower() == ".npy":
+            raise InputError("Several hosts need line numbers, which .npy lacks. Write .parquet.")
         return path.parent / f"{path.stem}.part-{self._part:03}-of-{self._parts:03}{path.suffix}"
 
     def _count(self) -> int | None:
         count = self._embedder.count(list(filter(can_reread, self._sources)))
         return count if self._can_reread else None
 
-    def _chunks(self, model: "Model", done: int, total: int | None) -> Any:
+    def _chunks(
+        self, model: "Model", done: int, total: int | None
+    ) -> Generator[list[Embedding], None, None]:
         from jaxemb.inference.model import embed_chunks
 
         embedder, first = self._embedder, self._part + done * self._parts

@@ -8,8 +8,7 @@ import io
 import json
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 from etils import epath
@@ -63,7 +62,7 @@ class Journal:
             if is_spent:
                 self.folder.rmtree(missing_ok=True)
 
-    def describe(self, job: dict[str, Any]) -> None:
+    def describe(self, job: Mapping[str, object]) -> None:
         """Record what the job is, or check that it is the one recorded."""
         if not self.done:
             write_files(self.folder, {_MANIFEST: manifest(FORMAT_VERSION, **job)})

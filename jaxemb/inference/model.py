@@ -4,8 +4,8 @@ import dataclasses
 import html
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, get_args, overload
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, TypedDict, Unpack, get_args, overload
 
 import flax.linen as nn
 import jax
@@ -15,20 +15,39 @@ import numpy as np
 from jaxemb.checkpoint.sources import ModelFormat, read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
-from jaxemb.errors import InputError, check_choice
+from jaxemb.errors import InputError, check_choice, warn
 from jaxemb.formats.results import Table
 from jaxemb.formats.vectors import Embedding
-from jaxemb.inference.options import Attention, Combine, EmbedOptions, Layers, Pooling, Unit
+from jaxemb.inference.options import (
+    Attention,
+    Combine,
+    EmbedOptions,
+    Input,
+    Layers,
+    Options,
+    Pooling,
+    SentenceOptions,
+    Unit,
+)
 from jaxemb.inference.packing import in_chunks
-from jaxemb.inference.pooling import to_embedding
+from jaxemb.inference.pipeline import run_chunks
 from jaxemb.inference.runners import RUNNERS, Runner
+from jaxemb.inference.sentence_vectors import SentenceVectors, differs_from_pooling
+from jaxemb.inference.word_vectors import WordVectors
 from jaxemb.models.base import ModelConfig, Params
 from jaxemb.models.registry import architecture_of, build_module, count_params
 from jaxemb.progress import Progress
 from jaxemb.text.words import Text
 
-Input = str | Sequence[str]
 _CHUNK_BYTES = 1 << 30  # of vectors, in the worst case of a piece for every character
+
+
+class _EmbedKeywords(TypedDict, total=False):
+    layers: Layers
+    combine: Combine | None
+    pooling: Pooling
+    unit: Unit
+    progress: bool
 
 
 def load(
@@ -62,6 +81,7 @@ class Model:
     ):
         self._stored, self._dtype, self._warm_up = stored, dtype, Text.of(warm_up).words
         self._params: Params | None = None
+        self._has_warned_of_modules = False
         self._mesh = sharding.make_mesh(jax.local_devices())
         fused_on = self._mesh if attention == "fused" else None
         self._inference_module = build_module(stored.config, dtype, fused_on=fused_on)
@@ -129,10 +149,12 @@ class Model:
         write_model(self._stored, path, format)
 
     @overload
-    def embed(self, texts: str, **options: Any) -> Embedding: ...
+    def embed(self, texts: str, **options: Unpack[_EmbedKeywords]) -> Embedding: ...  # type: ignore[overload-overlap]
     @overload
-    def embed(self, texts: Iterable[Input], **options: Any) -> list[Embedding]: ...
-    def embed(  # type: ignore[misc]
+    def embed(
+        self, texts: Iterable[Input], **options: Unpack[_EmbedKeywords]
+    ) -> list[Embedding]: ...
+    def embed(
         self,
         texts: str | Iterable[Input],
         *,
@@ -152,12 +174,7 @@ class Model:
         pooling: how the vectors of pieces become one for a word or a sentence.
         unit: what a row is.
         """
-        total = len(texts) if isinstance(texts, Sequence) and not isinstance(texts, str) else None
-        results = []
-        with Progress("Embedding", total, show=progress) as bar:
-            for chunk in embed_chunks(self, texts, EmbedOptions(layers, combine, pooling, unit)):
-                results += chunk
-                bar.advance(len(chunk))
+        results = self._collect(texts, EmbedOptions(layers, combine, pooling, unit), progress)
         return results[0] if isinstance(texts, str) else results
 
     def stream(
@@ -173,6 +190,57 @@ class Model:
         chunks = embed_chunks(self, texts, EmbedOptions(layers, combine, pooling, unit))
         return (result for chunk in chunks for result in chunk)
 
+    def embed_sentences(
+        self,
+        texts: str | Iterable[Input],
+        *,
+        normalize: bool | None = None,
+        prompt: str | None = None,
+        progress: bool = False,
+    ) -> np.ndarray:
+        """An array of shape (texts, dim), with a row for a blank text too.
+
+        A lone string gives a lone vector. A sentence-transformers model gives the vectors that it
+        gives there, and any other model the mean of its last layer. A text that is longer than the
+        model reads is cut, with a warning.
+
+        normalize: whether the vectors have unit length. By default, the model's folder decides.
+        prompt: the name of one of the model's prompts, or text to put before each input.
+            By default it is the model's default prompt, if any; "" is none.
+        """
+        options = SentenceOptions(normalize, prompt)
+        dim = SentenceVectors(self._runner, self._stored, options).dim
+        rows = [result.vectors for result in self._collect(texts, options, progress)]
+        matrix = np.concatenate([np.empty((0, dim), np.float32), *rows])
+        return matrix[0] if isinstance(texts, str) else matrix
+
+    def _collect(
+        self, texts: str | Iterable[Input], options: Options, progress: bool
+    ) -> list[Embedding]:
+        total = len(texts) if isinstance(texts, Sequence) and not isinstance(texts, str) else None
+        results = []
+        with Progress("Embedding", total, show=progress) as bar:
+            for chunk in embed_chunks(self, texts, options):
+                results += chunk
+                bar.advance(len(chunk))
+        return results
+
+    def _vectors(self, options: Options) -> WordVectors | SentenceVectors:
+        """Checks the options against the model."""
+        if isinstance(options, SentenceOptions):
+            return SentenceVectors(self._runner, self._stored, options)
+        return WordVectors(self._runner, self.config.traits(), options)
+
+    def _warn_of_modules(self, options: Options) -> None:
+        if not isinstance(options, EmbedOptions) or options.unit != "sentence":
+            return
+        if not self._has_warned_of_modules and differs_from_pooling(self._stored, options.pooling):
+            self._has_warned_of_modules = True
+            warn(
+                "The unit 'sentence' only pools the pieces. This is a sentence-transformers model,"
+                " and its own vectors are different. For those, use embed_sentences or --sentences."
+            )
+
 
 ModelSource = str | os.PathLike[str] | Model
 
@@ -184,45 +252,40 @@ def as_model(model: ModelSource) -> Model:
 def embed_chunks(
     model: Model,
     inputs: str | Iterable[Input],
-    options: EmbedOptions,
+    options: Options,
     notes: Counter[str] | None = None,
 ) -> Iterator[list[Embedding]]:
     """Results a chunk at a time. Where a chunk ends depends only on where it began.
 
     What the user should be warned of is counted in `notes`, if given, and else reported.
     """
-    layers = options.layer_numbers(model.num_layers)
+    vectors, mesh = model._vectors(options), model._mesh
     if isinstance(inputs, bytes | dict) or not hasattr(inputs, "__iter__"):
         raise InputError(f"Expected a string or a list of texts, not {inputs!r:.80}.")
-    mesh = model._mesh
+    if notes is None:
+        model._warn_of_modules(options)
+    counted = Counter[str]() if notes is None else notes
     characters = (1 << 16 if sharding.platform(mesh) == "cpu" else 1 << 19) * mesh.size
-    characters = min(characters, _CHUNK_BYTES // (4 * len(layers) * model.dim))
-    texts = map(Text.of, [inputs] if isinstance(inputs, str) else inputs)
-    chunks = in_chunks(texts, lambda text: text.string, characters)
-    return _pipeline(model._runner, chunks, layers, options, notes)
+    characters = min(characters, _CHUNK_BYTES // (4 * len(vectors.layers) * model.dim))
+    return run_chunks(
+        _numbered_chunks([inputs] if isinstance(inputs, str) else inputs, characters),
+        lambda chunk: vectors.prepare(*chunk, counted),
+        vectors.layers,
+        mesh,
+        before_last=lambda: vectors.report(counted) if notes is None else None,
+    )
 
 
-def _pipeline(
-    runner: Runner,
-    chunks: Iterable[list[Text]],
-    layers: list[int],
-    options: EmbedOptions,
-    kept_notes: Counter[str] | None,
-) -> Iterator[list[Embedding]]:
-    """The devices work on one chunk while the last is pooled and the next is tokenized."""
-    notes: Counter[str] = Counter() if kept_notes is None else kept_notes
+def _numbered_chunks(
+    inputs: Iterable[Input], characters: int
+) -> Iterator[tuple[Sequence[Input], int]]:
+    """Each chunk of checked texts, and the number of its first."""
+    texts = (text if isinstance(text, str) else Text.of(text).words for text in inputs)
+    first = 0
+    for chunk in in_chunks(texts, _spelled_out, characters):
+        yield chunk, first
+        first += len(chunk)
 
-    def results(texts: list[Text], finish: Callable[[], list], first: int) -> list[Embedding]:
-        pairs = enumerate(zip(texts, finish(), strict=True), first)
-        return [to_embedding(text, encoded, options, line) for line, (text, encoded) in pairs]
 
-    previous, count = None, 0
-    for texts in chunks:
-        current = texts, runner.start(texts, layers, notes), count
-        if previous:
-            yield results(*previous)
-        previous, count = current, count + len(texts)
-    if kept_notes is None:
-        runner.report(notes)
-    if previous:
-        yield results(*previous)
+def _spelled_out(text: Input) -> str:
+    return text if isinstance(text, str) else " ".join(["", *text])

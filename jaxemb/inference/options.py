@@ -1,4 +1,4 @@
-"""What a user asks of `embed`. No JAX, so that a mistake is reported at once."""
+"""What a user asks of `embed` and `embed_sentences`. No JAX, so mistakes are reported at once."""
 
 import operator
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from typing import Literal, get_args
 
 from jaxemb.errors import InputError, check_choice
 
+Input = str | Sequence[str]
+"""A text: a string, or a list of words."""
 Layers = int | Sequence[int] | Literal["all"]
 Combine = Literal["mean", "sum", "concat"]
 Pooling = Literal["mean", "first", "last", "max"]
@@ -51,3 +53,20 @@ class EmbedOptions:
                     f" {count - 1}, and -1 is the last."
                 )
         return [number % count for number in numbers]
+
+
+@dataclass(frozen=True)
+class SentenceOptions:
+    """None leaves a choice to the model's folder."""
+
+    normalize: bool | None = None
+    prompt: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.normalize not in (None, True, False):
+            raise InputError(f"normalize must be True, False or None, not {self.normalize!r:.80}.")
+        if not isinstance(self.prompt, str | None):
+            raise InputError(f"prompt must be a string or None, not {self.prompt!r:.80}.")
+
+
+Options = EmbedOptions | SentenceOptions

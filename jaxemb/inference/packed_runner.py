@@ -3,12 +3,11 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -16,13 +15,16 @@ from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
 from jaxemb.errors import ConfigError, warn
 from jaxemb.inference.cpu_products import swap_kernels, swapped_kernels
+from jaxemb.inference.options import Input
 from jaxemb.inference.packing import Place, Shape, pack_rows
-from jaxemb.inference.pooling import Encoded
-from jaxemb.inference.windows import make_windows
+from jaxemb.inference.pooling import Calls, count_within
+from jaxemb.inference.reducing import Outputs
+from jaxemb.inference.tokens import Tokens
+from jaxemb.inference.windows import Window, make_windows
 from jaxemb.layers.attention import FUSED_LENGTH_STEP
-from jaxemb.models.base import Layers, Params, Stage, Traits
+from jaxemb.models.base import Params, Stage, Traits
 from jaxemb.models.registry import architecture_of, layers_at
-from jaxemb.text.alignment import Alignment, align
+from jaxemb.text.alignment import align
 from jaxemb.text.subwords import Pieces, Tokenizer
 from jaxemb.text.words import Span, Text
 
@@ -53,11 +55,8 @@ def run_stage(
 @functools.partial(sharding.jit, static_argnums=(0, 2))
 def _run_whole(
     module: nn.Module, params: Params, layers: tuple[int, ...], *ids: jax.Array
-) -> Layers:
-    return layers_at(module, params, layers, *ids)
-
-
-_stack = sharding.jit(jnp.stack)
+) -> Outputs:
+    return list(layers_at(module, params, layers, *ids))
 
 
 class _Program:
@@ -83,7 +82,7 @@ class _Program:
     def _swaps(self, stage: Stage) -> bool:
         return self._on_cpu and "layers" in stage.params
 
-    def __call__(self, piece_ids: jax.Array, segment_ids: jax.Array) -> jax.Array:
+    def __call__(self, piece_ids: jax.Array, segment_ids: jax.Array) -> Outputs:
         if self._whole:
             return _run_whole(self._module, self._whole, self._layers, piece_ids, segment_ids)
         x, found = piece_ids, {}
@@ -92,7 +91,7 @@ class _Program:
             x = run_stage(self._module, stage.method, self._swaps(stage), *inputs)
             if stage.gives in self._layers:
                 found[stage.gives] = x
-        return _stack([found[layer] for layer in self._layers])
+        return [found[layer] for layer in self._layers]
 
 
 class PackedRunner:
@@ -108,72 +107,75 @@ class PackedRunner:
         self._before, self._after = tokenizer.markers
         self._program = functools.lru_cache(1)(functools.partial(_Program, module, model, mesh))
 
-    def start(
-        self, texts: Sequence[Text], layers: Sequence[int], notes: Counter[str]
-    ) -> Callable[[], list[Encoded]]:
+    def _room(self, max_length: int) -> int:
+        return max(max_length - len(self._before) - len(self._after), 0)
+
+    def prepare_words(
+        self, texts: Sequence[Text], notes: Counter[str]
+    ) -> tuple[Calls, list[Tokens]]:
         tokenizer, traits = self._tokenizer, self._traits
-        before, after = len(self._before), len(self._after)
-        room = traits.max_length - before - after
         tokenized = tokenizer.tokenize([text.string for text in texts])
         aligned = align([text.spans for text in texts], tokenized, tokenizer.unknown)
         notes["unknown"] += sum(alignment.unknown_words for alignment in aligned)
+        room = self._room(traits.max_length)
         windows = [
-            (index, window)
-            for index, (pieces, ranges, _) in enumerate(aligned)
-            if len(ranges)
-            for window in make_windows(len(pieces.ids), room, ranges[:, 0], traits.causal)
+            make_windows(len(pieces.ids), room, ranges[:, 0], traits.causal) if len(ranges) else []
+            for pieces, ranges, _ in aligned
         ]
-        sequences = [aligned[index].pieces.ids[window.seen] for index, window in windows]
-        plan = pack_rows([before + len(ids) + after for ids in sequences], self._shapes)
-        calls = [(places, self._call(shape, places, sequences, layers)) for shape, places in plan]
+        tokens = [
+            Tokens(len(self._before), ranges, functools.partial(self._label, pieces))
+            for pieces, ranges, _ in aligned
+        ]
+        return self._lay_out([pieces.ids for pieces, _, _ in aligned], windows), tokens
 
-        def finish() -> list[Encoded]:
-            views = {}
-            while calls:
-                places, output = calls.pop(0)
-                states = np.asarray(output)
-                for sequence, row, start in places:
-                    index, (seen, kept) = windows[sequence]
-                    # Rows count from the start marker. The outer windows also keep theirs.
-                    is_first, is_last = seen.start == 0, seen.stop == len(aligned[index].pieces.ids)
-                    low = 0 if is_first else kept.start + before
-                    high = kept.stop + before + after * is_last
-                    shift = start - seen.start
-                    views[sequence] = states[:, row, low + shift : high + shift]
-            parts: list[list[np.ndarray]] = [[] for _ in texts]
-            for sequence, (index, _) in enumerate(windows):
-                parts[index].append(views[sequence])
-            return [self._encoded(*text, len(layers)) for text in zip(aligned, parts, strict=True)]
+    def _label(self, pieces: Pieces) -> tuple[list[str], list[Span]]:
+        spans = [(start, end) for start, end in pieces.spans.tolist()]
+        return list(map(self._tokenizer.piece, pieces.ids)), spans
 
-        return finish
+    def prepare_sentences(
+        self, texts: Sequence[Input], prompt: str, max_length: int, notes: Counter[str]
+    ) -> tuple[Calls, int]:
+        strings = [prompt + (text if isinstance(text, str) else " ".join(text)) for text in texts]
+        of_prompt, *whole = (pieces.ids for pieces in self._tokenizer.tokenize([prompt, *strings]))
+        room, has_markers = self._room(max_length), bool(self._before or self._after)
+        notes["too long"] += sum(len(ids) > room for ids in whole)
+        kept = [ids[:room] for ids in whole]
+        windows = [
+            [Window(slice(0, len(ids)), slice(0, len(ids)))] if len(ids) or has_markers else []
+            for ids in kept
+        ]
+        prompt_size = len(self._before) + len(of_prompt[:room]) if prompt else 0
+        return self._lay_out(kept, windows), prompt_size
 
-    def _call(
-        self, shape: Shape, places: list[Place], sequences: list[np.ndarray], layers: Sequence[int]
-    ) -> jax.Array:
-        rows = np.zeros((2, shape.rows, shape.length), np.int32)
-        for segment, (sequence, row, start) in enumerate(places, 1):
-            ids = [*self._before, *sequences[sequence].tolist(), *self._after]
-            rows[0, row, start : start + len(ids)] = ids
-            rows[1, row, start : start + len(ids)] = segment
-        placed = jax.device_put(list(rows), sharding.by_rows(self._mesh))
-        output = self._program(tuple(layers))(*placed)
-        output.copy_to_host_async()
-        return output
+    def _lay_out(self, texts: list[np.ndarray], windows: list[list[Window]]) -> Calls:
+        """Pack each window of each text's pieces, between markers, as a sequence of its own."""
+        before, after = len(self._before), len(self._after)
+        sequences, kept, sizes = [], [], np.zeros(len(texts), int)
+        for index, (ids, own) in enumerate(zip(texts, windows, strict=True)):
+            for seen, keep in own:
+                sequences.append([*self._before, *ids[seen].tolist(), *self._after])
+                # Counted from the window's start marker. The outer windows also keep theirs.
+                low = 0 if seen.start == 0 else keep.start - seen.start + before
+                high = keep.stop - seen.start + before + after * (seen.stop == len(ids))
+                kept.append((low, high - low))
+                sizes[index] += high - low
 
-    def _encoded(self, alignment: Alignment, parts: list[np.ndarray], num_layers: int) -> Encoded:
-        """`parts` has the vectors that each of the text's windows keeps."""
-        pieces, ranges, _ = alignment
-        if not parts:  # white space may give pieces, but a blank text has no rows
-            pieces = Pieces(pieces.ids[:0], pieces.spans[:0])
-            parts = [np.empty((num_layers, 0, self._traits.dim), np.float32)]
+        inputs: list[list[np.ndarray]] = []
+        origins = np.zeros((3, len(sequences)), int)  # each sequence's call, row and column
+        for shape, places in pack_rows(list(map(len, sequences)), self._shapes):
+            numbers, rows, starts = np.transpose(places)
+            origins[:, numbers] = np.full_like(rows, len(inputs)), rows, starts
+            inputs.append(_fill(shape, places, sequences))
+        lows, counts = np.array(kept, int).reshape(-1, 2).T
+        token_places = np.repeat(origins, counts, axis=1)
+        token_places[2] += np.repeat(lows, counts) + count_within(counts)
 
-        def label_pieces() -> tuple[list[str], list[Span]]:
-            return list(map(self._tokenizer.piece, pieces.ids)), list(
-                map(tuple, pieces.spans.tolist())
-            )
+        def run(layers: Sequence[int]) -> Iterator[Outputs]:
+            for arrays in inputs:
+                placed = jax.device_put(arrays, sharding.by_rows(self._mesh))
+                yield self._program(tuple(layers))(*placed)
 
-        vectors = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-        return Encoded(vectors, len(self._before), ranges, label_pieces)
+        return Calls(sizes, [token_places], self._traits.dim, run)
 
     def report(self, notes: Counter[str]) -> None:
         if notes["unknown"]:
@@ -181,3 +183,13 @@ class PackedRunner:
                 f"{notes['unknown']:,} word(s) have no character that the tokenizer keeps,"
                 " and were embedded as its unknown piece."
             )
+
+
+def _fill(shape: Shape, places: list[Place], sequences: list[list[int]]) -> list[np.ndarray]:
+    """The piece ids and the segment ids of one call."""
+    piece_ids, segment_ids = np.zeros((2, shape.rows, shape.length), np.int32)
+    for segment, (sequence, row, start) in enumerate(places, 1):
+        ids = sequences[sequence]
+        piece_ids[row, start : start + len(ids)] = ids
+        segment_ids[row, start : start + len(ids)] = segment
+    return [piece_ids, segment_ids]

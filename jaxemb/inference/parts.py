@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jaxemb.checkpoint.sources import read_model
 from jaxemb.cluster.parts import Group, Receipt, in_groups, make_parts
@@ -29,7 +29,7 @@ _MANIFEST = "_vectors.json"  # readers of Parquet folders pass over names that b
 PART_CHARACTERS = 1 << 19  # about 300 MB of BERT-base's vectors
 
 _loading = threading.Lock()  # a Dask worker runs tasks in several threads
-Texts = tuple[int, list[Any]]  # the first one's line, and the texts
+Texts = tuple[int, list[str | list[str]]]  # the first one's line, and the texts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class _Embedding:
     @functools.cached_property
     def _model(self) -> Model:
         model = self.embedder.load()
-        if model._stored.fingerprint() != self.fingerprint:
+        if self.embedder.fingerprint(model._stored) != self.fingerprint:
             raise ModelError(
                 f"A worker finds other weights in {self.embedder.model}. If that run is still"
                 " going, name one of its checkpoints."
@@ -62,7 +62,7 @@ class _Embedding:
             model = self._model
         results = itertools.chain.from_iterable(embed_chunks(model, texts, embedder.options, notes))
         stored = (embedder.to_store(result, first + result.line) for result in results)
-        vector_format(path).write(path, stored)
+        vector_format(path, embedder.sentences).write(path, stored)
         return {"texts": len(texts), "notes": notes}
 
 
@@ -76,9 +76,10 @@ def embed_in_parts(
     folder.check_is_free()
     if locate(embedder.model).exists():
         embedder = dataclasses.replace(embedder, model=str(absolute(embedder.model)))
-    stored = read_model(embedder.model)
-    embedder.options.layer_numbers(Model(stored).num_layers)
-    maker = _Embedding(embedder, stored.fingerprint())
+    model = Model(read_model(embedder.model))
+    vectors = model._vectors(embedder.options)
+    model._warn_of_modules(embedder.options)
+    maker = _Embedding(embedder, embedder.fingerprint(model._stored))
     job = {"format": FORMAT_VERSION, **embedder.identity(maker.fingerprint)}
     with Workers(scheduler) as workers, folder.opened(job):
         groups = _groups(
@@ -87,8 +88,7 @@ def embed_in_parts(
         parts = make_parts(maker, groups, folder, workers, "Embedding")
         listed = [{"file": part["file"], "texts": part["texts"]} for part in parts]
         write_files(folder.path, {_MANIFEST: manifest(FORMAT_VERSION, parts=listed)})
-    if notes := sum((Counter(part["notes"]) for part in parts), Counter[str]()):
-        Model(stored)._runner.report(notes)
+    vectors.report(sum((Counter(part["notes"]) for part in parts), Counter[str]()))
     say(
         f"Wrote {output}: {sum(part['texts'] for part in parts):,} texts in {len(parts):,} part(s)."
     )

@@ -27,7 +27,7 @@ def test_an_interrupted_job_resumes_to_the_same_bytes(job, tmp_path, monkeypatch
     monkeypatch.setattr(model_module, "_CHUNK_BYTES", 4 * 32 * 500)
     whole, output = tmp_path / f"whole{suffix}", tmp_path / f"out{suffix}"
     job().write(str(whole), resume=False)
-    original, seen = model_module.to_embedding, []
+    original, seen = Embedder.to_store, []
 
     def interrupt_once(*arguments):
         seen.append(arguments)
@@ -35,7 +35,7 @@ def test_an_interrupted_job_resumes_to_the_same_bytes(job, tmp_path, monkeypatch
             raise KeyboardInterrupt
         return original(*arguments)
 
-    monkeypatch.setattr(model_module, "to_embedding", interrupt_once)
+    monkeypatch.setattr(Embedder, "to_store", interrupt_once)
     with pytest.raises(KeyboardInterrupt):
         job().write(str(output), resume=False)
     assert not output.exists()
@@ -68,7 +68,7 @@ def test_nothing_else_is_overwritten(job, tmp_path):
         ("data.jsonl", "both an input"),
         ("other.jsonl", "does not hold vectors"),
         ("data.jsonl/a.h5", "Cannot write"),
-        ("a.npy", "must end in"),
+        ("a.npz", "must end in"),
     ]:
         with pytest.raises(InputError, match=message):
             job(data).write(str(tmp_path / output), resume=False)

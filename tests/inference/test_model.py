@@ -185,3 +185,18 @@ def test_a_warm_up_is_a_sentence_read_first(runs, models):
     assert np.abs(found - cold.embed([words], layers="all")[0].vectors).max() > 1e-3
     with pytest.raises(jaxemb.JaxembError, match="A warm-up is for ELMo"):
         jaxemb.load(runs("bert"), warm_up="We sat.")
+
+
+@pytest.mark.parametrize("pooling", ["mean", "max"])
+def test_a_word_or_text_that_spans_calls_is_pooled_whole(models, pooling):
+    options = {"layers": [0, 2], "combine": "sum", "pooling": pooling}
+    bert, word = models("bert"), "yk" * 40
+    pieces = bert.embed(word, layers=[0, 2], unit="piece").vectors
+    assert pieces.shape[1] > bert.config.max_length - 2
+    close(bert.embed(word, **options).vectors[0], getattr(pieces, pooling)(1).sum(0))
+
+    elmo, text = models("elmo"), " ".join(SENTENCES[:5])
+    words = elmo.embed(text, layers=[0, 2]).vectors
+    close(
+        elmo.embed(text, unit="sentence", **options).vectors[0], getattr(words, pooling)(1).sum(0)
+    )

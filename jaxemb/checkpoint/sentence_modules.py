@@ -1,0 +1,92 @@
+"""How a sentence-transformers model makes one vector of a text."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+Matrix = Float[np.ndarray, "texts dim"]
+Mode = Literal["first", "max", "mean", "sqrt_length", "weighted", "last"]
+"""The sum over the square root of the length, and a mean weighted by position, are the rare two."""
+
+
+def _sigmoid(x: Matrix) -> Matrix:
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def _gelu(x: Matrix) -> Matrix:
+    from scipy.special import ndtr
+
+    return x * ndtr(x)
+
+
+ACTIVATIONS: dict[str, Callable[[Matrix], Matrix]] = {
+    "Identity": lambda x: x,
+    "Tanh": np.tanh,
+    "ReLU": lambda x: np.maximum(x, 0),
+    "GELU": _gelu,
+    "Sigmoid": _sigmoid,
+    "SiLU": lambda x: x * _sigmoid(x),
+}
+"""By the names of their classes in `torch.nn`."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dense:
+    activation: str
+    has_residual: bool
+    tensors: Mapping[str, np.ndarray] = dataclasses.field(repr=False)
+    """Named and laid out as in PyTorch: "linear.weight" is (outputs, inputs)."""
+
+    def __call__(self, x: Matrix) -> Matrix:
+        tensors = self.tensors
+        y = x @ tensors["linear.weight"].T + tensors.get("linear.bias", 0)
+        y = ACTIVATIONS[self.activation](y)
+        if not self.has_residual:
+            return y
+        return y + (x @ tensors["residual.weight"].T if "residual.weight" in tensors else x)
+
+
+@dataclasses.dataclass(frozen=True)
+class Normalize:
+    def __call__(self, x: Matrix) -> Matrix:
+        return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SentenceModules:
+    """In the order in which they apply. The defaults are those of any other model."""
+
+    max_length: int
+    """In pieces, with the prompt and the start and end markers."""
+    prompts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    default_prompt: str | None = None
+    """The name of one of `prompts`."""
+    lowercase: bool = False
+    modes: tuple[Mode, ...] = ("mean",)
+    """The ways of pooling, whose results are concatenated."""
+    pools_prompt: bool = True
+    steps: tuple[Dense | Normalize, ...] = ()
+    truncate_dim: int | None = None
+    similarity: str | None = None
+    """The measure that suits the vectors. It is kept only for exports."""
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr(self).encode("utf-8", "backslashreplace"))
+        for step in self.steps:
+            for _, tensor in sorted(step.tensors.items()) if isinstance(step, Dense) else ():
+                digest.update(tensor.tobytes())
+        return digest.hexdigest()
+
+
+class Unsupported(NamedTuple):
+    """Modules that jaxemb cannot follow. The model under them still gives word vectors."""
+
+    reason: str
+
+
+FindModules = Callable[[], SentenceModules | Unsupported | None]
+"""Gives None for a model that has no modules, and raises `ModelError` if the hub cannot say."""

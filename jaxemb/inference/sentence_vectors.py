@@ -1,0 +1,109 @@
+"""What `embed_sentences` makes of a chunk of texts: one vector for each."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxemb.checkpoint.sentence_modules import Matrix, Normalize, SentenceModules, Unsupported
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.errors import InputError, ModelError, warn
+from jaxemb.formats.vectors import Embedding
+from jaxemb.inference.options import Input, Pooling, SentenceOptions
+from jaxemb.inference.pipeline import Work
+from jaxemb.inference.pooling import Pooler
+from jaxemb.inference.reducing import Vectors
+from jaxemb.inference.runners import Runner
+
+_LOOKS_LIKE_A_NAME = re.compile(r"[\w-]+", re.ASCII)
+
+
+def modules_of(model: StoredModel) -> SentenceModules:
+    modules = model.sentence_modules()
+    if isinstance(modules, Unsupported):
+        raise ModelError(
+            f"{modules.reason} So jaxemb cannot give this model's sentence vectors. It can still"
+            " give word vectors, and pool those with the unit 'sentence'."
+        )
+    return modules or SentenceModules(model.config.traits().max_length)
+
+
+def differs_from_pooling(model: StoredModel, pooling: Pooling) -> bool:
+    """Whether the model is known to have a sentence vector other than its pooled pieces."""
+    try:
+        modules = model.sentence_modules()
+    except ModelError:  # the hub is out of reach, which must not stop a cached model
+        return False
+    if not isinstance(modules, SentenceModules):
+        return modules is not None
+    adds = modules.steps or modules.truncate_dim or modules.lowercase or _prompt(modules, None)
+    return bool(adds) or modules.modes != (pooling,)
+
+
+def _prompt(modules: SentenceModules, given: str | None) -> str:
+    if given is None:
+        return modules.prompts[modules.default_prompt] if modules.default_prompt else ""
+    if given not in modules.prompts and _LOOKS_LIKE_A_NAME.fullmatch(given):
+        raise InputError(
+            f"This model has no prompt named '{given}' (it has"
+            f" {', '.join(modules.prompts) or 'none'}). To put text before each input, give it in"
+            f" full, with the space or punctuation that ends it, such as '{given}: '."
+        )
+    return modules.prompts.get(given, given)
+
+
+def _lower(text: str) -> str:
+    """Letter by letter, as tokenizers do it. Python alone would give a word a final sigma."""
+    return text.replace("Σ", "σ").lower()
+
+
+def _embedding(text: Input, vector: np.ndarray, line: int) -> Embedding:
+    if isinstance(text, str):
+        return Embedding([text], [(0, len(text))], vector[None], line)
+    return Embedding([" ".join(text)], None, vector[None], line)
+
+
+class SentenceVectors:
+    def __init__(self, runner: Runner, model: StoredModel, options: SentenceOptions):
+        self._runner, self._normalize = runner, options.normalize
+        self._modules = modules = modules_of(model)
+        self._prompt = _prompt(modules, options.prompt)
+        self._steps = list(modules.steps)
+        while options.normalize is not None and self._steps[-1:] == [Normalize()]:
+            self._steps.pop()
+        traits = model.config.traits()
+        self.layers = [traits.depth]
+        self.dim = self._after_pooling(np.zeros((0, len(modules.modes) * traits.dim))).shape[1]
+
+    def prepare(self, inputs: Sequence[Input], first_line: int, notes: Counter[str]) -> Work:
+        modules, prompt, texts = self._modules, self._prompt, inputs
+        if modules.lowercase:
+            prompt = _lower(prompt)
+            texts = [_lower(t) if isinstance(t, str) else list(map(_lower, t)) for t in inputs]
+        calls, prompt_size = self._runner.prepare_sentences(
+            texts, prompt, modules.max_length, notes
+        )
+        skipped = 0 if modules.pools_prompt else np.minimum(prompt_size, calls.sizes)
+        ranges = np.stack([calls.starts + skipped, calls.starts + calls.sizes], axis=1)
+
+        def present(vectors: Vectors) -> list[Embedding]:
+            rows = enumerate(zip(inputs, self._after_pooling(vectors[0]), strict=True), first_line)
+            return [_embedding(text, vector, line) for line, (text, vector) in rows]
+
+        return Work(Pooler(calls, ranges, modules.modes), present)
+
+    def _after_pooling(self, matrix: Matrix) -> Matrix:
+        for step in self._steps:
+            matrix = step(matrix)
+        matrix = matrix[:, : self._modules.truncate_dim]
+        return Normalize()(matrix) if self._normalize else matrix
+
+    def report(self, notes: Counter[str]) -> None:
+        self._runner.report(notes)
+        if notes["too long"]:
+            warn(
+                f"{notes['too long']:,} text(s) were cut to the {self._modules.max_length:,} pieces"
+                " that this model reads for a sentence vector. To have all of a text count, split"
+                " it, or pool its words with the unit 'sentence'."
+            )
