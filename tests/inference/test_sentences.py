@@ -87,6 +87,7 @@ def test_dense_modules_and_options_survive_saving(library, torch, theirs, plain_
     close(ours.embed_sentences(TEXTS, normalize=False), made.encode(TEXTS))
 
 
+@pytest.mark.filterwarnings("ignore:.*tokenizer.json normalizes:jaxemb.JaxembWarning")
 def test_length_and_lower_casing(sentence_folder, theirs, tmp_path):
     cased, texts = {"do_lower_case": False}, ["THE Bank", *TEXTS]
     reading = {"max_seq_length": 10, "do_lower_case": True}
