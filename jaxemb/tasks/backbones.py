@@ -70,11 +70,10 @@ class PieceBackbone(Backbone):
         self._model, self._module, config = model.config, module, model.config.traits()
         self._tokenizer = tokenizer = cast(Tokenizer, model.vocabulary)
         self.dropout = config.dropout
-        if tokenizer.has_markers:
-            markers = [tokenizer.start], tokenizer.between_texts, [tokenizer.end]
-            self.template = Template(*markers, tokenizer.end, int(config.num_types > 1))
-        else:
-            self.template = Template([], [], [], tokenizer.unknown, 0)
+        before, after = tokenizer.markers
+        mark = tokenizer.end if tokenizer.has_markers else tokenizer.unknown
+        second_type = int(config.num_types > 1 and tokenizer.pair_types)
+        self.template = Template(before, tokenizer.between_texts, after, mark, second_type)
         self.template = self.template._replace(reads_last=config.causal)
 
     def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
