@@ -1,11 +1,12 @@
-"""The jobs that users start around vocabularies: train one, and see how it cuts text."""
+"""The jobs that users start around vocabularies: train one, and see how it tokenizes text."""
 
 import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
+import numpy as np
 from etils import epath
 
 from jaxemb.checkpoint.vocabulary import read_vocabulary
@@ -16,9 +17,9 @@ from jaxemb.errors import InputError, check_choice
 from jaxemb.formats.sources import find_sources
 from jaxemb.storage.paths import Name, locate
 from jaxemb.storage.writing import check_unused, new_folder, write_files
-from jaxemb.text.subwords import Tokenizer
-from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
 from jaxemb.text.words import Text
+
+T = TypeVar("T")
 
 _MAX_SIZE = 10_000_000
 
@@ -66,21 +67,19 @@ def train_vocabulary(
 
 def _report(trained: Trained, pretokenized: bool) -> dict[str, float]:
     vocabulary, strings, _ = trained
-    words = count_words(strings, pretokenized)
-    if isinstance(vocabulary, WordVocabulary):
-        pieces = words.total()
-        unknown = sum(count for word, count in words.items() if word not in vocabulary.ids)
-    else:
-        pieces = unknown = 0
-        for batch in _batches(strings):
-            for string, (ids, _) in zip(batch, vocabulary.tokenize(batch), strict=True):
-                pieces += strings[string] * len(ids)
-                unknown += strings[string] * ids.tolist().count(vocabulary.unknown)
-    rates = {"pieces_per_word": pieces / words.total(), "unknown_rate": unknown / max(pieces, 1)}
+    counts = iter(strings.values())
+    pieces = unknown = 0
+    for batch in _batches(strings):
+        found = vocabulary.encode(batch, pretokenized)
+        weights = np.repeat(np.fromiter(counts, np.int64, len(batch)), found.sizes)
+        is_unknown = (found.ids == vocabulary.unknown) | (found.ids >= len(vocabulary))
+        pieces, unknown = pieces + int(weights.sum()), unknown + int(weights[is_unknown].sum())
+    words = count_words(strings, pretokenized).total()
+    rates = {"pieces_per_word": pieces / words, "unknown_rate": unknown / max(pieces, 1)}
     return {"size": len(vocabulary), **rates}
 
 
-def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
+def _batches(items: Iterable[T]) -> Iterator[list[T]]:
     remaining = iter(items)
     return iter(lambda: list(itertools.islice(remaining, 1024)), [])
 
@@ -112,29 +111,14 @@ def tokenize_lazily(
 ) -> Iterator[list[Any]]:
     vocabulary = read_vocabulary(model)
     if sample is None and nbest is None:
-        return (
-            pieces for batch in _batches(map(Text.of, texts)) for pieces in _cut(vocabulary, batch)
-        )
-    cut = _other_cuts(locate(model), sample, nbest, seed)
-    assert isinstance(vocabulary, Tokenizer)
-    return (cut(vocabulary.normalize(Text.of(text).string)) for text in texts)
+        return itertools.chain.from_iterable(map(vocabulary.split, _batches(map(Text.of, texts))))
+    segment = _other_segmentations(locate(model), sample, nbest, seed)
+    return (segment(vocabulary.normalize(Text.of(text).string)) for text in texts)
 
 
-def _cut(vocabulary: Vocabulary, texts: list[Text]) -> list[list[str]]:
-    if isinstance(vocabulary, WordVocabulary):
-        unknown = vocabulary.words[vocabulary.UNKNOWN]
-        return [
-            [word if word in vocabulary.ids else unknown for word in text.words] for text in texts
-        ]
-    return [
-        list(map(vocabulary.piece, ids))
-        for ids, _ in vocabulary.tokenize([text.string for text in texts])
-    ]
-
-
-def _other_cuts(
+def _other_segmentations(
     path: epath.Path, sample: float | None, nbest: int | None, seed: int
-) -> Callable[[str], list[Any]]:
+) -> Callable[[str], list[str] | list[list[str]]]:
     from jaxemb.text.sentence_pieces import Segmenter
 
     path = path if path.suffix == ".model" else path / "sentencepiece.model"

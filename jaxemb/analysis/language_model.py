@@ -22,7 +22,7 @@ from jaxemb.models.registry import architecture_of, layers_at
 from jaxemb.text.alignment import align
 from jaxemb.text.characters import batch_to_ids, spell_markers
 from jaxemb.text.subwords import Tokenizer
-from jaxemb.text.vocabulary import WordVocabulary
+from jaxemb.text.word_vocabulary import WordVocabulary
 from jaxemb.text.words import Text
 
 _MASK = re.compile(r"\s*(?:\[MASK\]|<mask>)")  # the piece that fills it brings its own space

@@ -8,7 +8,7 @@ from jaxemb.storage.writing import check_uploaded
 from jaxemb.text.subwords import Tokenizer
 from jaxemb.text.subwords.building import SentencePieces
 from jaxemb.text.subwords.reading import PUBLISHED_FILES, read_published
-from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
+from jaxemb.text.vocabulary import Vocabulary, kind_of_list
 
 
 def read_vocabulary(
@@ -29,9 +29,8 @@ def read_vocabulary(
             read_published(files, name, lowercase=lowercase, strip_accents=strip_accents)
         )
     files = read_files(path, ["vocab.txt"])
-    markers = "".join(f"{marker}\n" for marker in WordVocabulary.MARKERS)
-    if files.get("vocab.txt", "").startswith(markers):
-        return WordVocabulary.from_files(files, name)
+    if kind := kind_of_list(files.get("vocab.txt", "")):
+        return kind.from_files(files, name)
     return read_tokenizer(path, name, lowercase, strip_accents)
 
 

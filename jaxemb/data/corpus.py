@@ -31,8 +31,8 @@ from jaxemb.storage.parts import check_finished
 from jaxemb.storage.paths import Name, filesystem, locate
 from jaxemb.storage.writing import staged, write_files
 from jaxemb.text.characters import WORD_LENGTH, utf8
-from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
-from jaxemb.text.vocabulary import UNITS, Vocabulary, WordVocabulary
+from jaxemb.text.subwords import TOKENIZER_FILES
+from jaxemb.text.vocabulary import UNITS, Vocabulary
 
 FORMAT_VERSION = 2
 MANIFEST, _INDEX = "corpus.json", "index.bin"
@@ -71,7 +71,7 @@ def write_description(
     folder: epath.Path,
     parts: Sequence[Mapping[str, Any]],
     vocabulary: Vocabulary,
-    **facts: Any,
+    **facts: object,
 ) -> None:
     origins = np.cumsum([0, *(part["tokens"] for part in parts)])
     index = [
@@ -136,7 +136,8 @@ class Corpus:
         self.skipped_rows: int = content.get("skipped_rows", 0)
         self.block_tokens: int | None = content.get("block_tokens")
         """If set, training reads blocks of this size, so that it need not jump all over."""
-        kind = UNITS.get(content["unit"], Tokenizer)
+        if not (kind := UNITS.get(content["unit"])):
+            raise InputError(f"{folder / MANIFEST} is damaged.")
         self.vocabulary = kind.from_files(read_files(folder, TOKENIZER_FILES), str(folder))
         with reading(str(folder)):
             listing = filesystem(folder).ls(str(folder), detail=True)
@@ -222,5 +223,4 @@ class Corpus:
 
     @functools.cached_property
     def known_spellings(self) -> np.ndarray:
-        assert isinstance(self.vocabulary, WordVocabulary)
-        return np.array(list(map(utf8, self.vocabulary.words)), SPELLING)
+        return np.array(list(map(utf8, self.vocabulary.entries)), SPELLING)

@@ -16,7 +16,7 @@ from jaxemb.data.batches import WordBatch
 from jaxemb.data.corpus import SPELLING, Corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.text.characters import spell, spell_markers
-from jaxemb.text.vocabulary import WordVocabulary
+from jaxemb.text.word_vocabulary import WordVocabulary
 
 _READERS = 16  # blocks that are fetched at once
 

@@ -14,8 +14,10 @@ from jaxemb.cluster.workers import Workers
 from jaxemb.data.lines import CorpusOptions, RawText, read_batches
 from jaxemb.errors import ConfigError
 from jaxemb.progress import Progress, say
+from jaxemb.text.merges import train_by_merging
 from jaxemb.text.subwords.building import fold
-from jaxemb.text.vocabulary import Vocabulary, WordVocabulary, train_by_merging
+from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.text.word_vocabulary import WordVocabulary
 from jaxemb.text.words import split_sentences, split_words
 
 T = TypeVar("T")

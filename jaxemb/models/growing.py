@@ -8,7 +8,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxemb.models.base import ModelConfig, Params
 from jaxemb.text.subwords import Tokenizer
-from jaxemb.text.vocabulary import Vocabulary, WordVocabulary
+from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.text.word_vocabulary import WordVocabulary
 
 _BY_PIECE = ("pieces/embedding", "next_piece/embedding", "masked_word/bias", "predict/bias")
 

@@ -1,7 +1,6 @@
 """A run's vocabulary: the one that it is given, or one learned from its text."""
 
 from collections.abc import Sequence
-from typing import cast
 
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.checkpoint.vocabulary import read_vocabulary
@@ -15,7 +14,8 @@ from jaxemb.models.registry import architecture_of
 from jaxemb.pretraining.corpora import NamedCorpus
 from jaxemb.pretraining.settings import RunConfig
 from jaxemb.storage.paths import locate
-from jaxemb.text.vocabulary import Vocabulary, WordVocabulary, fingerprint
+from jaxemb.text.vocabulary import Vocabulary, fingerprint
+from jaxemb.text.word_vocabulary import WordVocabulary
 
 
 def _given_pieces(
@@ -52,7 +52,7 @@ def _learn_words(config: RunConfig, start: StoredModel | None, sample: Sample) -
     if path := config.vocabulary.path:
         return WordVocabulary.by_frequency(map(str.strip, read_lines(path)), counts)
     if start and start.vocabulary:  # its words are kept if there is room
-        counts.update(dict.fromkeys(cast(WordVocabulary, start.vocabulary).words, 0))
+        counts.update(dict.fromkeys(start.vocabulary.entries, 0))
     return WordVocabulary.most_frequent(counts, config.vocabulary.size)
 
 

@@ -8,6 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxemb.errors import ConfigError
+from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer, building
+
+_MAX_DISTINCT_WORDS = 1_000_000  # rarer words than these sway no merge
+_MAX_WORD = 100  # characters. WordPiece reads a longer word as unknown
 CONTINUES = "##"
 Pair = tuple[int, int]
 
@@ -114,3 +119,34 @@ def merge_pairs(counts: Mapping[str, int], mark: str, by_likelihood: bool) -> It
             continue
         tied = state.pairs[slots[gains == best]].tolist()
         yield state.merge(*min(tied, key=lambda pair: [state.symbols[symbol] for symbol in pair]))
+
+
+def too_small(size: int, least: int) -> ConfigError:
+    return ConfigError(
+        f"A vocabulary of {size:,} cannot hold this corpus's characters:"
+        f" the least size is {least:,}."
+    )
+
+
+def train_by_merging(
+    counts: Mapping[str, int], size: int, is_wordpiece: bool, lowercase: bool, strip_accents: bool
+) -> Tokenizer:
+    """A tokenizer of at most `size` pieces, from counts of the strings between white space."""
+    splitter = Tokenizer.wordpiece([], lowercase, strip_accents)
+    words: Counter[str] = Counter()
+    for string, count in counts.items():
+        for word in splitter.normalized_words(string):
+            words[word[:_MAX_WORD]] += count
+    mark = CONTINUES if is_wordpiece else ""
+    alphabet = sorted({letter for word in words for letter in letters(word, mark)})
+    pieces = dict.fromkeys([*CONTROL_PIECES, *alphabet])
+    if size < len(pieces):
+        raise too_small(size, len(pieces))
+    best = merge_pairs(dict(words.most_common(_MAX_DISTINCT_WORDS)), mark, is_wordpiece)
+    merges = []
+    while len(pieces) < size and (merged := next(best, None)):
+        pieces[merged.piece] = None
+        merges.append((merged.left, merged.right))
+    if is_wordpiece:
+        return Tokenizer.wordpiece(list(pieces), lowercase, strip_accents)
+    return Tokenizer(building.bpe(list(pieces), merges, lowercase, strip_accents))

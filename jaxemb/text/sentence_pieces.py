@@ -8,9 +8,9 @@ import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from jaxemb.errors import ConfigError, InputError, ModelError, first_line
+from jaxemb.text.merges import too_small
 from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer, building
 from jaxemb.text.subwords.building import Merge, SentencePieces
-from jaxemb.text.vocabulary import too_small
 
 _MAX_SENTENCES = 2_000_000  # from a larger corpus, a seeded sample
 _MAX_SENTENCE_BYTES = 1 << 15
@@ -96,7 +96,7 @@ def _merges(scores: dict[str, float]) -> list[Merge]:
 
 
 class Segmenter:
-    """Other ways to cut a text than the best: sampled ones, and the n best."""
+    """Other ways to segment a text than the best: sampled ones, and the n best."""
 
     def __init__(self, model: bytes, seed: int):
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)

@@ -1,96 +1,63 @@
-"""Vocabularies made from word counts: WordPiece and BPE, and whole words for ELMo's softmax."""
+"""What every kind of vocabulary answers, and the list of the kinds."""
 
 import hashlib
-import itertools
 import json
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Protocol
 
-from jaxemb.errors import ConfigError, ModelError
-from jaxemb.text.merges import CONTINUES, letters, merge_pairs
-from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer, building
-
-_MAX_DISTINCT_WORDS = 1_000_000  # rarer words than these sway no merge
-_MAX_WORD = 100  # characters. WordPiece reads a longer word as unknown
+from jaxemb.text.ragged import Ragged
+from jaxemb.text.subwords import Tokenizer
+from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.text.words import Text
 
 
-class WordVocabulary:
-    """The words that ELMo predicts: three markers, then the rest by falling frequency.
-
-    The markers are found by position, so a text's own "<S>" is an ordinary word.
-    """
-
-    unit = "words"
-    MARKERS = ("<S>", "</S>", "<UNK>")
-    BEGIN, END, UNKNOWN = range(3)
-
-    def __init__(self, words: Iterable[str]):
-        self.words = [*self.MARKERS, *words]
-        self.ids = dict(itertools.islice(zip(self.words, itertools.count()), 3, None))
+class Vocabulary(Protocol):
+    unit: ClassVar[str]
+    """What its entries are. A prepared corpus stores this, and an architecture asks for it."""
 
     @classmethod
-    def by_frequency(cls, words: Iterable[str], counts: Mapping[str, int]) -> "WordVocabulary":
-        """Sampled softmax takes a word's rank for its frequency, so the order matters."""
-        distinct = set(words) - {"", *cls.MARKERS}
-        return cls(sorted(distinct, key=lambda word: (-counts.get(word, 0), word)))
-
-    @classmethod
-    def most_frequent(cls, counts: Mapping[str, int], size: int) -> "WordVocabulary":
-        return cls(cls.by_frequency(counts, counts).words[len(cls.MARKERS) : size])
-
-    @classmethod
-    def from_files(cls, files: Mapping[str, str], source: str) -> "WordVocabulary":
-        if "vocab.txt" not in files:
-            raise ModelError(f"{source} has lost its vocab.txt.")
-        return cls(files["vocab.txt"].split("\n")[len(cls.MARKERS) : -1])
+    def from_files(cls, files: Mapping[str, str], source: str) -> "Vocabulary":
+        """The reverse of `files`. `source` names the folder in an error."""
 
     def files(self) -> dict[str, str]:
-        return {"vocab.txt": "".join(f"{word}\n" for word in self.words)}
+        """The name and content of each file that stores it."""
 
-    def __len__(self) -> int:
-        return len(self.words)
+    def __len__(self) -> int: ...
+
+    @property
+    def entries(self) -> Sequence[str]:
+        """The word or piece of each id."""
+
+    @property
+    def unknown(self) -> int:
+        """The id for text that has no other."""
+
+    def normalize(self, text: str) -> str:
+        """The text as the vocabulary sees it: lower-cased, for example."""
+
+    def split(self, texts: Sequence[Text]) -> list[list[str]]:
+        """The entries that each text is read as."""
+
+    def encode(self, sentences: Sequence[str], pretokenized: bool) -> Ragged:
+        """The ids of sentences from a corpus, without markers."""
+
+    def has_word(self, word: str) -> bool:
+        """Whether a word in running text is read as one entry of its own."""
+
+    def with_words(self, words: Sequence[str]) -> "Vocabulary":
+        """A copy in which each of `words` is an entry, numbered after the old ones."""
 
 
-Vocabulary = Tokenizer | WordVocabulary
-UNITS: dict[str, type[Vocabulary]] = {kind.unit: kind for kind in (Tokenizer, WordVocabulary)}
-"""Each kind of vocabulary, by what its entries are."""
+_LISTS_OF_WORDS = (WordVocabulary,)
+UNITS: dict[str, type[Vocabulary]] = {kind.unit: kind for kind in (Tokenizer, *_LISTS_OF_WORDS)}
+"""Each kind of vocabulary, by its unit."""
+
+
+def kind_of_list(vocab_txt: str) -> type[Vocabulary] | None:
+    """The kind that wrote a vocab.txt, unless it is a tokenizer's list of pieces."""
+    return next((kind for kind in _LISTS_OF_WORDS if kind.recognizes(vocab_txt)), None)
 
 
 def fingerprint(vocabulary: Vocabulary) -> str:
     """Equal for vocabularies that give the same ids the same meanings."""
-    if isinstance(vocabulary, WordVocabulary):
-        entries = vocabulary.words
-    else:
-        entries = [vocabulary.piece(index) for index in range(len(vocabulary))]
-    return hashlib.sha256(json.dumps(entries).encode()).hexdigest()
-
-
-def too_small(size: int, least: int) -> ConfigError:
-    return ConfigError(
-        f"A vocabulary of {size:,} cannot hold this corpus's characters:"
-        f" the least size is {least:,}."
-    )
-
-
-def train_by_merging(
-    counts: Mapping[str, int], size: int, is_wordpiece: bool, lowercase: bool, strip_accents: bool
-) -> Tokenizer:
-    """A tokenizer of at most `size` pieces, from counts of the strings between white space."""
-    splitter = Tokenizer.wordpiece([], lowercase, strip_accents)
-    words: Counter[str] = Counter()
-    for string, count in counts.items():
-        for word in splitter.normalized_words(string):
-            words[word[:_MAX_WORD]] += count
-    mark = CONTINUES if is_wordpiece else ""
-    alphabet = sorted({letter for word in words for letter in letters(word, mark)})
-    pieces = dict.fromkeys([*CONTROL_PIECES, *alphabet])
-    if size < len(pieces):
-        raise too_small(size, len(pieces))
-    best = merge_pairs(dict(words.most_common(_MAX_DISTINCT_WORDS)), mark, is_wordpiece)
-    merges = []
-    while len(pieces) < size and (merged := next(best, None)):
-        pieces[merged.piece] = None
-        merges.append((merged.left, merged.right))
-    if is_wordpiece:
-        return Tokenizer.wordpiece(list(pieces), lowercase, strip_accents)
-    return Tokenizer(building.bpe(list(pieces), merges, lowercase, strip_accents))
+    return hashlib.sha256(json.dumps(list(vocabulary.entries)).encode()).hexdigest()

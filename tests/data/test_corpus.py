@@ -10,7 +10,7 @@ from jaxemb.data import lines, paged, streams
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.errors import InputError
-from jaxemb.text.vocabulary import WordVocabulary
+from jaxemb.text.word_vocabulary import WordVocabulary
 from jaxemb.text.words import split_sentences, split_words
 from tests.tiny import SAMPLE, prepared
 

@@ -2,6 +2,6 @@
 
 from jaxemb.text.subwords.controls import CONTROL_PIECES
 from jaxemb.text.subwords.reading import TOKENIZER_FILES
-from jaxemb.text.subwords.tokenizer import Pieces, Ragged, Tokenizer
+from jaxemb.text.subwords.tokenizer import Pieces, Tokenizer
 
-__all__ = ["CONTROL_PIECES", "TOKENIZER_FILES", "Pieces", "Ragged", "Tokenizer"]
+__all__ = ["CONTROL_PIECES", "TOKENIZER_FILES", "Pieces", "Tokenizer"]

@@ -4,18 +4,20 @@ import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import regex
 import tokenizers
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 from tokenizers import models, pre_tokenizers
 
 from jaxemb.errors import ModelError
+from jaxemb.text.ragged import Ragged, by_distinct_strings
 from jaxemb.text.subwords import building, reading, steps, writing
 from jaxemb.text.subwords.building import valid_unicode
 from jaxemb.text.subwords.controls import USUAL_NAMES, Parts, Template
+from jaxemb.text.words import Text
 
 _SPACE_MARKS = ("▁", "Ġ")  # sentencepiece's and GPT-2's
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
@@ -27,18 +29,10 @@ class Pieces(NamedTuple):
     spans: Int[np.ndarray, "pieces 2"]
 
 
-class Ragged(NamedTuple):
-    """The tokens of many texts, end to end."""
-
-    ids: Int[np.ndarray, "tokens"]
-    begins_word: Bool[np.ndarray, "tokens"]
-    sizes: Int[np.ndarray, "texts"]
-
-
 class Tokenizer:
     """Turns text into pieces. It never truncates, pads, or reads text as a control piece."""
 
-    unit = "pieces"
+    unit: ClassVar[str] = "pieces"
 
     def __init__(self, parts: Parts):
         parts.backend.no_truncation()
@@ -76,7 +70,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _files(self) -> dict[str, str]:
-        return writing.write_files(self._copy(), map(self.piece, range(len(self))))
+        return writing.write_files(self._copy(), self.entries)
 
     def export_files(self, max_length: int | None, has_types: bool) -> dict[str, str]:
         """The files for a model's Hugging Face folder, which also say what the model takes."""
@@ -88,7 +82,7 @@ class Tokenizer:
             template.apply(parts.backend)
         return writing.write_files(
             parts,
-            map(self.piece, range(len(self))),
+            self.entries,
             model_input_names=writing.input_names(has_types),
             model_max_length=max_length,
         )
@@ -107,6 +101,10 @@ class Tokenizer:
     def piece(self, index: int) -> str:
         # A vocab.txt with a repeated line leaves an id that no text reaches.
         return self._backend.id_to_token(index) or f"[unused-{index}]"
+
+    @property
+    def entries(self) -> list[str]:
+        return list(map(self.piece, range(len(self))))
 
     def spelling(self, index: int) -> str:
         """A piece as text, without a mark for the space before it."""
@@ -178,7 +176,7 @@ class Tokenizer:
 
     def tokenize(self, texts: Sequence[str]) -> list[Pieces]:
         """Each text's pieces, with character offsets, and without start and end markers."""
-        return list(map(self._pieces, self._encode(texts)))
+        return list(map(self._pieces, self._run(texts)))
 
     def _pieces(self, found: tokenizers.Encoding) -> Pieces:
         ids, spans = found.ids, np.array(found.offsets, np.int64).reshape(-1, 2)
@@ -191,12 +189,22 @@ class Tokenizer:
                     spans[index] = spans[index + 1, 0] + np.arange(2)
         return Pieces(np.array(ids, np.int32), spans)
 
-    def tokenize_for_training(self, texts: Sequence[str]) -> Ragged:
+    def split(self, texts: Sequence[Text]) -> list[list[str]]:
+        found = self._run([text.string for text in texts])
+        return [list(map(self.piece, pieces.ids)) for pieces in found]
+
+    def encode(self, sentences: Sequence[str], pretokenized: bool) -> Ragged:
+        """A tokenizer finds the words by its own rule, so `pretokenized` changes nothing."""
+        if self.restarts_at_spaces:
+            return by_distinct_strings(sentences, self._flat_pieces)
+        return self._flat_pieces(sentences)
+
+    def _flat_pieces(self, texts: Sequence[str]) -> Ragged:
         ids: list[int] = []
         words: list[int | None] = []
         sizes = []
         for start in range(0, len(texts), _BATCH_TEXTS):
-            for found in self._encode(texts[start : start + _BATCH_TEXTS]):
+            for found in self._run(texts[start : start + _BATCH_TEXTS]):
                 ids += found.ids
                 words += found.word_ids
                 sizes.append(len(found))
@@ -208,6 +216,10 @@ class Tokenizer:
     def restarts_at_spaces(self) -> bool:
         """Whether a text's pieces are those of its words, each taken with the space before it."""
         return steps.restarts_at_spaces(self._backend)
+
+    def has_word(self, word: str) -> bool:
+        ids = self._run([f" {word.strip()}"])[0].ids
+        return len(ids) == 1 and ids[0] not in self.control_ids
 
     def with_words(self, words: Sequence[str]) -> "Tokenizer":
         """A copy in which each of `words` is a piece of its own, numbered after the old ones."""
@@ -229,7 +241,7 @@ class Tokenizer:
         normalizer = self._backend.normalizer
         return normalizer.normalize_str(valid_unicode(text)) if normalizer else text
 
-    def _encode(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
+    def _run(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
         return self._backend.encode_batch(list(map(valid_unicode, texts)), add_special_tokens=False)
 
 

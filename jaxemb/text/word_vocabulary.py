@@ -1,0 +1,87 @@
+"""A vocabulary of whole words, such as those that ELMo predicts."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar, NoReturn
+
+import numpy as np
+
+from jaxemb.errors import ConfigError, ModelError
+from jaxemb.text.ragged import Ragged, by_distinct_strings
+from jaxemb.text.words import Text, split_words
+
+
+class WordVocabulary:
+    """Three markers, and then the words by falling frequency.
+
+    The markers are found by position, so a text's own "<S>" is an ordinary word.
+    """
+
+    unit: ClassVar[str] = "words"
+    MARKERS = ("<S>", "</S>", "<UNK>")
+    BEGIN, END, UNKNOWN = range(3)
+
+    def __init__(self, words: Iterable[str]):
+        self.words = [*self.MARKERS, *words]
+        self.ids = dict(itertools.islice(zip(self.words, itertools.count()), 3, None))
+
+    @classmethod
+    def by_frequency(cls, words: Iterable[str], counts: Mapping[str, int]) -> "WordVocabulary":
+        """Sampled softmax takes a word's rank for its frequency, so the order matters."""
+        distinct = set(words) - {"", *cls.MARKERS}
+        return cls(sorted(distinct, key=lambda word: (-counts.get(word, 0), word)))
+
+    @classmethod
+    def most_frequent(cls, counts: Mapping[str, int], size: int) -> "WordVocabulary":
+        return cls(cls.by_frequency(counts, counts).words[len(cls.MARKERS) : size])
+
+    @classmethod
+    def recognizes(cls, vocab_txt: str) -> bool:
+        return vocab_txt.startswith("".join(f"{marker}\n" for marker in cls.MARKERS))
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, str], source: str) -> "WordVocabulary":
+        if "vocab.txt" not in files:
+            raise ModelError(f"{source} has lost its vocab.txt.")
+        return cls(files["vocab.txt"].split("\n")[len(cls.MARKERS) : -1])
+
+    def files(self) -> dict[str, str]:
+        return {"vocab.txt": "".join(f"{word}\n" for word in self.words)}
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    @property
+    def entries(self) -> list[str]:
+        return self.words
+
+    @property
+    def unknown(self) -> int:
+        return self.UNKNOWN
+
+    def normalize(self, text: str) -> str:
+        return text
+
+    def split(self, texts: Sequence[Text]) -> list[list[str]]:
+        return [
+            [self.words[self.ids.get(word, self.UNKNOWN)] for word in text.words] for text in texts
+        ]
+
+    def encode(self, sentences: Sequence[str], pretokenized: bool) -> Ragged:
+        """An unknown word gets an id past the vocabulary, since ELMo reads its spelling."""
+        unknown: defaultdict[str, int] = defaultdict(itertools.count(len(self)).__next__)
+
+        def look_up(strings: list[str]) -> Ragged:
+            rows = [split_words(string, pretokenized) for string in strings]
+            ids = np.array([self.ids.get(word) or unknown[word] for row in rows for word in row])
+            sizes = np.array(list(map(len, rows)))
+            return Ragged(ids, np.ones(len(ids), bool), sizes, list(unknown))
+
+        return by_distinct_strings(sentences, look_up)
+
+    def has_word(self, word: str) -> bool:
+        return word in self.ids
+
+    def with_words(self, words: Sequence[str]) -> NoReturn:
+        raise ConfigError("vocabulary.add is for encoders. ELMo takes new words from the corpus.")
