@@ -54,7 +54,7 @@ def installed(*names):
 
 class Benchmark:
     def __init__(self, options):
-        from jaxemb.checkpoint.vocabulary import read_vocabulary
+        from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 
         self.options, self.model = options, options.model
         self.platform, self.dtype = find_platform()

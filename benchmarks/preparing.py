@@ -18,7 +18,7 @@ import distributed
 import psutil
 from harness import DATA, jaxemb_command
 
-from jaxemb.checkpoint.vocabulary import read_vocabulary
+from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.formats.decoding import open_bytes
 
 VOCABULARY = "google-bert/bert-base-uncased"

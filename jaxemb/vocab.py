@@ -9,10 +9,10 @@ from typing import Any, TypeVar, get_args
 import numpy as np
 from etils import epath
 
-from jaxemb.checkpoint.vocabulary import read_vocabulary
-from jaxemb.data import vocabularies
+from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
+from jaxemb.data import vocabulary_training
 from jaxemb.data.lines import CorpusOptions, RawText
-from jaxemb.data.vocabularies import Algorithm, Recipe, Sample, Trained, count_words
+from jaxemb.data.vocabulary_training import Algorithm, Recipe, Sample, Trained, count_words
 from jaxemb.errors import InputError, check_choice
 from jaxemb.formats.sources import find_sources
 from jaxemb.storage.paths import Name, locate
@@ -57,7 +57,7 @@ def train_vocabulary(
     with text.workers() as workers:
         text.check(workers)
         recipe = Recipe(algorithm, size, lowercase, strip_accents)
-        trained = vocabularies.train_vocabulary(Sample(text, workers), recipe)
+        trained = vocabulary_training.train_vocabulary(Sample(text, workers), recipe)
     with new_folder(output) as folder:
         write_files(folder, trained.vocabulary.files())
         if trained.sentencepiece_model:

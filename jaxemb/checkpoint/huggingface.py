@@ -17,7 +17,7 @@ from jaxemb.checkpoint.hub import CONFIG
 from jaxemb.checkpoint.sentence_folder import write_modules
 from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_shape
 from jaxemb.checkpoint.tensors import WEIGHTS, Tensor, open_tensors
-from jaxemb.checkpoint.vocabulary import read_tokenizer
+from jaxemb.checkpoint.vocabulary_reading import read_tokenizer
 from jaxemb.errors import ModelError
 from jaxemb.formats.decoding import read_json
 from jaxemb.models.encoder_config import EncoderConfig

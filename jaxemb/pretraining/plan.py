@@ -12,7 +12,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from jaxemb.checkpoint.sources import read_model
-from jaxemb.checkpoint.vocabulary import read_vocabulary
+from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.cluster import sharding
 from jaxemb.errors import ConfigError, first_line
 from jaxemb.models.registry import count_params

@@ -13,7 +13,7 @@ from pydantic import (
 
 from jaxemb.config import Config, override
 from jaxemb.data.lines import CorpusOptions
-from jaxemb.data.vocabularies import SubwordAlgorithm
+from jaxemb.data.vocabulary_training import SubwordAlgorithm
 from jaxemb.models.registry import ARCHITECTURES, DEFAULT_KIND, AnyConfig, architecture_of, kind_of
 from jaxemb.pretraining.objectives import AnyObjective, objective_of
 from jaxemb.training.settings import (

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.checkpoint.vocabulary import read_vocabulary
+from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.cluster.workers import Workers
 from jaxemb.data.lines import RawText
 from jaxemb.data.new_words import with_added_words
-from jaxemb.data.vocabularies import Recipe, Sample, train_vocabulary
+from jaxemb.data.vocabulary_training import Recipe, Sample, train_vocabulary
 from jaxemb.errors import ConfigError
 from jaxemb.formats.decoding import read_lines
 from jaxemb.models.registry import architecture_of

@@ -10,7 +10,7 @@ import sentencepiece
 import tokenizers
 
 from jaxemb.checkpoint import hub
-from jaxemb.checkpoint.vocabulary import read_vocabulary
+from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.errors import JaxembWarning, ModelError
 from jaxemb.text.alignment import align
 from jaxemb.text.subwords import CONTROL_PIECES

@@ -9,7 +9,7 @@ from tokenizers import ByteLevelBPETokenizer
 from xopen import xopen
 
 import jaxemb
-from jaxemb.checkpoint.vocabulary import read_vocabulary
+from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.cluster.workers import Workers
 from jaxemb.data import lines
 from jaxemb.data import prepare as preparing

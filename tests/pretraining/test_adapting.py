@@ -3,7 +3,7 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint.sources import read_model
-from jaxemb.checkpoint.vocabulary import read_vocabulary
+from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.data.new_words import with_added_words
 from tests.tiny import SAMPLE
 

@@ -113,7 +113,7 @@ def test_question_answering_picks_the_best_span(published):
 @pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "distilbert/distilgpt2"])
 def test_pairs_are_laid_out_as_the_tokenizer_does(transformers, name):
     from jaxemb.checkpoint.stored import StoredModel
-    from jaxemb.checkpoint.vocabulary import read_vocabulary
+    from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
     from jaxemb.tasks.backbones import PieceBackbone
 
     tokenizer = read_vocabulary(name)
