@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from jaxemb.cluster.parts import Group, in_groups
 from jaxemb.cluster.workers import Workers, all_cores
+from jaxemb.data.corpus import MANIFEST
 from jaxemb.errors import InputError
 from jaxemb.formats.sources import ReadOptions, can_reread, describe, divide, read_corpus_lines
+from jaxemb.text.subwords import TOKENIZER_FILES
 
 BATCH_CHARACTERS = 1 << 22
 _LEAST_PARALLEL_BYTES = 1 << 22  # for less, starting processes takes longer than the work
@@ -78,6 +80,13 @@ class RawText:
             raise InputError(
                 f"A corpus is read more than once, so it cannot be a pipe ({pipes[0]})."
             )
+        for source in sources:
+            folder = source.removesuffix(MANIFEST)
+            if folder != source and any(folder + name in sources for name in TOKENIZER_FILES):
+                raise InputError(
+                    f"{folder or './'} is a prepared corpus, not text. Name each such folder"
+                    " itself, as in data.train=[first,second], and not by a glob or its parent."
+                )
         self.sources, self.options = sources, options
 
     @functools.cached_property

@@ -48,6 +48,7 @@ def _learned_once(wanted: ToLearn, text: RawText, folder: PartsFolder) -> Vocabu
     kept = json.loads(path.read_bytes()) if path.exists() else {"groups": []}
     if set(kept["groups"]).isdisjoint(groups):
         vocabulary = wanted.learn()
+        folder.forget(folder.receipts())  # any parts were made with the earlier vocabulary
         kept = {"groups": groups, "unit": vocabulary.unit, "files": vocabulary.files()}
         write_files(folder.scratch, {_LEARNED: json.dumps(kept)})
     return UNITS[kept["unit"]].from_files(kept["files"], str(path))

@@ -2,10 +2,15 @@
 
 Until its manifest is written, `_unfinished/` in it holds what the job is, the claim, and a small
 receipt for each piece of work that is done.
+
+A cluster's workers finish their tasks even when the command that gave them has ended. So each
+start of a job leaves a mark there for as long as it lasts, and its workers write only while they
+see that mark.
 """
 
 import contextlib
 import json
+import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +22,7 @@ from jaxemb.storage.writing import check_unused, staged, write_files, writing
 
 UNFINISHED = "_unfinished"
 PREFIX = "part-"
-_JOB, _RECEIPT = "job.json", ".receipt"
+_JOB, _RECEIPT, _LIVE = "job.json", ".receipt", ".live"
 
 
 def check_finished(folder: Name) -> None:
@@ -31,6 +36,7 @@ class PartsFolder:
     def __init__(self, name: Name):
         self.path = absolute(name)
         self.scratch = self.path / UNFINISHED
+        self._mark = self.scratch / f"{uuid.uuid4().hex}{_LIVE}"
 
     def check_is_free(self) -> None:
         with writing(self.path):
@@ -46,7 +52,8 @@ class PartsFolder:
             with Claim(self.scratch):
                 self._describe(job)
                 try:
-                    yield
+                    with self._marked():
+                        yield
                 except BaseException:
                     is_empty = len(list(self.path.iterdir())) == 1
                     raise
@@ -55,6 +62,24 @@ class PartsFolder:
                 self.path.rmtree(missing_ok=True)
         with writing(self.path):
             self.scratch.rmtree(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _marked(self) -> Iterator[None]:
+        with writing(self.scratch):
+            for path in list(self.scratch.iterdir()):
+                if path.suffix == _LIVE:  # of a start that was killed
+                    path.unlink()
+        write_files(self.scratch, {self._mark.name: ""})
+        try:
+            yield
+        finally:
+            with writing(self.scratch):
+                self._mark.unlink(missing_ok=True)
+
+    def _check_is_live(self) -> None:
+        with writing(self.scratch):
+            if not self._mark.exists():
+                raise InputError(f"The job in {self.path} has ended, or another has taken it over.")
 
     def _describe(self, job: Mapping[str, Any]) -> None:
         text, stored = json.dumps(job), self.scratch / _JOB
@@ -65,14 +90,18 @@ class PartsFolder:
                     f"{self.path} holds an unfinished job that differs from this one in its"
                     f" {changed[0]}. Repeat its command, or delete the folder to start again."
                 )
-            for path in self.scratch.iterdir():
+            for path in list(self.scratch.iterdir()):
                 if not path.name.startswith("."):
                     path.unlink()
             write_files(self.scratch, {_JOB: text})
 
-    def staged(self, part: str) -> contextlib.AbstractContextManager[Path]:
+    @contextlib.contextmanager
+    def staged(self, part: str) -> Iterator[Path]:
         """What a killed worker was writing is left in the scratch folder, and goes with it."""
-        return staged(self.path / part, within=self.scratch)
+        self._check_is_live()
+        with staged(self.path / part, within=self.scratch) as temporary:
+            yield temporary
+            self._check_is_live()
 
     def receipts(self) -> set[str]:
         with writing(self.scratch):
@@ -83,6 +112,7 @@ class PartsFolder:
             return (self.scratch / f"{name}{_RECEIPT}").exists()
 
     def write_receipt(self, name: str, content: Mapping[str, Any]) -> None:
+        self._check_is_live()
         write_files(self.scratch, {f"{name}{_RECEIPT}": json.dumps(content)})
 
     def read_receipts(self, names: Sequence[str]) -> list[dict[str, Any]]:

@@ -29,7 +29,8 @@ class WordVocabulary:
     @classmethod
     def by_frequency(cls, words: Iterable[str], counts: Mapping[str, int]) -> "WordVocabulary":
         """Sampled softmax takes a word's rank for its frequency, so the order matters."""
-        distinct = set(words) - {"", *cls.MARKERS}
+        # A zero would make vocab.txt unreadable as text.
+        distinct = {word for word in words if "\0" not in word} - {"", *cls.MARKERS}
         return cls(sorted(distinct, key=lambda word: (-counts.get(word, 0), word)))
 
     @classmethod

@@ -1,3 +1,4 @@
+import contextlib
 import json
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from jaxemb.data import lines
 from jaxemb.data import prepare as preparing
 from jaxemb.data.encoding import encode
 from jaxemb.pretraining.preparation import prepare
+from jaxemb.storage.parts import PartsFolder
 from tests.tiny import SAMPLE, contents, tiny_config
 
 PARAGRAPHS = [line for line in Path(SAMPLE).read_text().splitlines() if line]
@@ -156,3 +158,46 @@ def test_marks_that_spell_words_are_kept_unless_told(tmp_path, algorithm, text):
         jaxemb.train_vocabulary(tmp_path / "text", folder, **options)
         pieces = jaxemb.tokenize(text, folder)
         assert (pieces == text.split()) == (strips is None)
+
+
+def test_a_vocabulary_learned_anew_is_not_mixed_with_the_old(shards, tmp_path, monkeypatch):
+    first, second, *others = sorted(shards.iterdir())
+    for path in others:
+        path.unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(preparing, "write_description", lambda *_, **__: 1 / 0)
+        for mended in (second, first):
+            with pytest.raises(ZeroDivisionError):
+                run("elmo", shards, tmp_path / "corpus")
+            mended.write_text(json.dumps({"text": f"Mended shard {mended.name}"}))
+    for name in ("corpus", "unbroken"):
+        run("elmo", shards, tmp_path / name)
+    assert contents(tmp_path / "corpus") == contents(tmp_path / "unbroken")
+
+
+def test_a_worker_that_outlives_its_job_writes_nothing(tmp_path):
+    stale, later = PartsFolder(tmp_path / "out"), PartsFolder(tmp_path / "out")
+    worker = contextlib.ExitStack()
+    with pytest.raises(KeyboardInterrupt), stale.opened({"job": 1}):
+        (tmp_path / "out/part-0").write_text("done")
+        worker.enter_context(stale.staged("part-1")).write_text("stale")
+        raise KeyboardInterrupt
+    with pytest.raises(jaxemb.JaxembError, match="has ended"):
+        worker.close()
+    with later.opened({"job": 2}), pytest.raises(jaxemb.JaxembError, match="has ended"):
+        stale.write_receipt("1", {})
+    with pytest.raises(jaxemb.JaxembError, match="has ended"):
+        stale.write_receipt("1", {})
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["part-0"]
+
+
+def test_a_prepared_corpus_is_not_read_as_text(tmp_path):
+    run("elmo", SAMPLE, tmp_path / "all/one")
+    with pytest.raises(jaxemb.JaxembError, match="all/one/ is a prepared corpus"):
+        run("elmo", tmp_path / "all/*", tmp_path / "two")
+
+
+def test_a_zero_in_a_json_text_leaves_the_vocabulary_readable(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "a \0 b"}))
+    corpus = run("elmo", tmp_path / "a.jsonl", tmp_path / "corpus")
+    assert corpus.vocabulary.words[3:] == ["a", "b"] and corpus.size == 3
