@@ -32,6 +32,7 @@ class Progress:
         self._label, self._total = label, total
         self._prints_lines = show and not interactive
         self._first = self._done = done
+        self._has_advanced = False
         self._started = self._printed = time.monotonic()
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn(label),
@@ -55,6 +56,8 @@ class Progress:
 
     def advance(self, amount: int = 1, note: str = "") -> None:
         self._done += amount
+        if not self._has_advanced:  # the first piece of work also compiles, so it is no guide
+            self._has_advanced, self._first, self._started = True, self._done, time.monotonic()
         description = self._describe(note)
         self._bar.update(self._task, completed=self._done, description=description)
         if self._prints_lines and time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES:

@@ -83,6 +83,7 @@ class _Pretraining:
     def _describe(self, start: StoredModel | None) -> None:
         """Write the model's architecture and vocabulary, which all hosts then read."""
         settings = self._asked
+        self._run.check_would_keep(name for corpus in self._corpora for name in corpus.names)
         if start:
             settings = adapting.with_architecture(settings, adapting.grown(start.config, settings))
         vocabulary = vocabulary_choice.given_vocabulary(settings, self._train, start)

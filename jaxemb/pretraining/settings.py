@@ -142,4 +142,6 @@ class RunConfig(JobConfig):
         )
 
     def rewinding(self, step: int, batches: int = 0) -> list[str]:
-        return [f"train.rewind.{step}={batches}"]
+        # A skip holds only within its own phase, and replaces any earlier one at the same step.
+        at = max(step, self.phase_at(step + batches - 1).first_step) if batches else step
+        return [f"train.rewind.{at}={step + batches - at + self.train.rewind.get(at, 0)}"]

@@ -1,11 +1,14 @@
 """What may differ when a run goes on, and what the user is told of it."""
 
 import importlib.metadata
+import itertools
 import platform
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flax.traverse_util import flatten_dict
 
+from jaxemb.config import override
 from jaxemb.errors import ConfigError
 from jaxemb.training.optimizers import decay_start, make_schedule
 from jaxemb.training.settings import JobConfig
@@ -35,7 +38,18 @@ def check_allowed(changes: Changes, folder: object) -> None:
 
 
 def listed(changes: Changes) -> str:
-    return ", ".join(f"{key} from {old} to {new}" for key, (old, new) in changes.items())
+    return ", ".join(
+        f"{key} to {new}" if old is None else f"{key} from {old} to {new}"
+        for key, (old, new) in changes.items()
+    )
+
+
+def in_force_at(step: int, latest: JobConfig, history: Sequence[Mapping[str, Any]]) -> JobConfig:
+    """The settings that trained up to `step`: the latest, less the changes made at later starts."""
+    earlier: dict[str, Any] = {}
+    for start in itertools.takewhile(lambda start: start["step"] >= step, reversed(history)):
+        earlier |= {key: old for key, (old, _) in start["changes"].items() if old is not None}
+    return latest.parse(override(latest.model_dump(mode="json"), earlier), "The run's history")
 
 
 def side_effects(before: JobConfig, now: JobConfig, step: int) -> list[str]:

@@ -20,7 +20,7 @@ from jaxemb.errors import TrainingError, first_line, warn
 from jaxemb.models.base import Params
 from jaxemb.models.registry import count_params
 from jaxemb.progress import Progress, say
-from jaxemb.training.changes import Changes, find_changes, listed, side_effects
+from jaxemb.training.changes import Changes, find_changes, in_force_at, listed, side_effects
 from jaxemb.training.chips import peak_memory
 from jaxemb.training.divergence import PATIENCE, LossWatch
 from jaxemb.training.metrics import MetricsLog, read_metrics
@@ -174,7 +174,8 @@ class Loop:
         )
         if before and changes:
             say(f"Changed: {listed(changes)}.")
-            if effects := side_effects(before, self._config, step):
+            trained_with = in_force_at(step, before, self._run.history())
+            if effects := side_effects(trained_with, self._config, step):
                 warn(" ".join(effects))
         facts = {"hosts": jax.process_count(), "devices": devices}
         self._run.record_start(self._config, step, changes, **facts)
@@ -195,6 +196,7 @@ class Loop:
             self._profiler.before(step, state)
             with self._pace.waiting():
                 batch, rows, length = next(batches)
+            # A signal goes through the step, so that every host learns of it at the same one.
             asked = sharding.place_rows(mesh, np.full(rows, max(signals, default=0), np.int32))
             state, report = self._trainer.step(state, batch, asked, np.int32(step - 1))
             if step in (1, train.steps) or step % train.log_every == 0:
@@ -209,10 +211,9 @@ class Loop:
                 stop, unread = max(stop, self._read(*unread)), None
                 loss = self._evaluate(step, state) if evaluates else None
                 # While the run is in trouble, a new checkpoint would only push a good one out.
-                is_ending = step == train.steps or stop
-                if not self._watch.high_steps and (
-                    is_ending or (owes_save and not self._bad_steps)
-                ):
+                is_last_chance = step == train.steps or stop
+                is_due = is_last_chance or (owes_save and not self._bad_steps)
+                if is_due and not self._watch.high_steps:
                     self._save(step, state, loss)
                     owes_save = False
                 self._pace.restart()
@@ -257,7 +258,7 @@ class Loop:
             raise self._diverged(
                 f"The gradient was not finite for {self._bad_steps} steps in a row, up to step"
                 f" {step}.",
-                step,
+                range(step - self._bad_steps + 1, step + 1),
             )
         if step - 1 in self._feed.new_phases:
             self._watch = LossWatch(self._train.divergence)
@@ -268,15 +269,17 @@ class Loop:
             raise self._diverged(
                 f"The run has diverged: its loss rose from {watch.least:.4g} to {watch.mean:.4g},"
                 f" and has been high from step {step - watch.high_steps + 1:,} to {step:,}.",
-                step,
+                # A step's loss shows what the update before it did.
+                range(step - watch.high_steps, step + 1),
             )
 
-    def _diverged(self, cause: str, step: int) -> TrainingError:
+    def _diverged(self, cause: str, suspects: range) -> TrainingError:
         self._checkpointer.wait()
         saved = saved_steps(self._run.checkpoints)
         if not saved:
             return TrainingError(f"{cause} Lower optimizer.learning_rate, and run it again.")
-        skips = self._config.rewinding(saved[-1], step - saved[-1])
+        good = max((step for step in saved if step < suspects[0]), default=saved[0])
+        skips = self._config.rewinding(good, suspects[-1] - good)
         others = "".join(f", or with {key} to skip these batches" for key in skips)
         return TrainingError(
             f"{cause} The checkpoints from before are kept: {', '.join(map(str, saved))}. Run it"
@@ -287,7 +290,8 @@ class Loop:
         """The held-out score, as a loss: less is better."""
         if not self._feed.evaluate:
             return None
-        scores = self._feed.evaluate(state.params | {"frozen": self._trainer.frozen}, step)
+        with np.errstate(over="ignore"):  # a diverging run's perplexity is infinite
+            scores = self._feed.evaluate(state.params | {"frozen": self._trainer.frozen}, step)
         metric, score = self._feed.metric, scores[self._feed.metric]
         if self._log:
             self._log.write(step, {f"eval_{name}": value for name, value in scores.items()})

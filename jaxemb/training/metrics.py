@@ -20,9 +20,12 @@ TENSORBOARD = "tensorboard"
 
 
 def read_metrics(folder: Name) -> Table:
-    """The rows that are whole. A kill can tear the last."""
-    rows = []
-    path = locate(folder) / METRICS
+    return read_rows(locate(folder) / METRICS)
+
+
+def read_rows(name: Name) -> Table:
+    """The whole rows of a run's JSON Lines file. A kill can tear the last."""
+    rows, path = [], locate(name)
     for line in path.read_bytes().splitlines() if path.exists() else []:
         try:
             rows.append(json.loads(line))

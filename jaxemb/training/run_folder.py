@@ -9,7 +9,7 @@ import math
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,13 +23,14 @@ from jaxemb.config import parse_yaml
 from jaxemb.errors import LOG, ConfigError, JaxembError, TrainingError
 from jaxemb.formats.decoding import read_text
 from jaxemb.formats.manifests import manifest, read_manifest
+from jaxemb.progress import say
 from jaxemb.storage.claims import CLAIM, Claim
-from jaxemb.storage.mirror import Mirror, mirrored
+from jaxemb.storage.mirror import mirrored
 from jaxemb.storage.paths import Name, absolute, is_remote, locate
 from jaxemb.storage.writing import remove_staged, write_files, writing
 from jaxemb.text.subwords import TOKENIZER_FILES
 from jaxemb.training.changes import Changes, versions
-from jaxemb.training.metrics import METRICS, TENSORBOARD
+from jaxemb.training.metrics import METRICS, TENSORBOARD, read_rows
 from jaxemb.training.settings import JobConfig
 from jaxemb.training.step import State
 
@@ -64,17 +65,17 @@ def ask_for_profile(name: Name) -> None:
 
 
 class _LogFile(logging.Handler):
-    def __init__(self, mirror: Mirror):
+    def __init__(self, run: "RunFolder"):
         super().__init__()
-        self._mirror = mirror
+        self._run = run
 
     def emit(self, record: logging.LogRecord) -> None:
         line = f"{_now()} {record.getMessage()}\n".encode("utf-8", "backslashreplace")
         with contextlib.suppress(OSError, JaxembError):  # a lost line must not hide the real error
-            with (self._mirror.local / RUN_LOG).open("ab") as file:
+            with (self._run.local / RUN_LOG).open("ab") as file:
                 file.write(line)
             if record.levelno >= logging.ERROR:  # the process may be about to end
-                self._mirror.publish()
+                self._run.publish()
 
 
 def _now() -> str:
@@ -82,7 +83,7 @@ def _now() -> str:
 
 
 class RunFolder:
-    """Every host reads it. But for the checkpoints, only the leader writes."""
+    """Every host reads it and writes its share of the checkpoints. The leader writes the rest."""
 
     def __init__(self, name: Name, job: str = "pretrain"):
         self.root, self._job = locate(name), job
@@ -113,7 +114,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def _logging(self) -> Iterator[None]:
-        LOG.addHandler(handler := _LogFile(self._mirror))
+        LOG.addHandler(handler := _LogFile(self))
         try:
             yield
         except Exception as error:
@@ -201,6 +202,15 @@ class RunFolder:
         by_place = hashlib.sha256(str(absolute(self.root)).encode()).hexdigest()[:32]
         return self.manifest().get("id", by_place)
 
+    def check_would_keep(self, inputs: Iterable[str]) -> None:
+        """`begin` clears the run's own corpus, which must not take a user's input with it."""
+        own = f"{absolute(self.root / CORPUS)}/"
+        if inside := [name for name in inputs if f"{absolute(name)}/".startswith(own)]:
+            raise TrainingError(
+                f"The run has no checkpoint, so it starts again and would delete {inside[0]}."
+                " Move that out of the run's folder."
+            )
+
     def begin(self, **facts: str) -> None:
         """Start a new run, in place of any attempt that never reached a checkpoint."""
         content = manifest(FORMAT_VERSION, job=self._job, id=uuid.uuid4().hex, **facts)
@@ -210,6 +220,10 @@ class RunFolder:
                 (self.root / name).rmtree(missing_ok=True)
             for name in TOKENIZER_FILES:
                 (self.root / name).unlink(missing_ok=True)
+
+    def history(self) -> list[dict[str, Any]]:
+        """The leader's rows of history.jsonl."""
+        return read_rows(self.local / HISTORY)
 
     def record_start(self, config: JobConfig, step: int, changes: Changes, **facts: Any) -> None:
         row = {"step": step, "time": _now(), "changes": changes, **facts, "versions": versions()}
@@ -237,6 +251,7 @@ class RunFolder:
             if later > step:
                 why = "abandoned" if later > until else "damaged"
                 arrays.set_aside(self.checkpoints, later, why)
+                say(f"The checkpoint of step {later:,} is set aside, as {why}.")
         hosts.wait_for_all()
         return step, state
 

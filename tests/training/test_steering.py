@@ -15,6 +15,8 @@ from jaxemb.checkpoint import arrays
 from jaxemb.checkpoint.sources import read_model
 from jaxemb.pretraining.objectives.masked_lm import MaskedLM
 from jaxemb.pretraining.preparation import prepare
+from jaxemb.pretraining.settings import RunConfig
+from jaxemb.training.changes import in_force_at
 from jaxemb.training.divergence import LossWatch
 from jaxemb.training.loop import Loop
 from jaxemb.training.metrics import read_metrics
@@ -56,6 +58,31 @@ def test_a_diverged_run_stops_and_goes_on_past_those_batches(runs, copy, batches
     batches.clear()
     assert max(losses(train("bert", copy, EVAL, {"train.steps": 14, key: count}))) < 8
     assert sorted(rows.step for _, rows in batches) == [40, 41]
+
+
+def test_the_suggested_skip_adds_to_an_earlier_one_and_stays_in_its_phase():
+    given = {"train": {"steps": 100, "phases": [{"start": 50, "length": 48}], "rewind": {10: 7}}}
+    config = RunConfig.read(tiny_config("bert"), given)
+    assert config.rewinding(10, 20) == ["train.rewind.10=27"]
+    assert config.rewinding(40, 30) == ["train.rewind.50=20"]
+
+
+def test_the_settings_that_trained_a_step_are_found_in_the_history():
+    latest = RunConfig.read(tiny_config("bert"), {"optimizer.learning_rate": 3})
+    history = [
+        {"step": 0, "changes": {}},
+        {"step": 4, "changes": {"optimizer.learning_rate": [1, 2]}},
+        {"step": 8, "changes": {"optimizer.learning_rate": [2, 3], "train.rewind.8": [None, 5]}},
+    ]
+    rates = [in_force_at(step, latest, history).optimizer.learning_rate for step in (4, 5, 8, 9)]
+    assert rates == [1, 2, 2, 3]
+
+
+def test_a_new_start_does_not_delete_its_own_input(copy):
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(jaxemb.JaxembError, match=r"would delete .*corpus/train"):
+        train("bert", copy, {"data.train": copy / "corpus/train"})
+    assert (copy / "corpus/train/corpus.json").exists()
 
 
 def test_a_rewind_happens_once_and_equals_a_run_that_skipped(runs, copy, tmp_path):
