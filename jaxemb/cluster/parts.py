@@ -21,7 +21,8 @@ from jaxemb.progress import Progress, say
 from jaxemb.storage.parts import PREFIX, PartsFolder
 
 _MAX_GROUPS = 4096
-_MAX_READERS = 16  # of one group. Reading is about a tenth of the work, and each repeats it
+# Each reader of a group reads all of it, and reading is about a tenth of the work.
+_MAX_READERS = 16
 _SECONDS_BETWEEN_COUNTS = 5
 
 Receipt = dict[str, Any]
@@ -39,14 +40,14 @@ class PartMaker(Protocol):
     suffix: ClassVar[str]
 
     def batches(self, group: Group) -> Iterator[Any]:
-        """Always the same for the same sources."""
+        """What goes into each of the group's parts. The same sources give the same batches."""
 
     def write(self, batch: Any, path: Path) -> Receipt:
         """Write one part, and say what the folder's manifest must know of it."""
 
 
 def in_groups(sources: Sequence[str]) -> list[list[str]]:
-    """One source to a group, unless that would make a part of each of a million small files."""
+    """Each source is a group, unless there are so many that neighbours must share one."""
     each = math.ceil(len(sources) / _MAX_GROUPS)
     return [list(sources[start : start + each]) for start in range(0, len(sources), each)]
 
@@ -61,6 +62,7 @@ class _Share(NamedTuple):
 
     @property
     def stamp(self) -> str:
+        """Begins the names of the group's receipts, so that those of changed files do not count."""
         digest = hashlib.sha256(json.dumps(self.group.identity).encode()).hexdigest()
         return f"{self.number}-{digest[:16]}"
 
@@ -115,6 +117,7 @@ def make_parts(
 
 
 def _share_out(wholes: list[_Share], workers: int) -> list[_Share]:
+    """Give each group readers in proportion to its size, and at least one."""
     total = sum(whole.group.size for whole in wholes) or 1
     return [
         whole._replace(turn=turn, readers=readers)
@@ -130,7 +133,7 @@ def _count_parts(receipts: set[str]) -> int:
 
 @contextlib.contextmanager
 def _showing_progress(folder: PartsFolder, label: str, done: int) -> Iterator[None]:
-    """By the receipts in the folder, since a single task may take hours."""
+    """Count the receipts in the folder, and not the tasks, since one task may take hours."""
     ended = threading.Event()
 
     def show(shown: int) -> None:

@@ -46,7 +46,10 @@ def _anchors(corpus: Corpus, rows: Rows, length: int) -> tuple[np.ndarray, np.nd
 
 
 def _in_partner_block(corpus: Corpus, rows: Rows, length: int, draws: np.ndarray) -> np.ndarray:
-    """Narrow uniform draws, so that the rows of one block all look elsewhere in the same place."""
+    """Narrow uniform draws, so that one block's rows take wrong second texts from one other.
+
+    A host then reads two blocks for each row, and not places all over the corpus.
+    """
     count, block = count_examples(corpus, length), _block(corpus, length)
     if not block:
         return draws

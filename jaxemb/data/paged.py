@@ -13,7 +13,7 @@ from jaxtyping import Int
 from jaxemb.formats.decoding import reading
 from jaxemb.storage.paths import read_ranges
 
-_LEAST_CACHE_BYTES = 32 << 20
+_LEAST_CACHE_BYTES = 16 << 20
 # The cache holds this many times the pages of the largest lookup so far. A row of a batch keeps
 # coming back to about six pages.
 _PAGES_KEPT = 8

@@ -51,7 +51,7 @@ def open_bytes(path: Name) -> Iterator[io.BufferedReader]:
 
 
 def _choose_encoding(head: bytes, given: str | None) -> str:
-    """A byte-order mark outranks the user's word, since one setting may cover many files."""
+    """A byte-order mark outranks the encoding given, since one setting may cover many files."""
     if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
         return marked
     if given:
@@ -77,7 +77,7 @@ def _as_text(stream: io.BufferedReader, name: str, encoding: str | None) -> IO[s
 
 @contextlib.contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Report a failure to read as the user's to mend."""
+    """Turn a failure to read or to decompress into one line that names the file."""
     try:
         yield
     except (JaxembError, MemoryError):

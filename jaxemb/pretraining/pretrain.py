@@ -13,7 +13,7 @@ from jaxemb.checkpoint.sources import read_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import hosts, sharding
 from jaxemb.config import override
-from jaxemb.errors import ModelError, warn
+from jaxemb.errors import ConfigError, ModelError, warn
 from jaxemb.formats.results import Table
 from jaxemb.models.registry import architecture_of
 from jaxemb.pretraining import adapting, vocabulary_choice
@@ -75,10 +75,24 @@ class _Pretraining:
         settings = settings.replace(train=settings.train.replace(rewind=new))
         until = min((step for step in new if new[step] != old.get(step)), default=math.inf)
         check_allowed(find_changes(before, settings), self._run.root)
+        self._check_prepared_sizes()
         trainer = Pretrainer(settings, len(vocabulary), sharding.make_mesh())
         feed = self._feed(trainer, vocabulary)
         step, state = self._run.restore(trainer.abstract_state, until)
         Loop(trainer, feed, self._run).run(state, step, before)
+
+    def _prepared_sizes(self) -> str:
+        return " + ".join(f"{each.prepared.size:,}" for each in self._train if each.prepared)
+
+    def _check_prepared_sizes(self) -> None:
+        """A folder that was prepared again, from other text, would give other batches."""
+        now = self._prepared_sizes()
+        if (before := self._run.manifest().get("prepared", now)) != now:
+            raise ConfigError(
+                f"data.train had {before or 'no'} prepared tokens when the run began, and now has"
+                f" {now or 'none'}. Put that corpus back, or start a run in another folder with"
+                " init_from set to this one."
+            )
 
     def _describe(self, start: StoredModel | None) -> None:
         """Write the model's architecture and vocabulary, which all hosts then read."""
@@ -92,7 +106,7 @@ class _Pretraining:
             with text.workers() as workers:
                 vocabulary = vocabulary_choice.learn_vocabulary(settings, start, text, workers)
         model = vocabulary_choice.with_vocab_size(settings, len(vocabulary)).model
-        self._run.begin()
+        self._run.begin(prepared=self._prepared_sizes())
         native.write_description(self._run.root, model, vocabulary)
 
     def _described(self) -> tuple[RunConfig, Vocabulary]:

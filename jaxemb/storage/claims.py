@@ -35,7 +35,7 @@ def _lapse_seconds() -> float:
 
 
 def _this_machine() -> str:
-    """Containers and cloned machines can share a name, but not a boot."""
+    """The host's name and its boot's id, since containers and cloned machines share names."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return f"{socket.gethostname()} {boot.read_text().strip() if boot.exists() else ''}"
 
@@ -93,7 +93,7 @@ class Claim:
         return found if found and found.get("id") != self._id else None
 
     def _lock(self, stack: contextlib.ExitStack) -> bool:
-        """Whether this machine's own lock is ours. The system frees it however we end."""
+        """Take the file lock, which the system frees however we end. False if there is none."""
         if is_remote(self._folder):
             return False
         lock = filelock.FileLock(
@@ -108,6 +108,7 @@ class Claim:
         return True
 
     def _outwait(self, found: dict[str, Any]) -> None:
+        """Return once another job's claim has lapsed or gone. Raise if it is renewed."""
         lapse = found.get("lapse", self._lapse)
         beat, left = lapse / _RENEWALS, lapse - max(time.time() - found.get("time", time.time()), 0)
         # However old it looks, watch for a few renewals, since two machines' clocks may differ.
@@ -141,7 +142,7 @@ class Claim:
 
 @contextlib.contextmanager
 def _tolerating_outages() -> Iterator[None]:
-    """The job's own writes will report a lasting one."""
+    """Ignore a failure of the disk or bucket. If it lasts, the job's own writes report it."""
     try:
         yield
     except Exception as error:

@@ -35,7 +35,10 @@ class Mirror:
 
 @contextlib.contextmanager
 def mirrored(folder: epath.Path, names: list[str]) -> Iterator[Mirror]:
-    """Of the `names`, files are fetched so that they can go on. Folders only get new files."""
+    """Mirror the `names` in a folder. Those that are files are fetched first, to be appended to.
+
+    Those that are folders are not fetched, since they only ever gain new files.
+    """
     if not is_remote(folder):
         yield Mirror(folder, Path(folder), names)
         return

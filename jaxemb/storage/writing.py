@@ -17,7 +17,7 @@ _UPLOADING = "_uploading"  # a bucket cannot rename, so this marks a folder unti
 
 @contextlib.contextmanager
 def writing(path: Name) -> Iterator[None]:
-    """Report a failure to write as the user's to mend."""
+    """Turn a failure of the disk or the bucket into one line that names the path."""
     try:
         yield
     except BrokenPipeError:

@@ -4,8 +4,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
-PATIENCE = 100  # steps for a spike to pass in
-_MEMORY = 0.9
+PATIENCE = 100  # how many steps the loss may stay high, so that a spike can pass
+_MEMORY = 0.9  # of the running mean, which so covers about ten steps
 _LEAST_RISE = 1.0  # a loss near zero can double by chance
 
 
@@ -26,6 +26,7 @@ class LossWatch:
             return
         rise = max((self._factor - 1) * self.least, _LEAST_RISE, 3 * self._noise)
         self.high_steps = self.high_steps + 1 if self.mean > self.least + rise else 0
-        # Small batches scatter to both sides of the mean. Only falls count, which no rise inflates.
+        # The losses of small batches scatter to both sides of the mean. That noise is measured
+        # from the falls alone, so that a divergence cannot pass for more of it.
         if not self.high_steps:
             self._noise += (max(before - loss, 0) * 2 - self._noise) / 50

@@ -32,7 +32,7 @@ from jaxemb.training.step import State, Trainer
 from jaxemb.training.tracking import tracker
 
 MAX_BAD_STEPS = 10
-# Enough to ride out the reads from a bucket when rows move on to new blocks.
+# Enough batches are made ahead that training need not wait while a bucket is read.
 _BATCHES_AHEAD, _BATCH_THREADS = 16, 4
 
 
@@ -159,6 +159,7 @@ class Loop:
             say(f"{done}. Raise train.steps to go on.")
 
     def _earlier_losses(self, first: int) -> list[float]:
+        """The losses logged in the current phase, before this process began."""
         since = max((step for step in self._feed.new_phases if step <= first), default=0)
         rows = read_metrics(self._run.root)
         return [row["loss"] for row in rows if since < row["step"] <= first and row.get("loss")]

@@ -22,7 +22,9 @@ SENTENCES = split_sentences(" ".join(Path(SAMPLE).read_text().split()))
 # The last word has more pieces than a window, so it is pooled from several.
 TEXTS = [*SENTENCES, "", " ".join(SENTENCES[:12]), "a " + "yk" * 40]
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(were cut to|ELMo reads only):jaxemb.JaxembWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(were cut to|ELMo reads only):jaxemb.JaxembWarning"
+)
 
 
 def close(found, expected):

@@ -221,6 +221,11 @@ def test_raw_and_prepared_corpora_mix_and_held_out_sets_have_names(runs, tmp_pat
     assert last["eval_a_loss"] != last["eval_b_loss"]
     assert last["eval_loss"] == pytest.approx((last["eval_a_loss"] + last["eval_b_loss"]) / 2)
 
+    small.folder.rmtree()
+    prepare(tiny_config("bert"), small.folder, {"data.train": SAMPLE, **given})
+    with pytest.raises(jaxemb.JaxembError, match=f"had {small.size} prepared tokens"):
+        train("bert", tmp_path / "run", {"data": data})
+
 
 def test_a_mixed_run_resumes_as_it_would_have_gone(kind, tmp_path):
     (other := tmp_path / "other.txt").write_text("The bank said no. We sat down.\n\n" * 9)
