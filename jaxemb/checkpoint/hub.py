@@ -43,20 +43,20 @@ def _fetch_tokenizer(repository: "_Repository", name: str) -> Path:
     from jaxemb.text.subwords import reading, settings
 
     is_cached = bool(repository.get(reading.WHOLE, cached_only=True))
-    files, unreached = {}, []
-    for file in (CONFIG, settings.CONFIG, *settings.OLDER_FILES):
+    files, failure = {}, None
+    for file in (settings.CONFIG, CONFIG, *settings.OLDER_FILES):
+        is_settled = is_cached and file != settings.CONFIG
         try:
-            if found := repository.get(file, cached_only=is_cached):
+            if found := repository.get(file, cached_only=is_settled or bool(failure)):
                 files[file] = read_text(found)
-        except ModelError:
-            unreached.append(file)
+        except ModelError as error:
+            failure = error
     choices = (reading.WHOLE, *reading.older_files_of(files, name)[:1], "vocab.txt", "vocab.json")
+    if failure and not any(repository.get(file, cached_only=True) for file in choices):
+        raise failure
+    if failure:
+        warn(f"The hub cannot be reached, so the tokenizer of '{name}' has only its cached files.")
     tokenizer = repository.first_of(*dict.fromkeys(choices))
-    if unreached:
-        warn(
-            f"The hub could not be asked whether '{name}' has {', '.join(unreached)}, which can"
-            " change its tokenizer. It is read from the files in the cache."
-        )
     if tokenizer.name == "vocab.json":
         repository.first_of("merges.txt")
     return tokenizer

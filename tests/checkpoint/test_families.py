@@ -175,6 +175,10 @@ def test_random_weights(reference, make_random, transformers, tmp_path, name):
         tmp_path / "export", output_loading_info=True
     )
     assert not report["missing_keys"]
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
+    config = jaxemb.load(folder).config
+    assert exported.model_max_length == config.max_length
+    assert ("token_type_ids" in exported("a", "b")) == (config.num_types > 1)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

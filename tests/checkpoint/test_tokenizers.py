@@ -258,11 +258,23 @@ def test_gpt2_opens_with_its_own_bos_token(make, agree):
     assert ours.opening == theirs.bos_token_id == ours.marker_settings()["bos_token_id"] == 5
 
 
-def test_a_control_piece_that_the_model_has_no_row_for_is_left_out(make, pieces):
-    size = len(pieces["gpt2"]["vocab.json"])
-    config = {"model_type": "gpt2", "vocab_size": size}
-    files = {"config.json": config, "added_tokens.json": {"[PAD]": size}}
-    assert len(read_vocabulary(str(make("gpt2", {"pad_token": "[PAD]"}, files)))) == size
+@pytest.mark.parametrize(
+    ("model_type", "special"),
+    [("gpt2", {"pad_token": "[PAD]"}), ("camembert", {"extra_special_tokens": ["<unk>NOTUSED"]})],
+)
+def test_an_unread_token_that_the_model_has_no_row_for_is_left_out(
+    saved, transformers, model_type, special
+):
+    folder = saved(model_type)
+    whole = (folder / "tokenizer.json").read_text().replace("<unk>NOTUSED", "<old>")
+    size = tokenizers.Tokenizer.from_str(whole).get_vocab_size()
+    write(folder, {"tokenizer.json": whole, "tokenizer_config.json": special})
+    write(folder, {"config.json": {"model_type": model_type, "vocab_size": size}})
+    assert len(read_vocabulary(str(folder))) == size
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    assert len(theirs) == size + 1
+    theirs.save_pretrained(folder)
+    assert len(read_vocabulary(str(folder))) == size
 
 
 def test_a_pair_has_no_types_if_the_folder_passes_none(make, agree):
@@ -288,6 +300,15 @@ def test_what_cannot_be_followed_is_refused_by_name(make, settings, files, named
         read_vocabulary(str(make("bert", settings, files)))
 
 
+def test_a_template_with_two_markers_at_one_end_is_refused(saved):
+    template = tokenizers.processors.TemplateProcessing(
+        single="[CLS] [CLS] $A", special_tokens=[("[CLS]", 2)]
+    )
+    whole = {"post_processor": json.loads(template.__getstate__())}
+    with pytest.raises(ModelError, match="post_processor"):
+        read_vocabulary(str(saved("bert", {"tokenizer_class": "PreTrainedTokenizerFast"}, whole)))
+
+
 def test_an_unknown_class_beside_a_tokenizer_json(saved):
     with pytest.raises(ModelError, match="BertJapaneseTokenizer"):
         read_vocabulary(str(saved("bert", {"tokenizer_class": "BertJapaneseTokenizer"})))
@@ -310,7 +331,22 @@ def test_the_hub_is_asked_for_every_file_that_counts(make, monkeypatch, tmp_path
         return None
 
     monkeypatch.setattr(hub._Repository, "get", get)
-    assert read_vocabulary("owner/name").files() == read_vocabulary(str(folder)).files()
+    expected = read_vocabulary(str(folder)).files()
+    assert read_vocabulary("owner/name").files() == expected
+
+    def get_offline(_, file, cached_only=False):
+        if (tmp_path / "cache" / file).exists():
+            return tmp_path / "cache" / file
+        if not cached_only:
+            raise ModelError("no network")
+        return None
+
+    monkeypatch.setattr(hub._Repository, "get", get_offline)
+    with pytest.warns(JaxembWarning, match="only its cached files"):
+        assert read_vocabulary("owner/name").files() == expected
+    (tmp_path / "cache" / "spm.model").unlink()
+    with pytest.raises(ModelError, match="no network"):
+        read_vocabulary("owner/name")
 
 
 @pytest.mark.hub

@@ -30,6 +30,8 @@ class TokenizerClass:
     set_markers: Callable[[Tokenizer, Switches, Roles], None]
     arrange: Callable[[Entries, Roles], Entries] = lambda entries, _: entries
     """From the pieces of a sentencepiece model, the same in the order of their ids."""
+    placeholders: tuple[str, ...] = ()
+    """Special tokens that transformers adds to the tokenizer, but that no model reads."""
 
 
 def _bert_words(backend: Tokenizer, switches: Switches, _: Roles) -> None:
@@ -178,7 +180,9 @@ XLM_ROBERTA = TokenizerClass(
     _xlm_roberta_markers,
     _xlm_roberta_order,
 )
-CAMEMBERT = dataclasses.replace(XLM_ROBERTA, arrange=_camembert_order)
+CAMEMBERT = dataclasses.replace(
+    XLM_ROBERTA, arrange=_camembert_order, placeholders=("<unk>NOTUSED",)
+)
 
 BY_NAME = {
     **{

@@ -5,14 +5,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 
 import tokenizers
-from tokenizers import AddedToken, models, normalizers
+from tokenizers import models, normalizers
 
 from jaxemb.errors import JaxembError, ModelError, first_line, warn
-from jaxemb.text.subwords import classes, steps, vocabulary_files
+from jaxemb.text.subwords import added_tokens, classes, steps, vocabulary_files
 from jaxemb.text.subwords.building import SentencePieces, is_uncased
 from jaxemb.text.subwords.classes import Switches, TokenizerClass
 from jaxemb.text.subwords.controls import (
-    ROLES,
     USUAL_NAMES,
     Parts,
     Roles,
@@ -121,7 +120,7 @@ def _guess_case(vocab_txt: str, kind: TokenizerClass | None, source: str) -> boo
 def _from_whole(
     text: str, kind: TokenizerClass | None, settings: Settings, switches: Switches, source: str
 ) -> Parts:
-    backend = tokenizers.Tokenizer.from_str(text)
+    backend = added_tokens.read_without_spares(text, kind, settings)
     if isinstance(backend.model, models.BPE):
         backend.model.dropout = None  # it is for training, and makes the pieces random
     if kind and not isinstance(backend.model, kind.model):
@@ -186,7 +185,8 @@ def _complete(
     """Give a tokenizer that has its pieces all the rest: added tokens, steps and markers."""
     wanted = _wanted_roles(backend, kind, settings)
     rows = settings.model.get("vocab_size", math.inf if is_short_of_controls else 0)
-    _add_tokens(backend, settings, wanted, rows, source)
+    added_tokens.add_listed(backend, kind, settings, source)
+    added_tokens.add_special(backend, kind, settings, wanted, rows)
     roles = {role: name for role, name in wanted.items() if backend.token_to_id(name) is not None}
     if kind:
         kind.set_steps(backend, switches, wanted)
@@ -217,31 +217,6 @@ def _wanted_roles(
     open_roles = (kind.roles if kind else USUAL_NAMES).keys() - settings.given.keys()
     guessed = {role: choose_name(role, named, known) for role in open_roles}
     return {role: name for role, name in guessed.items() if kind or name in known} | settings.roles
-
-
-def _add_tokens(
-    backend: tokenizers.Tokenizer, settings: Settings, roles: Roles, rows: float, source: str
-) -> None:
-    """A new control piece is left out if the model has no row for it, since no text needs it."""
-    present = {token.content for token in backend.get_added_tokens_decoder().values()}
-    for index, token in settings.added_tokens:
-        is_new = backend.token_to_id(token.content) is None
-        if is_new and token.content in roles.values() and 0 < rows <= index:
-            continue
-        if settings.lists_added_tokens or token.content not in present:
-            backend.add_tokens([token])
-        if is_new and (found := backend.token_to_id(token.content)) != index:
-            raise ModelError(
-                f"{source}: the added token {token.content!r} is listed with the id {index}, but"
-                f" the next free id is {found}. The files are not of the same tokenizer."
-            )
-    present = {token.content for token in backend.get_added_tokens_decoder().values()}
-    for name in filter(None, map(roles.get, ROLES)):
-        has_row = backend.token_to_id(name) is not None or backend.get_vocab_size() < rows
-        if has_row and name not in present:
-            backend.add_tokens([AddedToken(name, special=True, normalized=False)])
-    taken = present | set(roles.values())
-    backend.add_tokens([token for token in settings.special_tokens if token.content not in taken])
 
 
 def _ensure_markers(backend: tokenizers.Tokenizer, roles: Roles) -> None:
