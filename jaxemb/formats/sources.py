@@ -53,13 +53,18 @@ def find_sources(names: Iterable[Name]) -> list[str]:
     """Expand folders and globs, in a fixed order. A name that leads to nothing is an error."""
     sources: list[str] = []
     for name in (os.path.expanduser(name) for name in names):  # noqa: PTH111  (keeps gs://)
-        is_special = name == STDIN or name.startswith(tfds.PREFIX)
-        with reading(name):
-            found = [name] if is_special else dict.fromkeys(_sources_among(matching(name)))
-        if not found:
-            raise _nothing_at(name)
-        sources += found
+        sources += [name] if name == STDIN or name.startswith(tfds.PREFIX) else _expand(name)
     return sources
+
+
+def _expand(name: str) -> list[str]:
+    found: dict[PurePath, str] = {}  # by path, since a glob may match a file and also its folder
+    with reading(name):
+        for source in _sources_among(matching(name)):
+            found.setdefault(PurePath(source), source)
+    if not found:
+        raise _nothing_at(name)
+    return list(found.values())
 
 
 def _sources_among(entries: Iterable[Entry]) -> Iterator[str]:

@@ -23,13 +23,14 @@ def matching(pattern: str) -> list[Entry]:
         # On a disk, fsspec's glob would pass over linked folders, and so lose their files.
         names = glob.glob(pattern, recursive=True)  # noqa: PTH207  (patterns may be absolute)
         return sorted(Entry(name, Path(name).is_dir()) for name in names)
-    scheme = pattern.partition("://")[0]
-    return sorted(
+    scheme, store = pattern.partition("://")[0], filesystem(pattern)
+    entries = (
         Entry(f"{scheme}://{key}", facts["type"] == "directory")
-        for key, facts in filesystem(pattern).glob(pattern, detail=True).items()
+        for key, facts in store.glob(pattern.rstrip("/"), detail=True).items()
         # As in a shell, a wildcard matches no leading dot.
         if not key.endswith("/") and key.count("/.") <= pattern.count("/.")
     )
+    return sorted(entry for entry in entries if entry.is_folder or not pattern.endswith("/"))
 
 
 def list_folder(name: str) -> list[Entry]:

@@ -30,7 +30,7 @@ def jaxemb_command(*words):
     assert not app(list(map(str, words)), standalone_mode=False)
 
 
-@pytest.mark.parametrize("given", ["", "*", "**/*.txt", "[1].txt", "deep", "d*", "set"])
+@pytest.mark.parametrize("given", ["", "*", "**/*.txt", "[1].txt", "deep", "d*", "d*/", "set"])
 def test_folders_and_globs_expand_as_on_a_disk(bucket, tmp_path, given):
     names = ["b.txt", "deep/a.txt", "deep.txt", ".DS_Store", "deep/_SUCCESS", "[1].txt"]
     for name in [*names, ".git/c.txt", "set/1.0/dataset_info.json", "set/1.0/shard"]:

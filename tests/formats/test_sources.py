@@ -160,7 +160,7 @@ def test_links_are_followed_and_names_stay_as_given(tmp_path, monkeypatch):
     (tmp_path / "elsewhere/a.txt").write_text("x")
     monkeypatch.chdir(tmp_path / "[work]")
     Path("texts/linked").symlink_to(tmp_path / "elsewhere")
-    assert find_sources(["texts", "texts/*/*.txt"]) == 2 * ["texts/linked/a.txt"]
+    assert find_sources(["texts", "texts/*/*.txt", "./texts/**"]) == 3 * ["texts/linked/a.txt"]
 
     Path("texts/broken").symlink_to("gone")
     with pytest.raises(InputError, match="Cannot read texts/broken"):
