@@ -258,7 +258,8 @@ def vector_format(path: Name, sentences: bool = False) -> VectorFormat:
     formats = _SENTENCE_FORMATS if sentences else _FORMATS
     if found := formats.get(Path(path).suffix.lower()):
         return found
-    raise InputError(f"{path}: a file of vectors must end in one of {', '.join(formats)}.")
+    also = "" if sentences else ", or for sentence vectors .npy"
+    raise InputError(f"{path}: a file of vectors must end in one of {', '.join(formats)}{also}.")
 
 
 def _read(path: str) -> Iterator[Embedding]:

@@ -12,8 +12,8 @@ import pytest
 
 import jaxemb
 from jaxemb.cluster import sharding
+from jaxemb.inference import elmo_runner, pooling, reducing
 from jaxemb.inference import model as model_module
-from jaxemb.inference import pooling, reducing
 from jaxemb.inference.word_vectors import WordVectors
 from jaxemb.text.words import split_sentences
 from tests.tiny import SAMPLE
@@ -110,6 +110,10 @@ def test_pooling_needs_no_exchange_between_devices(use_devices):
     program = reducing.reduce_parts.lower(*inputs, False, "mean").compile().as_text()
     assert "while" in program
     assert not any(name in program for name in ("all-gather", "all-reduce", "collective-permute"))
+
+    table = jax.device_put(np.zeros((256, 16), np.float32), sharding.replicated(rows.mesh))
+    lanes = elmo_runner._look_up(table, jax.device_put(np.zeros((8, 16), np.int32), rows))
+    assert lanes.sharding.is_equivalent_to(rows, 3)
 
 
 def test_the_stages_overlap(runs, monkeypatch):

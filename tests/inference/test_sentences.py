@@ -6,7 +6,9 @@ import pyarrow.parquet
 import pytest
 
 import jaxemb
+from jaxemb.checkpoint import hub
 from jaxemb.cli.main import app
+from jaxemb.errors import ModelError
 from jaxemb.inference import model as model_module
 from jaxemb.inference.embedder import Embedder
 from jaxemb.text.words import split_sentences
@@ -148,6 +150,27 @@ def test_what_is_unknown_is_refused_only_for_sentences(sentence_folder, models, 
 def test_saving_says_when_modules_are_lost(sentence_folder, tmp_path):
     with pytest.warns(jaxemb.JaxembWarning, match="without any sentence-transformers.*LSTM"):
         jaxemb.load(sentence_folder(["LSTM", "Pooling"])).save(tmp_path / "a", "huggingface")
+
+
+def test_the_hub_is_asked_for_modules_only_when_needed(sentence_folder, monkeypatch):
+    folder, asked, is_offline = sentence_folder(), [], True
+
+    def get(_, file, cached_only=False):
+        asked.append(file)
+        if is_offline and file == "modules.json":
+            raise ModelError("modules.json could not be downloaded")
+        return folder / file if (folder / file).exists() else None
+
+    monkeypatch.setattr(hub._Repository, "get", get)
+    model = jaxemb.load("owner/name")
+    model.embed("the bank")
+    assert "modules.json" not in asked
+    with warnings.catch_warnings(action="error", category=jaxemb.JaxembWarning):
+        pooled = model.embed("the bank", unit="sentence").vectors[0]
+    with pytest.raises(ModelError, match="could not be downloaded"):
+        model.embed_sentences("the bank")
+    is_offline = False
+    close(model.embed_sentences("the bank"), pooled / np.linalg.norm(pooled))
 
 
 def test_a_misspelt_prompt_is_not_taken_for_text(sentence_folder):

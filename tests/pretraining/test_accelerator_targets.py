@@ -11,7 +11,7 @@ import pytest
 
 import jaxemb
 from jaxemb.cluster import sharding
-from jaxemb.inference import elmo_runner, packed_runner
+from jaxemb.inference import elmo_runner, packed_runner, reducing
 from jaxemb.layers.attention import fused_kernel
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
 from jaxemb.models.elmo import token_layer
@@ -51,12 +51,17 @@ def inference_programs(mesh, kernel=None):
     yield run.trace(encoder, "embed", False, {"embeddings": params["embeddings"]}, ids, ids, None)
     states = array(*ids.shape, 768)
     yield run.trace(encoder, "transform", False, {"layers": params["layers"]}, states, ids, numbers)
+    slots, longest = array(mesh.size, 14_336, dtype=np.int32), np.int32(9)
+    divisors = array(*slots.shape)
+    yield reducing.reduce_parts.trace([states] * 4, slots, slots, divisors, longest, False, "mean")
 
     config, lanes = jaxemb.ElmoConfig.preset("elmo-original"), 1024 * mesh.size
     params, words = param_shapes(config)["model"], array(2 * lanes, 50, dtype=np.int32)
     yield elmo_runner._read_words.trace(
         token_layer(config, jnp.bfloat16), weights(params["tokens"]), words
     )
+    table = array(65_536, 512, where=everywhere)
+    yield elmo_runner._look_up.trace(table, array(lanes, 16, dtype=np.int32))
     state = LSTMState(array(lanes, 4096), array(lanes, 512))
     opening = LSTMState(array(1, 4096, where=everywhere), array(1, 512, where=everywhere))
     restarts = Restarts(array(lanes, 16, dtype=bool), opening)
