@@ -38,14 +38,19 @@ def _block(corpus: Corpus, length: int) -> int | None:
     return corpus.block_tokens and max(corpus.block_tokens // length, 1)
 
 
-def _anchors(corpus: Corpus, rows: Rows, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """A position in each row's own stretch of the corpus, drawn afresh in every epoch."""
+def _anchors(corpus: Corpus, rows: Rows, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A position in each row's own stretch of the corpus, drawn afresh in every epoch.
+
+    Also gives what `Rows.examples` does: the stretches' numbers, and which rows count.
+    """
     count = count_examples(corpus, length)
     index, live = rows.examples(count, _block(corpus, length))
-    return pick((index + rows.uniform("anchor", 1)[:, 0]) / count, corpus.size), live
+    return pick((index + rows.uniform("anchor", 1)[:, 0]) / count, corpus.size), index, live
 
 
-def _in_partner_block(corpus: Corpus, rows: Rows, length: int, draws: np.ndarray) -> np.ndarray:
+def _in_partner_block(
+    corpus: Corpus, rows: Rows, length: int, index: np.ndarray, draws: np.ndarray
+) -> np.ndarray:
     """Narrow uniform draws, so that one block's rows take wrong second texts from one other.
 
     A host then reads two blocks for each row, and not places all over the corpus.
@@ -53,7 +58,7 @@ def _in_partner_block(corpus: Corpus, rows: Rows, length: int, draws: np.ndarray
     count, block = count_examples(corpus, length), _block(corpus, length)
     if not block:
         return draws
-    own, blocks = rows.examples(count, block)[0] // block, -(-count // block)
+    own, blocks = index // block, -(-count // block)
     return (rows.shuffled("partner", own, blocks, rows.numbers // count) + draws) / blocks
 
 
@@ -65,7 +70,7 @@ def _sentence_start(corpus: Corpus, anchors: np.ndarray, reach: int) -> np.ndarr
 
 def packed_examples(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: int) -> Examples:
     """Running text from a sentence's start. Each document is a segment, with its own markers."""
-    anchors, live = _anchors(corpus, rows, length)
+    anchors, _, live = _anchors(corpus, rows, length)
     source = _sentence_start(corpus, anchors, length - 2)[:, None] + np.arange(length - 2)
     tokens = corpus.tokens(source % corpus.size)
     begins = (tokens & BEGINS_DOCUMENT) > 0
@@ -114,7 +119,7 @@ def pair_examples(
     Then B is from another document, or with `swap` the two have changed places.
     """
     room = length - 3
-    anchors, live = _anchors(corpus, rows, length)
+    anchors, index, live = _anchors(corpus, rows, length)
     is_short, short_size, coin, elsewhere = rows.uniform("pair", 4).T
     target = np.where(is_short < _SHORT_SHARE, 2 + pick(short_size, room - 1), room)
 
@@ -139,7 +144,7 @@ def pair_examples(
     # A corpus without blank lines is one document, and "elsewhere" can only mean not here.
     is_most = document_end - document_start > 0.9 * corpus.size
     low, high = np.where(is_most, (start, end), (document_start, document_end))
-    elsewhere = _in_partner_block(corpus, rows, length, elsewhere)
+    elsewhere = _in_partner_block(corpus, rows, length, index, elsewhere)
     other = _elsewhere(corpus, elsewhere, low, high, np.clip(second.size, 1, target - first.size))
     second = _Stretch(*np.where(is_wrong, other, second))
     return _lay_out(corpus, tokenizer, *_fit(first, second, room), live, length), is_wrong

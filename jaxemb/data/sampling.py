@@ -3,6 +3,7 @@
 So a host builds just its own rows, and a run resumes at any step, with no state to store.
 """
 
+import functools
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+
+_MOST_TABULATED = 1 << 16
 
 Batch = Mapping[str, Any]
 """Arrays by name, for code that passes them on. Whoever reads them has a type of its own."""
@@ -85,8 +88,18 @@ class Rows:
         moved = np.empty_like(places)
         for epoch in np.unique(epochs):
             keys = self.generator(purpose, int(epoch)).integers(1 << 63, size=4, dtype=np.uint64)
-            moved[epochs == epoch] = _permute(places[epochs == epoch], count, keys)
+            now = epochs == epoch
+            if count <= _MOST_TABULATED:
+                moved[now] = _permutation(count, tuple(keys))[places[now]]
+            else:
+                moved[now] = _permute(places[now], count, keys)
         return moved
+
+
+@functools.lru_cache(32)
+def _permutation(count: int, keys: tuple[int, ...]) -> np.ndarray:
+    """A short permutation is quicker to make once than to work out a part of at every step."""
+    return _permute(np.arange(count), count, np.array(keys, np.uint64))
 
 
 def _permute(places: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:

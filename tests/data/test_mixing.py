@@ -60,6 +60,7 @@ def test_an_epoch_in_blocks_has_every_example_once(count, block, size):
 
 def test_a_host_reads_few_places_of_a_large_corpus(numbered, monkeypatch):
     monkeypatch.setattr("jaxemb.data.corpus.BLOCK_TOKENS", 128)
+    monkeypatch.setattr(paged, "_LEAST_CACHE_BYTES", 4 * numbered.size - 1)  # too small for all
     fetched, read = [], paged.read_ranges
     monkeypatch.setattr(paged, "read_ranges", lambda ranges: fetched.extend(ranges) or read(ranges))
 
