@@ -1,4 +1,5 @@
 import json
+import zlib
 
 import numpy as np
 import pytest
@@ -21,6 +22,9 @@ def _rows(kind, count):
         text = f"the {thing} was {word}"
         if kind == "classification":
             yield {"text": text, "label": ("sad", "glad")[is_good]}
+        elif kind == "multilabel":
+            labels = ["glad"] * is_good + ["wet"] * (thing in ("river", "boat", "water"))
+            yield {"text": text, "labels": labels}
         elif kind == "regression":
             yield {
                 "sentence1": f"the {thing}",
@@ -39,14 +43,23 @@ def _rows(kind, count):
             yield {"question": "who", "context": context, "answer": str(name)}
 
 
+def _is_held_out(row):
+    """By the input alone, so that no held-out input is also trained on."""
+    inputs = [value for key, value in row.items() if key not in ("label", "labels", "score")]
+    return zlib.crc32(json.dumps(inputs).encode()) % 4 == 0
+
+
 @pytest.fixture(scope="session")
 def examples(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
 
-    def file(kind):
-        path = folder / f"{kind}.jsonl"
+    def file(kind, held_out=False):
+        path = folder / f"{kind}{'-held-out' * held_out}.jsonl"
         if not path.exists():
-            path.write_text("".join(json.dumps(row) + "\n" for row in _rows(kind, 48)))
+            rows = [row for row in _rows(kind, 400) if _is_held_out(row) == held_out]
+            path.write_text(
+                "".join(json.dumps(row) + "\n" for row in rows[: 32 if held_out else 96])
+            )
         return str(path)
 
     return file
@@ -60,7 +73,7 @@ def task_config(runs, examples):
         return {
             "init_from": backbone and str(runs(backbone)),
             "task": (small if method == "features" else {"dropout": 0}) | task,
-            "data": {"train": examples(kind), "eval": examples(kind)},
+            "data": {"train": examples(kind), "eval": examples(kind, held_out=True)},
             "optimizer": {"learning_rate": 0.006},
             "train": {"steps": 80, "batch_size": 8, "checkpoint_every": 40, "log_every": 1},
         }
