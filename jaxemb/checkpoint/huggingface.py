@@ -168,7 +168,7 @@ def write_model(model: StoredModel, path: Name) -> None:
     settings = {"architectures": [architecture], **family.write_config(config)}
     settings |= tokenizer.marker_settings()
     if model.task:
-        head, described = task_heads.write_head(family, model.task, model.params["heads"])
+        head, described = task_heads.write_head(family, config, model.task, model.params["heads"])
         tensors, settings = tensors | head, settings | described
     files = tokenizer.export_files(config.max_length, has_types=config.num_types > 1)
     with new_folder(path) as folder:

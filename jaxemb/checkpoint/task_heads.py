@@ -2,30 +2,42 @@
 
 from collections.abc import Mapping
 
+import jax
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxemb.checkpoint.families import Family
 from jaxemb.checkpoint.families.family import HeadNames, Settings
 from jaxemb.checkpoint.stored import check_shape
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.checkpoint.tensors import Tensor
-from jaxemb.errors import ModelError
+from jaxemb.errors import ModelError, warn
 from jaxemb.models.base import Params
 from jaxemb.models.encoder_config import EncoderConfig
+from jaxemb.models.task_head import TaskHead
 
 _OURS = "jaxemb_task"  # a key of config.json, for what transformers has no place for
-_KEPT = {"kind", "length", "pairs", "no_answer", "columns"}
+_KEPT = {"kind", "hub_class", "length", "pairs", "no_answer", "columns"}
 _SQUAD_LENGTH = 384
 _UNLABELLED_OUTPUTS = {"QuestionAnswering": 2, "MultipleChoice": 1}
+_SUMMARIES = ("SequenceClassification", "MultipleChoice")
 
 
-def _layers(family: Family, names: HeadNames) -> dict[str, str]:
-    """Our layers' names, and theirs."""
-    theirs = {"hidden": names.hidden, "output": names.output}
+def _tensor_name(family: Family, names: HeadNames, layer: str, leaf: str) -> str:
+    """Their name for one of the parameters of a `TaskHead`."""
+    module = getattr(names, layer)
+    module = family.prefix + module[1:] if module.startswith(".") else module
+    return f"{module}.{'bias' if leaf == 'bias' else 'weight'}"
+
+
+def pretrained_layers(family: Family, names: HeadNames, heads: Params) -> Params:
+    """The layers of a new head that pre-training has already made, such as BERT's pooler."""
+    paths = {theirs: ours.partition("/") for ours, theirs in family.heads.items()}
+    shared = {layer: paths.get(getattr(names, layer)) for layer in ("hidden", "norm")}
     return {
-        ours: family.prefix + name[1:] if name.startswith(".") else name
-        for ours, name in theirs.items()
-        if name
+        layer: heads[path[0]][path[2]]
+        for layer, path in shared.items()
+        if path and path[0] in heads
     }
 
 
@@ -40,67 +52,96 @@ def read_head(
     architecture = str(settings.get("architectures"))
     hub_name = next((name for name in family.task_heads if f"For{name}" in architecture), "")
     names = family.task_heads.get(hub_name)
-    if not names or settings.get("problem_type") == "multi_label_classification":
+    if not names:
         return None, {}
+    for key, value in names.required:
+        if settings.get(key, value) != value:
+            warn(
+                f"{source}: {key}={settings[key]!s:.80} is not supported, only {value}."
+                " The model is opened without its head."
+            )
+            return None, {}
 
-    def read(name: str, *shape: int) -> np.ndarray:
-        if name not in tensors:
+    def tensor(layer: str, leaf: str) -> tuple[str, Tensor]:
+        if (name := _tensor_name(family, names, layer, leaf)) not in tensors:
             raise ModelError(f"{source}: the weights lack the tensor '{name}'.")
-        check_shape(source, name, tensors[name].shape, shape)
-        return np.ascontiguousarray(tensors[name].read().T, np.float32)
+        return name, tensors[name]
 
-    named = settings.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+    labels = _labels(settings, tensor("output", "kernel")[1], source)
+    outputs = _UNLABELLED_OUTPUTS.get(hub_name, len(labels))
+    spec = _read_spec(hub_name, labels, config, settings, source)
+    spec = spec.replace(**dict(names.shape(config.traits(), hub_name in _SUMMARIES)))
+    module, inputs = TaskHead(outputs, spec.head_shape), np.zeros((1, 1, config.width), np.float32)
+    shapes = jax.eval_shape(module.init, jax.random.key(0), inputs, np.zeros((1, 1), np.int32))
+    head = {}
+    for path, expected in flatten_dict(shapes["params"]).items():
+        name, found = tensor(*path)
+        check_shape(source, name, found.shape, expected.shape[::-1])
+        head[path] = np.ascontiguousarray(found.read().T, np.float32)
+    return spec, {"task": unflatten_dict(head)}
+
+
+def _labels(settings: Settings, output: Tensor, source: str) -> list[str]:
+    """If the config does not name the labels, the output layer says how many there are."""
+    if not (named := settings.get("id2label")):
+        return _unnamed_labels(output.shape[0] if output.shape else 1)
     if not isinstance(named, dict) or set(named) != set(map(str, range(len(named)))):
         raise ModelError(f"{source}: id2label must name the labels numbered from 0.")
-    labels = [named[str(index)] for index in range(len(named))]
-    outputs, problem_type = _UNLABELLED_OUTPUTS.get(hub_name, len(labels)), None
+    return [named[str(index)] for index in range(len(named))]
+
+
+def _unnamed_labels(count: int) -> list[str]:
+    return [f"LABEL_{index}" for index in range(count)]
+
+
+def _read_spec(
+    hub_name: str, labels: list[str], config: EncoderConfig, settings: Settings, source: str
+) -> TaskSpec:
+    problem_type = None
     if hub_name == "SequenceClassification":
-        problem_type = "regression" if outputs == 1 else "single_label_classification"
-    is_unlabelled = hub_name in _UNLABELLED_OUTPUTS or (problem_type, outputs) == ("regression", 1)
+        problem_type = settings.get("problem_type") or "single_label_classification"
+        if len(labels) == 1 and problem_type != "multi_label_classification":
+            problem_type, labels = "regression", []
     length = _SQUAD_LENGTH if hub_name == "QuestionAnswering" else config.max_length
     described = {
-        "hub_class": (hub_name, problem_type),
-        "labels": [] if is_unlabelled else labels,
+        "hub_class": [hub_name, problem_type],
+        "labels": [] if hub_name in _UNLABELLED_OUTPUTS else labels,
         "length": min(length, config.max_length),
-        "activation": names.activation,
-        "bias": names.bias,
     }
+    # transformers keeps our key when it trains an export for another task, and it is then stale.
     ours = settings.get(_OURS)
-    spec = TaskSpec.parse(described | (ours if isinstance(ours, dict) else {}), source)
-    head = {}
-    for layer, name in _layers(family, names).items():
-        size = config.width if layer == "hidden" else outputs
-        head[layer] = {"kernel": read(f"{name}.weight", size, config.width)}
-        if spec.bias:
-            head[layer]["bias"] = read(f"{name}.bias", size)
-    return spec, {"task": head}
+    merged = described | ours if isinstance(ours, dict) else described
+    is_stale = merged["hub_class"] != described["hub_class"]
+    return TaskSpec.parse(described if is_stale else merged, source)
 
 
 def write_head(
-    family: Family, spec: TaskSpec, heads: Params
+    family: Family, config: EncoderConfig, spec: TaskSpec, heads: Params
 ) -> tuple[dict[str, np.ndarray], dict[str, object]]:
     """The head's tensors, and what the config must say of it."""
-    names = family.task_heads.get(spec.hub_class.name) if spec.hub_class else None
+    hub_name, problem_type = spec.hub_class or ("", None)
+    names = family.task_heads.get(hub_name)
     lacks = {
         "a BiLSTM over frozen features": spec.bilstm,
         "a CRF": spec.crf,
         "a marked predicate": spec.predicates,
-        "this head": not names or (names.activation, names.bias) != (spec.activation, spec.bias),
+        "this head": not names
+        or names.shape(config.traits(), hub_name in _SUMMARIES) != spec.head_shape,
     }
     for part, is_lacking in lacks.items():
         if is_lacking:
             raise ModelError(f"transformers has no place for {part}. Use the jaxemb format.")
-    assert names and spec.hub_class
+    assert names
     tensors = {
-        f"{name}.{'bias' if leaf == 'bias' else 'weight'}": np.ascontiguousarray(array.T)
-        for layer, name in _layers(family, names).items()
-        for leaf, array in heads["task"][layer].items()
+        _tensor_name(family, names, *path): np.ascontiguousarray(array.T)
+        for path, array in flatten_dict(heads["task"]).items()
     }
     stem = family.architectures[frozenset()].removesuffix("Model").removesuffix("LMHead")
     outputs = heads["task"]["output"]["kernel"].shape[1]
-    labels = spec.labels or [f"LABEL_{index}" for index in range(outputs)]
+    labels = spec.labels or _unnamed_labels(outputs)
     return tensors, {
-        "architectures": [f"{stem}For{spec.hub_class.name}"],
+        "architectures": [f"{stem}For{hub_name}"],
+        "problem_type": problem_type,
         "id2label": dict(enumerate(labels)),
         "label2id": {label: index for index, label in enumerate(labels)},
         _OURS: spec.model_dump(include={*_KEPT, *(spec.model_extra or ())}),

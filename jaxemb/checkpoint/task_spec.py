@@ -4,9 +4,9 @@ from typing import Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, model_validator
 
-from jaxemb.config import Config
 from jaxemb.formats.records import RecordOptions
 from jaxemb.models.bilstm import BiLSTMConfig
+from jaxemb.models.task_head import HeadShape
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 
@@ -32,7 +32,7 @@ _FIRST_RELEASED = {
 }
 
 
-class TaskSpec(Config):
+class TaskSpec(HeadShape):
     """All that reading and writing a head needs, so that they need not know the kinds of task.
 
     Keys that are not listed here are the settings of one kind, which checks them itself.
@@ -53,9 +53,6 @@ class TaskSpec(Config):
     crf: bool = False
     no_answer: bool = False
     """Whether a question may have no answer."""
-    activation: Literal["tanh", "relu", "gelu"] | None = None
-    """Of the head's hidden layer, if it has one."""
-    bias: bool = True
     columns: RecordOptions = RecordOptions()
     """Where training found things. Later files are tried the same way first."""
     bilstm: BiLSTMConfig | None = None
@@ -71,6 +68,10 @@ class TaskSpec(Config):
         if not isinstance(stored, dict):
             return stored
         return {"hub_class": _FIRST_RELEASED.get(str(stored.get("kind"))), **stored}
+
+    @property
+    def head_shape(self) -> HeadShape:
+        return HeadShape(**{key: value for key, value in self if key in HeadShape.model_fields})
 
     @property
     def name(self) -> str | None:

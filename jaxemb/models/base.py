@@ -59,6 +59,8 @@ class Traits(NamedTuple):
     tied_output: bool = True
     """Whether a causal model scores the next piece through that table."""
     head_style: HeadStyle = HeadStyle()
+    mean_pooling: bool = False
+    """Whether a classifier reads the mean of a text's states, and not the state of one marker."""
 
 
 class ModelConfig(Config):

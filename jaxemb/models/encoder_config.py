@@ -64,6 +64,8 @@ class EncoderConfig(ModelConfig):
     convolution_activation: Literal[Activation, "tanh"] = "gelu"
     head_activation: Activation | None = None
     """Of the masked-word head, if it is not `activation`."""
+    head_pooling: Literal["first", "mean"] = "first"
+    """What a classifier reads: the state of the first piece, or the mean of them all."""
     tied_output: bool = True
     """A causal model scores the next piece through its embeddings, and not a table of its own."""
 
@@ -111,6 +113,7 @@ class EncoderConfig(ModelConfig):
             self.embedding_width,
             self.tied_output,
             HeadStyle(self.head_activation or self.activation, self.norm_epsilon, self.biases),
+            mean_pooling=self.head_pooling == "mean",
         )
 
     def flops_per_token(self, length: int) -> float:

@@ -7,10 +7,12 @@ from jaxemb.checkpoint.families import family_for
 from jaxemb.checkpoint.families.family import HeadNames
 from jaxemb.checkpoint.sources import read_model
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
+from jaxemb.checkpoint.task_heads import pretrained_layers
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ConfigError, warn
 from jaxemb.formats.static_vectors import read_static_vectors
 from jaxemb.models.base import NO_LIMIT, Params
+from jaxemb.models.task_head import HeadShape
 from jaxemb.tasks.datasets import TaskData
 from jaxemb.tasks.kinds import kind_of, with_kind
 from jaxemb.tasks.network import task_heads
@@ -34,12 +36,12 @@ def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
         stored = dataclasses.replace(stored, config=stored.config.replace(**rates))
     heads: Params = {}
     spec = with_length(spec, config.data.length, stored)
-    if spec.hub_class and (family := family_for(stored.config)):
+    names, family = HeadNames(activation=spec.activation), family_for(stored.config)
+    if family and spec.hub_class:
         # The family's own shape of head, so that the result can be exported.
-        names = family.task_heads.get(spec.hub_class.name, HeadNames(activation=spec.activation))
-        spec = spec.replace(activation=names.activation, bias=names.bias)
-        if "pooler" in (names.hidden or "") and "pooler" in stored.params["heads"]:
-            heads = {"task": {"hidden": stored.params["heads"]["pooler"]["dense"]}}
+        names = family.task_heads.get(spec.hub_class.name, names)
+        heads = {"task": pretrained_layers(family, names, stored.params["heads"])}
+    spec = spec.replace(**dict(names.shape(stored.config.traits(), kind_of(spec).is_summary)))
     before = stored.task and with_kind(stored.task)
     if before and not dict(task).get("labels") and _label_set(before) == _label_set(spec):
         spec = spec.replace(labels=before.labels)
@@ -57,7 +59,7 @@ def _label_set(spec: TaskSpec) -> set[str]:
 
 
 def _head_of(spec: TaskSpec) -> dict[str, object]:
-    return spec.model_dump(include={"kind", "labels", "activation", "bias", "crf", "bilstm"})
+    return spec.model_dump(include={"kind", "labels", "crf", "bilstm", *HeadShape.model_fields})
 
 
 def with_length(spec: TaskSpec, length: int | None, stored: StoredModel | None) -> TaskSpec:

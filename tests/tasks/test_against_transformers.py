@@ -1,15 +1,20 @@
 """Each family's task heads: the same scores and loss as in transformers, each way."""
 
+import json
+
+import jax
 import numpy as np
 import pytest
 
 import jaxemb
+from jaxemb.checkpoint.families import FAMILIES
 from jaxemb.cluster import sharding
 from jaxemb.tasks.examples import Example
 from jaxemb.tasks.items import plan_batch
 from jaxemb.tasks.network import Network
 from jaxemb.tasks.predictor import as_task_model
 from tests.checkpoint.test_families import RANDOM
+from tests.tiny import assert_trees_close
 
 FIRST, SECOND = "the miller went to the bank", "the clerk counted the money twice"
 CHOICES = ("to ask for a loan", "and sat", "in spring")
@@ -21,7 +26,7 @@ def published(models, torch, transformers, tmp_path):
 
     def make(family, task, **settings):
         pieces = models("bert")._stored.vocabulary.files()["vocab.txt"].split("\n")[:-1]
-        if family == "roberta":  # which takes id 1 for padding
+        if family in ("roberta", "camembert", "mpnet"):  # which take id 1 for padding
             pieces[:2] = pieces[1::-1]
         tokenizer = transformers.BertTokenizer({piece: n for n, piece in enumerate(pieces)})
         sizes = {**RANDOM[family][1], "vocab_size": len(tokenizer), "initializer_range": 0.3}
@@ -29,6 +34,9 @@ def published(models, torch, transformers, tmp_path):
         torch.manual_seed(0)
         loader = getattr(transformers, f"AutoModelFor{task}")
         original = loader.from_config(config).eval()
+        for tensor in original.parameters():  # or they would be all zeros and ones
+            if tensor.ndim == 1:
+                tensor.data += 0.1 * torch.randn_like(tensor)
         original.save_pretrained(tmp_path / "theirs")
         tokenizer.save_pretrained(tmp_path / "theirs")
         model = jaxemb.load(tmp_path / "theirs")
@@ -39,14 +47,14 @@ def published(models, torch, transformers, tmp_path):
 
         def run(*texts, **more):
             inputs = tokenizer(*texts, padding=True, return_tensors="pt")
-            if family == "distilbert":
+            if getattr(config, "type_vocab_size", 0) < 2:
                 inputs.pop("token_type_ids")
             if task == "MultipleChoice":
                 inputs = {name: tensor[None] for name, tensor in inputs.items()}
             more = {name: torch.tensor(value) for name, value in more.items()}
             with torch.no_grad():
                 outputs = [network(**inputs, **more) for network in (original, exported)]
-            torch.testing.assert_close(outputs[0][0], outputs[1][0])
+            torch.testing.assert_close(outputs[0].to_tuple(), outputs[1].to_tuple())
             return outputs[0]
 
         return model, run
@@ -60,21 +68,33 @@ def our_loss(model, examples):
     items = [item for items in prepared.items for item in items]
     places, rows, length = plan_batch(items, 128, 1)
     batch = prepared.batch(items, places, range(rows), length)
-    total, weight = network(model._stored.params, None, batch, None).losses["task_loss"]
+    total, weight = jax.jit(network)(model._stored.params, None, batch, None).losses["task_loss"]
     return float(total / weight)
 
 
-@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "albert", "electra"])
-def test_classification(published, family):
-    model, run = published(family, "SequenceClassification", num_labels=3)
+def each_of(*families):
+    """ModernBERT once with its defaults, and once with every setting of its head changed."""
+    changed = {"classifier_pooling": "mean", "classifier_activation": "silu", "norm_eps": 0.01}
+    changed |= dict.fromkeys(("classifier_bias", "norm_bias", "mlp_bias", "attention_bias"), True)
+    cases = [pytest.param(family, {}, id=family) for family in (*families, "modernbert")]
+    cases.append(pytest.param("modernbert", changed, id="modernbert changed"))
+    return pytest.mark.parametrize(("family", "settings"), cases)
+
+
+NEWER = ("camembert", "mpnet", "deberta-v2")
+
+
+@each_of("bert", "distilbert", "roberta", "albert", "electra", "openai-gpt", *NEWER)
+def test_classification(published, family, settings):
+    model, run = published(family, "SequenceClassification", num_labels=3, **settings)
     found = jaxemb.predict([FIRST, (FIRST, SECOND)], model)
     expected = [run(*texts).logits.softmax(-1)[0] for texts in ([FIRST], [FIRST, SECOND])]
     np.testing.assert_allclose([list(p["scores"].values()) for p in found], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("family", ["bert", "distilbert", "albert", "electra"])
-def test_multiple_choice_loss(published, family):
-    model, run = published(family, "MultipleChoice")
+@each_of("bert", "distilbert", "albert", "electra", *NEWER)
+def test_multiple_choice_loss(published, family, settings):
+    model, run = published(family, "MultipleChoice", **settings)
     texts = (FIRST, SECOND)
     expected = [run([text] * 3, list(CHOICES), labels=[n]).loss for n, text in enumerate(texts)]
     examples = [Example("", text, CHOICES, str(n)) for n, text in enumerate(texts)]
@@ -88,24 +108,112 @@ def test_regression_loss(published):
     assert our_loss(model, examples) == pytest.approx(expected, rel=1e-5)
 
 
-def test_tagging_reads_first_pieces(published):
-    model, run = published("bert", "TokenClassification", num_labels=4)
+def test_a_regression_head_with_several_outputs_gives_raw_values(published, tmp_path):
+    model, run = published(
+        "bert", "SequenceClassification", num_labels=3, problem_type="regression"
+    )
+    found = jaxemb.predict(FIRST, model)["scores"]
+    np.testing.assert_allclose(list(found.values()), run(FIRST).logits[0], atol=1e-5)
+    (tmp_path / "dev.csv").write_text("text,label\nfine,1.5\n")
+    with pytest.raises(jaxemb.JaxembError, match="gives 3 numbers for a text"):
+        jaxemb.evaluate(tmp_path / "dev.csv", model)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_multilabel_scores_and_loss(published, count):
+    problem = {"num_labels": count, "problem_type": "multi_label_classification"}
+    model, run = published("bert", "SequenceClassification", **problem)
+    flags = [[1.0, 0.0, 1.0, 0.0][:count], [0.0] * count]
+    output, found = run([FIRST, SECOND], labels=flags), jaxemb.predict([FIRST, SECOND], model)
+    scores = [list(prediction["scores"].values()) for prediction in found]
+    np.testing.assert_allclose(scores, output.logits.sigmoid(), atol=1e-5)
+    names = [tuple(f"LABEL_{n}" for n in np.flatnonzero(row)) for row in flags]
+    examples = [Example("", FIRST, label=names[0]), Example("", SECOND, label=names[1])]
+    assert our_loss(model, examples) == pytest.approx(output.loss.item(), abs=1e-5)
+
+
+def change_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_settings_of_a_head_that_are_not_honoured_are_named(published, tmp_path):
+    published("electra", "MultipleChoice")
+    change_config(tmp_path / "theirs", summary_type="last")
+    with pytest.warns(jaxemb.JaxembWarning, match="summary_type=last is not supported"):
+        assert jaxemb.load(tmp_path / "theirs")._stored.task is None
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("deberta-v2", "pooler_hidden_act", "tanh"),
+        ("deberta-v2", "pooler_hidden_size", 16),
+        ("modernbert", "classifier_pooling", "max"),
+        ("modernbert", "classifier_bias", True),
+    ],
+)
+def test_other_settings_of_a_head_are_refused(transformers, family, key, value):
+    settings = transformers.AutoConfig.for_model(family, **RANDOM[family][1]).to_dict()
+    with pytest.raises(jaxemb.JaxembError, match=key):
+        FAMILIES[family].read_config(settings | {key: value}, "config.json")
+
+
+def test_an_export_that_was_trained_for_another_task_is_read_as_that(published, tmp_path):
+    published("bert", "SequenceClassification", num_labels=3)
+    ours = json.loads((tmp_path / "ours/config.json").read_text())["jaxemb_task"]
+    changes = {"problem_type": "multi_label_classification", "id2label": None}
+    change_config(tmp_path / "ours", jaxemb_task=ours | {"kind": "classification"}, **changes)
+    spec = as_task_model(jaxemb.load(tmp_path / "ours")._stored, "").spec
+    assert (spec.kind, len(spec.labels)) == ("multilabel", 3)
+
+
+@pytest.mark.parametrize("family", ["modernbert", "deberta-v2", "mpnet"])
+def test_a_fine_tuned_model_has_the_same_scores_in_transformers(
+    published, examples, transformers, tmp_path, family
+):
+    pooling = {"classifier_pooling": "mean"} if family == "modernbert" else {}
+    start, _ = published(family, "MaskedLM", **pooling)
+    settings = {"init_from": tmp_path / "theirs", "train.steps": 3, "train.batch_size": 4}
+    data = {"train": examples("multilabel"), "holdout": 0}
+    jaxemb.finetune("multilabel", tmp_path / "run", settings | {"data": data})
+    model = jaxemb.load(tmp_path / "run")
+    model.save(tmp_path / "export", "huggingface")
+    classify = transformers.pipeline("text-classification", str(tmp_path / "export"), top_k=None)
+    (expected,) = classify([FIRST])
+    found = jaxemb.predict(FIRST, model)["scores"]
+    assert found == pytest.approx({row["label"]: row["score"] for row in expected}, abs=1e-5)
+    if family == "modernbert":  # whose head goes on from that of pre-training, as in transformers
+        head, before = (m._stored.params["heads"] for m in (model, start))
+        assert classify.model.config.classifier_pooling == "mean"
+        assert_trees_close(head["task"]["norm"], before["masked_word"]["norm"], 1e-3)
+        assert_trees_close(head["task"]["hidden"], before["masked_word"]["dense"], 1e-3)
+
+
+@each_of("bert", *NEWER)
+def test_tagging_reads_first_pieces(published, family, settings):
+    model, run = published(family, "TokenClassification", num_labels=4, **settings)
     pieces = [pieces.ids for pieces in model._stored.vocabulary.tokenize(FIRST.split())]
     firsts = 1 + np.cumsum([0, *map(len, pieces[:-1])])
     expected = run(FIRST).logits.softmax(-1)[0, firsts].max(-1).values
     np.testing.assert_allclose(jaxemb.predict(FIRST, model)["scores"], expected, atol=1e-5)
 
 
-def test_question_answering_picks_the_best_span(published):
-    model, run = published("distilbert", "QuestionAnswering")
+@each_of("distilbert", *NEWER)
+def test_question_answering_picks_the_best_span(published, family, settings):
+    model, run = published(family, "QuestionAnswering", **settings)
     output, cut = run(FIRST, SECOND), model._stored.vocabulary.tokenize([FIRST, SECOND])
     context = slice(len(cut[0].ids) + 2, -1)
     starts, ends = output.start_logits[0, context], output.end_logits[0, context]
     pairs = [(i, j) for j in range(len(ends)) for i in range(j + 1)]
-    first, last = max(pairs, key=lambda pair: starts[pair[0]] + ends[pair[1]])
+    totals = np.array([starts[i] + ends[j] for i, j in pairs])
+    best, second = np.argsort(-totals)[:2]
+    first, last = pairs[best]
     found = jaxemb.predict({"question": FIRST, "context": SECOND}, model)
     assert (found["start"], found["end"]) == (cut[1].spans[first, 0], cut[1].spans[last, 1])
     assert found["answer"] == SECOND[found["start"] : found["end"]]
+    lead = np.log(found["score"] / found["answers"][1]["score"])
+    assert lead == pytest.approx(totals[best] - totals[second], abs=1e-4)
 
 
 @pytest.mark.hub

@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import pytest
 import jaxemb
 from jaxemb.checkpoint import arrays
 from jaxemb.config import override, preset_names
+from jaxemb.tasks.jobs import predict_files
 from jaxemb.tasks.settings import FinetuneConfig
 from tests.tiny import assert_trees_close, losses, tiny_config
 
@@ -16,6 +18,7 @@ from tests.tiny import assert_trees_close, losses, tiny_config
 @pytest.mark.parametrize(
     ("kind", "backbone", "method", "task", "metric"),
     [
+        ("multilabel", "bert", "full", {}, "f1"),
         ("tagging", "bert", "full", {"crf": True}, "f1"),
         ("question_answering", "bert", "full", {}, "exact_match"),
         ("multiple_choice", "elmo", "full", {}, "accuracy"),
@@ -25,7 +28,7 @@ from tests.tiny import assert_trees_close, losses, tiny_config
 )
 def test_each_task_is_learnt(task_config, examples, tmp_path, kind, backbone, method, task, metric):
     rows = jaxemb.finetune(task_config(kind, backbone, method, **task), tmp_path)
-    scores = jaxemb.evaluate(examples(kind), tmp_path)
+    scores = jaxemb.evaluate(examples(kind, held_out=True), tmp_path)
     assert scores[metric] > 0.9
     logged = [row[f"eval_{metric}"] for row in rows if f"eval_{metric}" in row]
     assert np.abs(np.subtract(logged, scores[metric])).min() < 1e-4
@@ -121,7 +124,7 @@ def test_features_are_computed_once_and_static_vectors_are_kept(
     model = jaxemb.load(tmp_path / "second")
     assert model._stored.task.static_words == ("warm", "cold", "unseen")
     assert_trees_close(model.params, jaxemb.load(config["init_from"]).params, 0)
-    scores = jaxemb.evaluate(examples("classification"), model)
+    scores = jaxemb.evaluate(examples("classification", held_out=True), model)
     assert len(scores["layer_weights"]) == len(scores["layer_weights_above"]) == 2
     with pytest.raises(jaxemb.JaxembError, match="no place for a BiLSTM"):
         model.save(tmp_path / "out", "huggingface")
@@ -135,13 +138,16 @@ def test_the_commands(classifier, examples, command, tmp_path):
     rows = list(csv.DictReader((tmp_path / "p.csv").read_text("utf-8-sig").splitlines()))
     assert [row["text"] for row in rows] == ["'=the mill was cold", "", "the boat was warm"]
     assert rows[2]["label"] == "glad"
-    ran = command("evaluate", examples("classification"), "-m", classifier, "--json")
-    assert json.loads(ran.stdout)["classes"]["glad"] == {
-        "precision": 1,
-        "recall": 1,
-        "f1": 1,
-        "support": 24,
-    }
+    held_out = Path(examples("classification", held_out=True))
+    ran = command("evaluate", held_out, "-m", classifier, "--json")
+    perfect = {"precision": 1, "recall": 1, "f1": 1, "support": held_out.read_text().count("glad")}
+    assert json.loads(ran.stdout)["classes"]["glad"] == perfect
+
+
+def test_a_terminal_is_shown_a_short_row_for_each_input(classifier, tmp_path):
+    (tmp_path / "new.txt").write_text("the mill was cold\n")
+    (row,) = predict_files([str(tmp_path / "new.txt")], classifier, None, None, brief=True)
+    assert list(row) == ["line", "text", "label", "score"]
 
 
 def test_mistakes_are_named(classifier, runs, tmp_path):

@@ -194,3 +194,45 @@ def test_likely_slips_are_pointed_out(tmp_path, row, message):
     path.write_text(f"text,label\n{BODY}{row}\n", "utf-8")
     with pytest.warns(jaxemb.JaxembWarning, match=message):
         assert len(read("classification", path).train) == 5
+
+
+@pytest.mark.parametrize(
+    ("content", "settings"),
+    [
+        ('text,labels\na,"x, y z"\nb,\nc,x\n', {}),
+        ("text,labels\na,x|y z\nb,\nc,x\n", {}),
+        ("text,labels\na,x/y z\nb,\nc,x\n", {"task.separator": "/"}),
+        ("text,labels\na,\"['x', 'y z']\"\nb,[]\nc,['x']\n", {}),
+        ("text,labels\na,['x' 'y z']\nb,[]\nc,['x']\n", {}),
+        ("id,comment,x,y z\n1,a,1,1\n2,b,0,0\n3,c,1.0,0\n", {"task.labels": ["x", "y z"]}),
+    ],
+)
+def test_several_labels_in_any_form(tmp_path, content, settings):
+    (tmp_path / "a.csv").write_text(content)
+    data = read("multilabel", tmp_path / "a.csv", **settings)
+    assert [(e.text, e.label) for e in data.train] == [
+        ("a", ("x", "y z")),
+        ("b", ()),
+        ("c", ("x",)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "message"),
+    [
+        ('text,labels\na,"x,y"\nb,x;y\n', {}, "line 3: is it ',' or ';' that separates"),
+        ('text,labels\na,"[0, 1, 0]"\n', {}, "line 2: .* repeats a label"),
+        ('text,labels\na,"[0, 1]"\nb,"[1, 0]"\n', {}, "Every example has the same labels"),
+        ("text,labels\na,[x]\n", {}, "line 2: .* is not a list of labels"),
+        (
+            "text,x,y\na,1,2\n",
+            {"task.labels": ["x", "y"]},
+            "line 2: the column 'y' must hold 0 or 1",
+        ),
+        ("text,x,y\na,1,0\nb,0,0\n", {}, "which of the columns .* holds the label"),
+    ],
+)
+def test_unclear_lists_of_labels_are_refused(tmp_path, content, settings, message):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(jaxemb.JaxembError, match=message):
+        read("multilabel", tmp_path / "a.csv", **settings)

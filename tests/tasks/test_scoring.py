@@ -15,7 +15,7 @@ from jaxemb.formats.records import RecordOptions
 from jaxemb.layers.crf import CRF, best_path
 from jaxemb.tasks.examples import Example
 from jaxemb.tasks.items import Item, Template, Tokens, lay_out, plan_batch
-from jaxemb.tasks.kinds import QuestionAnswering, Tagging
+from jaxemb.tasks.kinds import Multilabel, QuestionAnswering, Tagging
 from jaxemb.tasks.kinds.answers import Answer
 from jaxemb.tasks.scores import answer_scores, classification_scores, regression_scores
 from jaxemb.tasks.spans import to_iob2, to_spans
@@ -90,6 +90,30 @@ def test_scores_match_scipy_and_scikit_learn(need):
     scores = regression_scores(said, gold)
     assert scores["pearson"] == pytest.approx(scipy.stats.pearsonr(said, gold)[0])
     assert scores["spearman"] == pytest.approx(scipy.stats.spearmanr(said, gold)[0])
+
+
+def test_a_correlation_with_a_constant_is_zero():
+    assert regression_scores([1, 1], [0, 2]) == {
+        "pearson": 0,
+        "spearman": 0,
+        "mean_squared_error": 1,
+    }
+
+
+def test_multilabel_scores_match_scikit_learn(need):
+    metrics, random, names = need("sklearn.metrics"), np.random.default_rng(0), np.array([*"abcd"])
+    gold = random.random((100, 4)) < [0.1, 0.5, 0.3, 0]
+    logits = 2 * gold + random.normal(size=gold.shape) - [1, 1, 1, 9]
+    kind = Multilabel(
+        TaskSpec(kind="multilabel", labels=names.tolist(), length=8, threshold=0.6), TEMPLATE
+    )
+    found = [kind.decode(Example("", ""), [(None, row[None])], {}) for row in logits]
+    scores = kind.score(found, [set(names[row]) for row in gold]).overall
+    said = scipy.special.expit(logits) >= 0.6
+    assert scores["accuracy"] == metrics.accuracy_score(gold, said)
+    for name, average in (("f1", "micro"), ("macro_f1", "macro")):
+        expected = metrics.f1_score(gold, said, average=average, zero_division=0)
+        assert scores[name] == pytest.approx(expected)
 
 
 def tokens_of(sizes):

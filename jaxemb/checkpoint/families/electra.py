@@ -3,6 +3,13 @@
 from jaxemb.checkpoint.families.bert import BERT
 from jaxemb.checkpoint.families.family import Family, HeadNames
 
+_SUMMARY = (
+    ("summary_type", "first"),
+    ("summary_use_proj", True),
+    ("summary_proj_to_labels", False),
+    ("summary_activation", "gelu"),
+)
+
 ELECTRA = Family(
     model_type="electra",
     prefix="electra.",
@@ -32,7 +39,7 @@ ELECTRA = Family(
         frozenset(): "ElectraModel",
     },
     classifier=HeadNames("classifier.out_proj", "classifier.dense", "gelu"),
-    chooser=HeadNames("classifier", "sequence_summary.summary", "gelu"),
+    chooser=HeadNames("classifier", "sequence_summary.summary", "gelu", required=_SUMMARY),
     # The base and large files carry a projection that their models never use.
     ignored=("generator_lm_head.weight", "*embeddings_project.*"),
 )

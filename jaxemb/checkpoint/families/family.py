@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxemb.errors import ModelError, first_line
+from jaxemb.models.base import Traits
 from jaxemb.models.encoder_config import EncoderConfig
+from jaxemb.models.task_head import HeadShape
 
 _ACTIVATIONS = {
     "gelu_fast": "gelu_tanh",
@@ -33,7 +35,19 @@ class HeadNames(NamedTuple):
     activation: str | None = None
     bias: bool = True
     norm: str | None = None
-    """A norm after the hidden layer. The two have biases only if the encoder has."""
+    """A norm after the hidden layer. The encoder's config then gives the style of the two."""
+    required: tuple[tuple[str, object], ...] = ()
+    """Keys of their config that would change this head, each with the one value that we have."""
+
+    def shape(self, traits: Traits, is_summary: bool) -> HeadShape:
+        """`is_summary` says that the head scores whole texts."""
+        shape: dict[str, object] = {"activation": self.activation, "bias": self.bias}
+        if self.norm:
+            style = traits.head_style
+            shape |= {"activation": style.activation, "hidden_bias": style.biases}
+            shape |= {"norm_epsilon": style.norm_epsilon}
+        mean_pooling = is_summary and traits.mean_pooling
+        return HeadShape.parse(shape | {"mean_pooling": mean_pooling}, traits.name)
 
 
 _PLAIN_HEAD, _ANSWER_HEAD = HeadNames(), HeadNames("qa_outputs")
@@ -56,8 +70,8 @@ class Family:
     """The head for a whole text or pair."""
     chooser: HeadNames | None
     """The head for multiple choice."""
-    tagger: HeadNames = _PLAIN_HEAD
-    answerer: HeadNames = _ANSWER_HEAD
+    tagger: HeadNames | None = _PLAIN_HEAD
+    answerer: HeadNames | None = _ANSWER_HEAD
     """The heads for a label at each piece, and for the ends of an answer."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Our config's values that all models of the family share."""

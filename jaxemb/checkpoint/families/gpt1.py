@@ -22,5 +22,7 @@ GPT1 = dataclasses.replace(
         "embeddings/positions": "positions_embed",
     },
     architectures=dict.fromkeys(GPT2.architectures, "OpenAIGPTLMHeadModel"),
+    tagger=None,
+    answerer=None,
     ignored=(*GPT2.ignored, "*position_ids", "multiple_choice_head.*"),
 )

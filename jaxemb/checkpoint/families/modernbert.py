@@ -11,7 +11,8 @@ T = TypeVar("T")
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 _OLDER_BASES = {_GLOBAL: ("global_rope_theta", 160_000.0), _LOCAL: ("local_rope_theta", 10_000.0)}
 _BIASES = ("norm_bias", "attention_bias", "mlp_bias", "classifier_bias")
-_HEAD = HeadNames("classifier", "head.dense", "gelu", norm="head.norm")
+_HEAD = HeadNames("classifier", "head.dense", norm="head.norm")
+_POOLINGS = {"cls": "first", "mean": "mean"}
 
 
 def _repeated(pattern: Sequence[T], count: int) -> list[T]:
@@ -38,10 +39,13 @@ def _derive(theirs: Settings) -> Settings:
         raise ValueError(f"layer_types with {min(unknown)}")
     if len({theirs.get(key, False) for key in _BIASES}) > 1:
         raise ValueError(f"a difference among {', '.join(_BIASES)}")
+    if (pooling := theirs.get("classifier_pooling", "cls")) not in _POOLINGS:
+        raise ValueError(f"classifier_pooling={pooling}")
     window = theirs.get("local_attention", 128) // 2
     return {
         "windows": [window if kind == _LOCAL else None for kind in kinds],
         "rotary_bases": [_rotary_base(theirs, kind) for kind in kinds],
+        "head_pooling": _POOLINGS[pooling],
         "biases": theirs.get("norm_bias", False),
     }
 
@@ -54,6 +58,7 @@ def _describe(config: EncoderConfig) -> Settings:
     bases |= zip(kinds, itertools.cycle(config.rotary_bases))
     return {
         **dict.fromkeys(_BIASES, config.biases),
+        "classifier_pooling": config.head_pooling.replace("first", "cls"),
         "mlp_dropout": config.dropout,
         "local_attention": 2 * next(filter(None, windows), 64),
         "layer_types": kinds,

@@ -6,11 +6,13 @@ from jaxemb.tasks.kinds.answers import QuestionAnswering
 from jaxemb.tasks.kinds.base import Kind
 from jaxemb.tasks.kinds.choices import MultipleChoice
 from jaxemb.tasks.kinds.classification import Classification
+from jaxemb.tasks.kinds.multilabel import Multilabel
 from jaxemb.tasks.kinds.regression import Regression
 from jaxemb.tasks.kinds.tagging import Tagging
 
 KINDS: dict[str, type[Kind]] = {
     "classification": Classification,
+    "multilabel": Multilabel,
     "regression": Regression,
     "tagging": Tagging,
     "question_answering": QuestionAnswering,

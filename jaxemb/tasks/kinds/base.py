@@ -94,7 +94,7 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
 
     def head(self, dropout: float, dtype: DTypeLike) -> nn.Module:
         """A module that is called as `head(states, segment_ids, deterministic)`."""
-        return TaskHead(self.outputs, self.spec.activation, self.spec.bias, dropout, dtype)
+        return TaskHead(self.outputs, self.spec.head_shape, dropout, dtype)
 
     def init_decoder(self, key: jax.Array) -> Params:
         """Any parameters that `loss` and `decode` need besides the scores, such as a CRF's."""

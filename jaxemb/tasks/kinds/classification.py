@@ -11,7 +11,7 @@ from jaxemb.tasks.columns import UsualColumns
 from jaxemb.tasks.examples import Example
 from jaxemb.tasks.items import TaskBatch
 from jaxemb.tasks.kinds.base import HeadScores, Outputs, softmax
-from jaxemb.tasks.kinds.texts import Ranking, WholeTexts, ranking_of
+from jaxemb.tasks.kinds.texts import Texts, WholeTexts, texts_of
 from jaxemb.tasks.labels import find_labels
 from jaxemb.tasks.reading import ExampleReader
 from jaxemb.tasks.scores import Scores, classification_scores
@@ -23,6 +23,13 @@ class ClassReader(ExampleReader):
     usual_columns = UsualColumns(
         labels=("gold_label", "label", "labels", "quality", "is_duplicate", "class")
     )
+
+
+class Ranking(Texts):
+    label: str
+    """The likeliest one."""
+    score: float
+    scores: dict[str, float]
 
 
 class Classification(WholeTexts[str, int, Ranking]):
@@ -50,7 +57,9 @@ class Classification(WholeTexts[str, int, Ranking]):
 
     def decode(self, example: Example[str], outputs: Outputs, decoder: Params) -> Ranking:
         ((_, scores),) = outputs
-        return ranking_of(example, self.spec.labels, softmax(scores[0]))
+        chances = dict(zip(self.spec.labels, softmax(scores[0]).tolist(), strict=True))
+        label = max(chances, key=chances.__getitem__)
+        return {**texts_of(example), "label": label, "score": chances[label], "scores": chances}
 
     def score(self, predictions: Sequence[Ranking], gold: Sequence[int]) -> Scores:
         labels, said = self.spec.labels, [prediction["label"] for prediction in predictions]

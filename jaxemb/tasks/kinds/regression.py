@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from typing import NotRequired
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from jaxemb.models.base import Params
 from jaxemb.tasks.columns import UsualColumns
 from jaxemb.tasks.examples import Example
 from jaxemb.tasks.items import TaskBatch
-from jaxemb.tasks.kinds.base import HeadScores, Outputs
+from jaxemb.tasks.kinds.base import HeadScores, Outputs, Prediction
 from jaxemb.tasks.kinds.texts import Texts, WholeTexts, texts_of
 from jaxemb.tasks.reading import ExampleReader
 from jaxemb.tasks.scores import Scores, regression_scores
@@ -24,7 +25,9 @@ class NumberReader(ExampleReader):
 
 
 class Estimate(Texts):
-    value: float
+    value: NotRequired[float]
+    scores: NotRequired[dict[str, float]]
+    """In place of `value`, from a published head that gives several numbers."""
 
 
 class Regression(WholeTexts[str, float, Estimate]):
@@ -32,7 +35,16 @@ class Regression(WholeTexts[str, float, Estimate]):
     hub_class = HubClass("SequenceClassification", "regression")
     metrics = ("spearman", "pearson")
 
+    @classmethod
+    def brief(cls, prediction: Estimate) -> Prediction:
+        return {**super().brief(prediction), **prediction.get("scores", {})}
+
     def gold(self, example: Example[str]) -> float:
+        if self.outputs > 1:
+            raise InputError(
+                f"The model gives {self.outputs} numbers for a text, and a label is one number."
+                " Use `predict` to get them all."
+            )
         # A comma is a decimal point, unless it could as well separate thousands.
         is_unclear = re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", example.label)
         try:
@@ -52,7 +64,11 @@ class Regression(WholeTexts[str, float, Estimate]):
         return Score.of((scores[..., 0] - batch["targets"]) ** 2, batch["groups"] > 0)
 
     def decode(self, example: Example[str], outputs: Outputs, decoder: Params) -> Estimate:
-        return {**texts_of(example), "value": outputs[0][1].item()}
+        ((_, scores),) = outputs
+        if self.outputs == 1:
+            return {**texts_of(example), "value": scores.item()}
+        values = dict(zip(self.spec.labels, scores[0].tolist(), strict=True))
+        return {**texts_of(example), "scores": values}
 
     def score(self, predictions: Sequence[Estimate], gold: Sequence[float]) -> Scores:
         return Scores(regression_scores([prediction["value"] for prediction in predictions], gold))

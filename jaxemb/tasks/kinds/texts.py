@@ -1,7 +1,6 @@
 """What the kinds of task with one answer for a whole text or pair have in common."""
 
 import abc
-from collections.abc import Sequence
 from typing import NotRequired, TypedDict
 
 import numpy as np
@@ -16,24 +15,11 @@ class Texts(TypedDict):
     text_pair: NotRequired[str]
 
 
-class Ranking(Texts):
-    label: str
-    """The one with the highest score."""
-    score: float
-    scores: dict[str, float]
-
-
 def texts_of(example: Example) -> Texts:
     texts = Texts(text=as_string(example.text))
     if example.others:
         texts["text_pair"] = as_string(example.others[0])
     return texts
-
-
-def ranking_of(example: Example, labels: Sequence[str], numbers: np.ndarray) -> Ranking:
-    scores = dict(zip(labels, numbers.tolist(), strict=True))
-    label = max(scores, key=scores.__getitem__)
-    return {**texts_of(example), "label": label, "score": scores[label], "scores": scores}
 
 
 class WholeTexts(Kind[Label, Gold, Predicted]):

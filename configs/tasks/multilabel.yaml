@@ -1,0 +1,3 @@
+# Any number of labels for each text or pair of your own.
+task:
+  kind: multilabel
