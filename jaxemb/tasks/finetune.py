@@ -51,7 +51,7 @@ def _train(settings: FinetuneConfig, data: TaskData, run: RunFolder) -> tuple[st
     mesh = sharding.make_mesh()
     before = read_run_config(run.root, FinetuneConfig) if run.has_checkpoint else None
     model = _resume(before, settings, data, run) if before else starting_model(settings, data)
-    network = Network(model, mesh, settings.train)
+    network = Network(model, mesh, settings.train, settings.task.lm_weight)
     if hosts.is_leader():
         say(f"Read {data.summary}")
     settings, feed = _feed(settings, network, data)

@@ -1,6 +1,5 @@
 """A backbone under a task's head: its loss for the training step, and its predictions."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, cast
@@ -16,10 +15,11 @@ from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.cluster import sharding
 from jaxemb.errors import warn
 from jaxemb.inference.packing import Place, Shape, pack_rows
-from jaxemb.models.base import Params
+from jaxemb.models.base import Params, States
 from jaxemb.progress import Progress
 from jaxemb.tasks.backbones import BACKBONE_HEADS, Lookup, make_backbone
 from jaxemb.tasks.examples import Example
+from jaxemb.tasks.generative import NextPieceLoss
 from jaxemb.tasks.items import Item, TaskBatch, lay_out, row_length
 from jaxemb.tasks.kinds import kind_of
 from jaxemb.tasks.kinds.base import HeadScores, Prediction, softmax
@@ -44,14 +44,20 @@ class Prepared(NamedTuple):
 
 
 class Network(Loss[TaskBatch]):
-    def __init__(self, model: TaskModel, mesh: Mesh, train: LoopConfig = _FLOAT32):
+    def __init__(
+        self, model: TaskModel, mesh: Mesh, train: LoopConfig = _FLOAT32, lm_weight: float = 0
+    ):
         spec = self.spec = model.spec
         self.mesh, self.loss_weights = mesh, {"task_loss": 1.0}
         self.backbone = make_backbone(model, train, mesh)
         self.kind = kind_of(spec)(spec, self.backbone.template)
         self._head = self.kind.head(self.backbone.dropout, jnp.dtype(train.dtype))
+        self._next_piece = None
+        if lm_weight and model.backbone:
+            self._next_piece = NextPieceLoss(model.backbone.config, jnp.dtype(train.dtype))
+            self.loss_weights["next_piece_loss"] = lm_weight
         self._infer = sharding.jit(
-            functools.partial(self.scores, keys=None), out_shardings=sharding.replicated(mesh)
+            self._scores_without_dropout, out_shardings=sharding.replicated(mesh)
         )
 
     def prepare(self, examples: Sequence[Example], with_targets: bool, keep: bool) -> Prepared:
@@ -77,29 +83,42 @@ class Network(Loss[TaskBatch]):
         batch = cast(TaskBatch, inputs | {"segment_ids": ids, "type_ids": ids, "groups": ids})
         for_backbone, for_head = jax.random.split(key)
         params = self.backbone.init(for_backbone, batch)
-        states = jnp.zeros(jax.eval_shape(self._states, params, batch, None).shape)
-        params["heads"]["task"] = self._head.init(for_head, states, ids, True)["params"]
-        params["heads"] |= self.kind.init_decoder(key)
+        read = jax.eval_shape(
+            lambda: self._head_input(self.backbone.states(params, batch, None), batch)
+        )
+        heads = params["heads"]
+        heads["task"] = self._head.init(for_head, jnp.zeros(read.shape), ids, True)["params"]
+        heads |= self.kind.init_decoder(key)
+        heads |= self._next_piece.init(key) if self._next_piece else {}
         return params
 
-    def _states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
-        states = self.backbone.states(params, batch, keys)
+    def _head_input(self, states: States, batch: TaskBatch) -> States:
         return self.backbone.summaries(states, batch) if self.kind.is_summary else states
 
-    def scores(self, params: Params, batch: TaskBatch, keys: Keys | None) -> HeadScores:
-        inputs = self._states(params, batch, keys), batch["segment_ids"]
+    def _scores(
+        self, params: Params, states: States, batch: TaskBatch, keys: Keys | None
+    ) -> HeadScores:
+        inputs = self._head_input(states, batch), batch["segment_ids"]
         own = keys and keys._replace(dropout=jax.random.fold_in(keys.dropout, 1))
         variables = {"params": params["heads"]["task"]}
         return cast(Array, self._head.apply(variables, *inputs, **dropout_arguments(own)))
 
+    def _scores_without_dropout(self, params: Params, batch: TaskBatch) -> HeadScores:
+        return self._scores(params, self.backbone.states(params, batch, None), batch, None)
+
     def __call__(
         self, params: Params, carry: Carry, batch: TaskBatch, keys: Keys | None
     ) -> Outcome:
-        loss = self.kind.loss(self.scores(params, batch, keys), batch, self._decoder(params))
-        return Outcome({"task_loss": loss}, {})
+        states = self.backbone.states(params, batch, keys)
+        scores = self._scores(params, states, batch, keys)
+        losses = {"task_loss": self.kind.loss(scores, batch, self._decoder(params))}
+        if self._next_piece:
+            losses["next_piece_loss"] = self._next_piece(params, states, batch)
+        return Outcome(losses, {})
 
     def flops_per_token(self, length: int) -> float:
-        return self.backbone.flops_per_token(length)
+        output = self._next_piece.flops_per_token() if self._next_piece else 0
+        return self.backbone.flops_per_token(length) + output
 
     def predict(self, params: Params, prepared: Prepared, progress: Progress) -> list[Prediction]:
         items = [item for items in prepared.items for item in items]

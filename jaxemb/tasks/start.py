@@ -14,6 +14,7 @@ from jaxemb.formats.static_vectors import read_static_vectors
 from jaxemb.models.base import NO_LIMIT, Params
 from jaxemb.models.task_head import HeadShape
 from jaxemb.tasks.datasets import TaskData
+from jaxemb.tasks.generative import with_markers
 from jaxemb.tasks.kinds import kind_of, with_kind
 from jaxemb.tasks.network import task_heads
 from jaxemb.tasks.settings import FinetuneConfig
@@ -34,6 +35,8 @@ def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
     if task.dropout is not None:
         rates = dict.fromkeys(stored.config.dropouts(), task.dropout)
         stored = dataclasses.replace(stored, config=stored.config.replace(**rates))
+    if task.add_markers:
+        stored = with_markers(stored)
     heads: Params = {}
     spec = with_length(spec, config.data.length, stored)
     names, family = HeadNames(activation=spec.activation), family_for(stored.config)
@@ -51,6 +54,12 @@ def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
         warn(
             f"The head of {config.init_from} is for another task or other labels. A new one starts."
         )
+    if task.lm_weight and not stored.config.traits().tied_output:
+        if "next_piece" not in stored.params["heads"]:
+            raise ConfigError(
+                f"task.lm_weight needs an output table, which {config.init_from} lacks."
+            )
+        heads["next_piece"] = stored.params["heads"]["next_piece"]
     return TaskModel(spec, heads, stored)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import model_validator
+from pydantic import NonNegativeFloat, model_validator
 
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config
@@ -18,6 +18,8 @@ class TaskConfig(Config):
     method: Literal["full", "features"] = "full"
     metric: str = "auto"
     dropout: Dropout | None = None
+    add_markers: bool = False
+    lm_weight: NonNegativeFloat = 0.0
     bilstm: BiLSTMConfig = BiLSTMConfig()
 
     @model_validator(mode="before")
@@ -32,6 +34,8 @@ class TaskConfig(Config):
     def _check(self) -> Self:
         if self.method == "full" and self.bilstm != BiLSTMConfig():
             raise ValueError("task.bilstm needs task.method=features")
+        if self.method != "full" and (self.add_markers or self.lm_weight):
+            raise ValueError("task.add_markers and task.lm_weight need task.method=full")
         return self
 
     @classmethod

@@ -27,7 +27,9 @@ from tests.tiny import assert_trees_close, losses, tiny_config
     ],
 )
 def test_each_task_is_learnt(task_config, examples, tmp_path, kind, backbone, method, task, metric):
-    rows = jaxemb.finetune(task_config(kind, backbone, method, **task), tmp_path)
+    longer = {"train.steps": 240, "train.checkpoint_every": 120, "optimizer.learning_rate": 0.003}
+    settings = longer if kind == "multilabel" else None  # which has two rules to learn
+    rows = jaxemb.finetune(task_config(kind, backbone, method, **task), tmp_path, settings)
     scores = jaxemb.evaluate(examples(kind, held_out=True), tmp_path)
     assert scores[metric] > 0.9
     logged = [row[f"eval_{metric}"] for row in rows if f"eval_{metric}" in row]
@@ -39,7 +41,9 @@ def test_each_task_is_learnt(task_config, examples, tmp_path, kind, backbone, me
 
 @pytest.mark.parametrize("preset", preset_names("tasks"))
 def test_presets_are_valid(preset):
-    assert FinetuneConfig.read(preset, {"task.method": "features"}).train.epochs == 10
+    assert FinetuneConfig.read(preset).train.epochs == 3
+    if preset != "gpt1":  # which trains the language model by its nature
+        assert FinetuneConfig.read(preset, {"task.method": "features"}).train.epochs == 10
 
 
 def test_a_saved_classifier_predicts_and_embeds(classifier, tmp_path):
@@ -51,6 +55,17 @@ def test_a_saved_classifier_predicts_and_embeds(classifier, tmp_path):
     assert model.embed("the mill").vectors.shape == (2, 32)
     with pytest.warns(jaxemb.JaxembWarning, match=r"1 example\(s\) were too long.* 54 token"):
         jaxemb.predict("the " * 100, model)
+
+
+def test_a_model_of_the_first_release_exports_as_its_class(classifier, tmp_path):
+    run = shutil.copytree(classifier, tmp_path / "run")
+    stored = json.loads((run / "model.json").read_text())
+    for later in ("hub_class", "hidden_bias", "norm_epsilon", "mean_pooling"):
+        del stored["task"][later]
+    (run / "model.json").write_text(json.dumps(stored))
+    jaxemb.load(run).save(tmp_path / "export", "huggingface")
+    settings = json.loads((tmp_path / "export/config.json").read_text())
+    assert settings["architectures"] == ["BertForSequenceClassification"]
 
 
 def test_tables_and_files_are_inputs(classifier, tmp_path):

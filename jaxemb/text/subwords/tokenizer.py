@@ -16,7 +16,7 @@ from jaxemb.errors import ModelError
 from jaxemb.text.ragged import Ragged, by_distinct_strings
 from jaxemb.text.subwords import building, reading, steps, writing
 from jaxemb.text.subwords.building import valid_unicode
-from jaxemb.text.subwords.controls import USUAL_NAMES, Parts, Template
+from jaxemb.text.subwords.controls import USUAL_NAMES, Parts, Template, marker
 from jaxemb.text.words import Text
 
 _SPACE_MARKS = ("▁", "Ġ")  # sentencepiece's and GPT-2's
@@ -232,6 +232,15 @@ class Tokenizer:
         )
         return Tokenizer(parts)
 
+    def with_markers(self, start: str, between: str, end: str) -> "Tokenizer":
+        """A copy with three new control pieces: before a text, within a pair, and after it."""
+        parts, names = self._copy(), [start, between, end]
+        parts.backend.add_special_tokens(names)
+        first, middle, last = ([marker(parts.backend, name)[1]] for name in names)
+        Template(first, middle, last, second_type=0).apply(parts.backend)
+        roles = {**parts.roles, "cls_token": start, "sep_token": end}
+        return Tokenizer(parts._replace(roles=roles, pair_types=False))
+
     def normalized_words(self, text: str) -> list[str]:
         """The stretches of `text` that pieces cannot cross, as the vocabulary sees them."""
         words = self._backend.pre_tokenizer.pre_tokenize_str(self.normalize(text))
@@ -251,7 +260,8 @@ def _with_only_controls_special(parts: Parts, stored: str) -> tokenizers.Tokeniz
     A user's own, such as "[E1]", must be found in text, so here they stop being special.
     """
     backend, template = parts.backend, Template.of(parts.backend)
-    controls = {*parts.roles.values(), *map(backend.id_to_token, template.before + template.after)}
+    markers = template.before + template.between + template.after
+    controls = {*parts.roles.values(), *map(backend.id_to_token, markers)}
     added = backend.get_added_tokens_decoder().values()
     special = {token.content for token in added if token.special}
     wanted = {token.content for token in added} & controls | (
