@@ -11,56 +11,66 @@ import numpy as np
 from harness import serve
 
 
-def ours(model, dtype, attention="reference"):
+def ours(model, dtype, **options):
     import jaxemb
 
-    loaded = jaxemb.load(model, dtype=dtype, attention=attention)
+    loaded = jaxemb.load(model, dtype=dtype, **options)
     return lambda texts: [result.vectors for result in loaded.embed(texts)]
 
 
-def _in_batches(embed_batch, size, length_of):
-    def embed(texts):
-        lengths = length_of(texts) if length_of else [0] * len(texts)
-        order, results = np.argsort(lengths, kind="stable"), [None] * len(texts)
-        for batch in np.split(order, range(size, len(texts), size)):
-            for index, vectors in zip(batch, embed_batch([texts[n] for n in batch])):  # noqa: B905
-                results[index] = vectors
-        return results
-
-    return embed
+def _in_batches(embed_batch, texts, size, by_length):
+    lengths = [len(text) if by_length else 0 for text in texts]
+    order, results = np.argsort(lengths, kind="stable"), [None] * len(texts)
+    for batch in np.split(order, range(size, len(texts), size)):
+        for index, vectors in zip(batch, embed_batch([texts[n] for n in batch])):  # noqa: B905
+            results[index] = vectors
+    return results
 
 
 def _subword_model(model, run, size, by_length):
+    """`run` gives each word's mean vector.
+
+    It takes ids, a mask, the places of the words' pieces in the flattened batch, and the index
+    among those at which each word starts.
+    """
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
 
-    def embed_batch(texts):
-        inputs = tokenizer(texts, is_split_into_words=True, padding=True, return_tensors="np")
-        for row, states in enumerate(run(inputs["input_ids"], inputs["attention_mask"])):
-            words = np.array([word for word in inputs.word_ids(row) if word is not None])
-            starts = np.flatnonzero(np.diff(words, prepend=-1))
-            sums = np.add.reduceat(states[1 : len(words) + 1], starts)
-            yield sums / np.diff(starts, append=len(words)).astype(np.float32)[:, None]
+    def embed_batch(encodings):
+        shape = len(encodings), max(map(len, encodings))
+        ids, mask = np.full(shape, tokenizer.pad_token_id), np.zeros(shape, np.int64)
+        words = np.full(shape, -1)
+        for row, encoding in enumerate(encodings):
+            ids[row, : len(encoding)], mask[row, : len(encoding)] = encoding.ids, 1
+            words[row, 1 : len(encoding) - 1] = encoding.word_ids[1:-1]
+        places = np.flatnonzero(words >= 0)
+        begins = (words >= 0) & (np.diff(words, prepend=-1) != 0)
+        vectors = run(ids, mask, places, np.flatnonzero(begins.flat[places]))
+        return np.split(vectors, begins.sum(axis=1).cumsum()[:-1])
 
-    def length_of(texts):
-        return [len(ids) for ids in tokenizer(texts, is_split_into_words=True)["input_ids"]]
+    def embed(texts):
+        encodings = tokenizer(texts, is_split_into_words=True).encodings
+        return _in_batches(embed_batch, encodings, size, by_length)
 
-    return _in_batches(embed_batch, size, length_of if by_length else None)
+    return embed
 
 
-def pytorch(model, dtype, size, by_length):
+def pytorch(model, dtype, size, by_length, compiled=False):
     import torch
     import transformers
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     options = {"dtype": getattr(torch, dtype), "attn_implementation": "sdpa"}
     encoder = transformers.AutoModel.from_pretrained(model, **options).to(device).eval()
+    if compiled:
+        encoder.compile(dynamic=True)
 
     @torch.inference_mode()
     def run(*inputs):
-        states = encoder(*(torch.from_numpy(array).to(device) for array in inputs))[0]
-        return states.float().cpu().numpy()
+        ids, mask, places, starts = (torch.from_numpy(array).to(device) for array in inputs)
+        states = encoder(ids, mask)[0].flatten(0, 1).float()
+        return torch.nn.functional.embedding_bag(places, states, starts, mode="mean").cpu().numpy()
 
     return _subword_model(model, run, size, by_length)
 
@@ -73,8 +83,10 @@ def onnx_runtime(model, size):
         export_onnx(model, path)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
-    def run(ids, mask):
-        return session.run(None, {"input_ids": ids, "attention_mask": mask})[0]
+    def run(ids, mask, places, starts):
+        states = session.run(None, {"input_ids": ids, "attention_mask": mask})[0]
+        sums = np.add.reduceat(states.reshape(ids.size, -1)[places], starts)
+        return sums / np.diff(starts, append=len(places)).astype(np.float32)[:, None]
 
     return _subword_model(model, run, size, by_length=True)
 
@@ -104,7 +116,7 @@ def allennlp(model, size):
             top = elmo(batch_to_ids(texts).to(device))["activations"][-1].cpu().numpy()
         return [top[row, 1 : len(words) + 1] for row, words in enumerate(texts)]
 
-    return _in_batches(embed_batch, size, lambda texts: list(map(len, texts)))
+    return lambda texts: _in_batches(embed_batch, texts, size, by_length=True)
 
 
 def matmul(dtype):

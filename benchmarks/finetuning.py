@@ -10,54 +10,64 @@ import argparse
 import sys
 from pathlib import Path
 
-import numpy as np
-from harness import DATA, Worker, compete, find_platform, serve, torch_step
+from harness import DATA, Worker, compete, find_platform, serve, take_step, torch_step
 
 BATCH = 32
 
 
-def read(model, examples, dtype):
+def read(model, file, examples, dtype):
     from jaxemb.tasks.datasets import read_task_data
     from jaxemb.tasks.settings import FinetuneConfig
 
-    data = {"train": DATA / "glue/MRPC/train.tsv.gz", "holdout": 0, "limit": examples}
+    data = {"train": file, "holdout": 0, "limit": examples}
     settings = FinetuneConfig.read("mrpc", {"init_from": model, "data": data, "train.dtype": dtype})
     return settings, read_task_data(settings)
 
 
-def ours(model, examples, dtype):
+def setup(settings, data):
     from jaxemb.cluster import sharding
     from jaxemb.tasks.finetune import TaskBatches
     from jaxemb.tasks.network import Network
     from jaxemb.tasks.start import starting_model
-    from jaxemb.training.loop import prefetched
     from jaxemb.training.step import Trainer
 
-    (settings, data), mesh = read(model, examples, dtype), sharding.make_mesh()
-    network = Network(starting_model(settings, data), mesh)
+    mesh = sharding.make_mesh()
+    network = Network(starting_model(settings, data), mesh, settings.train)
     batches = TaskBatches(settings, network, network.prepare(data.train, True, False))
-    trainer = Trainer(settings, network, mesh)
+    return Trainer(settings, network, mesh), batches
+
+
+def our_epoch(trainer, batches, steps):
+    from jaxemb.training.loop import prefetched
+
     state = [trainer.init()]
 
     def epoch():
-        for step, (batch, _) in enumerate(prefetched(batches, range(examples // BATCH))):
-            stop = np.zeros(len(batch["groups"]), np.int32)
-            state[0], report = trainer.step(state[0], batch, stop, np.int32(step))
+        for step, (batch, _) in enumerate(prefetched(batches, range(steps))):
+            state[0], report = take_step(trainer, state[0], batch, step)
         return float(report["loss"])
 
     return epoch
 
 
-def pytorch(model, examples, dtype):
+def ours(settings, data):
+    return our_epoch(*setup(settings, data), len(data.train) // BATCH)
+
+
+def pytorch(settings, data, compiled=False):
     import torch
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    network = transformers.AutoModelForSequenceClassification.from_pretrained(model)
-    step = torch_step(network, dtype, 3e-5)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(settings.init_from)
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(
+        settings.init_from, attn_implementation="sdpa"
+    )
+    step = torch_step(network, settings.train.dtype, 3e-5)
+    if compiled:
+        network.compile(dynamic=True)
     rows = [
         {**tokenizer(e.text, e.others[0], truncation=True, max_length=128), "label": int(e.label)}
-        for e in read(model, examples, dtype)[1].train
+        for e in data.train
     ]
     padding = transformers.DataCollatorWithPadding(tokenizer)
     loader = torch.utils.data.DataLoader(rows, BATCH, True, collate_fn=padding, drop_last=True)
@@ -68,6 +78,10 @@ def pytorch(model, examples, dtype):
         return loss.item()
 
     return epoch
+
+
+def make_task(contender, model, examples, dtype):
+    return globals()[contender](*read(model, DATA / "glue/MRPC/train.tsv.gz", examples, dtype))
 
 
 def main():
@@ -87,6 +101,6 @@ def main():
 
 if __name__ == "__main__":
     if "--worker" in sys.argv:
-        serve(lambda contender, **settings: globals()[contender](**settings))
+        serve(make_task)
     else:
         main()

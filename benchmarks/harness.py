@@ -14,6 +14,8 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+
 DATA = Path(os.environ.get("JAXEMB_TEST_DATA", Path(__file__).parents[2] / "shared")) / "data"
 
 
@@ -106,6 +108,12 @@ def find_platform() -> tuple[str, str]:
     return platform, "float32" if platform == "cpu" else "bfloat16"
 
 
+def take_step(trainer, state, batch, step: int):
+    """jaxemb's training step, with no host asking to stop."""
+    rows = len(next(iter(batch.values())))
+    return trainer.step(state, batch, np.zeros(rows, np.int32), np.int32(step))
+
+
 def torch_step(network, dtype: str, learning_rate: float):
     """A PyTorch training step like ours: mixed precision if asked, clipping, and AdamW."""
     import torch
@@ -115,10 +123,14 @@ def torch_step(network, dtype: str, learning_rate: float):
         network.to(device).train().parameters(), learning_rate, fused=True
     )
 
+    def place(rows):
+        """An ordinary copy would make the host wait for the step before."""
+        return rows.pin_memory().to(device, non_blocking=True) if device == "cuda" else rows
+
     def step(batch):
         optimizer.zero_grad()
         with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
-            loss = network(**{name: rows.to(device) for name, rows in batch.items()}).loss
+            loss = network(**{name: place(rows) for name, rows in batch.items()}).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()

@@ -20,6 +20,7 @@ from harness import (
     find_platform,
     jaxemb_command,
     serve,
+    take_step,
     time_command,
     torch_step,
 )
@@ -45,29 +46,31 @@ def setup(corpus, settings, preset="bert-base"):
     )
 
 
-def ours(corpus, settings, repeats, preset="bert-base"):
-    trainer, make_batch = setup(corpus, settings, preset)
-    state, batch = [trainer.init()], make_batch(0)
-    stop = np.zeros(len(batch["targets"]), np.int32)
+def ours(trainer, batch, repeats):
+    state = [trainer.init()]
 
     def steps():
         for step in range(repeats):
-            state[0], report = trainer.step(state[0], batch, stop, np.int32(step))
+            state[0], report = take_step(trainer, state[0], batch, step)
         return float(report["loss"])
 
     return steps
 
 
-def pytorch(corpus, settings, repeats):
+def pytorch(trainer, batch, repeats, compiled=False):
+    """Trains the BERT that `trainer` would, with the same dropout and on the same batch."""
     import torch
     import transformers
 
     from jaxemb.checkpoint.families.bert import BERT
 
-    trainer, make_batch = setup(corpus, settings)
-    config = transformers.AutoConfig.for_model(**BERT.write_config(trainer.config.model))
-    step = torch_step(transformers.BertForPreTraining(config), settings["train.dtype"], 1e-4)
-    batch = make_batch(0)
+    config = transformers.AutoConfig.for_model(
+        **BERT.write_config(trainer.config.model), attn_implementation="sdpa"
+    )
+    network = transformers.BertForPreTraining(config)
+    step = torch_step(network, trainer.config.train.dtype, 1e-4)
+    if compiled:
+        network.compile()
     labels = np.full(batch["piece_ids"].shape, -100)
     np.put_along_axis(
         labels, batch["positions"], np.where(batch["weights"], batch["targets"], -100), 1
@@ -81,6 +84,11 @@ def pytorch(corpus, settings, repeats):
     arrays = {theirs: batch[name] for theirs, name in names.items()} | {"labels": labels}
     inputs = {name: torch.tensor(array).long() for name, array in arrays.items()}
     return lambda: [step(inputs) for _ in range(repeats)][-1].item()
+
+
+def make_task(contender, corpus, settings, repeats, preset="bert-base"):
+    trainer, make_batch = setup(corpus, settings, preset)
+    return globals()[contender](trainer, make_batch(0), repeats)
 
 
 class Benchmark:
@@ -168,6 +176,6 @@ def main():
 
 if __name__ == "__main__":
     if "--worker" in sys.argv:
-        serve(lambda contender, **settings: globals()[contender](**settings))
+        serve(make_task)
     else:
         main()
