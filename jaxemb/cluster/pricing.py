@@ -20,7 +20,9 @@ _NO_WORK = re.compile(
     r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|after-all|send"
     r"|(partition|replica)-id|.*-(start|update|done)"
 )
-_BOOKKEEPING = re.compile(r'custom_call_target="(?!tpu_custom_call)(\w*Bitcast|AllocateBuffer|Assume\w*)')
+_BOOKKEEPING = re.compile(
+    r'custom_call_target="(?!tpu_custom_call)(\w*Bitcast|AllocateBuffer|Assume\w*)'
+)
 # The compiler prices an addition at this multiple of the time that memory needs for its bytes.
 _SLOWER_THAN_MEMORY = 1.7
 
@@ -80,7 +82,9 @@ class Program:
             if each.opcode == "while":
                 yield from self._walk(each.attribute(r"body=%([^\s,]+)"), times * self._trips(each))
             elif each.opcode in ("conditional", "call"):  # of several branches, the dearest counts
-                called = each.attribute(r"(?:computations?|to_apply)=(.*?)(?:, metadata|, backend|$)")
+                called = each.attribute(
+                    r"(?:computations?|to_apply)=(.*?)(?:, metadata|, backend|$)"
+                )
                 branches = [list(self._walk(n, times)) for n in re.findall(r"%([^\s,}]+)", called)]
                 yield from max(branches, key=lambda found: sum(one.cycles for one in found))
             elif operation := self._price(each, instructions):
@@ -106,7 +110,9 @@ class Program:
             return None
         operands = re.findall(r"%([^\s,]+)", each.inputs)
         moved = self._moved(each, [_bytes(others[name].shape) for name in operands])
-        return Operation(source, shape, moved * _SLOWER_THAN_MEMORY / self._bytes_per_cycle, "bytes")
+        return Operation(
+            source, shape, moved * _SLOWER_THAN_MEMORY / self._bytes_per_cycle, "bytes"
+        )
 
     def _inner(self, each: _Instruction) -> list[str]:
         """The opcodes of an instruction, and of all that is fused into it."""

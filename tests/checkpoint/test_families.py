@@ -5,14 +5,25 @@ import json
 import os
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from flax.serialization import msgpack_serialize
+from flax.traverse_util import unflatten_dict
 
 import jaxemb
 from jaxemb.checkpoint.families import FAMILIES
+from jaxemb.checkpoint.sources import read_model
+from jaxemb.cluster import sharding
+from jaxemb.data.corpus import Corpus
+from jaxemb.data.sampling import Rows
+from jaxemb.pretraining.pretrainer import make_objective
+from jaxemb.pretraining.settings import RunConfig
+from jaxemb.storage.paths import locate
 from jaxemb.text.subwords import Tokenizer
 from jaxemb.text.words import Text
-from tests.tiny import assert_trees_close
+from jaxemb.training.run_folder import read_run_config
+from tests.tiny import SAMPLE, assert_trees_close
 
 TEXTS = [
     "We sat on the bank.",
@@ -147,12 +158,8 @@ def make_random(torch, transformers, models, tmp_path):
         folder = tmp_path / "random"
         model.save_pretrained(folder)
         files = models("bert")._stored.vocabulary.files()
-        if name in (
-            "roberta",
-            "xlm-roberta",
-            "camembert",
-            "mpnet",
-        ):  # it takes id 1 for padding, so that must not be the unknown piece
+        # These take id 1 for padding, so that must not be the unknown piece.
+        if name in ("roberta", "xlm-roberta", "camembert", "mpnet"):
             swapped = files["vocab.txt"].replace("[PAD]\n[UNK]", "[UNK]\n[PAD]")
             files = Tokenizer.from_files({"vocab.txt": swapped}, name).files()
         for file, content in files.items():
@@ -179,6 +186,92 @@ def test_random_weights(reference, make_random, transformers, tmp_path, name):
     config = jaxemb.load(folder).config
     assert exported.model_max_length == config.max_length
     assert ("token_type_ids" in exported("a", "b")) == (config.num_types > 1)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["modernbert", "mpnet", "deberta-v2 convolved", "openai-gpt", "gpt2 untied", "camembert"],
+)
+def test_continued_pre_training(make_random, torch, transformers, tmp_path, name):
+    """The loss is transformers' own, before a run and for the run's export."""
+    _, folder = make_random(name)
+    is_causal = "gpt" in name
+    config = {
+        "init_from": folder,
+        "objective": {"name": "causal_lm"} if is_causal else {"pairs": "none"},
+        "data": {"train": SAMPLE, "length": 32},
+        "optimizer": {"learning_rate": 0.01, "warmup": 0},
+        "train": {"steps": 6, "batch_size": 8},
+    }
+    jaxemb.pretrain(config, tmp_path / "run")
+    jaxemb.load(tmp_path / "run").save(tmp_path / "export", "huggingface")
+
+    corpus = Corpus(tmp_path / "run" / "corpus" / "train")
+    settings = read_run_config(locate(tmp_path / "run"), RunConfig)
+    objective = make_objective(settings, len(corpus.vocabulary), sharding.make_mesh())
+    batch = objective.batch(corpus, Rows((0, 0), 0, 8, range(8)), 32)
+    batch["segment_ids"][:] = 1  # transformers cannot pack rows
+    batch["piece_ids"] = np.maximum(batch["piece_ids"], 2)  # and counts positions past padding
+    score = jax.jit(lambda params: objective(params, None, batch, None).losses.popitem()[1])
+
+    def loss_of(folder):
+        with torch.no_grad():
+            model = getattr(transformers, RANDOM[name][0]).from_pretrained(folder).eval()
+            logits = model(torch.tensor(batch["piece_ids"]).long()).logits
+        if not is_causal:
+            logits = logits.take_along_dim(torch.tensor(batch["positions"]).long()[..., None], 1)
+        targets = torch.tensor(np.where(batch["weights"], batch["targets"], -100)).long()
+        theirs = torch.nn.functional.cross_entropy(logits.transpose(1, 2), targets).item()
+        total, weight = score(read_model(folder).params)
+        assert total / weight == pytest.approx(theirs, abs=1e-4)
+        return theirs
+
+    assert loss_of(tmp_path / "export") < loss_of(folder) - 0.2
+
+
+def test_gpt2_with_its_own_output_table_is_as_surprised(make_random, torch):
+    model, folder = make_random("gpt2 untied")
+    tokenizer = read_model(folder).vocabulary
+    ids = torch.tensor([[tokenizer.opening, *tokenizer.tokenize(TEXTS[:1])[0].ids]])
+    nats = model.eval()(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
+    bits = sum(row["bits"] for row in jaxemb.surprisal(TEXTS[0], folder))
+    assert bits * np.log(2) == pytest.approx(nats, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("bert", {"position_embedding_type": "relative_key"}),
+        ("bert", {"is_causal": True}),
+        ("bert", {"auto_map": {"AutoModel": "own.Model"}}),
+        ("bert", {"quantization_config": {"bits": 4}}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+        ("mpnet", {"relative_attention_num_buckets": 16}),
+        ("deberta-v2", {"share_att_key": False}),
+        ("deberta-v2", {"pos_att_type": ["c2p"]}),
+        ("modernbert", {"rope_scaling": {"rope_type": "yarn"}}),
+        ("modernbert", {"mlp_bias": True}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
+)
+def test_a_setting_that_is_not_honoured_is_refused_by_name(make_random, name, setting):
+    path = make_random(name)[1] / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | setting))
+    with pytest.raises(jaxemb.JaxembError, match=next(iter(setting))):
+        jaxemb.load(path.parent)
+
+
+def test_weights_in_the_flax_layout(make_random):
+    model, folder = make_random("bert")
+    expected, tree = read_model(folder).params, {}
+    for path, module in model.named_modules():
+        own = {"Linear": "kernel", "Embedding": "embedding"}.get(type(module).__name__, "scale")
+        for name, tensor in module.named_parameters(recurse=False):
+            leaf, array = own if name == "weight" else name, tensor.detach().numpy()
+            tree[(*path.split("."), leaf)] = array.T if leaf == "kernel" else array
+    (folder / "model.safetensors").unlink()
+    (folder / "flax_model.msgpack").write_bytes(msgpack_serialize(unflatten_dict(tree)))
+    assert_trees_close(read_model(folder).params, expected, 0)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -7,15 +7,16 @@ import pytest
 
 from jaxemb.cluster import sharding
 from jaxemb.errors import ConfigError
+from jaxemb.layers import attention
 from jaxemb.layers.attention import SelfAttention, fused_kernel, splash_attention
 from tests.tiny import assert_trees_close
 
 SEGMENTS = np.stack([np.repeat([1, 2, 0], [100, 120, 36]), np.repeat([1, 2], [7, 249])])
 
 
-def output_and_gradients(causal, kernel, dtype=jnp.float32):
+def output_and_gradients(causal, kernel, dtype=jnp.float32, window=None):
     x = jax.random.normal(jax.random.key(0), (2, 256, 128)) * 4
-    layer = SelfAttention(2, causal=causal, dtype=dtype)
+    layer = SelfAttention(2, causal=causal, dtype=dtype, windows=(window,))
     params = sharding.jit(layer.init, static_argnums=3)(jax.random.key(1), x, SEGMENTS, True)
 
     def apply(params):
@@ -25,12 +26,19 @@ def output_and_gradients(causal, kernel, dtype=jnp.float32):
     return sharding.jit(jax.grad(apply, has_aux=True))(params)
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_splash_matches_the_reference_in_interpret_mode(causal):
+@pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (False, 20)])
+def test_splash_matches_the_reference_in_interpret_mode(causal, window):
     kernel = functools.partial(splash_attention, causal=causal, interpret=True)
-    assert_trees_close(
-        output_and_gradients(causal, kernel), output_and_gradients(causal, None), 1e-5
-    )
+    found, expected = (output_and_gradients(causal, k, window=window) for k in (kernel, None))
+    assert_trees_close(found, expected, 1e-5)
+
+
+@pytest.mark.parametrize(("causal", "window"), [(True, None), (False, 20)])
+def test_a_long_row_in_chunks_equals_the_whole(monkeypatch, causal, window):
+    whole = output_and_gradients(causal, None, window=window)
+    monkeypatch.setattr(attention, "_MOST_AT_ONCE", 128)
+    monkeypatch.setattr(attention, "_CHUNK", 72)  # which does not divide the row
+    assert_trees_close(output_and_gradients(causal, None, window=window), whole, 1e-5)
 
 
 @pytest.mark.accelerator

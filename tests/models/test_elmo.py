@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxemb
+from jaxemb.models.registry import layers_at
 from jaxemb.text.characters import spell_markers
 
 
@@ -101,8 +102,6 @@ def test_packed_rows_give_the_same_layers(models):
     begin, end = spell_markers()
     ids = np.vstack([[begin, *jaxemb.batch_to_ids([words])[0], end] for words in sentences])
     segments = np.array([[1] * 6 + [2] * 3])
-    layers = model.module.apply(
-        {"params": model.params}, ids[None], segments, True, method="packed"
-    )
+    layers = layers_at(model.module, model.params, range(3), ids[None], segments)
     alone = np.hstack([result.vectors for result in model.embed(sentences, layers="all")])
     np.testing.assert_allclose(layers[:, 0, [1, 2, 3, 4, 7]], alone, atol=1e-5)

@@ -33,6 +33,27 @@ def test_layers_run_under_one_scan():
 
 
 def test_too_long_an_input_is_refused(models):
-    model = models("bert")
-    with pytest.raises(jaxemb.JaxembError, match="at most 48"):
-        model.module.apply({"params": model.params}, np.ones((1, 49), int))
+    model, ids = models("bert"), np.ones((2, 50), int)
+
+    def last(*inputs):
+        return model.module.apply({"params": model.params}, *inputs).last
+
+    masks = np.array([[1] * 50, [1] * 48 + [0] * 2])
+    for inputs in ([ids], [ids, masks]):
+        with pytest.raises(jaxemb.JaxembError, match="at most 48"):
+            last(*inputs)
+    too_long, fitting = jax.jit(last)(ids, masks)
+    assert np.isnan(too_long).all() and np.isfinite(fitting).all()
+
+
+def test_memory_grows_linearly_with_a_long_row():
+    """For ModernBERT's pattern of layers, forward and backward, by the compiler's own figure."""
+    sizes = {"width": 32, "num_heads": 4, "mlp_width": 32, "num_layers": 3, "vocab_size": 64}
+    encoder = jaxemb.Encoder(jaxemb.EncoderConfig.preset("modernbert-base").replace(**sizes))
+    params = jax.eval_shape(encoder.init, jax.random.key(0), np.ones((1, 8), int))
+    gradient = jax.jit(jax.grad(lambda *inputs: encoder.apply(*inputs).last.sum()))
+    short, long = (
+        gradient.lower(params, np.ones((1, length), int)).compile().memory_analysis()
+        for length in (2048, 8192)
+    )
+    assert long.temp_size_in_bytes < 4.5 * short.temp_size_in_bytes

@@ -1,0 +1,57 @@
+"""An architecture that jaxemb does not have, written as docs/development.md says to."""
+
+from typing import Literal
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxemb.models.base import Architecture, ModelConfig, Traits
+from jaxemb.models.growing import with_new_pieces
+from jaxemb.models.heads import PIECE_HEADS
+
+
+class MixerConfig(ModelConfig):
+    kind: Literal["mixer"] = "mixer"
+    vocab_size: int = 1000
+    width: int = 16
+    num_layers: int = 2
+
+    def traits(self):
+        return Traits("mixer", self.width, self.num_layers, 64, vocab_size=self.vocab_size)
+
+
+class Embeddings(nn.Module):
+    config: MixerConfig
+
+    @nn.compact
+    def __call__(self, piece_ids):
+        return nn.Embed(self.config.vocab_size, self.config.width, name="pieces")(piece_ids)
+
+
+class Mixer(nn.Module):
+    """Each layer joins a piece with the mean of its segment."""
+
+    config: MixerConfig
+    dtype: DTypeLike = jnp.float32
+    remat: bool = False
+
+    @nn.compact
+    def layers_at(self, layers, piece_ids, segment_ids, type_ids, deterministic):
+        together = segment_ids[:, :, None] == segment_ids[:, None, :]
+        found = [Embeddings(self.config, name="embeddings")(piece_ids)]
+        for _ in range(self.config.num_layers):
+            mean = together / together.sum(axis=-1, keepdims=True) @ found[-1]
+            joined = jnp.concatenate([found[-1], mean], axis=-1)
+            found.append(found[-1] + jnp.tanh(nn.Dense(self.config.width)(joined)))
+        return jnp.stack([found[layer] for layer in layers])
+
+
+MIXER = Architecture(
+    MixerConfig,
+    Mixer,
+    unit="pieces",
+    heads=PIECE_HEADS,
+    objective="masked_lm",
+    adapt=with_new_pieces,
+)
