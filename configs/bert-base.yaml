@@ -21,6 +21,7 @@ train:
   phases:
     - {start: 0.9, length: 512}
   dtype: bfloat16
-  remat: true
+  remat: auto
+  attention: auto
   checkpoint_every: 5000
   eval_batches: 200

@@ -13,4 +13,3 @@ optimizer:
 train:
   batch_size: 128
   phases: []
-  remat: false

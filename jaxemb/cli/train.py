@@ -3,11 +3,16 @@
 import dataclasses
 import json
 import os
-from typing import Annotated
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from jaxemb.cli import arguments
+from jaxemb.errors import ConfigError
+
+if TYPE_CHECKING:
+    from jaxemb.pretraining.plan import Plan
 
 
 def pretrain(
@@ -54,25 +59,71 @@ def plan(
     config: arguments.Config,
     topology: Annotated[str, typer.Option(help="A TPU slice, such as v5e-8, or several: 2xv5e-8.")],
     overrides: arguments.Overrides = None,
-    mfu: Annotated[float, typer.Option(help="The share of the chips' peak to assume.")] = 0.4,
+    mfu: Annotated[
+        float | None,
+        typer.Option(help="A share of the chips' peak to assume, in place of the estimate."),
+    ] = None,
     as_json: arguments.Json = False,
+    embed: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="TOKENS",
+            help="Plan the embedding of this many tokens. CONFIG is then a model or a preset.",
+        ),
+    ] = None,
+    length: Annotated[
+        int | None, typer.Option(min=1, help="With --embed, the rows' length. By default, 128.")
+    ] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16"] | None, typer.Option(help="With --embed, as for embed.")
+    ] = None,
 ) -> None:
-    """Compile the training step for a TPU slice, without having one: does it fit?"""
+    """Compile a job for a TPU slice, without having one: does it fit, and how long is it?"""
+    if overrides if embed else length or dtype:
+        raise ConfigError(
+            "--length and --dtype are for --embed. Settings such as data.length are for training."
+        )
     os.environ["JAX_PLATFORMS"] = "cpu"  # with libtpu installed, JAX would look for a real TPU
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # reading it back needs the devices
     from jaxemb.pretraining import plan as planning
     from jaxemb.pretraining.settings import RunConfig
 
-    found = planning.plan(RunConfig.read(config, arguments.settings(overrides)), topology, mfu)
+    if embed:
+        job = embed, length or 128, dtype or "float32"
+        found = planning.plan_embedding(config, topology, *job, mfu)
+    else:
+        found = planning.plan(RunConfig.read(config, arguments.settings(overrides)), topology, mfu)
     if as_json:
         print(json.dumps(dataclasses.asdict(found)))
     else:
-        print(f"Slice       {found.topology}, {found.devices} device(s)")
-        print(f"Parameters  {found.parameters:,}")
-        needed, capacity = found.memory_per_device_bytes / 2**30, found.device_memory_bytes / 2**30
-        verdict = "fits" if found.fits else "does not fit"
-        print(f"Memory      {needed:.1f} of {capacity:.0f} GiB per device: {verdict}")
-        print(f"Time        {found.days:.2f} days at {found.mfu:.0%} MFU")
-        for advice in found.advice:
-            print(f"Try         {advice}")
+        for label, text in _lines_of(found, is_assumed=bool(mfu)):
+            print(f"{label:<12}{text}")
     raise typer.Exit(0 if found.fits else 1)
+
+
+def _lines_of(found: "Plan", is_assumed: bool) -> Iterator[tuple[str, str]]:
+    yield "Slice", f"{found.topology}, {found.devices} device(s)"
+    yield "Parameters", f"{found.parameters:,}"
+    needed, capacity = found.memory_per_device_bytes / 2**30, found.device_memory_bytes / 2**30
+    verdict = "fits" if found.fits else "does not fit"
+    yield "Memory", f"{needed:.1f} of {capacity:.0f} GiB per device: {verdict}"
+    for phase in found.phases:
+        step = phase.estimate
+        yield "Steps", f"{phase.steps:,} of {phase.batch_size} × {phase.length}: {phase.choices}"
+        if not step.seconds:
+            continue
+        yield "  Each", f"about {1000 * step.seconds:.3g} ms, at {step.mfu:.0%} MFU"
+        if step.exchanged_bytes:
+            size = step.exchanged_bytes / 2**20
+            yield "  Left out", f"the time in which each device receives {size:,.1f} MiB"
+        if step.unpriced_kernels:
+            yield "  Left out", "fused attention, which the compiler does not price"
+        for rank, each in enumerate(step.dearest):
+            yield "" if rank else "  Dearest", f"{each.share:4.0%}  {each.operation}"
+    if found.days:
+        time = f"{found.days:.2f} days" if found.days > 1 else f"{24 * found.days:.3g} hours"
+        source = "as assumed" if is_assumed else "by the compiler's estimate, not a measurement"
+        yield "Time", f"{time} at {found.mfu:.0%} MFU, {source}"
+    for advice in found.advice:
+        yield "Try", advice

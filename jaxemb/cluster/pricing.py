@@ -20,9 +20,7 @@ _NO_WORK = re.compile(
     r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|after-all|send"
     r"|(partition|replica)-id|.*-(start|update|done)"
 )
-_BOOKKEEPING = re.compile(
-    r'custom_call_target="(?!tpu_custom_call)(\w*Bitcast|AllocateBuffer|Assume\w*)'
-)
+_BOOKKEEPING = re.compile(r'custom_call_target="(\w*Bitcast|AllocateBuffer|Assume\w*)')
 # The compiler prices an addition at this multiple of the time that memory needs for its bytes.
 _SLOWER_THAN_MEMORY = 1.7
 

@@ -85,3 +85,6 @@ def in_chunks(
             chunk, size = [], 0
     if chunk:
         yield chunk
+
+
+TOKENS_PER_DEVICE = 16_384

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -12,7 +13,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxemb.errors import ConfigError
-from jaxemb.layers.basic import Dense, bert_init, einsum
+from jaxemb.layers.arrangement import arrangement
+from jaxemb.layers.basic import Dense, apply, bert_init, einsum, has_bfloat16
 from jaxemb.layers.dropout import drop
 from jaxemb.layers.positions import Bias, Distances, Heads, Positions
 
@@ -92,15 +94,23 @@ class _Reference:
         if self.bias:
             scores += self.bias(query, key, distances)
         scores += jnp.where(visible(asking, answering, distances, self.causal, window), 0, -1e30)
-        # A softmax that divides last, when there is least to divide.
         weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
-        kept = weights.astype(value.dtype)
+        total = weights.sum(axis=-1, keepdims=True)
+        # A CPU divides last, when there is least to divide. Elsewhere it fuses with the product.
+        divides_last = arrangement().platform == "cpu"
+        kept = (weights if divides_last else weights / total).astype(value.dtype)
         kept = kept if dropout_key is None else drop(kept, self.dropout, dropout_key)
-        return einsum("bhqk,bhkd->bhqd", kept, value) / weights.sum(axis=-1, keepdims=True)
+        mixed = einsum("bhqk,bhkd->bhqd", kept, value)
+        return mixed / total if divides_last else mixed
 
 
 def _distances(queries: int, keys: int) -> Distances:
     return jnp.arange(queries)[:, None] - jnp.arange(keys)
+
+
+def _thirds(weights: Mapping[str, Array]) -> list[dict[str, Array]]:
+    parts = [jnp.split(array, 3, axis=-1) for array in weights.values()]
+    return [dict(zip(weights, part, strict=True)) for part in zip(*parts, strict=True)]
 
 
 class SelfAttention(nn.Module):
@@ -129,8 +139,14 @@ class SelfAttention(nn.Module):
         qkv = dense(3 * width, name="qkv")
 
         def project(x: Array) -> tuple[Heads, Heads, Heads]:
-            parts = qkv(x).reshape(*x.shape[:2], 3, self.num_heads, -1)
-            query, key, value = (parts[:, :, part].swapaxes(1, 2) for part in range(3))
+            if arrangement().platform == "tpu" and not self.is_initializing():
+                # A TPU writes each of three products straight into heads. One would need copying.
+                third, weights = dense(width, parent=None), self.variables["params"]["qkv"]
+                parts = [apply(third, each, x) for each in _thirds(weights)]
+            else:
+                parts = jnp.split(qkv(x), 3, axis=-1)
+            shape = (*x.shape[:2], self.num_heads, -1)
+            query, key, value = (part.reshape(shape).swapaxes(1, 2) for part in parts)
             return query, key, value
 
         query, key, value = project(x)
@@ -163,8 +179,14 @@ def splash_attention(
     if window is not None:
         mask = splash.LocalMask((length, length), (window, 0 if causal else window), 0)
     masks = splash.MultiHeadMask([mask] * heads)
+    # A large tile keeps the matrix unit busy, but a window can skip only whole tiles.
+    largest = length if window is None else max(2 * window, FUSED_LENGTH_STEP)
+    tile = next(n for n in (512, 256, 128) if n <= largest and length % n == 0)
+    tiles = splash.BlockSizes(
+        tile, tile, block_q_dkv=tile, block_kv_dkv=tile, block_q_dq=tile, block_kv_dq=tile
+    )
     with jax.ensure_compile_time_eval():
-        kernel = splash.make_splash_mha_single_device(masks, interpret=interpret)
+        kernel = splash.make_splash_mha_single_device(masks, block_sizes=tiles, interpret=interpret)
     return jax.vmap(kernel)(query, key, value, splash.SegmentIds(segment_ids, segment_ids))
 
 
@@ -176,14 +198,32 @@ def cudnn_attention(
     *,
     causal: bool,
     window: int | None,
+    library: Literal["cudnn", "xla"] = "cudnn",
 ) -> Heads:
-    distances = _distances(query.shape[2], key.shape[2])
-    mask = visible(segment_ids, segment_ids, distances, causal, window)
-    query, key, value = (heads.swapaxes(1, 2) for heads in (query, key, value))
-    mixed = jax.nn.dot_product_attention(
-        query, key, value, mask=mask, scale=1.0, implementation="cudnn"
-    )
-    return mixed.swapaxes(1, 2)
+    """Rows of one text each go by their lengths. Packed rows need a mask, which is slower."""
+    attend = functools.partial(jax.nn.dot_product_attention, scale=1.0, implementation=library)
+    length, is_text = segment_ids.shape[1], segment_ids > 0
+    lengths = is_text.sum(axis=1)
+
+    def by_mask(*heads: Array) -> Array:
+        distances = _distances(length, length)
+        return attend(*heads, mask=visible(segment_ids, segment_ids, distances, causal, window))
+
+    def by_lengths(*heads: Array) -> Array:
+        # Past a row's length, cuDNN promises nothing of its output or its gradients.
+        def cleared(heads: Array) -> Array:
+            return jnp.where(is_text[:, :, None, None], heads, 0)
+
+        seen = jnp.maximum(lengths, 1)
+        heads = tuple(map(cleared, heads))
+        mixed = attend(*heads, is_causal=causal, query_seq_lengths=seen, key_value_seq_lengths=seen)
+        return cleared(mixed)
+
+    heads = [each.swapaxes(1, 2) for each in (query, key, value)]
+    if window is not None:
+        return by_mask(*heads).swapaxes(1, 2)
+    unpacked = jnp.where(jnp.arange(length) < lengths[:, None], segment_ids[:, :1], 0)
+    return jax.lax.cond((segment_ids == unpacked).all(), by_lengths, by_mask, *heads).swapaxes(1, 2)
 
 
 def fused_kernel(platform: str, dtype: str, depth: int, causal: bool) -> Kernel:
@@ -192,6 +232,8 @@ def fused_kernel(platform: str, dtype: str, depth: int, causal: bool) -> Kernel:
         reason = f"needs a TPU or an NVIDIA GPU, and this is a {platform.upper()}"
     elif dtype != "bfloat16":
         reason = "computes in bfloat16, so it needs that dtype"
+    elif platform == "gpu" and not has_bfloat16():
+        reason = "on a GPU needs a card of the Ampere generation or later"
     elif platform == "gpu" and (depth % 8 or depth > 128):
         reason = f"on a GPU needs a head size that is a multiple of 8, up to 128, not {depth}"
     else:

@@ -1,12 +1,34 @@
 """ELMo's token layer: a vector for a word, from its characters alone."""
 
-from typing import Any
+import functools
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxemb.layers.basic import ACTIVATIONS, Dense, einsum, fan_in_init, uniform_init
+from jaxemb.layers.basic import ACTIVATIONS, Dense, einsum, fan_in_init, small_lookup, uniform_init
+
+
+@jax.custom_jvp
+def _maximum(scores: Float[Array, "places ..."]) -> Float[Array, "..."]:
+    """Over the first axis. JAX's own would keep every score to find the gradient's place."""
+    return scores.max(axis=0)
+
+
+@_maximum.defjvp
+def _maximum_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (scores,), (changes,) = primals, tangents
+    places = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 0)
+
+    def larger(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jnp.maximum(one[0], other[0]), jnp.where(one[0] >= other[0], one[1], other[1])
+
+    least = np.array(-np.inf, scores.dtype), np.int32(0)
+    best, place = jax.lax.reduce((scores, places), least, larger, (0,))
+    return best, jnp.where(places == place, changes, 0).sum(axis=0)
 
 
 class Filter(nn.Module):
@@ -14,26 +36,26 @@ class Filter(nn.Module):
 
     size: int
     count: int
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
-    def __call__(self, x: Float[Array, "... characters width"]) -> Float[Array, "... count"]:
+    def __call__(self, x: Float[Array, "characters ... width"]) -> Float[Array, "... count"]:
         kernel = self.param("kernel", uniform_init(0.05), (self.size * x.shape[-1], self.count))
         bias = self.param("bias", nn.initializers.zeros, (self.count,))
         # As one matrix product, which every backend does well.
-        places = x.shape[-2] - self.size + 1
-        windows = jnp.concatenate([x[..., i : i + places, :] for i in range(self.size)], axis=-1)
-        return einsum("...w,wc->...c", windows, kernel.astype(self.dtype)).max(axis=-2) + bias
+        places = len(x) - self.size + 1
+        windows = jnp.concatenate([x[i : i + places] for i in range(self.size)], axis=-1)
+        return _maximum(einsum("...w,wc->...c", windows, kernel.astype(self.dtype))) + bias
 
 
 class Highway(nn.Module):
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         def dense(name: str, bias: float) -> Array:
-            inits: Any = {"kernel_init": fan_in_init, "bias_init": nn.initializers.constant(bias)}
-            return Dense(x.shape[-1], dtype=self.dtype, name=name, **inits)(x)
+            layer = functools.partial(Dense, x.shape[-1], dtype=self.dtype, kernel_init=fan_in_init)
+            return layer(bias_init=nn.initializers.constant(bias), name=name)(x)
 
         gate = nn.sigmoid(dense("gate", -2.0))
         return gate * nn.relu(dense("transform", 0.0)) + (1 - gate) * x
@@ -46,7 +68,7 @@ class CharCNN(nn.Module):
     activation: str
     num_highways: int
     width: int
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, ids: Int[Array, "... characters"]) -> Float[Array, "... width"]:
@@ -57,13 +79,14 @@ class CharCNN(nn.Module):
             name="characters",
         )
         # Id 0 fills the places that have no word, and the table has no row for it.
-        # Rounded after the lookup: a row's gradient sums too many terms for bfloat16.
-        characters = embed(jnp.maximum(ids - 1, 0)).astype(self.dtype)
+        by_place = jnp.maximum(ids.reshape(-1, ids.shape[-1]).T - 1, 0)
+        characters = small_lookup(embed.embedding, by_place, self.dtype)
         features = [
             Filter(size, count, self.dtype, name=f"filter_{index}")(characters)
             for index, (size, count) in enumerate(self.filters)
         ]
         x = ACTIVATIONS[self.activation](jnp.concatenate(features, axis=-1))
+        x = x.reshape(*ids.shape[:-1], -1)
         for index in range(self.num_highways):
             x = Highway(self.dtype, name=f"highway_{index}")(x)
         if x.shape[-1] != self.width:

@@ -32,7 +32,7 @@ class Convolution(flax.struct.PyTreeNode):
         def join() -> States:
             x = output + ACTIVATIONS[self.activation](self._convolve(embeddings, segment_ids))
             x = nn.standardize(x, variance=x.var(axis=-1, keepdims=True), epsilon=self.norm_epsilon)
-            return x * self.norm_scale + self.norm_bias
+            return (x * self.norm_scale + self.norm_bias).astype(output.dtype)
 
         return jax.lax.cond(layer == 0, join, lambda: output)
 

@@ -1,14 +1,16 @@
 """One layer of ELMo's LSTM: projected, clipped, and scanned over time."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxemb.layers.basic import KEEP_PRODUCTS, Dense, einsum
+from jaxemb.layers.basic import Dense, einsum
 
 
 class LSTMState(NamedTuple):
@@ -44,11 +46,93 @@ def update_cell(gates: Array, cell: Array, bound: float | None, axis: int) -> tu
     return cell, nn.sigmoid(output_gate) * jnp.tanh(cell)
 
 
+class _Weights(NamedTuple):
+    recurrent: Float[Array, "width gates"]
+    projection: Float[Array, "cell width"]
+
+
+class _Sequence(NamedTuple):
+    """What the recurrence is given, other than its weights. Time is the first axis."""
+
+    to_gates: Float[Array, "time batch gates"]
+    to_output: Float[Array, "time batch width"]
+    """Zeros, added before the output is clipped. Their gradient gives that of the projection."""
+    first: LSTMState
+    restart: LSTMState | None
+
+
+class _Switches(NamedTuple):
+    live: Bool[Array, "time batch"] | None
+    restarts: Bool[Array, "time batch"] | None
+
+
+_Clips = tuple[float | None, float | None]
+_Result = tuple[Float[Array, "time batch width"], LSTMState]
+
+
+def _product(rows: Array, kernel: Array) -> Array:
+    return einsum("...i,io->...o", rows, kernel, jnp.float32)
+
+
+def _scan(
+    clips: _Clips, weights: _Weights, switches: _Switches, given: _Sequence
+) -> tuple[_Result, tuple[Array, Array]]:
+    """The outputs and the last state, and also the rows that each of the weights multiplied."""
+    dtype = weights.recurrent.dtype
+    kept = jax.checkpoint_policies.save_only_these_names("product")
+
+    @functools.partial(jax.checkpoint, prevent_cse=False, policy=kept)
+    def step(
+        old: LSTMState, now: tuple[Array, Array, _Switches]
+    ) -> tuple[LSTMState, tuple[Array, Array, Array]]:
+        to_gates, to_output, (live, restarts) = now
+        if given.restart and restarts is not None:
+            old = _choose(restarts, given.restart, old)
+        previous = old.output.astype(dtype)
+        gates = (to_gates + _product(previous, weights.recurrent)).astype(dtype)
+        gates = checkpoint_name(gates, "product").astype(jnp.float32)
+        cell, hidden = update_cell(gates, old.cell, clips[0], axis=-1)
+        hidden = hidden.astype(dtype)
+        output = checkpoint_name(to_output + _product(hidden, weights.projection), "product")
+        new = LSTMState(cell, clip(output, clips[1]))
+        return (new if live is None else _choose(live, new, old)), (new.output, previous, hidden)
+
+    by_time = given.to_gates, given.to_output, switches
+    last, (outputs, previous, hidden) = jax.lax.scan(step, given.first, by_time)
+    return (outputs, last), (previous, hidden)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _recur(clips: _Clips, weights: _Weights, switches: _Switches, given: _Sequence) -> _Result:
+    return _scan(clips, weights, switches, given)[0]
+
+
+@_recur.defjvp
+def _recur_jvp(
+    clips: _Clips,
+    primals: tuple[_Weights, _Switches, _Sequence],
+    tangents: tuple[_Weights, _Switches, _Sequence],
+) -> tuple[_Result, _Result]:
+    """A change in the weights acts as a change in what is added to their products.
+
+    So each weight's gradient is one large product after the loop, not a small one at every step.
+    """
+    (weights, switches, given), (of_weights, _, of_given) = primals, tangents
+    run = functools.partial(_scan, clips, weights, switches)
+    result, linear, (previous, hidden) = jax.linearize(run, given, has_aux=True)
+    through_gates = einsum("tbi,io->tbo", previous, of_weights.recurrent)
+    of_given = of_given._replace(
+        to_gates=of_given.to_gates + through_gates,
+        to_output=of_given.to_output + _product(hidden, of_weights.projection),
+    )
+    return result, linear(of_given)
+
+
 class ProjectedLSTM(nn.Module):
     cell_width: int
     cell_clip: float | None
     projection_clip: float | None
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(
@@ -60,32 +144,21 @@ class ProjectedLSTM(nn.Module):
         restarts: Restarts | None = None,
     ) -> tuple[Float[Array, "batch time width"], LSTMState]:
         """With `skip`, the input is added to the output. Where `mask` is off, the state rests."""
-        width, num_gates = x.shape[-1], 4 * self.cell_width
+        (batch, time, width), num_gates = x.shape, 4 * self.cell_width
         # Glorot's bound for the input and recurrent kernels taken as one, as in the original.
         gate_init = nn.initializers.variance_scaling(
             (width + num_gates) / (2 * width + num_gates), "fan_avg", "uniform"
         )
-        recurrent = self.param("recurrent", gate_init, (width, num_gates)).astype(self.dtype)
+        recurrent = self.param("recurrent", gate_init, (width, num_gates))
         projection = self.param(
             "projection", nn.initializers.glorot_uniform(), (self.cell_width, width)
-        ).astype(self.dtype)
-
-        def product(rows: Array, kernel: Array) -> Array:
-            rows = rows.astype(self.dtype)
-            return einsum("bi,io->bo", rows, kernel, preferred_element_type=jnp.float32)
-
-        @functools.partial(jax.checkpoint, prevent_cse=False, policy=KEEP_PRODUCTS)
-        def step(old: LSTMState, inputs: Any) -> tuple[LSTMState, Array]:
-            from_input, live, restart = inputs
-            if restarts:
-                old = _choose(restart, restarts.state, old)
-            gates = from_input + product(old.output, recurrent)
-            cell, hidden = update_cell(gates, old.cell, self.cell_clip, axis=-1)
-            new = LSTMState(cell, clip(product(hidden, projection), self.projection_clip))
-            return (new if live is None else _choose(live, new, old)), new.output
+        )
+        weights = _Weights(recurrent.astype(self.dtype), projection.astype(self.dtype))
 
         # The input's share of the gates does not wait for the recurrence: one large product.
-        from_inputs = Dense(num_gates, dtype=self.dtype, kernel_init=gate_init, name="input")(x)
-        by_row = (from_inputs, mask, restarts.at if restarts else None)
-        state, outputs = jax.lax.scan(step, state, jax.tree.map(lambda a: a.swapaxes(0, 1), by_row))
+        to_gates = Dense(num_gates, dtype=self.dtype, kernel_init=gate_init, name="input")(x)
+        zeros, restart = jnp.zeros((time, batch, width)), restarts.state if restarts else None
+        given = _Sequence(to_gates.swapaxes(0, 1), zeros, state, restart)
+        switches = jax.tree.map(jnp.transpose, _Switches(mask, restarts.at if restarts else None))
+        outputs, state = _recur((self.cell_clip, self.projection_clip), weights, switches, given)
         return outputs.swapaxes(0, 1) + jnp.where(skip, x, 0), state

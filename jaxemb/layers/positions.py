@@ -100,9 +100,8 @@ class Disentangled(Positions):
 
         def bias(query: Heads, key: Heads, distances: Distances) -> Array:
             rows = _by_distance(self._rows(), distances)
-            wide = {"preferred_element_type": jnp.float32}
-            from_content = einsum("bhqd,hrd->bhqr", query, far_key, **wide)
-            to_content = einsum("bhkd,hrd->bhrk", key, far_query * scale, **wide)
+            from_content = einsum("bhqd,hrd->bhqr", query, far_key, jnp.float32)
+            to_content = einsum("bhkd,hrd->bhrk", key, far_query * scale, jnp.float32)
             return jnp.take_along_axis(from_content, rows[None, None], 3) + jnp.take_along_axis(
                 to_content, rows[None, None], 2
             )

@@ -1,6 +1,6 @@
 """ELMo: a character CNN under a forward and a backward stack of LSTMs."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 from pydantic import Field, PositiveFloat
 
+from jaxemb.layers.arrangement import arrangement, recomputing
 from jaxemb.layers.char_cnn import CharCNN
 from jaxemb.layers.dropout import dropout
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, restarts_of
@@ -96,7 +97,12 @@ class Layer(ProjectedLSTM):
 
     @nn.compact
     def __call__(  # type: ignore[override]
-        self, x: Array, state: LSTMState, skip: Array, rows: Any, deterministic: bool
+        self,
+        x: Array,
+        state: LSTMState,
+        skip: Array,
+        rows: tuple[Array | None, Array | None],
+        deterministic: bool,
     ) -> tuple[Array, tuple[Array, LSTMState]]:
         mask, segment_ids = rows
         restarts = None if segment_ids is None else restarts_of(segment_ids, state)
@@ -120,15 +126,16 @@ class Elmo(nn.Module):
 
     def setup(self) -> None:
         config = self.config
-        layer: Any = (
-            nn.remat(Layer, prevent_cse=False, static_argnums=(5,)) if self.remat else Layer
-        )
+        # The LSTM itself keeps only its products, so that is not asked of the layer.
+        is_whole = self.remat or arrangement().recomputed == "layers"
+        layer = recomputing(Layer, True, static_argument=5) if is_whole else Layer
         stack = nn.scan(
             layer,
             variable_axes={"params": 0},
             split_rngs={"params": True, "dropout": True},
             in_axes=(1, 0, nn.broadcast, nn.broadcast),
             out_axes=1,
+            unroll=arrangement().unrolled(config.num_layers),
         )
         settings = (config.cell_width, config.cell_clip, config.projection_clip, self.dtype)
         self.tokens = token_layer(config, self.dtype)

@@ -15,8 +15,9 @@ from jaxtyping import Array, Int
 
 from jaxemb.errors import ConfigError, InputError
 from jaxemb.layers import positions
+from jaxemb.layers.arrangement import arrangement, recomputing
 from jaxemb.layers.attention import Kernel, SelfAttention, fused_kernel
-from jaxemb.layers.basic import ACTIVATIONS, KEEP_PRODUCTS, Dense, LayerNorm, bert_init
+from jaxemb.layers.basic import ACTIVATIONS, Dense, bert_init, layer_norm
 from jaxemb.layers.convolution import Convolution, ConvolutionWeights
 from jaxemb.layers.dropout import dropout
 from jaxemb.models import growing
@@ -41,7 +42,7 @@ def positions_in_segments(segment_ids: Ids) -> Ids:
 
 
 def _norm(config: EncoderConfig, name: str | None = None) -> nn.Module:
-    return LayerNorm(config.norm_epsilon, use_bias=config.biases, name=name)
+    return layer_norm(config.norm_epsilon, config.biases, name=name)
 
 
 class Embeddings(nn.Module):
@@ -93,7 +94,8 @@ class Block(nn.Module):
         )
         self.mlp_in = dense(config.mlp_width * (1 + config.gated_mlp))
         self.mlp_out = dense(config.width)
-        self.attention_norm, self.mlp_norm = _norm(config), _norm(config)
+        norm = functools.partial(layer_norm, config.norm_epsilon, config.biases, self.dtype)
+        self.attention_norm, self.mlp_norm = norm(), norm()
 
     def __call__(
         self, given: States, layer: Int[Array, ""], shared: Shared, deterministic: bool
@@ -114,6 +116,7 @@ class Block(nn.Module):
     def _input_norm(self, x: States, layer: Array) -> States:
         """The first layer's is left out where the embeddings have just been normalised."""
         normed = self.attention_norm(x)
+        x = x.astype(normed.dtype)
         return jnp.where(layer == 0, x, normed) if self.config.norms_embeddings else normed
 
     def _mlp(self, x: States) -> States:
@@ -152,7 +155,8 @@ class RelativePositions(nn.Module):
 class Encoder(nn.Module):
     """Piece ids to contextual vectors.
 
-    `dtype` is that of the matrix products; parameters, norms and outputs stay float32.
+    `dtype` is that of the matrix products and of what passes between them. Parameters, the sums
+    in norms, a residual stream that is never normalised, and outputs stay float32.
     `remat` recomputes each block in the backward pass, to save memory.
     """
 
@@ -172,17 +176,16 @@ class Encoder(nn.Module):
         if config.norms_output:
             self.final_norm = _norm(config)
 
-        kept = None if self.remat else KEEP_PRODUCTS
-        by_layer = (0, nn.broadcast, nn.broadcast)
-        stack = nn.scan(
-            nn.remat(Block, prevent_cse=False, static_argnums=(4,), policy=kept),
+        unroll = arrangement().unrolled(config.num_layers)
+        scan = functools.partial(nn.scan, in_axes=(0, nn.broadcast, nn.broadcast), unroll=unroll)
+        stack = scan(
+            recomputing(Block, self.remat, static_argument=4),
             variable_axes={"params": 0},
             split_rngs={"params": True, "dropout": True},
-            in_axes=by_layer,
         )
         if config.shared_layers:  # a stack of one, run many times
             splits = {"params": False, "dropout": True}
-            stack = nn.scan(stack, variable_broadcast="params", split_rngs=splits, in_axes=by_layer)  # type: ignore[arg-type]
+            stack = scan(stack, variable_broadcast="params", split_rngs=splits)  # type: ignore[arg-type]
         self.layers = stack(config, self.dtype, self.attention_kernel)
 
     def __call__(
@@ -234,8 +237,10 @@ class Encoder(nn.Module):
         convolution = self.convolution() if self.config.convolution else None
         shared = Shared(segment_ids, self.relative(segment_ids), convolution)
         numbers = numbers[:, None] if self.config.shared_layers else numbers
+        x = x if self.config.norm_first else x.astype(self.dtype)
         last, layers = self.layers(x, numbers, shared, deterministic)
-        return EncoderOutput(last, layers.reshape(-1, *x.shape))
+        layers = layers.reshape(-1, *x.shape)
+        return EncoderOutput(last.astype(jnp.float32), layers.astype(jnp.float32))
 
     # The stages of inference.
 

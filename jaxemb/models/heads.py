@@ -6,7 +6,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxemb.layers.basic import ACTIVATIONS, Dense, LayerNorm, Numbers, bert_init, einsum
+from jaxemb.layers.basic import ACTIVATIONS, Dense, bert_init, einsum, layer_norm
 from jaxemb.models.base import Head, HeadStyle, Params, Traits
 
 _SPAN_PLACES, _SPAN_PLACE_WIDTH = 32, 200
@@ -19,7 +19,7 @@ def tied_logits(x: Array, table: Array, dtype: DTypeLike) -> Array:
 
 def _transform(x: Array, width: int, style: HeadStyle, dtype: DTypeLike) -> Array:
     x = Dense(width, style.biases, dtype, kernel_init=bert_init, name="dense")(x)
-    norm = LayerNorm(style.norm_epsilon, use_bias=style.biases, name="norm")
+    norm = layer_norm(style.norm_epsilon, style.biases, name="norm")
     return norm(ACTIVATIONS[style.activation](x))
 
 
@@ -100,7 +100,7 @@ class ReplacedHead(nn.Module):
 
 
 class WordSoftmax(nn.Module):
-    """ELMo's scores for the next word, over the whole vocabulary or a part of it."""
+    """ELMo's scores for the next word."""
 
     vocab_size: int
     width: int
@@ -111,14 +111,8 @@ class WordSoftmax(nn.Module):
         self.embedding = self.param("embedding", nn.initializers.normal(self.width**-0.5), shape)
         self.bias = self.param("bias", nn.initializers.zeros, (self.vocab_size,))
 
-    def __call__(
-        self, states: Float[Array, "... width"], words: Int[Array, "words"] | slice = slice(None)
-    ) -> Float[Array, "... words"]:
-        return tied_logits(states, self.embedding[words], self.dtype) + self.bias[words]
-
-    def score(self, states: Float[Array, "... width"], words: Numbers) -> Float[Array, "..."]:
-        """Each state's score for one word of its own."""
-        return (states * self.embedding[words]).sum(axis=-1) + self.bias[words]
+    def __call__(self, states: Float[Array, "... width"]) -> Float[Array, "... words"]:
+        return tied_logits(states, self.embedding, self.dtype) + self.bias
 
 
 def _states(traits: Traits) -> Array:

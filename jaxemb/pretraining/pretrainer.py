@@ -21,8 +21,9 @@ from jaxemb.pretraining.evaluation import Evaluator
 from jaxemb.pretraining.objectives import objective_of
 from jaxemb.pretraining.objectives.base import Objective, Setup
 from jaxemb.pretraining.settings import Phase, RunConfig
+from jaxemb.training.fitting import module_to_train
 from jaxemb.training.loop import Feed
-from jaxemb.training.step import Trainer, module_to_train
+from jaxemb.training.step import Shapes, Trainer
 
 
 def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
@@ -35,7 +36,7 @@ def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
     can_fuse = train.attention == "fused" and architecture_of(config.model).fused_attention
     if can_fuse and any(length % FUSED_LENGTH_STEP for length in lengths):
         raise ConfigError(f"Fused attention needs lengths that {FUSED_LENGTH_STEP} divides.")
-    module = module_to_train(config.model, train, mesh)
+    module = module_to_train(config.model, train, mesh, lengths)
     setup = Setup(config.model, module, jnp.dtype(train.dtype), vocab_size, max(lengths))
     return objective_of(config.objective)(config.objective, setup)
 
@@ -54,6 +55,10 @@ class Pretrainer(Trainer):
                     f" Make train.batch_size a multiple of {parts}."
                 )
         super().__init__(config, make_objective(config, vocab_size, mesh), mesh)
+
+    def choices(self, batch: Shapes) -> str:
+        is_fused = getattr(self.objective.module, "attention_kernel", None)
+        return f"{'fused attention, ' if is_fused else ''}{super().choices(batch)}"
 
     def trace_phase(self, phase: Phase) -> jax.stages.Traced:
         return self.trace(self.objective.blank_batch(phase.batch_size, phase.length))

@@ -24,9 +24,9 @@ from jaxemb.text.alignment import align
 from jaxemb.text.characters import count_cut, spell, spell_markers, utf8, warn_of_cut_words
 from jaxemb.text.subwords import Tokenizer
 from jaxemb.text.words import Text
+from jaxemb.training.fitting import module_to_train
 from jaxemb.training.loss import Keys, dropout_arguments
 from jaxemb.training.settings import LoopConfig
-from jaxemb.training.step import module_to_train
 
 Lookup = Callable[[np.ndarray], dict[str, np.ndarray]]
 """From the token ids of a batch to the backbone's inputs."""

@@ -15,13 +15,13 @@ import numpy as np
 
 from jaxemb.checkpoint.arrays import Checkpointer, saved_steps
 from jaxemb.cluster import hosts, sharding
+from jaxemb.cluster.chips import peak_memory
 from jaxemb.data.sampling import Batch
 from jaxemb.errors import TrainingError, first_line, warn
 from jaxemb.models.base import Params
 from jaxemb.models.registry import count_params
 from jaxemb.progress import Progress, say
 from jaxemb.training.changes import Changes, find_changes, in_force_at, listed, side_effects
-from jaxemb.training.chips import peak_memory
 from jaxemb.training.divergence import PATIENCE, LossWatch
 from jaxemb.training.metrics import MetricsLog, read_metrics
 from jaxemb.training.optimizers import decay_start, make_schedule
@@ -200,6 +200,9 @@ class Loop:
             # A signal goes through the step, so that every host learns of it at the same one.
             asked = sharding.place_rows(mesh, np.full(rows, max(signals, default=0), np.int32))
             state, report = self._trainer.step(state, batch, asked, np.int32(step - 1))
+            is_new = step - 1 in (first, *self._feed.new_phases)
+            if is_new and self._log and sharding.platform(mesh) != "cpu":
+                say(f"For batches of {len(asked)} × {length}: {self._trainer.choices(batch)}.")
             if step in (1, train.steps) or step % train.log_every == 0:
                 report["parameter_norm"] = self._trainer.norm(state.params)
 
@@ -210,13 +213,15 @@ class Loop:
             owes_save = owes_save or bool(stop) or self._is_checkpoint(step)
             if owes_save or (evaluates and self._feed.evaluate):
                 stop, unread = max(stop, self._read(*unread)), None
-                loss = self._evaluate(step, state) if evaluates else None
+                stored = self._trainer.as_stored(state)
+                loss = self._evaluate(step, stored) if evaluates else None
                 # While the run is in trouble, a new checkpoint would only push a good one out.
                 is_last_chance = step == train.steps or stop
                 is_due = is_last_chance or (owes_save and not self._bad_steps)
                 if is_due and not self._watch.high_steps:
-                    self._save(step, state, loss)
+                    self._save(step, stored, loss)
                     owes_save = False
+                del stored  # which may be a second copy on the devices
                 self._pace.restart()
             if stop:
                 break

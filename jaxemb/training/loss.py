@@ -58,6 +58,13 @@ class Loss(abc.ABC, Generic[B]):
     def init_carry(self, batch_size: int) -> Carry:
         return None
 
+    def rows_used(self, batch: B, keys: Keys) -> dict[str, Numbers]:
+        """For any large tables, by their path in the parameters, the only rows that a step reads.
+
+        The loss may then do nothing with such a table but index it.
+        """
+        return {}
+
     @abc.abstractmethod
     def __call__(self, params: Params, carry: Carry, batch: B, keys: Keys | None) -> Outcome:
         """Without keys, this is evaluation: no dropout, and no sampling in the loss."""

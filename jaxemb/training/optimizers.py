@@ -1,12 +1,12 @@
 """Optimizers and their schedules."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.tree_util import KeyPath
 
+from jaxemb.training import stacks
 from jaxemb.training.settings import OptimizerConfig, in_steps
 
 
@@ -22,31 +22,31 @@ def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     warmup, start = in_steps(config.warmup, steps), decay_start(config, steps)
     depth = 0.0 if config.schedule == "constant" else 1 - config.final_share
 
-    def rate(step: Any) -> Any:
+    def rate(step: jax.typing.ArrayLike) -> jax.typing.ArrayLike:
         # This serves the compiled step, and also the log, which must not use a device.
         numbers = jnp if isinstance(step, jax.Array) else np
         fallen = numbers.clip((step - start) * (1 / max(steps - start, 1)), 0, 1)
         if config.schedule == "cosine":
             fallen = (1 - numbers.cos(np.pi * fallen)) / 2
-        share = numbers.where(step < warmup, step / max(warmup, 1), 1 - depth * fallen)
+        share = numbers.where(numbers.less(step, warmup), step / max(warmup, 1), 1 - depth * fallen)
         return config.learning_rate * share
 
     return rate
 
 
-def _is_weight(path: Any) -> bool:
+def _is_weight(path: KeyPath) -> bool:
     """Not a bias or a norm. Names must tell, since stacking gives a layer's bias two axes."""
-    return path[-1].key not in ("bias", "scale")
+    return stacks.names(path)[-1] not in ("bias", "scale")
 
 
-def _decays(params: Any) -> Any:
+def _decays(params: optax.Params) -> optax.Params:
     return jax.tree.map_with_path(lambda path, _: _is_weight(path), params)
 
 
 def _clip(limit: float) -> optax.GradientTransformation:
     """By the global norm, as one factor. Optax's divides each gradient, which stores a copy."""
 
-    def clip(updates: Any, _params: Any) -> Any:
+    def clip(updates: optax.Updates, _params: optax.Params | None) -> optax.Updates:
         return optax.tree.scale(jnp.minimum(limit / optax.tree.norm(updates), 1), updates)
 
     return optax.stateless(clip)
@@ -56,18 +56,22 @@ def _trust_by_layer() -> optax.GradientTransformation:
     """LAMB's trust ratio, taken for each layer of a stack and not for the stack as a whole."""
     trust = optax.scale_by_trust_ratio()
 
-    def scale(update: jax.Array, param: jax.Array) -> Any:
+    def scale(update: jax.Array, param: jax.Array) -> optax.Updates:
         return trust.update(update, optax.EmptyState(), param)[0]
 
-    def scale_leaf(path: Any, update: jax.Array, param: jax.Array) -> jax.Array:
+    def scale_leaf(path: KeyPath, update: jax.Array, param: jax.Array) -> optax.Updates:
         if not _is_weight(path):
             return update
-        is_stacked = any(part.key in ("layers", "forward", "backward") for part in path)
-        return (jax.vmap(scale) if is_stacked else scale)(update, param)
+        return (jax.vmap(scale) if stacks.is_stack(path) else scale)(update, param)
 
     return optax.stateless(
         lambda updates, params: jax.tree.map_with_path(scale_leaf, updates, params)
     )
+
+
+def rests_without_gradient(config: OptimizerConfig) -> bool:
+    """Whether a gradient of zero leaves a parameter and its state as they were."""
+    return config.name == "adagrad" and not config.weight_decay
 
 
 def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:

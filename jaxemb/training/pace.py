@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
+from jaxemb.cluster.chips import find_chip
 from jaxemb.progress import say
-from jaxemb.training.chips import find_chip
 from jaxemb.training.metrics import TENSORBOARD
 from jaxemb.training.run_folder import RunFolder
 from jaxemb.training.step import Trainer

@@ -52,8 +52,8 @@ class LoopConfig(Config):
     accumulation: PositiveInt = 1
     sharding: Literal["replicated", "fsdp"] = "replicated"
     dtype: Literal["float32", "bfloat16"] = "float32"
-    remat: bool = False
-    attention: Literal["reference", "fused"] = "reference"
+    remat: bool | Literal["auto"] = False
+    attention: Literal["reference", "fused", "auto"] = "reference"
     log_every: PositiveInt = 100
     checkpoint_every: PositiveInt = 1000
     keep_checkpoints: PositiveInt = 3

@@ -1,43 +1,63 @@
 """The one training step, compiled over a mesh."""
 
 import functools
-import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
+from jaxtyping import Array, PyTree
 
 from jaxemb.cluster import sharding
+from jaxemb.cluster.chips import memory_capacity
+from jaxemb.data.sampling import Batch
 from jaxemb.errors import ConfigError
-from jaxemb.models.base import ModelConfig, Params
-from jaxemb.models.registry import build_module, count_params
-from jaxemb.training.chips import memory_capacity
-from jaxemb.training.loss import Keys, Loss, Score
-from jaxemb.training.optimizers import make_optimizer
-from jaxemb.training.settings import JobConfig, LoopConfig
+from jaxemb.layers.arrangement import Arrangement, arranged
+from jaxemb.models.base import Params
+from jaxemb.models.registry import count_params
+from jaxemb.training import stacks
+from jaxemb.training.fitting import bytes_on_a_device, fastest_arrangement
+from jaxemb.training.gradients import Differentiated
+from jaxemb.training.loss import Carry, Keys, Loss, Outcome
+from jaxemb.training.optimizers import make_optimizer, rests_without_gradient
+from jaxemb.training.settings import JobConfig
+from jaxemb.training.sparse import UsedRows
 
+Report = dict[str, Array]
+"""The losses of a step and its other figures, each a single number."""
+Shapes = Mapping[str, object]
+"""A batch, or the shapes of its arrays."""
 
-def module_to_train(model: ModelConfig, train: LoopConfig, mesh: Mesh) -> nn.Module:
-    is_fused = train.attention == "fused"
-    if is_fused and model.dropouts().get("attention_dropout"):
-        raise ConfigError(
-            "Fused attention has no dropout. Set model.attention_dropout=0, or for a task,"
-            " task.dropout=0."
-        )
-    return build_module(model, train.dtype, train.remat, mesh if is_fused else None)
+_RECOMPUTING = {
+    "nothing": "layers unrolled, and nothing recomputed",
+    "between products": "products kept, and the rest recomputed",
+    "layers": "each layer recomputed",
+}
 
 
 class State(NamedTuple):
     """All that changes in a run, but the step's number. Each field is an item of a checkpoint."""
 
     params: Params
-    optimizer: Any
-    rows: dict[str, Any]
+    optimizer: optax.OptState
+    rows: dict[str, Carry]
     """What each row of the batch carries from step to step, under "carry"."""
+
+
+def _apart(state: State) -> State:
+    return State(stacks.apart(state.params), stacks.apart(state.optimizer), state.rows)
+
+
+class _Program(NamedTuple):
+    """The step for one shape of batch."""
+
+    arrangement: Arrangement
+    state: State
+    """The shapes and the shardings of the state that it takes and gives."""
+    call: jax.stages.Wrapped
 
 
 class Trainer:
@@ -46,33 +66,16 @@ class Trainer:
     def __init__(self, config: JobConfig, objective: Loss, mesh: Mesh):
         self.config, self.objective, self.mesh = config, objective, mesh
         self._optimizer = make_optimizer(config.optimizer, config.train.steps)
-        shapes = jax.eval_shape(self._init)
-        rows, everywhere = sharding.by_rows(mesh), sharding.replicated(mesh)
-
-        def of_weights(leaf: Any) -> Any:
-            is_fsdp = config.train.sharding == "fsdp"
-            return sharding.fully_sharded(mesh, leaf.shape) if is_fsdp else everywhere
-
-        self.shardings = State(
-            jax.tree.map(of_weights, shapes.params),
-            jax.tree.map(of_weights, shapes.optimizer),
-            jax.tree.map(lambda _: rows, shapes.rows),
-        )
-        self.abstract_state: State = jax.tree.map(
-            lambda leaf, where: leaf.update(sharding=where), shapes, self.shardings
-        )
-        self.norm = sharding.jit(optax.tree.norm, out_shardings=everywhere)
-        self._compiled_step = sharding.jit(
-            self._step,
-            in_shardings=(self.shardings, everywhere, rows, rows, everywhere),
-            out_shardings=(self.shardings, everywhere),
-            donate_argnums=0,
-        )
+        self.abstract_state = self._sharded(jax.eval_shape(self._init))
+        self.shardings = _shardings(self.abstract_state)
+        self.norm = sharding.jit(optax.tree.norm, out_shardings=sharding.replicated(mesh))
+        self._stack = sharding.jit(stacks.stacked, out_shardings=self.shardings)
+        self._least_memory = bytes_on_a_device((self.abstract_state, self.abstract_state.params))
+        self._programs: dict[tuple[tuple[int, ...], ...], _Program] = {}
 
     def init(self) -> State:
-        leaves = jax.tree.leaves((self.abstract_state, self.abstract_state.params))  # and gradients
-        needed = sum(4 * math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in leaves)
-        if needed > (capacity := memory_capacity(self.mesh.local_devices[0])):
+        needed = self._least_memory  # for the state and the gradients
+        if needed > (capacity := memory_capacity(self.mesh)):
             raise ConfigError(
                 f"Training {count_params(self.abstract_state.params):,} parameters takes at least"
                 f" {needed / 2**30:,.0f} GiB on each device, which has {capacity / 2**30:,.0f}."
@@ -81,87 +84,120 @@ class Trainer:
         return sharding.jit(self._init, out_shardings=self.shardings)()
 
     @functools.cached_property
-    def frozen(self) -> Any:
+    def frozen(self) -> Params | None:
         return sharding.place_everywhere(self.mesh, self.objective.frozen)
 
-    def step(self, state: State, batch: Any, stop: Any, step: Any) -> tuple[State, Any]:
-        """`stop` rides along with the batch, so that all hosts learn of a signal at one step."""
-        return self._compiled_step(state, self.frozen, batch, stop, step)
+    def step(self, state: State, batch: Batch, stop: Array, step: np.int32) -> tuple[State, Report]:
+        """This uses `state` up. The new one is for the next step: to read it, see `as_stored`.
 
-    def trace(self, batch: Any) -> Any:
+        `stop` rides along with the batch, so that all hosts learn of a signal at one step.
+        """
+        program = self._program(batch)
+        if (is_apart := stacks.has_layers_apart(program.state)) != stacks.has_layers_apart(state):
+            change = _apart if is_apart else stacks.stacked
+            old, state = state, sharding.jit(change, out_shardings=_shardings(program.state))(state)
+            for array in jax.tree.leaves(old):
+                array.delete()
+        return program.call(state, self.frozen, batch, stop, step)
+
+    def as_stored(self, state: State) -> State:
+        return self._stack(state) if stacks.has_layers_apart(state) else state
+
+    def trace(self, batch: Shapes) -> jax.stages.Traced:
         """The step for a batch of these shapes, ready to be lowered for any platform."""
         stop = jax.ShapeDtypeStruct(jax.tree.leaves(batch)[0].shape[:1], jnp.int32)
-        inputs = self.objective.frozen, batch, stop, np.int32(0)
-        return self._compiled_step.trace(self.abstract_state, *inputs)
+        program = self._program(batch)
+        return program.call.trace(program.state, self.objective.frozen, batch, stop, np.int32(0))
 
-    def _key(self, purpose: int) -> jax.Array:
+    def choices(self, batch: Shapes) -> str:
+        """In words, how the step is arranged for a batch of these shapes."""
+        return _RECOMPUTING[self._program(batch).arrangement.recomputed]
+
+    def _sharded(self, shapes: State) -> State:
+        def of_weights(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            if self.config.train.sharding == "fsdp":
+                return leaf.update(sharding=sharding.fully_sharded(self.mesh, leaf.shape))
+            return leaf.update(sharding=sharding.replicated(self.mesh))
+
+        return State(
+            jax.tree.map(of_weights, shapes.params),
+            jax.tree.map(of_weights, shapes.optimizer),
+            jax.tree.map(lambda x: x.update(sharding=sharding.by_rows(self.mesh)), shapes.rows),
+        )
+
+    def _program(self, batch: Shapes) -> _Program:
+        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(batch))
+        if shapes not in self._programs:
+            count = functools.partial(self._count_kept, batch)
+            chosen = fastest_arrangement(self.config.train, self.mesh, count, self._least_memory)
+            state = self.abstract_state
+            if chosen.recomputed == "nothing":
+                state = self._sharded(jax.eval_shape(lambda: _apart(self._init())))
+            rows, everywhere = sharding.by_rows(self.mesh), sharding.replicated(self.mesh)
+            layout = _shardings(state)
+            call = sharding.jit(
+                functools.partial(self._step, chosen, layout),
+                in_shardings=(layout, everywhere, rows, rows, everywhere),
+                out_shardings=(layout, everywhere),
+                donate_argnums=0,
+            )
+            self._programs[shapes] = _Program(chosen, state, call)
+        return self._programs[shapes]
+
+    def _count_kept(self, batch: Shapes) -> int:
+        def kept(frozen: Params | None, batch: Batch) -> object:
+            state, keys = self._init(), self._keys(0)
+            inputs = {"carry": state.rows["carry"], "batch": batch, "keys": keys}
+            loss = functools.partial(self._loss(frozen, UsedRows(state.params, {})).loss, **inputs)
+            return jax.vjp(loss, state.params, has_aux=True)[1]
+
+        arrays = jax.tree.leaves(jax.eval_shape(kept, self.objective.frozen, batch))
+        return sum(array.size * array.dtype.itemsize for array in arrays)
+
+    def _key(self, purpose: int) -> Array:
         return jax.random.fold_in(jax.random.key(self.config.seed), purpose)
+
+    def _keys(self, step: Array | int) -> Keys:
+        return Keys(*jax.random.split(jax.random.fold_in(self._key(1), step)))
 
     def _init(self) -> State:
         params = self.objective.init(self._key(0))
         carry = self.objective.init_carry(self.config.train.batch_size)
         return State(params, self._optimizer.init(params), {"carry": carry})
 
+    def _loss(self, frozen: Params | None, used: UsedRows) -> Differentiated:
+        def forward(params: Params, carry: Carry, batch: Batch, keys: Keys) -> Outcome:
+            params = used.as_tables(stacks.stacked(params))
+            return self.objective(params | {"frozen": frozen}, carry, batch, keys)
+
+        return Differentiated(forward, self.objective.loss_weights)
+
     def _step(
-        self, state: State, frozen: Any, batch: Any, stop: jax.Array, step: jax.Array
-    ) -> tuple[State, dict[str, jax.Array]]:
-        keys = Keys(*jax.random.split(jax.random.fold_in(self._key(1), step)))
-        with sharding.keep_rows_sharded(self.mesh):
-            gradients, losses, carry = self._gradients(state, frozen, batch, keys)
+        self,
+        arrangement: Arrangement,
+        layout: State,
+        whole: State,
+        frozen: Params | None,
+        batch: Batch,
+        stop: Array,
+        step: Array,
+    ) -> tuple[State, Report]:
+        keys, is_sparse = self._keys(step), rests_without_gradient(self.config.optimizer)
+        used = UsedRows(whole.params, self.objective.rows_used(batch, keys) if is_sparse else {})
+        state, parts = used.take(whole), self.config.train.accumulation
+        with arranged(arrangement), sharding.keep_rows_sharded(self.mesh):
+            gradients, found = self._loss(frozen, used).gradient(
+                state.params, state.rows["carry"], batch, keys, parts, layout.params
+            )
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
-        updated = State(optax.apply_updates(state.params, updates), optimizer, {"carry": carry})
+        new = State(optax.apply_updates(state.params, updates), optimizer, {"carry": found.carry})
 
-        loss = sum(weight * losses[name] for name, weight in self.objective.loss_weights.items())
         norm = optax.tree.norm(gradients)
-        applied = jnp.isfinite(norm) & jnp.isfinite(loss)
-        state = jax.tree.map(functools.partial(jnp.where, applied), updated, state)
-        report = {"loss": loss, **losses, "gradient_norm": norm}
-        return state, report | {"applied": applied, "stop": stop.max()}
+        applied = jnp.isfinite(norm) & jnp.isfinite(found.loss)
+        state = jax.tree.map(functools.partial(jnp.where, applied), new, state)
+        report = {"loss": found.loss, **found.terms, "gradient_norm": norm}
+        return used.put(whole, state), report | {"applied": applied, "stop": stop.max()}
 
-    def _gradients(
-        self, state: State, frozen: Any, batch: Any, keys: Keys
-    ) -> tuple[Params, Any, Any]:
-        """The gradient, the mean losses and the new carry, a part of the batch at a time."""
-        objective, parts, carry = (
-            self.objective,
-            self.config.train.accumulation,
-            state.rows["carry"],
-        )
 
-        def loss_of(params: Params, carry: Any, batch: Any, keys: Keys, whole: Any) -> Any:
-            outcome = objective(params | {"frozen": frozen}, carry, batch, keys)
-            whole = whole or outcome.losses
-            means = {
-                name: score.total / jnp.maximum(whole[name].weight, 1)
-                for name, score in outcome.losses.items()
-            }
-            loss = sum(weight * means[name] for name, weight in objective.loss_weights.items())
-            return loss, (means, outcome.carry)
-
-        gradient_of = jax.grad(loss_of, has_aux=True)
-        if parts == 1:
-            gradients, (means, carry) = gradient_of(state.params, carry, batch, keys, None)
-            return gradients, means, carry
-
-        # Only the weights are used, and they follow from the batch: the compiler drops the rest.
-        whole: dict[str, Score] = objective(
-            state.params | {"frozen": frozen}, carry, batch, keys
-        ).losses
-
-        def add_part(total: Params, part: Any) -> tuple[Params, Any]:
-            *inputs, key = part
-            gradients, rest = gradient_of(state.params, *inputs, keys._replace(dropout=key), whole)
-            total = jax.tree.map(jnp.add, total, gradients)
-            return jax.lax.with_sharding_constraint(total, self.shardings.params), rest
-
-        # A part takes every n-th row, so that each device gives a share of the rows it has.
-        split = jax.tree.map(
-            lambda rows: rows.reshape(-1, parts, *rows.shape[1:]).swapaxes(0, 1), (carry, batch)
-        )
-        gradients, (means, carry) = jax.lax.scan(
-            add_part,
-            optax.tree.zeros_like(state.params),
-            (*split, jax.random.split(keys.dropout, parts)),
-        )
-        carry = jax.tree.map(lambda rows: rows.swapaxes(0, 1).reshape(-1, *rows.shape[2:]), carry)
-        return gradients, jax.tree.map(jnp.sum, means), carry
+def _shardings(state: State) -> State:
+    return jax.tree.map(lambda leaf: leaf.sharding, state)

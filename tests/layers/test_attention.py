@@ -14,13 +14,14 @@ from tests.tiny import assert_trees_close
 SEGMENTS = np.stack([np.repeat([1, 2, 0], [100, 120, 36]), np.repeat([1, 2], [7, 249])])
 
 
-def output_and_gradients(causal, kernel, dtype=jnp.float32, window=None):
+def output_and_gradients(causal, kernel, dtype=jnp.float32, window=None, segments=SEGMENTS):
     x = jax.random.normal(jax.random.key(0), (2, 256, 128)) * 4
     layer = SelfAttention(2, causal=causal, dtype=dtype, windows=(window,))
     params = sharding.jit(layer.init, static_argnums=3)(jax.random.key(1), x, SEGMENTS, True)
 
     def apply(params):
-        output = layer.clone(kernel=kernel).apply(params, x, SEGMENTS, True).astype(jnp.float32)
+        output = layer.clone(kernel=kernel).apply(params, x, segments, True).astype(jnp.float32)
+        output *= (segments > 0)[..., None]  # what padding gets is of no account
         return (output**2).mean(), output
 
     return sharding.jit(jax.grad(apply, has_aux=True))(params)
@@ -39,6 +40,16 @@ def test_a_long_row_in_chunks_equals_the_whole(monkeypatch, causal, window):
     monkeypatch.setattr(attention, "_MOST_AT_ONCE", 128)
     monkeypatch.setattr(attention, "_CHUNK", 72)  # which does not divide the row
     assert_trees_close(output_and_gradients(causal, None, window=window), whole, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("causal", "segments"), [(False, SEGMENTS), (True, (SEGMENTS == 1) * 3)], ids=["packed", "padded"]
+)
+def test_what_cudnn_is_given_means_the_same(causal, segments):
+    """By JAX's own implementation of that interface."""
+    kernel = functools.partial(attention.cudnn_attention, causal=causal, library="xla")
+    found, expected = (output_and_gradients(causal, k, segments=segments) for k in (kernel, None))
+    assert_trees_close(found, expected, 1e-5)
 
 
 @pytest.mark.accelerator

@@ -11,6 +11,7 @@ from jaxemb.checkpoint.sources import read_model, write_model
 from jaxemb.cluster import sharding
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
+from jaxemb.layers.arrangement import Arrangement, arranged
 from jaxemb.pretraining.pretrainer import make_objective
 from jaxemb.pretraining.settings import RunConfig
 from jaxemb.training.run_folder import read_run_config
@@ -47,7 +48,8 @@ def objective_and_batches(run):
     return objective, lambda step: objective.batch(corpus, Rows((0, 0), step, 8, range(8)), 32)
 
 
-def test_the_loss_and_every_gradient(runs, torch, theirs):
+@pytest.mark.parametrize("layout", [Arrangement("cpu"), Arrangement("tpu", "nothing")], ids=str)
+def test_the_loss_and_every_gradient(runs, torch, theirs, layout):
     stored, (objective, batch) = read_model(runs("bert")), objective_and_batches(runs("bert"))
     random = np.random.default_rng(0)  # large weights, so that every path matters
     params = jax.tree.map(lambda x: x + random.normal(0, 0.2, x.shape).astype("f4"), stored.params)
@@ -58,7 +60,8 @@ def test_the_loss_and_every_gradient(runs, torch, theirs):
             for score in objective(params, None, batch(0), None).losses.values()
         )
 
-    loss, gradients = jax.jit(jax.value_and_grad(loss_of))(params)
+    with arranged(layout):
+        loss, gradients = jax.jit(jax.value_and_grad(loss_of))(params)
     model = theirs(dataclasses.replace(stored, params=params))
     expected = their_loss(torch, model, batch(0))
     expected.backward()

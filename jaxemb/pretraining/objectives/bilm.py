@@ -1,6 +1,7 @@
 """ELMo's objective: a forward and a backward language model that share tokens and softmax."""
 
 import functools
+from collections.abc import Callable
 from typing import Literal, cast
 
 import flax.linen as nn
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 from pydantic import PositiveInt
 
@@ -16,10 +18,11 @@ from jaxemb.data.batches import WordBatch
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.data.streams import SentenceStreams, count_steps
+from jaxemb.layers.basic import Numbers, apply
 from jaxemb.layers.dropout import dropout
 from jaxemb.models.base import Params
 from jaxemb.models.elmo import DIRECTIONS, Elmo, ElmoState, zero_state
-from jaxemb.models.heads import WordSoftmax
+from jaxemb.models.heads import WordSoftmax, tied_logits
 from jaxemb.models.registry import init_params
 from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup
 from jaxemb.training.loss import Carry, Keys, Outcome, Score, dropout_arguments
@@ -110,6 +113,11 @@ class BiLM(Objective[WordBatch]):
     def count_rows(self, corpus: Corpus, length: int) -> float:
         return count_steps(corpus) / length
 
+    def rows_used(self, batch: WordBatch, keys: Keys) -> dict[str, Numbers]:
+        if not self.sampler:
+            return {}
+        return {"heads/softmax": jnp.append(self.sampler(keys.shared), batch["targets"])}
+
     def __call__(
         self, params: Params, carry: Carry, batch: WordBatch, keys: Keys | None
     ) -> Outcome:
@@ -117,11 +125,13 @@ class BiLM(Objective[WordBatch]):
         states, carry = self.elmo.apply(
             variables, characters, carry, method=_top_layers, **dropout_arguments(keys)
         )
-        softmax = self.softmax.bind({"params": params["heads"]["softmax"]})
+        softmax, targets = params["heads"]["softmax"], batch["targets"]
         if keys and self.sampler:
-            losses = _sampled_losses(softmax, self.sampler, keys.shared, states, batch["targets"])
+            losses = _sampled_losses(
+                softmax, self.sampler, keys.shared, states, targets, self.dtype
+            )
         else:
-            losses = _full_losses(softmax, states, batch["targets"])
+            losses = _full_losses(functools.partial(apply, self.softmax, softmax), states, targets)
         scores = {
             f"{direction}_loss": Score.of(losses[:, index], batch["weights"][:, index])
             for index, direction in enumerate(DIRECTIONS)
@@ -139,7 +149,7 @@ class BiLM(Objective[WordBatch]):
 
 
 def _full_losses(
-    softmax: WordSoftmax,
+    softmax: Callable[[Array], Array],
     states: Float[Array, "rows 2 time width"],
     targets: Int[np.ndarray, "rows 2 time"],
 ) -> Float[Array, "rows 2 time"]:
@@ -148,20 +158,23 @@ def _full_losses(
     def at_step(step: tuple[Array, Array]) -> Array:
         return optax.softmax_cross_entropy_with_integer_labels(softmax(step[0]), step[1])
 
-    softmax(states[:, :, 0])  # Linen must find its parameters outside the loop
     by_time = jnp.moveaxis(states, 2, 0), jnp.moveaxis(targets, 2, 0)
     return jnp.moveaxis(jax.lax.map(at_step, by_time), 0, 2)
 
 
 def _sampled_losses(
-    softmax: WordSoftmax,
+    softmax: Params,
     sampler: NegativeSampler,
     key: jax.Array,
     states: Float[Array, "... width"],
     targets: Int[np.ndarray, "..."],
+    dtype: DTypeLike,
 ) -> Float[Array, "..."]:
     negatives, log_chances = sampler(key), jnp.asarray(sampler.log_chances)
-    right = softmax.score(states, targets) - log_chances[targets]
-    wrong = softmax(states, negatives) - log_chances[negatives]
+    table, bias = softmax["embedding"], softmax["bias"]
+    right = (states * table[targets]).sum(axis=-1) + (bias[targets] - log_chances[targets])
+    wrong = tied_logits(states, table[negatives], dtype) + (
+        bias[negatives] - log_chances[negatives]
+    )
     wrong = jnp.where(negatives == targets[..., None], -1e30, wrong)
     return jnp.logaddexp(right, nn.logsumexp(wrong, axis=-1)) - right

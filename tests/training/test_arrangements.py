@@ -1,0 +1,99 @@
+"""The step as it is laid out for an accelerator, run on a CPU: only its speed may differ."""
+
+import shutil
+import types
+
+import jax
+import numpy as np
+import pytest
+
+from jaxemb.checkpoint.sources import read_model
+from jaxemb.cluster import sharding
+from jaxemb.layers import basic
+from jaxemb.pretraining.plan import planned_trainer
+from jaxemb.pretraining.settings import RunConfig
+from jaxemb.training import fitting, step
+from tests.tiny import assert_trees_close, losses, train
+
+
+def pretend(patch, platform, memory_gib=16):
+    patch.setattr(fitting, "sharding", types.SimpleNamespace(platform=lambda _: platform))
+    patch.setattr(fitting, "memory_capacity", lambda _: memory_gib * 2**30)
+
+
+def test_a_tpus_step_learns_the_same_and_resumes_exactly(kind, tmp_path, monkeypatch, use_devices):
+    use_devices(2)
+    settings = {"train.sharding": "fsdp", "train.steps": 6, "optimizer.name": "lamb"}
+    expected = train(kind, tmp_path / "cpu", settings)
+    pretend(monkeypatch, "tpu")
+    found = train(kind, tmp_path / "tpu", settings)
+    assert losses(found) == pytest.approx(losses(expected), abs=1e-4)
+    params = read_model(tmp_path / "tpu").params
+    assert_trees_close(params, read_model(tmp_path / "cpu").params, 1e-3)
+
+    shutil.rmtree(tmp_path / "tpu" / "checkpoints" / "6")
+    assert losses(train(kind, tmp_path / "tpu", settings)) == losses(found)
+    assert_trees_close(read_model(tmp_path / "tpu").params, params, 0)
+
+
+@pytest.mark.parametrize(
+    ("memory_gib", "remat", "expected"),
+    [
+        (16, "auto", "nothing recomputed"),
+        (5, "auto", "products kept"),
+        (3, "auto", "each layer recomputed"),
+        (3, False, "products kept"),
+        (16, True, "each layer recomputed"),
+    ],
+)
+def test_the_fastest_recomputation_that_fits(monkeypatch, memory_gib, remat, expected):
+    pretend(monkeypatch, "tpu", memory_gib)
+    config = RunConfig.read("bert-base", {"train.batch_size": 32, "train.remat": remat})
+    trainer = planned_trainer(config, sharding.make_mesh())
+    assert expected in trainer.choices(trainer.objective.blank_batch(32, 128))
+
+
+@pytest.mark.parametrize(
+    ("preset", "platform", "capability", "is_fused"),
+    [
+        ("modernbert-base", "tpu", "", True),
+        ("modernbert-base", "gpu", "9.0", True),
+        ("modernbert-base", "gpu", "7.5", False),  # a T4
+        ("modernbert-base", "cpu", "", False),
+        ("bert-base", "gpu", "9.0", False),  # which would lose its attention dropout
+    ],
+)
+def test_fused_attention_where_it_suits(monkeypatch, preset, platform, capability, is_fused):
+    mesh, config = sharding.make_mesh(), RunConfig.read(preset)
+    card = types.SimpleNamespace(compute_capability=capability)
+    monkeypatch.setattr(sharding, "platform", lambda _: platform)
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    module = fitting.module_to_train(config.model, config.train, mesh, [1024])
+    assert bool(module.attention_kernel) == is_fused
+
+
+def test_a_card_without_bfloat16_is_not_asked_for_its_algorithm(monkeypatch):
+    def program():
+        ones = np.ones((2, 2), jax.numpy.bfloat16)
+        return str(jax.make_jaxpr(lambda x: basic.einsum("ij,jk->ik", x, x))(ones))
+
+    assert "BF16_BF16_F32" in program()
+    card = types.SimpleNamespace(compute_capability="7.5")
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    assert "BF16_BF16_F32" not in program()
+
+
+def test_updating_only_the_rows_used_changes_nothing(tmp_path, monkeypatch):
+    settings = {
+        "optimizer": {"name": "adagrad", "weight_decay": 0, "learning_rate": 0.2},
+        "objective.negatives": 8,
+        "data.length": 5,
+        "train": {"batch_size": 4, "accumulation": 2, "steps": 6},
+    }
+    taken, take = [], step.UsedRows.take
+    monkeypatch.setattr(step.UsedRows, "take", lambda *a: taken.append(take(*a)) or taken[-1])
+    sparse = train("elmo", tmp_path / "sparse", settings)
+    assert taken[0].params["heads"]["softmax"]["embedding"].shape == (8 + 2 * 4 * 5, 16)
+    monkeypatch.setattr(step, "rests_without_gradient", lambda _: False)
+    assert losses(sparse) == pytest.approx(losses(train("elmo", tmp_path / "dense", settings)))
+    assert_trees_close(*(read_model(tmp_path / name).params for name in ("sparse", "dense")), 1e-6)
