@@ -34,7 +34,7 @@ def open_bytes(path: Name) -> Iterator[io.BufferedReader]:
     """Open a file, and undo any compression. The content tells, not the name."""
     with contextlib.ExitStack() as stack:
         stream: Any = stack.enter_context(
-            open(sys.stdin.fileno(), "rb", closefd=False)
+            open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
             if str(path) == STDIN
             else open_binary(path)
         )

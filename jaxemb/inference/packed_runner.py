@@ -16,7 +16,7 @@ from jaxemb.cluster import sharding
 from jaxemb.errors import ConfigError, warn
 from jaxemb.inference.cpu_products import swap_kernels, swapped_kernels
 from jaxemb.inference.options import Input
-from jaxemb.inference.packing import Place, Shape, pack_rows
+from jaxemb.inference.packing import TOKENS_PER_DEVICE, Place, Shape, pack_rows
 from jaxemb.inference.pooling import Calls, count_within
 from jaxemb.inference.reducing import Outputs
 from jaxemb.inference.tokens import Tokens
@@ -36,7 +36,7 @@ def _shapes(traits: Traits, step: int, mesh: Mesh) -> list[Shape]:
     longest = -(-traits.max_length // step) * step
     lengths = [*(n for n in _LENGTHS if n < longest and n % step == 0), longest]
     # A call's pieces per device, and its fixed cost (reading the weights), in pieces.
-    pieces, overhead = (768, 32) if sharding.platform(mesh) == "cpu" else (16_384, 1024)
+    pieces, overhead = (768, 32) if sharding.platform(mesh) == "cpu" else (TOKENS_PER_DEVICE, 1024)
     return [
         Shape(rows * mesh.size, length, overhead + rows * length * (1 + length / 2 / traits.dim))
         for length in lengths

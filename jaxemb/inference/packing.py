@@ -9,6 +9,9 @@ T = TypeVar("T")
 
 _FULL_ENOUGH = 0.97
 
+TOKENS_PER_DEVICE = 16_384
+"""In a full call on an accelerator."""
+
 
 class Shape(NamedTuple):
     rows: int
@@ -86,5 +89,3 @@ def in_chunks(
     if chunk:
         yield chunk
 
-
-TOKENS_PER_DEVICE = 16_384

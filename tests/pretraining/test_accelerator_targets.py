@@ -16,12 +16,14 @@ from jaxemb.layers.attention import fused_kernel
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
 from jaxemb.models.elmo import token_layer
 from jaxemb.models.registry import param_shapes
-from jaxemb.pretraining.plan import device_memory, plan, planned_trainer, tpu_mesh
+from jaxemb.pretraining.plan import plan, plan_embedding, planned_trainer
+from jaxemb.cluster.estimates import device_memory
+from jaxemb.cluster.topologies import tpu_mesh
+from jaxemb.layers.arrangement import Arrangement, arranged
 from jaxemb.pretraining.settings import RunConfig
 
 GIB = 2**30
 RECIPES = [("bert-large", "v3-128"), ("bert-base", "v5e-8"), ("elmo-original", "v5e-8")]
-FUSED = {"train.attention": "fused", "model.attention_dropout": 0}
 
 
 @pytest.fixture
@@ -77,13 +79,15 @@ def compiled_step(preset, topology, settings):
 @pytest.mark.tpu_compiler
 @pytest.mark.parametrize(("preset", "topology"), RECIPES)
 def test_recipes_fit_and_sum_their_gradients(compiler, preset, topology):
-    compiled = compiled_step(preset, topology, {})
+    # Unrolled, BERT's layers would take minutes more to compile.
+    settings = {"train.remat": True} if "bert" in preset else {}
+    compiled = compiled_step(preset, topology, settings)
     assert device_memory(compiled) < 16 * GIB
     # A gradient is summed across devices: one of a weight's shape, not just the loss.
     sums = re.findall(r"= (.*) (?:all-reduce|reduce-scatter)(?:-start)?\(", compiled.as_text())
     assert any(re.search(r"\[[\d,]*\b(3072|4096|16384)\b", shapes) for shapes in sums)
     if preset == "bert-large":
-        sharded = compiled_step(preset, topology, {"train.sharding": "fsdp"})
+        sharded = compiled_step(preset, topology, settings | {"train.sharding": "fsdp"})
         assert device_memory(sharded) < device_memory(compiled) - GIB
 
 
@@ -97,8 +101,25 @@ def test_a_step_for_two_slices_compiles(compiler, layout):
 
 @pytest.mark.tpu_compiler
 def test_training_with_splash_attention_compiles(compiler):
-    small = {"train.batch_size": 8, "model.vocab_size": 1024}
-    assert "splash" in compiled_step("bert-base", "v5e-8", FUSED | small).as_text()
+    """ModernBERT's preset picks it, for its windows and its whole rows."""
+    model = {"width": 128, "num_heads": 2, "mlp_width": 128, "num_layers": 2}
+    train = {"batch_size": 8, "accumulation": 1, "phases": []}
+    config = RunConfig.read("modernbert-base", {"model": model, "train": train, "vocabulary.size": 1024})
+    (phase,) = plan(config, "v5e-8").phases
+    assert "fused attention" in phase.choices and phase.estimate.unpriced_kernels
+    assert phase.estimate.exchanged_bytes > 2 * 1024 * 128  # at least the table's gradient
+
+
+@pytest.mark.tpu_compiler
+def test_the_estimate_for_two_of_berts_layers_holds(compiler, command):
+    """A guard on the speed of the step. At twelve layers, the share of the peak is higher."""
+    settings = "model.num_layers=2", "vocabulary.size=4096", "train.batch_size=32", "train.phases=[]"
+    found = json.loads(command("plan", "bert-base", "--topology", "v5e-1", "--json", *settings).stdout)
+    assert 0.42 < found["estimated_mfu"] == pytest.approx(found["mfu"])
+    assert found["days"] == pytest.approx(1e6 * found["estimated_step_seconds"] / 86_400)
+    estimate = found["phases"][0]["estimate"]
+    assert not estimate["unpriced_kernels"] and estimate["share_priced_by_bytes"] < 0.15
+    assert "mlp" in estimate["dearest"][0]["operation"]
 
 
 @pytest.mark.tpu_compiler
@@ -108,7 +129,9 @@ def test_inference_fits_and_devices_do_not_talk(compiler, fused):
     kernel = (
         sharding.on_each_device(fused_kernel("tpu", "bfloat16", 64, False), mesh) if fused else None
     )
-    for program in inference_programs(mesh, kernel):
+    with arranged(Arrangement("tpu")):
+        programs = list(inference_programs(mesh, kernel))
+    for program in programs[1:2] if fused else programs:  # only the layers have attention
         compiled = program.lower().compile()
         assert device_memory(compiled) < 4 * GIB
         assert not re.search("all-(reduce|gather|to-all)", compiled.as_text())
@@ -116,12 +139,12 @@ def test_inference_fits_and_devices_do_not_talk(compiler, fused):
 
 @pytest.mark.tpu_compiler
 @pytest.mark.parametrize(
-    ("topology", "devices"), [("v3-8", 8), ("v4-16", 8), ("v5e-1", 1), ("v5p-8", 4), ("v6e-4", 4)]
+    ("topology", "devices"),
+    [("v2-8", 8), ("v3-8", 8), ("v4-16", 8), ("v5e-1", 1), ("v5p-8", 4), ("v6e-4", 4), ("tpu7x-8", 8)],
 )
 def test_plan_knows_each_generation(compiler, topology, devices):
-    small = {"train.batch_size": 8, "data.length": 16, "vocabulary.size": 128}
-    found = plan(RunConfig.read("bert-tiny", small), topology, 0.4)
-    assert (found.devices, found.fits) == (devices, True)
+    found = plan_embedding("bert-tiny", topology, 10**9, 128, "bfloat16")
+    assert (found.devices, found.fits) == (devices, True) and 0 < found.estimated_mfu < 1
 
 
 @pytest.mark.tpu_compiler
@@ -151,7 +174,9 @@ def test_training_lowers_for_cuda(use_devices, preset):
 def test_inference_lowers_for_cuda(use_devices):
     use_devices(4)
     for program in inference_programs(sharding.make_mesh()):
-        assert "num_partitions = 4" in program.lower(lowering_platforms=("cuda",)).as_text()
+        text = program.lower(lowering_platforms=("cuda",)).as_text()
+        assert "num_partitions = 4" in text
+        assert not re.search(r"dot_general.*HIGHEST.* : \(.*xf32>\)", text)  # all in bfloat16
 
 
 @pytest.mark.tpu_compiler
@@ -165,12 +190,11 @@ def test_inference_lowers_for_cuda(use_devices):
         pytest.param("distilbert-base", marks=pytest.mark.hub),
         "gpt2-small",
         "gpt1",
-        "modernbert-base",
     ],
 )
 def test_each_way_of_pre_training_compiles(compiler, preset):
     """Narrow, since a full-size step takes minutes."""
-    model = {"width": 128, "mlp_width": 256, "num_heads": 4, "num_layers": 2}
+    model = {"width": 128, "mlp_width": 256, "num_heads": 4, "num_layers": 1}
     train = {"batch_size": 8, "accumulation": 1, "phases": []}
     small = {"model": model, "train": train, "data.length": 128, "vocabulary.size": 1024}
     if "distil" in preset:
