@@ -88,4 +88,3 @@ def in_chunks(
             chunk, size = [], 0
     if chunk:
         yield chunk
-

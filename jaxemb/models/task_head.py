@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from pydantic import PositiveFloat
 
 from jaxemb.config import Config
-from jaxemb.layers.basic import ACTIVATIONS, Dense, LayerNorm, bert_init
+from jaxemb.layers.basic import ACTIVATIONS, Dense, bert_init, layer_norm
 from jaxemb.layers.dropout import dropout
 from jaxemb.models.base import Ids, States
 from jaxemb.models.encoder_config import Activation
@@ -62,6 +62,6 @@ class TaskHead(nn.Module):
             )
             x = ACTIVATIONS[shape.activation](hidden(x))
         if shape.norm_epsilon:
-            x = LayerNorm(shape.norm_epsilon, use_bias=shape.hidden_bias, name="norm")(x)
+            x = layer_norm(shape.norm_epsilon, shape.hidden_bias, name="norm")(x)
         x = dropout(self, x.astype(jnp.float32), self.dropout, deterministic)
         return Dense(self.outputs, shape.bias, kernel_init=bert_init, name="output")(x)

@@ -43,7 +43,9 @@ def test_a_long_row_in_chunks_equals_the_whole(monkeypatch, causal, window):
 
 
 @pytest.mark.parametrize(
-    ("causal", "segments"), [(False, SEGMENTS), (True, (SEGMENTS == 1) * 3)], ids=["packed", "padded"]
+    ("causal", "segments"),
+    [(False, SEGMENTS), (True, (SEGMENTS == 1) * 3)],
+    ids=["packed", "padded"],
 )
 def test_what_cudnn_is_given_means_the_same(causal, segments):
     """By JAX's own implementation of that interface."""

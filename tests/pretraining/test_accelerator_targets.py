@@ -11,15 +11,15 @@ import pytest
 
 import jaxemb
 from jaxemb.cluster import sharding
+from jaxemb.cluster.estimates import device_memory
+from jaxemb.cluster.topologies import tpu_mesh
 from jaxemb.inference import elmo_runner, packed_runner, reducing
+from jaxemb.layers.arrangement import Arrangement, arranged
 from jaxemb.layers.attention import fused_kernel
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
 from jaxemb.models.elmo import token_layer
 from jaxemb.models.registry import param_shapes
 from jaxemb.pretraining.plan import plan, plan_embedding, planned_trainer
-from jaxemb.cluster.estimates import device_memory
-from jaxemb.cluster.topologies import tpu_mesh
-from jaxemb.layers.arrangement import Arrangement, arranged
 from jaxemb.pretraining.settings import RunConfig
 
 GIB = 2**30
@@ -104,7 +104,9 @@ def test_training_with_splash_attention_compiles(compiler):
     """ModernBERT's preset picks it, for its windows and its whole rows."""
     model = {"width": 128, "num_heads": 2, "mlp_width": 128, "num_layers": 2}
     train = {"batch_size": 8, "accumulation": 1, "phases": []}
-    config = RunConfig.read("modernbert-base", {"model": model, "train": train, "vocabulary.size": 1024})
+    config = RunConfig.read(
+        "modernbert-base", {"model": model, "train": train, "vocabulary.size": 1024}
+    )
     (phase,) = plan(config, "v5e-8").phases
     assert "fused attention" in phase.choices and phase.estimate.unpriced_kernels
     assert phase.estimate.exchanged_bytes > 2 * 1024 * 128  # at least the table's gradient
@@ -113,8 +115,15 @@ def test_training_with_splash_attention_compiles(compiler):
 @pytest.mark.tpu_compiler
 def test_the_estimate_for_two_of_berts_layers_holds(compiler, command):
     """A guard on the speed of the step. At twelve layers, the share of the peak is higher."""
-    settings = "model.num_layers=2", "vocabulary.size=4096", "train.batch_size=32", "train.phases=[]"
-    found = json.loads(command("plan", "bert-base", "--topology", "v5e-1", "--json", *settings).stdout)
+    settings = (
+        "model.num_layers=2",
+        "vocabulary.size=4096",
+        "train.batch_size=32",
+        "train.phases=[]",
+    )
+    found = json.loads(
+        command("plan", "bert-base", "--topology", "v5e-1", "--json", *settings).stdout
+    )
     assert 0.42 < found["estimated_mfu"] == pytest.approx(found["mfu"])
     assert found["days"] == pytest.approx(1e6 * found["estimated_step_seconds"] / 86_400)
     estimate = found["phases"][0]["estimate"]
@@ -140,7 +149,15 @@ def test_inference_fits_and_devices_do_not_talk(compiler, fused):
 @pytest.mark.tpu_compiler
 @pytest.mark.parametrize(
     ("topology", "devices"),
-    [("v2-8", 8), ("v3-8", 8), ("v4-16", 8), ("v5e-1", 1), ("v5p-8", 4), ("v6e-4", 4), ("tpu7x-8", 8)],
+    [
+        ("v2-8", 8),
+        ("v3-8", 8),
+        ("v4-16", 8),
+        ("v5e-1", 1),
+        ("v5p-8", 4),
+        ("v6e-4", 4),
+        ("tpu7x-8", 8),
+    ],
 )
 def test_plan_knows_each_generation(compiler, topology, devices):
     found = plan_embedding("bert-tiny", topology, 10**9, 128, "bfloat16")
@@ -168,7 +185,7 @@ def test_training_lowers_for_cuda(use_devices, preset):
     assert "num_partitions = 4" in text and "bf16" in text
     # True float32 products are over ten times slower. Only the two-way pair head may have them.
     wide = re.findall(r"dot_general.*HIGHEST.* : (\(.*xf32>\) -> .*)", text)
-    assert all("x2xf32" in shapes for shapes in wide)
+    assert ["x2xf32" in shapes for shapes in wide] == [True] * 3 * ("bert" in preset)
 
 
 def test_inference_lowers_for_cuda(use_devices):
