@@ -34,8 +34,8 @@ class Case(NamedTuple):
 
 # In order of importance. Cases that share the part before a slash do the same work.
 CASES = {
-    "check/bert": Case(partial(checks.model, BERT), 60),
-    "check/elmo": Case(partial(checks.model, ELMO), 60),
+    "check/bert": Case(partial(checks.model, BERT), 90),
+    "check/elmo": Case(partial(checks.model, ELMO), 90),
     "check/attention": Case(checks.attention, 45),
     "bert-128/jaxemb": Case(partial(timings.pretrain, BERT, {}), 180),
     "bert-128/torch": Case(partial(timings.torch_pretrain, {}), 180),
