@@ -6,11 +6,15 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxemb.errors import InputError, needs_extra
 from jaxemb.formats.results import concordance, marked
 from jaxemb.storage.writing import check_unused, staged
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 Rows = Sequence[dict[str, Any]]
 PICTURES = (".png", ".svg", ".pdf")
@@ -32,7 +36,7 @@ def _colour(sense: int) -> str:
     return _COLOURS[(sense - 1) % len(_COLOURS)]
 
 
-def _figure(width: float, height: float) -> Any:
+def _figure(width: float, height: float) -> "Figure":
     with needs_extra("analysis"):
         from matplotlib.figure import Figure
 
@@ -46,7 +50,7 @@ def _figure(width: float, height: float) -> Any:
     return ShownFigure((width, height), dpi=110, layout="constrained")
 
 
-def plot_senses(rows: Rows) -> Any:
+def plot_senses(rows: Rows) -> "Figure":
     sizes = Counter(row["sense"] for row in rows)
     figure = _figure(10, max(4, 0.85 * len(sizes)))
     axes, key = figure.subplots(1, 2, width_ratios=(4, 5))
@@ -66,7 +70,7 @@ def plot_senses(rows: Rows) -> Any:
     return figure
 
 
-def plot_layers(rows: Rows, metric: str, title: str) -> Any:
+def plot_layers(rows: Rows, metric: str, title: str) -> "Figure":
     figure = _figure(5, 3.2)
     axes, layers = figure.subplots(), [row["layer"] for row in rows]
     axes.plot(layers, [row[metric] for row in rows], "o-", color=_COLOURS[0], label="probe")
@@ -115,7 +119,9 @@ def check_name(path: str | os.PathLike[str], has_page: bool) -> None:
 
 
 def save(
-    path: str | os.PathLike[str], plot: Callable[[], Any], page: Callable[[], str] | None = None
+    path: str | os.PathLike[str],
+    plot: Callable[[], "Figure"],
+    page: Callable[[], str] | None = None,
 ) -> None:
     check_name(path, bool(page))
     with staged(path) as temporary:

@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,14 @@ from jaxemb.formats.results import Table
 from jaxemb.formats.sources import find_sources
 from jaxemb.formats.word_senses import Mention, SenseSentence, read_sense_index, read_sense_tagged
 from jaxemb.inference.model import Model, ModelSource, as_model
-from jaxemb.layers.basic import einsum
+from jaxemb.layers.basic import Numbers, einsum
+from jaxemb.models.base import Params
 from jaxemb.progress import Progress
 from jaxemb.tasks.kinds.tagging import TagReader
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 Kind = Literal["pos", "senses"]
 _WORDNET = "/usr/share/wordnet/index.sense"
@@ -32,7 +37,7 @@ _STEPS, _BATCH = 2000, 256
 class Probe(Table):
     """A row for each layer."""
 
-    def plot(self) -> Any:
+    def plot(self) -> "Figure":
         """A Matplotlib figure."""
         if "f1" in self[0]:
             return pictures.plot_layers(self, "f1", "Word senses")
@@ -113,18 +118,20 @@ def _tags(train: Tagged, held_out: Tagged, model: Model) -> Probe:
     )
 
 
-def _fit_linear(table: np.ndarray, labels: np.ndarray) -> Any:
+def _fit_linear(table: np.ndarray, labels: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """A softmax regression on each layer, all trained at once."""
     sample = table[:: max(len(table) // 4096, 1)].astype(np.float32)
     centre, scale = sample.mean(axis=0), 1 / (sample.std(axis=0) + 1e-2)
     optimizer = optax.adamw(optax.linear_schedule(3e-3, 0, _STEPS), weight_decay=0.3)
 
-    def logits(params: Any, x: Any) -> jax.Array:
+    def logits(params: Params, x: Numbers) -> jax.Array:
         return einsum("nld,ldc->nlc", (x - centre) * scale, params["kernel"]) + params["bias"]
 
     @sharding.jit
-    def step(params: Any, state: Any, x: jax.Array, y: jax.Array) -> Any:
-        def loss(params: Any) -> jax.Array:
+    def step(
+        params: Params, state: optax.OptState, x: jax.Array, y: jax.Array
+    ) -> tuple[optax.Params, optax.OptState]:
+        def loss(params: Params) -> jax.Array:
             targets = jnp.broadcast_to(y[:, None], x.shape[:2])
             return optax.softmax_cross_entropy_with_integer_labels(
                 logits(params, x), targets

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,10 @@ from jaxemb.formats.results import Table
 from jaxemb.formats.sources import ReadOptions
 from jaxemb.inference.model import ModelSource, as_model
 from jaxemb.text.words import split_sentences
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 _MOST_SENSES = 6
 _LEAST_USES = 3
@@ -26,7 +30,7 @@ class Senses(Table):
         by_sense = itertools.groupby(self, lambda row: row["sense"])
         return Table(row for _, rows in by_sense for row in itertools.islice(rows, count))
 
-    def plot(self) -> Any:
+    def plot(self) -> "Figure":
         """A Matplotlib figure."""
         return pictures.plot_senses(self)
 

@@ -36,7 +36,7 @@ def _sum_on_device(leaves: list[jax.Array]) -> list[jax.Array]:
     return [jax.lax.bitcast_convert_type(leaf, jnp.uint32).sum() for leaf in leaves]
 
 
-def _checksum(tree: Any) -> int:
+def _checksum(tree: object) -> int:
     """The sum of all 32-bit words, which no sharding changes. Orbax does not check array data."""
     leaves = jax.tree.leaves(tree)
     if all(isinstance(leaf, np.ndarray) for leaf in leaves):
@@ -148,7 +148,7 @@ def load_trees(path: Name, like: Mapping[str, Any]) -> Trees:
     raise DamagedError(f"{path} is damaged: {failure}.")
 
 
-def _in_numpy(leaf: Any) -> np.ndarray:
+def _in_numpy(leaf: jax.Array | np.ndarray) -> np.ndarray:
     return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
 
 

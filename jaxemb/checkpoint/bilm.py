@@ -17,6 +17,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_shape
 from jaxemb.errors import ModelError, first_line
 from jaxemb.formats.decoding import read_json
+from jaxemb.models.base import Params
 from jaxemb.models.elmo import DIRECTIONS, ElmoConfig
 from jaxemb.models.registry import param_shapes
 from jaxemb.storage.paths import Name
@@ -52,7 +53,7 @@ class _Dataset(NamedTuple):
     """Our arrays that it holds, one under another: each one's path, and an index into it."""
 
 
-def _datasets(config: ElmoConfig, shapes: dict[str, Any]) -> Iterator[_Dataset]:
+def _datasets(config: ElmoConfig, shapes: Params) -> Iterator[_Dataset]:
     def whole(name: str, path: str, shape: tuple[int, ...] = ()) -> _Dataset:
         return _Dataset(name, shape or shapes[f"tokens/{path}"].shape, [(f"tokens/{path}", ...)])
 

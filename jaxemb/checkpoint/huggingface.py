@@ -5,7 +5,8 @@ import json
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from types import EllipsisType
+from typing import NamedTuple, cast
 
 import numpy as np
 import safetensors.numpy
@@ -20,6 +21,7 @@ from jaxemb.checkpoint.tensors import WEIGHTS, Tensor, open_tensors
 from jaxemb.checkpoint.vocabulary_reading import read_tokenizer
 from jaxemb.errors import ModelError
 from jaxemb.formats.decoding import read_json
+from jaxemb.models.base import Params
 from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.registry import param_shapes
 from jaxemb.storage.paths import Name
@@ -45,14 +47,14 @@ class _Link(NamedTuple):
 
     name: str
     path: str
-    part: tuple[Any, ...]
+    part: tuple[int | slice | EllipsisType, ...]
     transposed: bool
 
     def view(self, array: np.ndarray) -> np.ndarray:
         return array[self.part].T if self.transposed else array[self.part]
 
 
-def _links(family: Family, shapes: dict[str, Any], prefix: str) -> Iterator[_Link]:
+def _links(family: Family, shapes: Params, prefix: str) -> Iterator[_Link]:
     for path, leaf in shapes.items():
         part, *modules, leaf_name = path.split("/")
         table = family.weights if part == "model" else family.heads
@@ -100,7 +102,7 @@ def read_model(folder: Path, source: str) -> StoredModel:
 
 def _read_params(
     family: Family, config: EncoderConfig, tensors: dict[str, Tensor], source: str
-) -> dict[str, Any]:
+) -> Params:
     prefix = family.prefix if any(name.startswith(family.prefix) for name in tensors) else ""
     heads = {module.partition("/")[0] for module in family.heads}
     heads -= {"next_piece"} if config.tied_output else set()  # or its tensor is only a copy
@@ -167,6 +169,11 @@ def write_model(model: StoredModel, path: Name) -> None:
     }
     settings = {"architectures": [architecture], **family.write_config(config)}
     settings |= tokenizer.marker_settings()
+    if clash := [key for key, value in family.required.items() if settings[key] != value]:
+        raise ModelError(
+            f"transformers needs {clash[0]}={family.required[clash[0]]} for {family.model_type},"
+            f" and this model's vocabulary has {settings[clash[0]]}. Use the jaxemb format."
+        )
     if model.task:
         head, described = task_heads.write_head(family, config, model.task, model.params["heads"])
         tensors, settings = tensors | head, settings | described

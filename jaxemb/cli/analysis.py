@@ -2,13 +2,18 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 import jaxemb
 from jaxemb.cli import arguments, display
 from jaxemb.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxemb.analysis.probes import Probe
+    from jaxemb.analysis.senses import Senses
+
 
 Word = Annotated[str, typer.Argument(help="In any letter case.")]
 Corpus = Annotated[str, typer.Option(help="A file, folder or glob of text.")]
@@ -27,7 +32,7 @@ def _print(rows: Sequence[dict[str, Any]], as_json: bool) -> None:
         display.records(rows)
 
 
-def _saved(result: Any, outputs: Sequence[str]) -> None:
+def _saved(result: "Senses | Probe", outputs: Sequence[str]) -> None:
     from jaxemb.progress import say
 
     for output in outputs:

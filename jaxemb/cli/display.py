@@ -6,11 +6,11 @@ from typing import Any
 from jaxemb.formats import results
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in results.cell_text(value))
 
 
-def table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:
+def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
     from rich.console import Console
     from rich.table import Table
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 
@@ -51,12 +53,16 @@ def find_chip(device_kind: str) -> Chip | None:
 
 
 def memory_capacity(mesh: Mesh) -> int:
-    """Of each device, in bytes. A CPU reports nothing, and has the machine's memory."""
+    """Of the least device, in bytes. A CPU reports nothing, and has the machine's memory."""
     chip = find_chip(mesh.devices.flat[0].device_kind)
     if chip and chip.memory_gib:  # which also serves for a TPU that is only compiled for
         return int(chip.memory_gib * 2**30)
     machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", machine)
+    own = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", machine)
+    if not mesh.is_multi_process:
+        return own
+    # Hosts choose their program by this figure, so they must agree on it.
+    return int(multihost_utils.process_allgather(np.int32(own >> 20)).min()) << 20
 
 
 def peak_memory(devices: Sequence[jax.Device]) -> int:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import importlib.util
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import flax.linen as nn
 import jax
@@ -13,6 +13,8 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxemb.errors import ConfigError
+
+Tree = TypeVar("Tree")
 
 SLICES, DEVICES = "slices", "devices"
 _ROWS = PartitionSpec((SLICES, DEVICES))
@@ -26,12 +28,12 @@ jit: Any = functools.partial(
 )
 
 
-def slice_of(device: Any) -> int:
+def slice_of(device: jax.Device) -> int:
     """GPUs have a slice index too, but share their parameters over all hosts."""
     return getattr(device, "slice_index", 0) if device.platform == "tpu" else 0
 
 
-def make_mesh(devices: Sequence[Any] | None = None) -> Mesh:
+def make_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
     """A row of devices for each TPU slice, ordered by host, so that a host's rows are adjacent."""
     ordered = sorted(devices or jax.devices(), key=lambda d: (slice_of(d), d.process_index))
     sizes = collections.Counter(map(slice_of, ordered))
@@ -72,7 +74,7 @@ def local_rows(mesh: Mesh, batch_size: int) -> range:
     return range(first * each, (first + len(mesh.local_devices)) * each)
 
 
-def place_rows(mesh: Mesh, batch: Any) -> Any:
+def place_rows(mesh: Mesh, batch: Tree) -> Tree:
     """Join each host's `local_rows` into global arrays."""
     return jax.tree.map(
         lambda rows: jax.make_array_from_process_local_data(by_rows(mesh), rows), batch
@@ -84,15 +86,15 @@ def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
-def place_everywhere(mesh: Mesh, tree: Any) -> Any:
+def place_everywhere(mesh: Mesh, tree: Tree) -> Tree:
     return jax.tree.map(lambda array: place(array, replicated(mesh)), tree)
 
 
-def place_like(tree: Any, like: Any) -> Any:
+def place_like(tree: Tree, like: Tree) -> Tree:
     return jax.tree.map(lambda array, other: place(array, other.sharding), tree, like)
 
 
-def keep_rows_sharded(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
+def keep_rows_sharded(mesh: Mesh) -> contextlib.AbstractContextManager[object]:
     """While tracing, pin what each basic layer returns to the split by rows.
 
     Given sharded parameters, the compiler might otherwise move activations, not gather weights.
@@ -110,7 +112,7 @@ def keep_rows_sharded(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
     return nn.intercept_methods(pin)
 
 
-def on_each_device(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+def on_each_device(function: Callable[..., jax.Array], mesh: Mesh) -> Callable[..., jax.Array]:
     """Run a kernel that the compiler cannot split on each device's own rows."""
 
     def sharded(*arrays: jax.Array, **settings: object) -> jax.Array:

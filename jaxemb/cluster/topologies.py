@@ -4,9 +4,9 @@ import importlib.util
 import math
 import os
 import re
-from typing import Any
 
 import jax
+from jax._src import tpu_custom_call
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
@@ -51,10 +51,13 @@ def tpu_mesh(slice_name: str) -> Mesh:
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
+    # Away from a TPU VM, JAX writes kernels in its newest format, which its own libtpu may not
+    # read yet. This asks for the older one that it uses for exports.
+    vars(tpu_custom_call)["ir_version_override"] = lambda: tpu_custom_call._FWD_COMPAT_VERSION
     chips = size // 2 if counts_cores else size
     grid = "x".join(map(str, _grid(generation, max(chips, 4))))
     is_megacore = generation in ("v4", "v5p")  # where a chip's two cores are one device
-    options: dict[str, Any] = {"chip_config_name": "megacore"} if is_megacore else {}
+    options: dict[str, str | int] = {"chip_config_name": "megacore"} if is_megacore else {}
     options |= {"num_slices": slices} if slices > 1 else {}
     try:
         name = "tpu7x" if generation == "7x" else generation

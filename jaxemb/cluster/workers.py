@@ -17,6 +17,7 @@ import loky
 from jaxemb.errors import JaxembError, first_line, needs_extra
 
 T = TypeVar("T")
+Task = TypeVar("Task")
 
 
 class Workers:
@@ -51,7 +52,7 @@ class Workers:
         return max(sum(self._client.nthreads().values()), 1) if self._client else self._processes
 
     def map(
-        self, function: Callable[[Any], T], tasks: Iterable[Any], ahead: int | None = None
+        self, function: Callable[[Task], T], tasks: Iterable[Task], ahead: int | None = None
     ) -> Iterator[T]:
         """The results in order. `ahead` limits the tasks begun, lest large results pile up."""
         if not self._executor:
@@ -76,7 +77,7 @@ def all_cores() -> int:
 _unpack = functools.lru_cache(1)(pickle.loads)
 
 
-def _call(packed: bytes, task: Any) -> Any:
+def _call(packed: bytes, task: object) -> object:
     return _unpack(packed)(task)
 
 

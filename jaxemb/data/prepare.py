@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from jaxemb.cluster.parts import Group, Receipt, make_parts
 from jaxemb.cluster.workers import Workers
@@ -37,7 +37,7 @@ class _Tokenizing:
 class ToLearn(NamedTuple):
     """A vocabulary that is yet to be learned from the text."""
 
-    recipe: Any
+    recipe: object
     """The settings that decide it, in JSON's types."""
     learn: Callable[[], Vocabulary]
 

@@ -15,7 +15,7 @@ def read_files(folder: Name, names: Iterable[str]) -> dict[str, str]:
     return {name: read_text(path) for name, path in paths.items() if path.exists()}
 
 
-def manifest(version: int, **content: Any) -> str:
+def manifest(version: int, **content: object) -> str:
     return json.dumps({"format_version": version, **content}, indent=2) + "\n"
 
 

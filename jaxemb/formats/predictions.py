@@ -14,7 +14,7 @@ from jaxemb.storage.writing import check_unused, staged
 Rows = Iterable[dict[str, Any]]
 
 
-def json_text(value: Any) -> bytes:
+def json_text(value: object) -> bytes:
     """JSON on one line, even to readers that take U+2028 for a line's end."""
     text = json.dumps(value, ensure_ascii=False).encode("utf-8", "backslashreplace")
     for separator in "\x85\u2028\u2029":
@@ -27,7 +27,7 @@ def write_json_lines(file: IO[bytes], rows: Rows) -> None:
         file.write(json_text(row) + b"\n")
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
     is_formula = isinstance(value, str) and re.match(r"(?!-\d+(\.\d+)?\Z)\s*[-+=@]", value)

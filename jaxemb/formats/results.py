@@ -25,7 +25,7 @@ def marked(row: dict[str, Any], width: int = _CONTEXT) -> str:
     return "{}<mark>{}</mark>{}".format(*map(html.escape, concordance(row, width)))
 
 
-def cell_text(value: Any) -> str:
+def cell_text(value: object) -> str:
     if isinstance(value, list | tuple):
         return " ".join(map(cell_text, value))
     if isinstance(value, dict):

@@ -17,6 +17,7 @@ _TITLE_ROWS = 20  # how far down a header may be
 _LOOKAHEAD = 10_000  # lines that decide whether a TSV file's quotes are text
 
 T = TypeVar("T")
+Raw = TypeVar("Raw")
 Row = tuple[int, list[str]]  # a line number, and the cells of the row that starts there
 
 
@@ -70,7 +71,7 @@ def _no_column(names: Sequence[str], column: str | None, source: str) -> InputEr
     )
 
 
-def as_text(value: Any, source: str) -> str | list[str]:
+def as_text(value: object, source: str) -> str | list[str]:
     """A cell as a string or a word list. A missing value is an empty text."""
     if isinstance(value, list) and all(isinstance(word, str) for word in value):
         return value
@@ -86,7 +87,7 @@ def as_text(value: Any, source: str) -> str | list[str]:
     return value or ""
 
 
-def each_row(read: Callable[[Any], T], rows: Iterable[Any], on_bad: OnBadRow) -> Iterator[T]:
+def each_row(read: Callable[[Raw], T], rows: Iterable[Raw], on_bad: OnBadRow) -> Iterator[T]:
     for row in rows:
         try:
             found = read(row)

@@ -29,7 +29,7 @@ class Arrangement(NamedTuple):
         A scan copies all that a layer keeps into a stack, and each layer's weights out of one.
         So where nothing is recomputed, the layers are compiled one after another instead.
         """
-        return min(num_layers, MOST_UNROLLED) if self.recomputed == "nothing" else 1
+        return num_layers if self.recomputed == "nothing" and num_layers <= MOST_UNROLLED else 1
 
 
 _CURRENT = contextvars.ContextVar[Arrangement | None]("arrangement", default=None)

@@ -96,7 +96,7 @@ class _Reference:
         scores += jnp.where(visible(asking, answering, distances, self.causal, window), 0, -1e30)
         weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
         total = weights.sum(axis=-1, keepdims=True)
-        # A CPU divides last, when there is least to divide. Elsewhere it fuses with the product.
+        # A CPU divides the result, which is smaller. An accelerator fuses the division instead.
         divides_last = arrangement().platform == "cpu"
         kept = (weights if divides_last else weights / total).astype(value.dtype)
         kept = kept if dropout_key is None else drop(kept, self.dropout, dropout_key)
@@ -140,7 +140,7 @@ class SelfAttention(nn.Module):
 
         def project(x: Array) -> tuple[Heads, Heads, Heads]:
             if arrangement().platform == "tpu" and not self.is_initializing():
-                # A TPU writes each of three products straight into heads. One would need copying.
+                # A TPU writes three products in the heads' layout. One joint product needs copies.
                 third, weights = dense(width, parent=None), self.variables["params"]["qkv"]
                 parts = [apply(third, each, x) for each in _thirds(weights)]
             else:

@@ -1,6 +1,7 @@
 """ELMo's token layer: a vector for a word, from its characters alone."""
 
 import functools
+from typing import cast
 
 import flax.linen as nn
 import jax
@@ -18,17 +19,32 @@ def _maximum(scores: Float[Array, "places ..."]) -> Float[Array, "..."]:
     return scores.max(axis=0)
 
 
-@_maximum.defjvp
-def _maximum_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (scores,), (changes,) = primals, tangents
+@jax.custom_jvp
+def _maximum_and_place(scores: Array) -> tuple[Array, Array]:
+    """Both in one pass."""
     places = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 0)
 
     def larger(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
         return jnp.maximum(one[0], other[0]), jnp.where(one[0] >= other[0], one[1], other[1])
 
     least = np.array(-np.inf, scores.dtype), np.int32(0)
-    best, place = jax.lax.reduce((scores, places), least, larger, (0,))
-    return best, jnp.where(places == place, changes, 0).sum(axis=0)
+    return jax.lax.reduce((scores, places), least, larger, (0,))
+
+
+@_maximum_and_place.defjvp
+def _both_jvp(
+    primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    (best, place), (changes,) = _maximum_and_place(*primals), tangents
+    is_best = jax.lax.broadcasted_iota(jnp.int32, changes.shape, 0) == place
+    unmoved = cast(Array, np.zeros(place.shape, jax.dtypes.float0))  # JAX's tangent of an integer
+    return (best, place), (jnp.where(is_best, changes, 0).sum(axis=0), unmoved)
+
+
+@_maximum.defjvp
+def _maximum_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (best, _), (change, _) = _both_jvp(primals, tangents)
+    return best, change
 
 
 class Filter(nn.Module):
@@ -86,7 +102,7 @@ class CharCNN(nn.Module):
             for index, (size, count) in enumerate(self.filters)
         ]
         x = ACTIVATIONS[self.activation](jnp.concatenate(features, axis=-1))
-        x = x.reshape(*ids.shape[:-1], -1)
+        x = x.reshape(*ids.shape[:-1], x.shape[-1])
         for index in range(self.num_highways):
             x = Highway(self.dtype, name=f"highway_{index}")(x)
         if x.shape[-1] != self.width:

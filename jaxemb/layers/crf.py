@@ -1,7 +1,5 @@
 """A linear-chain conditional random field over packed rows."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -31,7 +29,9 @@ class CRF(nn.Module):
         def closed(paths: Array, tag: Array, chain: Array) -> Array:
             return jnp.where(chain > 0, nn.logsumexp(paths + closing, axis=-1) - closing[tag], 0)
 
-        def step(old: Any, place: Any) -> tuple[Any, Array]:
+        def step(
+            old: tuple[Array, Array, Array], place: tuple[Array, Array, Array]
+        ) -> tuple[tuple[Array, Array, Array], Array]:
             (paths, last_tag, last_chain), (score, tag, chain) = old, place
             begins = chain != last_chain
             onward = nn.logsumexp(paths[:, :, None] + within, axis=1)

@@ -157,7 +157,10 @@ class ProjectedLSTM(nn.Module):
 
         # The input's share of the gates does not wait for the recurrence: one large product.
         to_gates = Dense(num_gates, dtype=self.dtype, kernel_init=gate_init, name="input")(x)
-        zeros, restart = jnp.zeros((time, batch, width)), restarts.state if restarts else None
+        zeros, restart = (
+            jnp.zeros((time, batch, width), jnp.float32),
+            restarts.state if restarts else None,
+        )
         given = _Sequence(to_gates.swapaxes(0, 1), zeros, state, restart)
         switches = jax.tree.map(jnp.transpose, _Switches(mask, restarts.at if restarts else None))
         outputs, state = _recur((self.cell_clip, self.projection_clip), weights, switches, given)

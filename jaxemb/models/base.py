@@ -61,6 +61,8 @@ class Traits(NamedTuple):
     head_style: HeadStyle = HeadStyle()
     mean_pooling: bool = False
     """Whether a classifier reads the mean of a text's states, and not the state of one marker."""
+    has_windows: bool = False
+    """Whether some layers see only the tokens nearby."""
 
 
 class ModelConfig(Config):

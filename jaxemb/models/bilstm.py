@@ -1,10 +1,11 @@
 """The task model of the ELMo paper: a BiLSTM over word vectors and a mix of frozen layers."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 from pydantic import Field
 
@@ -53,7 +54,7 @@ def pool_texts(x: States, text_ids: Ids) -> States:
 
 class BiLSTMLayers(nn.Module):
     config: BiLSTMConfig
-    dtype: Any
+    dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x: States, text_ids: Ids, deterministic: bool) -> States:
@@ -78,7 +79,7 @@ class BiLSTM(nn.Module):
     config: BiLSTMConfig
     num_words: int
     pairs: bool
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, batch: dict[str, Array], deterministic: bool) -> States:

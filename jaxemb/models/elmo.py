@@ -126,7 +126,7 @@ class Elmo(nn.Module):
 
     def setup(self) -> None:
         config = self.config
-        # The LSTM itself keeps only its products, so that is not asked of the layer.
+        # The LSTM itself recomputes all but its products. This is only to recompute those too.
         is_whole = self.remat or arrangement().recomputed == "layers"
         layer = recomputing(Layer, True, static_argument=5) if is_whole else Layer
         stack = nn.scan(

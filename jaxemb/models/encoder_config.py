@@ -114,6 +114,7 @@ class EncoderConfig(ModelConfig):
             self.tied_output,
             HeadStyle(self.head_activation or self.activation, self.norm_epsilon, self.biases),
             mean_pooling=self.head_pooling == "mean",
+            has_windows=any(self.windows),
         )
 
     def flops_per_token(self, length: int) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, cast
+from typing import Annotated, cast
 
 import flax.linen as nn
 import jax
@@ -100,5 +100,5 @@ def param_shapes(config: ModelConfig, heads: Iterable[str] = (), vocab_size: int
     return jax.eval_shape(lambda: init_params(config, heads, vocab_size, jax.random.key(0)))
 
 
-def count_params(params: Any) -> int:
+def count_params(params: object) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))

@@ -1,7 +1,6 @@
 """Scoring a language model on held-out text."""
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,10 +8,11 @@ from jax.sharding import Mesh
 
 from jaxemb.cluster import sharding
 from jaxemb.data.corpus import Corpus
-from jaxemb.data.sampling import Rows
+from jaxemb.data.sampling import Batch, Rows
 from jaxemb.models.base import Params
 from jaxemb.pretraining.objectives.base import Objective
 from jaxemb.progress import Progress
+from jaxemb.training.loss import Carry, Score
 
 
 class Evaluator:
@@ -27,7 +27,7 @@ class Evaluator:
         )
         self._step = sharding.jit(self._score, out_shardings=(sharding.replicated(mesh), rows))
 
-    def _score(self, params: Params, carry: Any, batch: Any) -> Any:
+    def _score(self, params: Params, carry: Carry, batch: Batch) -> tuple[dict[str, Score], Carry]:
         with sharding.keep_rows_sharded(self._mesh):
             outcome = self._objective(params, carry, batch, None)
         return outcome.losses | outcome.metrics, outcome.carry
@@ -43,7 +43,7 @@ class Evaluator:
         count = min(count, max_batches or count)
         within = sharding.local_rows(self._mesh, self._batch_size)
         carry = self._init_carry()
-        sums: dict[str, Any] = {}
+        sums: dict[str, np.ndarray] = {}
         with Progress("Evaluating", count, show=show_progress) as progress:
             for step in range(count):
                 rows = Rows((0,), step, self._batch_size, within, training=False)

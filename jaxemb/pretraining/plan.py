@@ -74,7 +74,7 @@ def _advice(trainer: Pretrainer, capacity: int) -> list[str]:
     """Settings that would cut memory, the likeliest cure first."""
     train, devices = trainer.config.train, trainer.mesh.size
     advice = []
-    if not train.remat:
+    if train.remat is not True:
         advice.append("train.remat=true recomputes activations instead of keeping them")
     rows = math.gcd(*(phase.batch_size for phase in trainer.config.phases)) // devices
     more = next((n for n in range(2 * train.accumulation, rows + 1) if rows % n == 0), None)
@@ -126,7 +126,7 @@ def plan(config: RunConfig, topology: str, mfu: float | None = None) -> Plan:
         size, length = phase.batch_size, phase.length
         batch = trainer.objective.blank_batch(size, length)
         flops = size * length * trainer.objective.flops_per_token(length)
-        found = estimate(trainer.trace(batch), mesh, flops)
+        found = estimate(trainer.trace_phase(phase), mesh, flops)
         phases.append(PlannedPhase(steps, size, length, trainer.choices(batch), found))
     whole = _summary(topology, mesh, count_params(trainer.abstract_state.params), phases, mfu)
     if not whole.fits:

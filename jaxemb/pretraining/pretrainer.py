@@ -44,6 +44,7 @@ def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
 class Pretrainer(Trainer):
     config: RunConfig
     objective: Objective
+    may_unroll = True
 
     def __init__(self, config: RunConfig, vocab_size: int, mesh: Mesh):
         parts = mesh.size * config.train.accumulation

@@ -14,7 +14,7 @@ from jaxemb.checkpoint.stored import TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.cluster import sharding
 from jaxemb.errors import warn
-from jaxemb.inference.packing import Place, Shape, pack_rows
+from jaxemb.inference.packing import TOKENS_PER_DEVICE, Place, Shape, pack_rows
 from jaxemb.models.base import Params, States
 from jaxemb.progress import Progress
 from jaxemb.tasks.backbones import BACKBONE_HEADS, Lookup, make_backbone
@@ -156,7 +156,7 @@ class Network(Loss[TaskBatch]):
 
     def _shapes(self, longest: int) -> list[Shape]:
         """For each length, one row a device for a few items, and a full call for many."""
-        tokens = 1536 if sharding.platform(self.mesh) == "cpu" else 16_384
+        tokens = 1536 if sharding.platform(self.mesh) == "cpu" else TOKENS_PER_DEVICE
         least = self.backbone.shortest_row
         lengths = {row_length(min(size, longest), least) for size in (0, 256, longest)}
         return [

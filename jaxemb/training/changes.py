@@ -13,7 +13,7 @@ from jaxemb.errors import ConfigError
 from jaxemb.training.optimizers import decay_start, make_schedule
 from jaxemb.training.settings import JobConfig
 
-Changes = dict[str, tuple[Any, Any]]
+Changes = dict[str, tuple[object, object]]
 """Each dotted key's old value and new."""
 
 # These decide which batch a step gets, or what a checkpoint holds. The rest may change.

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import get_args
 
 import flax.linen as nn
 import jax
@@ -38,7 +37,9 @@ def module_to_train(
         return build_module(model, train.dtype, remat, mesh)
     least = _LEAST_FUSED_LENGTH.get(sharding.platform(mesh), math.inf)
     suits = lengths and all(n >= least and n % FUSED_LENGTH_STEP == 0 for n in lengths)
-    if train.attention == "auto" and suits and not has_dropout:
+    # cuDNN would take a window as a dense mask, which is dearer than the reference's chunks.
+    needs_mask = sharding.platform(mesh) == "gpu" and model.traits().has_windows
+    if train.attention == "auto" and suits and not has_dropout and not needs_mask:
         with contextlib.suppress(ConfigError):  # the kernel is not for this model or this card
             return build_module(model, train.dtype, remat, mesh)
     return build_module(model, train.dtype, remat)
@@ -52,24 +53,26 @@ def bytes_on_a_device(arrays: PyTree[jax.ShapeDtypeStruct]) -> int:
 
 
 def fastest_arrangement(
-    train: LoopConfig, mesh: Mesh, count_kept: Callable[[], int], state_bytes: int
+    train: LoopConfig, mesh: Mesh, count_kept: Callable[[], int], fixed: int, may_unroll: bool
 ) -> Arrangement:
-    """The first that fits beside a state of that many bytes on each device.
+    """The first that fits beside the `fixed` bytes that each device holds in any case.
 
     `count_kept` gives the bytes that the loss of a whole batch keeps for its gradient. They are
-    counted before the compiler fuses anything, which errs on the safe side.
+    counted before the compiler fuses anything, so it usually needs fewer.
     """
     platform = sharding.platform(mesh)
-    if train.remat is True:
-        return Arrangement(platform, "layers")
-    if platform == "cpu":  # where recomputing between products is quicker than storing
-        return Arrangement(platform)
-    room = _USABLE_MEMORY * memory_capacity(mesh) - state_bytes
-    *faster, last = get_args(Recomputed)[: 3 if train.remat == "auto" else 2]
+    allowed: dict[Recomputed, bool] = {
+        # On a CPU, recomputing between products is quicker than storing.
+        "nothing": train.remat is not True and may_unroll and platform != "cpu",
+        "between products": train.remat is not True,
+        "layers": train.remat is not False,
+    }
+    *faster, last = (name for name, is_allowed in allowed.items() if is_allowed)
     for recomputed in faster:
         with arranged(Arrangement(platform, recomputed)):
             needed = count_kept() / mesh.size / train.accumulation
-        # To save the state of unrolled layers, a stacked copy is made.
-        if max(needed, state_bytes * (recomputed == "nothing")) <= room:
+        if recomputed == "nothing":  # a checkpoint then needs a second, stacked copy of the state
+            needed = max(needed, fixed)
+        if fixed + needed <= _USABLE_MEMORY * memory_capacity(mesh):
             return Arrangement(platform, recomputed)
     return Arrangement(platform, last)

@@ -56,7 +56,7 @@ class Differentiated(NamedTuple):
         if parts == 1:
             return gradient_of(params, carry, batch, keys)
 
-        # Only the weights are used, and they follow from the batch: the compiler drops the rest.
+        # This gives each loss's denominator. That needs only the batch, so the model is not run.
         whole = self.forward(params, carry, batch, keys).losses
 
         def add_part(total: Params, part: tuple[Carry, Batch, Array]) -> tuple[Params, Found]:

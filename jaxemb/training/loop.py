@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -28,12 +28,14 @@ from jaxemb.training.optimizers import decay_start, make_schedule
 from jaxemb.training.pace import Pace, Profiler
 from jaxemb.training.run_folder import RunFolder, checkpoint_items
 from jaxemb.training.settings import JobConfig
-from jaxemb.training.step import State, Trainer
+from jaxemb.training.step import Report, State, Trainer
 from jaxemb.training.tracking import tracker
 
 MAX_BAD_STEPS = 10
 # Enough batches are made ahead that training need not wait while a bucket is read.
 _BATCHES_AHEAD, _BATCH_THREADS = 16, 4
+
+T = TypeVar("T")
 
 
 class Feed(NamedTuple):
@@ -58,7 +60,7 @@ def _stop_requests() -> Iterator[list[int]]:
     """Note SIGTERM and Ctrl-C for the loop to act on. A second Ctrl-C acts at once."""
     received: list[int] = []
 
-    def note(number: int, _: Any) -> None:
+    def note(number: int, _: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
@@ -73,9 +75,9 @@ def _stop_requests() -> Iterator[list[int]]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
-def prefetched(make: Callable[[int], Any], steps: range) -> Generator[Any, None, None]:
+def prefetched(make: Callable[[int], T], steps: range) -> Generator[T, None, None]:
     pool = ThreadPoolExecutor(_BATCH_THREADS, "batches")
-    ahead: collections.deque[Future[Any]] = collections.deque()
+    ahead: collections.deque[Future[T]] = collections.deque()
     try:
         for step in steps:
             ahead.append(pool.submit(make, step))
@@ -181,14 +183,18 @@ class Loop:
         facts = {"hosts": jax.process_count(), "devices": devices}
         self._run.record_start(self._config, step, changes, **facts)
 
-    def _batch(self, step: int) -> tuple[Any, int, int]:
+    def _batch(self, step: int) -> tuple[Batch, int, int]:
         """The global batch, this host's number of rows, and their length."""
         batch, length = self._feed.batch(step)
         rows = len(next(iter(batch.values())))
         return sharding.place_rows(self._trainer.mesh, batch), rows, length
 
     def _steps(
-        self, state: State, first: int, batches: Iterator[Any], signals: list[int]
+        self,
+        state: State,
+        first: int,
+        batches: Iterator[tuple[Batch, int, int]],
+        signals: list[int],
     ) -> tuple[int, int]:
         """Returns the last step done, and the signal that ended the run, if one did."""
         train, mesh = self._train, self._trainer.mesh
@@ -232,7 +238,7 @@ class Loop:
         is_special = step == self._train.steps or step in self._milestones
         return is_special or any(step % interval == 0 for interval in intervals)
 
-    def _read(self, step: int, report: Any, shape: tuple[int, int]) -> int:
+    def _read(self, step: int, report: Report, shape: tuple[int, int]) -> int:
         values = {name: float(value) for name, value in jax.device_get(report).items()}
         applied, stop = values.pop("applied"), int(values.pop("stop"))
         self._pace.count(*shape)

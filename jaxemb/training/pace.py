@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
@@ -11,7 +10,7 @@ from jaxemb.cluster.chips import find_chip
 from jaxemb.progress import say
 from jaxemb.training.metrics import TENSORBOARD
 from jaxemb.training.run_folder import RunFolder
-from jaxemb.training.step import Trainer
+from jaxemb.training.step import State, Trainer
 
 _PROFILED_STEPS = 5
 _FIRST_PROFILED = 5  # counted from where this process starts, to leave compilation out
@@ -55,7 +54,7 @@ class Profiler(contextlib.ExitStack):
         self._run, self._early = run, first + _FIRST_PROFILED if early else None
         self._end: int | None = None
 
-    def before(self, step: int, state: Any) -> None:
+    def before(self, step: int, state: State) -> None:
         if step == self._end:
             jax.block_until_ready(state)
             self.close()

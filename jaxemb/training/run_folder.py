@@ -225,7 +225,7 @@ class RunFolder:
         """The leader's rows of history.jsonl."""
         return read_rows(self.local / HISTORY)
 
-    def record_start(self, config: JobConfig, step: int, changes: Changes, **facts: Any) -> None:
+    def record_start(self, config: JobConfig, step: int, changes: Changes, **facts: object) -> None:
         row = {"step": step, "time": _now(), "changes": changes, **facts, "versions": versions()}
         with writing(self.root / HISTORY), (self.local / HISTORY).open("a") as file:
             file.write(json.dumps(row) + "\n")

@@ -30,9 +30,9 @@ class TableView(NamedTuple):
 
 class _Used(NamedTuple):
     ids: Int[Array, "uses"]
-    """Where an id is repeated, all but one of its uses are past the table's end."""
+    """Repeats are replaced by an id out of range, so that each row is written back once."""
     places: Int[Array, "table"]
-    """For each id that is used, the place of that one."""
+    """For each id that is used, where it stands in `ids`."""
 
 
 def _name(path: jax.tree_util.KeyPath) -> str:

@@ -41,7 +41,8 @@ def is_stack(path: jax.tree_util.KeyPath) -> bool:
 
 def apart(tree: Tree) -> Tree:
     def unstack(path: jax.tree_util.KeyPath, leaf: Array) -> Array | _Apart:
-        return _Apart(jnp.unstack(leaf)) if is_stack(path) and len(leaf) <= MOST_UNROLLED else leaf
+        is_unrolled = is_stack(path) and leaf.ndim > 1 and len(leaf) <= MOST_UNROLLED
+        return _Apart(jnp.unstack(leaf)) if is_unrolled else leaf
 
     return jax.tree.map_with_path(unstack, tree)
 

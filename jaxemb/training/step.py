@@ -16,6 +16,7 @@ from jaxemb.cluster.chips import memory_capacity
 from jaxemb.data.sampling import Batch
 from jaxemb.errors import ConfigError
 from jaxemb.layers.arrangement import Arrangement, arranged
+from jaxemb.layers.basic import Numbers
 from jaxemb.models.base import Params
 from jaxemb.models.registry import count_params
 from jaxemb.training import stacks
@@ -32,7 +33,7 @@ Shapes = Mapping[str, object]
 """A batch, or the shapes of its arrays."""
 
 _RECOMPUTING = {
-    "nothing": "layers unrolled, and nothing recomputed",
+    "nothing": "layers unrolled, and none recomputed",
     "between products": "products kept, and the rest recomputed",
     "layers": "each layer recomputed",
 }
@@ -63,13 +64,15 @@ class _Program(NamedTuple):
 class Trainer:
     """Makes and updates a `State`, with the batch split by rows over the mesh."""
 
+    may_unroll = False
+    """That pays for a long run with few shapes of batch, since each takes minutes to compile."""
+
     def __init__(self, config: JobConfig, objective: Loss, mesh: Mesh):
         self.config, self.objective, self.mesh = config, objective, mesh
         self._optimizer = make_optimizer(config.optimizer, config.train.steps)
         self.abstract_state = self._sharded(jax.eval_shape(self._init))
-        self.shardings = _shardings(self.abstract_state)
         self.norm = sharding.jit(optax.tree.norm, out_shardings=sharding.replicated(mesh))
-        self._stack = sharding.jit(stacks.stacked, out_shardings=self.shardings)
+        self._stack = sharding.jit(stacks.stacked, out_shardings=_shardings(self.abstract_state))
         self._least_memory = bytes_on_a_device((self.abstract_state, self.abstract_state.params))
         self._programs: dict[tuple[tuple[int, ...], ...], _Program] = {}
 
@@ -81,14 +84,16 @@ class Trainer:
                 f" {needed / 2**30:,.0f} GiB on each device, which has {capacity / 2**30:,.0f}."
                 " Choose a smaller model, or more devices with train.sharding=fsdp."
             )
-        return sharding.jit(self._init, out_shardings=self.shardings)()
+        return sharding.jit(self._init, out_shardings=_shardings(self.abstract_state))()
 
     @functools.cached_property
     def frozen(self) -> Params | None:
         return sharding.place_everywhere(self.mesh, self.objective.frozen)
 
-    def step(self, state: State, batch: Batch, stop: Array, step: np.int32) -> tuple[State, Report]:
-        """This uses `state` up. The new one is for the next step: to read it, see `as_stored`.
+    def step(
+        self, state: State, batch: Batch, stop: Numbers, step: np.int32
+    ) -> tuple[State, Report]:
+        """`state` is donated. The new state may have its layers apart: see `as_stored`.
 
         `stop` rides along with the batch, so that all hosts learn of a signal at one step.
         """
@@ -129,7 +134,8 @@ class Trainer:
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(batch))
         if shapes not in self._programs:
             count = functools.partial(self._count_kept, batch)
-            chosen = fastest_arrangement(self.config.train, self.mesh, count, self._least_memory)
+            inputs = self.config.train, self.mesh, count, self._fixed_memory(), self.may_unroll
+            chosen = fastest_arrangement(*inputs)
             state = self.abstract_state
             if chosen.recomputed == "nothing":
                 state = self._sharded(jax.eval_shape(lambda: _apart(self._init())))
@@ -143,6 +149,13 @@ class Trainer:
             )
             self._programs[shapes] = _Program(chosen, state, call)
         return self._programs[shapes]
+
+    def _fixed_memory(self) -> int:
+        """The bytes that a device holds for a batch of any size."""
+        params, frozen = self.abstract_state.params, self.objective.frozen
+        sums = bytes_on_a_device(params) * (self.config.train.accumulation > 1)
+        rounded = 2 * count_params(params)  # for the products, and whole even under FSDP
+        return self._least_memory + sums + rounded + 4 * count_params(frozen)
 
     def _count_kept(self, batch: Shapes) -> int:
         def kept(frozen: Params | None, batch: Batch) -> object:

@@ -3,9 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import scipy.special
 from jax.test_util import check_grads
 
+import jaxemb
 from jaxemb.layers import char_cnn
 from jaxemb.layers.basic import gelu
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
@@ -40,6 +42,16 @@ def test_the_filters_maximum_against_jaxs(monkeypatch):
     found = gradient()
     monkeypatch.setattr(char_cnn, "_maximum", lambda scores: scores.max(axis=0))
     assert_trees_close(found, gradient(), 1e-6)
+
+
+def test_elmo_has_second_derivatives_and_takes_an_empty_batch():
+    elmo = jaxemb.Elmo(jaxemb.ElmoConfig(width=4, cell_width=4, filters=((2, 3),)))
+    ids = jaxemb.batch_to_ids([["We", "sat"]])
+    params = jax.eval_shape(elmo.init, jax.random.key(0), ids)
+    gradient = jax.grad(lambda params: elmo.apply(params, ids).layers.sum())
+    curvature = jax.eval_shape(jax.grad(lambda params: optax.tree.norm(gradient(params))), params)
+    assert jax.tree.structure(curvature) == jax.tree.structure(params)
+    assert jax.eval_shape(elmo.apply, params, ids[:0]).layers.shape == (3, 0, 2, 8)
 
 
 def test_gelu_in_bfloat16_is_the_exact_one_rounded():

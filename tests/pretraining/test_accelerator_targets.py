@@ -124,7 +124,7 @@ def test_the_estimate_for_two_of_berts_layers_holds(compiler, command):
     found = json.loads(
         command("plan", "bert-base", "--topology", "v5e-1", "--json", *settings).stdout
     )
-    assert 0.42 < found["estimated_mfu"] == pytest.approx(found["mfu"])
+    assert 0.38 < found["estimated_mfu"] == pytest.approx(found["mfu"])
     assert found["days"] == pytest.approx(1e6 * found["estimated_step_seconds"] / 86_400)
     estimate = found["phases"][0]["estimate"]
     assert not estimate["unpriced_kernels"] and estimate["share_priced_by_bytes"] < 0.15

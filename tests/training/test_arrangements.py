@@ -39,8 +39,8 @@ def test_a_tpus_step_learns_the_same_and_resumes_exactly(kind, tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("memory_gib", "remat", "expected"),
     [
-        (16, "auto", "nothing recomputed"),
-        (5, "auto", "products kept"),
+        (16, "auto", "none recomputed"),
+        (6, "auto", "products kept"),
         (3, "auto", "each layer recomputed"),
         (3, False, "products kept"),
         (16, True, "each layer recomputed"),
@@ -57,8 +57,9 @@ def test_the_fastest_recomputation_that_fits(monkeypatch, memory_gib, remat, exp
     ("preset", "platform", "capability", "is_fused"),
     [
         ("modernbert-base", "tpu", "", True),
-        ("modernbert-base", "gpu", "9.0", True),
-        ("modernbert-base", "gpu", "7.5", False),  # a T4
+        ("modernbert-base", "gpu", "9.0", False),  # whose windows would be a dense mask
+        ("albert-base", "gpu", "9.0", True),
+        ("albert-base", "gpu", "7.5", False),  # a T4
         ("modernbert-base", "cpu", "", False),
         ("bert-base", "gpu", "9.0", False),  # which would lose its attention dropout
     ],
