@@ -24,8 +24,7 @@ def drop(x: Float[Array, "... width"], rate: float, key: jax.Array) -> Float[Arr
     salts = jax.random.bits(key, (2,), jnp.uint32)
     rows = jnp.arange(math.prod(x.shape[:-1]), dtype=jnp.uint32).reshape(*x.shape[:-1], 1)
     columns = jnp.arange(x.shape[-1], dtype=jnp.uint32)
-    # Rows and columns are hashed once each. A product then mixes all their bits into its top ones.
-    draws = (_scramble(rows ^ salts[0]) ^ _scramble(columns ^ salts[1])) * jnp.uint32(0x9E3779B1)
+    draws = _scramble(_scramble(rows ^ salts[0]) + _scramble(columns ^ salts[1]))
     return jnp.where(draws >= jnp.uint32(int(rate * 2**32)), x / (1 - rate), 0)
 
 

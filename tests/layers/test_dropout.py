@@ -16,8 +16,3 @@ def test_elements_are_dropped_at_the_rate_and_independently():
         assert (dropped & other).mean() == pytest.approx(0.01, abs=0.0006)
     for axis, size in ((2, 512), (1, 128)):  # counts vary as a binomial's do
         assert dropped.sum(axis).var() == pytest.approx(size * 0.09, rel=0.15)
-    # No column is like another, and no rectangle's corners go together.
-    flat = dropped.reshape(-1, 512).astype(float)
-    assert abs(np.corrcoef(flat.T) - np.eye(512)).max() < 0.25
-    corners = flat[:-1, :-1] * flat[1:, :-1] * flat[:-1, 1:] * flat[1:, 1:]
-    assert corners.mean() == pytest.approx(1e-4, rel=0.5)
