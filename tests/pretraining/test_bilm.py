@@ -5,7 +5,6 @@ import pytest
 import jaxemb
 from jaxemb.checkpoint.sources import read_model
 from jaxemb.data.sampling import Rows
-from jaxemb.models.heads import WordSoftmax
 from jaxemb.pretraining.objectives.base import Setup
 from jaxemb.pretraining.objectives.bilm import BiLM, BiLMConfig, NegativeSampler, _sampled_losses
 from tests.tiny import prepared
@@ -32,8 +31,8 @@ def test_the_sampled_loss_corrects_logits_and_removes_hits():
     table, bias, states = (
         random.normal(size=shape).astype("f4") for shape in ((50, 4), 50, (50, 4))
     )
-    softmax = WordSoftmax(50, 4).bind({"params": {"embedding": table, "bias": bias}})
-    found = _sampled_losses(softmax, sampler, key, states, np.arange(50))
+    softmax = {"embedding": table, "bias": bias}
+    found = _sampled_losses(softmax, sampler, key, states, np.arange(50), np.float32)
     logits, negatives = states @ table.T + bias - sampler.log_chances, set(np.asarray(sampler(key)))
     expected = [
         np.log(np.exp(row[list(negatives | {n})]).sum()) - row[n] for n, row in enumerate(logits)
