@@ -9,6 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
@@ -109,7 +110,11 @@ def _distances(queries: int, keys: int) -> Distances:
 
 
 def _thirds(weights: Mapping[str, Array]) -> list[dict[str, Array]]:
-    parts = [jnp.split(array, 3, axis=-1) for array in weights.values()]
+    arrays = list(weights.values())
+    if arrangement().recomputed == "nothing":
+        # Left free, the compiler would transpose the kernel and its optimizer's state at each step.
+        arrays = [with_layout_constraint(x, Layout(tuple(range(x.ndim)))) for x in arrays]
+    parts = [jnp.split(array, 3, axis=-1) for array in arrays]
     return [dict(zip(weights, part, strict=True)) for part in zip(*parts, strict=True)]
 
 
@@ -141,7 +146,7 @@ class SelfAttention(nn.Module):
         def project(x: Array) -> tuple[Heads, Heads, Heads]:
             if arrangement().platform == "tpu" and not self.is_initializing():
                 # A TPU writes three products in the heads' layout. One joint product needs copies.
-                third, weights = dense(width, parent=None), self.variables["params"]["qkv"]
+                third, weights = dense(width, parent=None, name="qkv"), self.variables["params"]["qkv"]
                 parts = [apply(third, each, x) for each in _thirds(weights)]
             else:
                 parts = jnp.split(qkv(x), 3, axis=-1)

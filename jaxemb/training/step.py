@@ -202,12 +202,12 @@ class Trainer:
             gradients, found = self._loss(frozen, used).gradient(
                 state.params, state.rows["carry"], batch, keys, parts, layout.params
             )
-        updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
-        new = State(optax.apply_updates(state.params, updates), optimizer, {"carry": found.carry})
-
-        norm = optax.tree.norm(gradients)
-        applied = jnp.isfinite(norm) & jnp.isfinite(found.loss)
-        state = jax.tree.map(functools.partial(jnp.where, applied), new, state)
+        with jax.named_scope("optimizer"):  # for profiles and plans
+            updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
+            params, norm = optax.apply_updates(state.params, updates), optax.tree.norm(gradients)
+            applied = jnp.isfinite(norm) & jnp.isfinite(found.loss)
+            new = State(params, optimizer, {"carry": found.carry})
+            state = jax.tree.map(functools.partial(jnp.where, applied), new, state)
         report = {"loss": found.loss, **found.terms, "gradient_norm": norm}
         return used.put(whole, state), report | {"applied": applied, "stop": stop.max()}
 
