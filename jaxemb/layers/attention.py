@@ -146,7 +146,10 @@ class SelfAttention(nn.Module):
         def project(x: Array) -> tuple[Heads, Heads, Heads]:
             if arrangement().platform == "tpu" and not self.is_initializing():
                 # A TPU writes three products in the heads' layout. One joint product needs copies.
-                third, weights = dense(width, parent=None, name="qkv"), self.variables["params"]["qkv"]
+                third, weights = (
+                    dense(width, parent=None, name="qkv"),
+                    self.variables["params"]["qkv"],
+                )
                 parts = [apply(third, each, x) for each in _thirds(weights)]
             else:
                 parts = jnp.split(qkv(x), 3, axis=-1)

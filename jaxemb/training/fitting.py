@@ -7,20 +7,21 @@ from collections.abc import Callable, Sequence
 import flax.linen as nn
 import jax
 from jax.sharding import Mesh
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxemb.cluster import sharding
 from jaxemb.cluster.chips import memory_capacity
 from jaxemb.errors import ConfigError
-from jaxemb.layers.arrangement import Arrangement, Recomputed, arranged
+from jaxemb.layers.arrangement import Arrangement, Recomputed, arranged, arrangement
 from jaxemb.layers.attention import FUSED_LENGTH_STEP
-from jaxemb.models.base import ModelConfig
+from jaxemb.models.base import ModelConfig, Params
 from jaxemb.models.registry import build_module
 from jaxemb.training.settings import LoopConfig
 
 # Splash attention pays where plain attention's scores would outgrow a TPU's fast memory.
 _LEAST_FUSED_LENGTH = {"tpu": 1024, "gpu": FUSED_LENGTH_STEP}
-_USABLE_MEMORY = 0.75  # the rest is for the compiler's working arrays
+_USABLE_MEMORY = 0.85
+_MARGIN = 1.5  # times what is kept, for the arrays that one layer is working on
 
 
 def module_to_train(
@@ -52,27 +53,41 @@ def bytes_on_a_device(arrays: PyTree[jax.ShapeDtypeStruct]) -> int:
     )
 
 
-def fastest_arrangement(
-    train: LoopConfig, mesh: Mesh, count_kept: Callable[[], int], fixed: int, may_unroll: bool
-) -> Arrangement:
-    """The first that fits beside the `fixed` bytes that each device holds in any case.
+def kept_for_gradient(
+    loss: Callable[[Params], tuple[Array, object]], params: Params, frozen: Params | None
+) -> list[Array]:
+    """What the backward pass is handed, other than the weights.
 
-    `count_kept` gives the bytes that the loss of a whole batch keeps for its gradient. They are
-    counted before the compiler fuses anything, so it usually needs fewer.
+    Where nothing is recomputed, JAX would list every small step's result. The compiler fuses
+    those away, and keeps about as much as the results of the products.
+    """
+    if arrangement().recomputed == "nothing":
+        loss = jax.checkpoint(loss, policy=jax.checkpoint_policies.dots_saveable)
+    weights = set(map(id, jax.tree.leaves((params, frozen))))
+    backward = jax.vjp(loss, params, has_aux=True)[1]
+    return [array for array in jax.tree.leaves(backward) if id(array) not in weights]
+
+
+def fastest_arrangement(
+    train: LoopConfig, mesh: Mesh, count_kept: Callable[[], int], fixed: int, to_unroll: float
+) -> Arrangement:
+    """The first that fits. All sizes are in bytes.
+
+    `count_kept` gives what a whole batch keeps for its gradient. Each device holds `fixed` beside
+    its share of that, and needs at least `to_unroll` for unrolled layers.
     """
     platform = sharding.platform(mesh)
     allowed: dict[Recomputed, bool] = {
         # On a CPU, recomputing between products is quicker than storing.
-        "nothing": train.remat is not True and may_unroll and platform != "cpu",
+        "nothing": train.remat is not True and platform != "cpu" and to_unroll < math.inf,
         "between products": train.remat is not True,
         "layers": train.remat is not False,
     }
     *faster, last = (name for name, is_allowed in allowed.items() if is_allowed)
     for recomputed in faster:
         with arranged(Arrangement(platform, recomputed)):
-            needed = count_kept() / mesh.size / train.accumulation
-        if recomputed == "nothing":  # a checkpoint then needs a second, stacked copy of the state
-            needed = max(needed, fixed)
-        if fixed + needed <= _USABLE_MEMORY * memory_capacity(mesh):
+            needed = fixed + _MARGIN * count_kept() / mesh.size / train.accumulation
+        needed = max(needed, to_unroll) if recomputed == "nothing" else needed
+        if needed <= _USABLE_MEMORY * memory_capacity(mesh):
             return Arrangement(platform, recomputed)
     return Arrangement(platform, last)

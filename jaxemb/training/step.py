@@ -1,6 +1,7 @@
 """The one training step, compiled over a mesh."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from jaxemb.layers.basic import Numbers
 from jaxemb.models.base import Params
 from jaxemb.models.registry import count_params
 from jaxemb.training import stacks
-from jaxemb.training.fitting import bytes_on_a_device, fastest_arrangement
+from jaxemb.training.fitting import bytes_on_a_device, fastest_arrangement, kept_for_gradient
 from jaxemb.training.gradients import Differentiated
 from jaxemb.training.loss import Carry, Keys, Loss, Outcome
 from jaxemb.training.optimizers import make_optimizer, rests_without_gradient
@@ -134,8 +135,12 @@ class Trainer:
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(batch))
         if shapes not in self._programs:
             count = functools.partial(self._count_kept, batch)
-            inputs = self.config.train, self.mesh, count, self._fixed_memory(), self.may_unroll
-            chosen = fastest_arrangement(*inputs)
+            # A checkpoint of unrolled layers needs room for a second, stacked copy of the state.
+            twice = 2 * bytes_on_a_device(self.abstract_state) + 4 * count_params(
+                self.objective.frozen
+            )
+            memory = self._fixed_memory(), twice if self.may_unroll else math.inf
+            chosen = fastest_arrangement(self.config.train, self.mesh, count, *memory)
             state = self.abstract_state
             if chosen.recomputed == "nothing":
                 state = self._sharded(jax.eval_shape(lambda: _apart(self._init())))
@@ -158,13 +163,15 @@ class Trainer:
         return self._least_memory + sums + rounded + 4 * count_params(frozen)
 
     def _count_kept(self, batch: Shapes) -> int:
-        def kept(frozen: Params | None, batch: Batch) -> object:
+        """The bytes that the loss keeps for its gradient, in the arrangement that is in force."""
+
+        def kept(frozen: Params | None, batch: Batch) -> list[Array]:
             state, keys = self._init(), self._keys(0)
             inputs = {"carry": state.rows["carry"], "batch": batch, "keys": keys}
             loss = functools.partial(self._loss(frozen, UsedRows(state.params, {})).loss, **inputs)
-            return jax.vjp(loss, state.params, has_aux=True)[1]
+            return kept_for_gradient(loss, state.params, frozen)
 
-        arrays = jax.tree.leaves(jax.eval_shape(kept, self.objective.frozen, batch))
+        arrays = jax.eval_shape(kept, self.objective.frozen, batch)
         return sum(array.size * array.dtype.itemsize for array in arrays)
 
     def _key(self, purpose: int) -> Array:

@@ -40,7 +40,7 @@ def test_a_tpus_step_learns_the_same_and_resumes_exactly(kind, tmp_path, monkeyp
     ("memory_gib", "remat", "expected"),
     [
         (16, "auto", "none recomputed"),
-        (6, "auto", "products kept"),
+        (5, "auto", "products kept"),
         (3, "auto", "each layer recomputed"),
         (3, False, "products kept"),
         (16, True, "each layer recomputed"),
@@ -48,9 +48,9 @@ def test_a_tpus_step_learns_the_same_and_resumes_exactly(kind, tmp_path, monkeyp
 )
 def test_the_fastest_recomputation_that_fits(monkeypatch, memory_gib, remat, expected):
     pretend(monkeypatch, "tpu", memory_gib)
-    config = RunConfig.read("bert-base", {"train.batch_size": 32, "train.remat": remat})
+    config = RunConfig.read("bert-base", {"train.batch_size": 8, "train.remat": remat})
     trainer = planned_trainer(config, sharding.make_mesh())
-    assert expected in trainer.choices(trainer.objective.blank_batch(32, 128))
+    assert expected in trainer.choices(trainer.objective.blank_batch(8, 512))
 
 
 @pytest.mark.parametrize(
