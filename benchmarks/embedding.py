@@ -59,23 +59,30 @@ class Benchmark:
         self.options, self.model = options, options.model
         self.platform, self.dtype = find_platform()
         self.batch = 32 if self.platform == "cpu" else 256
-        self.all_sentences = read_sentences(options.sentences)
-        self.texts = self.all_sentences[:768] if self.platform == "cpu" else self.all_sentences * 8
+        samples = {path.name.split(".")[0]: read_sentences(path) for path in options.sentences}
+        self.samples = {
+            name: found[: options.count] if self.platform == "cpu" else found[:2000] * 8
+            for name, found in samples.items()
+        }
+        self.all_sentences = next(iter(samples.values()))
+        self.texts = next(iter(self.samples.values()))
         self.tokenizer = read_vocabulary(self.model)
         self.ratios = {}
 
     def pieces(self, words):
         return len(self.tokenizer.tokenize([" ".join(words)])[0].ids)
 
-    def encoders(self, size, file_order=False):
+    def encoders(self, size):
         common = {"model": self.model, "dtype": self.dtype}
         found = {"jaxemb": {"contender": "ours", **common}}
+        if self.options.other:
+            found["the other jaxemb"] = {**found["jaxemb"], "python": self.options.other}
         if self.platform == "gpu":
             found["jaxemb, fused"] = {**found["jaxemb"], "attention": "fused"}
         if installed("torch", "transformers"):
             peer = {"contender": "pytorch", "size": size, **common}
             found["transformers"] = {**peer, "by_length": True}
-            if file_order:
+            if self.options.file_order:
                 found["transformers, file order"] = {**peer, "by_length": False}
             if self.platform == "cpu" and installed("onnxruntime", "onnxscript"):
                 found["ONNX Runtime"] = {
@@ -118,7 +125,8 @@ class Benchmark:
         self.race(title, contenders, texts, pieces, "pieces", flops=2 * weights * pieces)
 
     def sentences(self):
-        self.race_encoders("Sentences", self.encoders(self.batch, file_order=True), self.texts)
+        for name, texts in self.samples.items():
+            self.race_encoders(f"Sentences of {name}", self.encoders(self.batch), texts)
 
     def passages(self):
         passages, size = [[]], 0
@@ -127,7 +135,7 @@ class Benchmark:
                 passages, size = [*passages, []], 0
             passages[-1].append(word)
             size += self.pieces([word])
-        texts = passages[:12] if self.platform == "cpu" else passages[:-1] * 8
+        texts = passages[:6] if self.platform == "cpu" else passages[:-1] * 8
         self.race_encoders("512-piece passages", self.encoders(self.batch // 8), texts)
 
     def latency(self):
@@ -203,7 +211,11 @@ def main():
     )
     parser.add_argument("scenarios", nargs="*", default=SCENARIOS, help=", ".join(SCENARIOS))
     parser.add_argument("--model", default="google-bert/bert-base-uncased")
-    parser.add_argument("--sentences", type=Path, default=DATA / "ud_ewt/en_ewt-ud-dev.conllu.gz")
+    samples = [DATA / f"ud_ewt/en_ewt-ud-{split}.conllu.gz" for split in ("dev", "train")]
+    parser.add_argument("--sentences", type=Path, nargs="+", default=samples)
+    parser.add_argument("--count", type=int, default=256, help="of each file's sentences, on a CPU")
+    parser.add_argument("--file-order", action="store_true", help="also transformers, unsorted")
+    parser.add_argument("--other", metavar="PYTHON", help="a Python with another version of jaxemb")
     parser.add_argument(
         "--elmo", help="an ELMo folder; by default the original size, with random weights"
     )
