@@ -23,7 +23,7 @@ from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.layers.basic import Numbers, einsum
 from jaxemb.models.base import Params
 from jaxemb.progress import Progress
-from jaxemb.tasks.kinds.tagging import TagReader
+from jaxemb.tasks.tag_reading import TagReader
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
