@@ -1,8 +1,7 @@
 """Commands that look at what a model knows."""
 
-import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -19,17 +18,6 @@ Word = Annotated[str, typer.Argument(help="In any letter case.")]
 Corpus = Annotated[str, typer.Option(help="A file, folder or glob of text.")]
 Layer = Annotated[int, typer.Option(help="0 is the input layer, and -1 the last.")]
 Top = Annotated[int, typer.Option(help="How many to give.")]
-
-
-def _print(rows: Sequence[dict[str, Any]], as_json: bool) -> None:
-    from jaxemb.formats.predictions import json_text
-
-    if as_json:
-        sys.stdout.buffer.write(json_text(rows) + b"\n")
-    elif rows and "start" in rows[0]:
-        display.concordance(rows)
-    else:
-        display.records(rows)
 
 
 def _saved(result: "Senses | Probe", outputs: Sequence[str]) -> None:
@@ -63,12 +51,12 @@ def neighbors(
 ) -> None:
     """Find the uses in a corpus that are nearest to a word in a sentence."""
     if vectors and not (context or corpus or model):
-        return _print(jaxemb.static_neighbors(word, vectors, top=top), as_json)
+        return display.result(jaxemb.static_neighbors(word, vectors, top=top), as_json)
     if vectors or not (context and corpus and model):
         raise InputError("Give --context, --corpus and --model, or else just --vectors.")
     options = arguments.reading(format, column, encoding, pretokenized)
     options |= {"top": top, "layer": layer, "all_words": all_words}
-    return _print(jaxemb.neighbors(word, context, corpus, model, **options), as_json)
+    return display.result(jaxemb.neighbors(word, context, corpus, model, **options), as_json)
 
 
 def senses(
@@ -95,7 +83,7 @@ def senses(
         check_name(output, has_page=True)
     options = arguments.reading(format, column, encoding, pretokenized)
     found = jaxemb.senses(word, corpus, model, count=count, layer=layer, limit=limit, **options)
-    _print(found if as_json else found.typical(5), as_json)
+    display.result(found if as_json else found.typical(5), as_json)
     _saved(found, outputs or ())
 
 
@@ -125,28 +113,8 @@ def probe(
         check_name(output, has_page=False)
     options = {"format": format, "label_column": label_column, "encoding": encoding}
     found = jaxemb.probe(kind, train, eval, model, limit=limit, wordnet=wordnet, **options)
-    _print(found, as_json)
+    display.result(found, as_json)
     _saved(found, [output] if output else [])
-
-
-def fill_mask(
-    text: Annotated[str, typer.Argument(help="With [MASK] in the place of a word.")],
-    model: arguments.Model,
-    top: Top = 5,
-    as_json: arguments.Json = False,
-) -> None:
-    """Guess a masked word."""
-    _print(jaxemb.fill_mask(text, model, top=top), as_json)
-
-
-def surprisal(
-    text: Annotated[str, typer.Argument(help="A sentence.")],
-    model: arguments.Model,
-    pretokenized: arguments.Pretokenized = False,
-    as_json: arguments.Json = False,
-) -> None:
-    """Give each word's surprisal, in bits, under GPT-2 or ELMo."""
-    _print(jaxemb.surprisal(text.split() if pretokenized else text, model), as_json)
 
 
 def distill(

@@ -1,5 +1,6 @@
 """Results as tables on the terminal. Users' text stays text there."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -38,3 +39,15 @@ def concordance(rows: Sequence[dict[str, Any]]) -> None:
         label = f"sense {row['sense']}" if "sense" in row else f"{row['score']:.3f}"
         line = Text.assemble(f"{label}  {before:>{width}}", (f"[{word}]", "bold"), after)
         console.print(line, soft_wrap=True)
+
+
+def result(rows: Sequence[dict[str, Any]], as_json: bool) -> None:
+    """What a command found, on standard output."""
+    from jaxemb.formats.predictions import json_text
+
+    if as_json:
+        sys.stdout.buffer.write(json_text(rows) + b"\n")
+    elif rows and "start" in rows[0]:
+        concordance(rows)
+    else:
+        records(rows)

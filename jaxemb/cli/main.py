@@ -9,7 +9,7 @@ import typer
 
 import jaxemb
 from jaxemb.cache import cache_folder
-from jaxemb.cli import analysis, embed, tasks, train, vocab
+from jaxemb.cli import analysis, embed, language, tasks, train, vocab
 from jaxemb.errors import JaxembError, JaxembWarning
 
 app = typer.Typer(
@@ -31,8 +31,8 @@ for command in (
     analysis.neighbors,
     analysis.senses,
     analysis.probe,
-    analysis.fill_mask,
-    analysis.surprisal,
+    language.fill_mask,
+    language.surprisal,
     analysis.distill,
     embed.export,
     vocab.tokenize,
