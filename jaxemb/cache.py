@@ -1,9 +1,132 @@
-"""Where jaxemb keeps what it can make again."""
+"""Where jaxemb keeps what it can make again, and the cap on that folder's size.
 
+An entry is a file or a folder right under one of the `_KINDS`. Each process lists the entries
+that it uses in a file under `in-use/`, and holds a lock on that file, which the system frees
+however the process ends. So a list that can be locked is that of a dead process.
+"""
+
+import contextlib
+import functools
 import os
-from pathlib import Path
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+import filelock
+
+from jaxemb.errors import ConfigError
+
+_USUAL_GIGABYTES = 20
+# The names that we give entries. Nothing else is removed, whatever folder JAXEMB_CACHE names.
+_KINDS = {
+    "compiled": re.compile(r".+-[0-9a-f]{64}-(cache|atime)"),
+    "features": re.compile(r"[0-9a-f]{32}\.npy"),
+    "tables": re.compile(r"[0-9a-f]{32}"),
+}
+_STAGED = re.compile(r"\.([0-9a-f]{32}(\.npy)?)\.\w+\.tmp")  # the entry named, while it is written
+_IN_USE = "in-use"
+
+
+class _Entry(NamedTuple):
+    last_used: float
+    size: int
+    name: str
+    """The name that keeps it, in a list of what is in use."""
+    path: Path
+    is_whole: bool
 
 
 def cache_folder(*parts: str) -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxemb")
-    return Path(os.environ.get("JAXEMB_CACHE") or usual, *parts)
+    return Path(os.environ.get("JAXEMB_CACHE") or usual, *parts).expanduser().absolute()
+
+
+def table_name(source: str | os.PathLike[str]) -> str | None:
+    """What messages call a file that stands for a table in memory, as in "the DataFrame"."""
+    path = PurePath(source)
+    is_table = path.parent.parent.name == "tables" and _KINDS["tables"].fullmatch(path.parent.name)
+    return f"the {path.stem}" if is_table else None
+
+
+def size_limit() -> float:
+    """In bytes."""
+    given = os.environ.get("JAXEMB_CACHE_GB") or str(_USUAL_GIGABYTES)
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+|inf", given):
+        raise ConfigError(f"JAXEMB_CACHE_GB must be a number, as in 20, or inf, not '{given}'.")
+    return float(given) * 1e9
+
+
+def use_entry(kind: str, name: str, size: int = 0) -> Path:
+    """The path of an entry, which will not be removed while this process lives.
+
+    If the entry is not there yet, room is made for `size` bytes, and the caller writes it.
+    """
+    path = cache_folder(kind, name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _guarded():
+        listing = Path(_own_list(cache_folder(_IN_USE), os.getpid()).lock_file).with_suffix(".txt")
+        with listing.open("a") as file:
+            file.write(f"{name}\n")
+    if path.exists():
+        with contextlib.suppress(PermissionError):  # another user's, in a shared cache
+            os.utime(path)
+    else:
+        trim(room=size)
+    return path
+
+
+def trim(room: int = 0) -> None:
+    """Remove the entries that were used longest ago, until `room` more bytes fit under the cap."""
+    limit = size_limit()
+    if not cache_folder().is_dir():
+        return
+    with _guarded():
+        entries, in_use = sorted(_entries()), set(_names_in_use())
+        excess = sum(entry.size for entry in entries) + room - limit
+        # What a killed process left half written goes first, and goes whatever the size.
+        for entry in sorted(entries, key=lambda entry: entry.is_whole):
+            if entry.name not in in_use and (excess > 0 or not entry.is_whole):
+                with contextlib.suppress(OSError):
+                    shutil.rmtree(entry.path) if entry.path.is_dir() else entry.path.unlink()
+                    excess -= entry.size
+
+
+def _guarded() -> filelock.BaseFileLock:
+    """Keeps one process from removing an entry just as another begins to use it."""
+    return filelock.FileLock(cache_folder(_IN_USE, "guard"))
+
+
+@functools.cache
+def _own_list(folder: Path, process: int) -> filelock.BaseFileLock:
+    lock = filelock.FileLock(folder / f"{process}-{uuid.uuid4().hex}.lock", thread_local=False)
+    lock.acquire()
+    return lock
+
+
+def _names_in_use() -> Iterator[str]:
+    """Also clears away the lists of processes that have ended."""
+    for listing in list(cache_folder(_IN_USE).glob("*-*.txt")):
+        lock = listing.with_suffix(".lock")
+        try:
+            with filelock.FileLock(lock, blocking=False):
+                listing.unlink()
+            lock.unlink(missing_ok=True)
+        except OSError:  # the lock is held, or is another user's
+            yield from listing.read_text().split()
+
+
+def _entries() -> Iterator[_Entry]:
+    for kind, ours in _KINDS.items():
+        for path in cache_folder(kind).glob("*"):
+            staged = _STAGED.fullmatch(path.name)
+            if not staged and not ours.fullmatch(path.name):
+                continue
+            with contextlib.suppress(FileNotFoundError):  # renamed since it was listed
+                files = [file.stat() for file in (path, *path.rglob("*")) if file.is_file()]
+                # JAX only reads a compiled program again, so its time of access counts too.
+                last_used = max([path.stat().st_mtime, *(file.st_atime for file in files)])
+                size, name = sum(file.st_size for file in files), staged[1] if staged else path.name
+                yield _Entry(last_used, size, name, path, is_whole=not staged)
