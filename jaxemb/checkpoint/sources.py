@@ -7,7 +7,7 @@ from typing import Literal
 
 from etils import epath
 
-from jaxemb.checkpoint import bilm, hub, huggingface, native
+from jaxemb.checkpoint import bilm, hub, huggingface, loaded, native
 from jaxemb.checkpoint.sentence_folder import read_modules
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.errors import ModelError
@@ -23,6 +23,8 @@ _WRITERS = {
 
 
 def read_model(name: Name) -> StoredModel:
+    if in_memory := loaded.find(name):
+        return in_memory
     path = locate(name)
     if not os.fspath(name) or not path.exists():
         return _from_hub(name)

@@ -1,6 +1,7 @@
 """Reading just the vocabulary of whatever a user names. No JAX."""
 
-from jaxemb.checkpoint import hub
+from jaxemb.checkpoint import hub, loaded
+from jaxemb.errors import ModelError
 from jaxemb.formats.decoding import read_text
 from jaxemb.formats.manifests import read_files
 from jaxemb.storage.paths import Name, locate
@@ -14,7 +15,11 @@ from jaxemb.text.vocabulary import Vocabulary, kind_of_list
 def read_vocabulary(
     name: str, lowercase: bool | None = None, strip_accents: bool | None = None
 ) -> Vocabulary:
-    """From a vocab.txt, a tokenizer.json, a sentencepiece model, a folder, or the hub."""
+    """From a vocab.txt, a tokenizer.json, a sentencepiece model, a folder, or any model."""
+    if in_memory := loaded.find(name):
+        if not in_memory.vocabulary:
+            raise ModelError("This model has no vocabulary: it reads any word by its characters.")
+        return in_memory.vocabulary
     path = locate(name)
     if not path.exists():
         path = locate(hub.fetch(name, weights=False))

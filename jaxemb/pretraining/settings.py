@@ -11,6 +11,7 @@ from pydantic import (
     model_validator,
 )
 
+from jaxemb.checkpoint.loaded import ModelName
 from jaxemb.config import Config, override
 from jaxemb.data.lines import CorpusOptions
 from jaxemb.data.vocabulary_training import SubwordAlgorithm
@@ -22,6 +23,7 @@ from jaxemb.training.settings import (
     JobConfig,
     LoopConfig,
     Names,
+    Sources,
     Steps,
     in_steps,
 )
@@ -31,9 +33,9 @@ SetName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
 class DataConfig(CorpusOptions):
-    train: Names | None = None
+    train: Sources | None = None
     weights: tuple[PositiveFloat, ...] | None = None
-    eval: Names | dict[SetName, Names] | None = None
+    eval: Sources | dict[SetName, Sources] | None = None
     length: Length = 128
 
     @model_validator(mode="after")
@@ -49,7 +51,7 @@ class DataConfig(CorpusOptions):
 
 
 class VocabularyConfig(Config):
-    path: str | None = None
+    path: ModelName | None = None
     algorithm: SubwordAlgorithm = "wordpiece"
     size: int = Field(default=30_522, ge=4, le=10_000_000)
     lowercase: bool | None = None

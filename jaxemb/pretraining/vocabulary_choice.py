@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from jaxemb.checkpoint import loaded
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.cluster.workers import Workers
@@ -44,7 +45,8 @@ def _given_words(
 ) -> Vocabulary | None:
     """A bare list of words must be sorted by the corpus's counts. A folder of ours has been."""
     path = config.vocabulary.path
-    return prepared or (read_vocabulary(path) if path and locate(path).is_dir() else None)
+    is_ours = path and (loaded.find(path) or locate(path).is_dir())
+    return prepared or (read_vocabulary(path) if path and is_ours else None)
 
 
 def _learn_words(config: RunConfig, start: StoredModel | None, sample: Sample) -> Vocabulary:

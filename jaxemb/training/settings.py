@@ -4,15 +4,19 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
+    ValidationInfo,
 )
 
+from jaxemb.checkpoint.loaded import ModelName
 from jaxemb.config import Config, override, parse_yaml, preset_names, read_preset, with_preset
 from jaxemb.formats.decoding import read_text
+from jaxemb.formats.memory import as_sources, is_table
 from jaxemb.storage.paths import Name, locate
 
 ConfigSource = Name | Mapping[str, Any]
@@ -25,6 +29,18 @@ Steps = Annotated[float, Field(ge=0, lt=2**31)]  # below 1, a share of the run's
 Names = str | tuple[str, ...]
 
 BatchSize = Annotated[int, Field(ge=1, le=1_048_576)]
+
+
+def _with_tables_stored(value: object, info: ValidationInfo) -> object:
+    if is_table(value):
+        return as_sources(value, f"data.{info.field_name}")[0]
+    if isinstance(value, list | tuple):
+        return [_with_tables_stored(each, info) for each in value]
+    return value
+
+
+Sources = Annotated[Names, BeforeValidator(_with_tables_stored)]
+"""The type of a key under `data` that takes files, and so also tables in memory."""
 
 
 def in_steps(amount: float, steps: int) -> int:
@@ -69,7 +85,7 @@ class JobConfig(Config):
     PRESETS: ClassVar[str] = ""
 
     seed: int = Field(0, ge=0, lt=2**32)
-    init_from: str | None = None
+    init_from: ModelName | None = None
     optimizer: OptimizerConfig = OptimizerConfig()
     train: LoopConfig = LoopConfig()
     _own: dict[str, Any] = PrivateAttr(default_factory=dict)

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from pydantic import NonNegativeFloat, PositiveFloat
 
+from jaxemb.checkpoint.loaded import ModelName
 from jaxemb.checkpoint.sources import read_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.data.batches import MaskedBatch
@@ -30,7 +31,7 @@ from jaxemb.training.loss import Carry, Keys, Outcome, Score, classify
 
 class DistillationConfig(MaskingConfig):
     name: Literal["distillation"] = "distillation"
-    teacher: str
+    teacher: ModelName
     temperature: PositiveFloat = 2.0
     teacher_weight: NonNegativeFloat = 5.0
     masked_word_weight: NonNegativeFloat = 2.0

@@ -1,0 +1,63 @@
+"""Names for models that are in memory, so that a config can hold one as it holds any other.
+
+The name has a hash of the whole model. So a run that goes on can tell whether it was given the
+same one, and two models never share a name.
+"""
+
+import hashlib
+import weakref
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import BeforeValidator
+
+from jaxemb.errors import ModelError
+from jaxemb.text.vocabulary import fingerprint
+
+if TYPE_CHECKING:
+    from jaxemb.checkpoint.stored import StoredModel
+
+_PREFIX = "loaded:"
+_NAMES: "weakref.WeakKeyDictionary[StoredModel, str]" = weakref.WeakKeyDictionary()
+
+
+def stored_in(value: object) -> "StoredModel | None":
+    """What a `Model` holds, with its current parameters. That class is a layer above this one."""
+    return getattr(value, "_stored", None)
+
+
+def name_of(value: object) -> object:
+    """A loaded model's name, which is good while the model lives. Anything else is left as it is."""
+    if not (stored := stored_in(value)):
+        return value
+    if stored not in _NAMES:
+        _NAMES[stored] = f"{_PREFIX}{_hash(stored)}"
+    return _NAMES[stored]
+
+
+ModelName = Annotated[str, BeforeValidator(name_of)]
+"""The type of a config's key that takes a model."""
+
+
+def find(name: object) -> "StoredModel | None":
+    """The model of such a name. None for a name of any other kind."""
+    if not isinstance(name, str) or not name.startswith(_PREFIX):
+        return None
+    for stored, known in list(_NAMES.items()):
+        if known == name:
+            return stored
+    raise ModelError(
+        f"'{name}' stands for a model that was given from Python, and is no longer loaded."
+        " Give that model again."
+    )
+
+
+def _hash(stored: "StoredModel") -> str:
+    import jax
+    import numpy as np
+
+    pieces = stored.vocabulary and fingerprint(stored.vocabulary)
+    task = stored.task and stored.task.model_dump_json(exclude_defaults=True)
+    digest = hashlib.sha256(f"{stored.fingerprint()} {pieces} {task}".encode())
+    for leaf in jax.tree.leaves(stored.params):
+        digest.update(np.ascontiguousarray(leaf).data)
+    return digest.hexdigest()[:16]
