@@ -10,8 +10,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxemb.analysis.language_model import fill_mask as fill_mask
-    from jaxemb.analysis.language_model import surprisal as surprisal
+    from jaxemb.analysis.masks import fill_mask as fill_mask
+    from jaxemb.analysis.scoring import score as score
+    from jaxemb.analysis.scoring import surprisal as surprisal
     from jaxemb.analysis.neighbors import neighbors as neighbors
     from jaxemb.analysis.neighbors import static_neighbors as static_neighbors
     from jaxemb.analysis.probes import probe as probe
@@ -49,7 +50,7 @@ _HOMES = {
     "batch_to_ids": "text.characters",
     "distill": "analysis.static",
     "evaluate": "tasks.jobs",
-    "fill_mask": "analysis.language_model",
+    "fill_mask": "analysis.masks",
     "finetune": "tasks.finetune",
     "load": "inference.model",
     "neighbors": "analysis.neighbors",
@@ -57,9 +58,10 @@ _HOMES = {
     "pretrain": "pretraining.pretrain",
     "probe": "analysis.probes",
     "read_embeddings": "formats.vectors",
+    "score": "analysis.scoring",
     "senses": "analysis.senses",
     "static_neighbors": "analysis.neighbors",
-    "surprisal": "analysis.language_model",
+    "surprisal": "analysis.scoring",
     "tokenize": "vocab",
     "train_vocabulary": "vocab",
 }

@@ -15,9 +15,12 @@ def fill_mask(
     model: arguments.Model,
     top: Top = 5,
     as_json: arguments.Json = False,
+    target: Annotated[
+        list[str] | None, typer.Option(help="A word to score in place of the likeliest. Repeat it.")
+    ] = None,
 ) -> None:
     """Guess a masked word."""
-    display.result(jaxemb.fill_mask(text, model, top=top), as_json)
+    display.result(jaxemb.fill_mask(text, model, top=top, targets=target), as_json)
 
 
 def surprisal(
@@ -28,3 +31,37 @@ def surprisal(
 ) -> None:
     """Give each word's surprisal, in bits, under GPT-2 or ELMo."""
     display.result(jaxemb.surprisal(text.split() if pretokenized else text, model), as_json)
+
+
+def score(
+    inputs: arguments.Inputs,
+    model: arguments.Model,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", help="A .jsonl or .csv file. By default, print.")
+    ] = None,
+    prefix: Annotated[
+        str | None, typer.Option(help="Text that is read before each, and not scored.")
+    ] = None,
+    whole_words: Annotated[
+        bool, typer.Option("--whole-words", help="Also mask the rest of each piece's word.")
+    ] = False,
+    format: arguments.Format = None,
+    column: arguments.Column = None,
+    encoding: arguments.Encoding = None,
+    pretokenized: arguments.Pretokenized = False,
+    as_json: arguments.Json = False,
+) -> None:
+    """Give each text its bits under a causal or masked model, or ELMo. Fewer is likelier."""
+    from jaxemb.formats.predictions import prediction_writer
+    from jaxemb.formats.sources import ReadOptions, find_sources, read_texts
+    from jaxemb.progress import say
+
+    write = prediction_writer(output) if output else None
+    reading = ReadOptions(**arguments.reading(format, column, encoding, pretokenized))
+    texts = [text for source in find_sources(inputs) for text in read_texts(source, reading)]
+    rows = jaxemb.score(texts, model, prefix=prefix, whole_words=whole_words, progress=True)
+    if write:
+        write(rows)
+        say(f"Wrote {output}.")
+    else:
+        display.result(rows, as_json)

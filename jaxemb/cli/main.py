@@ -33,6 +33,7 @@ for command in (
     analysis.probe,
     language.fill_mask,
     language.surprisal,
+    language.score,
     analysis.distill,
     embed.export,
     vocab.tokenize,

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -60,6 +60,32 @@ class Embedding:
             for word, vector in zip(self.words, rows, strict=True)
         )
         return shown._repr_html_()
+
+
+class Embeddings(list[Embedding]):
+    """The results for many texts."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Embeddings(found) if isinstance(index, slice) else found
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each word: its text's `line`, `word`, `start`, `end` and `vector`.
+
+        With a list of layers, a vector is (layers, dim). A list of words has no offsets.
+        """
+        rows = [
+            (result.line, word, *span, vector)
+            for result in self
+            for word, span, vector in zip(
+                result.words,
+                result.spans or [(None, None)] * len(result.words),
+                np.moveaxis(result.vectors, -2, 0),
+                strict=True,
+            )
+        ]
+        frame = data_frame(rows, columns=["line", "word", "start", "end", "vector"])
+        return frame.astype({"start": "Int64", "end": "Int64"})
 
 
 def from_stored(

@@ -15,6 +15,9 @@ from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
 from jaxemb.inference.cpu_products import advance_columns, swap_kernels
 from jaxemb.inference.options import Input
+from jaxemb.errors import InputError
+from jaxemb.inference.packer import Packer
+from jaxemb.inference.requests import Request
 from jaxemb.inference.packing import Place, pack_lanes
 from jaxemb.inference.pooling import Calls, count_within
 from jaxemb.inference.reducing import Outputs
@@ -67,6 +70,7 @@ class ElmoRunner:
         elmo, params = cast(Elmo, module), model.params["model"]
         config = self._config = elmo.config
         self._mesh, self._warm_up = mesh, warm_up
+        self.packer = Packer(module, model, mesh)
         self._cnn = token_layer(config, elmo.dtype)
         self._lstm = ProjectedLSTM(
             config.cell_width, config.cell_clip, config.projection_clip, elmo.dtype
@@ -156,8 +160,11 @@ class ElmoRunner:
         return lanes, places, -(-steps // _STEPS) * _STEPS
 
     def prepare_words(
-        self, texts: Sequence[Text], notes: Counter[str]
+        self, requests: Sequence[Request], notes: Counter[str]
     ) -> tuple[Calls, list[Tokens]]:
+        if any(request.pair is not None or request.masked for request in requests):
+            raise InputError("ELMo reads one text at a time, and has neither pairs nor a mask.")
+        texts = [Text.of(request.text) for request in requests]
         return self._lay_out([text.words for text in texts], notes), list(map(_tokens, texts))
 
     def prepare_sentences(
@@ -224,4 +231,4 @@ class ElmoRunner:
 
 def _tokens(text: Text) -> Tokens:
     ranges = np.arange(len(text.words))[:, None] + np.arange(2)
-    return Tokens(0, ranges, lambda: (text.words, text.spans))
+    return Tokens(text, 0, ranges, np.array(text.spans, int).reshape(-1, 2), lambda: text.words)

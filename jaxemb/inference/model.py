@@ -4,7 +4,7 @@ import dataclasses
 import html
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sized
 from typing import Literal, TypedDict, Unpack, get_args, overload
 
 import flax.linen as nn
@@ -17,7 +17,7 @@ from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
 from jaxemb.errors import InputError, check_choice, warn
 from jaxemb.formats.results import Table
-from jaxemb.formats.vectors import Embedding
+from jaxemb.formats.vectors import Embedding, Embeddings
 from jaxemb.inference.options import (
     Attention,
     Combine,
@@ -29,8 +29,11 @@ from jaxemb.inference.options import (
     SentenceOptions,
     Unit,
 )
-from jaxemb.inference.packing import in_chunks
-from jaxemb.inference.pipeline import run_chunks
+from jaxemb.inference.attention_maps import AttentionMap, attention_maps
+from jaxemb.inference.chunks import run_job
+from jaxemb.inference.inputs import Inputs, make_inputs, tokens_of
+from jaxemb.inference.requests import Texts, requests_of
+from jaxemb.inference.span_vectors import SpanVectors, Target
 from jaxemb.inference.runners import RUNNERS, Runner
 from jaxemb.inference.sentence_vectors import SentenceVectors, differs_from_pooling
 from jaxemb.inference.word_vectors import WordVectors
@@ -39,14 +42,13 @@ from jaxemb.models.registry import architecture_of, build_module, count_params
 from jaxemb.progress import Progress
 from jaxemb.text.words import Text
 
-_CHUNK_BYTES = 1 << 30  # of vectors, in the worst case of a piece for every character
-
 
 class _EmbedKeywords(TypedDict, total=False):
     layers: Layers
     combine: Combine | None
     pooling: Pooling
     unit: Unit
+    pairs: Texts | None
     progress: bool
 
 
@@ -151,48 +153,51 @@ class Model:
     @overload
     def embed(self, texts: str, **options: Unpack[_EmbedKeywords]) -> Embedding: ...  # type: ignore[overload-overlap]
     @overload
-    def embed(
-        self, texts: Iterable[Input], **options: Unpack[_EmbedKeywords]
-    ) -> list[Embedding]: ...
+    def embed(self, texts: Iterable[Input], **options: Unpack[_EmbedKeywords]) -> Embeddings: ...
     def embed(
         self,
-        texts: str | Iterable[Input],
+        texts: Texts,
         *,
         layers: Layers = -1,
         combine: Combine | None = None,
         pooling: Pooling = "mean",
         unit: Unit = "word",
+        pairs: Texts | None = None,
         progress: bool = False,
-    ) -> Embedding | list[Embedding]:
+    ) -> Embedding | Embeddings:
         """One result for each text, which is a string or a list of words.
 
-        A lone string gives a lone result.
+        A lone string gives a lone result. A DataFrame or other table gives its column of texts.
 
         layers: a number gives vectors of shape (rows, dim); a list or "all" gives
             (layers, rows, dim). Layer 0 is the input layer.
         combine: folds several layers into (rows, dim).
         pooling: how the vectors of pieces become one for a word or a sentence.
         unit: what a row is.
+        pairs: a second text for each, which the model reads with it. The result's words and spans
+            are those of the two joined by a space.
         """
-        results = self._collect(texts, EmbedOptions(layers, combine, pooling, unit), progress)
+        chunks = embed_chunks(self, texts, EmbedOptions(layers, combine, pooling, unit), pairs=pairs)
+        results = Embeddings(_collect(chunks, texts, progress))
         return results[0] if isinstance(texts, str) else results
 
     def stream(
         self,
-        texts: str | Iterable[Input],
+        texts: Texts,
         *,
         layers: Layers = -1,
         combine: Combine | None = None,
         pooling: Pooling = "mean",
         unit: Unit = "word",
+        pairs: Texts | None = None,
     ) -> Iterator[Embedding]:
         """As `embed`, but yields the results in order, in memory that does not grow."""
-        chunks = embed_chunks(self, texts, EmbedOptions(layers, combine, pooling, unit))
+        chunks = embed_chunks(self, texts, EmbedOptions(layers, combine, pooling, unit), pairs=pairs)
         return (result for chunk in chunks for result in chunk)
 
     def embed_sentences(
         self,
-        texts: str | Iterable[Input],
+        texts: Texts,
         *,
         normalize: bool | None = None,
         prompt: str | None = None,
@@ -210,20 +215,73 @@ class Model:
         """
         options = SentenceOptions(normalize, prompt)
         dim = SentenceVectors(self._runner, self._stored, options).dim
-        rows = [result.vectors for result in self._collect(texts, options, progress)]
+        rows = [result.vectors for result in _collect(embed_chunks(self, texts, options), texts, progress)]
         matrix = np.concatenate([np.empty((0, dim), np.float32), *rows])
         return matrix[0] if isinstance(texts, str) else matrix
 
-    def _collect(
-        self, texts: str | Iterable[Input], options: Options, progress: bool
-    ) -> list[Embedding]:
-        total = len(texts) if isinstance(texts, Sequence) and not isinstance(texts, str) else None
-        results = []
-        with Progress("Embedding", total, show=progress) as bar:
-            for chunk in embed_chunks(self, texts, options):
-                results += chunk
-                bar.advance(len(chunk))
-        return results
+    def embed_spans(
+        self,
+        texts: Texts,
+        spans: Target | Iterable[Target],
+        *,
+        layers: Layers = -1,
+        combine: Combine | None = None,
+        pooling: Pooling = "mean",
+        mask: bool = False,
+        pairs: Texts | None = None,
+        progress: bool = False,
+    ) -> np.ndarray:
+        """An array of shape (texts, dim): for each text, the vector of one word or phrase in it.
+
+        A lone string gives a lone vector, and a list of layers (layers, texts, dim). A text that
+        is given several times, with different spans, is read once.
+
+        spans: for each text, `(start, end)` in characters, or a word or phrase to find. One string
+            is looked for in every text. A list of words counts as those words joined by spaces.
+        mask: put one mask piece in the span's place, so that the vector is of its context alone.
+
+        The other arguments are those of `embed`.
+        """
+        options = EmbedOptions(layers, combine, pooling)
+        job = SpanVectors(self._runner, self.config.traits(), options)
+        distinct = job.find(requests_of(texts, pairs), spans, mask)
+        chunks = run_job(job, distinct, self.dim, self._mesh)
+        vectors = job.gather(_collect(chunks, distinct, progress), self.dim)
+        return vectors[..., 0, :] if isinstance(texts, str) else vectors
+
+    def inputs(
+        self, texts: Texts, pairs: Texts | None = None, *, length: int | None = None
+    ) -> Inputs:
+        """A padded batch for your own code. A lone string gives a batch of one.
+
+            model.module.apply({"params": model.params}, **batch.arrays)
+
+        length: of each row, markers included. A longer text is cut, with a warning. By default
+            it is that of the longest text.
+        """
+        return make_inputs(self._stored, list(requests_of(texts, pairs)), length)
+
+    def input_vectors(self, batch: Inputs) -> jax.Array:
+        """Each piece's own vector, before any position or context: (texts, length, width).
+
+        Give them to the module as `input_vectors`, beside `batch.arrays`, to take gradients
+        with respect to the input.
+        """
+        tokens = jnp.asarray(tokens_of(batch))
+        return architecture_of(self.config).input_vectors(self.module, self.params, tokens)
+
+    @overload
+    def attention(self, text: str, pair: Input | None = None) -> AttentionMap: ...  # type: ignore[overload-overlap]
+    @overload
+    def attention(self, text: Iterable[Input], pair: Texts | None = None) -> list[AttentionMap]: ...
+    def attention(self, text: Texts, pair: Texts | None = None) -> AttentionMap | list[AttentionMap]:
+        """A text's `pieces`, and their `weights` as (layers, heads, pieces, pieces).
+
+        A list of texts gives a list of these.
+        """
+        requests = list(requests_of(text, pair))
+        maps = attention_maps(self._stored, self.module, self.params, requests)
+        return maps[0] if isinstance(text, str) else maps
 
     def _vectors(self, options: Options) -> WordVectors | SentenceVectors:
         """Checks the options against the model."""
@@ -251,41 +309,21 @@ def as_model(model: ModelSource) -> Model:
 
 def embed_chunks(
     model: Model,
-    inputs: str | Iterable[Input],
+    texts: Texts,
     options: Options,
     notes: Counter[str] | None = None,
+    pairs: Texts | None = None,
 ) -> Iterator[list[Embedding]]:
-    """Results a chunk at a time. Where a chunk ends depends only on where it began.
-
-    What the user should be warned of is counted in `notes`, if given, and else reported.
-    """
-    vectors, mesh = model._vectors(options), model._mesh
-    if isinstance(inputs, bytes | dict) or not hasattr(inputs, "__iter__"):
-        raise InputError(f"Expected a string or a list of texts, not {inputs!r:.80}.")
+    """As `run_job`, for the vectors that the options ask for."""
+    job, requests = model._vectors(options), requests_of(texts, pairs)
     if notes is None:
         model._warn_of_modules(options)
-    counted = Counter[str]() if notes is None else notes
-    characters = (1 << 16 if sharding.platform(mesh) == "cpu" else 1 << 19) * mesh.size
-    characters = min(characters, _CHUNK_BYTES // (4 * len(vectors.layers) * model.dim))
-    return run_chunks(
-        _numbered_chunks([inputs] if isinstance(inputs, str) else inputs, characters),
-        lambda chunk: vectors.prepare(*chunk, counted),
-        vectors.layers,
-        mesh,
-        before_last=lambda: vectors.report(counted) if notes is None else None,
-    )
+    return run_job(job, requests, model.dim, model._mesh, notes)
 
 
-def _numbered_chunks(
-    inputs: Iterable[Input], characters: int
-) -> Iterator[tuple[Sequence[Input], int]]:
-    """Each chunk of checked texts, and the number of its first."""
-    texts = (text if isinstance(text, str) else Text.of(text).words for text in inputs)
-    first = 0
-    for chunk in in_chunks(texts, _spelled_out, characters):
-        yield chunk, first
-        first += len(chunk)
-
-
-def _spelled_out(text: Input) -> str:
-    return text if isinstance(text, str) else " ".join(["", *text])
+def _collect(chunks: Iterable[list[Embedding]], texts: Texts, progress: bool) -> Iterator[Embedding]:
+    total = len(texts) if isinstance(texts, Sized) and not isinstance(texts, str) else None
+    with Progress("Embedding", total, show=progress) as bar:
+        for chunk in chunks:
+            yield from chunk
+            bar.advance(len(chunk))

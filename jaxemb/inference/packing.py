@@ -2,7 +2,7 @@
 
 import bisect
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ def pack_lanes(lengths: Sequence[int], lanes: int) -> tuple[list[Place], int]:
 
 
 def in_chunks(
-    items: Iterable[T], text_of: Callable[[T], str], characters: int
+    items: Iterable[T], text_of: Callable[[T], Sized], characters: int
 ) -> Iterator[list[T]]:
     """As many items at a time as are worth packing together."""
     chunk, size = [], 0

@@ -11,17 +11,21 @@ from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.inference.elmo_runner import ElmoRunner
 from jaxemb.inference.options import Input
 from jaxemb.inference.packed_runner import PackedRunner
+from jaxemb.inference.packer import Packer
 from jaxemb.inference.pooling import Calls
+from jaxemb.inference.requests import Request
 from jaxemb.inference.tokens import Tokens
-from jaxemb.text.words import Text
 
 
 class Runner(Protocol):
+    packer: Packer
+    """For tokens that the caller has made."""
+
     def __init__(self, module: nn.Module, model: StoredModel, mesh: Mesh, warm_up: Sequence[str]):
         """Only checks its arguments. Weights go to the devices when they are first needed."""
 
     def prepare_words(
-        self, texts: Sequence[Text], notes: Counter[str]
+        self, requests: Sequence[Request], notes: Counter[str]
     ) -> tuple[Calls, list[Tokens]]:
         """Lay out the whole of each text, so that every word has a token. A blank text has none."""
 

@@ -14,6 +14,7 @@ from jaxemb.inference.options import Input, Pooling, SentenceOptions
 from jaxemb.inference.pipeline import Work
 from jaxemb.inference.pooling import Pooler
 from jaxemb.inference.reducing import Vectors
+from jaxemb.inference.requests import Request
 from jaxemb.inference.runners import Runner
 
 _LOOKS_LIKE_A_NAME = re.compile(r"[\w-]+", re.ASCII)
@@ -76,8 +77,9 @@ class SentenceVectors:
         self.layers = [traits.depth]
         self.dim = self._after_pooling(np.zeros((0, len(modules.modes) * traits.dim))).shape[1]
 
-    def prepare(self, inputs: Sequence[Input], first_line: int, notes: Counter[str]) -> Work:
-        modules, prompt, texts = self._modules, self._prompt, inputs
+    def prepare(self, requests: Sequence[Request], first_line: int, notes: Counter[str]) -> Work:
+        modules, prompt = self._modules, self._prompt
+        texts = inputs = [request.text for request in requests]
         if modules.lowercase:
             prompt = _lower(prompt)
             texts = [_lower(t) if isinstance(t, str) else list(map(_lower, t)) for t in inputs]

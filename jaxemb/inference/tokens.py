@@ -6,14 +6,18 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jaxemb.text.words import Span
+from jaxemb.text.words import Text
 
 
 class Tokens(NamedTuple):
     """Of one text. ELMo's pieces are its words, and it has no markers."""
 
+    text: Text
+    """With its pair, if it has one."""
     markers: int
     """How many tokens come before the first piece."""
     ranges: Int[np.ndarray, "words 2"]
     """Each word's first piece, and one past its last."""
-    label_pieces: Callable[[], tuple[list[str], list[Span]]]
+    spans: Int[np.ndarray, "pieces 2"]
+    """Each piece's characters."""
+    label_pieces: Callable[[], list[str]]

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxemb.formats.vectors import Embedding
-from jaxemb.inference.options import EmbedOptions, Input
+from jaxemb.inference.options import EmbedOptions
+from jaxemb.inference.requests import Request
 from jaxemb.inference.pipeline import Work
 from jaxemb.inference.pooling import Pooler, Ranges
 from jaxemb.inference.reducing import Vectors
 from jaxemb.inference.runners import Runner
 from jaxemb.inference.tokens import Tokens
 from jaxemb.models.base import Traits
-from jaxemb.text.words import Span, Text
+from jaxemb.text.words import Span
 
 
 class WordVectors:
@@ -21,10 +22,10 @@ class WordVectors:
         self._runner, self._options = runner, options
         self.layers = options.layer_numbers(traits.depth + 1)
 
-    def prepare(self, inputs: Sequence[Input], first_line: int, notes: Counter[str]) -> Work:
-        options, texts = self._options, list(map(Text.of, inputs))
-        calls, tokenized = self._runner.prepare_words(texts, notes)
-        rows = list(map(self._rows, texts, tokenized, calls.sizes.tolist()))
+    def prepare(self, requests: Sequence[Request], first_line: int, notes: Counter[str]) -> Work:
+        calls, tokenized = self._runner.prepare_words(requests, notes)
+        options, texts = self._options, [tokens.text for tokens in tokenized]
+        rows = list(map(self._rows, tokenized, calls.sizes.tolist()))
         counts = [len(ranges) for *_, ranges in rows]
         ranges = np.concatenate([ranges for *_, ranges in rows])
         ranges = ranges + np.repeat(calls.starts, counts)[:, None]
@@ -43,12 +44,13 @@ class WordVectors:
 
         return Work(Pooler(calls, ranges, [options.pooling], combine), present)
 
-    def _rows(self, text: Text, tokens: Tokens, size: int) -> tuple[list[str], list[Span], Ranges]:
+    def _rows(self, tokens: Tokens, size: int) -> tuple[list[str], list[Span], Ranges]:
         """Each row's label, its characters, and its range of the text's `size` tokens."""
+        text = tokens.text
         if self._options.unit == "word" or not text.words:
             return text.words, text.spans, tokens.ranges + tokens.markers
         if self._options.unit == "piece":
-            pieces, spans = tokens.label_pieces()
+            pieces, spans = tokens.label_pieces(), list(map(tuple, tokens.spans.tolist()))
             return pieces, spans, np.arange(len(pieces))[:, None] + np.arange(2) + tokens.markers
         # The markers count, so that "first" is [CLS] and "mean" is as in sentence-transformers.
         label = " ".join(text.words) if text.from_words else text.string

@@ -23,13 +23,15 @@ Segments = Int[Array, "batch length"]
 Kernel = Callable[..., Heads]
 """Attention from scaled queries, keys, values and segment ids, with a `window` by keyword."""
 
+ATTENTION_WEIGHTS = "attention_weights"
+"""The name among a module's intermediates, when those are asked for."""
 FUSED_LENGTH_STEP = 128
 _MOST_AT_ONCE = 1024  # pieces whose scores are all held together. Longer rows go in chunks
 _CHUNK = 256
 
 
 def visible(
-    asking: Segments, answering: Segments, distances: Distances, causal: bool, window: int | None
+    asking: Segments, answering: Segments, distances: Distances, causal: bool, window: int | Array | None
 ) -> Bool[Array, "batch 1 queries keys"]:
     """Padding sees padding, so that no row of the softmax is empty."""
     seen = asking[:, None, :, None] == answering[:, None, None, :]
@@ -78,6 +80,23 @@ class _Reference:
         whole = jnp.moveaxis(chunks[:-1], 0, 2).reshape(*batch_and_heads, -1, depth)
         return jnp.concatenate([whole[:, :, : length - _CHUNK], chunks[-1]], axis=2)
 
+    def scores(
+        self,
+        query: Heads,
+        key: Heads,
+        asking: Segments,
+        answering: Segments,
+        lead: int | Array,
+        window: int | Array | None,
+    ) -> Float[Array, "batch heads queries keys"]:
+        """`lead` is how far the first query lies after the first key."""
+        distances = _distances(query.shape[2], key.shape[2]) + lead
+        scores = einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32)
+        if self.bias:
+            scores += self.bias(query, key, distances)
+        seen = visible(asking, answering, distances, self.causal, window)
+        return scores + jnp.where(seen, 0, -1e30)
+
     def _mix(
         self,
         query: Heads,
@@ -89,12 +108,7 @@ class _Reference:
         window: int | None,
         dropout_key: Array | None,
     ) -> Heads:
-        """`lead` is how far the first query lies after the first key."""
-        distances = _distances(query.shape[2], key.shape[2]) + lead
-        scores = einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32)
-        if self.bias:
-            scores += self.bias(query, key, distances)
-        scores += jnp.where(visible(asking, answering, distances, self.causal, window), 0, -1e30)
+        scores = self.scores(query, key, asking, answering, lead, window)
         weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
         total = weights.sum(axis=-1, keepdims=True)
         # A CPU divides the result, which is smaller. An accelerator fuses the division instead.
@@ -161,7 +175,13 @@ class SelfAttention(nn.Module):
         query, key, bias = positions.apply(query, key, jnp.asarray(layer), project)
         drops = self.dropout and not deterministic
         dropout_key = self.make_rng("dropout") if drops else None
-        attend: Kernel = self.kernel or _Reference(self.causal, bias, self.dropout, dropout_key)
+        reference = _Reference(self.causal, bias, self.dropout, dropout_key)
+        if self.is_mutable_collection("intermediates"):
+            reaches = jnp.array([x.shape[1] if each is None else each for each in self.windows])
+            window = reaches[layer % len(reaches)]
+            scores = reference.scores(query, key, segment_ids, segment_ids, 0, window)
+            self.sow("intermediates", ATTENTION_WEIGHTS, jax.nn.softmax(scores))
+        attend: Kernel = self.kernel or reference
         # Under a scan the layer's number is not known, so its pattern is picked as it runs.
         distinct = list(dict.fromkeys(self.windows))
         choice = jnp.array(list(map(distinct.index, self.windows)))[layer % len(self.windows)]

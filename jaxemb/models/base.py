@@ -93,7 +93,10 @@ class Stage(NamedTuple):
     """One of the compiled calls that inference runs in turn, each on the output of the last."""
 
     method: str
-    """The module's. It takes that output, or at first the tokens; segment ids; and `argument`."""
+    """The module's. It takes that output, segment ids and `argument`.
+
+    The first stage takes the tokens, segment ids and type ids.
+    """
     params: Params
     """Any stack of layers is under "layers", where a CPU transposes its dense kernels."""
     argument: np.ndarray | None
@@ -103,6 +106,10 @@ class Stage(NamedTuple):
 
 Head = Callable[[Traits, int], tuple[nn.Module, tuple[Array, ...]]]
 """From the model's traits and the vocabulary's size, a head's module and an input for it."""
+
+
+def _rows_of_table(module: nn.Module, params: Params, piece_ids: Array) -> Array:
+    return params["embeddings"]["pieces"]["embedding"][piece_ids]
 
 
 @dataclass(frozen=True)
@@ -115,7 +122,8 @@ class Architecture:
 
         layers_at(layers, tokens, segment_ids, type_ids, deterministic) -> Layers
 
-    A token sees only its own segment, and segment 0 is padding.
+    A token sees only its own segment, and segment 0 is padding. Users call the module itself, with
+    the arrays that `inference.inputs` makes for its unit, and perhaps with `input_vectors`.
     """
     unit: str
     """What the vocabulary holds. Tokens are the ids of "pieces", or the spellings of "words"."""
@@ -124,6 +132,8 @@ class Architecture:
     """The one that a config gets if it names none."""
     adapt: Callable[[Params, Any, Vocabulary | None, Vocabulary], Params]
     """Fits a model's parameters to a new config, and from its old vocabulary to a new one."""
+    input_vectors: Callable[[nn.Module, Params, Array], Array] = _rows_of_table
+    """From the module, its parameters and tokens, each token's own vector, before any context."""
     runner: str = "packed"
     """How `embed` runs it: a key of `inference.runners.RUNNERS`."""
     token_shape: Callable[[Any], tuple[int, ...]] = lambda config: ()

@@ -15,7 +15,7 @@ from jaxemb.layers.char_cnn import CharCNN
 from jaxemb.layers.dropout import dropout
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, restarts_of
 from jaxemb.layers.scalar_mix import ScalarMix
-from jaxemb.models.base import Architecture, Depth, Dropout, ModelConfig, Traits, Width
+from jaxemb.models.base import Architecture, Depth, Dropout, ModelConfig, Params, Traits, Width
 from jaxemb.models.growing import with_new_words
 from jaxemb.models.heads import WordSoftmax
 from jaxemb.text.characters import NUM_CHARACTERS, WORD_LENGTH, spell_markers
@@ -149,8 +149,12 @@ class Elmo(nn.Module):
         state: ElmoState | None = None,
         *,
         deterministic: bool = True,
+        input_vectors: Float[Array, "batch words width"] | None = None,
     ) -> ElmoOutput:
-        """Each sentence starts from zeros, unless given the `state` of an earlier output."""
+        """Each sentence starts from zeros, unless given the `state` of an earlier output.
+
+        `input_vectors` take the place of the words' vectors from the token layer.
+        """
         config = self.config
         mask = character_ids[:, :, 0] > 0
         lengths = mask.sum(axis=1, keepdims=True) + 2
@@ -159,6 +163,9 @@ class Elmo(nn.Module):
         begin, end = spell_markers(character_ids.shape[-1])
         ids = jnp.pad(character_ids, ((0, 0), (1, 1), (0, 0))).at[:, 0].set(begin)
         tokens = self.tokens(jnp.where((time == lengths - 1)[..., None], end, ids))
+        if input_vectors is not None:
+            words = jnp.where(mask[..., None], input_vectors, tokens[:, 1:-1])
+            tokens = tokens.at[:, 1:-1].set(words)
 
         # Reversing each sentence within its own length leaves the padding last.
         mirror = jnp.where(time < lengths, lengths - 1 - time, time)[..., None]
@@ -216,6 +223,11 @@ def _softmax(traits: Traits, vocab_size: int) -> tuple[nn.Module, tuple[Array, .
     return WordSoftmax(vocab_size, traits.dim // 2), (jnp.zeros((1, 1, traits.dim // 2)),)
 
 
+def _input_vectors(module: nn.Module, params: Params, character_ids: Array) -> Array:
+    read = nn.apply(lambda elmo: elmo.tokens(character_ids), module)
+    return read({"params": params})
+
+
 ELMO = Architecture(
     ElmoConfig,
     Elmo,
@@ -223,6 +235,7 @@ ELMO = Architecture(
     heads={"softmax": _softmax},
     objective="bilm",
     adapt=with_new_words,
+    input_vectors=_input_vectors,
     runner="lanes",
     token_shape=lambda config: (config.word_length,),
 )

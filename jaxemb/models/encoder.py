@@ -27,6 +27,10 @@ from jaxemb.models.heads import PIECE_HEADS
 from jaxemb.text.vocabulary import Vocabulary
 
 
+Pieces = Ids | States
+"""The ids of pieces, or vectors that take the place of their rows in the table."""
+
+
 class EncoderOutput(NamedTuple):
     last: States
     layers: Layers
@@ -50,11 +54,11 @@ class Embeddings(nn.Module):
 
     @nn.compact
     def __call__(
-        self, piece_ids: Ids, segment_ids: Ids, type_ids: Ids, deterministic: bool
+        self, pieces: Pieces, segment_ids: Ids, type_ids: Ids, deterministic: bool
     ) -> States:
         config = self.config
         table = functools.partial(nn.Embed, features=config.table_width, embedding_init=bert_init)
-        x = table(config.vocab_size, name="pieces")(piece_ids)
+        x = table(config.vocab_size, name="pieces")(pieces) if pieces.ndim == 2 else pieces
         if config.num_types:
             x += table(config.num_types, name="types")(type_ids)
         if config.position_table:
@@ -180,11 +184,12 @@ class Encoder(nn.Module):
         scan = functools.partial(nn.scan, in_axes=(0, nn.broadcast, nn.broadcast), unroll=unroll)
         stack = scan(
             recomputing(Block, self.remat, static_argument=4),
-            variable_axes={"params": 0},
+            variable_axes={"params": 0, "intermediates": 0},
             split_rngs={"params": True, "dropout": True},
         )
         if config.shared_layers:  # a stack of one, run many times
             splits = {"params": False, "dropout": True}
+            scan = functools.partial(scan, variable_axes={"intermediates": 0})
             stack = scan(stack, variable_broadcast="params", split_rngs=splits)  # type: ignore[arg-type]
         self.layers = stack(config, self.dtype, self.attention_kernel)
 
@@ -195,18 +200,22 @@ class Encoder(nn.Module):
         type_ids: Ids | None = None,
         *,
         deterministic: bool = True,
+        input_vectors: States | None = None,
     ) -> EncoderOutput:
         """A piece sees only the pieces of its own segment, and segment 0 is padding.
 
         So an attention mask of ones and zeros is a valid `segment_ids`, and ids 1, 2, 3...
         pack several texts into a row. A segment that is too long for the model is an error.
         Under `jit`, where its length is not known, that row's vectors are NaN.
+
+        `input_vectors` take the place of the pieces' rows in the table of embeddings.
         """
         if segment_ids is None:
             self._refuse(piece_ids.shape[1] > self.config.max_length)
             segment_ids = jnp.ones_like(piece_ids)
         everything = tuple(range(self.config.num_layers + 1))
-        layers = self.layers_at(everything, piece_ids, segment_ids, type_ids, deterministic)
+        pieces = piece_ids if input_vectors is None else input_vectors
+        layers = self.layers_at(everything, pieces, segment_ids, type_ids, deterministic)
         if piece_ids.shape[1] > self.config.max_length:
             too_long = positions_in_segments(segment_ids).max(axis=1) >= self.config.max_length
             self._refuse(not isinstance(too_long, jax.core.Tracer) and bool(too_long.any()))
@@ -220,12 +229,12 @@ class Encoder(nn.Module):
     def layers_at(
         self,
         layers: tuple[int, ...],
-        piece_ids: Ids,
+        pieces: Pieces,
         segment_ids: Ids,
         type_ids: Ids | None,
         deterministic: bool,
     ) -> Layers:
-        first = self.embed(piece_ids, segment_ids, type_ids, deterministic)
+        first = self.embed(pieces, segment_ids, type_ids, deterministic)
         numbers = jnp.arange(self.config.num_layers)
         last, between = self._run_blocks(first, segment_ids, numbers, deterministic)
         ends = {0: first, self.config.num_layers: self.finish(last)}
@@ -245,10 +254,10 @@ class Encoder(nn.Module):
     # The stages of inference.
 
     def embed(
-        self, piece_ids: Ids, segment_ids: Ids, type_ids: Ids | None, deterministic: bool = True
+        self, pieces: Pieces, segment_ids: Ids, type_ids: Ids | None, deterministic: bool = True
     ) -> States:
-        type_ids = jnp.zeros_like(piece_ids) if type_ids is None else type_ids
-        x = self.embeddings(piece_ids, segment_ids, type_ids, deterministic)
+        type_ids = jnp.zeros(segment_ids.shape, int) if type_ids is None else type_ids
+        x = self.embeddings(pieces, segment_ids, type_ids, deterministic)
         return self.projection(x) if self.config.embedding_width else x
 
     def transform(self, x: States, segment_ids: Ids, numbers: Int[Array, "layers"]) -> States:

@@ -56,3 +56,9 @@ def _fill_bare_words(
     earlier = np.cumsum(bare) - bare
     ranges = np.stack([first, np.where(bare, first + 1, last)], axis=1) + earlier[:, None]
     return Alignment(pieces, ranges, int(bare.sum()))
+
+
+def overlapping(pieces: Int[np.ndarray, "pieces 2"], span: Span) -> tuple[int, int]:
+    """The first piece that shares a character with `span`, and one past the last. Equal if none."""
+    (found,) = np.nonzero(np.maximum(pieces[:, 0], span[0]) < np.minimum(pieces[:, 1], span[1]))
+    return (int(found[0]), int(found[-1]) + 1) if len(found) else (0, 0)

@@ -1,7 +1,10 @@
+import json
+
 import numpy as np
 import pytest
 
 import jaxemb
+from jaxemb.cli.main import app
 
 
 def test_fill_mask_matches_transformers(models, torch, transformers, tmp_path):
@@ -28,6 +31,34 @@ def test_elmo_is_surprised_by_what_it_has_read_alone(models):
     assert [row["known"] for row in second[1:3]] == [True, False]
 
 
+def test_elmos_score_is_the_sum_of_its_surprisals(models):
+    texts = ["The river runs past the bank.", "", "The river"]
+    model, rows = models("elmo"), jaxemb.score(texts, models("elmo"))
+    each = [[word["bits"] for word in jaxemb.surprisal(text, model)] for text in texts]
+    assert [row["bits"] for row in rows] == pytest.approx(list(map(sum, each)), abs=1e-4)
+    (after,) = jaxemb.score("past the bank.", model, prefix="The river runs")
+    assert (after["bits"], after["tokens"]) == (pytest.approx(sum(each[0][3:]), abs=1e-4), 4)
+    with pytest.warns(jaxemb.JaxembWarning, match=r"1 word\(s\) are not in the model's vocab"):
+        jaxemb.score(["The zzz"], model)
+    with pytest.warns(jaxemb.JaxembWarning, match=r"use jaxemb\.score"):
+        jaxemb.surprisal(texts, model)
+
+
+def test_a_text_past_the_models_length_is_scored_whole(models):
+    text, model = "The river runs past the bank. " * 12, models("bert")
+    (row,) = jaxemb.score(text, model)
+    assert row["tokens"] == len(jaxemb.tokenize([text], model)[0]) > model.config.max_length
+    assert 1 < row["bits"] / row["tokens"] < 12
+
+
+def test_the_score_command_writes_a_row_for_each_line(runs, models, tmp_path):
+    (tmp_path / "in.txt").write_text("The river rose.\n\n=The rose river.\n")
+    out = tmp_path / "out.jsonl"
+    app(["score", f"{tmp_path}/in.txt", "-m", f"{runs('bert')}", "-o", f"{out}"], standalone_mode=False)
+    rows = list(map(json.loads, out.read_text().splitlines()))
+    assert rows == jaxemb.score(["The river rose.", "", "=The rose river."], models("bert"))
+
+
 def test_a_model_that_cannot_guess_says_so(models):
     with pytest.raises(jaxemb.JaxembError, match="no masked-word head"):
         jaxemb.fill_mask("A [MASK].", models("elmo"))
@@ -42,5 +73,9 @@ def test_gpt2_surprisals_add_up_to_its_loss(torch, transformers):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = torch.tensor([[tokenizer.bos_token_id, *tokenizer(text)["input_ids"]]])
     loss = transformers.AutoModelForCausalLM.from_pretrained(name)(ids, labels=ids).loss.item()
-    bits = sum(row["bits"] for row in jaxemb.surprisal(text, name))
+    model = jaxemb.load(name)
+    bits = sum(row["bits"] for row in jaxemb.surprisal(text, model))
     assert bits * np.log(2) == pytest.approx(loss * (ids.shape[1] - 1), rel=1e-4)
+    pair = [f"The keys to the cabinet {verb} on the table." for verb in ("are", "is")]
+    assert [round(row["bits"], 2) for row in jaxemb.score(pair, model)] == [55.09, 59.28]
+    assert round(jaxemb.surprisal(["Otters", "juggle", "pebbles."], model)[0]["bits"], 2) == 22.15

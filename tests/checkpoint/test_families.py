@@ -188,6 +188,16 @@ def test_random_weights(reference, make_random, transformers, tmp_path, name):
     assert ("token_type_ids" in exported("a", "b")) == (config.num_types > 1)
 
 
+@pytest.mark.parametrize("name", ["modernbert", "mpnet", "deberta-v2"])
+def test_attention_weights_with_relative_positions(make_random, torch, transformers, name):
+    _, folder = make_random(name)
+    model = jaxemb.load(folder)
+    theirs = transformers.AutoModel.from_pretrained(folder, attn_implementation="eager").eval()
+    ids = torch.tensor(model.inputs(TEXTS[3]).arrays["piece_ids"]).long()
+    weights = torch.cat(theirs(ids, output_attentions=True).attentions).detach()
+    np.testing.assert_allclose(model.attention(TEXTS[3]).weights, weights, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     "name",
     ["modernbert", "mpnet", "deberta-v2 convolved", "openai-gpt", "gpt2 untied", "camembert"],

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxemb
 from jaxemb.cluster import sharding
-from jaxemb.inference import elmo_runner, packed_runner
+from jaxemb.inference import elmo_runner, packer
 from jaxemb.text.words import split_sentences
 from tests.tiny import SAMPLE
 
@@ -109,7 +109,7 @@ def test_one_finite_row_per_word_for_any_unicode(models, name, texts):
 
 def test_a_handful_of_compilations(model):
     programs = (
-        packed_runner.run_stage,
+        packer.run_stage,
         elmo_runner._read_words,
         elmo_runner._advance_on_cpu,
     )

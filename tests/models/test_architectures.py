@@ -56,6 +56,19 @@ def test_packed_texts_equal_each_alone(model):
         np.testing.assert_allclose(packed.vectors, alone.vectors, atol=1e-5)
 
 
+def test_inputs_run_in_the_module_and_spans_are_words(model):
+    batch, embedded = model.inputs(TEXTS), model.embed(TEXTS, layers="all")
+    layers = np.asarray(model.module.apply({"params": model.params}, **batch.arrays).layers)
+    for row, result in enumerate(embedded):
+        assert batch.words[row] == result.words
+        own = (batch.word_numbers[row] == number for number in range(len(result.words)))
+        pooled = np.stack([layers[:, row, pieces].mean(axis=1) for pieces in own], axis=1)
+        np.testing.assert_allclose(pooled, result.vectors, atol=1e-5)
+    spans = model.embed_spans(TEXTS, ["bank", (0, 3), "miller"], layers="all")
+    words = [result.vectors[:, word] for result, word in zip(embedded, (4, 0, 1), strict=True)]
+    np.testing.assert_allclose(spans, np.stack(words, axis=1), atol=1e-5)
+
+
 def test_a_saved_model_is_the_same(model, tmp_path):
     model.save(tmp_path / "saved")
     again = jaxemb.load(tmp_path / "saved")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxemb.models.base import Architecture, ModelConfig, Traits
+from jaxemb.models.encoder import EncoderOutput
 from jaxemb.models.growing import with_new_pieces
 from jaxemb.models.heads import PIECE_HEADS
 
@@ -35,6 +36,11 @@ class Mixer(nn.Module):
     config: MixerConfig
     dtype: DTypeLike = jnp.float32
     remat: bool = False
+
+    def __call__(self, piece_ids, segment_ids, type_ids):
+        everything = tuple(range(self.config.num_layers + 1))
+        layers = self.layers_at(everything, piece_ids, segment_ids, type_ids, True)
+        return EncoderOutput(layers[-1], layers)
 
     @nn.compact
     def layers_at(self, layers, piece_ids, segment_ids, type_ids, deterministic):

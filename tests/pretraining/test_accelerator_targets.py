@@ -13,7 +13,7 @@ import jaxemb
 from jaxemb.cluster import sharding
 from jaxemb.cluster.estimates import device_memory
 from jaxemb.cluster.topologies import tpu_mesh
-from jaxemb.inference import elmo_runner, packed_runner, reducing
+from jaxemb.inference import elmo_runner, packer, reducing
 from jaxemb.layers.arrangement import Arrangement, arranged
 from jaxemb.layers.attention import fused_kernel
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
@@ -49,7 +49,7 @@ def inference_programs(mesh, kernel=None):
     config = jaxemb.EncoderConfig.preset("bert-base")
     encoder = jaxemb.Encoder(config, jnp.bfloat16, attention_kernel=kernel)
     params, ids = weights(param_shapes(config)["model"]), array(32 * mesh.size, 512, dtype=np.int32)
-    run, numbers = packed_runner.run_stage, array(12, dtype=np.int32, where=everywhere)
+    run, numbers = packer.run_stage, array(12, dtype=np.int32, where=everywhere)
     yield run.trace(encoder, "embed", False, {"embeddings": params["embeddings"]}, ids, ids, None)
     states = array(*ids.shape, 768)
     yield run.trace(encoder, "transform", False, {"layers": params["layers"]}, states, ids, numbers)

@@ -166,6 +166,11 @@ class Tokenizer:
         return self._id("mask_token")
 
     @property
+    def padding(self) -> int:
+        """Nothing reads the padding, so any piece will do where the tokenizer names none."""
+        return self._id("pad_token") if "pad_token" in self._roles else 0
+
+    @property
     def unknown(self) -> int:
         """A tokenizer of bytes may have no such piece, so another control piece stands in."""
         return self._id("unk_token", "eos_token", "bos_token")

@@ -1,0 +1,216 @@
+"""The three ways in which a model gives a text a probability: causal, masked, and ELMo's."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol, cast
+
+import flax.linen as nn
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxemb.analysis.predictions import OutputLayer, states_at
+from jaxemb.errors import ModelError
+from jaxemb.inference.model import Model
+from jaxemb.inference.packer import Segment
+from jaxemb.inference.packing import in_chunks
+from jaxemb.inference.windows import make_windows
+from jaxemb.models.heads import MaskedWordHead, WordSoftmax, output_table, piece_table, tied_logits
+from jaxemb.models.registry import architecture_of
+from jaxemb.text.alignment import Alignment, align
+from jaxemb.text.characters import batch_to_ids, spell_markers
+from jaxemb.text.subwords import Tokenizer
+from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.text.words import Text
+
+_CHUNK_TOKENS = 1 << 16
+
+
+class Scored(NamedTuple):
+    """The tokens of one text that were scored."""
+
+    ends: Int[np.ndarray, "words"]
+    """For each word of the text, how many of those tokens there are up to its end."""
+    columns: dict[str, np.ndarray]
+    """A value for each token: "bits", and whatever else the model has to say."""
+
+
+class LanguageModel(Protocol):
+    def score(self, texts: Sequence[Text], starts: Sequence[int]) -> list[Scored]:
+        """What lies before a text's start, in characters, is read but not scored."""
+
+
+def language_model(model: Model, whole_words: bool = False) -> LanguageModel:
+    heads = model._stored.params["heads"]
+    if "softmax" in heads:
+        return BothDirections(model)
+    if model.config.traits().causal:
+        return Causal(model)
+    if "masked_word" in heads:
+        return Masked(model, whole_words)
+    raise ModelError(
+        "This model has no output layer for words. Scoring needs a causal model such as GPT-2, a"
+        " masked one such as google-bert/bert-base-uncased, or an ELMo that was trained here."
+    )
+
+
+def masked_word_layer(model: Model) -> OutputLayer:
+    params = model._stored.params
+    if "masked_word" not in params["heads"]:
+        raise ModelError("This model has no masked-word head. Try google-bert/bert-base-uncased.")
+    head = MaskedWordHead(model.config.traits().head_style)
+    return OutputLayer.of(head, params["heads"]["masked_word"], piece_table(params))
+
+
+class _Question(NamedTuple):
+    """A segment, and a piece to be guessed at each of its kept tokens."""
+
+    segment: Segment
+    targets: Int[np.ndarray, "kept"]
+
+
+class _PieceModel:
+    """Texts that differ in a word ask many of the same things, and each is computed once."""
+
+    _output: OutputLayer
+
+    def __init__(self, model: Model):
+        self._model, self._max_length = model, model.config.traits().max_length
+        self._tokenizer = cast(Tokenizer, model._stored.vocabulary)
+
+    def _questions(self, text: Alignment, first: int) -> Iterator[_Question]:
+        """Their targets are the text's pieces from the first that is scored, in order."""
+        raise NotImplementedError
+
+    def _contexts(self, segment: Segment, known: dict[Hashable, int]) -> list[Hashable]:
+        """For each kept token, a value that is equal wherever its state is. `known` is scratch."""
+        raise NotImplementedError
+
+    def score(self, texts: Sequence[Text], starts: Sequence[int]) -> list[Scored]:
+        tokenized = self._tokenizer.tokenize([text.string for text in texts])
+        aligned = align([text.spans for text in texts], tokenized, self._tokenizer.unknown)
+        firsts = [
+            int((text.pieces.spans[:, 1] <= start).sum()) if start else 0
+            for text, start in zip(aligned, starts, strict=True)
+        ]
+        each = list(zip(aligned, firsts, strict=True))
+        questions = (question for text, first in each for question in self._questions(text, first))
+        chunks = in_chunks(questions, lambda question: question.segment.tokens, _CHUNK_TOKENS)
+        bits = np.concatenate([[], *map(self._answer, chunks)])
+        ends = np.cumsum([len(text.pieces.ids) - first for text, first in each])
+        return [
+            Scored(np.maximum(text.ranges[:, 1] - first, 0), {"bits": own})
+            for (text, first), own in zip(each, np.split(bits, ends[:-1]), strict=True)
+        ]
+
+    def _answer(self, questions: Iterable[_Question]) -> Float[np.ndarray, "targets"]:
+        row_of: dict[Hashable, int] = {}
+        known: dict[Hashable, int] = {}
+        segments, rows, targets = [], [], []
+        for segment, own in questions:
+            contexts, before = self._contexts(segment, known), len(row_of)
+            rows += [row_of.setdefault(context, len(row_of)) for context in contexts]
+            if new := len(row_of) - before:  # they are its last ones
+                segments.append(segment._replace(kept=segment.kept[-new:]))
+            targets.append(own)
+        states = states_at(self._model, segments)
+        return self._output.bits(states, np.array(rows), np.concatenate(targets))
+
+
+class _TiedOutput(nn.Module):
+    def __call__(self, states: Array, table: Array) -> Array:
+        return tied_logits(states, table, np.float32)
+
+
+class Causal(_PieceModel):
+    """Each piece, given those before it."""
+
+    def __init__(self, model: Model):
+        super().__init__(model)
+        params = model._stored.params
+        if not model.config.traits().tied_output and "next_piece" not in params["heads"]:
+            raise ModelError("This model's output table is not tied, and its files lack it.")
+        self._output = OutputLayer.of(_TiedOutput(), {}, output_table(params))
+
+    def _questions(self, text: Alignment, first: int) -> Iterator[_Question]:
+        ids = text.pieces.ids
+        inputs = np.array([self._tokenizer.opening, *ids[:-1]], np.int32)
+        for seen, kept in make_windows(len(ids), self._max_length, text.ranges[:, 0], True):
+            if (start := max(kept.start, first)) < kept.stop:
+                places = range(start - seen.start, kept.stop - seen.start)
+                yield _Question(Segment(inputs[seen], places), ids[start : kept.stop])
+
+    def _contexts(self, segment: Segment, known: dict[Hashable, int]) -> list[Hashable]:
+        node, path = -1, []  # through a tree of all beginnings
+        for token in segment.tokens[: segment.kept.stop].tolist():
+            path.append(node := known.setdefault((node, token), len(known)))
+        return [(segment.kept.start, node) for node in path[segment.kept.start :]]
+
+
+class Masked(_PieceModel):
+    """Each piece, masked, given all the others. `whole_words` also masks the rest of its word."""
+
+    def __init__(self, model: Model, whole_words: bool):
+        super().__init__(model)
+        self._output, self._whole_words = masked_word_layer(model), whole_words
+
+    def _questions(self, text: Alignment, first: int) -> Iterator[_Question]:
+        (before, after), mask = self._tokenizer.markers, self._tokenizer.mask
+        ids, room = text.pieces.ids, self._max_length - len(before) - len(after)
+        hidden_to = np.arange(len(ids)) + 1
+        for start, end in text.ranges.tolist() if self._whole_words else ():
+            hidden_to[start:end] = end
+        for seen, kept in make_windows(len(ids), room, text.ranges[:, 0]):
+            window = np.array([*before, *ids[seen], *after], np.int32)
+            shift = len(before) - seen.start
+            for piece in range(max(kept.start, first), kept.stop):
+                tokens, place = window.copy(), piece + shift
+                tokens[place : min(hidden_to[piece], seen.stop) + shift] = mask
+                yield _Question(Segment(tokens, range(place, place + 1)), ids[piece : piece + 1])
+
+    def _contexts(self, segment: Segment, known: dict[Hashable, int]) -> list[Hashable]:
+        return [(segment.tokens.tobytes(), segment.kept.start)]
+
+
+class BothDirections:
+    """ELMo: each word given those before it, and again given those after it."""
+
+    def __init__(self, model: Model):
+        self._model, self._vocabulary = model, cast(WordVocabulary, model._stored.vocabulary)
+        softmax = WordSoftmax(len(self._vocabulary), model.dim // 2)
+        self._output = OutputLayer.of(softmax, model._stored.params["heads"]["softmax"])
+        (self._word_length,) = architecture_of(model.config).token_shape(model.config)
+
+    def _segment(self, words: list[str], first: int) -> Segment:
+        """It keeps the scored words, and a token on each side of them."""
+        begin, end = spell_markers(self._word_length)
+        warm_up, spelled = (
+            [begin, *batch_to_ids([each], self._word_length)[0], end]
+            for each in (self._model._warm_up, words)
+        )
+        warm_up = warm_up if self._model._warm_up else []
+        kept = range(len(warm_up) + first, len(warm_up) + len(spelled))
+        return Segment(np.array([*warm_up, *spelled, *warm_up]), kept)
+
+    def score(self, texts: Sequence[Text], starts: Sequence[int]) -> list[Scored]:
+        vocabulary, half = self._vocabulary, self._model.dim // 2
+        firsts = [
+            sum(end <= start for _, end in text.spans) if start else 0
+            for text, start in zip(texts, starts, strict=True)
+        ]
+        each = list(zip(texts, firsts, strict=True))
+        words = [word for text, first in each for word in text.words[first:]]
+        targets = np.array([vocabulary.ids.get(word, vocabulary.UNKNOWN) for word in words], int)
+        counts = [len(text.words) - first for text, first in each]
+        rows = np.arange(len(words)) + 2 * np.repeat(np.arange(len(texts)), counts)
+        states = states_at(self._model, [self._segment(text.words, first) for text, first in each])
+        columns = {
+            "bits": self._output.bits(states[:, :half], rows, targets),
+            "backward_bits": self._output.bits(states[:, half:], rows + 2, targets),
+            "known": targets != vocabulary.UNKNOWN,
+        }
+        return [
+            Scored(
+                np.maximum(np.arange(len(text.words)) + 1 - first, 0),
+                {name: column[end - count : end] for name, column in columns.items()},
+            )
+            for (text, first), count, end in zip(each, counts, np.cumsum(counts), strict=True)
+        ]

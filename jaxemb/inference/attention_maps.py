@@ -1,0 +1,109 @@
+"""Which pieces each piece attends to, in every layer and head."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict
+from jaxtyping import Array, Float
+
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.cluster import sharding
+from jaxemb.errors import InputError, ModelError
+from jaxemb.formats.figures import as_png, new_figure
+from jaxemb.inference.inputs import make_inputs, tokens_of
+from jaxemb.inference.packer import Segment, fill
+from jaxemb.inference.packing import Shape, fill_rows
+from jaxemb.inference.requests import Request
+from jaxemb.layers.attention import ATTENTION_WEIGHTS
+from jaxemb.models.base import Params
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_BYTES = 2 << 30  # of one text's weights. BERT-large's are 0.4 GiB at 512 pieces
+_MOST_LABELS = 80
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AttentionMap:
+    """The attention within one text, or one pair."""
+
+    pieces: list[str]
+    """With the markers."""
+    weights: Float[np.ndarray, "layers heads pieces pieces"]
+    """Row i is how piece i shares out its attention, and adds up to 1."""
+
+    def __repr__(self) -> str:
+        return f"AttentionMap(pieces={self.pieces!r:.100}, weights{list(self.weights.shape)})"
+
+    def plot(self, layer: int = -1, head: int | None = None) -> "Figure":
+        """A Matplotlib figure of `weights[layer, head]`, or of the mean of that layer's heads."""
+        layers, heads, count, _ = self.weights.shape
+        for name, number, size in (("layer", layer, layers), ("head", head or 0, heads)):
+            if not isinstance(number, int | np.integer) or not -size <= number < size:
+                raise InputError(f"There is no {name} {number!r}: they are 0 to {size - 1}.")
+        shown = self.weights[layer].mean(axis=0) if head is None else self.weights[layer, head]
+        side = 2.5 + 0.17 * min(count, _MOST_LABELS)
+        figure = new_figure(side + 1, side)
+        axes = figure.subplots()
+        figure.colorbar(axes.imshow(shown, cmap="Blues", vmin=0), shrink=0.7, label="Weight")
+        ticks = range(0, count, math.ceil(count / _MOST_LABELS) or 1)
+        labels = ["".join(filter(str.isprintable, self.pieces[tick])) for tick in ticks]
+        axes.set_xticks(ticks, labels, rotation=90, parse_math=False)
+        axes.set_yticks(ticks, labels, parse_math=False)
+        which = f"mean of {heads} heads" if head is None else f"head {head % heads}"
+        axes.set(title=f"Layer {layer % layers}, {which}", xlabel="To", ylabel="From")
+        return figure
+
+    def _repr_png_(self) -> bytes:
+        return as_png(self.plot())
+
+
+@functools.partial(sharding.jit, static_argnums=(0, 1))
+def _weights(
+    module: nn.Module, depth: int, params: Params, *ids: Array
+) -> Float[Array, "layers heads length length"]:
+    """Of a batch of one row."""
+    inputs = (depth,), *ids, True
+    _, kept = module.apply({"params": params}, *inputs, method="layers_at", mutable="intermediates")
+    found = [sown[0] for path, sown in flatten_dict(kept).items() if path[-1] == ATTENTION_WEIGHTS]
+    if not found:
+        raise ModelError("This model has no attention.")
+    return jnp.concatenate([weights.reshape(-1, *weights.shape[-3:]) for weights in found])
+
+
+def attention_maps(
+    model: StoredModel, module: nn.Module, params: Params, requests: Sequence[Request]
+) -> list[AttentionMap]:
+    if not requests:
+        return []
+    batch = make_inputs(model, requests, None)
+    tokens, types = tokens_of(batch), batch.arrays.get("type_ids")
+    segments = [
+        Segment(tokens[row, : len(pieces)], range(0), 0 if types is None else types[row].sum())
+        for row, pieces in enumerate(batch.pieces)
+    ]
+    sizes = list(map(len, batch.pieces))
+    shape = Shape(1, max(32, 1 << (max(sizes) - 1).bit_length()), 0)
+    run = functools.partial(_weights, module, model.config.traits().depth, params)
+    if (size := 4 * jax.eval_shape(run, *fill(shape, [], segments)).size) > _MOST_BYTES:
+        raise InputError(
+            f"The weights for {max(sizes):,} pieces would take {size / 2**30:.1f} GiB, and the"
+            f" limit is {_MOST_BYTES >> 30} GiB. Give a shorter text."
+        )
+    maps = {}
+    for _, in_row in itertools.groupby(fill_rows(sizes, shape.length), lambda place: place.row):
+        places = [place._replace(row=0) for place in in_row]
+        weights = np.asarray(run(*fill(shape, places, segments)))
+        for index, _, start in places:
+            own = slice(start, start + sizes[index])
+            maps[index] = AttentionMap(batch.pieces[index], weights[:, :, own, own].copy())
+    return [maps[index] for index in range(len(sizes))]

@@ -1,0 +1,85 @@
+"""What a user hands to a model: texts, pairs of texts, and tables of them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from jaxemb.errors import InputError
+from jaxemb.formats import memory
+from jaxemb.inference.options import Input
+from jaxemb.text.words import Span, Text
+
+T = TypeVar("T")
+Texts = str | Iterable[Input]
+"""One string, many texts, or a table that has a column of them."""
+
+_EXHAUSTED = object()
+
+
+def each_text(texts: Texts) -> Iterator[Input]:
+    """Strings and lists of words. The argument is checked at once, and each text as it comes."""
+    if memory.is_table(texts):
+        return memory.texts_of(texts)
+    if isinstance(texts, bytes | dict) or not hasattr(texts, "__iter__"):
+        raise InputError(f"Expected a string or a list of texts, not {texts!r:.80}.")
+    given = [texts] if isinstance(texts, str) else texts
+    return (text if isinstance(text, str) else Text.of(text).words for text in given)
+
+
+def beside(texts: Iterable[T], others: Iterable[object] | str | None, name: str) -> Iterator[tuple]:
+    """Each text with its own one of `others`. One string, or None, goes with every text."""
+    if others is None or isinstance(others, str):
+        yield from ((text, others) for text in texts)
+        return
+    if not hasattr(others, "__iter__"):
+        raise InputError(f"Expected a list of {name}, one for each text, not {others!r:.80}.")
+    rest, count = iter(others), 0
+    for count, text in enumerate(texts, 1):
+        if (other := next(rest, _EXHAUSTED)) is _EXHAUSTED:
+            raise InputError(f"There are more texts than the {count - 1:,} {name}.")
+        yield text, other
+    if next(rest, _EXHAUSTED) is not _EXHAUSTED:
+        raise InputError(f"There are more {name} than the {count:,} text(s).")
+
+
+def as_written(text: Input) -> Text:
+    """A list of words as the string that a person would write, with no space before the first."""
+    found = Text.of(text)
+    if not found.from_words:
+        return found
+    spans = [(start - 1, end - 1) for start, end in found.spans]
+    return Text(found.string[1:], found.words, spans, from_words=True)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One input of a model: a text, and perhaps a second that is read with it."""
+
+    text: Input
+    pair: Input | None = None
+    masked: Span | None = None
+    """Characters of `whole` whose pieces give way to one mask piece."""
+
+    def __len__(self) -> int:
+        """In characters."""
+        texts = self.text, self.pair or ""
+        return sum(len(t) if isinstance(t, str) else len(t) + sum(map(len, t)) for t in texts)
+
+    def parts(self) -> list[Text]:
+        return [Text.of(text) for text in (self.text, self.pair) if text is not None]
+
+
+def requests_of(texts: Texts, pairs: Texts | None = None) -> Iterator[Request]:
+    seconds = pairs if pairs is None or isinstance(pairs, str) else each_text(pairs)
+    return (Request(*both) for both in beside(each_text(texts), seconds, "pairs"))
+
+
+def joined(parts: list[Text]) -> Text:
+    """A pair as one text, with a space between. Its spans are what the user sees of a pair."""
+    if len(parts) == 1:
+        return parts[0]
+    first, second = parts
+    before = first.string + " " * (not second.from_words)  # a list of words brings its own space
+    spans = [(start + len(before), end + len(before)) for start, end in second.spans]
+    from_words = first.from_words or second.from_words
+    return Text(before + second.string, first.words + second.words, first.spans + spans, from_words)
