@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxemb.analysis.masks import fill_mask as fill_mask
-    from jaxemb.analysis.scoring import score as score
-    from jaxemb.analysis.scoring import surprisal as surprisal
     from jaxemb.analysis.neighbors import neighbors as neighbors
     from jaxemb.analysis.neighbors import static_neighbors as static_neighbors
     from jaxemb.analysis.probes import probe as probe
+    from jaxemb.analysis.scoring import score as score
+    from jaxemb.analysis.scoring import surprisal as surprisal
     from jaxemb.analysis.senses import senses as senses
     from jaxemb.analysis.static import distill as distill
     from jaxemb.errors import JaxembError as JaxembError

@@ -12,6 +12,9 @@ from jaxemb.analysis.senses import Senses
 from jaxemb.cli.main import app
 from jaxemb.config import _keys, preset_names
 from jaxemb.formats.results import Table
+from jaxemb.formats.vectors import Embeddings
+from jaxemb.inference.attention_maps import AttentionMap
+from jaxemb.inference.inputs import Inputs
 from jaxemb.pretraining.settings import RunConfig
 from jaxemb.tasks.settings import FinetuneConfig
 
@@ -30,7 +33,8 @@ def parameters(name, function):
 
 def python_names():
     found = {name: getattr(jaxemb, name) for name in jaxemb.__all__}
-    for name, thing in (found | {"Table": Table, "Senses": Senses, "Probe": Probe}).items():
+    results = Table, Senses, Probe, Embeddings, Inputs, AttentionMap
+    for name, thing in (found | {result.__name__: result for result in results}).items():
         if not inspect.isclass(thing):
             yield from parameters(name, thing)
             continue

@@ -13,14 +13,14 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
+from jaxemb.errors import InputError
 from jaxemb.inference.cpu_products import advance_columns, swap_kernels
 from jaxemb.inference.options import Input
-from jaxemb.errors import InputError
 from jaxemb.inference.packer import Packer
-from jaxemb.inference.requests import Request
 from jaxemb.inference.packing import Place, pack_lanes
 from jaxemb.inference.pooling import Calls, count_within
 from jaxemb.inference.reducing import Outputs
+from jaxemb.inference.requests import Request
 from jaxemb.inference.tokens import Tokens
 from jaxemb.layers.char_cnn import CharCNN
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts

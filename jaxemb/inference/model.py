@@ -18,6 +18,9 @@ from jaxemb.cluster import sharding
 from jaxemb.errors import InputError, check_choice, warn
 from jaxemb.formats.results import Table
 from jaxemb.formats.vectors import Embedding, Embeddings
+from jaxemb.inference.attention_maps import AttentionMap, attention_maps
+from jaxemb.inference.chunks import run_job
+from jaxemb.inference.inputs import Inputs, make_inputs, tokens_of
 from jaxemb.inference.options import (
     Attention,
     Combine,
@@ -29,13 +32,10 @@ from jaxemb.inference.options import (
     SentenceOptions,
     Unit,
 )
-from jaxemb.inference.attention_maps import AttentionMap, attention_maps
-from jaxemb.inference.chunks import run_job
-from jaxemb.inference.inputs import Inputs, make_inputs, tokens_of
 from jaxemb.inference.requests import Texts, requests_of
-from jaxemb.inference.span_vectors import SpanVectors, Target
 from jaxemb.inference.runners import RUNNERS, Runner
 from jaxemb.inference.sentence_vectors import SentenceVectors, differs_from_pooling
+from jaxemb.inference.span_vectors import SpanVectors, Target
 from jaxemb.inference.word_vectors import WordVectors
 from jaxemb.models.base import ModelConfig, Params
 from jaxemb.models.registry import architecture_of, build_module, count_params
@@ -177,7 +177,9 @@ class Model:
         pairs: a second text for each, which the model reads with it. The result's words and spans
             are those of the two joined by a space.
         """
-        chunks = embed_chunks(self, texts, EmbedOptions(layers, combine, pooling, unit), pairs=pairs)
+        chunks = embed_chunks(
+            self, texts, EmbedOptions(layers, combine, pooling, unit), pairs=pairs
+        )
         results = Embeddings(_collect(chunks, texts, progress))
         return results[0] if isinstance(texts, str) else results
 
@@ -192,7 +194,9 @@ class Model:
         pairs: Texts | None = None,
     ) -> Iterator[Embedding]:
         """As `embed`, but yields the results in order, in memory that does not grow."""
-        chunks = embed_chunks(self, texts, EmbedOptions(layers, combine, pooling, unit), pairs=pairs)
+        chunks = embed_chunks(
+            self, texts, EmbedOptions(layers, combine, pooling, unit), pairs=pairs
+        )
         return (result for chunk in chunks for result in chunk)
 
     def embed_sentences(
@@ -215,7 +219,10 @@ class Model:
         """
         options = SentenceOptions(normalize, prompt)
         dim = SentenceVectors(self._runner, self._stored, options).dim
-        rows = [result.vectors for result in _collect(embed_chunks(self, texts, options), texts, progress)]
+        rows = [
+            result.vectors
+            for result in _collect(embed_chunks(self, texts, options), texts, progress)
+        ]
         matrix = np.concatenate([np.empty((0, dim), np.float32), *rows])
         return matrix[0] if isinstance(texts, str) else matrix
 
@@ -274,7 +281,9 @@ class Model:
     def attention(self, text: str, pair: Input | None = None) -> AttentionMap: ...  # type: ignore[overload-overlap]
     @overload
     def attention(self, text: Iterable[Input], pair: Texts | None = None) -> list[AttentionMap]: ...
-    def attention(self, text: Texts, pair: Texts | None = None) -> AttentionMap | list[AttentionMap]:
+    def attention(
+        self, text: Texts, pair: Texts | None = None
+    ) -> AttentionMap | list[AttentionMap]:
         """A text's `pieces`, and their `weights` as (layers, heads, pieces, pieces).
 
         A list of texts gives a list of these.
@@ -321,7 +330,9 @@ def embed_chunks(
     return run_job(job, requests, model.dim, model._mesh, notes)
 
 
-def _collect(chunks: Iterable[list[Embedding]], texts: Texts, progress: bool) -> Iterator[Embedding]:
+def _collect(
+    chunks: Iterable[list[Embedding]], texts: Texts, progress: bool
+) -> Iterator[Embedding]:
     total = len(texts) if isinstance(texts, Sized) and not isinstance(texts, str) else None
     with Progress("Embedding", total, show=progress) as bar:
         for chunk in chunks:

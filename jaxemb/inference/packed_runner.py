@@ -95,7 +95,9 @@ class PackedRunner:
         room, has_markers = self._room(max_length), bool(self._before or self._after)
         notes["too long"] += sum(len(ids) > room for ids in whole)
         segments = [
-            self._segments(ids, [Window(*[slice(0, len(ids))] * 2)] if len(ids) or has_markers else [])
+            self._segments(
+                ids, [Window(*[slice(0, len(ids))] * 2)] if len(ids) or has_markers else []
+            )
             for ids in (ids[:room] for ids in whole)
         ]
         prompt_size = len(self._before) + len(of_prompt[:room]) if prompt else 0

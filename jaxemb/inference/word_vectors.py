@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxemb.formats.vectors import Embedding
 from jaxemb.inference.options import EmbedOptions
-from jaxemb.inference.requests import Request
 from jaxemb.inference.pipeline import Work
 from jaxemb.inference.pooling import Pooler, Ranges
 from jaxemb.inference.reducing import Vectors
+from jaxemb.inference.requests import Request
 from jaxemb.inference.runners import Runner
 from jaxemb.inference.tokens import Tokens
 from jaxemb.models.base import Traits

@@ -31,7 +31,11 @@ _CHUNK = 256
 
 
 def visible(
-    asking: Segments, answering: Segments, distances: Distances, causal: bool, window: int | Array | None
+    asking: Segments,
+    answering: Segments,
+    distances: Distances,
+    causal: bool,
+    window: int | Array | None,
 ) -> Bool[Array, "batch 1 queries keys"]:
     """Padding sees padding, so that no row of the softmax is empty."""
     seen = asking[:, None, :, None] == answering[:, None, None, :]

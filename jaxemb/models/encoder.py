@@ -26,7 +26,6 @@ from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.heads import PIECE_HEADS
 from jaxemb.text.vocabulary import Vocabulary
 
-
 Pieces = Ids | States
 """The ids of pieces, or vectors that take the place of their rows in the table."""
 

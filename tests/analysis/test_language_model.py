@@ -54,7 +54,10 @@ def test_a_text_past_the_models_length_is_scored_whole(models):
 def test_the_score_command_writes_a_row_for_each_line(runs, models, tmp_path):
     (tmp_path / "in.txt").write_text("The river rose.\n\n=The rose river.\n")
     out = tmp_path / "out.jsonl"
-    app(["score", f"{tmp_path}/in.txt", "-m", f"{runs('bert')}", "-o", f"{out}"], standalone_mode=False)
+    app(
+        ["score", f"{tmp_path}/in.txt", "-m", f"{runs('bert')}", "-o", f"{out}"],
+        standalone_mode=False,
+    )
     rows = list(map(json.loads, out.read_text().splitlines()))
     assert rows == jaxemb.score(["The river rose.", "", "=The rose river."], models("bert"))
 

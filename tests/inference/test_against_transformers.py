@@ -53,7 +53,9 @@ def both(request, made, torch, transformers, tmp_path):
 
 
 def run(both, *texts):
-    inputs = both.tokenizer(*texts, return_tensors="pt", return_offsets_mapping=True)
+    # ALBERT was trained with types, though its tokenizer gives them only when asked.
+    types = {"return_token_type_ids": both.theirs.config.model_type in ("bert", "albert")}
+    inputs = both.tokenizer(*texts, return_tensors="pt", return_offsets_mapping=True, **types)
     offsets = inputs.pop("offset_mapping")[0].numpy()
     output = both.theirs(**inputs, output_hidden_states=True, output_attentions=True)
     return inputs, offsets, output
@@ -181,7 +183,10 @@ def test_masked_scores(both, whole_words):
 
 @masked
 def test_masks_in_many_texts_with_targets(both):
-    texts, targets = ["We sat on the [MASK] today.", "The [MASK] and the [MASK] rose."], ["sea", "bank"]
+    texts, targets = (
+        ["We sat on the [MASK] today.", "The [MASK] and the [MASK] rose."],
+        ["sea", "bank"],
+    )
     rows = jaxemb.fill_mask(texts, both.ours, targets=targets)
     assert len(rows) == 6
     for row in rows:
