@@ -1,7 +1,7 @@
 """Strict configuration: presets, YAML, `key=value` overrides, and errors that name the key."""
 
+import functools
 import os
-import re
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Self
 
 import pydantic
-import yaml
 from pydantic_core import core_schema
 
-from jaxemb.errors import ConfigError, first_line, suggestion
+from jaxemb.errors import ConfigError, suggestion
+from jaxemb.yaml_settings import MAX_DEPTH, Unquoted, load_argument, load_yaml
 
 
 class Config(pydantic.BaseModel):
@@ -22,6 +22,12 @@ class Config(pydantic.BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _as_its_key_reads_it(cls, value: object, info: pydantic.ValidationInfo) -> object:
+        read = _reading_of(cls, info.field_name)
+        return _read_unquoted(value, read) if read else value
+
     @classmethod
     def parse(cls, settings: Any, source: str) -> Self:
         """Validate `settings`, with `source` named in any error."""
@@ -29,7 +35,11 @@ class Config(pydantic.BaseModel):
             return cls.model_validate(settings)
         except pydantic.ValidationError as error:
             # A misspelt key also shows up as a missing one; the misspelling is the cause.
-            problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+            # Of the types in a union, the one that got deepest is the one that was meant.
+            problem = max(
+                error.errors(),
+                key=lambda found: (found["type"] == "extra_forbidden", len(found["loc"])),
+            )
             raise ConfigError(f"{source}: {_explain(cls, problem)}") from None
 
     def replace(self, **changes: Any) -> Self:
@@ -68,7 +78,7 @@ def _explain(config: type[Config], problem: Any) -> str:
         is_unknown_key = problem["type"] == "extra_forbidden" and part == str(problem["loc"][-1])
         if is_unknown_key or ".".join([*path, part]) in known:
             path.append(part)
-    key = ".".join(path)
+    key = ".".join(path)[:200]
     if problem["type"] == "extra_forbidden":
         if key in known:
             return f"'{key}' does not apply to a {path[0]} of this kind."
@@ -78,7 +88,7 @@ def _explain(config: type[Config], problem: Any) -> str:
     if problem["type"] == "missing":
         return f"'{key}' must be set."
     if problem["type"] == "value_error":
-        return f"{key}{': ' if key else ''}{problem['ctx']['error']}."
+        return f"{key}{': ' if key else ''}{str(problem['ctx']['error']).rstrip('.')}."
     return f"{key or 'the top level'} is {problem['input']!r:.80}: {problem['msg']}."
 
 
@@ -93,35 +103,38 @@ def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
         yield from _keys(argument, prefix)
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML that reads 1e-4 as a number and "no" as a word, and refuses a key given twice."""
+def _leaf_types(annotation: Any) -> Iterator[Any]:
+    """The types of the single values in a field, whatever lists or unions they are in."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is None:
+        yield annotation
+    elif origin is typing.Literal:
+        yield from map(type, arguments)
+    else:
+        parts = {typing.Annotated: arguments[:1], dict: arguments[1:]}.get(origin, arguments)
+        for part in parts:
+            yield from _leaf_types(part)
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is repeated", key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+
+@functools.cache
+def _reading_of(config: type[Config], key: str) -> Callable[[Unquoted], object] | None:
+    """What an unquoted value is to a key. A group of settings sees to its own."""
+    types = set(_leaf_types(config.model_fields[key].annotation))
+    if any(isinstance(each, type) and issubclass(each, Config) for each in types):
+        return None
+    return Unquoted.as_value if types & {int, float, bool} else str
 
 
-_Loader.add_constructor(
-    "tag:yaml.org,2002:bool",
-    lambda _, node: {"true": True, "false": False}.get(node.value.lower(), node.value),
-)
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
+def _read_unquoted(value: Any, read: Callable[[Unquoted], object]) -> Any:
+    if type(value) is list:
+        return [_read_unquoted(each, read) for each in value]
+    if type(value) is dict:
+        return {key: _read_unquoted(each, read) for key, each in value.items()}
+    return read(value) if isinstance(value, Unquoted) else value
 
 
 def parse_yaml(text: str, source: str) -> dict[str, Any]:
-    try:
-        settings = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{source}{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ConfigError(f"{source}: not valid YAML: {first_line(error)}.") from None
+    settings = load_yaml(text, source)
     if not isinstance(settings, dict):
         raise ConfigError(f"{source}: expected settings, as lines of 'key: value'.")
     return override({}, settings)
@@ -141,26 +154,28 @@ def parse_assignments(assignments: list[str]) -> dict[str, Any]:
         key, equals, text = assignment.partition("=")
         if not key or not equals:
             raise ConfigError(f"Expected key=value, as in train.steps=100, not '{assignment}'.")
-        try:
-            value = yaml.load(text, _Loader)
-        except yaml.YAMLError:  # a glob such as *.txt
-            value = text
-        # YAML would cut a path at " #", and read one such as 2024-01-01 as a date.
-        is_typed = isinstance(value, int | float | list) or value is None or text.startswith("{")
-        settings[key] = value if is_typed else text
+        settings[key] = load_argument(text)
     return settings
 
 
-def override(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def override(
+    settings: Mapping[str, Any], changes: Mapping[str, Any], _depth: int = 0
+) -> dict[str, Any]:
     """Lay `changes`, whose keys may be nested or dotted, over `settings`."""
+    if not isinstance(changes, Mapping):
+        raise ConfigError(
+            f"Expected settings as a dict, as in {{'train.steps': 100}}, not {changes!r:.60}."
+        )
     merged = dict(settings)
     for dotted, value in changes.items():
         key, _, rest = str(dotted).partition(".")
+        if _depth > MAX_DEPTH:
+            raise ConfigError(f"The key '{key:.80}' is more than {MAX_DEPTH} levels deep.")
         if rest:
             value = {rest: value}
         if isinstance(value, Mapping):
             below = merged.get(key)
-            value = override(below if isinstance(below, Mapping) else {}, value)
+            value = override(below if isinstance(below, Mapping) else {}, value, _depth + 1)
         merged[key] = _plain(value)
     return merged
 

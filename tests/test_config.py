@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 import jaxemb
 from jaxemb.config import parse_assignments, preset_names
@@ -50,10 +51,71 @@ def test_mistakes_name_the_key(assignment, message):
         RunConfig.read("bert-tiny", parse_assignments([assignment]))
 
 
-def test_assignments_keep_paths_and_read_numbers():
-    given = ["a=1e-4", "b=*.txt", "c=2024-01-01", "d=my file #2.txt", "e=[x, no]", "f=true"]
-    expected = [1e-4, "*.txt", "2024-01-01", "my file #2.txt", ["x", "no"], True]
-    assert list(parse_assignments(given).values()) == expected
+TEXTS = ["2024_01", "007", "2024-31-12", "2024-01-01", "1.10", "1e5", "0x10", "1:30", "True", "no"]
+
+
+@pytest.mark.parametrize("text", [*TEXTS, "*.txt", "[ab]*.txt", "12 #2.txt", "#1", "- a", "&x"])
+def test_a_key_that_takes_text_gets_it_as_typed(text):
+    given = [f"{key}={text}" for key in ("data.train", "data.column", "data.eval.a", "init_from")]
+    config = RunConfig.read("bert-tiny", parse_assignments(given))
+    assert [config.data.train, config.data.column, config.data.eval["a"], config.init_from] == [
+        text
+    ] * 4
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_text_is_kept_in_files_and_lists_and_when_stored(text, tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_text(f"preset: bert-tiny\ndata:\n  column: {text}\n  train: [a, {text}]\n")
+    config = RunConfig.read(path, parse_assignments([f"vocabulary.add=[{text}]"]))
+    assert (config.data.column, config.data.train) == (text, ("a", text))
+    assert config.vocabulary.add == (text,)
+    path.write_text(yaml.safe_dump(config.model_dump(mode="json")))
+    assert RunConfig.read(path).model_dump() == config.model_dump()
+
+
+def test_other_keys_get_numbers_and_switches():
+    given = "seed=010 train.steps=1e4 optimizer.epsilon=1e-4 data.length=1_024 train.remat=true"
+    more = "optimizer.clip_norm=null model.windows=[null,8] train.phases=[{start: .5, length: 16}]"
+    config = RunConfig.read("bert-tiny", parse_assignments(given.split() + more.split(maxsplit=2)))
+    assert (config.seed, config.train.steps, config.data.length) == (10, 10_000, 1024)
+    assert (config.optimizer.epsilon, config.optimizer.clip_norm) == (1e-4, None)
+    assert config.train.remat is True and config.model.windows == (None, 8)
+    assert config.train.phases[0].start == 0.5
+
+
+def laughs(reference):
+    levels = [f"k{n}: &k{n} {reference(', '.join([f'*k{n - 1}'] * 9))}" for n in range(1, 10)]
+    return "\n".join(["k0: &k0 {a: 1}", *levels])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (laughs("[{}]".format), "aliases stand for more than"),
+        (laughs("{{<<: [{}]}}".format), "aliases stand for more than"),
+        (f"a: &a {'x' * 50_000}\nb: [*a, *a, *a, *a, *a, *a]", "aliases stand for more than"),
+        ("data: &a {train: *a}", "line 1.*alias to itself"),
+        ("a: " + "[" * 5000, "levels deep"),
+        ("? " + "a." * 5000 + "a\n: 1", "levels deep"),
+        ("# x\n" * 60_000, "limit of 200,000 characters"),
+        ("seed: " + "9" * 5000, "seed is"),
+        ("seed: !!int x", "seed is 'x'"),
+        ("[a]: 1", "a key must be a name"),
+    ],
+    ids=range(10),
+)
+def test_configs_past_the_limits_are_refused(text, message, tmp_path):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        RunConfig.read(tmp_path / "run.yaml")
+
+
+def test_modest_aliases_are_read(tmp_path):
+    text = "data: {train: &files [a, b], eval: *files}\ntrain: {<<: {steps: 5}, batch_size: 2}"
+    (tmp_path / "run.yaml").write_text(text)
+    config = RunConfig.read(tmp_path / "run.yaml")
+    assert (config.data.eval, config.train.steps) == (("a", "b"), 5)
 
 
 def test_a_file_builds_on_a_preset(tmp_path):

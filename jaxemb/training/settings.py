@@ -1,5 +1,6 @@
 """The settings of every run. docs/configuration.md explains each key."""
 
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -15,9 +16,12 @@ from pydantic import (
 
 from jaxemb.checkpoint.loaded import ModelName
 from jaxemb.config import Config, override, parse_yaml, preset_names, read_preset, with_preset
-from jaxemb.formats.decoding import read_text
+from jaxemb.errors import ConfigError
+from jaxemb.formats.decoding import read_lines
 from jaxemb.formats.memory import as_sources, is_table
 from jaxemb.storage.paths import Name, locate
+
+_MAX_CONFIG_CHARACTERS = 200_000
 
 ConfigSource = Name | Mapping[str, Any]
 Overrides = Mapping[str, Any] | None
@@ -32,11 +36,8 @@ BatchSize = Annotated[int, Field(ge=1, le=1_048_576)]
 
 
 def _with_tables_stored(value: object, info: ValidationInfo) -> object:
-    if is_table(value):
-        return as_sources(value, f"data.{info.field_name}")[0]
-    if isinstance(value, list | tuple):
-        return [_with_tables_stored(each, info) for each in value]
-    return value
+    names = as_sources(value, f"data.{info.field_name}")
+    return names[0] if isinstance(value, str | os.PathLike) or is_table(value) else names
 
 
 Sources = Annotated[Names, BeforeValidator(_with_tables_stored)]
@@ -45,6 +46,18 @@ Sources = Annotated[Names, BeforeValidator(_with_tables_stored)]
 
 def in_steps(amount: float, steps: int) -> int:
     return round(amount * steps if amount < 1 else amount)
+
+
+def _config_text(path: Name) -> str:
+    lines, size = [], 0
+    for line in read_lines(path):
+        lines.append(f"{line}\n")
+        if (size := size + len(line) + 1) > _MAX_CONFIG_CHARACTERS:
+            raise ConfigError(
+                f"{path} is past a config's limit of {_MAX_CONFIG_CHARACTERS:,} characters. In"
+                " place of a long list, name a folder, a glob, or a file of words."
+            )
+    return "".join(lines)
 
 
 class OptimizerConfig(Config):
@@ -96,11 +109,11 @@ class JobConfig(Config):
         if isinstance(config, Mapping):
             source, own = "The config", config
         elif (source := str(config)) not in preset_names(cls.PRESETS) and locate(config).exists():
-            own = parse_yaml(read_text(config), source)
+            own = parse_yaml(_config_text(config), source)
         else:
             read_preset(source, cls.PRESETS)  # which says what is wrong with the name
             own = {"preset": source}
-        own = override(override({}, own), overrides or {})
+        own = override(override({}, own), {} if overrides is None else overrides)
         settings = cls.parse(with_preset(own, cls.PRESETS), source)
         settings._own = own
         return settings
