@@ -13,12 +13,16 @@ Span = tuple[int, int]
 _BETWEEN_SPACES = re.compile(r"\S+")
 _WORD = regex.compile(
     r"""(?xV1)
-    (?: [[\p{L}\p{N}\p{Pc}]--[\p{Han}\p{Hiragana}]]
-        (?: [\p{M}\p{Cf}--\u200b]        # accents, soft hyphens and joiners
-          | (?<=[\p{L}\p{M}])['’](?=[\p{L}--[\p{Han}\p{Hiragana}]])  # can't
-          | (?<=\d)[.,](?=\d)            # 3.14 and 1,000
-        )*
-    )+
+    # Letters, and on to the first character that does not continue them. A repeated group would
+    # read more simply, but costs hundreds of bytes for each character of a long word.
+    [[\p{L}\p{N}\p{Pc}]--[\p{Han}\p{Hiragana}]]++ .*?
+    (?! [[\p{L}\p{N}\p{Pc}]--[\p{Han}\p{Hiragana}]]
+      | [\p{M}\p{Cf}--\u200b]            # accents, soft hyphens and joiners
+      | (?<=[\p{L}\p{M}])['’](?=[\p{L}--[\p{Han}\p{Hiragana}]])  # can't
+      | (?<=\d)[.,](?=\d)                # 3.14 and 1,000
+    )
+    # A flag is two regional indicators. To pair them, \X would count all the flags before it.
+    | \p{Regional_Indicator}{1,2} [\p{GCB=Extend}\p{GCB=ZWJ}\p{GCB=SpacingMark}]*+
     | \X                                 # anything else: one character, as a reader sees it
     """
 )

@@ -1,4 +1,8 @@
+import time
+import tracemalloc
+
 import pytest
+import regex
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,6 +33,21 @@ def test_every_character_but_white_space_is_in_one_word(string):
     text = Text.of(string)
     assert "".join(text.words) == "".join(string.split())
     assert [string[start:end] for start, end in text.spans] == text.words
+
+
+@given(st.text("🇫🇷🇩\u200d\ufe0f\u0301\u0903👩!"))
+def test_flags_are_paired_as_unicode_pairs_them(string):
+    assert split_words(string) == regex.findall(r"\X", string)
+
+
+@pytest.mark.parametrize("unit", ["🇫🇷", "é", "a'", "1,", "e\u0301", "👩\u200d"])
+def test_long_runs_take_little_time_and_memory(unit):
+    tracemalloc.start()
+    started = time.process_time()
+    words = split_words(unit * 50_000)
+    seconds, peak = time.process_time() - started, tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert seconds < 3 and peak < 1_000_000 + 300 * len(words)
 
 
 @given(st.lists(st.text()))
