@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import jaxemb
-from jaxemb.cache import cache_folder
+from jaxemb.cache import cache_folder, trim
 from jaxemb.cli import analysis, embed, language, tasks, train, vocab
 from jaxemb.errors import JaxembError, JaxembWarning
 
@@ -62,6 +62,7 @@ def _keep_compiled_programs() -> None:
     folder = cache_folder("compiled")
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        trim()
     except OSError:
         return
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
@@ -78,8 +79,8 @@ def main() -> None:
         )
 
     warnings.formatwarning = format_warning
-    _keep_compiled_programs()
     try:
+        _keep_compiled_programs()
         app(prog_name="jaxemb")
     except JaxembError as error:
         sys.exit(f"Error: {error}")
