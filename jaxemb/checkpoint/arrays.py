@@ -203,11 +203,21 @@ def load_newest(
 class Checkpointer:
     """Saves in the background. Keeps the newest few, the best, `every` n-th, and `also` these."""
 
-    def __init__(self, folder: epath.Path, keep: int, every: int | None, also: Sequence[int]):
-        self._folder = folder
+    def __init__(
+        self,
+        folder: epath.Path,
+        keep: int,
+        every: int | None,
+        also: Sequence[int],
+        held_out_id: int = 0,
+    ):
+        """Only checkpoints that were scored on the same held-out data compete to be the best."""
+        self._folder, self._held_out_id = folder, held_out_id
         policies = ocp.training.preservation_policies
         best = policies.BestN(
-            get_metric_fn=lambda metrics: metrics["loss"],
+            get_metric_fn=lambda metrics: (
+                metrics["loss"] if metrics.get("held_out", held_out_id) == held_out_id else math.inf
+            ),
             reverse=True,
             n=1,
             keep_checkpoints_without_metrics=False,
@@ -226,7 +236,7 @@ class Checkpointer:
 
     def save(self, step: int, trees: Trees, loss: float | None) -> None:
         """Returns once the arrays are copied off the devices, so the caller may donate them."""
-        metrics = None if loss is None else {"loss": loss}
+        metrics = None if loss is None else {"loss": loss, "held_out": self._held_out_id}
         metadata = _checksums(trees) | (metrics or {})
         with self._explained():
             self._orbax.wait()

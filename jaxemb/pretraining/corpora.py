@@ -1,7 +1,10 @@
 """The corpora that a run's `data` keys name."""
 
 import functools
+import hashlib
+import json
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from etils import epath
 
@@ -14,15 +17,27 @@ from jaxemb.formats.sources import find_sources
 from jaxemb.formats.tfds import PREFIX
 from jaxemb.pretraining.settings import DataConfig
 from jaxemb.storage.parts import UNFINISHED, check_finished
+from jaxemb.storage.writing import writing
 from jaxemb.text.vocabulary import Vocabulary, fingerprint
 from jaxemb.training.settings import Names
+
+
+class Stamp(NamedTuple):
+    method: str
+    """A hash of the vocabulary and of the way to read."""
+    files: str
+    """A hash of their names, sizes and times."""
+
+
+def _hash(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
 
 
 class NamedCorpus:
     """A prepared corpus, or raw text that is to be prepared in the subfolder `place` of a run."""
 
     def __init__(self, key: str, place: str, names: Names, options: CorpusOptions):
-        self.key, self._place, self._options = key, place, options
+        self.key, self.place, self._options = key, place, options
         self.names = _listed(names)
         if not self.names:
             raise ConfigError(f"There is no text to read. Set {key}=FILE.")
@@ -43,14 +58,34 @@ class NamedCorpus:
             with self.text.workers() as workers:
                 self.text.check(workers)
 
+    def stamp(self, vocabulary: Vocabulary) -> Stamp:
+        """What the raw text's tokens depend on."""
+        options = self._options.model_dump(exclude={"skip_bad_rows"})
+        return Stamp(_hash([fingerprint(vocabulary), options]), _hash(self.text.groups))
+
+    def can_reuse(self, parent: epath.Path, before: Stamp, now: Stamp) -> bool:
+        """An unfinished folder can tell for itself which of its parts are of changed files."""
+        is_unfinished = (parent / self.place / UNFINISHED).exists()
+        return before.method == now.method and (before.files == now.files or is_unfinished)
+
+    def is_outdated(self, parent: epath.Path) -> bool:
+        """Whether the run has prepared it from files of other names or sizes."""
+        folder = parent / self.place
+        is_made = not self.prepared and is_prepared(folder) and not (folder / UNFINISHED).exists()
+        return is_made and self._has_changed(Corpus(folder))
+
+    def discard(self, parent: epath.Path) -> None:
+        with writing(parent):
+            (parent / self.place).rmtree(missing_ok=True)
+
     def prepare(self, vocabulary: Vocabulary, parent: epath.Path) -> None:
-        folder = parent / self._place
+        folder = parent / self.place
         if not self.prepared and (not is_prepared(folder) or (folder / UNFINISHED).exists()):
             with self.text.workers() as workers:
                 prepare_corpus(self.text, vocabulary, folder, workers)
 
     def open(self, vocabulary: Vocabulary, parent: epath.Path) -> Corpus:
-        corpus = self.prepared or Corpus(parent / self._place)
+        corpus = self.prepared or Corpus(parent / self.place)
         if fingerprint(corpus.vocabulary) != fingerprint(vocabulary):
             raise ConfigError(
                 f"{self.key}: {corpus.folder} was prepared with a different vocabulary."

@@ -17,15 +17,23 @@ from jaxemb.errors import ConfigError, ModelError, warn
 from jaxemb.formats.results import Table
 from jaxemb.models.registry import architecture_of
 from jaxemb.pretraining import adapting, vocabulary_choice
-from jaxemb.pretraining.corpora import NamedCorpus, all_text, held_out_corpora, training_corpora
+from jaxemb.pretraining.corpora import (
+    NamedCorpus,
+    Stamp,
+    all_text,
+    held_out_corpora,
+    training_corpora,
+)
 from jaxemb.pretraining.evaluation import Evaluator
 from jaxemb.pretraining.objectives import OBJECTIVES
 from jaxemb.pretraining.pretrainer import Pretrainer, make_objective
 from jaxemb.pretraining.settings import RunConfig
+from jaxemb.progress import say
 from jaxemb.storage.paths import Name, locate
+from jaxemb.storage.writing import writing
 from jaxemb.text.vocabulary import Vocabulary
 from jaxemb.training import run_folder
-from jaxemb.training.changes import check_allowed, find_changes
+from jaxemb.training.changes import Changes, check_allowed, find_changes
 from jaxemb.training.loop import Feed, Loop
 from jaxemb.training.metrics import read_metrics
 from jaxemb.training.run_folder import RunFolder
@@ -74,12 +82,24 @@ class _Pretraining:
         old, new = before.train.rewind, before.train.rewind | settings.train.rewind
         settings = settings.replace(train=settings.train.replace(rewind=new))
         until = min((step for step in new if new[step] != old.get(step)), default=math.inf)
-        check_allowed(find_changes(before, settings), self._run.root)
+        changes = find_changes(before, settings)
+        check_allowed(changes, self._run.root, free=("data.eval", "data.skip_bad_rows"))
         self._check_prepared_sizes()
+        if hosts.is_leader():
+            self._discard_changed_held_out(changes)
         trainer = Pretrainer(settings, len(vocabulary), sharding.make_mesh())
         feed = self._feed(trainer, vocabulary)
         step, state = self._run.restore(trainer.abstract_state, until)
         Loop(trainer, feed, self._run).run(state, step, before)
+
+    def _discard_changed_held_out(self, changes: Changes) -> None:
+        folder = self._run.root / run_folder.CORPUS
+        for corpus in self._held_out.values():
+            if not corpus.prepared and (corpus.key in changes or corpus.is_outdated(folder)):
+                corpus.check()
+                self._run.check_would_keep(corpus.names)
+                corpus.discard(folder)
+                say(f"{corpus.key} has changed. Its scores cannot be compared with earlier ones.")
 
     def _prepared_sizes(self) -> str:
         return " + ".join(f"{each.prepared.size:,}" for each in self._train if each.prepared)
@@ -106,8 +126,27 @@ class _Pretraining:
             with text.workers() as workers:
                 vocabulary = vocabulary_choice.learn_vocabulary(settings, start, text, workers)
         model = vocabulary_choice.with_vocab_size(settings, len(vocabulary)).model
-        self._run.begin(prepared=self._prepared_sizes())
+        stamps = {each.place: each.stamp(vocabulary) for each in self._corpora if not each.prepared}
+        self._clear_corpus(stamps)
+        self._run.begin(prepared=self._prepared_sizes(), corpora=stamps)
         native.write_description(self._run.root, model, vocabulary)
+
+    def _clear_corpus(self, stamps: dict[str, Stamp]) -> None:
+        """Of what an earlier attempt tokenized, keep only what would come out the same."""
+        root, folder = self._run.root, self._run.root / run_folder.CORPUS
+        before = (
+            self._run.manifest().get("corpora", {}) if (root / run_folder.MANIFEST).exists() else {}
+        )
+        kept = [
+            each.place
+            for each in self._corpora
+            if each.place in before.keys() & stamps.keys()
+            and each.can_reuse(folder, Stamp(*before[each.place]), stamps[each.place])
+        ]
+        with writing(folder):
+            for path in list(folder.iterdir()) if folder.exists() else []:
+                if path.is_dir() and path.name not in kept:
+                    path.rmtree()
 
     def _described(self) -> tuple[RunConfig, Vocabulary]:
         """The config, completed with what the run's folder says of the model."""

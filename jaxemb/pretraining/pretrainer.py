@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -81,6 +82,9 @@ class Pretrainer(Trainer):
             self._evaluation(held_out) if held_out else None,
             loop.eval_every or loop.checkpoint_every,
             new_phases=[phase.first_step for phase in config.phases[1:]],
+            held_out_id=zlib.crc32(
+                repr(sorted((n, int(c.size)) for n, c in held_out.items())).encode()
+            ),
         )
 
     def _batch(

@@ -71,6 +71,18 @@ class Claim:
         if self._taken_by:
             raise self._in_use(self._taken_by)
 
+    def is_held(self) -> bool:
+        """Whether a live job has the folder. Unless a lock tells, this waits for a renewal."""
+        if (found := self._read()) is None:
+            return False
+        with contextlib.ExitStack() as stack:
+            try:
+                if found.get("machine") == _this_machine() and self._lock(stack):
+                    return False
+            except InputError:
+                return True
+        return bool(self._renewal(found, 3 * found.get("lapse", self._lapse) / _RENEWALS))
+
     def _in_use(self, owner: dict[str, Any]) -> InputError:
         where = f", as process {owner.get('process')} on {owner.get('host')}" if owner else ""
         return InputError(f"{self._folder} is in use: another jaxemb is running in it{where}.")
@@ -114,13 +126,19 @@ class Claim:
         # However old it looks, watch for a few renewals, since two machines' clocks may differ.
         seconds = max(left, 3 * beat)
         say(f"{self._folder} is claimed. Waiting up to {seconds:.0f} s to see if the claim lapses.")
-        deadline = time.monotonic() + seconds
+        if renewed := self._renewal(found, seconds):
+            raise self._in_use(renewed)
+
+    def _renewal(self, found: dict[str, Any], seconds: float) -> dict[str, Any] | None:
+        """The claim, if its owner renews it within so many seconds."""
+        beat, deadline = found.get("lapse", self._lapse) / _RENEWALS, time.monotonic() + seconds
         while time.monotonic() < deadline:
             time.sleep(min(beat, 1))
             if (now := self._read()) is None:
-                return
+                return None
             if now != found:
-                raise self._in_use(now or found)
+                return now or found
+        return None
 
     def _take(self, is_locked: bool) -> None:
         found = self._read()

@@ -4,10 +4,12 @@ import importlib.metadata
 import itertools
 import platform
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 from flax.traverse_util import flatten_dict
 
+from jaxemb.cache import table_name
 from jaxemb.config import override
 from jaxemb.errors import ConfigError
 from jaxemb.training.optimizers import decay_start, make_schedule
@@ -19,18 +21,31 @@ Changes = dict[str, tuple[object, object]]
 # These decide which batch a step gets, or what a checkpoint holds. The rest may change.
 _FIXED = ("seed", "init_from", "model", "vocabulary", "objective", "task", "data")
 _FIXED_KEYS = ("optimizer.name", "train.batch_size", "train.phases")
-_FREE_KEYS = ("data.skip_bad_rows",)
 _PACKAGES = ("jaxemb", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", "tokenizers")
 
 
 def find_changes(before: JobConfig, now: JobConfig) -> Changes:
-    old, new = (flatten_dict(config.model_dump(mode="json"), sep=".") for config in (before, now))
+    old, new = (
+        {key: _portable(value) for key, value in flatten_dict(settings, sep=".").items()}
+        for settings in (before.model_dump(mode="json"), now.model_dump(mode="json"))
+    )
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
-def check_allowed(changes: Changes, folder: object) -> None:
+def _portable(value: object) -> object:
+    """A table from memory is known by its hash, wherever this machine has its cache."""
+    if isinstance(value, list):
+        return list(map(_portable, value))
+    if isinstance(value, str) and (name := table_name(value)):
+        return f"<{name}, {PurePath(value).parent.name[:16]}>"
+    return value
+
+
+def check_allowed(changes: Changes, folder: object, free: Sequence[str] = ()) -> None:
+    """`free` has keys, or groups of them, that may change although their section may not."""
     for key, (old, new) in changes.items():
-        if (key.partition(".")[0] in _FIXED and key not in _FREE_KEYS) or key in _FIXED_KEYS:
+        is_free = any(f"{key}.".startswith(f"{name}.") for name in free)
+        if (key.partition(".")[0] in _FIXED and not is_free) or key in _FIXED_KEYS:
             raise ConfigError(
                 f"The run in {folder} has {key}={old}, and cannot go on with {new}."
                 " Use that value, or another folder."

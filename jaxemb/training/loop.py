@@ -53,6 +53,8 @@ class Feed(NamedTuple):
     """The score that picks the best checkpoint: the least loss, or the most of any other."""
     new_phases: Collection[int] = ()
     """The numbers of steps after which the batches change, so that the loss may jump."""
+    held_out_id: int = 0
+    """Tells one choice of held-out data from another, whose scores cannot be compared with it."""
 
 
 @contextlib.contextmanager
@@ -135,7 +137,7 @@ class Loop:
                 self._log = MetricsLog(self._run.local, first, also)
                 stack.callback(self._log.close)
             kept = train.keep_checkpoints, train.keep_every, self._milestones
-            self._checkpointer = Checkpointer(self._run.checkpoints, *kept)
+            self._checkpointer = Checkpointer(self._run.checkpoints, *kept, self._feed.held_out_id)
             stack.callback(self._checkpointer.close)
             profiles = train.profile and is_leader
             self._profiler = stack.enter_context(Profiler(self._run, first, profiles))

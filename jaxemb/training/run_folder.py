@@ -24,7 +24,7 @@ from jaxemb.errors import LOG, ConfigError, JaxembError, TrainingError
 from jaxemb.formats.decoding import read_text
 from jaxemb.formats.manifests import manifest, read_manifest
 from jaxemb.progress import say
-from jaxemb.storage.claims import CLAIM, Claim
+from jaxemb.storage.claims import Claim
 from jaxemb.storage.mirror import mirrored
 from jaxemb.storage.paths import Name, absolute, is_remote, locate
 from jaxemb.storage.writing import remove_staged, write_files, writing
@@ -59,7 +59,7 @@ def read_run_config(folder: epath.Path, kind: type[Settings]) -> Settings:
 
 def ask_for_profile(name: Name) -> None:
     folder = locate(name)
-    if not (folder / MANIFEST).exists() or not (folder / CLAIM).exists():
+    if not (folder / MANIFEST).exists() or not Claim(folder).is_held():
         raise TrainingError(f"No run is live in {name}.")
     write_files(folder, {_PROFILE_REQUEST: ""})
 
@@ -203,20 +203,23 @@ class RunFolder:
         return self.manifest().get("id", by_place)
 
     def check_would_keep(self, inputs: Iterable[str]) -> None:
-        """`begin` clears the run's own corpus, which must not take a user's input with it."""
+        """A new start may clear the run's own corpus, which must not take a user's input."""
         own = f"{absolute(self.root / CORPUS)}/"
         if inside := [name for name in inputs if f"{absolute(name)}/".startswith(own)]:
             raise TrainingError(
-                f"The run has no checkpoint, so it starts again and would delete {inside[0]}."
+                f"The run tokenizes its text again, and would delete {inside[0]}."
                 " Move that out of the run's folder."
             )
 
-    def begin(self, **facts: str) -> None:
-        """Start a new run, in place of any attempt that never reached a checkpoint."""
+    def begin(self, **facts: object) -> None:
+        """Start a new run, in place of any attempt that never reached a checkpoint.
+
+        The corpus is left for the job, which knows how much of it still holds.
+        """
         content = manifest(FORMAT_VERSION, job=self._job, id=uuid.uuid4().hex, **facts)
         write_files(self.root, {MANIFEST: content})
         with writing(self.root):
-            for name in (CORPUS, TENSORBOARD, native.FROZEN):
+            for name in (TENSORBOARD, native.FROZEN):
                 (self.root / name).rmtree(missing_ok=True)
             for name in TOKENIZER_FILES:
                 (self.root / name).unlink(missing_ok=True)

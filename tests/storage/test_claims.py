@@ -44,6 +44,20 @@ def test_a_dead_claim_of_this_machine_needs_no_wait(tmp_path):
         assert time.monotonic() - started < 10
 
 
+def test_only_a_claim_that_is_renewed_is_held(folder):
+    with Claim(folder):
+        assert Claim(folder).is_held()
+    left_by("far", folder, 1)
+    assert not Claim(folder).is_held()
+
+
+def test_a_lock_tells_whether_a_claim_of_this_machine_is_held(tmp_path):
+    with Claim(locate(tmp_path)):
+        assert Claim(locate(tmp_path)).is_held()
+    left_by(claims._this_machine(), tmp_path, 600)
+    assert not Claim(locate(tmp_path)).is_held()
+
+
 def test_a_job_that_lost_its_claim_stops_and_leaves_it(folder):
     with Claim(folder) as claim:
         while claim._renewing.is_alive():

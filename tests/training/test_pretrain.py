@@ -225,6 +225,42 @@ def test_changed_text_is_noticed(tmp_path):
         train("bert", tmp_path / "run", {"data.train": text, "train.steps": 20})
 
 
+def test_a_run_with_no_checkpoint_keeps_the_corpus_that_still_holds(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxemb.pretraining.pretrain._started", lambda *_: None)
+    monkeypatch.setattr("jaxemb.training.loop.Loop.run", lambda *_: None)
+    held_out = Path(shutil.copy(SAMPLE, tmp_path))
+
+    def kept(changes):
+        marks = [tmp_path / "run" / "corpus" / place / "mark" for place in ("train", "eval")]
+        train("bert", tmp_path / "run", {"data.eval": held_out}, changes)
+        found = [mark.exists() for mark in marks]
+        for mark in marks:
+            mark.touch()
+        return found
+
+    kept({})
+    assert kept({"optimizer.learning_rate": 0.1}) == [True, True]
+    held_out.write_text(held_out.read_text().replace("the", "eht"))
+    assert kept({}) == [True, False]
+    assert kept({"vocabulary.size": 290}) == [False, False]
+    assert kept({"vocabulary.size": 290, "data.split_sentences": False}) == [False, False]
+
+
+def test_held_out_text_may_change_when_a_run_goes_on(copy, tmp_path, monkeypatch):
+    folder, other = copy("bert"), tmp_path / "other.txt"
+    other.write_text("The river runs.\n" * 9)
+    scores, sentences = iter([50.0, 60.0, 70.0]), []
+
+    def score(_self, _params, corpus, *_, **__):
+        sentences.append(len(corpus.sentences))
+        return {"loss": next(scores)}
+
+    monkeypatch.setattr("jaxemb.pretraining.evaluation.Evaluator.__call__", score)
+    train("bert", folder, {"data.eval": other, "train.steps": 24, "train.keep_checkpoints": 1})
+    assert sentences == [9, 9, 9]
+    assert steps_kept(folder) == [16, 24]  # the old set's lower losses do not count
+
+
 def test_phases_packing_whole_words_lamb_and_the_profiler(tmp_path, monkeypatch):
     shapes, make = {}, MaskedLM.batch
 
