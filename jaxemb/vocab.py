@@ -9,11 +9,13 @@ from typing import Any, TypeVar, get_args
 import numpy as np
 from etils import epath
 
+from jaxemb.checkpoint.loaded import Loaded, name_of
 from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.data import vocabulary_training
 from jaxemb.data.lines import CorpusOptions, RawText
 from jaxemb.data.vocabulary_training import Algorithm, Recipe, Sample, Trained, count_words
 from jaxemb.errors import InputError, check_choice
+from jaxemb.formats.memory import Data, InMemory, as_sources, is_table, texts_of
 from jaxemb.formats.sources import find_sources
 from jaxemb.storage.paths import Name, locate
 from jaxemb.storage.writing import check_unused, new_folder, write_files
@@ -25,7 +27,7 @@ _MAX_SIZE = 10_000_000
 
 
 def train_vocabulary(
-    corpus: Name | Sequence[Name],
+    corpus: Data,
     output: Name,
     *,
     algorithm: Algorithm = "wordpiece",
@@ -51,8 +53,7 @@ def train_vocabulary(
         "pretokenized": pretokenized,
     }
     options = CorpusOptions.parse(reading, "train_vocabulary")
-    names = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
-    text = RawText(find_sources(names), options)
+    text = RawText(find_sources(as_sources(corpus)), options)
     check_unused(output)
     with text.workers() as workers:
         text.check(workers)
@@ -85,8 +86,8 @@ def _batches(items: Iterable[T]) -> Iterator[list[T]]:
 
 
 def tokenize(
-    texts: str | Iterable[str | Sequence[str]],
-    model: Name,
+    texts: str | Iterable[str | Sequence[str]] | InMemory,
+    model: Name | Loaded,
     *,
     sample: float | None = None,
     nbest: int | None = None,
@@ -94,11 +95,14 @@ def tokenize(
 ) -> list[Any]:
     """Each text's pieces, under a model or a vocabulary. A lone string gives a lone result.
 
+    A table gives those of its text column.
+
     For a sentencepiece vocabulary, `sample` draws a segmentation with that parameter instead of
     taking the best, and `nbest` makes each result a list of the best segmentations.
     """
-    given = [texts] if isinstance(texts, str) else texts
-    results = list(tokenize_lazily(given, os.fspath(model), sample, nbest, seed))
+    given: Any = [texts] if isinstance(texts, str) else texts
+    given = texts_of(given) if is_table(given) else given
+    results = list(tokenize_lazily(given, os.fspath(name_of(model)), sample, nbest, seed))
     return results[0] if isinstance(texts, str) else results
 
 

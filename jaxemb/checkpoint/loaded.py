@@ -6,7 +6,7 @@ same one, and two models never share a name.
 
 import hashlib
 import weakref
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 from pydantic import BeforeValidator
 
@@ -20,14 +20,18 @@ _PREFIX = "loaded:"
 _NAMES: "weakref.WeakKeyDictionary[StoredModel, str]" = weakref.WeakKeyDictionary()
 
 
-def stored_in(value: object) -> "StoredModel | None":
-    """What a `Model` holds, with its current parameters. That class is a layer above this one."""
-    return getattr(value, "_stored", None)
+class Loaded(Protocol):
+    """A `Model`, whose class is a layer above this one."""
+
+    _stored: "StoredModel"
 
 
-def name_of(value: object) -> object:
-    """A loaded model's name, which is good while the model lives. Anything else is left as it is."""
-    if not (stored := stored_in(value)):
+def name_of(value: Any) -> Any:
+    """A loaded model's name, good until it is dropped or given other parameters.
+
+    Any other value is left as it is.
+    """
+    if not (stored := getattr(value, "_stored", None)):
         return value
     if stored not in _NAMES:
         _NAMES[stored] = f"{_PREFIX}{_hash(stored)}"

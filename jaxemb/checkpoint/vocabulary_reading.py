@@ -19,7 +19,12 @@ def read_vocabulary(
     if in_memory := loaded.find(name):
         if not in_memory.vocabulary:
             raise ModelError("This model has no vocabulary: it reads any word by its characters.")
-        return in_memory.vocabulary
+        if not isinstance(in_memory.vocabulary, Tokenizer) or lowercase is strip_accents is None:
+            return in_memory.vocabulary
+        files = in_memory.vocabulary.files()
+        return Tokenizer(
+            read_published(files, name, lowercase=lowercase, strip_accents=strip_accents)
+        )
     path = locate(name)
     if not path.exists():
         path = locate(hub.fetch(name, weights=False))

@@ -188,11 +188,13 @@ def as_sources(value: object, role: str = "") -> list[str]:
 def _as_source(value: object, role: str) -> str:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
+    if isinstance(value, int):  # a folder such as 2024
+        return str(value)
     if is_table(value):
         return _store(value, f"{_kind_of(value)} in {role}" if role else f"{_kind_of(value)}")
     cure = ""
-    if _is_a(value, "datasets", "DatasetDict", "IterableDatasetDict"):
-        cure = " Choose a split, as in data['train']."
+    if isinstance(value, Mapping):
+        cure = " If it holds splits, choose one. If it holds columns, make it a DataFrame."
     elif _is_a(value, "pandas", "Series"):
         cure = " Make it a table, as in column.to_frame('text')."
     raise InputError(
