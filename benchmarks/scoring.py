@@ -45,6 +45,8 @@ def with_minicons(name, batch_size):
 
     is_causal = "gpt" in name
     model = (scorer.IncrementalLMScorer if is_causal else scorer.MaskedLMScorer)(name, "cpu")
+    # minicons 0.3.39 calls this by a name that transformers 5 has dropped.
+    model.tokenizer.batch_encode_plus = model.tokenizer.__call__
     options = {"bos_token": True} if is_causal else {}
 
     def bits(logs):

@@ -45,7 +45,7 @@ class OutputLayer(NamedTuple):
     scores: Callable[[States], tuple[Array, Array]]
 
     @classmethod
-    def of(cls, head: nn.Module, params: Params, *table: np.ndarray) -> "OutputLayer":
+    def of(cls, head: nn.Module, params: Params, *table: Array) -> "OutputLayer":
         weights, *shared = jax.device_put([params, *table])
         return cls(lambda states: _logits(head, weights, states, *shared))
 

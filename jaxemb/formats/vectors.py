@@ -74,12 +74,13 @@ class Embeddings(list[Embedding]):
 
         With a list of layers, a vector is (layers, dim). A list of words has no offsets.
         """
+        no_span: Any = (None, None)
         rows = [
             (result.line, word, *span, vector)
             for result in self
             for word, span, vector in zip(
                 result.words,
-                result.spans or [(None, None)] * len(result.words),
+                result.spans or [no_span] * len(result.words),
                 np.moveaxis(result.vectors, -2, 0),
                 strict=True,
             )

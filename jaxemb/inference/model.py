@@ -331,7 +331,7 @@ def embed_chunks(
 
 
 def _collect(
-    chunks: Iterable[list[Embedding]], texts: Texts, progress: bool
+    chunks: Iterable[list[Embedding]], texts: object, progress: bool
 ) -> Iterator[Embedding]:
     total = len(texts) if isinstance(texts, Sized) and not isinstance(texts, str) else None
     with Progress("Embedding", total, show=progress) as bar:

@@ -58,7 +58,8 @@ class PackedRunner:
         text, room = joined(parts), self._room(self._traits.max_length)
         (pieces, ranges, _), *pair = aligned
         if pair:
-            pieces, ranges = self._join(*aligned, len(text.string) - len(parts[1].string))
+            shift = len(text.string) - len(parts[1].string)
+            pieces, ranges = self._join(aligned[0], aligned[1], shift)
         if masked:
             pieces, ranges = _replace(pieces, ranges, masked, self._tokenizer.mask)
         count = len(pieces.ids)

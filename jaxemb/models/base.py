@@ -63,6 +63,8 @@ class Traits(NamedTuple):
     """Whether a classifier reads the mean of a text's states, and not the state of one marker."""
     has_windows: bool = False
     """Whether some layers see only the tokens nearby."""
+    static: bool = False
+    """Whether it is a model of word vectors: layer 0 of its vocabulary's words can be exported."""
 
 
 class ModelConfig(Config):

@@ -189,7 +189,7 @@ class Encoder(nn.Module):
         if config.shared_layers:  # a stack of one, run many times
             splits = {"params": False, "dropout": True}
             scan = functools.partial(scan, variable_axes={"intermediates": 0})
-            stack = scan(stack, variable_broadcast="params", split_rngs=splits)  # type: ignore[arg-type]
+            stack = scan(stack, variable_broadcast="params", split_rngs=splits)
         self.layers = stack(config, self.dtype, self.attention_kernel)
 
     def __call__(
