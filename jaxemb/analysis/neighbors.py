@@ -1,5 +1,6 @@
 """The nearest uses of a word in context, and the nearest words among static vectors."""
 
+import bisect
 import heapq
 import os
 from collections.abc import Iterable, Iterator
@@ -8,88 +9,126 @@ from typing import Any
 import numpy as np
 
 from jaxemb.analysis import uses
-from jaxemb.analysis.uses import Corpus, Line, check_positive, places_of, unit_length
+from jaxemb.analysis.corpora import (
+    Corpora,
+    Corpus,
+    Line,
+    by_name,
+    checked_text,
+    corpus_title,
+    read_corpus,
+)
+from jaxemb.analysis.passages import Forms, Passage
+from jaxemb.analysis.uses import Use, Uses, Vectors, check_positive, unit_length
 from jaxemb.errors import InputError, suggestion, warn
 from jaxemb.formats.results import Table
 from jaxemb.formats.sources import ReadOptions, can_reread, find_sources
 from jaxemb.formats.static_vectors import read_static_vectors
-from jaxemb.formats.vectors import Embedding, holds_vectors, read_embeddings
-from jaxemb.inference.model import Input, ModelSource, as_model
+from jaxemb.formats.vectors import holds_vectors, read_embeddings
+from jaxemb.inference.model import Input, Model, ModelSource, as_model
 from jaxemb.text.words import Text
 
 
 def neighbors(
-    word: str,
+    word: str | Iterable[str],
     context: Input,
-    corpus: Corpus,
+    corpus: Corpora,
     model: ModelSource,
     *,
     top: int = 10,
     layer: int = -1,
     all_words: bool = False,
+    match_case: bool = False,
     **reading: Any,
-) -> Table:
+) -> Uses:
     """The uses in `corpus` that are nearest, by cosine, to the first use of `word` in `context`.
 
-    `corpus` is texts, files of text, or a file that `jaxemb embed` wrote with this model and
-    layer. Unless `all_words`, only uses of the same word are searched.
+    word: a word, a phrase, or a list of forms. Unless `all_words`, only its uses are searched.
+    corpus: texts, a table, files of text, or a file that `jaxemb embed` wrote with this model and
+        layer. A dict from names to those gives the `top` uses of each.
     """
     check_positive(top=top)
-    options = ReadOptions.parse(reading, "neighbors")
-    if options.pretokenized and isinstance(context, str):
-        context = context.split()
-    words = Text.of(context).words
-    if not (places := places_of(word, words)):
-        raise InputError(f"'{word}' is not a word of the context.{suggestion(word, words)}")
-    files = find_sources([corpus]) if isinstance(corpus, str | os.PathLike) else []
-    loaded = as_model(model)
-    query = unit_length(loaded.embed([context], layers=layer)[0].vectors[places[0]])
-    if files and can_reread(files[0]) and holds_vectors(files[0]):
-        embedded = _stored(files, loaded.dim)
-    else:
-        lines = uses.read_corpus(corpus, options)
-        embedded = uses.embed_lines(
-            loaded, lines if all_words else uses.holding(word, lines), layer
-        )
-    found = _nearest(query, embedded, None if all_words else word, top)
-    if not found:
-        warn(f"The corpus has no use of '{word}'.")
+    uses.check_one_layer(layer)
+    forms, options = Forms(word, match_case), ReadOptions.parse(reading, "neighbors")
+    asked = forms.find(Line(0, checked_text(context, options)))
+    if not asked.spans:
+        nearest = suggestion(forms.forms[0], Text.of(asked.text).words)
+        raise InputError(f"{forms} is not a word of the context.{nearest}")
+    corpora = by_name(corpus)
+    stored = {name: _vector_files(texts) for name, texts in corpora.items()}
+    loaded, wanted = as_model(model), None if all_words else forms
+    query = unit_length(loaded.embed_spans([asked.text], asked.spans[:1], layers=layer)[0])
+    found = Uses()
+    for name, texts in corpora.items():
+        if stored[name]:
+            embedded = _stored(stored[name], wanted, loaded.dim)
+        else:
+            embedded = _embedded(read_corpus(texts, options), wanted, loaded, layer)
+        if not (rows := _nearest(query, embedded, top)):
+            warn(f"{corpus_title(name)} has no use of {forms}.")
+        found += (Use(uses.corpus_column(name) | row, row.vector) for row in rows)
     return found
 
 
-def _stored(files: list[str], dim: int) -> Iterator[tuple[Line, Embedding]]:
+def _vector_files(corpus: Corpus) -> list[str]:
+    """Empty unless the corpus is what `jaxemb embed` wrote."""
+    files = find_sources([corpus]) if isinstance(corpus, str | os.PathLike) else []
+    return files if files and can_reread(files[0]) and holds_vectors(files[0]) else []
+
+
+def _embedded(
+    lines: Iterable[Line], forms: Forms | None, model: Model, layer: int
+) -> Iterator[tuple[Passage, Vectors]]:
+    if forms:
+        return uses.embed_uses(model, forms.passages(lines), layer)
+    embedded = uses.embed_lines(model, lines, layer)
+    return ((Passage.of_every_word(line), vectors) for line, vectors in embedded)
+
+
+def _stored(files: list[str], forms: Forms | None, dim: int) -> Iterator[tuple[Passage, Vectors]]:
+    """A file has only whole words' vectors, so a use gets the mean of those that it touches."""
     for result in read_embeddings(*files):
         if result.vectors.shape[1:] != (dim,):
             raise InputError(
                 f"{files[0]} holds vectors of shape {result.vectors.shape}. Searching needs one"
                 f" layer of this model, with {dim} numbers for each word."
             )
-        yield Line(result.line, result.words), result
+        line = Line(result.line, result.words)
+        if not forms:
+            yield Passage.of_every_word(line), result.vectors
+        elif (passage := forms.find(line)).spans:
+            starts = [start for start, _ in Passage.of_every_word(line).spans]
+            touched = (
+                slice(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, end))
+                for start, end in passage.spans
+            )
+            yield passage, np.array([result.vectors[words].mean(axis=0) for words in touched])
 
 
-def _nearest(
-    query: np.ndarray, embedded: Iterable[tuple[Line, Embedding]], word: str | None, top: int
-) -> Table:
-    best: list[tuple[float, int, int, dict[str, Any]]] = []
-    for line, result in embedded:
-        places = places_of(word, result.words) if word else list(range(len(result.words)))
-        scores = unit_length(result.vectors[places]) @ query
-        for rank in np.argsort(-scores)[:top]:
-            if len(best) == top and scores[rank] <= best[0][0]:
+def _nearest(query: np.ndarray, embedded: Iterable[tuple[Passage, Vectors]], top: int) -> list[Use]:
+    best: list[tuple[float, int, Use]] = []  # a heap, in which the earlier of equals is the better
+    searched = 0
+    for passage, vectors in embedded:
+        scores = unit_length(vectors) @ query
+        for place in np.argsort(-scores, kind="stable")[:top]:
+            score = float(scores[place])
+            if len(best) == top and score <= best[0][0]:
                 break
-            row = uses.describe(line, result, places[rank])
-            entry = float(scores[rank]), -line.number, -places[rank], row
+            columns = {"score": score, **uses.describe(passage, passage.spans[place])}
+            entry = score, -(searched + int(place)), Use(columns, vectors[place].copy())
             (heapq.heappush if len(best) < top else heapq.heappushpop)(best, entry)
-    return Table({"score": score, **row} for score, *_, row in sorted(best, reverse=True))
+        searched += len(scores)
+    return [row for *_, row in sorted(best, reverse=True)]
 
 
 def static_neighbors(word: str, vectors: str | os.PathLike[str], *, top: int = 10) -> Table:
     """The words nearest to `word` in a GloVe or word2vec file, whatever the context."""
     check_positive(top=top)
     words, table = read_static_vectors(os.fspath(vectors))
-    places = [words.index(word)] if word in words else places_of(word, words)
-    if not places:
+    in_any_case = (n for n, other in enumerate(words) if other.casefold() == word.casefold())
+    place = words.index(word) if word in words else next(in_any_case, None)
+    if place is None:
         raise InputError(f"{vectors} has no vector for '{word}'.")
-    scores = unit_length(table) @ unit_length(table[places[0]])
-    nearest = (index for index in np.argsort(-scores)[: top + 1] if index != places[0])
+    scores = unit_length(table) @ unit_length(table[place])
+    nearest = (index for index in np.argsort(-scores)[: top + 1] if index != place)
     return Table([{"score": float(scores[n]), "word": words[n]} for n in nearest][:top])

@@ -14,11 +14,18 @@ from jaxemb.analysis import pictures
 from jaxemb.analysis.uses import check_positive, unit_length
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.cluster import sharding
-from jaxemb.errors import check_choice
+from jaxemb.errors import InputError, check_choice
+from jaxemb.formats.memory import Data, as_sources, is_table
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.results import Table
 from jaxemb.formats.sources import find_sources
-from jaxemb.formats.word_senses import Mention, SenseSentence, read_sense_index, read_sense_tagged
+from jaxemb.formats.word_senses import (
+    Mention,
+    SenseSentence,
+    entry_of,
+    read_sense_index,
+    read_sense_tagged,
+)
 from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.layers.basic import Numbers, einsum
 from jaxemb.models.base import Params
@@ -49,8 +56,8 @@ class Probe(Table):
 
 def probe(
     kind: Kind,
-    train: str | os.PathLike[str],
-    eval: str | os.PathLike[str],
+    train: Data,
+    eval: Data,
     model: ModelSource,
     *,
     limit: int | None = None,
@@ -62,15 +69,18 @@ def probe(
     "pos" trains a linear tagger, on the first `limit` sentences. Its baseline is each word's
     commonest tag. "senses" takes the sense with the nearest centroid, over about `limit` uses of
     each. Its baseline, and its answer for a word that `train` lacks, is WordNet's first sense.
+
+    `train` and `eval` are files, or tables with a list of words and a list of tags in each row.
+    For "senses", a tag is a WordNet sense key, or else says that its word has none, as "O" does.
     """
     check_choice("kind", kind, get_args(Kind))
     check_positive(limit=1 if limit is None else limit)
     options = RecordOptions.parse(reading, "probe")
     if kind == "pos":
-        tagged = _read_tagged(train, options)[:limit], _read_tagged(eval, options)
+        tagged = _read_tagged(train, "train", options)[:limit], _read_tagged(eval, "eval", options)
         return _tags(*tagged, as_model(model))
     index = read_sense_index(os.fspath(wordnet or _WORDNET))
-    known, unknown = (read_sense_tagged(os.fspath(name)) for name in (train, eval))
+    known, unknown = _read_senses(train, "train", options), _read_senses(eval, "eval", options)
     return _senses(known, unknown, index, limit, as_model(model))
 
 
@@ -84,9 +94,23 @@ def _embedded(model: Model, sentences: Sequence[Sequence[str]]) -> Iterator[np.n
 Tagged = list[tuple[Sequence[str], Sequence[str]]]
 
 
-def _read_tagged(name: str | os.PathLike[str], options: RecordOptions) -> Tagged:
+def _read_tagged(data: Data, role: str, options: RecordOptions) -> Tagged:
     reader = TagReader(TaskSpec(length=512), options, labelled=True)
-    return [(example.text, example.label) for example in reader.read(find_sources([name]))]
+    examples = reader.read(find_sources(as_sources(data, role)))
+    return [(example.text, example.label) for example in examples]
+
+
+def _read_senses(data: Data, role: str, options: RecordOptions) -> list[SenseSentence]:
+    if not is_table(data):
+        return [each for name in as_sources(data, role) for each in read_sense_tagged(name)]
+    sentences = []
+    for words, tags in _read_tagged(data, role, options):
+        sentences.append(sentence := SenseSentence([], []))
+        for word, tag in zip(words, tags, strict=True):
+            sentence.add(word, entry_of(tag) if "%" in tag else None, [tag])
+    if not any(sentence.mentions for sentence in sentences):
+        raise InputError(f"No tag in {role} is a WordNet sense key, such as bank%1:17:01::.")
+    return sentences
 
 
 def _word_table(model: Model, sentences: Tagged) -> np.ndarray:

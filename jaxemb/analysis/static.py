@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxemb.analysis import uses
-from jaxemb.analysis.uses import Corpus, Line
+from jaxemb.analysis.corpora import Corpus, Line, read_corpus
 from jaxemb.errors import InputError
 from jaxemb.formats.sources import ReadOptions, can_reread, find_sources
 from jaxemb.formats.static_vectors import StaticVectors, write_static_vectors
@@ -33,21 +33,22 @@ def distill(
     A line is embedded only if it holds a word that has had fewer than 100 uses.
     """
     uses.check_positive(size=size)
+    uses.check_one_layer(layer)
     options = ReadOptions.parse(reading, "distill")
     check_unused(output)
     if not isinstance(corpus, str | os.PathLike):
-        corpus = list(corpus)
+        corpus = [line.text for line in read_corpus(corpus, options)]
     elif not all(map(can_reread, find_sources([corpus]))):
         raise InputError("The corpus is read twice, so it cannot be a pipe.")
-    counts = Counter(w for line in uses.read_corpus(corpus, options) for w in _words(line))
+    counts = Counter(w for line in read_corpus(corpus, options) for w in _words(line))
     del counts[""]
     rows = {word: row for row, (word, _) in enumerate(counts.most_common(size))}
     if not rows:
         raise InputError("The corpus has no words.")
     loaded = as_model(model)
     sums, seen = np.zeros((len(rows), loaded.dim), np.float32), Counter[str]()
-    for line, result in uses.embed_lines(loaded, _needed(corpus, options, rows, seen), layer):
-        for word, vector in zip(_words(line), result.vectors, strict=True):
+    for line, vectors in uses.embed_lines(loaded, _needed(corpus, options, rows, seen), layer):
+        for word, vector in zip(_words(line), vectors, strict=True):
             if word in rows:
                 sums[rows[word]] += vector
     sums /= np.array([[seen[word]] for word in rows])
@@ -62,7 +63,7 @@ def _words(line: Line) -> list[str]:
 def _needed(
     corpus: Corpus, options: ReadOptions, wanted: Iterable[str], seen: Counter[str]
 ) -> Iterator[Line]:
-    for line in uses.read_corpus(corpus, options):
+    for line in read_corpus(corpus, options):
         words = [word for word in _words(line) if word in wanted]
         if any(seen[word] < _ENOUGH_USES for word in words):
             seen.update(words)

@@ -1,76 +1,75 @@
-"""The uses of a word in a corpus, each with its vector."""
+"""The uses of a word, each with its vector."""
 
 import itertools
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
+from jaxemb.analysis.corpora import Line
+from jaxemb.analysis.passages import Passage
 from jaxemb.errors import InputError
-from jaxemb.formats.sources import ReadOptions, find_sources, read_texts
-from jaxemb.formats.vectors import Embedding
-from jaxemb.inference.model import Input, Model
+from jaxemb.formats.results import Table
+from jaxemb.inference.model import Model
+from jaxemb.inference.packing import in_chunks
 from jaxemb.progress import Progress
-from jaxemb.text.words import Text
+from jaxemb.text.words import Span
 
-Corpus = str | os.PathLike[str] | Iterable[Input]
-"""A file, a folder or a glob, or else the texts themselves."""
-
-
-class Line(NamedTuple):
-    number: int
-    text: Input
+Vectors = Float[np.ndarray, "uses dim"]
+_CHUNK_CHARACTERS = 1 << 16
 
 
-def read_corpus(corpus: Corpus, options: ReadOptions) -> Iterator[Line]:
-    if isinstance(corpus, str | os.PathLike):
-        sources = find_sources([corpus])
-        corpus = (text for source in sources for text in read_texts(source, options))
-    elif options.pretokenized:
-        corpus = (text.split() if isinstance(text, str) else text for text in corpus)
-    return itertools.starmap(Line, enumerate(corpus))
+class Use(dict[str, Any]):
+    """A row that carries its vector, so that the two stay together when rows are rearranged."""
+
+    def __init__(self, columns: dict[str, Any], vector: np.ndarray):
+        super().__init__(columns)
+        self.vector = vector
 
 
-def places_of(word: str, words: Sequence[str]) -> list[int]:
-    """Letter case does not make another word."""
-    wanted = word.casefold()
-    return [index for index, other in enumerate(words) if other.casefold() == wanted]
+class Uses(Table):
+    """A row for each use."""
+
+    @property
+    def vectors(self) -> Vectors:
+        """The model's vector for each row."""
+        return np.array([row.vector for row in self], np.float32, ndmin=2)[: len(self)]  # type: ignore[attr-defined]
 
 
-def holding(word: str, lines: Iterable[Line]) -> Iterator[Line]:
-    for line in lines:
-        may_hold = not isinstance(line.text, str) or word.casefold() in line.text.casefold()
-        if may_hold and places_of(word, Text.of(line.text).words):
-            yield line
+def describe(passage: Passage, span: Span) -> dict[str, Any]:
+    """The columns that say where a use is."""
+    line, _, text, [(start, end)] = passage.excerpt(span)
+    return {"text": text, "word": text[start:end], "line": line, "start": start, "end": end}
 
 
-def embed_lines(
-    model: Model, lines: Iterable[Line], layer: int, total: int | None = None
-) -> Iterator[tuple[Line, Embedding]]:
+def corpus_column(name: object) -> dict[str, Any]:
+    """Only a named corpus has one."""
+    return {} if name is None else {"corpus": name}
+
+
+def embed_uses(
+    model: Model, passages: Iterable[Passage], layer: int, total: int | None = None
+) -> Iterator[tuple[Passage, Vectors]]:
+    """Each passage, with a vector for each of its spans."""
+    with Progress("Embedding", total, show=total is None or total > 100) as progress:
+        for chunk in in_chunks(passages, lambda passage: passage.string, _CHUNK_CHARACTERS):
+            texts = [passage.text for passage in chunk for _ in passage.spans]
+            spans = [span for passage in chunk for span in passage.spans]
+            vectors = model.embed_spans(texts, spans, layers=layer)
+            ends = np.cumsum([len(passage.spans) for passage in chunk])
+            progress.advance(len(chunk))
+            yield from zip(chunk, np.split(vectors, ends[:-1]), strict=True)
+
+
+def embed_lines(model: Model, lines: Iterable[Line], layer: int) -> Iterator[tuple[Line, Vectors]]:
+    """Each line, with a vector for each of its words."""
     lines, copies = itertools.tee(lines)
     results = model.stream((line.text for line in copies), layers=layer)
-    with Progress("Embedding", total, show=total is None or total > 100) as progress:
+    with Progress("Embedding", None) as progress:
         for line, result in zip(lines, results, strict=True):
             progress.advance()
-            yield line, result
-
-
-def describe(line: Line, result: Embedding, index: int) -> dict[str, Any]:
-    """A use of a word, as a row of a table."""
-    words, text = result.words, line.text
-    if isinstance(text, str) and result.spans:
-        start = result.spans[index][0]
-    else:
-        text, start = " ".join(words), sum(len(word) + 1 for word in words[:index])
-    word = words[index]
-    return {
-        "text": text,
-        "word": word,
-        "line": line.number,
-        "start": start,
-        "end": start + len(word),
-    }
+            yield line, result.vectors
 
 
 def unit_length(vectors: np.ndarray) -> np.ndarray:
@@ -82,3 +81,8 @@ def check_positive(**numbers: int) -> None:
     for name, number in numbers.items():
         if not isinstance(number, int | np.integer) or number < 1:
             raise InputError(f"{name} must be a whole number from 1, not {number!r}.")
+
+
+def check_one_layer(layer: int) -> None:
+    if not isinstance(layer, int | np.integer):
+        raise InputError(f"layer must be the number of one layer, not {layer!r}.")

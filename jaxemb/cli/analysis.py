@@ -1,7 +1,7 @@
 """Commands that look at what a model knows."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -12,12 +12,37 @@ from jaxemb.errors import InputError
 if TYPE_CHECKING:
     from jaxemb.analysis.probes import Probe
     from jaxemb.analysis.senses import Senses
+    from jaxemb.analysis.uses import Uses
 
 
-Word = Annotated[str, typer.Argument(help="In any letter case.")]
-Corpus = Annotated[str, typer.Option(help="A file, folder or glob of text.")]
+Word = Annotated[str, typer.Argument(help="A word, or a phrase in quotes.")]
+Forms = Annotated[
+    list[str] | None,
+    typer.Option("--form", help="Another form that counts, such as the plural. May repeat."),
+]
+MatchCase = Annotated[bool, typer.Option("--match-case", help="Tell Apple from apple.")]
+Names = Annotated[
+    list[str] | None,
+    typer.Option("--name", help="One for each --corpus, in order. By default, its path."),
+]
+WithVectors = Annotated[
+    bool, typer.Option("--with-vectors", help="Print JSON, with each use's vector.")
+]
 Layer = Annotated[int, typer.Option(help="0 is the input layer, and -1 the last.")]
 Top = Annotated[int, typer.Option(help="How many to give.")]
+
+
+def _corpora(paths: list[str], names: list[str] | None) -> str | dict[str, str]:
+    if len(paths) == 1 and not names:
+        return paths[0]
+    names = names or paths
+    if not len(paths) == len(names) == len(set(names)):
+        raise InputError("Give one --name for each --corpus, and no two the same.")
+    return dict(zip(names, paths, strict=True))
+
+
+def _with_vectors(found: "Uses") -> list[dict[str, Any]]:
+    return [row | {"vector": own} for row, own in zip(found, found.vectors.tolist(), strict=True)]
 
 
 def _saved(result: "Senses | Probe", outputs: Sequence[str]) -> None:
@@ -32,7 +57,8 @@ def neighbors(
     word: Word,
     context: Annotated[str | None, typer.Option(help="A sentence that uses the word.")] = None,
     corpus: Annotated[
-        str | None, typer.Option(help="Text, or what embed wrote with this model and layer.")
+        list[str] | None,
+        typer.Option(help="Text, or what embed wrote with this model and layer. May repeat."),
     ] = None,
     model: Annotated[str | None, arguments.MODEL] = None,
     vectors: Annotated[
@@ -43,6 +69,10 @@ def neighbors(
     all_words: Annotated[
         bool, typer.Option("--all-words", help="Search every word, not just this one.")
     ] = False,
+    forms: Forms = None,
+    match_case: MatchCase = False,
+    names: Names = None,
+    with_vectors: WithVectors = False,
     pretokenized: arguments.Pretokenized = False,
     format: arguments.Format = None,
     column: arguments.Column = None,
@@ -51,17 +81,23 @@ def neighbors(
 ) -> None:
     """Find the uses in a corpus that are nearest to a word in a sentence."""
     if vectors and not (context or corpus or model):
+        if forms or match_case or names or with_vectors:
+            raise InputError("--form, --match-case, --name and --with-vectors need --corpus.")
         return display.result(jaxemb.static_neighbors(word, vectors, top=top), as_json)
     if vectors or not (context and corpus and model):
         raise InputError("Give --context, --corpus and --model, or else just --vectors.")
     options = arguments.reading(format, column, encoding, pretokenized)
-    options |= {"top": top, "layer": layer, "all_words": all_words}
-    return display.result(jaxemb.neighbors(word, context, corpus, model, **options), as_json)
+    options |= {"top": top, "layer": layer, "all_words": all_words, "match_case": match_case}
+    words, corpora = [word, *(forms or ())], _corpora(corpus, names)
+    found = jaxemb.neighbors(words, context, corpora, model, **options)
+    return display.result(_with_vectors(found) if with_vectors else found, as_json or with_vectors)
 
 
 def senses(
     word: Word,
-    corpus: Corpus,
+    corpus: Annotated[
+        list[str], typer.Option(help="A file, folder or glob of text. Repeat it to compare.")
+    ],
     model: arguments.Model,
     outputs: Annotated[
         list[str] | None,
@@ -69,21 +105,36 @@ def senses(
     ] = None,
     count: Annotated[int | None, typer.Option(help="Of senses. By default, the best.")] = None,
     layer: Layer = -1,
-    limit: Annotated[int, typer.Option(help="The most sentences to use.")] = 1000,
+    limit: Annotated[int, typer.Option(help="The most sentences from each corpus.")] = 1000,
+    seed: Annotated[int, typer.Option(help="Chooses the sample of each compared corpus.")] = 0,
+    forms: Forms = None,
+    match_case: MatchCase = False,
+    names: Names = None,
+    with_vectors: WithVectors = False,
     pretokenized: arguments.Pretokenized = False,
     format: arguments.Format = None,
     column: arguments.Column = None,
     encoding: arguments.Encoding = None,
     as_json: arguments.Json = False,
 ) -> None:
-    """Cluster a word's uses into senses."""
+    """Cluster a word's uses into senses, and compare corpora by them."""
     from jaxemb.analysis.pictures import check_name
 
     for output in outputs or ():
         check_name(output, has_page=True)
     options = arguments.reading(format, column, encoding, pretokenized)
-    found = jaxemb.senses(word, corpus, model, count=count, layer=layer, limit=limit, **options)
-    display.result(found if as_json else found.typical(5), as_json)
+    options |= {"count": count, "layer": layer, "limit": limit, "match_case": match_case}
+    words, corpora = [word, *(forms or ())], _corpora(corpus, names)
+    found = jaxemb.senses(words, corpora, model, seed=seed, **options)
+    tables = {"shares": found.shares(), "change": found.change()} if len(corpus) > 1 else {}
+    if as_json or with_vectors:
+        rows = _with_vectors(found) if with_vectors else found
+        display.print_json({"uses": rows, **tables} if tables else rows)
+    else:
+        display.concordance(found.typical(3 if tables else 5))
+        for table in tables.values():
+            print()
+            display.records(table)
     _saved(found, outputs or ())
 
 

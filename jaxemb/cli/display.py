@@ -29,24 +29,36 @@ def records(rows: Sequence[Mapping[str, Any]]) -> None:
 
 def concordance(rows: Sequence[dict[str, Any]]) -> None:
     """Each use of a word on a line, with the words under one another."""
+    from rich.cells import cell_len
     from rich.console import Console
     from rich.text import Text
 
     console = Console(markup=False, highlight=False, emoji=False)
-    width = max((console.width - 30) // 2, 20)
-    for row in rows:
+    labels = [_label(row) for row in rows]
+    margin = max(map(cell_len, labels), default=0) + 2
+    width = max((console.width - margin - 20) // 2, 20)
+    for label, row in zip(labels, rows, strict=True):
         before, word, after = map(_cell, results.concordance(row, width))
-        label = f"sense {row['sense']}" if "sense" in row else f"{row['score']:.3f}"
-        line = Text.assemble(f"{label}  {before:>{width}}", (f"[{word}]", "bold"), after)
+        gap = " " * max(margin + width - cell_len(label + before), 2)
+        line = Text.assemble(label, gap, before, (f"[{word}]", "bold"), after)
         console.print(line, soft_wrap=True)
+
+
+def _label(use: Mapping[str, Any]) -> str:
+    label = f"sense {use['sense']}" if "sense" in use else f"{use['score']:.3f}"
+    return f"{label}  {_cell(use['corpus'])}" if "corpus" in use else label
+
+
+def print_json(value: object) -> None:
+    from jaxemb.formats.predictions import json_text
+
+    sys.stdout.buffer.write(json_text(value) + b"\n")
 
 
 def result(rows: Sequence[dict[str, Any]], as_json: bool) -> None:
     """What a command found, on standard output."""
-    from jaxemb.formats.predictions import json_text
-
     if as_json:
-        sys.stdout.buffer.write(json_text(rows) + b"\n")
+        print_json(rows)
     elif rows and "start" in rows[0]:
         concordance(rows)
     else:

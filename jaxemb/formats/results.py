@@ -4,10 +4,23 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import regex
+
 from jaxemb.errors import needs_extra
 
 _SHOWN_ROWS = 50
 _CONTEXT = 60  # characters on each side of a marked word
+_FORBIDDEN = regex.compile(r"[\p{Cc}\p{Cs}\p{Noncharacter_Code_Point}]")
+
+
+def visible(text: str) -> str:
+    """With Python's escapes for what XML and HTML forbid, and spaces for tabs and line ends."""
+    return _FORBIDDEN.sub(lambda c: " " if c[0] in "\t\n\r" else ascii(c[0])[1:-1], text)
+
+
+def escaped(text: str) -> str:
+    """Any text as well-formed HTML."""
+    return html.escape(visible(text))
 
 
 def concordance(row: dict[str, Any], width: int = _CONTEXT) -> tuple[str, str, str]:
@@ -22,7 +35,7 @@ def concordance(row: dict[str, Any], width: int = _CONTEXT) -> tuple[str, str, s
 
 
 def marked(row: dict[str, Any], width: int = _CONTEXT) -> str:
-    return "{}<mark>{}</mark>{}".format(*map(html.escape, concordance(row, width)))
+    return "{}<mark>{}</mark>{}".format(*map(escaped, concordance(row, width)))
 
 
 def cell_text(value: object) -> str:
@@ -36,7 +49,7 @@ def cell_text(value: object) -> str:
 def html_table(header: Sequence[str], rows: Iterable[Sequence[str]], total: int) -> str:
     """The cells are HTML already. The class keeps MathJax from reading dollars as formulas."""
     lines = ["".join(f'<td style="text-align:left">{cell}</td>' for cell in row) for row in rows]
-    head = "".join(f'<th style="text-align:left">{html.escape(name)}</th>' for name in header)
+    head = "".join(f'<th style="text-align:left">{escaped(name)}</th>' for name in header)
     body = "".join(f"<tr>{line}</tr>" for line in lines)
     more = f"<p>{len(lines):,} of {total:,} rows</p>" * (len(lines) < total)
     return f'<table class="tex2jax_ignore mathjax_ignore"><tr>{head}</tr>{body}</table>{more}'
@@ -65,7 +78,7 @@ class Table(list[dict[str, Any]]):
 
         def cell(row: dict[str, Any], name: str) -> str:
             is_marked = has_marks and name == "text"
-            return marked(row) if is_marked else html.escape(cell_text(row.get(name, "")))
+            return marked(row) if is_marked else escaped(cell_text(row.get(name, "")))
 
         rows = ([cell(row, name) for name in names] for row in self[:_SHOWN_ROWS])
         return html_table(names, rows, len(self))

@@ -1,3 +1,4 @@
+import pandas
 import pytest
 
 import jaxemb
@@ -11,7 +12,9 @@ def test_a_probe_finds_what_only_context_holds(models, tmp_path):
     """The tag of "bank" is its place, which a word list cannot know and BERT's positions do."""
     rows = ("bank FIRST\nmill X\n\n", "mill X\nriver X\nbank LAST\n\n", "bank FIRST\n\n")
     (tmp_path / "tags.conll").write_text("".join(rows))
-    found = jaxemb.probe("pos", tmp_path / "tags.conll", tmp_path / "tags.conll", models("bert"))
+    words, tags = ([row.split()[side::2] for row in rows] for side in (0, 1))
+    table = pandas.DataFrame({"tokens": words, "tags": tags})
+    found = jaxemb.probe("pos", tmp_path / "tags.conll", table, models("bert"))
     assert [row["accuracy"] for row in found] == [1, 1, 1]
     assert found[0]["baseline"] == pytest.approx(5 / 6)
     found.save(tmp_path / "layers.svg")
@@ -41,6 +44,17 @@ def test_the_nearest_sense_or_else_the_first(models, tmp_path):
     files = tmp_path / "br-a01", tmp_path / "a.data.xml"
     found = jaxemb.probe("senses", *files, models("bert"), wordnet=tmp_path / "index.sense")
     assert found[-1] == {"layer": 2, "f1": 1, "baseline": pytest.approx(2 / 3)}
+    table = [
+        {
+            "tokens": text.replace("_", "bank").split(),
+            "tags": [f"bank%{key}" if word == "_" else "O" for word in text.split()],
+        }
+        for text, key in USES.items()
+    ]
+    again = jaxemb.probe(
+        "senses", table, files[1], models("bert"), wordnet=tmp_path / "index.sense"
+    )
+    assert again == found
 
 
 def test_the_senseval_sets_are_read_whole(test_data):

@@ -1,0 +1,143 @@
+"""The passages of a corpus that use a word, in any of its forms."""
+
+import bisect
+import hashlib
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from jaxemb.analysis.corpora import Line
+from jaxemb.errors import InputError
+from jaxemb.inference.model import Input
+from jaxemb.text.phrases import find_phrase, part_clitics
+from jaxemb.text.words import Span, split_sentences, word_spans
+
+_LONGEST = 1000  # characters of a passage that is kept whole
+_MOST_USES = 20  # in a sentence that is kept whole, so that a limit on sentences bounds the work
+_WINDOW = 150  # characters on each side of a use, where its passage is not kept whole
+
+
+class Passage(NamedTuple):
+    """A line or a part of one, and where the uses are in it."""
+
+    line: int
+    text: Input
+    string: str
+    """The text, or its words with a space between each two."""
+    spans: list[Span]
+
+    @classmethod
+    def of_every_word(cls, line: Line) -> "Passage":
+        if isinstance(line.text, str):
+            return cls(line.number, line.text, line.text, word_spans(line.text))
+        ends = itertools.accumulate(len(word) + 1 for word in line.text)
+        spans = [(start, end - 1) for start, end in itertools.pairwise([0, *ends])]
+        return cls(line.number, line.text, " ".join(line.text), spans)
+
+    def window(self, span: Span) -> "Passage":
+        """One use and the words near it."""
+        start, end = span
+        left, right = max(start - _WINDOW, 0), end + _WINDOW
+        if left > 0:
+            left = max(left, self.string.find(" ", left, start) + 1)
+        if right < len(self.string) and (space := self.string.rfind(" ", end, right)) >= 0:
+            right = space
+        return self._part(left, right, [span])
+
+    def excerpt(self, span: Span) -> "Passage":
+        """One use, in the whole passage if that is short enough to show."""
+        return self.window(span) if len(self.string) > _LONGEST else self._replace(spans=[span])
+
+    def sentences(self) -> Iterator["Passage"]:
+        """Those with a use. One that runs on, as unpunctuated text does, gives a window a use."""
+        for sentence in self._split() if isinstance(self.text, str) else [self]:
+            if len(sentence.string) > _LONGEST or len(sentence.spans) > _MOST_USES:
+                yield from map(sentence.window, sentence.spans)
+            else:
+                yield sentence
+
+    def _split(self) -> Iterator["Passage"]:
+        start, end, taken = None, 0, 0
+        for sentence in split_sentences(self.string):
+            first = self.string.index(sentence, end)
+            start, end = first if start is None else start, first + len(sentence)
+            reached = bisect.bisect_left(self.spans, (end, 0))
+            if reached > taken:
+                if self.spans[reached - 1][1] > end:  # no sentence ends inside "Yahoo! Mail"
+                    continue
+                yield self._part(start, end, self.spans[taken:reached])
+            start, taken = None, reached
+
+    def _part(self, left: int, right: int, spans: list[Span]) -> "Passage":
+        string = self.string[left:right]
+        text = string if isinstance(self.text, str) else string.split(" ")
+        moved = [(start - left, end - left) for start, end in spans]
+        return Passage(self.line, text, string, moved)
+
+
+class Forms:
+    """What counts as a use: a word or phrase, or any of a list of them."""
+
+    def __init__(self, word: str | Iterable[str], match_case: bool):
+        forms = [word] if isinstance(word, str) or not isinstance(word, Iterable) else list(word)
+        if not forms or not all(isinstance(form, str) and form.strip() for form in forms):
+            raise InputError(f"Expected a word, a phrase or a list of them, not {word!r:.80}.")
+        self.forms, self._match_case = forms, match_case
+
+    def __str__(self) -> str:
+        return " or ".join(f"'{form}'" for form in self.forms)
+
+    def passages(self, lines: Iterable[Line]) -> Iterator[Passage]:
+        """The lines that have a use."""
+        return (passage for passage in map(self.find, lines) if passage.spans)
+
+    def find(self, line: Line) -> Passage:
+        """Where uses overlap, the first wins, and then the longest."""
+        string = line.text if isinstance(line.text, str) else " ".join(line.text)
+        found = [
+            span
+            for form in self.forms
+            for span in find_phrase(form, string, match_case=self._match_case)
+        ]
+        if found and not isinstance(line.text, str):  # the user has said what the words are
+            words = part_clitics(string, Passage.of_every_word(line).spans)
+            edges = set(itertools.chain.from_iterable(words))
+            found = [span for span in found if edges.issuperset(span)]
+        spans: list[Span] = []
+        for start, end in sorted(found, key=lambda span: (span[0], -span[1])):
+            if not spans or start >= spans[-1][1]:
+                spans.append((start, end))
+        return Passage(line.number, line.text, string, spans)
+
+
+def _identity(passage: Passage) -> bytes:
+    """Repeats count once: a repeated sentence would be a cluster of its own."""
+    return ascii((passage.string, passage.spans)).encode()
+
+
+def first_distinct(passages: Iterable[Passage], count: int) -> list[Passage]:
+    kept: dict[bytes, Passage] = {}
+    for passage in passages:
+        kept.setdefault(_identity(passage), passage)
+        if len(kept) == count:
+            break
+    return list(kept.values())
+
+
+def random_distinct(passages: Iterable[Passage], count: int, seed: int) -> list[Passage]:
+    """Those whose hashes are highest, from the highest down.
+
+    So each is as likely as any other, wherever it stands and however often it is repeated, and no
+    more than `count` are in memory.
+    """
+    kept: dict[bytes, Passage] = {}
+    ranks: list[bytes] = []
+    for passage in passages:
+        rank = hashlib.blake2b(b"%d %s" % (seed, _identity(passage)), digest_size=16).digest()
+        if rank not in kept:
+            kept[rank] = passage
+            heapq.heappush(ranks, rank)
+            if len(ranks) > count:
+                del kept[heapq.heappop(ranks)]
+    return [kept[rank] for rank in sorted(ranks, reverse=True)]
