@@ -201,7 +201,7 @@ def read_preset(name: str, group: str = "") -> dict[str, Any]:
     known = preset_names(group)
     if name not in known:
         raise ConfigError(
-            f"'{name}' is neither a file nor a preset for this job.{suggestion(name, known)}"
+            f"'{name:.200}' is neither a file nor a preset for this job.{suggestion(name, known)}"
             f" The presets are {', '.join(known)}."
         )
     text = (presets_folder() / group / f"{name}.yaml").read_text("utf-8")

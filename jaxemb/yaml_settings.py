@@ -85,7 +85,10 @@ def load_yaml(text: str, source: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{source}{line}: not valid YAML: {error.problem!s:.200}.") from None
+        problem = f"{source}{line}: not valid YAML: {error.problem!s:.200}."
+        # Web pages and word processors put these in, and no editor shows them.
+        hint = " It has no-break spaces: replace them with plain ones." * ("\xa0" in text)
+        raise ConfigError(problem + hint) from None
     except RecursionError:
         raise ConfigError(f"{source}: it is more than {MAX_DEPTH} levels deep.") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # such as the escape "\UFFFFFFFF"

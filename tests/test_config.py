@@ -102,8 +102,9 @@ def laughs(reference):
         ("seed: " + "9" * 5000, "seed is"),
         ("seed: !!int x", "seed is 'x'"),
         ("[a]: 1", "a key must be a name"),
+        ("data:\n  train:\xa0a\n  length: 8", "no-break spaces"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_configs_past_the_limits_are_refused(text, message, tmp_path):
     (tmp_path / "run.yaml").write_text(text)

@@ -64,8 +64,10 @@ def _entries(stream: io.BufferedReader, path: str) -> Iterator[_Entry]:
     after_word = re.sub(rb"^\s*\S*", b"", body).partition(b"\n")[0]
     if header and not _NUMBERS.fullmatch(after_word) and _is_binary(body):
         stream.readline()
-        return _binary_entries(stream, path, int(header[1]), int(header[2]))
-    return _text_entries(io.TextIOWrapper(stream, json.detect_encoding(head), "replace"), path)
+        yield from _binary_entries(stream, path, int(header[1]), int(header[2]))
+    else:
+        with io.TextIOWrapper(stream, json.detect_encoding(head), "replace") as text:
+            yield from _text_entries(text, path)
 
 
 def _is_binary(sample: bytes) -> bool:
@@ -118,7 +120,7 @@ def _text_entries(text: IO[str], path: str) -> Iterator[_Entry]:
     if not (first := next(lines, None)):
         return
     header, found = _HEADER.fullmatch(first[1]), 0
-    dim = int(header[2]) if header else max(first[1].count(" "), 1)
+    dim = int(header[2]) if header else max(first[1].lstrip(" ").count(" "), 1)
     _check_dim(dim, path)
     for number, line in lines if header else itertools.chain([first], lines):
         # A word may hold white space, so the numbers are counted from the right.
