@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-BERT, ELMO = "bert-base", "elmo-original"
+BERT, ELMO, WORD2VEC = "bert-base", "elmo-original", "word2vec"
 SMALL = {
     BERT: {"model.width": 128, "model.num_layers": 2, "model.num_heads": 2, "model.mlp_width": 256},
     ELMO: {
@@ -20,6 +20,7 @@ SMALL = {
         "vocabulary.size": 2000,
         "objective.negatives": 64,
     },
+    WORD2VEC: {"vocabulary.size": 2000},
 }
 SYLLABLES = [consonant + vowel for consonant in "bcdfghjklmnprstvwxyz" for vowel in "aeiou"]
 DISTINCT_WORDS = 200_000

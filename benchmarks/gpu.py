@@ -19,7 +19,7 @@ from typing import NamedTuple
 import gpu_checks as checks
 import gpu_timings as timings
 from budget import GRACE, Command, append, run_all
-from generated import BERT, ELMO, Inputs
+from generated import BERT, ELMO, WORD2VEC, Inputs
 from rich.console import Console
 from rich.table import Table
 
@@ -46,6 +46,7 @@ CASES = {
     "bert-512/torch": Case(partial(timings.torch_pretrain, timings.LONG_ROWS), 180),
     "finetune/jaxemb": Case(timings.finetune, 210),
     "finetune/torch": Case(timings.torch_finetune, 210),
+    "word2vec/jaxemb": Case(partial(timings.pretrain, WORD2VEC, {"train.batch_size": 1024}), 45),
     "embed-elmo/jaxemb": Case(partial(timings.embed, ELMO), 90),
     "embed/fused": Case(timings.embed_fused, 90),
 }

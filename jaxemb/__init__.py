@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxemb.analysis.masks import fill_mask as fill_mask
+    from jaxemb.analysis.morphemes import morphemes as morphemes
+    from jaxemb.analysis.nearest_words import static_neighbors as static_neighbors
     from jaxemb.analysis.neighbors import neighbors as neighbors
-    from jaxemb.analysis.neighbors import static_neighbors as static_neighbors
     from jaxemb.analysis.probes import probe as probe
     from jaxemb.analysis.scoring import score as score
     from jaxemb.analysis.scoring import surprisal as surprisal
@@ -53,6 +54,7 @@ _HOMES = {
     "fill_mask": "analysis.masks",
     "finetune": "tasks.finetune",
     "load": "inference.model",
+    "morphemes": "analysis.morphemes",
     "neighbors": "analysis.neighbors",
     "predict": "tasks.jobs",
     "pretrain": "pretraining.pretrain",
@@ -60,7 +62,7 @@ _HOMES = {
     "read_embeddings": "formats.vectors",
     "score": "analysis.scoring",
     "senses": "analysis.senses",
-    "static_neighbors": "analysis.neighbors",
+    "static_neighbors": "analysis.nearest_words",
     "surprisal": "analysis.scoring",
     "tokenize": "vocab",
     "train_vocabulary": "vocab",

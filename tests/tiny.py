@@ -30,6 +30,21 @@ _MODELS = {
         "objective": {"negatives": 32},
         "data": {"length": 8},
     },
+    **{
+        preset: {
+            "preset": preset,
+            "model": {"width": 16, **sizes},
+            "vocabulary": {"min_count": 1},
+            "objective": {"subsample": 0.01},
+            "data": {"length": 8},
+        }
+        for preset, sizes in {
+            "word2vec": {},
+            "cbow": {},
+            "multi-sense": {},
+            "char2vec": {"character_width": 8, "word_length": 16},
+        }.items()
+    },
 }
 NO_DROPOUT = {
     "bert": {"model.dropout": 0, "model.attention_dropout": 0},

@@ -8,15 +8,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxemb.analysis.predictions import OutputLayer, states_at
-from jaxemb.errors import ModelError
+from jaxemb.errors import ModelError, warn
 from jaxemb.inference.model import Model
 from jaxemb.inference.packer import Segment
 from jaxemb.inference.packing import in_chunks
 from jaxemb.inference.windows import make_windows
 from jaxemb.models.heads import MaskedWordHead, WordSoftmax, output_table, piece_table, tied_logits
-from jaxemb.models.registry import architecture_of
+from jaxemb.models.registry import word_tokens
 from jaxemb.text.alignment import Alignment, align
-from jaxemb.text.characters import batch_to_ids, spell_markers
 from jaxemb.text.subwords import Tokenizer
 from jaxemb.text.word_vocabulary import WordVocabulary
 from jaxemb.text.words import Text
@@ -177,14 +176,19 @@ class BothDirections:
         self._model, self._vocabulary = model, cast(WordVocabulary, model._stored.vocabulary)
         softmax = WordSoftmax(len(self._vocabulary), model.dim // 2)
         self._output = OutputLayer.of(softmax, model._stored.params["heads"]["softmax"])
-        (self._word_length,) = architecture_of(model.config).token_shape(model.config)
+        self._tokens = word_tokens(model.config, self._vocabulary)
+        if not model._warm_up:
+            warn(
+                "ELMo starts each text from a zero state, which it has hardly seen in training, so"
+                " its bits can be far too high. Give it an ordinary sentence to read first, with"
+                " load(model, warm_up=SENTENCE) or --warm-up."
+            )
 
     def _segment(self, words: list[str], first: int) -> Segment:
         """It keeps the scored words, and a token on each side of them."""
-        begin, end = spell_markers(self._word_length)
+        begin, end = self._tokens.markers
         warm_up, spelled = (
-            [begin, *batch_to_ids([each], self._word_length)[0], end]
-            for each in (self._model._warm_up, words)
+            [begin, *self._tokens.encode(each), end] for each in (self._model._warm_up, words)
         )
         warm_up = warm_up if self._model._warm_up else []
         kept = range(len(warm_up) + first, len(warm_up) + len(spelled))
@@ -199,6 +203,7 @@ class BothDirections:
         each = list(zip(texts, firsts, strict=True))
         words = [word for text, first in each for word in text.words[first:]]
         targets = np.array([vocabulary.ids.get(word, vocabulary.UNKNOWN) for word in words], int)
+        self._tokens.warn_of_lost(self._tokens.count_lost(words))
         counts = [len(text.words) - first for text, first in each]
         rows = np.arange(len(words)) + 2 * np.repeat(np.arange(len(texts)), counts)
         states = states_at(self._model, [self._segment(text.words, first) for text, first in each])

@@ -1,4 +1,4 @@
-"""The nearest uses of a word in context, and the nearest words among static vectors."""
+"""The nearest uses of a word in context."""
 
 import bisect
 import heapq
@@ -21,9 +21,7 @@ from jaxemb.analysis.corpora import (
 from jaxemb.analysis.passages import Forms, Passage
 from jaxemb.analysis.uses import Use, Uses, Vectors, check_positive, unit_length
 from jaxemb.errors import InputError, suggestion, warn
-from jaxemb.formats.results import Table
 from jaxemb.formats.sources import ReadOptions, can_reread, find_sources
-from jaxemb.formats.static_vectors import read_static_vectors
 from jaxemb.formats.vectors import holds_vectors, read_embeddings
 from jaxemb.inference.model import Input, Model, ModelSource, as_model
 from jaxemb.text.words import Text
@@ -119,16 +117,3 @@ def _nearest(query: np.ndarray, embedded: Iterable[tuple[Passage, Vectors]], top
             (heapq.heappush if len(best) < top else heapq.heappushpop)(best, entry)
         searched += len(scores)
     return [row for *_, row in sorted(best, reverse=True)]
-
-
-def static_neighbors(word: str, vectors: str | os.PathLike[str], *, top: int = 10) -> Table:
-    """The words nearest to `word` in a GloVe or word2vec file, whatever the context."""
-    check_positive(top=top)
-    words, table = read_static_vectors(os.fspath(vectors))
-    in_any_case = (n for n, other in enumerate(words) if other.casefold() == word.casefold())
-    place = words.index(word) if word in words else next(in_any_case, None)
-    if place is None:
-        raise InputError(f"{vectors} has no vector for '{word}'.")
-    scores = unit_length(table) @ unit_length(table[place])
-    nearest = (index for index in np.argsort(-scores)[: top + 1] if index != place)
-    return Table([{"score": float(scores[n]), "word": words[n]} for n in nearest][:top])

@@ -80,17 +80,31 @@ def neighbors(
     as_json: arguments.Json = False,
 ) -> None:
     """Find the uses in a corpus that are nearest to a word in a sentence."""
-    if vectors and not (context or corpus or model):
+    if not (context or corpus) and bool(vectors) != bool(model):
         if forms or match_case or names or with_vectors:
             raise InputError("--form, --match-case, --name and --with-vectors need --corpus.")
-        return display.result(jaxemb.static_neighbors(word, vectors, top=top), as_json)
+        return display.result(
+            jaxemb.static_neighbors(word, vectors or jaxemb.load(model or ""), top=top), as_json
+        )
     if vectors or not (context and corpus and model):
-        raise InputError("Give --context, --corpus and --model, or else just --vectors.")
+        raise InputError(
+            "Give --context, --corpus and --model, or else just --vectors or a static --model."
+        )
     options = arguments.reading(format, column, encoding, pretokenized)
     options |= {"top": top, "layer": layer, "all_words": all_words, "match_case": match_case}
     words, corpora = [word, *(forms or ())], _corpora(corpus, names)
     found = jaxemb.neighbors(words, context, corpora, model, **options)
     return display.result(_with_vectors(found) if with_vectors else found, as_json or with_vectors)
+
+
+def morphemes(
+    words: Annotated[list[str], typer.Argument(help="Any strings.")],
+    model: arguments.Model,
+    top: Top = 3,
+    as_json: arguments.Json = False,
+) -> None:
+    """Find where a Char2vec model would split each word."""
+    display.result(jaxemb.morphemes(words, model, top=top), as_json)
 
 
 def senses(

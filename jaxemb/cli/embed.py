@@ -161,17 +161,20 @@ def _show(results: Iterable["Embedding"]) -> None:
 
 def export(
     model: Annotated[str, typer.Argument(help="Anything that embed's --model takes.")],
-    output: Annotated[str, typer.Argument(help="A new folder.")],
+    output: Annotated[str, typer.Argument(help="A new folder, or for word2vec a new file.")],
     format: Annotated[
-        Literal["jaxemb", "huggingface", "bilm"],
-        typer.Option(help="huggingface is for transformers; bilm is for AllenNLP."),
+        Literal["jaxemb", "huggingface", "bilm", "word2vec"],
+        typer.Option(
+            help="huggingface is for transformers, and bilm for AllenNLP. word2vec is for static"
+            " vectors: text, or binary if the name ends in .bin."
+        ),
     ] = "jaxemb",
 ) -> None:
     """Write a model for other tools, or a run's model without its optimizer."""
-    from jaxemb.checkpoint.sources import read_model, write_model
+    from jaxemb.inference.model import load
     from jaxemb.progress import say
     from jaxemb.storage.writing import check_unused
 
     check_unused(output)
-    write_model(read_model(model), output, format)
+    load(model).save(output, format)
     say(f"Wrote {output}.")

@@ -8,6 +8,7 @@ import jaxemb
 from jaxemb.cli import arguments, display
 
 Top = Annotated[int, typer.Option(help="How many to give.")]
+WarmUp = Annotated[str, typer.Option(help="A sentence that ELMo reads before each text.")]
 
 
 def fill_mask(
@@ -28,9 +29,11 @@ def surprisal(
     model: arguments.Model,
     pretokenized: arguments.Pretokenized = False,
     as_json: arguments.Json = False,
+    warm_up: WarmUp = "",
 ) -> None:
     """Give each word's surprisal, in bits, under GPT-2 or ELMo."""
-    display.result(jaxemb.surprisal(text.split() if pretokenized else text, model), as_json)
+    loaded = jaxemb.load(model, warm_up=warm_up)
+    display.result(jaxemb.surprisal(text.split() if pretokenized else text, loaded), as_json)
 
 
 def score(
@@ -45,6 +48,7 @@ def score(
     whole_words: Annotated[
         bool, typer.Option("--whole-words", help="Also mask the rest of each piece's word.")
     ] = False,
+    warm_up: WarmUp = "",
     format: arguments.Format = None,
     column: arguments.Column = None,
     encoding: arguments.Encoding = None,
@@ -59,7 +63,8 @@ def score(
     write = prediction_writer(output) if output else None
     reading = ReadOptions(**arguments.reading(format, column, encoding, pretokenized))
     texts = [text for source in find_sources(inputs) for text in read_texts(source, reading)]
-    rows = jaxemb.score(texts, model, prefix=prefix, whole_words=whole_words, progress=True)
+    loaded = jaxemb.load(model, warm_up=warm_up)
+    rows = jaxemb.score(texts, loaded, prefix=prefix, whole_words=whole_words, progress=True)
     if write:
         write(rows)
         say(f"Wrote {output}.")

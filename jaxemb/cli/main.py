@@ -35,6 +35,7 @@ for command in (
     language.surprisal,
     language.score,
     analysis.distill,
+    analysis.morphemes,
     embed.export,
     vocab.tokenize,
 ):

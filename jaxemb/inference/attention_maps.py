@@ -60,7 +60,11 @@ class AttentionMap:
         axes.set_xticks(ticks, labels, rotation=90, parse_math=False)
         axes.set_yticks(ticks, labels, parse_math=False)
         which = f"mean of {heads} heads" if head is None else f"head {head % heads}"
-        axes.set(title=f"Layer {layer % layers}, {which}", xlabel="To", ylabel="From")
+        axes.set(
+            title=f"Block {layer % layers} of 0 to {layers - 1}, {which}",
+            xlabel="To",
+            ylabel="From",
+        )
         return figure
 
     def _repr_png_(self) -> bytes:

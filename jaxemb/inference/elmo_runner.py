@@ -13,14 +13,13 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
-from jaxemb.errors import InputError
 from jaxemb.inference.cpu_products import advance_columns, swap_kernels
 from jaxemb.inference.options import Input
 from jaxemb.inference.packer import Packer
 from jaxemb.inference.packing import Place, pack_lanes
 from jaxemb.inference.pooling import Calls, count_within
 from jaxemb.inference.reducing import Outputs
-from jaxemb.inference.requests import Request
+from jaxemb.inference.requests import Request, lone_texts
 from jaxemb.inference.tokens import Tokens
 from jaxemb.layers.char_cnn import CharCNN
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
@@ -162,10 +161,8 @@ class ElmoRunner:
     def prepare_words(
         self, requests: Sequence[Request], notes: Counter[str]
     ) -> tuple[Calls, list[Tokens]]:
-        if any(request.pair is not None or request.masked for request in requests):
-            raise InputError("ELMo reads one text at a time, and has neither pairs nor a mask.")
-        texts = [Text.of(request.text) for request in requests]
-        return self._lay_out([text.words for text in texts], notes), list(map(_tokens, texts))
+        texts = lone_texts(requests)
+        return self._lay_out([text.words for text in texts], notes), list(map(Tokens.of, texts))
 
     def prepare_sentences(
         self, texts: Sequence[Input], prompt: str, max_length: int, notes: Counter[str]
@@ -227,8 +224,3 @@ class ElmoRunner:
 
     def report(self, notes: Counter[str]) -> None:
         warn_of_cut_words(notes["cut"], self._config.word_length)
-
-
-def _tokens(text: Text) -> Tokens:
-    ranges = np.arange(len(text.words))[:, None] + np.arange(2)
-    return Tokens(text, 0, ranges, np.array(text.spans, int).reshape(-1, 2), lambda: text.words)

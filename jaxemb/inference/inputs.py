@@ -10,8 +10,7 @@ from jaxtyping import Bool, Int
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import InputError, warn
 from jaxemb.inference.requests import Request
-from jaxemb.models.registry import architecture_of
-from jaxemb.text.characters import batch_to_ids
+from jaxemb.models.registry import architecture_of, word_tokens
 from jaxemb.text.subwords import Pieces, Tokenizer
 from jaxemb.text.words import Text
 
@@ -122,15 +121,16 @@ def _word_inputs(model: StoredModel, texts: list[list[Text]], length: int | None
     traits = model.config.traits()
     if any(len(parts) > 1 for parts in texts):
         raise InputError(f"This model ({traits.name}) reads one text at a time, and no pairs.")
-    (word_length,) = architecture_of(model.config).token_shape(model.config)
+    tokens = word_tokens(model.config, model.vocabulary)
     sizes = [len(text.words) for (text,) in texts]
     length = _settle_length(sizes, length, traits.max_length, "words")
     words = [text.words[:length] for (text,) in texts]
     rows = []
-    for (text,), spelled in zip(texts, batch_to_ids(words, word_length), strict=True):
+    tokens.warn_of_lost(sum(map(tokens.count_lost, words)))
+    for (text,), own in zip(texts, words, strict=True):
         spans = np.array(text.spans[:length], int).reshape(-1, 2)
-        rows.append(_stretch(text, Pieces(spelled[: len(spans)], spans), None))
-    arrays = {"character_ids": _padded([row.tokens for row in rows], length)}
+        rows.append(_stretch(text, Pieces(tokens.encode(own), spans), None))
+    arrays = {tokens.argument: _padded([row.tokens for row in rows], length)}
     return _inputs(arrays, words, texts, rows, length)
 
 

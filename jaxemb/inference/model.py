@@ -36,6 +36,7 @@ from jaxemb.inference.requests import Texts, requests_of
 from jaxemb.inference.runners import RUNNERS, Runner
 from jaxemb.inference.sentence_vectors import SentenceVectors, differs_from_pooling
 from jaxemb.inference.span_vectors import SpanVectors, Target
+from jaxemb.inference.word_table import export_word_table
 from jaxemb.inference.word_vectors import WordVectors
 from jaxemb.models.base import ModelConfig, Params
 from jaxemb.models.registry import architecture_of, build_module, count_params
@@ -145,10 +146,18 @@ class Model:
         summary = html.escape(repr(self)[1:-1])
         return f"<details><summary>{summary}</summary>{rows._repr_html_()}</details>"
 
-    def save(self, path: str | os.PathLike[str], format: ModelFormat = "jaxemb") -> None:
-        """Write a new folder that `load` opens, or one for transformers or AllenNLP."""
-        check_choice("format", format, get_args(ModelFormat))
-        write_model(self._stored, path, format)
+    def save(
+        self, path: str | os.PathLike[str], format: ModelFormat | Literal["word2vec"] = "jaxemb"
+    ) -> None:
+        """Write a new folder that `load` opens, or one for transformers or AllenNLP.
+
+        "word2vec" writes a static model's vectors to a file: binary if its name ends in .bin.
+        """
+        check_choice("format", format, (*get_args(ModelFormat), "word2vec"))
+        if format == "word2vec":
+            export_word_table(self, path)
+        else:
+            write_model(self._stored, path, format)
 
     @overload
     def embed(self, texts: str, **options: Unpack[_EmbedKeywords]) -> Embedding: ...  # type: ignore[overload-overlap]

@@ -74,6 +74,13 @@ def requests_of(texts: Texts, pairs: Texts | None = None) -> Iterator[Request]:
     return (Request(*both) for both in beside(each_text(texts), seconds, "pairs"))
 
 
+def lone_texts(requests: Iterable[Request]) -> list[Text]:
+    """For a model of whole words."""
+    if any(request.pair is not None or request.masked for request in requests):
+        raise InputError("This model reads one text at a time, and has neither pairs nor a mask.")
+    return [Text.of(request.text) for request in requests]
+
+
 def joined(parts: list[Text]) -> Text:
     """A pair as one text, with a space between. Its spans are what the user sees of a pair."""
     if len(parts) == 1:

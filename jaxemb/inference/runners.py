@@ -15,6 +15,7 @@ from jaxemb.inference.packer import Packer
 from jaxemb.inference.pooling import Calls
 from jaxemb.inference.requests import Request
 from jaxemb.inference.tokens import Tokens
+from jaxemb.inference.word_runner import WordRunner
 
 
 class Runner(Protocol):
@@ -41,4 +42,8 @@ class Runner(Protocol):
         """Warn of what was counted in preparing."""
 
 
-RUNNERS: dict[str, type[Runner]] = {"packed": PackedRunner, "lanes": ElmoRunner}
+RUNNERS: dict[str, type[Runner]] = {
+    "packed": PackedRunner,
+    "lanes": ElmoRunner,
+    "words": WordRunner,
+}

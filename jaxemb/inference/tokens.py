@@ -10,7 +10,7 @@ from jaxemb.text.words import Text
 
 
 class Tokens(NamedTuple):
-    """Of one text. ELMo's pieces are its words, and it has no markers."""
+    """Of one text."""
 
     text: Text
     """With its pair, if it has one."""
@@ -21,3 +21,9 @@ class Tokens(NamedTuple):
     spans: Int[np.ndarray, "pieces 2"]
     """Each piece's characters."""
     label_pieces: Callable[[], list[str]]
+
+    @classmethod
+    def of(cls, text: Text) -> "Tokens":
+        """For a model whose tokens are words."""
+        ranges = np.arange(len(text.words))[:, None] + np.arange(2)
+        return cls(text, 0, ranges, np.array(text.spans, int).reshape(-1, 2), lambda: text.words)

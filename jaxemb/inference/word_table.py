@@ -3,8 +3,11 @@
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
-from jaxtyping import Float
 
+from jaxemb.errors import ModelError
+from jaxemb.formats.static_vectors import StaticVectors, write_static_vectors
+from jaxemb.storage.paths import Name
+from jaxemb.storage.writing import check_unused
 from jaxemb.text.word_vocabulary import WordVocabulary
 
 if TYPE_CHECKING:
@@ -13,10 +16,21 @@ if TYPE_CHECKING:
 _WORDS_IN_A_TEXT = 128
 
 
-def word_table(model: "Model") -> tuple[list[str], Float[np.ndarray, "words dim"]] | None:
+def word_table(model: "Model") -> StaticVectors | None:
     """The commonest word is first. A contextual model has no such table."""
     if not model.config.traits().static:
         return None
     words = cast(WordVocabulary, model._stored.vocabulary).words[len(WordVocabulary.MARKERS) :]
     texts = (words[at : at + _WORDS_IN_A_TEXT] for at in range(0, len(words), _WORDS_IN_A_TEXT))
-    return words, np.concatenate([result.vectors for result in model.stream(texts, layers=0)])
+    results = model.stream(texts, layers=0)
+    return StaticVectors(words, np.concatenate([result.vectors for result in results]))
+
+
+def export_word_table(model: "Model", path: Name) -> None:
+    check_unused(path)
+    if not (table := word_table(model)):
+        raise ModelError(
+            "This model's vectors depend on the context, so it has no table of them. `distill`"
+            " makes one from a corpus."
+        )
+    write_static_vectors(path, table)

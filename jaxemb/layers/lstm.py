@@ -1,4 +1,4 @@
-"""One layer of ELMo's LSTM: projected, clipped, and scanned over time."""
+"""LSTM layers, scanned over time: ELMo's, which is projected and clipped, and a plain one."""
 
 import functools
 from typing import NamedTuple
@@ -165,3 +165,29 @@ class ProjectedLSTM(nn.Module):
         switches = jax.tree.map(jnp.transpose, _Switches(mask, restarts.at if restarts else None))
         outputs, state = _recur((self.cell_clip, self.projection_clip), weights, switches, given)
         return outputs.swapaxes(0, 1) + jnp.where(skip, x, 0), state
+
+
+class PlainLSTM(nn.Module):
+    """Without a projection, and from a zero state."""
+
+    width: int
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch time inputs"], mask: Bool[Array, "batch time"] | None = None
+    ) -> Float[Array, "batch time width"]:
+        """Where `mask` is off, the state rests."""
+        shape = self.width, 4 * self.width
+        recurrent = self.param("recurrent", nn.initializers.glorot_uniform(), shape)
+        to_gates = Dense(4 * self.width, dtype=self.dtype, name="input")(x.swapaxes(0, 1))
+
+        def step(old: LSTMState, now: tuple[Array, Array | None]) -> tuple[LSTMState, Array]:
+            given, live = now
+            gates = given + _product(old.output.astype(self.dtype), recurrent.astype(self.dtype))
+            new = LSTMState(*update_cell(gates, old.cell, None, axis=-1))
+            return (new if live is None else _choose(live, new, old)), new.output
+
+        zeros = LSTMState(*jnp.zeros((2, len(x), self.width)))
+        _, outputs = jax.lax.scan(step, zeros, (to_gates, None if mask is None else mask.T))
+        return outputs.swapaxes(0, 1)

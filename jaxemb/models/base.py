@@ -12,6 +12,7 @@ from pydantic import Field
 
 from jaxemb.config import Config, read_preset
 from jaxemb.layers.attention import Kernel
+from jaxemb.models.word_tokens import WordTokens
 from jaxemb.text.vocabulary import Vocabulary
 
 Params = dict[str, Any]
@@ -53,7 +54,7 @@ class Traits(NamedTuple):
     dropout: float = 0.0
     """For a task's head."""
     vocab_size: int | None = None
-    """The rows of the table at `embeddings/pieces/embedding`, in a model that reads pieces."""
+    """The rows of its table, if it has one. A table of pieces is `embeddings/pieces/embedding`."""
     table_width: int | None = None
     """Of that table, if it is not `dim`."""
     tied_output: bool = True
@@ -128,7 +129,7 @@ class Architecture:
     the arrays that `inference.inputs` makes for its unit, and perhaps with `input_vectors`.
     """
     unit: str
-    """What the vocabulary holds. Tokens are the ids of "pieces", or the spellings of "words"."""
+    """What the vocabulary holds: "pieces", whose ids are the tokens, or "words"."""
     heads: Mapping[str, Head]
     objective: str
     """The one that a config gets if it names none."""
@@ -136,6 +137,12 @@ class Architecture:
     """Fits a model's parameters to a new config, and from its old vocabulary to a new one."""
     input_vectors: Callable[[nn.Module, Params, Array], Array] = _rows_of_table
     """From the module, its parameters and tokens, each token's own vector, before any context."""
+    word_tokens: Callable[[Any, Vocabulary | None], WordTokens] | None = None
+    """For a model of words: from the config and the vocabulary, how a word becomes a token."""
+    senses: Callable[[Any, Params, int], np.ndarray] | None = None
+    """From the config, the parameters and a word's id, a vector for each of its senses."""
+    split_weights: Callable[[nn.Module, Params, Array], Array] | None = None
+    """From the module, its parameters and spelled words, a weight for a split after each byte."""
     runner: str = "packed"
     """How `embed` runs it: a key of `inference.runners.RUNNERS`."""
     token_shape: Callable[[Any], tuple[int, ...]] = lambda config: ()

@@ -18,6 +18,7 @@ from jaxemb.layers.scalar_mix import ScalarMix
 from jaxemb.models.base import Architecture, Depth, Dropout, ModelConfig, Params, Traits, Width
 from jaxemb.models.growing import with_new_words
 from jaxemb.models.heads import WordSoftmax
+from jaxemb.models.word_tokens import Spellings
 from jaxemb.text.characters import NUM_CHARACTERS, WORD_LENGTH, spell_markers
 
 DIRECTIONS = ("forward", "backward")
@@ -236,6 +237,7 @@ ELMO = Architecture(
     objective="bilm",
     adapt=with_new_words,
     input_vectors=_input_vectors,
+    word_tokens=lambda config, _: Spellings(config.word_length),
     runner="lanes",
     token_shape=lambda config: (config.word_length,),
 )

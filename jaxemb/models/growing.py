@@ -67,3 +67,18 @@ def with_new_words(
     bias = softmax["bias"][rows] - np.float32(np.log(shares.sum())) * shares
     carried = {"embedding": softmax["embedding"][rows], "bias": bias}
     return params | {"heads": params["heads"] | {"softmax": carried}}
+
+
+def with_rows_by_word(
+    params: Params, config: ModelConfig, old: Vocabulary | None, new: Vocabulary
+) -> Params:
+    """Each known word keeps its rows. A new word starts from the mean of them all."""
+    old, new = cast(WordVocabulary, old), cast(WordVocabulary, new)
+    rows = np.array([old.ids.get(word, old.UNKNOWN) for word in new.words])
+
+    def carry_over(table: np.ndarray) -> np.ndarray:
+        known = table[len(old.MARKERS) : len(old)]
+        moved = np.where((rows == old.UNKNOWN)[:, None], known.mean(axis=0), table[rows])
+        return np.resize(moved, (config.traits().vocab_size or len(new), table.shape[1]))
+
+    return _changed(params, ("words/embedding", "contexts/embedding"), carry_over)

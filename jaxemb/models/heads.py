@@ -124,6 +124,16 @@ def _table(traits: Traits) -> Array:
 
 
 _PLACE = np.zeros((1, 1), np.int32)
+
+
+def context_table(traits: Traits, vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:
+    """word2vec's second table: a vector for each word as another's neighbour."""
+    table = nn.Embed(
+        traits.vocab_size or vocab_size, traits.dim, embedding_init=nn.initializers.zeros
+    )
+    return table, (jnp.asarray(_PLACE),)
+
+
 PIECE_HEADS: dict[str, Head] = {
     "pooler": lambda traits, _: (Pooler(), (_states(traits),)),
     "pair": lambda traits, _: (PairHead(), (_states(traits)[0],)),

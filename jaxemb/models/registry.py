@@ -15,12 +15,20 @@ from jaxemb.config import OneOf
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers
 from jaxemb.models.base import Architecture, Layers, ModelConfig, Params
+from jaxemb.models.char2vec import CHAR2VEC
 from jaxemb.models.elmo import ELMO
 from jaxemb.models.encoder import ENCODER
+from jaxemb.models.multi_sense import MULTI_SENSE
+from jaxemb.models.word2vec import WORD2VEC
+from jaxemb.models.word_tokens import WordTokens
+from jaxemb.text.vocabulary import Vocabulary
 
 ARCHITECTURES: dict[str, Architecture] = {
     "encoder": ENCODER,
     "elmo": ELMO,
+    "word2vec": WORD2VEC,
+    "multi_sense": MULTI_SENSE,
+    "char2vec": CHAR2VEC,
 }
 DEFAULT_KIND = "encoder"
 
@@ -35,6 +43,13 @@ def kind_of(config: ModelConfig) -> str:
 
 def architecture_of(config: ModelConfig) -> Architecture:
     return ARCHITECTURES[kind_of(config)]
+
+
+def word_tokens(config: ModelConfig, vocabulary: Vocabulary | None) -> WordTokens:
+    """Of a model whose unit is words."""
+    make = architecture_of(config).word_tokens
+    assert make
+    return make(config, vocabulary)
 
 
 def build_module(

@@ -27,8 +27,8 @@ def with_architecture(config: RunConfig, architecture: ModelConfig) -> RunConfig
     """The config for continuing a model: its architecture, with the config's own dropout."""
     if kind_of(architecture) != kind_of(config.model):
         raise ConfigError(
-            f"init_from names an {kind_of(architecture)} model, and the config is for an"
-            f" {kind_of(config.model)} model. Start from a preset of the same kind."
+            f"init_from names a model of the kind {kind_of(architecture)}, and the config is for"
+            f" {kind_of(config.model)}. Start from a preset of the same kind."
         )
     return config.replace(model=architecture.replace(**config.model.dropouts()))
 

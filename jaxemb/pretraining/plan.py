@@ -14,7 +14,7 @@ from jaxemb.cluster.chips import memory_capacity
 from jaxemb.cluster.estimates import Estimate, estimate
 from jaxemb.cluster.topologies import tpu_mesh
 from jaxemb.config import preset_names
-from jaxemb.errors import ConfigError
+from jaxemb.errors import ConfigError, warn
 from jaxemb.inference.packing import TOKENS_PER_DEVICE
 from jaxemb.layers.arrangement import Arrangement, arranged
 from jaxemb.models.registry import (
@@ -120,6 +120,11 @@ def _check(mfu: float | None) -> None:
 
 def plan(config: RunConfig, topology: str, mfu: float | None = None) -> Plan:
     _check(mfu)
+    if config.counts_epochs:
+        warn(
+            f"The corpus would decide this run's length, so the days are for {config.train.steps:,}"
+            " steps. Give train.steps for another number."
+        )
     mesh = tpu_mesh(topology)
     trainer, phases = planned_trainer(config, mesh), []
     for phase, steps in config.steps_in_phases(config.train.steps):

@@ -15,7 +15,6 @@ from jaxemb.cluster import hosts, sharding
 from jaxemb.config import override
 from jaxemb.errors import ConfigError, ModelError, warn
 from jaxemb.formats.results import Table
-from jaxemb.models.registry import architecture_of
 from jaxemb.pretraining import adapting, vocabulary_choice
 from jaxemb.pretraining.corpora import (
     NamedCorpus,
@@ -164,8 +163,11 @@ class _Pretraining:
         for corpus in self._corpora if hosts.is_leader() else ():
             corpus.prepare(vocabulary, folder)
         hosts.wait_for_all()
+        train = [corpus.open(vocabulary, folder) for corpus in self._train]
+        if self._asked.counts_epochs:
+            trainer.take_epochs_of(train)
         return trainer.feed(
-            [corpus.open(vocabulary, folder) for corpus in self._train],
+            train,
             {name: corpus.open(vocabulary, folder) for name, corpus in self._held_out.items()},
         )
 
@@ -218,9 +220,9 @@ def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any
         step = int(path.name) if is_step else saved_steps(folder / native.CHECKPOINTS)[-1]
         data["length"] = run.phase_at(step - 1).length
         return settings | {"objective": run.objective.model_dump(), "data": data}
-    unit, limit = architecture_of(stored.config).unit, stored.config.traits().max_length
+    limit = stored.config.traits().max_length
     for name, objective in OBJECTIVES.items():
-        if objective.unit == unit and (found := objective.scoring(stored)) is not None:
+        if objective.can_train(stored.config) and (found := objective.scoring(stored)) is not None:
             data = {"length": min(objective.usual_length, limit)}
             return settings | {"objective": {"name": name, **found}, "data": data}
     raise ModelError(f"{path} cannot be scored as a language model.")

@@ -1,6 +1,7 @@
 """The training step with what pre-training adds: phases, and batches from a corpus."""
 
 import functools
+import math
 import statistics
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -64,6 +65,13 @@ class Pretrainer(Trainer):
 
     def trace_phase(self, phase: Phase) -> jax.stages.Traced:
         return self.trace(self.objective.blank_batch(phase.batch_size, phase.length))
+
+    def take_epochs_of(self, corpora: Sequence[Corpus]) -> None:
+        """Set `train.steps` from `train.epochs`, before the first step."""
+        train, length = self.config.train, self.config.data.length
+        rows = sum(self.objective.count_rows(corpus, length) for corpus in corpora)
+        steps = math.ceil((train.epochs or 1) * rows / train.batch_size)
+        self.config = self.config.replace(train=train.replace(steps=steps))
 
     def feed(self, train: Sequence[Corpus], held_out: Mapping[str, Corpus]) -> Feed:
         config, loop = self.config, self.config.train

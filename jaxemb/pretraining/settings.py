@@ -15,7 +15,7 @@ from jaxemb.checkpoint.loaded import ModelName
 from jaxemb.config import Config, override
 from jaxemb.data.lines import CorpusOptions
 from jaxemb.data.vocabulary_training import SubwordAlgorithm
-from jaxemb.models.registry import ARCHITECTURES, DEFAULT_KIND, AnyConfig, architecture_of, kind_of
+from jaxemb.models.registry import ARCHITECTURES, DEFAULT_KIND, AnyConfig, kind_of
 from jaxemb.pretraining.objectives import AnyObjective, objective_of
 from jaxemb.training.settings import (
     BatchSize,
@@ -56,6 +56,7 @@ class VocabularyConfig(Config):
     size: int = Field(default=30_522, ge=4, le=10_000_000)
     lowercase: bool | None = None
     strip_accents: bool | None = None
+    min_count: PositiveInt = 1
     sample: float = Field(default=1.0, gt=0, le=1)
     add: Names | None = None
 
@@ -67,6 +68,7 @@ class PhaseConfig(Config):
 
 
 class TrainConfig(LoopConfig):
+    epochs: PositiveFloat | None = None
     phases: tuple[PhaseConfig, ...] = ()
     eval_every: PositiveInt | None = None
     eval_batches: PositiveInt | None = None
@@ -104,17 +106,23 @@ class RunConfig(JobConfig):
     @model_validator(mode="after")
     def _check(self) -> Self:
         objective, kind = objective_of(self.objective), kind_of(self.model)
-        is_suited = objective.unit == architecture_of(self.model).unit
-        if not is_suited or kind not in (objective.kinds or [kind]):
+        if not objective.can_train(self.model):
             name = dict(self.objective)["name"]
-            raise ValueError(f"the objective '{name}' cannot train an {kind} model")
+            raise ValueError(f"the objective '{name}' cannot train a model of the kind {kind}")
         if objective.carries_state and self.train.phases:
             raise ValueError("train.phases is for encoders: ELMo's rows carry state between steps")
+        if self.train.epochs and self.train.phases:
+            raise ValueError("with train.phases, give train.steps and not train.epochs")
         steps = self.train.steps
         starts = [p.start * steps if p.start < 1 else p.start for p in self.train.phases]
         if starts != sorted(set(starts)):
             raise ValueError("train.phases must be in the order of their starts")
         return self
+
+    @property
+    def counts_epochs(self) -> bool:
+        """Whether the corpus decides `train.steps`. Steps that a user gives come first."""
+        return bool(self.train.epochs) and "steps" not in self.given("train")
 
     @property
     def phases(self) -> list[Phase]:

@@ -9,7 +9,7 @@ from jaxemb.cluster.workers import Workers
 from jaxemb.data.lines import RawText
 from jaxemb.data.new_words import with_added_words
 from jaxemb.data.vocabulary_training import Recipe, Sample, train_vocabulary
-from jaxemb.errors import ConfigError
+from jaxemb.errors import ConfigError, InputError
 from jaxemb.formats.decoding import read_lines
 from jaxemb.models.registry import architecture_of
 from jaxemb.pretraining.corpora import NamedCorpus
@@ -50,12 +50,22 @@ def _given_words(
 
 
 def _learn_words(config: RunConfig, start: StoredModel | None, sample: Sample) -> Vocabulary:
-    counts = sample.count_words()
+    counts, least = sample.count_words(), config.vocabulary.min_count
     if path := config.vocabulary.path:
         return WordVocabulary.by_frequency(map(str.strip, read_lines(path)), counts)
-    if start and start.vocabulary:  # its words are kept if there is room
-        counts.update(dict.fromkeys(start.vocabulary.entries, 0))
-    return WordVocabulary.most_frequent(counts, config.vocabulary.size)
+    # The words of init_from are kept if there is room.
+    kept = (
+        {word: counts[word] for word in start.vocabulary.entries}
+        if start and start.vocabulary
+        else {}
+    )
+    kept |= {word: count for word, count in counts.items() if count >= least}
+    if counts and not kept:
+        raise InputError(
+            f"No word of data.train occurs {least:,} times: the commonest has"
+            f" {max(counts.values()):,} use(s). Give more text, or lower vocabulary.min_count."
+        )
+    return WordVocabulary.most_frequent(kept, config.vocabulary.size)
 
 
 # By the unit that an architecture reads.

@@ -17,11 +17,11 @@ from jaxemb.layers.basic import apply
 from jaxemb.layers.scalar_mix import ScalarMix
 from jaxemb.models import bilstm
 from jaxemb.models.base import Params
-from jaxemb.models.registry import architecture_of, init_model, layers_at
+from jaxemb.models.registry import architecture_of, init_model, layers_at, word_tokens
+from jaxemb.models.word_tokens import Spellings, WordTokens
 from jaxemb.tasks.features import Features
 from jaxemb.tasks.items import TaskBatch, Template, Tokens
 from jaxemb.text.alignment import align
-from jaxemb.text.characters import count_cut, spell, spell_markers, utf8, warn_of_cut_words
 from jaxemb.text.subwords import Tokenizer
 from jaxemb.text.words import Text
 from jaxemb.training.fitting import module_to_train
@@ -99,13 +99,13 @@ class PieceBackbone(Backbone):
 class _WordTable:
     """Every word of some texts, numbered in order after the markers."""
 
-    def __init__(self, texts: Sequence[Text], word_length: int):
+    def __init__(self, texts: Sequence[Text], tokens: WordTokens):
         numbers: dict[str, int] = {}
         uses = [numbers.setdefault(w, len(numbers)) for text in texts for w in text.words]
         self.distinct = list(numbers)
         self._numbers = np.array([*range(MARKERS), *(number + MARKERS for number in uses)])
-        ends = spell_markers(word_length)
-        self.spellings = np.vstack([ends, ends[:1], spell(list(map(utf8, numbers)), word_length)])
+        ends = tokens.markers
+        self.encoded = np.concatenate([ends, ends[:1], tokens.encode(self.distinct)])
         self.tokens, first = [], MARKERS
         for text in texts:
             places = np.arange(len(text.words))
@@ -119,26 +119,26 @@ class _WordTable:
 
 
 class WordBackbone(Backbone):
-    """Any model that reads spelled words, as ELMo does, through a learned mix of its layers."""
+    """Any model that reads whole words, through a learned mix of its layers."""
 
     template = _WORD_TEMPLATE
 
     def __init__(self, model: StoredModel, module: nn.Module):
         self._model, self._module, traits = model.config, module, model.config.traits()
         self._layers, self.dropout = range(traits.depth + 1), traits.dropout
+        self._tokens = word_tokens(model.config, model.vocabulary)
 
     def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
-        (length,) = architecture_of(self._model).token_shape(self._model)
-        table = _WordTable(texts, length)
-        warn_of_cut_words(count_cut(map(utf8, table.distinct), length), length)
-        return table.tokens, table.lookup(characters=table.spellings)
+        table = _WordTable(texts, self._tokens)
+        self._tokens.warn_of_lost(self._tokens.count_lost(table.distinct))
+        return table.tokens, table.lookup(words=table.encoded)
 
     def init(self, key: jax.Array, batch: TaskBatch) -> Params:
         mix = ScalarMix().init(key, jnp.zeros((len(self._layers), 1)))["params"]
         return {"model": init_model(self._model, key), "heads": {"mix": mix}}
 
     def states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
-        inputs = batch["characters"], batch["segment_ids"], None, keys and keys.dropout
+        inputs = batch["words"], batch["segment_ids"], None, keys and keys.dropout
         layers = layers_at(self._module, params["model"], self._layers, *inputs)
         return apply(ScalarMix(), params["heads"]["mix"], layers)
 
@@ -160,10 +160,10 @@ class BiLSTMBackbone(Backbone):
         self._static = model.heads["static"]["embedding"] if spec.static_words else None
 
     def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
-        table = _WordTable(texts, bilstm.WORD_LENGTH)
+        table = _WordTable(texts, Spellings(bilstm.WORD_LENGTH))
         known = [self._words.get(word.lower(), 0) for word in table.distinct]
         tables = {
-            "characters": table.spellings,
+            "characters": table.encoded,
             "word_ids": np.array([*range(1, 1 + MARKERS), *known], np.int32),
         }
         if self._static is not None:

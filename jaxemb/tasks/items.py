@@ -12,7 +12,7 @@ _LENGTHS = (32, 64, 128, 256, 384, 512)
 
 
 class TaskBatch(TypedDict):
-    """Items packed into rows. Of the last five arrays, a backbone gets those that it reads."""
+    """Items packed into rows. From `piece_ids` on, a backbone gets just what it reads."""
 
     segment_ids: Int[np.ndarray, "rows length"]
     type_ids: Int[np.ndarray, "rows length"]
@@ -20,6 +20,8 @@ class TaskBatch(TypedDict):
     """0 where no score is read. The places of one item share a number within their row."""
     targets: NotRequired[Shaped[np.ndarray, "rows length ..."]]
     piece_ids: NotRequired[Int[np.ndarray, "rows length"]]
+    words: NotRequired[Int[np.ndarray, "rows length ..."]]
+    """As a language model of words takes them: by ids, or spelled."""
     characters: NotRequired[Int[np.ndarray, "rows length characters"]]
     word_ids: NotRequired[Int[np.ndarray, "rows length"]]
     static: NotRequired[Float[np.ndarray, "rows length width"]]

@@ -42,7 +42,7 @@ def count_cut(words: Iterable[bytes], length: int) -> int:
 
 def warn_of_cut_words(count: int, length: int) -> None:
     if count:
-        warn(f"{count:,} word(s) are longer than {length - 2} bytes; ELMo reads only that many.")
+        warn(f"{count:,} word(s) are longer than {length - 2} bytes; only that many are read.")
 
 
 def batch_to_ids(

@@ -25,6 +25,8 @@ class Found(NamedTuple):
 class Differentiated(NamedTuple):
     forward: Forward
     weights: Mapping[str, float]
+    of_sums: bool = False
+    """Whether to differentiate each term's sum. What is reported is still its mean."""
 
     def loss(
         self,
@@ -40,8 +42,12 @@ class Differentiated(NamedTuple):
             name: score.total / jnp.maximum((whole or outcome.losses)[name].weight, 1)
             for name, score in outcome.losses.items()
         }
-        loss = jnp.asarray(sum(weight * means[name] for name, weight in self.weights.items()))
-        return loss, Found(loss, means, outcome.carry)
+        totals = {name: score.total for name, score in outcome.losses.items()}
+        found = Found(self._weighted(means), means, outcome.carry)
+        return self._weighted(totals) if self.of_sums else found.loss, found
+
+    def _weighted(self, terms: Mapping[str, Array]) -> Array:
+        return jnp.asarray(sum(weight * terms[name] for name, weight in self.weights.items()))
 
     def gradient(
         self,

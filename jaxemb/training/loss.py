@@ -49,6 +49,8 @@ class Loss(abc.ABC, Generic[B]):
     """What the training step minimises."""
 
     loss_weights: dict[str, float]
+    sums_gradients = False
+    """Whether the rate is for each example, so that a step adds up their gradients."""
     frozen: Params | None = None
     """Parameters that the loss reads, as `params["frozen"]`, but that are not trained or saved."""
 

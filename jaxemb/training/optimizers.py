@@ -71,12 +71,14 @@ def _trust_by_layer() -> optax.GradientTransformation:
 
 def rests_without_gradient(config: OptimizerConfig) -> bool:
     """Whether a gradient of zero leaves a parameter and its state as they were."""
-    return config.name == "adagrad" and not config.weight_decay
+    return config.name in ("adagrad", "sgd") and not config.weight_decay
 
 
 def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
     if config.name == "adagrad":
         adapt = optax.scale_by_rss(initial_accumulator_value=1.0, eps=0.0)
+    elif config.name == "sgd":
+        adapt = optax.identity()
     else:
         adapt = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
     return optax.chain(

@@ -61,7 +61,7 @@ def _config_text(path: Name) -> str:
 
 
 class OptimizerConfig(Config):
-    name: Literal["adamw", "lamb", "adagrad"] = "adamw"
+    name: Literal["adamw", "lamb", "adagrad", "sgd"] = "adamw"
     learning_rate: PositiveFloat = 1e-4
     schedule: Literal["linear", "constant", "cosine", "wsd"] = "linear"
     warmup: Steps = 0.01

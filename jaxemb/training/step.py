@@ -70,12 +70,15 @@ class Trainer:
 
     def __init__(self, config: JobConfig, objective: Loss, mesh: Mesh):
         self.config, self.objective, self.mesh = config, objective, mesh
-        self._optimizer = make_optimizer(config.optimizer, config.train.steps)
         self.abstract_state = self._sharded(jax.eval_shape(self._init))
         self.norm = sharding.jit(optax.tree.norm, out_shardings=sharding.replicated(mesh))
         self._stack = sharding.jit(stacks.stacked, out_shardings=_shardings(self.abstract_state))
         self._least_memory = bytes_on_a_device((self.abstract_state, self.abstract_state.params))
         self._programs: dict[tuple[tuple[int, ...], ...], _Program] = {}
+
+    @property
+    def _optimizer(self) -> optax.GradientTransformation:
+        return make_optimizer(self.config.optimizer, self.config.train.steps)
 
     def init(self) -> State:
         needed = self._least_memory  # for the state and the gradients
@@ -190,7 +193,7 @@ class Trainer:
             params = used.as_tables(stacks.stacked(params))
             return self.objective(params | {"frozen": frozen}, carry, batch, keys)
 
-        return Differentiated(forward, self.objective.loss_weights)
+        return Differentiated(forward, self.objective.loss_weights, self.objective.sums_gradients)
 
     def _step(
         self,

@@ -10,8 +10,15 @@ from tests.models.toy import MIXER
 from tests.tiny import ROOT, SAMPLE, assert_trees_close, losses
 
 # For each architecture, the name of its tiny run. A new architecture needs a line here.
-RUNS = {"encoder": "bert", "elmo": "elmo"}
+RUNS = {
+    "encoder": "bert",
+    "elmo": "elmo",
+    "word2vec": "word2vec",
+    "multi_sense": "multi-sense",
+    "char2vec": "char2vec",
+}
 TEXTS = ["We sat on the bank.", "Yes", "The miller counted his sacks again and again."]
+pytestmark = pytest.mark.filterwarnings("ignore:.*not in the model's vocabulary")
 TOY = {
     "model": {"kind": "mixer"},
     "vocabulary": {"size": 300},

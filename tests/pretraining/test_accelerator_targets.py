@@ -92,6 +92,13 @@ def test_recipes_fit_and_sum_their_gradients(compiler, preset, topology):
 
 
 @pytest.mark.tpu_compiler
+def test_word2vecs_step_compiles_and_copies_no_table(compiler):
+    compiled = compiled_step("word2vec", "v5e-1", {})
+    table = 4 * 3_000_000 * 100
+    assert compiled.memory_analysis().temp_size_in_bytes < table / 10
+
+
+@pytest.mark.tpu_compiler
 @pytest.mark.parametrize("layout", ["replicated", "fsdp"])
 def test_a_step_for_two_slices_compiles(compiler, layout):
     assert tpu_mesh("2xv5e-4").shape == {"slices": 2, "devices": 4}

@@ -6,9 +6,12 @@ from jaxemb.config import OneOf
 from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig
 from jaxemb.pretraining.objectives.bilm import BiLM
 from jaxemb.pretraining.objectives.causal_lm import CausalLM
+from jaxemb.pretraining.objectives.char2vec import SpelledSkipGram
 from jaxemb.pretraining.objectives.distillation import Distillation
 from jaxemb.pretraining.objectives.masked_lm import MaskedLM
+from jaxemb.pretraining.objectives.multi_sense import MultiSenseSkipGram
 from jaxemb.pretraining.objectives.replaced_tokens import ReplacedTokens
+from jaxemb.pretraining.objectives.word2vec import BagOfWords, SkipGram
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "masked_lm": MaskedLM,
@@ -16,6 +19,10 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "distillation": Distillation,
     "causal_lm": CausalLM,
     "bilm": BiLM,
+    "skip_gram": SkipGram,
+    "cbow": BagOfWords,
+    "multi_sense": MultiSenseSkipGram,
+    "char2vec": SpelledSkipGram,
 }
 
 AnyObjective = Annotated[

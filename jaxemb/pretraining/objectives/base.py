@@ -12,6 +12,7 @@ from jaxemb.config import Config
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.models.base import ModelConfig
+from jaxemb.models.registry import architecture_of, kind_of
 from jaxemb.text.vocabulary import Vocabulary
 from jaxemb.training.loss import B, Loss, Outcome, Score
 
@@ -52,8 +53,13 @@ class Objective(Loss[B]):
         self.traits = setup.model.traits()
 
     @classmethod
+    def can_train(cls, model: ModelConfig) -> bool:
+        kind = kind_of(model)
+        return cls.unit == architecture_of(model).unit and kind in (cls.kinds or [kind])
+
+    @classmethod
     def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
-        """Its settings for scoring a model of its unit that came with none, if it suits that."""
+        """Its settings for scoring a model that came with none, if it suits that model."""
         return None
 
     def head_start(self, vocabulary: Vocabulary) -> StoredModel | None:

@@ -1,0 +1,57 @@
+"""The nearest words among static vectors, whatever the context."""
+
+import os
+
+import numpy as np
+
+from jaxemb.analysis.uses import check_positive, unit_length
+from jaxemb.errors import InputError, ModelError, suggestion
+from jaxemb.formats.results import Table
+from jaxemb.formats.static_vectors import read_static_vectors
+from jaxemb.inference.model import Model, ModelSource, as_model
+from jaxemb.inference.word_table import word_table
+from jaxemb.models.registry import architecture_of, word_tokens
+from jaxemb.storage.paths import locate
+
+
+def static_neighbors(word: str, vectors: ModelSource, *, top: int = 10) -> Table:
+    """The words nearest to `word` in a GloVe or word2vec file, or in a static model.
+
+    A multi-sense model gives `top` rows for each `sense`. Char2vec takes any string.
+    """
+    check_positive(top=top)
+    if isinstance(vectors, Model) or locate(vectors).is_dir():
+        return _in_a_model(word, as_model(vectors), top)
+    words, table = read_static_vectors(os.fspath(vectors))
+    in_any_case = (n for n, other in enumerate(words) if other.casefold() == word.casefold())
+    place = words.index(word) if word in words else next(in_any_case, None)
+    if place is None:
+        raise InputError(f"{vectors} has no vector for '{word}'.")
+    return _nearest(table[place], words[place], words, unit_length(table), top)
+
+
+def _in_a_model(word: str, model: Model, top: int) -> Table:
+    if not (found := word_table(model)):
+        raise ModelError(
+            "This model's vectors depend on the context. Give `neighbors` a context and a corpus,"
+            " or make static vectors from it with `distill`."
+        )
+    words, table, stored = found[0], unit_length(found[1]), model._stored
+    tokens = word_tokens(model.config, stored.vocabulary)
+    own = word if word in words else word.lower()
+    if own not in words and tokens.count_lost([word]):
+        raise InputError(f"The model has no vector for '{word}'.{suggestion(word, words[:50_000])}")
+    if not (senses := architecture_of(model.config).senses):
+        return _nearest(model.embed([[word]])[0].vectors[0], own, words, table, top)
+    each = senses(model.config, stored.params["model"], int(tokens.encode([word])[0]))
+    return Table(
+        {"sense": sense, **row}
+        for sense, vector in enumerate(each, 1)
+        for row in _nearest(vector, own, words, table, top)
+    )
+
+
+def _nearest(vector: np.ndarray, own: str, words: list[str], table: np.ndarray, top: int) -> Table:
+    scores = table @ unit_length(vector)
+    nearest = (index for index in np.argsort(-scores)[: top + 1] if words[index] != own)
+    return Table([{"score": float(scores[n]), "word": words[n]} for n in nearest][:top])

@@ -1,0 +1,99 @@
+"""Char2vec: a word's vector from its letters, by attention over the places where it could split."""
+
+from typing import Literal
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+from pydantic import Field
+
+from jaxemb.layers.basic import Dense, einsum, small_lookup
+from jaxemb.layers.lstm import PlainLSTM
+from jaxemb.models.base import Architecture, Layers, ModelConfig, Params, States, Traits, Width
+from jaxemb.models.growing import with_rows_by_word
+from jaxemb.models.heads import context_table
+from jaxemb.models.word2vec import WordsOutput
+from jaxemb.models.word_tokens import Spellings
+from jaxemb.text.characters import END_WORD, NUM_CHARACTERS, PAD, WORD_LENGTH
+
+Characters = Int[Array, "... characters"]
+
+
+class Char2VecConfig(ModelConfig):
+    kind: Literal["char2vec"] = "char2vec"
+    width: Width = 256
+    """Of each LSTM, and of a word's vector."""
+    character_width: Width = 64
+    word_length: int = Field(32, ge=8, le=WORD_LENGTH)
+    """Character ids per word, two of which mark its ends."""
+
+    def traits(self) -> Traits:
+        return Traits("char2vec", self.width, 0, static=True)
+
+    def flops_per_token(self, length: int) -> float:
+        lstms = 8 * self.width * (self.character_width + self.width)
+        return 6 * (self.word_length - 1) * (lstms + 3 * self.width**2)
+
+
+class Char2Vec(nn.Module):
+    """Character ids, from `batch_to_ids`, to a vector for each word. Padding gives zeros."""
+
+    config: Char2VecConfig
+    dtype: DTypeLike = jnp.float32
+    remat: bool = False
+
+    def __call__(
+        self, character_ids: Characters, *, input_vectors: States | None = None
+    ) -> WordsOutput:
+        vectors = self.compose(character_ids)[0] if input_vectors is None else input_vectors
+        vectors = vectors * (character_ids[..., :1] > 0)
+        return WordsOutput(vectors, vectors[None])
+
+    @nn.compact
+    def compose(self, character_ids: Characters) -> tuple[Array, Float[Array, "... splits"]]:
+        """Each word's vector, and the weight of each split. Split i comes after i bytes."""
+        config, ids = self.config, character_ids.reshape(-1, character_ids.shape[-1])
+        shape = NUM_CHARACTERS + 1, config.character_width
+        letters = small_lookup(
+            self.param("letters", nn.initializers.normal(1), shape), ids, self.dtype
+        )
+
+        # A prefix begins with the start mark and a suffix with the end mark. They share no letter.
+        before, after = ids[:, :-1], ids[:, 1:]
+        prefixes = PlainLSTM(config.width, self.dtype, name="forward")(letters[:, :-1])
+        backward = PlainLSTM(config.width, self.dtype, name="backward")
+        suffixes = backward(letters[:, :0:-1], (after != PAD)[:, ::-1])[:, ::-1]
+        both = jnp.concatenate([prefixes, suffixes], axis=-1)
+        splits = Dense(config.width, dtype=self.dtype, name="projection")(both)
+
+        hidden = jnp.tanh(Dense(config.width, False, self.dtype, name="attention")(splits))
+        scores = Dense(1, False, name="score")(hidden)[..., 0]
+        within_a_letter = (after - 1) >> 6 == 0b10  # UTF-8 marks the bytes that go on
+        is_real = (before != END_WORD) & (before != PAD) & ~within_a_letter
+        weights = nn.softmax(jnp.where(is_real, scores, -1e30))
+        vectors = einsum("ws,wsd->wd", weights, splits.astype(jnp.float32))
+        words = character_ids.shape[:-1]
+        return vectors.reshape(*words, -1), weights.reshape(*words, -1)
+
+    def layers_at(self, layers: tuple[int, ...], character_ids: Characters, *_: object) -> Layers:
+        return jnp.stack([self(character_ids).last] * len(layers))
+
+
+def _composed(module: nn.Module, params: Params, character_ids: Array) -> tuple[Array, Array]:
+    return nn.apply(Char2Vec.compose, module)({"params": params}, character_ids)
+
+
+CHAR2VEC = Architecture(
+    Char2VecConfig,
+    Char2Vec,
+    unit="words",
+    heads={"contexts": context_table},
+    objective="char2vec",
+    adapt=with_rows_by_word,
+    input_vectors=lambda *inputs: _composed(*inputs)[0],
+    word_tokens=lambda config, _: Spellings(config.word_length),
+    runner="words",
+    token_shape=lambda config: (config.word_length,),
+    split_weights=lambda *inputs: _composed(*inputs)[1],
+)

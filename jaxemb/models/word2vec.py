@@ -1,0 +1,90 @@
+"""word2vec: a table with one vector for each word."""
+
+from typing import Literal, NamedTuple, cast
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from jaxemb.models.base import (
+    Architecture,
+    Ids,
+    Layers,
+    ModelConfig,
+    Params,
+    States,
+    TableRows,
+    Traits,
+    Width,
+)
+from jaxemb.models.growing import with_rows_by_word
+from jaxemb.models.heads import context_table
+from jaxemb.models.word_tokens import WordIds
+from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.text.word_vocabulary import WordVocabulary
+
+
+class Word2VecConfig(ModelConfig):
+    kind: Literal["word2vec"] = "word2vec"
+    vocab_size: TableRows = 100_000
+    width: Width = 100
+
+    def traits(self) -> Traits:
+        return Traits("word2vec", self.width, 0, vocab_size=self.vocab_size, static=True)
+
+
+class WordsOutput(NamedTuple):
+    last: States
+    layers: Layers
+
+
+def small_uniform(key: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Array:
+    return jax.random.uniform(key, shape, dtype, -0.5, 0.5) / shape[-1]
+
+
+def is_word(word_ids: Array) -> Array:
+    """Neither a marker, nor padding, nor the unknown word."""
+    return word_ids >= len(WordVocabulary.MARKERS)
+
+
+class Word2Vec(nn.Module):
+    """Word ids to vectors, which are zeros for anything but a known word."""
+
+    config: Word2VecConfig
+    dtype: DTypeLike = jnp.float32
+    remat: bool = False
+
+    def setup(self) -> None:
+        config = self.config
+        self.words = nn.Embed(config.vocab_size, config.width, embedding_init=small_uniform)
+
+    def __call__(self, word_ids: Ids, *, input_vectors: States | None = None) -> WordsOutput:
+        vectors = self.words(word_ids) if input_vectors is None else input_vectors
+        vectors = vectors * is_word(word_ids)[..., None]
+        return WordsOutput(vectors, vectors[None])
+
+    def layers_at(self, layers: tuple[int, ...], word_ids: Ids, *_: object) -> Layers:
+        return jnp.stack([self(word_ids).last] * len(layers))
+
+
+def word_ids(config: ModelConfig, vocabulary: Vocabulary | None) -> WordIds:
+    return WordIds(cast(WordVocabulary, vocabulary))
+
+
+def rows_of_words(module: nn.Module, params: Params, word_ids: Array) -> Array:
+    return params["words"]["embedding"][word_ids]
+
+
+WORD2VEC = Architecture(
+    Word2VecConfig,
+    Word2Vec,
+    unit="words",
+    heads={"contexts": context_table},
+    objective="skip_gram",
+    adapt=with_rows_by_word,
+    input_vectors=rows_of_words,
+    word_tokens=word_ids,
+    runner="words",
+)
