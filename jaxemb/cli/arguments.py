@@ -2,9 +2,18 @@
 
 import signal
 import sys
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
+
+
+def _check_format(name: str | None) -> str | None:
+    if name is not None:
+        from jaxemb.formats.sources import ReadOptions
+
+        ReadOptions.parse({"format": name}, "The options")
+    return name
+
 
 MODEL = typer.Option(
     "--model",
@@ -29,8 +38,11 @@ Pretokenized = Annotated[
     bool, typer.Option("--pretokenized", help="Split words on white space only.")
 ]
 Format = Annotated[
-    Literal["text", "csv", "tsv", "jsonl", "parquet", "conll", "conllu"] | None,
-    typer.Option(help="By default, a file's extension tells."),
+    str | None,
+    typer.Option(
+        help="Such as text, csv, tsv, jsonl or conll. By default, a file's extension tells.",
+        callback=_check_format,
+    ),
 ]
 Column = Annotated[
     str | None,

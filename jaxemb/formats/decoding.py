@@ -2,31 +2,39 @@
 
 import codecs
 import contextlib
+import functools
 import io
+import itertools
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import filetype
 import xopen
 
+from jaxemb.cache import table_name
 from jaxemb.errors import InputError, JaxembError, first_line
 from jaxemb.storage.paths import Name, open_binary, storage_failure
 
 STDIN = "-"
 MAX_LINE_CHARACTERS = 5_000_000  # longer than the longest novels
-MAX_SETTINGS_CHARACTERS = 200_000_000  # for files that are read whole
+MAX_WHOLE_BYTES = 200_000_000  # of a file that is read whole
+SAMPLE_ROWS, _SAMPLE_CHARACTERS = 1000, 2_000_000
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _MAX_COMPRESSIONS = 3  # of one file, as when a server gzips a .bz2
 
 # No codec gives a lone surrogate, so one can mark a bad byte until its line number is known.
 _BAD_BYTE = "\udcff"
 codecs.register_error("jaxemb", lambda error: (_BAD_BYTE, error.end))
+_FLAWS = ("\0", _BAD_BYTE)
+
+T = TypeVar("T")
 
 
 def display_name(path: Name) -> str:
-    return "standard input" if str(path) == STDIN else str(path)
+    return "standard input" if str(path) == STDIN else table_name(str(path)) or str(path)
 
 
 @contextlib.contextmanager
@@ -68,7 +76,10 @@ def _as_text(stream: io.BufferedReader, name: str, encoding: str | None) -> IO[s
     head = stream.peek(4096)[:4096]
     # Some signatures are also how a text may begin ("BMW"), but a text has no zero bytes.
     if (kind := filetype.guess_extension(head)) and (b"\0" in head or kind == "pdf"):
-        raise InputError(f"{name} is a binary file ({kind}), not text. Give it as text or CSV.")
+        raise InputError(
+            f"{name} is a binary file ({kind}), not text. Give it as text or CSV, or name its"
+            " format, as in --format xlsx."
+        )
     try:
         return io.TextIOWrapper(stream, _choose_encoding(head, encoding), errors="jaxemb")
     except LookupError:
@@ -97,56 +108,124 @@ def refuse(error: InputError) -> None:
     raise error
 
 
-def read_lines(
-    path: Name,
-    encoding: str | None = None,
-    limit: int = MAX_LINE_CHARACTERS,
-    on_bad: OnBadRow = refuse,
-) -> Iterator[str]:
-    """The lines of a file, without their ends. Only LF, CR and CR LF end a line.
+def take_sample(items: Iterator[T], size: Callable[[T], int]) -> list[T]:
+    """The first items, from which a file's layout is judged. Long ones make a shorter sample."""
+    sample, characters = [], 0
+    for item in itertools.islice(items, SAMPLE_ROWS):
+        sample.append(item)
+        if (characters := characters + size(item)) >= _SAMPLE_CHARACTERS:
+            break
+    return sample
 
-    A bad line that `on_bad` lets pass comes as a blank one.
+
+class TextFile(contextlib.ExitStack):
+    """A file or a pipe, opened when first needed. Its start can be looked at before it is read.
+
+    Only LF, CR and CR LF end a line.
     """
-    name = display_name(path)
-    with reading(name), open_bytes(path) as stream, _as_text(stream, name, encoding) as text:
-        for number, whole in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
-            line = whole.removesuffix("\n")
-            if "\0" in line or _BAD_BYTE in line or len(line) > limit:
-                on_bad(InputError(f"{name}, line {number}: {_fault(line, encoding, limit)}"))
-                while whole and not whole.endswith("\n"):
-                    whole = text.readline(limit)
-                line = ""
-            # On any line, since files with marks get joined with `cat`.
-            yield line.lstrip("\ufeff")
 
+    def __init__(self, path: Name, encoding: str | None = None, limit: int = MAX_LINE_CHARACTERS):
+        super().__init__()
+        self.path, self.name = str(path), display_name(path)
+        self._encoding, self._limit = encoding, limit
+        self._start: list[str] = []  # what `sample` has taken, as it was in the file
 
-def _fault(line: str, encoding: str | None, limit: int) -> str:
-    if "\0" in line:
-        return "a zero byte. Is this a binary file?"
-    if _BAD_BYTE in line:
-        return (
-            f"not valid {encoding or 'UTF-8'}. Name the file's encoding, as in --encoding cp1252"
-            " (in a config, data.encoding)."
+    @functools.cached_property
+    def _text(self) -> IO[str]:
+        stream = self.enter_context(open_bytes(self.path))
+        return self.enter_context(_as_text(stream, self.name, self._encoding))
+
+    def _rest(self) -> Iterator[str]:
+        """Lines with their ends. One that is past the limit comes in several parts."""
+        return iter(functools.partial(self._text.readline, self._limit + 1), "")
+
+    @functools.cached_property
+    def sample(self) -> list[str]:
+        """The first lines, unchecked."""
+        with reading(self.name):
+            self._start = take_sample(self._rest(), len)
+        return list(map(_bare, self._start))
+
+    def lines(self, on_bad: OnBadRow = refuse, keep_flawed: bool = False) -> Iterator[str]:
+        """Every line, without its end. A bad one that `on_bad` lets pass comes as a blank one.
+
+        With `keep_flawed`, the caller looks for bad bytes itself, with `flaw`.
+        """
+        with reading(self.name):
+            parts = itertools.chain(self._start, self._rest())
+            for number, part in enumerate(parts, 1):
+                line = _bare(part)
+                if len(part) > self._limit and not part.endswith("\n"):
+                    on_bad(self.flaw(line, number) or self._too_long(number))
+                    line = next(("" for part in parts if part.endswith("\n")), "")
+                elif not keep_flawed and (flaw := self.flaw(line, number)):
+                    on_bad(flaw)
+                    line = ""
+                yield line
+
+    def whole(self, cure: str = "") -> str:
+        """All of the text. One that is past the limit is refused before it fills the memory."""
+        with reading(self.name):
+            parts, size = [], 0
+            for part in itertools.chain(self._start, iter(lambda: self._text.read(1 << 20), "")):
+                parts.append(part.encode(errors="surrogatepass"))  # an emoji widens a whole string
+                if (size := size + len(parts[-1])) > MAX_WHOLE_BYTES:
+                    raise InputError(
+                        f"{self.name} is past the limit of {MAX_WHOLE_BYTES:,} bytes for a file"
+                        f" that is read whole.{cure}"
+                    )
+        text = b"".join(parts).decode(errors="surrogatepass")
+        if places := [place for place in map(text.find, _FLAWS) if place >= 0]:
+            raise self._flaw(text[min(places)], text.count("\n", 0, min(places)) + 1)
+        return text
+
+    def flaw(self, line: str, number: int) -> InputError | None:
+        """The error for a line with a byte that is not text."""
+        return self._flaw(line, number) if "\0" in line or _BAD_BYTE in line else None
+
+    def _flaw(self, text: str, number: int) -> InputError:
+        if "\0" in text:
+            return InputError(f"{self.name}, line {number}: a zero byte. Is this a binary file?")
+        return InputError(
+            f"{self.name}, line {number}: not valid {self._encoding or 'UTF-8'}. Name the file's"
+            " encoding, as in --encoding cp1252 (in a config, data.encoding)."
         )
-    return f"longer than the limit of {limit:,} characters. Break it into paragraphs."
+
+    def _too_long(self, number: int) -> InputError:
+        return InputError(
+            f"{self.name}, line {number}: longer than the limit of {self._limit:,} characters."
+            " Break it into paragraphs."
+        )
+
+
+def _bare(line: str) -> str:
+    """A byte-order mark may begin any line, since files with marks get joined with `cat`."""
+    return line.removesuffix("\n").lstrip("\ufeff")
+
+
+def read_lines(
+    path: Name, encoding: str | None = None, limit: int = MAX_LINE_CHARACTERS
+) -> Iterator[str]:
+    with TextFile(path, encoding, limit) as file:
+        yield from file.lines()
 
 
 def read_text(path: Name) -> str:
     """A whole settings or vocabulary file, with every line ended by LF."""
-    text = io.StringIO()
-    for line in read_lines(path, limit=MAX_SETTINGS_CHARACTERS):
-        text.write(f"{line}\n")
-        if text.tell() > MAX_SETTINGS_CHARACTERS:
-            raise InputError(f"{path} is past the limit of {MAX_SETTINGS_CHARACTERS:,} characters.")
-    return text.getvalue()
+    with TextFile(path) as file:
+        text = re.sub("(?m)^\ufeff+", "", file.whole())
+    return text if not text or text.endswith("\n") else f"{text}\n"
+
+
+def parse_json(text: str, source: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{source}: not valid JSON: {first_line(error)}.") from None
 
 
 def parse_json_object(text: str, source: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{source}: not valid JSON: {first_line(error)}.") from None
-    if not isinstance(value, dict):
+    if not isinstance(value := parse_json(text, source), dict):
         raise InputError(f"{source}: expected a JSON object, in braces.")
     return value
 

@@ -1,52 +1,47 @@
 """From what a user names (files, folders, globs, data sets) to the texts in it."""
 
+import contextlib
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePath
-from typing import Any, Literal
+from typing import Any
 
+from pydantic import field_validator
+
+from jaxemb.cache import table_name
 from jaxemb.config import Config
 from jaxemb.errors import InputError, suggestion
-from jaxemb.formats import conll, tables, tfds
-from jaxemb.formats.decoding import (
-    COMPRESSED_SUFFIXES,
-    STDIN,
-    OnBadRow,
-    display_name,
-    read_lines,
-    reading,
-    refuse,
-)
+from jaxemb.formats import tfds
+from jaxemb.formats.decoding import STDIN, OnBadRow, TextFile, reading, refuse
+from jaxemb.formats.layouts import choose_layout, named_layout
+from jaxemb.formats.layouts.base import Layout, Request
+from jaxemb.formats.layouts.json import IN_MEMORY
+from jaxemb.formats.tables import USUAL_COLUMNS, Record, choose_column, each_row, text_of
 from jaxemb.formats.tfds_building import INFO
 from jaxemb.storage.listing import Entry, list_folder, matching
 from jaxemb.storage.paths import Name, absolute, filesystem, is_remote, locate
 
-Format = Literal["text", "csv", "tsv", "jsonl", "parquet", "conll", "conllu"]
-
-_SUFFIXES: dict[str, Format] = {
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".parquet": "parquet",
-    ".conll": "conll",
-    ".iob": "conll",
-    ".bio": "conll",
-    ".conllu": "conllu",
-}
+_DATA_SET = Layout("tfds", lambda file, request: tfds.tfds_records(file.path, request.choose))
 
 
 class ReadOptions(Config):
     """How to read texts from files."""
 
-    format: Format | None = None
-    """By default, each file's extension decides."""
+    format: str | None = None
+    """A layout's name. By default, each file's extension decides."""
     column: str | None = None
     encoding: str | None = None
     pretokenized: bool = False
     """Words are what white space separates."""
+
+    @field_validator("format")
+    @classmethod
+    def _check_format(cls, name: str | None) -> str | None:
+        if name is not None:
+            named_layout(name)
+        return name
 
 
 def find_sources(names: Iterable[Name]) -> list[str]:
@@ -125,19 +120,29 @@ def _is_data_set(source: str) -> bool:
     return source.startswith(tfds.PREFIX) or locate(source).is_dir()
 
 
-def format_of(source: str, options: ReadOptions) -> str:
-    if _is_data_set(source):
-        return "tfds"
-    path = PurePath(source.lower())
-    path = path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path
-    # Excel's "Unicode text" is a table in a .txt file.
-    return options.format or _SUFFIXES.get(path.suffix, "tsv" if options.column else "text")
+@contextlib.contextmanager
+def open_records(
+    source: str, options: ReadOptions, request: Request
+) -> Iterator[tuple[Layout, Iterator[Record]]]:
+    """A source's layout, and its records. All reading of texts and examples goes through here."""
+    with TextFile(source, options.encoding) as file:
+        if _is_data_set(source):
+            layout = _DATA_SET
+        elif table_name(source):
+            layout = IN_MEMORY
+        elif options.format:
+            layout, variant = named_layout(options.format)
+            request = dataclasses.replace(request, variant=variant)
+        else:
+            layout = choose_layout(file, request)
+        yield layout, layout.read(file, request)
 
 
 def read_texts(source: str, options: ReadOptions) -> Iterator[str | list[str]]:
     """One text for each line, row or sentence of a source: a string, or a list of words."""
-    for text in _records(source, options):
-        yield text.split() if options.pretokenized and isinstance(text, str) else text
+    with _open_texts(source, options, refuse) as (_, texts):
+        for text in texts:
+            yield text.split() if options.pretokenized and isinstance(text, str) else text
 
 
 def read_corpus_lines(
@@ -147,45 +152,34 @@ def read_corpus_lines(
 
     A row of a table is a document. The sentences of a CoNLL file are lines of one.
     """
-    rows_are_documents = format_of(source, options) not in ("text", "conll", "conllu")
-    for text in _records(source, options, on_bad):
-        if isinstance(text, list):
-            yield " ".join(text)
-        elif rows_are_documents:
-            yield from filter(str.strip, text.replace("\r", "\n").split("\n"))
-        else:
-            yield text
-        if rows_are_documents:
-            yield ""
+    with _open_texts(source, options, on_bad) as (layout, texts):
+        for text in texts:
+            if isinstance(text, list):
+                yield " ".join(text)
+            elif layout.is_table:
+                yield from filter(str.strip, text.replace("\r", "\n").split("\n"))
+            else:
+                yield text
+            if layout.is_table:
+                yield ""
     yield ""
 
 
-def _records(
-    source: str, options: ReadOptions, on_bad: OnBadRow = refuse
-) -> Iterator[str | list[str]]:
-    name, column = display_name(source), options.column
-    # Both are lazy, and only one is read. A line can be passed over only where it is a whole row.
-    lines = read_lines(source, options.encoding)
-    whole_rows = read_lines(source, options.encoding, on_bad=on_bad)
+@contextlib.contextmanager
+def _open_texts(
+    source: str, options: ReadOptions, on_bad: OnBadRow
+) -> Iterator[tuple[Layout, Iterator[str | list[str]]]]:
+    column = options.column
 
     def text_column(names: list[str]) -> list[str]:
-        return [names[tables.choose_column(names, column, source)]]
+        return [names[choose_column(names, column, source)]]
 
-    match format_of(source, options):
-        case "tfds":
-            records = tfds.tfds_records(source, text_column)
-        case "parquet":
-            records = tables.parquet_records(source, text_column)
-        case "jsonl":
-            records = tables.json_records(whole_rows, name, on_bad)
-        case "csv":
-            return tables.read_delimited(lines, name, column, ",", on_bad)
-        case "tsv":
-            return tables.read_delimited(lines, name, column, "\t", on_bad)
-        case "conll":
-            return (conll.words_of(rows, column, name) for rows in conll.conll_sentences(lines))
-        case "conllu":
-            return ([row[1] for _, row in rows] for rows in conll.conllu_sentences(lines, name))
-        case _:
-            return whole_rows
-    return tables.each_row(lambda record: tables.text_of(record, column), records, on_bad)
+    known = [column] if column else USUAL_COLUMNS
+    request = Request(
+        column=column, known=known, needs_columns=bool(column), choose=text_column, on_bad=on_bad
+    )
+    with open_records(source, options, request) as (layout, records):
+        if layout.is_table:
+            yield layout, each_row(lambda record: text_of(record, column), records, on_bad)
+        else:
+            yield layout, (record.fields["text"] for record in records)

@@ -16,7 +16,8 @@ from typing import Any
 from etils import epath
 
 from jaxemb.errors import InputError
-from jaxemb.formats.tables import Record, parquet_records
+from jaxemb.formats.layouts.parquet import parquet_records
+from jaxemb.formats.tables import Record
 from jaxemb.formats.tfds_building import explained, open_builder
 from jaxemb.storage.paths import is_remote
 

@@ -1,10 +1,12 @@
 """Which fields of a user's records hold the texts and the label."""
 
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import InputError
+from jaxemb.formats.cells import is_numeric
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.tables import Record, choose_column, find_column, is_number
 
@@ -34,11 +36,11 @@ class Columns(NamedTuple):
     label: str | None
 
 
-def header_names(spec: TaskSpec) -> list[str]:
+def header_names(trained: RecordOptions) -> list[str]:
     """Names that show a row to be a header. Not words that could well be labels."""
-    trained = [name for name in spec.columns.named if not is_number(name)]
+    names = [name for name in trained.named if not is_number(name)]
     firsts = [first for first, _ in _PAIRS if first != "question"]
-    return [*trained, *firsts, "sentence", "context", "sent1", "tokens", "label"]
+    return [*names, *firsts, "sentence", "context", "sent1", "tokens", "label"]
 
 
 def choose_columns(
@@ -55,6 +57,8 @@ def choose_columns(
     `pairs` says whether there must be a second text. With None, there may be one.
     """
     names, where = list(sample[0].fields), sample[0].where
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"{where}: the fields' names must be strings, not {names!r:.60}.")
 
     def given(name: str | None) -> str | None:
         return names[choose_column(names, name, where)] if name else None
@@ -75,21 +79,24 @@ def choose_columns(
     if labelled:
         label = given(options.label_column) or found(trained.label_column, *usual.labels)
 
-    def values(name: str) -> list[str]:
-        return [str(record.fields.get(name, "")).strip().casefold() for record in sample]
+    cells = defaultdict(list)
+    for record in sample:
+        for name, cell in record.fields.items():
+            cells[name].append(str(cell).strip().casefold())
 
     def holds_numbers(name: str) -> bool:
-        return all(map(str.isdecimal, values(name)))
+        return all(map(str.isdecimal, cells[name]))
 
     if text and is_number(text) and not options.column and holds_numbers(text):
         text = None  # this table is not laid out as the one in training was
     taken = (text, pair, label, found("id", "idx", "index"))
-    left = [name for name in names if name.strip() and name not in taken and any(values(name))]
+    left = [name for name in names if name.strip() and name not in taken and any(cells[name])]
     # Texts are long and varied, and labels are short and few.
-    left.sort(key=lambda name: sum(map(len, set(values(name)))))
+    left.sort(key=lambda name: sum(map(len, set(cells[name]))))
     lacking = (not text) + (labelled and not label)
     # A lone column with no known name may or may not begin with a header.
     is_unsure = names == ["1"] and not is_number(trained.column)
+    is_unsure = is_unsure or (lacking == 2 and bool(left) and not _are_labels(cells[left[0]]))
     if lacking == len(left) and not is_unsure:
         text = text or (None if holds_numbers(left[-1]) else left.pop())
         label = label or (left.pop() if labelled else None)
@@ -106,3 +113,12 @@ def choose_columns(
             )
     assert text
     return Columns(text, pair, label)
+
+
+def _are_labels(cells: list[str]) -> bool:
+    """They are numbers that do not merely count the rows, or else their words recur."""
+    if not all(map(is_numeric, cells)):
+        words = [word for cell in cells for word in re.split(r"[\s,;|]+", cell)]
+        return len(set(cells)) < len(cells) or 2 * len(set(words)) <= len(words)
+    counts = ([str(number + first) for number in range(len(cells))] for first in (0, 1))
+    return len(cells) < 3 or cells not in counts

@@ -2,17 +2,21 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import ClassVar
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar
 
-from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import InputError, warn
-from jaxemb.formats.decoding import display_name
-from jaxemb.formats.records import SAMPLE_ROWS, RecordOptions, read_records
-from jaxemb.formats.sources import format_of, read_texts
+from jaxemb.formats.decoding import display_name, take_sample
+from jaxemb.formats.records import RecordOptions, read_records
 from jaxemb.formats.tables import Record, as_text, find_column
 from jaxemb.tasks.columns import Columns, UsualColumns, choose_columns, header_names
 from jaxemb.tasks.examples import Example, Passage, as_string
+
+if TYPE_CHECKING:  # it imports JAX, which reading does not need
+    from jaxemb.checkpoint.task_spec import TaskSpec
+
+# As R, pandas, Excel and SQL write them. "None" is too often a real label.
+_MISSING = ("NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "#N/A", "#VALUE!", "#REF!")
 
 
 class ExampleReader:
@@ -22,8 +26,10 @@ class ExampleReader:
     """
 
     usual_columns: ClassVar[UsualColumns] = UsualColumns()
+    tags_words: ClassVar[bool] = False
+    """Whether each word has a label, so that a file may have a word a line."""
 
-    def __init__(self, spec: TaskSpec, options: RecordOptions, labelled: bool):
+    def __init__(self, spec: "TaskSpec", options: RecordOptions, labelled: bool):
         self.spec, self.labelled = spec, labelled
         usual = {
             key: getattr(spec.columns, key) for key in ("header", "skip_labels", "pretokenized")
@@ -31,6 +37,7 @@ class ExampleReader:
         self.options = options.replace(**{k: getattr(options, k) or v for k, v in usual.items()})
         self.columns: Columns | None = None
         """Those of the last source that was read."""
+        self.listed_labels = frozenset((*spec.labels, *self.options.skip_labels))
 
     @property
     def pairs(self) -> bool | None:
@@ -47,12 +54,17 @@ class ExampleReader:
                 raise InputError(f"{display_name(source)} holds no examples.")
 
     def convert(self, inputs: Iterable[object]) -> Iterator[Example]:
-        for number, given in enumerate(inputs):
-            if isinstance(given, Mapping):
-                fields, options = dict(given), self.options
-            else:
-                fields, options = self.as_fields(given), RecordOptions()
-            yield from self._examples(iter([Record(f"Input {number}", fields)]), options)
+        """Inputs that follow one another with the same fields are rows of one table."""
+
+        def as_record(entry: tuple[int, object]) -> tuple[Record, bool]:
+            number, given = entry
+            fields = dict(given) if isinstance(given, Mapping) else self.as_fields(given)
+            return Record(f"Input {number}", fields), isinstance(given, Mapping)
+
+        rows = map(as_record, enumerate(inputs))
+        for (_, is_row), run in itertools.groupby(rows, lambda row: (list(row[0].fields), row[1])):
+            options = self.options if is_row else RecordOptions()
+            yield from self._examples((record for record, _ in run), options)
 
     def as_fields(self, given: object) -> dict[str, object]:
         """The fields that a bare Python value stands for: a string, a list of words, or a pair."""
@@ -63,27 +75,38 @@ class ExampleReader:
 
     def records(self, source: str) -> tuple[Iterator[Record], RecordOptions]:
         """A file's records, and the options that are left for choosing among their fields."""
-        options = self.options
-        if format_of(source, options) in ("conll", "conllu"):
-            texts = enumerate(read_texts(source, options), 1)
-            plain = (Record(f"{source}, sentence {n}", {"text": text}) for n, text in texts)
-            return plain, RecordOptions()
-        is_table = bool(self.labelled or self.pairs or self.spec.pairs)
-        known = [*options.named, *header_names(self.spec)]
-        return read_records(source, options, known, is_table), options
+        records = read_records(
+            source,
+            self.options,
+            header_names(self.spec.columns),
+            bool(self.labelled or self.pairs or self.spec.pairs),
+            usual=[*self.usual_columns.texts, *self.usual_columns.labels],
+            labelled=self.labelled,
+            tags=self.tags_words,
+            predicates=self.spec.predicates,
+        )
+        return records, self.options
+
+    def choose_columns(self, sample: Sequence[Record], options: RecordOptions) -> Columns:
+        names = options, self.spec.columns, self.usual_columns
+        return choose_columns(sample, *names, pairs=self.pairs, labelled=self.labelled)
 
     def texts(self, record: Record, columns: Columns) -> tuple[Passage, ...]:
         """The example's text, and then any others."""
         names = filter(None, (columns.text, columns.pair))
-        return tuple(self.passage(_field(record, name), record.where) for name in names)
+        return tuple(self.passage(required_field(record, name), record.where) for name in names)
 
     def label(self, value: object, record: Record, texts: tuple[Passage, ...]) -> object:
         """The example's label, from the value in its column."""
-        return one_label(value, record.where)
+        return one_label(value, record.where, self.listed_labels)
 
     def example(self, record: Record, columns: Columns) -> Example:
         texts, name = self.texts(record, columns), optional_field(record, "id")
-        label = self.label(_field(record, columns.label), record, texts) if columns.label else None
+        label = (
+            self.label(required_field(record, columns.label), record, texts)
+            if columns.label
+            else None
+        )
         title = optional_field(record, "title")
         return Example(
             record.where,
@@ -101,12 +124,10 @@ class ExampleReader:
         return words if isinstance(words, str) else tuple(words)
 
     def _examples(self, records: Iterator[Record], options: RecordOptions) -> Iterator[Example]:
-        sample, skipped, blank = list(itertools.islice(records, SAMPLE_ROWS)), 0, []
+        sample, skipped, blank = sample_of(records), 0, []
         if not sample:
             return
-        names = options, self.spec.columns, self.usual_columns
-        columns = choose_columns(sample, *names, pairs=self.pairs, labelled=self.labelled)
-        self.columns = columns
+        self.columns = columns = self.choose_columns(sample, options)
         for record in itertools.chain(sample, records):
             example = self.example(record, columns)
             if isinstance(example.label, str) and example.label in options.skip_labels:
@@ -123,9 +144,9 @@ class ExampleReader:
             warn(f"{skipped:,} row(s) are marked {marks} for no label, and were left out.")
 
 
-def _field(record: Record, name: str) -> object:
+def required_field(record: Record, name: str) -> object:
     if name not in record.fields:
-        raise InputError(f"{record.where}: there is no '{name}'.")
+        raise InputError(f"{record.where}: there is no {name!r:.40}.")
     return record.fields[name]
 
 
@@ -135,10 +156,20 @@ def optional_field(record: Record, name: str) -> object:
     return list(record.fields.values())[found[0]] if found else None
 
 
-def one_label(value: object, where: str) -> str:
+def sample_of(records: Iterator[Record]) -> list[Record]:
+    return take_sample(records, lambda record: len(str(record.fields)))
+
+
+def one_label(value: object, where: str, listed: Collection[str] = ()) -> str:
+    """What other programs write for a missing value is a label only if it is `listed`."""
     if isinstance(value, list | dict):
         raise InputError(f"{where}: expected one label, not {value!r:.60}.")
     label = "" if value is None else str(value).strip()
     if not label:
         raise InputError(f"{where}: the label is missing. Give it one, or remove the row.")
+    if label in _MISSING and label not in listed:
+        raise InputError(
+            f"{where}: the label is missing ({label}). Give it one, or remove the row."
+            f" If {label} is a label, list them all as task.labels."
+        )
     return re.sub(r"^([-+]?\d+)[.,]0$", r"\1", label)  # as spreadsheets may write a whole number

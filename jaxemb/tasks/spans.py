@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_TAG = re.compile(r"([BIESLU])-(.+)", re.IGNORECASE)
+_TAG = re.compile(r"([BIMESLU])(?:-(.+))?", re.IGNORECASE)
 
 
 class Span(NamedTuple):
@@ -16,35 +16,50 @@ class Span(NamedTuple):
 
 
 def are_span_tags(tags: Iterable[str]) -> bool:
-    others = [tag for tag in tags if tag.upper() != "O"]
-    return bool(others) and all(map(_TAG.fullmatch, others))
+    """Either all have a label, as B-PER has, or all are bare letters, as B and I are."""
+    others = {tag.upper() for tag in tags} - {"O"}
+    if not others or not all(map(_TAG.fullmatch, others)):
+        return False
+    if all(len(tag) > 1 for tag in others):
+        return True
+    # Single letters may also be plain tags, so a span must be able to begin and to end.
+    is_bare = all(len(tag) == 1 for tag in others)
+    return is_bare and "B" in others and (others == {"B"} or not others.isdisjoint("IEL"))
 
 
 def to_spans(tags: Sequence[str]) -> list[Span]:
-    """From IOB1, IOB2, BIOES or BILOU. As in conlleval, a tag that cannot go on begins a span."""
+    """From IOB1, IOB2, BIOES, BMES or BILOU. A bare tag's span has the label "".
+
+    As in conlleval, a tag that cannot go on begins a span.
+    """
     spans: list[Span] = []
     is_open = False
     for index, tag in enumerate(tags):
         if not (found := _TAG.fullmatch(tag)):
             is_open = False
             continue
-        place, label = found[1].upper(), found[2]
-        if is_open and place in "IEL" and spans[-1].label == label:
+        place, label = found[1].upper(), found[2] or ""
+        if is_open and place in "IMEL" and spans[-1].label == label:
             spans[-1] = spans[-1]._replace(end=index + 1)
         else:
             spans.append(Span(label, index, index + 1))
-        is_open = place in "BI"
+        is_open = place in "BIM"
     return spans
 
 
 def to_iob2(tags: Sequence[str]) -> list[str]:
     written = ["O"] * len(tags)
     for label, start, end in to_spans(tags):
-        written[start:end] = [f"B-{label}", *[f"I-{label}"] * (end - start - 1)]
+        suffix = label and f"-{label}"
+        written[start:end] = [f"B{suffix}", *[f"I{suffix}"] * (end - start - 1)]
     return written
 
 
 def forbidden_transitions(tags: Sequence[str]) -> np.ndarray:
     """In the layout of a CRF's: in IOB2, I-X comes only after B-X or I-X."""
     every = [*tags, "O"]
-    return np.array([[b.startswith("I-") and a[1:] != b[1:] for b in every] for a in every])
+
+    def is_forbidden(before: str, tag: str) -> bool:
+        return tag[:2] in ("I", "I-") and (before == "O" or before[1:] != tag[1:])
+
+    return np.array([[is_forbidden(before, tag) for tag in every] for before in every])

@@ -1,0 +1,27 @@
+"""What a cell of a table may hold besides text: a number, or a list."""
+
+import ast
+import contextlib
+import json
+import re
+import warnings
+
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*+(?:[eE][-+]?\d+)?")
+_ITEM = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|-?\d{1,18}+"""
+# NumPy puts no commas between the items, and breaks a long list into lines.
+_LIST = re.compile(rf"\s*+\[\s*+(?:(?:{_ITEM})(?:\s*+,\s*+|\s++|(?=\])))*+\]\s*+")
+
+
+def is_numeric(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.strip()))
+
+
+def as_list(cell: str) -> list[str | int] | None:
+    """The strings or whole numbers of a list as pandas, NumPy or JSON writes it, or else None."""
+    if not _LIST.fullmatch(cell):
+        return None
+    with contextlib.suppress(ValueError):
+        return json.loads(cell)
+    with contextlib.suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
+        return [ast.literal_eval(item[0]) for item in re.finditer(_ITEM, cell)]
+    return None
