@@ -15,7 +15,7 @@ from jaxemb.text.words import Span, split_sentences, word_spans
 
 _LONGEST = 1000  # characters of a passage that is kept whole
 _MOST_USES = 20  # in a sentence that is kept whole, so that a limit on sentences bounds the work
-_WINDOW = 150  # characters on each side of a use, where its passage is not kept whole
+_WINDOW = 100  # characters on each side of a use, where its passage is not kept whole
 
 
 class Passage(NamedTuple):

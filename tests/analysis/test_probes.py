@@ -1,3 +1,4 @@
+import numpy as np
 import pandas
 import pytest
 
@@ -13,7 +14,7 @@ def test_a_probe_finds_what_only_context_holds(models, tmp_path):
     rows = ("bank FIRST\nmill X\n\n", "mill X\nriver X\nbank LAST\n\n", "bank FIRST\n\n")
     (tmp_path / "tags.conll").write_text("".join(rows))
     words, tags = ([row.split()[side::2] for row in rows] for side in (0, 1))
-    table = pandas.DataFrame({"tokens": words, "tags": tags})
+    table = pandas.DataFrame({"words": map(np.array, words), "tags": tags})
     found = jaxemb.probe("pos", tmp_path / "tags.conll", table, models("bert"))
     assert [row["accuracy"] for row in found] == [1, 1, 1]
     assert found[0]["baseline"] == pytest.approx(5 / 6)
