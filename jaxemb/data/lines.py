@@ -9,6 +9,7 @@ from jaxemb.cluster.parts import Group, in_groups
 from jaxemb.cluster.workers import Workers, all_cores
 from jaxemb.data.corpus import MANIFEST
 from jaxemb.errors import InputError
+from jaxemb.formats.decoding import display_name
 from jaxemb.formats.sources import ReadOptions, can_reread, describe, divide, read_corpus_lines
 from jaxemb.text.subwords import TOKENIZER_FILES
 
@@ -69,7 +70,8 @@ def _check(options: CorpusOptions, sources: list[str]) -> None:
     for source in sources:
         bad = _BadRows(options.skip_bad_rows)
         if not any(line.strip() for line in read_corpus_lines(source, options, bad)):
-            raise InputError(bad.first or f"{source} has no text. Remove it from the corpus.")
+            empty = f"{display_name(source)} has no text. Remove it from the corpus."
+            raise InputError(bad.first or empty)
 
 
 class RawText:
