@@ -96,7 +96,8 @@ def choose_columns(
     lacking = (not text) + (labelled and not label)
     # A lone column with no known name may or may not begin with a header.
     is_unsure = names == ["1"] and not is_number(trained.column)
-    is_unsure = is_unsure or (lacking == 2 and bool(left) and not _are_labels(cells[left[0]]))
+    if lacking == len(left) == 2 and not _are_labels(*(cells[name] for name in left)):
+        is_unsure = True
     if lacking == len(left) and not is_unsure:
         text = text or (None if holds_numbers(left[-1]) else left.pop())
         label = label or (left.pop() if labelled else None)
@@ -115,10 +116,12 @@ def choose_columns(
     return Columns(text, pair, label)
 
 
-def _are_labels(cells: list[str]) -> bool:
-    """They are numbers that do not merely count the rows, or else their words recur."""
-    if not all(map(is_numeric, cells)):
-        words = [word for cell in cells for word in re.split(r"[\s,;|]+", cell)]
-        return len(set(cells)) < len(cells) or 2 * len(set(words)) <= len(words)
-    counts = ([str(number + first) for number in range(len(cells))] for first in (0, 1))
-    return len(cells) < 3 or cells not in counts
+def _are_labels(cells: list[str], texts: list[str]) -> bool:
+    """Labels are numbers that do not merely count the rows, or are clearly fewer or shorter."""
+    if all(map(is_numeric, cells)):
+        counts = ([str(number + first) for number in range(len(cells))] for first in (0, 1))
+        return len(cells) < 3 or cells not in counts
+    words = [word for cell in cells for word in re.split(r"[\s,;|]+", cell)]
+    recur = len(set(cells)) < len(cells) or 2 * len(set(words)) <= len(words)
+    are_shorter = 2 * sum(map(len, cells)) < sum(map(len, texts))
+    return recur and (len(set(cells)) < len(set(texts)) or are_shorter)

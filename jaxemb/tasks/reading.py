@@ -15,6 +15,7 @@ from jaxemb.tasks.examples import Example, Passage, as_string
 if TYPE_CHECKING:  # it imports JAX, which reading does not need
     from jaxemb.checkpoint.task_spec import TaskSpec
 
+_TOTALS = ("total", "totals", "grand total")
 # As R, pandas, Excel and SQL write them. "None" is too often a real label.
 _MISSING = ("NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "#N/A", "#VALUE!", "#REF!")
 
@@ -137,6 +138,8 @@ class ExampleReader:
             if self.labelled and not all(map(str.strip, texts)):
                 blank.append(example.where)
             yield example
+        if self.labelled and as_string(example.text).strip().casefold() in _TOTALS:
+            warn(f"{example.where} looks like a row of totals, and is read as an example.")
         if blank:
             warn(f"{len(blank):,} row(s) have a label but an empty text. The first: {blank[0]}.")
         if skipped:

@@ -38,6 +38,7 @@ class TagReader(ExampleReader):
         if rows and not self.spec.predicates:
             columns = self.choose_columns(rows, options)
             others = (name for name in rows[0].fields if name not in columns)
+            others = (name for name in others if any(_is_filled(row, name) for row in rows))
             key = next((name for name in others if _SENTENCE_ID.fullmatch(name.strip())), None)
             if _has_a_word_a_row(rows, columns, is_parted=bool(key) or len(rows) < len(sample)):
                 options = options.replace(column=columns.text, label_column=columns.label)
@@ -95,7 +96,7 @@ def _has_a_word_a_row(rows: Sequence[Record], columns: Columns, is_parted: bool)
 
 
 def _sentences(records: Iterable[Record], columns: Columns, key: str | None) -> Iterator[Record]:
-    """One ends at an empty row, or where the column `key` has a new value."""
+    """One ends where the column `key` has a new value, or with no such column at an empty row."""
 
     def joined(rows: list[Record]) -> Record:
         fields: dict[str, object] = {columns.text: [_word(row, columns.text) for row in rows]}
@@ -106,18 +107,22 @@ def _sentences(records: Iterable[Record], columns: Columns, key: str | None) -> 
     rows: list[Record] = []
     current, characters = None, 0
     for record in records:
-        value = record.fields.get(key) if key else None
-        is_new = value is not None and bool(str(value).strip()) and value != current
-        if rows and (is_new or not record.fields):
+        is_new = not key and not record.fields
+        if key and _is_filled(record, key):
+            is_new, current = record.fields[key] != current, record.fields[key]
+        if rows and is_new:
             yield joined(rows)
             rows, characters = [], 0
-        current = value if is_new else current
         if record.fields:
             rows.append(record)
             characters += sum(len(str(cell)) for cell in record.fields.values())
             check_length(len(rows), characters, rows[0].where)
     if rows:
         yield joined(rows)
+
+
+def _is_filled(row: Record, column: str) -> bool:
+    return (cell := row.fields.get(column)) is not None and bool(str(cell).strip())
 
 
 def _word(row: Record, column: str) -> str:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from jaxemb.errors import InputError
+from jaxemb.errors import InputError, warn
 from jaxemb.formats.decoding import TextFile
 from jaxemb.formats.layouts.base import Layout, Request, Row, format_flag
 from jaxemb.formats.layouts.conllu import is_conllu
@@ -32,6 +32,8 @@ def _claims(sample: Sequence[str], request: Request) -> bool:
     has_header = "\t" in first and count_names(first.split("\t"), request) > 1
     if has_header and not request.is_numbered and not any(map(_MARK.match, sample)):
         return False  # a table, which may have a word a row too
+    if "\t" in first and all(re.fullmatch('".+"', cell) for cell in first.split("\t")):
+        return False  # a table with every cell in quotes
     if any(sum(" " in cell.strip() for cell in line.split("\t")) > 1 for line in lines[:20]):
         return False  # each row holds a whole sentence
     rows = [split_cells(line) for line in lines]
@@ -87,6 +89,12 @@ class _Habits:
             )
         return 2 if self.is_numbered else 1
 
+    def tag_column(self, request: Request) -> int | None:
+        """None for the last one."""
+        if request.label_column:
+            return self.number_of(request.label_column)
+        return 3 if self.ends_with_inner_spans() else None
+
     def ends_with_inner_spans(self) -> bool:
         """GermEval numbers its words, and its last column has only the spans inside other spans."""
         if not self.is_numbered or self.width != 4:
@@ -99,6 +107,28 @@ class _Habits:
         # Entities also lie inside the chunks of a column before them, but those are of other kinds.
         are_akin = not inner_labels or not outer_labels & {"NP", "VP", "PP"}
         return len(pairs) == len(rows) and is_nested and are_akin
+
+    def holds_spans(self, column: int) -> bool:
+        rows = (row.cells for rows in self.sentences for row in rows if len(row.cells) >= column)
+        cells = {cells[column - 1].strip() for cells in rows}
+        return cells > {"O"} and all(map(_SPAN_TAG.fullmatch, cells))
+
+    def check_order(self, words: int, tags: int | None, request: Request) -> None:
+        """Some data sets put the tags first, and some files have notes after them."""
+        if self.holds_spans(self.width):
+            return
+        if not request.column and self.holds_spans(words):
+            raise InputError(
+                f"{self.name}: column {words} holds tags, where words were expected. Give the"
+                " columns' numbers with --column and --label-column (in a config, data.column and"
+                " data.label_column)."
+            )
+        if request.labelled and not (tags or request.predicates):
+            for column in filter(self.holds_spans, range(words + 1, min(self.width, 20))):
+                warn(
+                    f"{self.name}: the tags are read from the last column, though column {column}"
+                    " holds spans. Choose with --label-column (in a config, data.label_column)."
+                )
 
     def number_of(self, column: str) -> int:
         if not is_number(column):
@@ -132,11 +162,8 @@ def _sentences(file: TextFile, habits: _Habits, variant: str) -> Iterator[list[R
 def _read(file: TextFile, request: Request) -> Iterator[Record]:
     """The words are the first column, after any that numbers them, and the tags are the last."""
     name, habits = file.name, _Habits(file.sample, file.name)
-    words, tags = habits.word_column(request), None
-    if request.label_column:
-        tags = habits.number_of(request.label_column)
-    elif habits.ends_with_inner_spans():
-        tags = 3
+    words, tags = habits.word_column(request), habits.tag_column(request)
+    habits.check_order(words, tags, request)
     for rows in _sentences(file, habits, request.variant):
         if habits.is_numbered and not request.column and not request.predicates:
             _check_numbers(rows, name)

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from jaxemb.errors import InputError
+from jaxemb.errors import InputError, warn
 from jaxemb.formats.cells import as_list
 from jaxemb.formats.decoding import take_sample
 from jaxemb.formats.layouts.base import Request, Row
@@ -57,7 +57,22 @@ def grid_records(
                 fields[name] = listed
         return Record(where, fields)
 
-    yield from filter(None, each_row(read, itertools.chain(sample, rows), request.on_bad))
+    rows = itertools.chain(sample, rows)
+    if len(names) == 1 and not request.tags:
+        rows = _noting_blank_lines(rows, place)
+    yield from filter(None, each_row(read, rows, request.on_bad))
+
+
+def _noting_blank_lines(rows: Iterable[Row], place: str) -> Iterator[Row]:
+    """In a table of one column, a blank line may have been meant as an empty cell."""
+    blank, has_warned = None, False
+    for row in rows:
+        if not row.cells:
+            blank = blank or row.number
+        elif blank and not has_warned:
+            has_warned = True
+            warn(f'{place} {blank} is blank, and is passed over. For an empty text, write "".')
+        yield row
 
 
 def _names(header: Row | None, sample: Sequence[Row], request: Request, place: str) -> list[str]:

@@ -11,6 +11,7 @@ from jaxemb.formats.tables import no_column
 
 _TITLE_ROWS = 20  # how far down a header may be
 _NAME = re.compile(r"\S+( \S+){0,2}(?<![.!?])")  # a few words, and no sentence
+_BY_NUMBER = "give the columns' numbers, as in --column 1 (in a config, data.column=1)"
 
 
 def plain_cells(cells: Sequence[str]) -> list[str]:
@@ -124,15 +125,13 @@ def _is_unknown_header(sample: Sequence[Row], index: int, request: Request, wher
     if not any(below for _, below in columns):
         raise _header_or_example(row, where)
     is_data = _is_like_data(sample, index)
-    # A word over numbers, or a number over words, does not belong to its column.
-    stands_apart = any(
-        cell and below and all(is_numeric(other) != is_numeric(cell) for other in below)
-        for cell, below in columns
-    )
+    stands_apart = any(_stands_apart(cell, below) for cell, below in columns if cell)
     if is_data and not stands_apart:
         return False
     are_names = all(_NAME.fullmatch(cell) for cell, _ in columns if cell)
     has_classes = any(max(Counter(below).values(), default=0) > 1 for _, below in columns)
+    if any(len(below) > 2 and _stands_apart(below[0], below[1:]) for _, below in columns):
+        has_classes = False  # the next row may be the header
     has_usual_name = count_names(row.cells, request) > 0
     is_likely = are_names and (has_usual_name or (has_classes and not request.tags))
     if is_data or not (stands_apart or is_likely):
@@ -142,7 +141,9 @@ def _is_unknown_header(sample: Sequence[Row], index: int, request: Request, wher
     return True
 
 
-_BY_NUMBER = "give the columns' numbers, as in --column 1 (in a config, data.column=1)"
+def _stands_apart(cell: str, below: Sequence[str]) -> bool:
+    """A word over numbers, or a number over words, does not belong to its column."""
+    return bool(below) and all(is_numeric(other) != is_numeric(cell) for other in below)
 
 
 def _header_or_example(row: Row, where: str) -> InputError:

@@ -61,7 +61,7 @@ def read_rows(
 
 
 def _split(line: str, dialect: Dialect) -> list[str]:
-    cells = line.split(dialect.delimiter) if line else []
+    cells = line.split(dialect.delimiter) if line.strip() else []
     return [cell.lstrip(" ") for cell in cells] if dialect.spaced else cells
 
 
@@ -129,7 +129,7 @@ def _quoted_rows(
             is_open_to_doubt = dialect.quoted is None and len(spanned) > 1
             if is_open_to_doubt and is_whole_row(spanned[0]) and is_whole_row(spanned[-1]):
                 _ask_about_quotes(f"{name}, lines {number} to {number + len(spanned) - 1}", dialect)
-            yield Row(number, cells)
+            yield Row(number, cells if spanned[0].strip() else [])
             number += len(spanned)
             spanned.clear()
     except csv.Error as error:

@@ -9,18 +9,18 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
-from jaxemb.errors import InputError, JaxembError, first_line
+from jaxemb.errors import InputError, JaxembError, first_line, warn
 from jaxemb.formats.decoding import MAX_WHOLE_BYTES, TextFile, open_bytes, reading
 from jaxemb.formats.layouts.base import Layout, Request, Row, format_flag
 from jaxemb.formats.layouts.grids import grid_records, sample_of
-from jaxemb.formats.layouts.headers import find_header
+from jaxemb.formats.layouts.headers import find_header, named_row
 from jaxemb.formats.tables import Record
 
 _MAX_ROWS = 1 << 20  # Excel's own limit
 
 
 def _read(file: TextFile, request: Request) -> Iterator[Record]:
-    rows = _rows(_choose_sheet(_open(file), request.variant, file.name), file.name)
+    rows = _rows(_choose_sheet(_open(file), request, file.name), file.name)
     rows = itertools.dropwhile(lambda row: not row.cells, rows)
     sample = sample_of(rows)
     header = find_header(sample, request, file.name, "row")
@@ -64,8 +64,9 @@ def _open(file: TextFile) -> Any:
         return openpyxl.load_workbook(io.BytesIO(packed), read_only=True, data_only=True)
 
 
-def _choose_sheet(workbook: Any, wanted: str, name: str) -> Any:
-    """The one that is named, or else the only one that is shown and holds something."""
+def _choose_sheet(workbook: Any, request: Request, name: str) -> Any:
+    """The one that is named, or the only one that holds something, or that has a known header."""
+    wanted = request.variant
     sheets = {sheet.title: sheet for sheet in workbook.worksheets}
     if wanted in sheets:
         return sheets[wanted]
@@ -74,6 +75,11 @@ def _choose_sheet(workbook: Any, wanted: str, name: str) -> Any:
         for title, sheet in sheets.items()
         if sheet.sheet_state == "visible" and next(_rows(sheet, name), None)
     ]
+    if not wanted and len(filled) > 1:
+        headed = [title for title in filled if _has_header(sheets[title], request, name)]
+        if len(headed) == 1:
+            warn(f"{name}: only the sheet {headed[0]!r} has the columns, so only it is read.")
+            return sheets[headed[0]]
     if wanted or len(filled) > 1:
         question = f"no sheet {wanted!r:.40} among" if wanted else "which holds the texts, of"
         listed = ", ".join(f"{title!r:.40}" for title in filled[:20])
@@ -84,6 +90,10 @@ def _choose_sheet(workbook: Any, wanted: str, name: str) -> Any:
     if not filled:
         raise InputError(f"{name} has no sheet with anything on it.")
     return sheets[filled[0]]
+
+
+def _has_header(sheet: Any, request: Request, name: str) -> bool:
+    return not request.is_numbered and named_row(sample_of(_rows(sheet, name)), request) is not None
 
 
 def _rows(sheet: Any, name: str) -> Iterator[Row]:
