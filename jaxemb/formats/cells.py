@@ -23,5 +23,11 @@ def as_list(cell: str) -> list[str | int] | None:
     with contextlib.suppress(ValueError):
         return json.loads(cell)
     with contextlib.suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
-        return [ast.literal_eval(item[0]) for item in re.finditer(_ITEM, cell)]
+        return list(map(_value, re.findall(_ITEM, cell)))
     return None
+
+
+def _value(item: str) -> str | int:
+    if item[0] not in "'\"":
+        return int(item)
+    return ast.literal_eval(item) if "\\" in item else item[1:-1]

@@ -16,7 +16,9 @@ from jaxemb.formats.tables import Record, is_number
 
 # The marks of documents, and comments in CoNLL-U's form. No word's line looks like one.
 _MARK = re.compile(r"-DOCSTART-|# ?[\w.]++( \w++)? = |#(begin|end) document")
-_HEADER = re.compile(r"(word|token|form)s?( \w+)* (ner_)?(tag|label|ner|u?pos)s?", re.IGNORECASE)
+_HEADER = re.compile(
+    r"(word|token|form)s?( \w+){0,20} (ner_)?(tag|label|ner|u?pos)s?", re.IGNORECASE
+)
 _SPAN_TAG = re.compile(r"O|[BIMESLU]-(.+)")
 _WORDS_IN_CONLL_2012 = 4
 

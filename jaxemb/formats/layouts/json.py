@@ -29,10 +29,12 @@ def _claims(sample: Sequence[str], request: Request) -> bool:
 
 def _is_one_value(sample: Sequence[str]) -> bool:
     """It is, if its first line opens an array, or an object that goes on below or holds SQuAD."""
-    first = next(filter(str.strip, sample), "[").strip()
-    if len(first) >= MAX_LINE_CHARACTERS // 2 and '"paragraphs"' in first:
+    first = next(filter(str.strip, sample), "[")
+    if first.lstrip().startswith("["):
         return True
-    return first.startswith("[") or first.endswith(("{", "[", ","))
+    if len(first) > MAX_LINE_CHARACTERS:
+        return '"paragraphs"' in first
+    return first.rstrip().endswith(("{", "[", ","))
 
 
 def _read(file: TextFile, request: Request) -> Iterator[Record]:
