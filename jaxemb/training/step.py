@@ -1,9 +1,10 @@
 """The one training step, compiled over a mesh."""
 
+import copy
 import functools
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -70,7 +71,8 @@ class Trainer:
 
     def __init__(self, config: JobConfig, objective: Loss, mesh: Mesh):
         self.config, self.objective, self.mesh = config, objective, mesh
-        self.abstract_state = self._sharded(jax.eval_shape(self._init))
+        self.abstract_state = self._sharded(jax.eval_shape(self._init, self._seed))
+        self._fresh = sharding.jit(self._init, out_shardings=_shardings(self.abstract_state))
         self.norm = sharding.jit(optax.tree.norm, out_shardings=sharding.replicated(mesh))
         self._stack = sharding.jit(stacks.stacked, out_shardings=_shardings(self.abstract_state))
         self._least_memory = bytes_on_a_device((self.abstract_state, self.abstract_state.params))
@@ -80,6 +82,17 @@ class Trainer:
     def _optimizer(self) -> optax.GradientTransformation:
         return make_optimizer(self.config.optimizer, self.config.train.steps)
 
+    def with_seed(self, seed: int) -> Self:
+        """A trainer for another run with the same settings, which compiles nothing again."""
+        other = copy.copy(self)
+        other.config = self.config.model_copy(update={"seed": seed})
+        return other
+
+    @property
+    def _seed(self) -> np.uint32:
+        """An argument of the compiled programs, so that they serve every seed."""
+        return np.uint32(self.config.seed)
+
     def init(self) -> State:
         needed = self._least_memory  # for the state and the gradients
         if needed > (capacity := memory_capacity(self.mesh)):
@@ -88,7 +101,7 @@ class Trainer:
                 f" {needed / 2**30:,.0f} GiB on each device, which has {capacity / 2**30:,.0f}."
                 " Choose a smaller model, or more devices with train.sharding=fsdp."
             )
-        return sharding.jit(self._init, out_shardings=_shardings(self.abstract_state))()
+        return self._fresh(self._seed)
 
     @functools.cached_property
     def frozen(self) -> Params | None:
@@ -107,7 +120,7 @@ class Trainer:
             old, state = state, sharding.jit(change, out_shardings=_shardings(program.state))(state)
             for array in jax.tree.leaves(old):
                 array.delete()
-        return program.call(state, self.frozen, batch, stop, step)
+        return program.call(state, self.frozen, batch, stop, self._seed, step)
 
     def as_stored(self, state: State) -> State:
         return self._stack(state) if stacks.has_layers_apart(state) else state
@@ -116,7 +129,8 @@ class Trainer:
         """The step for a batch of these shapes, ready to be lowered for any platform."""
         stop = jax.ShapeDtypeStruct(jax.tree.leaves(batch)[0].shape[:1], jnp.int32)
         program = self._program(batch)
-        return program.call.trace(program.state, self.objective.frozen, batch, stop, np.int32(0))
+        inputs = batch, stop, self._seed, np.int32(0)
+        return program.call.trace(program.state, self.objective.frozen, *inputs)
 
     def choices(self, batch: Shapes) -> str:
         """In words, how the step is arranged for a batch of these shapes."""
@@ -146,12 +160,12 @@ class Trainer:
             chosen = fastest_arrangement(self.config.train, self.mesh, count, *memory)
             state = self.abstract_state
             if chosen.recomputed == "nothing":
-                state = self._sharded(jax.eval_shape(lambda: _apart(self._init())))
+                state = self._sharded(jax.eval_shape(lambda: _apart(self._init(self._seed))))
             rows, everywhere = sharding.by_rows(self.mesh), sharding.replicated(self.mesh)
             layout = _shardings(state)
             call = sharding.jit(
                 functools.partial(self._step, chosen, layout),
-                in_shardings=(layout, everywhere, rows, rows, everywhere),
+                in_shardings=(layout, everywhere, rows, rows, everywhere, everywhere),
                 out_shardings=(layout, everywhere),
                 donate_argnums=0,
             )
@@ -169,7 +183,7 @@ class Trainer:
         """The bytes that the loss keeps for its gradient, in the arrangement that is in force."""
 
         def kept(frozen: Params | None, batch: Batch) -> list[Array]:
-            state, keys = self._init(), self._keys(0)
+            state, keys = self._init(self._seed), _keys(self._seed, 0)
             inputs = {"carry": state.rows["carry"], "batch": batch, "keys": keys}
             loss = functools.partial(self._loss(frozen, UsedRows(state.params, {})).loss, **inputs)
             return kept_for_gradient(loss, state.params, frozen)
@@ -177,14 +191,8 @@ class Trainer:
         arrays = jax.eval_shape(kept, self.objective.frozen, batch)
         return sum(array.size * array.dtype.itemsize for array in arrays)
 
-    def _key(self, purpose: int) -> Array:
-        return jax.random.fold_in(jax.random.key(self.config.seed), purpose)
-
-    def _keys(self, step: Array | int) -> Keys:
-        return Keys(*jax.random.split(jax.random.fold_in(self._key(1), step)))
-
-    def _init(self) -> State:
-        params = self.objective.init(self._key(0))
+    def _init(self, seed: Array | np.uint32) -> State:
+        params = self.objective.init(_key(seed, 0))
         carry = self.objective.init_carry(self.config.train.batch_size)
         return State(params, self._optimizer.init(params), {"carry": carry})
 
@@ -203,9 +211,10 @@ class Trainer:
         frozen: Params | None,
         batch: Batch,
         stop: Array,
+        seed: Array,
         step: Array,
     ) -> tuple[State, Report]:
-        keys, is_sparse = self._keys(step), rests_without_gradient(self.config.optimizer)
+        keys, is_sparse = _keys(seed, step), rests_without_gradient(self.config.optimizer)
         used = UsedRows(whole.params, self.objective.rows_used(batch, keys) if is_sparse else {})
         state, parts = used.take(whole), self.config.train.accumulation
         with arranged(arrangement), sharding.keep_rows_sharded(self.mesh):
@@ -220,6 +229,14 @@ class Trainer:
             state = jax.tree.map(functools.partial(jnp.where, applied), new, state)
         report = {"loss": found.loss, **found.terms, "gradient_norm": norm}
         return used.put(whole, state), report | {"applied": applied, "stop": stop.max()}
+
+
+def _key(seed: Array | np.uint32, purpose: int) -> Array:
+    return jax.random.fold_in(jax.random.key(seed), purpose)
+
+
+def _keys(seed: Array | np.uint32, step: Array | int) -> Keys:
+    return Keys(*jax.random.split(jax.random.fold_in(_key(seed, 1), step)))
 
 
 def _shardings(state: State) -> State:
