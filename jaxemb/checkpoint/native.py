@@ -20,7 +20,7 @@ from jaxemb.errors import ModelError
 from jaxemb.formats.manifests import manifest, read_files, read_manifest
 from jaxemb.models.base import ModelConfig, Params
 from jaxemb.models.registry import AnyConfig, architecture_of, param_shapes
-from jaxemb.storage.paths import Name
+from jaxemb.storage.paths import Name, absolute
 from jaxemb.storage.writing import new_folder, write_files
 from jaxemb.text.subwords import TOKENIZER_FILES
 from jaxemb.text.vocabulary import UNITS, Vocabulary
@@ -124,4 +124,5 @@ def read_model(path: epath.Path) -> StoredModel:
         raise ModelError(f"{path}: the weights and {MANIFEST} disagree on '{min(mismatched)}'.")
     for name, array in found.items():
         check_shape(str(path), name, array.shape, expected[name].shape)
-    return StoredModel(config, {"heads": {}, **params}, vocabulary, task)
+    params = {"heads": {}, **params}
+    return StoredModel(config, params, vocabulary, task, folder=str(absolute(path)))

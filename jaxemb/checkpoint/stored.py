@@ -56,6 +56,8 @@ class StoredModel:
     task: TaskSpec | None = None
     sentence_modules: FindModules = lambda: None
     """A function, so that the hub is asked for them only when they are needed."""
+    folder: str | None = None
+    """Where a model in the jaxemb format was read, for the settings of the run that made it."""
 
     def fingerprint(self) -> str:
         """Of a sample of the weights, since a run's folder names a new model as the run goes on."""

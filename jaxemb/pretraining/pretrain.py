@@ -185,9 +185,9 @@ def _started(trainer: Pretrainer, start: StoredModel | None, vocabulary: Vocabul
 def evaluate(
     data: list[str], stored: StoredModel, model: str, overrides: Overrides = None
 ) -> dict[str, float]:
-    """Score a language model, on text read and masked as in its own run if `model` names one."""
+    """Score a language model, on text read and masked as in its own run, if it has one."""
     changes = override({"data.eval": data, "train.attention": "reference"}, overrides or {})
-    settings = RunConfig.read(_evaluation_settings(stored, locate(model)), changes)
+    settings = RunConfig.read(_evaluation_settings(stored, locate(stored.folder or model)), changes)
     split = NamedCorpus("data.eval", "eval", tuple(data), settings.data.options)
     mesh = sharding.make_mesh(jax.local_devices())
     split.check()

@@ -12,7 +12,7 @@ from jaxemb.checkpoint import arrays
 from jaxemb.config import override, preset_names
 from jaxemb.tasks.jobs import predict_files
 from jaxemb.tasks.settings import FinetuneConfig
-from tests.tiny import assert_trees_close, losses, tiny_config
+from tests.tiny import SAMPLE, assert_trees_close, losses, tiny_config
 
 
 @pytest.mark.parametrize(
@@ -173,3 +173,7 @@ def test_mistakes_are_named(classifier, runs, tmp_path):
         jaxemb.predict("text", runs("bert"))
     with pytest.raises(jaxemb.JaxembError, match="The task squad is question_answering"):
         jaxemb.predict("text", classifier, task="squad")
+
+
+def test_a_loaded_run_is_scored_with_its_settings(runs, models):
+    assert jaxemb.evaluate(SAMPLE, models("bert")) == jaxemb.evaluate(SAMPLE, runs("bert"))
