@@ -7,8 +7,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
 Rates = dict[str, float]
+
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_UNSPACED_LETTER = regex.compile(rf"[{_UNSPACED}]")
+_CHARACTER_OR_WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\s{_UNSPACED}]+")
+_PUNCTUATION = regex.compile(rf"[\p{{P}}{regex.escape(string.punctuation)}]")
 
 
 class Scores(NamedTuple):
@@ -69,12 +75,29 @@ def _answer_words(answer: str) -> list[str]:
     return re.sub(r"\b(a|an|the)\b", " ", bare).split()
 
 
-def answer_scores(predicted: Sequence[str], gold: Sequence[Sequence[str]]) -> Rates:
-    """Each answer against the best of its references. "" is no answer."""
+def _answer_characters(answer: str) -> list[str]:
+    """MLQA's normal form for Chinese: no case or punctuation, and each character as a word."""
+    return _CHARACTER_OR_WORD.findall(_PUNCTUATION.sub("", answer.lower()))
+
+
+def _is_unspaced(text: str) -> bool:
+    """Whether a text is in a language without spaces, and does not just quote a name in one."""
+    return len(_UNSPACED_LETTER.findall(text)) > len(text.split())
+
+
+def answer_scores(
+    predicted: Sequence[str], gold: Sequence[Sequence[str]], contexts: Sequence[str] | None = None
+) -> Rates:
+    """Each answer against the best of its references. "" is no answer.
+
+    The language is that of the context, or with none that of the references.
+    """
     exact, overlap = [], []
-    for answer, references in zip(predicted, gold, strict=True):
-        words = _answer_words(answer)
-        truths = list(filter(None, map(_answer_words, references))) or [[]]
+    contexts = contexts or [" ".join(references) for references in gold]
+    for answer, references, context in zip(predicted, gold, contexts, strict=True):
+        split = _answer_characters if _is_unspaced(context) else _answer_words
+        words = split(answer)
+        truths = list(filter(None, map(split, references))) or [[]]
         shares = (
             f_score((Counter(words) & Counter(truth)).total(), len(words), len(truth))["f1"]
             for truth in truths

@@ -40,11 +40,29 @@ def test_squad_leaderboard_scores(test_data, system, exact_match, f1):
     scores = answer_scores(
         [said.get(example.id, "unanswered") for example in examples],
         [[answer.text for answer in example.label] for example in examples],
+        [example.others[0] for example in examples],
     )
     assert (round(100 * scores["exact_match"], 3), round(100 * scores["f1"], 3)) == (
         exact_match,
         f1,
     )
+
+
+@pytest.mark.parametrize(
+    ("said", "reference", "context", "exact_match", "f1"),
+    [
+        ("桥位于小", "座桥位于小", "这座桥位于小镇上。", 0, 8 / 9),
+        ("《红楼梦》", "红楼梦", "他写了《红楼梦》。", 1, 1),
+        ("1990年", "1990", "桥建于1990年。", 0, 2 / 3),
+        ("東京です", "東京", "首都は東京です。", 0, 2 / 3),
+        ("大元", "大元通制", "The code was called 大元通制 at the time.", 0, 0),  # as SQuAD counts
+    ],
+)
+def test_answers_without_spaces_count_characters(said, reference, context, exact_match, f1):
+    kind = QuestionAnswering(TaskSpec(kind="question_answering", length=8), TEMPLATE)
+    gold = kind.gold(Example("", "what", (context,), (Answer(reference, 0),)))
+    scores = kind.score([{"answer": said}], [gold]).overall
+    assert scores == pytest.approx({"exact_match": exact_match, "f1": f1})
 
 
 def test_the_crf_matches_brute_force():

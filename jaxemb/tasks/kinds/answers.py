@@ -98,6 +98,11 @@ class Reply(Candidate):
     """The best few, in order."""
 
 
+class References(NamedTuple):
+    answers: list[str]
+    context: str
+
+
 class _Window(NamedTuple):
     spans: np.ndarray
     """Of the context's tokens in it."""
@@ -105,7 +110,7 @@ class _Window(NamedTuple):
     """Those of them at which an answer may start: no other window gives them more context."""
 
 
-class QuestionAnswering(Kind[Answers, list[str], Reply]):
+class QuestionAnswering(Kind[Answers, References, Reply]):
     """An item's first place stands for no answer, and the rest are the context's tokens."""
 
     Config, Reader = AnswerConfig, AnswerReader
@@ -134,8 +139,8 @@ class QuestionAnswering(Kind[Answers, list[str], Reply]):
     def brief(cls, prediction: Reply) -> Prediction:
         return {key: dict(prediction)[key] for key in ("question", "answer", "score")}
 
-    def gold(self, example: Example[Answers]) -> list[str]:
-        return [answer.text for answer in example.label]
+    def gold(self, example: Example[Answers]) -> References:
+        return References([answer.text for answer in example.label], as_string(example.others[0]))
 
     def items(self, example: Example[Answers], tokens: Tokenized, with_targets: bool) -> list[Item]:
         template, whole, context = (
@@ -192,5 +197,6 @@ class QuestionAnswering(Kind[Answers, list[str], Reply]):
             answers.append({"answer": text, "start": end - len(text), "end": end, "score": chance})
         return {"question": as_string(example.text), **answers[0], "answers": answers}
 
-    def score(self, predictions: Sequence[Reply], gold: Sequence[list[str]]) -> Scores:
-        return Scores(answer_scores([prediction["answer"] for prediction in predictions], gold))
+    def score(self, predictions: Sequence[Reply], gold: Sequence[References]) -> Scores:
+        said = [prediction["answer"] for prediction in predictions]
+        return Scores(answer_scores(said, *zip(*gold, strict=True)))
