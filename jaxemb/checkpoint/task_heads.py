@@ -17,7 +17,7 @@ from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.task_head import TaskHead
 
 _OURS = "jaxemb_task"  # a key of config.json, for what transformers has no place for
-_KEPT = {"kind", "hub_class", "length", "pairs", "no_answer", "columns"}
+_KEPT = {"kind", "hub_class", "label_type", "length", "pairs", "no_answer", "columns"}
 _SQUAD_LENGTH = 384
 _UNLABELLED_OUTPUTS = {"QuestionAnswering": 2, "MultipleChoice": 1}
 _SUMMARIES = ("SequenceClassification", "MultipleChoice")

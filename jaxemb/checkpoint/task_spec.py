@@ -9,6 +9,7 @@ from jaxemb.models.bilstm import BiLSTMConfig
 from jaxemb.models.task_head import HeadShape
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+LabelType = Literal["str", "int", "float", "bool"]
 
 
 class HubClass(NamedTuple):
@@ -45,6 +46,8 @@ class TaskSpec(HeadShape):
     hub_class: HubClass | None = None
     """None if transformers has no such head."""
     labels: tuple[str, ...] = ()
+    label_type: LabelType = "str"
+    """What `predict` gives them as."""
     length: int = Field(ge=8, le=65_536)
     """The most tokens that the model reads at once, markers included."""
     pairs: bool | None = None

@@ -43,10 +43,18 @@ def finetune(
     workdir: arguments.Workdir,
     overrides: arguments.Overrides = None,
 ) -> None:
-    """Train a model for a task. Run again, the same command resumes."""
-    from jaxemb.tasks import finetune as job
+    """Train a model for a task. Run again, the same command resumes.
 
-    job.finetune(config, workdir, arguments.settings(overrides))
+    With seeds=5 it makes five runs, and prints the mean and spread of their scores.
+    """
+    from jaxemb.cluster import hosts
+    from jaxemb.tasks import finetune as job
+    from jaxemb.tasks.seeds import Seeds
+
+    rows = job.finetune(config, workdir, arguments.settings(overrides))
+    if isinstance(rows, Seeds) and hosts.is_leader():
+        shown = rows.with_summary()
+        display.records([{key: row[key] for key in row if key != "folder"} for row in shown])
 
 
 def evaluate(

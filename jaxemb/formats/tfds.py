@@ -18,8 +18,8 @@ from etils import epath
 from jaxemb.errors import InputError
 from jaxemb.formats.layouts.parquet import parquet_records
 from jaxemb.formats.tables import Record
-from jaxemb.formats.tfds_building import explained, open_builder
-from jaxemb.storage.paths import is_remote
+from jaxemb.formats.tfds_building import INFO, explained, open_builder
+from jaxemb.storage.paths import is_remote, locate
 
 PREFIX = "tfds:"
 
@@ -43,6 +43,16 @@ def tfds_records(source: str, choose: Callable[[list[str]], list[str]] = list) -
         with explained(shard.filename):
             for example in read(shard.filename, shard.skip, shard.skip + shard.take):
                 yield Record(f"{source}, example {next(numbers)}", decode(example))
+
+
+def class_names(source: str, column: str) -> tuple[str, ...]:
+    """In order, the names of a feature that is a `ClassLabel`, or a list of them. Else, none."""
+    if not source.startswith(PREFIX) and not (locate(source) / INFO).exists():
+        return ()
+    name, _ = _parse(source)
+    with explained(name):
+        features = open_builder(name).info.features
+    return tuple(getattr(features[column], "names", ())) if column in features else ()
 
 
 def divide(source: str) -> list[str]:

@@ -1,16 +1,21 @@
 """The training and held-out examples of a fine-tuning run."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.cache import table_name
+from jaxemb.checkpoint.task_spec import LabelType, TaskSpec
 from jaxemb.errors import ConfigError
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.records import SAMPLE_ROWS, RecordOptions
 from jaxemb.formats.sources import find_sources
 from jaxemb.tasks.examples import Example
 from jaxemb.tasks.kinds import KINDS
+from jaxemb.tasks.label_types import label_values, type_of_labels
+from jaxemb.tasks.preview import preview
+from jaxemb.tasks.reading import ExampleReader
 from jaxemb.tasks.settings import FinetuneConfig
 
 _LEAST_FOR_HOLDOUT = 20
@@ -22,6 +27,7 @@ class TaskData(NamedTuple):
     train: list[Example]
     held_out: list[Example]
     summary: str
+    """What was read, with the first example."""
 
     def fingerprint(self) -> str:
         content = [
@@ -43,7 +49,8 @@ def read_task_data(config: FinetuneConfig) -> TaskData:
     described = {"kind": task.kind, "hub_class": kind.hub_class, "length": data.length or 512}
     spec = TaskSpec.parse(described | task.own_settings(), "task")
     reader = kind.Reader(spec, data.options, labelled=True)
-    train = list(reader.read(_sources(data.train)))
+    sources = _sources(data.train)
+    train = list(reader.read(sources))
     assert reader.columns
     text, pair, label = reader.columns
     columns = RecordOptions(
@@ -60,7 +67,14 @@ def read_task_data(config: FinetuneConfig) -> TaskData:
     summary = f"text from '{text}'{f' and {pair!r}' if pair else ''}, labels from '{label}'"
 
     # Before any are set aside, so that a rare label is known on both sides.
-    spec = kind.for_training(spec, train)
+    is_ordered, spec = bool(spec.labels), kind.for_training(spec, train)
+    declared = [x for x in kind.declared_labels(reader, sources[-1]) if x not in data.skip_labels]
+    if spec.labels and not is_ordered and set(spec.labels) <= set(declared):
+        spec = spec.replace(labels=declared)
+    if spec.labels:
+        spec = spec.replace(label_type=data.label_type or _label_type(reader, sources))
+        label_values(spec.labels, spec.label_type)  # which refuses a type that does not fit
+    first = preview(train[0], reader.columns)
     if remark := kind.describe(spec, train):
         summary += f" ({remark})"
     if data.eval:
@@ -69,8 +83,20 @@ def read_task_data(config: FinetuneConfig) -> TaskData:
         train, held_out = _split(train, data.holdout * (len(train) >= _LEAST_FOR_HOLDOUT))
     train = train[: data.limit]
     origin = "" if data.eval or not held_out else " from data.train"
-    summary = f"{len(train):,} examples, and {len(held_out):,} held out{origin}: {summary}."
+    summary = (
+        f"{len(train):,} examples, and {len(held_out):,} held out{origin}: {summary}.\n{first}"
+    )
     return TaskData(spec, train, held_out, summary)
+
+
+def _label_type(reader: ExampleReader, sources: list[str]) -> LabelType:
+    """That of the cells of a table in memory. A file's labels are text."""
+    if not all(map(table_name, sources)):
+        return "str"
+    assert reader.columns
+    records = itertools.islice(reader.records(sources[-1])[0], SAMPLE_ROWS)
+    labels = (record.fields.get(str(reader.columns.label)) for record in records)
+    return type_of_labels(x for x in labels if str(x) not in reader.options.skip_labels)
 
 
 def _split(examples: list[Example], share: float) -> tuple[list[Example], list[Example]]:

@@ -2,20 +2,21 @@
 
 import hashlib
 import json
+import math
 import shutil
 from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxemb.cache import cache_folder
+from jaxemb.cache import cache_folder, use_entry
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import InputError
 from jaxemb.inference.model import Model
 from jaxemb.inference.options import EmbedOptions
 from jaxemb.models.bilstm import BiLSTMConfig
 from jaxemb.progress import Progress
-from jaxemb.storage.writing import staged
+from jaxemb.storage.writing import staged, writing
 from jaxemb.text.vocabulary import fingerprint
 from jaxemb.text.words import Text
 
@@ -40,11 +41,13 @@ class Features:
         if not keep:
             return self._fill(np.zeros(shape, np.float16), inputs, show=False)
         name = hashlib.sha256(json.dumps([self._identity, inputs]).encode()).hexdigest()[:32]
-        path = cache_folder("features", f"{name}.npy")
+        size = 2 * math.prod(shape)
+        with writing(cache_folder("features")):
+            path = use_entry("features", f"{name}.npy", size=size)
         if not path.exists():
             with staged(path) as temporary:
                 # A full disk under a mapped file would end the process with a bus error.
-                if (size := 2 * np.prod(shape)) > shutil.disk_usage(path.parent).free:
+                if size > shutil.disk_usage(path.parent).free:
                     raise InputError(
                         f"The frozen features need {size / 2**30:.1f} GiB in {path.parent}. Free"
                         " some space, set JAXEMB_CACHE, or mix fewer task.bilstm.layers."

@@ -5,12 +5,13 @@ import math
 import jax
 
 from jaxemb.checkpoint import native
+from jaxemb.checkpoint.arrays import saved_steps
 from jaxemb.checkpoint.sources import read_any_model
 from jaxemb.checkpoint.stored import TaskModel
 from jaxemb.cluster import hosts, sharding
 from jaxemb.config import override
 from jaxemb.data.sampling import Rows
-from jaxemb.errors import ConfigError, check_choice
+from jaxemb.errors import ConfigError, TrainingError, check_choice
 from jaxemb.formats.results import Table
 from jaxemb.models.base import Params
 from jaxemb.progress import Progress, say
@@ -19,6 +20,7 @@ from jaxemb.tasks.datasets import TaskData, read_task_data
 from jaxemb.tasks.items import TaskBatch, plan_batch
 from jaxemb.tasks.network import Network, Prepared, find_mixes, layer_weights
 from jaxemb.tasks.predictor import as_task_model
+from jaxemb.tasks.seeds import Seeds, check_comparable, run_seeds
 from jaxemb.tasks.settings import FinetuneConfig
 from jaxemb.tasks.start import starting_model
 from jaxemb.training.changes import check_allowed, find_changes
@@ -28,42 +30,80 @@ from jaxemb.training.run_folder import RunFolder, read_run_config
 from jaxemb.training.settings import ConfigSource, Overrides
 from jaxemb.training.step import Trainer
 
+_SHOWN_WEIGHTS = 20
+
 
 def finetune(config: ConfigSource, workdir: Name, overrides: Overrides = None) -> Table:
     """Train a model for a task in `workdir`, or go on with the run that is there.
 
-    The arguments and the result are as for `pretrain`.
+    The arguments and the result are as for `pretrain`. With the key `seeds`, each seed has a run in
+    a folder below `workdir`. The result is then a row of scores for each, with `mean` and `std`.
     """
     settings = FinetuneConfig.read(config, overrides)
-    data, run = read_task_data(settings), RunFolder(workdir, "finetune")
+    job = _Finetuning(settings, read_task_data(settings))
     with hosts.together():
+        if settings.seeds:
+            return job.with_each_seed(workdir)
+        return job.run(settings.seed, RunFolder(workdir, "finetune"))
+
+
+class _Finetuning:
+    def __init__(self, settings: FinetuneConfig, data: TaskData):
+        self._settings, self._data = settings, data
+        self._training: _Training | None = None
+
+    def with_each_seed(self, workdir: Name) -> Seeds:
+        if not self._data.held_out:
+            raise ConfigError(
+                "Seeds are compared by their held-out scores, and no example is held out."
+                " Set data.eval."
+            )
+        found = run_seeds(self._settings.all_seeds, workdir, self._best_scores)
+        if self._training and hosts.is_leader():
+            metric = self._training.metric
+            say(
+                f"Over {len(found)} seeds, the held-out {metric} is {found.mean[metric]:.4f},"
+                f" with a standard deviation of {found.std[metric]:.4f}."
+            )
+        return found
+
+    def _best_scores(self, seed: int, run: RunFolder) -> dict[str, float]:
+        rows = self.run(seed, run)
+        assert self._training
+        if not (best := _best_row(rows, self._training.metric)):
+            raise TrainingError(f"The run in {run.root} has no held-out score.")
+        scores = {k.removeprefix("eval_"): v for k, v in best.items() if k.startswith("eval_")}
+        return {"step": best["step"], **scores}
+
+    def run(self, seed: int, run: RunFolder) -> Table:
         with run.claimed():
-            metric, has_mix = _train(settings, data, run)
-        rows = read_metrics(run.root)
-        heads = as_task_model(read_any_model(run.root), str(run.root)).heads if has_mix else {}
-    if hosts.is_leader():
-        _report(rows, metric, heads)
-    return rows
+            training = self._train(self._settings.replace(seed=seed, seeds=None), run)
+        rows, heads = read_metrics(run.root), {}
+        if find_mixes(training.trainer.abstract_state.params["heads"]):
+            heads = as_task_model(read_any_model(run.root), str(run.root)).heads
+        if hosts.is_leader():
+            _report(rows, training.metric, heads)
+        return rows
 
-
-def _train(settings: FinetuneConfig, data: TaskData, run: RunFolder) -> tuple[str, bool]:
-    """Gives the metric that picks the best checkpoint, and whether the model mixes layers."""
-    mesh = sharding.make_mesh()
-    before = read_run_config(run.root, FinetuneConfig) if run.has_checkpoint else None
-    model = _resume(before, settings, data, run) if before else starting_model(settings, data)
-    network = Network(model, mesh, settings.train, settings.task.lm_weight)
-    if hosts.is_leader():
-        say(f"Read {data.summary}")
-    settings, feed = _feed(settings, network, data)
-    trainer = Trainer(settings, network, mesh)
-    if before:
-        step, state = run.restore(trainer.abstract_state)
-    else:
-        _begin(run, model, data)
-        step, state = 0, trainer.init()
-        state = state._replace(params=_started(state.params, model))
-    Loop(trainer, feed, run).run(state, step, before)
-    return feed.metric, bool(find_mixes(trainer.abstract_state.params["heads"]))
+    def _train(self, settings: FinetuneConfig, run: RunFolder) -> "_Training":
+        data = self._data
+        before = read_run_config(run.root, FinetuneConfig) if run.has_checkpoint else None
+        model = _resume(before, settings, data, run) if before else starting_model(settings, data)
+        if not self._training or self._training.identity != _identity(model):
+            self._training = _Training(settings, model, data)
+        trainer, feed = self._training.for_seed(settings.seed)
+        if before and self._settings.seeds:
+            check_comparable(find_changes(before, trainer.config), run.root)
+            if saved_steps(run.checkpoints)[-1] >= trainer.config.train.steps:
+                return self._training
+        if before:
+            step, state = run.restore(trainer.abstract_state)
+        else:
+            _begin(run, model, data)
+            step, state = 0, trainer.init()
+            state = state._replace(params=_started(state.params, model))
+        Loop(trainer, feed, run).run(state, step, before)
+        return self._training
 
 
 def _resume(
@@ -102,43 +142,69 @@ def _started(fresh: Params, model: TaskModel) -> Params:
     )
 
 
-def _feed(
-    settings: FinetuneConfig, network: Network, data: TaskData
-) -> tuple[FinetuneConfig, Feed]:
-    """Also gives the config with its epochs turned into steps."""
-    kind, train = network.kind, settings.train
-    metric = kind.metrics[0] if settings.task.metric == "auto" else settings.task.metric
-    check_choice("For this task, task.metric", metric, kind.metrics)
-    for example in data.train:  # a bad label is found before any long work
-        kind.gold(example)
-    gold = list(map(kind.gold, data.held_out))
-    prepared = network.prepare(data.train, with_targets=True, keep=True)
-    network.report_cuts("training example(s)")
-    held_out = network.prepare(data.held_out, with_targets=False, keep=True) if gold else None
-    network.report_cuts("held-out example(s)")
+def _identity(model: TaskModel) -> object:
+    """All of a model that a `_Training` depends on. Of the weights, that is only frozen ones."""
+    stored = model.backbone
+    return model.spec, stored and (stored.fingerprint() if model.spec.bilstm else stored.config)
 
-    epoch = sum(map(len, prepared.items)) / train.batch_size
-    steps = math.ceil(train.epochs * epoch)
+
+class _Training:
+    """What the runs of all seeds share: the tokenized examples, and the compiled programs."""
+
+    def __init__(self, settings: FinetuneConfig, model: TaskModel, data: TaskData):
+        self.identity, mesh = _identity(model), sharding.make_mesh()
+        network = self._network = Network(model, mesh, settings.train, settings.task.lm_weight)
+        kind, asked = network.kind, settings.task.metric
+        self.metric = kind.metrics[0] if asked == "auto" else asked
+        check_choice("For this task, task.metric", self.metric, kind.metrics)
+        if hosts.is_leader():
+            say(f"Read {data.summary}")
+        # This also finds a bad label before any long work.
+        kind.class_weights = kind.weigh(list(map(kind.gold, data.train)))
+        if kind.class_weights is not None and hosts.is_leader():
+            pairs = zip(model.spec.labels[:_SHOWN_WEIGHTS], kind.class_weights, strict=False)
+            more = ", ..." * (len(model.spec.labels) > _SHOWN_WEIGHTS)
+            say(f"Class weights: {', '.join(f'{x} {weight:.3g}' for x, weight in pairs)}{more}.")
+        self._gold = list(map(kind.gold, data.held_out))
+        self._prepared = network.prepare(data.train, with_targets=True, keep=True)
+        network.report_cuts("training example(s)")
+        self._held_out = None
+        if data.held_out:
+            self._held_out = network.prepare(data.held_out, with_targets=False, keep=True)
+        network.report_cuts("held-out example(s)")
+
+        self._epoch = sum(map(len, self._prepared.items)) / settings.train.batch_size
+        self._settings = _in_steps(settings, self._epoch)
+        self.trainer = Trainer(self._settings, network, mesh)
+
+    def for_seed(self, seed: int) -> tuple[Trainer, Feed]:
+        settings, train = self._settings.replace(seed=seed), self._settings.train
+        return self.trainer.with_seed(seed), Feed(
+            TaskBatches(settings, self._network, self._prepared),
+            f"{train.steps:,} steps of {train.batch_size}",
+            lambda done: {"epoch": done / self._epoch},
+            self._evaluate if self._held_out else None,
+            train.checkpoint_every,
+            self.metric,
+        )
+
+    def _evaluate(self, params: Params, _steps: int) -> dict[str, float]:
+        assert self._held_out
+        with Progress("Evaluating", len(self._gold), show=False) as progress:
+            predictions = self._network.predict(params, self._held_out, progress)
+        return self._network.kind.score(predictions, self._gold).overall
+
+
+def _in_steps(settings: FinetuneConfig, epoch: float) -> FinetuneConfig:
+    """The config with its epochs, of so many steps each, turned into steps."""
+    train = settings.train
     # Each epoch, but not so often that saving takes longer than training.
-    usual = {"steps": steps, "checkpoint_every": max(math.ceil(epoch), 20)}
-    train = train.replace(**{k: v for k, v in usual.items() if k not in train.model_fields_set})
-    settings = settings.replace(train=train)
-
-    def evaluate(params: Params, _steps: int) -> dict[str, float]:
-        assert held_out
-        with Progress("Evaluating", len(gold), show=False) as progress:
-            return kind.score(network.predict(params, held_out, progress), gold).overall
-
-    batches = TaskBatches(settings, network, prepared)
-    description = f"{train.steps:,} steps of {train.batch_size}"
-    return settings, Feed(
-        batches,
-        description,
-        lambda done: {"epoch": done / epoch},
-        evaluate if gold else None,
-        train.checkpoint_every,
-        metric,
-    )
+    usual = {
+        "steps": math.ceil(train.epochs * epoch),
+        "checkpoint_every": max(math.ceil(epoch), 20),
+    }
+    unset = {key: value for key, value in usual.items() if key not in train.model_fields_set}
+    return settings.replace(train=train.replace(**unset))
 
 
 class TaskBatches:
@@ -157,9 +223,13 @@ class TaskBatches:
         return self._prepared.batch(items, places, sharding.local_rows(mesh, rows), length), length
 
 
+def _best_row(rows: Table, metric: str) -> dict[str, float] | None:
+    scored = [row for row in reversed(rows) if row.get(f"eval_{metric}") is not None]
+    return max(scored, key=lambda row: row[f"eval_{metric}"], default=None)
+
+
 def _report(rows: Table, metric: str, heads: Params) -> None:
-    if scored := [row for row in rows if row.get(f"eval_{metric}") is not None]:
-        best = max(scored[::-1], key=lambda row: row[f"eval_{metric}"])
+    if best := _best_row(rows, metric):
         say(
             f"The best held-out {metric} is {best[f'eval_{metric}']:.4f}, at step {best['step']:,}."
         )

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
 from jaxemb.checkpoint.sources import read_any_model
@@ -10,6 +10,7 @@ from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config, override
 from jaxemb.errors import ConfigError, InputError
+from jaxemb.formats.memory import Data, as_sources, is_table, rows_of
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.results import Table
 from jaxemb.formats.sources import can_reread, find_sources
@@ -20,8 +21,6 @@ from jaxemb.tasks.predictor import Predictor, as_task_model
 from jaxemb.tasks.settings import ExampleConfig, FinetuneConfig
 from jaxemb.tasks.start import with_length
 from jaxemb.training.settings import Overrides
-
-Path = str | os.PathLike[str]
 
 
 class _Settings(Config):
@@ -46,7 +45,15 @@ def _settle(
                 f"The task {task} is {preset.task.kind}, and the model does {spec.kind}."
             )
         spec = kind_of(spec).for_preset(spec, preset.task).replace(columns=preset.data.options)
+    spec = spec.replace(label_type=data.label_type or spec.label_type)
     return with_length(spec, data.length, model.backbone), data.options
+
+
+def _named(spec: TaskSpec, names: tuple[str, ...]) -> TaskSpec:
+    """A model that only numbers its labels takes their names from a data set that lists them."""
+    numbers = [str(number) for number in range(len(names))]
+    is_numbered = [label.removeprefix("LABEL_") for label in spec.labels] == numbers
+    return spec.replace(labels=names) if is_numbered and set(names) != set(numbers) else spec
 
 
 def _predictor(given: ModelSource, model: TaskModel, spec: TaskSpec) -> Predictor:
@@ -62,44 +69,49 @@ def _kept_predictor(stored: StoredModel, spec: TaskSpec, dtype: str) -> Predicto
 
 
 def evaluate(
-    data: Path | Sequence[Path],
+    data: Data,
     model: ModelSource,
     overrides: Overrides = None,
     *,
     task: str | None = None,
 ) -> dict[str, Any]:
-    """Score a model on files: for its task if it has a head for one, or else as a language model.
+    """Score a model on files or tables: for its task if it has one, or else as a language model.
 
     `overrides` has dotted keys, such as `data.column`. `task` names a fine-tuning preset, for
     files in that data set's layout.
     """
-    names = [os.fspath(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
-    find_sources(names)
+    names = as_sources(data)
+    if not (sources := find_sources(names)):
+        raise InputError("There is nothing to evaluate on: the list is empty.")
     stored, name = _open(model)
     if isinstance(stored, StoredModel) and not stored.task and not task:
         return pretrain.evaluate(names, stored, name, overrides)
     found = as_task_model(stored, name)
     spec, options = _settle(found, task, overrides)
     kind = kind_of(spec)
-    examples = list(kind.Reader(spec, options, labelled=True).read(find_sources(names)))
+    reader = kind.Reader(spec, options, labelled=True)
+    examples = list(reader.read(sources))
+    spec = _named(spec, kind.declared_labels(reader, sources[-1]))
     spec = kind.for_scoring(spec, examples)
     return _predictor(model, found, spec).evaluate(examples)
 
 
 def predict(
-    inputs: Path | Mapping[str, object] | Iterable[object],
+    inputs: Data | Mapping[str, object] | Iterable[object],
     model: ModelSource,
     overrides: Overrides = None,
     *,
     task: str | None = None,
 ) -> Any:
-    """One prediction for each input, or for each row of a DataFrame or of the file at a `Path`.
+    """One prediction for each input, or for each row of a table or of the file at a `Path`.
 
     An input is a string, a list of words, a tuple of two texts, or a mapping with the fields that
     a row of a file would have. A lone string, pair or mapping gives a lone result.
     """
     if isinstance(inputs, os.PathLike):
         return Table(predict_files(find_sources([inputs]), model, overrides, task))
+    if is_table(inputs) and not isinstance(inputs, list | tuple):  # which may mix other inputs in
+        inputs = rows_of(inputs)
     if isinstance(inputs, bytes) or not hasattr(inputs, "__iter__"):
         raise InputError(f"Expected a text or a list of inputs, not {inputs!r:.80}.")
     found = as_task_model(*_open(model))
@@ -107,8 +119,6 @@ def predict(
     is_pair = isinstance(inputs, tuple) and list(map(type, inputs)) == [str, str]
     reader = kind_of(spec).Reader(spec, options, labelled=False)
     is_one = isinstance(inputs, str | Mapping) or (is_pair and reader.pairs is not False)
-    if hasattr(inputs, "columns") and hasattr(inputs, "to_dict"):
-        inputs = inputs.to_dict("records")
     examples = list(reader.convert([inputs] if is_one else cast(Iterable[object], inputs)))
     predictions = Table(map(dict, _predictor(model, found, spec).predict(examples, len(examples))))
     return predictions[0] if is_one else predictions

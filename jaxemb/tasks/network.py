@@ -23,7 +23,6 @@ from jaxemb.tasks.generative import NextPieceLoss
 from jaxemb.tasks.items import Item, TaskBatch, lay_out, row_length
 from jaxemb.tasks.kinds import kind_of
 from jaxemb.tasks.kinds.base import HeadScores, Prediction, softmax
-from jaxemb.text.words import Text
 from jaxemb.training.loss import Carry, Keys, Loss, Outcome, dropout_arguments
 from jaxemb.training.settings import LoopConfig
 
@@ -62,7 +61,7 @@ class Network(Loss[TaskBatch]):
 
     def prepare(self, examples: Sequence[Example], with_targets: bool, keep: bool) -> Prepared:
         passages = list(dict.fromkeys(p for e in examples for p in (e.text, *e.others)))
-        tokens, lookup = self.backbone.tokenize(list(map(Text.of, passages)), keep)
+        tokens, lookup = self.backbone.tokenize(list(map(self.kind.text_of, passages)), keep)
         by_passage = dict(zip(passages, tokens, strict=True))
         items = [self.kind.items(example, by_passage, with_targets) for example in examples]
         return Prepared(examples, items, lookup)

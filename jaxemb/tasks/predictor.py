@@ -14,6 +14,7 @@ from jaxemb.progress import Progress
 from jaxemb.tasks.examples import Example, as_string
 from jaxemb.tasks.kinds import with_kind
 from jaxemb.tasks.kinds.base import Prediction
+from jaxemb.tasks.label_types import label_values
 from jaxemb.tasks.network import Network, layer_weights, task_heads
 from jaxemb.training.settings import LoopConfig
 
@@ -45,6 +46,13 @@ class Predictor:
         self, examples: Iterable[Example], total: int | None = None
     ) -> Iterator[Prediction]:
         """In order, and in bounded memory."""
+        spec, predictions = self._network.spec, self._predict(examples, total)
+        if spec.label_type == "str":
+            return predictions
+        values = label_values(spec.labels, spec.label_type)
+        return (self._network.kind.with_values(each, values) for each in predictions)
+
+    def _predict(self, examples: Iterable[Example], total: int | None) -> Iterator[Prediction]:
         network = self._network
         with Progress("Predicting", total, show=(total or 0) > 100) as progress:
             for chunk in in_chunks(examples, _texts, _CHUNK_CHARACTERS * network.mesh.size):
@@ -57,7 +65,7 @@ class Predictor:
     def evaluate(self, examples: list[Example]) -> dict[str, object]:
         kind = self._network.kind
         gold = list(map(kind.gold, examples))
-        overall, classes = kind.score(list(self.predict(examples, len(examples))), gold)
+        overall, classes = kind.score(list(self._predict(examples, len(examples))), gold)
         by_class = {} if classes is None else {"classes": classes}
         return {
             "examples": len(examples),

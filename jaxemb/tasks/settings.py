@@ -1,23 +1,28 @@
 """What a fine-tuning config can say. docs/configuration.md explains each key."""
 
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from jaxemb.checkpoint.loaded import ModelName
+from jaxemb.checkpoint.task_spec import LabelType
 from jaxemb.config import OneOf, override
 from jaxemb.formats.records import RecordOptions
 from jaxemb.tasks.kinds import DEFAULT_KIND, KINDS
 from jaxemb.tasks.task_config import TaskConfig
-from jaxemb.training.settings import JobConfig, LoopConfig
+from jaxemb.training.settings import JobConfig, LoopConfig, Sources
 
 _METHOD_DEFAULTS = {
     "full": {"optimizer": {"learning_rate": 3e-5, "warmup": 0.1}, "train": {"epochs": 3}},
     "features": {"optimizer": {"learning_rate": 2e-3, "warmup": 0.05}, "train": {"epochs": 10}},
 }
+_MOST_SEEDS = 1000
 
 
 class ExampleConfig(RecordOptions):
     length: int | None = Field(default=None, ge=8, le=65_536)
+    label_type: LabelType | None = None
 
     @property
     def options(self) -> RecordOptions:
@@ -25,8 +30,8 @@ class ExampleConfig(RecordOptions):
 
 
 class TaskDataConfig(ExampleConfig):
-    train: str | tuple[str, ...] | None = None
-    eval: str | tuple[str, ...] | None = None
+    train: Sources | None = None
+    eval: Sources | None = None
     holdout: float = Field(default=0.1, ge=0, lt=1)
     limit: PositiveInt | None = None
 
@@ -40,10 +45,31 @@ class TaskLoopConfig(LoopConfig):
 class FinetuneConfig(JobConfig):
     PRESETS: ClassVar[str] = "tasks"
 
-    init_from: str | None = "google-bert/bert-base-uncased"
+    seeds: int | tuple[Annotated[int, Field(ge=0, lt=2**32)], ...] | None = None
+    init_from: ModelName | None = "google-bert/bert-base-uncased"
     task: Annotated[TaskConfig, OneOf("kind", lambda: {n: k.Config for n, k in KINDS.items()})]
     data: TaskDataConfig = TaskDataConfig()
     train: TaskLoopConfig = TaskLoopConfig()
+
+    @property
+    def all_seeds(self) -> Sequence[int]:
+        """A number of seeds counts up from `seed`."""
+        if isinstance(self.seeds, int):
+            return [(self.seed + number) % 2**32 for number in range(self.seeds)]
+        return self.seeds or ()
+
+    @field_validator("seeds")
+    @classmethod
+    def _several(cls, seeds: int | tuple[int, ...] | None) -> object:
+        if isinstance(seeds, tuple) and len(set(seeds)) < len(seeds):
+            raise ValueError("a seed is repeated")
+        count = len(seeds) if isinstance(seeds, tuple) else seeds
+        if count is not None and not 2 <= count <= _MOST_SEEDS:
+            raise ValueError(
+                f"expected a number of runs from 2 to {_MOST_SEEDS:,}, or a list of their seeds."
+                " For a single run, set seed"
+            )
+        return seeds
 
     @model_validator(mode="before")
     @classmethod

@@ -1,5 +1,6 @@
 """Each family's task heads: the same scores and loss as in transformers, each way."""
 
+import dataclasses
 import json
 
 import jax
@@ -62,14 +63,17 @@ def published(models, torch, transformers, tmp_path):
     return make
 
 
-def our_loss(model, examples):
-    network = Network(as_task_model(model._stored, ""), sharding.make_mesh())
+def our_loss(model, examples, **settings):
+    found = as_task_model(model._stored, "")
+    found = dataclasses.replace(found, spec=found.spec.replace(**settings))
+    network = Network(found, sharding.make_mesh())
+    network.kind.class_weights = network.kind.weigh(list(map(network.kind.gold, examples)))
     prepared = network.prepare(examples, with_targets=True, keep=False)
     items = [item for items in prepared.items for item in items]
     places, rows, length = plan_batch(items, 128, 1)
     batch = prepared.batch(items, places, range(rows), length)
     total, weight = jax.jit(network)(model._stored.params, None, batch, None).losses["task_loss"]
-    return float(total / weight)
+    return float(total / max(weight, 1))  # as the step divides
 
 
 def each_of(*families):
@@ -132,6 +136,43 @@ def test_multilabel_scores_and_loss(published, count):
     assert our_loss(model, examples) == pytest.approx(output.loss.item(), abs=1e-5)
 
 
+@pytest.mark.parametrize("given", ["balanced", {"label_2": 0.3, "LABEL_0": 0.1}, [0.1, 1, 0.3]])
+def test_class_weights_give_the_loss_of_torch(published, torch, need, given):
+    model, run = published("bert", "SequenceClassification", num_labels=3)
+    texts, labels = [FIRST, SECOND, *CHOICES], [0, 0, 0, 2, 2]
+    weights = [0.1, 1, 0.3]
+    if given == "balanced":
+        labels[-1], balance = 1, need("sklearn.utils.class_weight").compute_class_weight
+        weights = balance("balanced", classes=np.arange(3), y=labels).tolist()
+    loss = torch.nn.CrossEntropyLoss(torch.tensor(weights))
+    expected = loss(run(texts).logits, torch.tensor(labels)).item()
+    examples = [Example("", text, label=str(n)) for text, n in zip(texts, labels, strict=True)]
+    assert our_loss(model, examples, class_weights=given) == pytest.approx(expected, abs=1e-5)
+
+
+def test_balanced_multilabel_weights_give_the_loss_of_torch(published, torch):
+    problem = {"num_labels": 4, "problem_type": "multi_label_classification"}
+    model, run = published("bert", "SequenceClassification", **problem)
+    flags = torch.tensor([[1.0, 1, 0, 1], [0, 1, 0, 1], [0, 0, 0, 1]])
+    # A label that never applies, or always does, has no weight that balances it.
+    loss = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor([2, 0.5, 1, 1]))
+    expected = loss(run(list(CHOICES)).logits, flags).item()
+    names = [tuple(f"LABEL_{n}" for n in np.flatnonzero(row)) for row in flags]
+    examples = [Example("", text, label=own) for text, own in zip(CHOICES, names, strict=True)]
+    assert our_loss(model, examples, class_weights="balanced") == pytest.approx(expected, abs=1e-5)
+
+
+def test_weights_of_tags_give_the_loss_of_torch(published, torch):
+    model, run = published("bert", "TokenClassification", num_labels=4)
+    words, tags = tuple(FIRST.split()), [0, 3, 0, 0, 1, 0]
+    sizes = [len(pieces.ids) for pieces in model._stored.vocabulary.tokenize(words)]
+    logits = run(FIRST).logits[0, 1 + np.cumsum([0, *sizes[:-1]])]
+    expected = torch.nn.CrossEntropyLoss(torch.tensor([0.2, 1, 1, 1]))(logits, torch.tensor(tags))
+    examples = [Example("", words, label=tuple(map(str, tags)))]
+    found = our_loss(model, examples, class_weights={"LABEL_0": 0.2})
+    assert found == pytest.approx(expected.item(), abs=1e-5)
+
+
 def change_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
@@ -175,6 +216,7 @@ def test_a_fine_tuned_model_has_the_same_scores_in_transformers(
     pooling = {"classifier_pooling": "mean"} if family == "modernbert" else {}
     start, _ = published(family, "MaskedLM", **pooling)
     settings = {"init_from": tmp_path / "theirs", "train.steps": 3, "train.batch_size": 4}
+    settings |= {"task.class_weights": {"wet": 2}, "task.threshold": 0.3}
     data = {"train": examples("multilabel"), "holdout": 0}
     jaxemb.finetune("multilabel", tmp_path / "run", settings | {"data": data})
     model = jaxemb.load(tmp_path / "run")
@@ -183,6 +225,8 @@ def test_a_fine_tuned_model_has_the_same_scores_in_transformers(
     (expected,) = classify([FIRST])
     found = jaxemb.predict(FIRST, model)["scores"]
     assert found == pytest.approx({row["label"]: row["score"] for row in expected}, abs=1e-5)
+    assert classify.model.config.problem_type == "multi_label_classification"
+    assert jaxemb.load(tmp_path / "export")._stored.task == model._stored.task
     if family == "modernbert":  # whose head goes on from that of pre-training, as in transformers
         head, before = (m._stored.params["heads"] for m in (model, start))
         assert classify.model.config.classifier_pooling == "mean"

@@ -13,16 +13,20 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
+from jaxemb.formats import memory, tfds
 from jaxemb.layers.basic import Numbers
 from jaxemb.models.base import Params
 from jaxemb.models.task_head import TaskHead
+from jaxemb.tasks.class_weights import Weights
 from jaxemb.tasks.examples import Example, Label, Passage
 from jaxemb.tasks.items import Item, TaskBatch, Template, Tokens
+from jaxemb.tasks.label_types import Value
 from jaxemb.tasks.labels import Labels
 from jaxemb.tasks.reading import ExampleReader
 from jaxemb.tasks.scores import Scores
 from jaxemb.tasks.task_config import TaskConfig
-from jaxemb.training.loss import Score
+from jaxemb.text.words import Text
+from jaxemb.training.loss import Score, classify
 
 Prediction = Mapping[str, object]
 """What the user gets for an input. Each kind lists its keys in a `TypedDict`."""
@@ -55,6 +59,16 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
         self.config = self.Config.stored_in(spec)
         self.cut_short: Counter[str] = Counter()
         """How many "examples", and how many "tokens" of them, `items` has had to cut."""
+        self.class_weights: Weights | None = None
+        """For the loss. Training sets them to what `weigh` gives."""
+
+    @classmethod
+    def declared_labels(cls, reader: ExampleReader, source: str) -> tuple[str, ...]:
+        """The labels in their order, if the source that was just read lists them."""
+        column = reader.columns and reader.columns.label
+        if not column:
+            return ()
+        return memory.class_names(source, column) or tfds.class_names(source, column)
 
     @classmethod
     def for_training(cls, spec: TaskSpec, examples: Sequence[Example[Label]]) -> TaskSpec:
@@ -86,6 +100,19 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
         return {
             key: value for key, value in prediction.items() if not isinstance(value, list | dict)
         }
+
+    @classmethod
+    def with_values(cls, prediction: Predicted, values: Mapping[str, Value]) -> Prediction:
+        """A prediction with these values, such as integers, in place of the labels' names."""
+        return prediction
+
+    def weigh(self, gold: Sequence[Gold]) -> Weights | None:
+        """Each label's weight in the loss, for training on examples with these labels."""
+        return None
+
+    def text_of(self, passage: Passage) -> Text:
+        """What the backbone tokenizes."""
+        return Text.of(passage)
 
     @property
     def outputs(self) -> int:
@@ -122,6 +149,15 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
 
     @abc.abstractmethod
     def score(self, predictions: Sequence[Predicted], gold: Sequence[Gold]) -> Scores: ...
+
+
+def class_loss(scores: HeadScores, batch: TaskBatch, weights: Weights | None) -> Score:
+    """The cross-entropy of one label at each place. As in torch, weights make a weighted mean."""
+    counts: Numbers = batch["groups"] > 0
+    if weights is not None:
+        # The step divides by a sum of at least 1. A weighted mean does not depend on the scale.
+        counts = counts * jnp.asarray(weights / weights.min())[batch["targets"]]
+    return classify(scores, batch["targets"], counts)[0]
 
 
 def choice_loss(

@@ -1,22 +1,24 @@
 """One label for a text or a pair."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.errors import InputError
 from jaxemb.models.base import Params
+from jaxemb.tasks.class_weights import WeightedConfig, Weights
 from jaxemb.tasks.columns import UsualColumns
 from jaxemb.tasks.examples import Example
 from jaxemb.tasks.items import TaskBatch
-from jaxemb.tasks.kinds.base import HeadScores, Outputs, softmax
+from jaxemb.tasks.kinds.base import HeadScores, Outputs, Prediction, class_loss, softmax
 from jaxemb.tasks.kinds.texts import Texts, WholeTexts, texts_of
+from jaxemb.tasks.label_types import Value
 from jaxemb.tasks.labels import find_labels
 from jaxemb.tasks.reading import ExampleReader
 from jaxemb.tasks.scores import Scores, classification_scores
-from jaxemb.tasks.task_config import LabelledConfig
-from jaxemb.training.loss import Score, classify
+from jaxemb.training.loss import Score
 
 
 class ClassReader(ExampleReader):
@@ -33,9 +35,10 @@ class Ranking(Texts):
 
 
 class Classification(WholeTexts[str, int, Ranking]):
-    Config, Reader = LabelledConfig, ClassReader
+    Config, Reader = WeightedConfig, ClassReader
     hub_class = HubClass("SequenceClassification", "single_label_classification")
     metrics = ("accuracy", "f1", "macro_f1", "matthews")
+    config: WeightedConfig
 
     @classmethod
     def for_training(cls, spec: TaskSpec, examples: Sequence[Example[str]]) -> TaskSpec:
@@ -46,6 +49,19 @@ class Classification(WholeTexts[str, int, Ranking]):
             )
         return spec.replace(labels=labels)
 
+    @classmethod
+    def describe(cls, spec: TaskSpec, examples: Sequence[Example[str]]) -> str:
+        listed = super().describe(spec, examples)
+        return f"{listed}; F1 is for {spec.labels[1]}" if len(spec.labels) == 2 else listed
+
+    @classmethod
+    def with_values(cls, prediction: Ranking, values: Mapping[str, Value]) -> Prediction:
+        scores = {values[label]: chance for label, chance in prediction["scores"].items()}
+        return {**prediction, "label": values[prediction["label"]], "scores": scores}
+
+    def weigh(self, gold: Sequence[int]) -> Weights | None:
+        return self.config.softmax_weights(Counter(self.spec.labels[number] for number in gold))
+
     def gold(self, example: Example[str]) -> int:
         return self.labels.number(example.label, example.where)
 
@@ -53,7 +69,7 @@ class Classification(WholeTexts[str, int, Ranking]):
         return np.array([self.gold(example)], np.int32)
 
     def loss(self, scores: HeadScores, batch: TaskBatch, decoder: Params) -> Score:
-        return classify(scores, batch["targets"], batch["groups"] > 0)[0]
+        return class_loss(scores, batch, self.class_weights)
 
     def decode(self, example: Example[str], outputs: Outputs, decoder: Params) -> Ranking:
         ((_, scores),) = outputs

@@ -1,35 +1,53 @@
 """A label for each word: parts of speech, entities, or a predicate's roles."""
 
 import functools
+import itertools
 from collections import Counter
-from collections.abc import Sequence
-from typing import NotRequired, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import NotRequired, Self, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pydantic import model_validator
 
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
-from jaxemb.errors import InputError, warn
+from jaxemb.errors import ConfigError, InputError, warn
 from jaxemb.inference.windows import make_windows
 from jaxemb.layers.basic import apply
 from jaxemb.layers.crf import CRF, best_path
 from jaxemb.models.base import Params
-from jaxemb.tasks.examples import Example, as_string
+from jaxemb.tasks.class_weights import WeightedConfig, Weights
+from jaxemb.tasks.clitics import one_entity_a_word, word_parts
+from jaxemb.tasks.examples import Example, Passage, as_string
 from jaxemb.tasks.items import Item, TaskBatch
-from jaxemb.tasks.kinds.base import HeadScores, Kind, Outputs, Prediction, Tokenized, softmax
+from jaxemb.tasks.kinds.base import (
+    HeadScores,
+    Kind,
+    Outputs,
+    Prediction,
+    Tokenized,
+    class_loss,
+    softmax,
+)
+from jaxemb.tasks.label_types import Value
 from jaxemb.tasks.labels import Labels, find_labels
 from jaxemb.tasks.scores import Scores, by_class, classification_scores, f_score
 from jaxemb.tasks.spans import are_span_tags, forbidden_transitions, to_iob2, to_spans
 from jaxemb.tasks.tag_reading import TagReader, Tags
-from jaxemb.tasks.task_config import LabelledConfig
 from jaxemb.text.words import Text
-from jaxemb.training.loss import Score, classify
+from jaxemb.training.loss import Score
 
 
-class TaggingConfig(LabelledConfig):
+class TaggingConfig(WeightedConfig):
     predicates: bool = False
     crf: bool = False
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        if self.crf and self.class_weights:
+            raise ValueError("a CRF scores whole sentences, so it takes no task.class_weights")
+        return self
 
 
 class Entity(TypedDict):
@@ -56,6 +74,7 @@ class Tagging(Kind[Tags, list[str], Tagged]):
     Config, Reader = TaggingConfig, TagReader
     hub_class = HubClass("TokenClassification")
     decoder_names = ("crf",)
+    config: TaggingConfig
 
     @classmethod
     def for_training(cls, spec: TaskSpec, examples: Sequence[Example[Tags]]) -> TaskSpec:
@@ -74,6 +93,22 @@ class Tagging(Kind[Tags, list[str], Tagged]):
             return {"text": " ".join(map("{}/{}".format, prediction["words"], prediction["tags"]))}
         entities = (f"{entity['text']} ({entity['label']})" for entity in prediction["entities"])
         return {"text": prediction["text"], "entities": ", ".join(entities)}
+
+    @classmethod
+    def with_values(cls, prediction: Tagged, values: Mapping[str, Value]) -> Prediction:
+        if missing := set(prediction["tags"]) - values.keys():
+            raise ConfigError(
+                f"Spans are predicted in IOB2, and the model has no number for {min(missing)}."
+                " Set data.label_type=str."
+            )
+        return {**prediction, "tags": [values[tag] for tag in prediction["tags"]]}
+
+    def weigh(self, gold: Sequence[list[str]]) -> Weights | None:
+        return self.config.softmax_weights(Counter(tag for tags in gold for tag in tags))
+
+    def text_of(self, passage: Passage) -> Text:
+        """Always a list of words, as in training: many tokenizers mark a space before each."""
+        return Text.of([part.text for part in word_parts(passage, self._has_spans)])
 
     def init_decoder(self, key: jax.Array) -> Params:
         if not self.spec.crf:
@@ -104,7 +139,8 @@ class Tagging(Kind[Tags, list[str], Tagged]):
     def _known(self, tag: str, where: str) -> str:
         if (number := self.labels.find(tag)) is not None:
             return self.spec.labels[number]
-        if self._has_spans and are_span_tags([tag]):  # it may be of another scheme
+        # It may be of another scheme.
+        if self._has_spans and are_span_tags([tag, *self.spec.labels]):
             number = self._span_labels.find(tag[2:])
             if number is not None:
                 return tag[:2] + self._span_labels.names[number]
@@ -131,7 +167,7 @@ class Tagging(Kind[Tags, list[str], Tagged]):
     def loss(self, scores: HeadScores, batch: TaskBatch, decoder: Params) -> Score:
         tags, groups = batch["targets"], batch["groups"]
         if not self.spec.crf:
-            return classify(scores, tags, groups > 0)[0]
+            return class_loss(scores, batch, self.class_weights)
         losses = apply(CRF(), decoder["crf"], scores, tags, groups)
         return Score(losses.sum(), jnp.sum(groups > 0))
 
@@ -142,24 +178,33 @@ class Tagging(Kind[Tags, list[str], Tagged]):
             path = best_path(scores, decoder["crf"]["transitions"] - self._forbidden)
         chances = softmax(scores)[np.arange(len(path)), path].tolist()
         tags = [self.spec.labels[number] for number in path]
-        text, string = Text.of(example.text), as_string(example.text)
-        spans = [(start - text.from_words, end - text.from_words) for start, end in text.spans]
-        found = Tagged(text=string, words=text.words, spans=spans, tags=tags, scores=chances)
+        string, parts = as_string(example.text), word_parts(example.text, self._has_spans)
+        if self._has_spans:
+            tags = to_iob2(one_entity_a_word(parts, to_iob2(tags)))
+        words = [
+            list(own) for _, own in itertools.groupby(range(len(parts)), lambda n: parts[n].word)
+        ]
+        spans = [(parts[own[0]].span[0], parts[own[-1]].span[1]) for own in words]
+        # A word has the tag of its first part that is in an entity, if any is.
+        telling = [min(own, key=lambda n: tags[n] == "O") for own in words]
+        found = Tagged(
+            text=string,
+            words=[string[start:end] for start, end in spans],
+            spans=spans,
+            tags=[tags[n] for n in telling],
+            scores=[chances[n] for n in telling],
+        )
         if example.predicate is not None:
             found["predicate"] = example.predicate
-        if not self._has_spans:
-            return found
-        entities: list[Entity] = [
-            {
-                "label": label,
-                "text": string[spans[first][0] : spans[last - 1][1]],
-                "start": spans[first][0],
-                "end": spans[last - 1][1],
-                "score": float(np.mean(chances[first:last])),
-            }
-            for label, first, last in to_spans(tags)
-        ]
-        return {**found, "tags": to_iob2(tags), "entities": entities}
+        if self._has_spans:
+            found["entities"] = []
+            for label, first, last in to_spans(tags):
+                start, end = parts[first].span[0], parts[last - 1].span[1]
+                score = float(np.mean(chances[first:last]))
+                found["entities"].append(
+                    Entity(label=label, text=string[start:end], start=start, end=end, score=score)
+                )
+        return found
 
     def score(self, predictions: Sequence[Tagged], gold: Sequence[list[str]]) -> Scores:
         # In IOB2 no span runs on into the next sentence, so the sentences can be joined.
@@ -176,7 +221,7 @@ class Tagging(Kind[Tags, list[str], Tagged]):
 
 def _iob2_tags(tags: Sequence[str]) -> tuple[str, ...]:
     labels = find_labels(tag[2:] for tag in tags if tag.upper() != "O")
-    return ("O", *(f"{place}-{label}" for label in labels for place in "BI"))
+    return ("O", *(f"{place}-{label}" if label else place for label in labels for place in "BI"))
 
 
 def _check_for_stray_tags(tags: Sequence[str], examples: Sequence[Example[Tags]]) -> None:

@@ -1,0 +1,166 @@
+"""Reading the labels of an example that may have several."""
+
+import ast
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from pydantic import Field
+
+from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.errors import InputError
+from jaxemb.formats.records import SAMPLE_ROWS, RecordOptions
+from jaxemb.formats.tables import Record, choose_column, find_column
+from jaxemb.tasks.class_weights import WeightedConfig
+from jaxemb.tasks.columns import UsualColumns
+from jaxemb.tasks.examples import Passage
+from jaxemb.tasks.reading import ExampleReader, one_label
+
+Names = tuple[str, ...]
+_USUAL_SEPARATORS = (",", ";", "|")
+_FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
+_LISTED = "columns of 0 and 1"  # the field that gathers them, under a name that suits the log
+
+
+class MultilabelConfig(WeightedConfig):
+    threshold: float = Field(default=0.5, gt=0, lt=1)
+    separator: str | None = Field(default=None, min_length=1)
+    """Between the labels in one cell. By default, a comma, a semicolon or a bar."""
+
+
+class LabelListReader(ExampleReader):
+    """A row lists the labels that apply, or has a flag, 0 or 1, for every label.
+
+    The flags are a list in one cell, or each has a column. Either way they become a list of labels.
+    """
+
+    usual_columns = UsualColumns(labels=("labels", "label", "tags", "categories"))
+
+    def __init__(self, spec: TaskSpec, options: RecordOptions, labelled: bool):
+        super().__init__(spec, options, labelled)
+        separator = MultilabelConfig.stored_in(spec).separator
+        self._separators = (separator,) if separator else _USUAL_SEPARATORS
+        self._separators_seen: set[str] = set()
+        self.flagged: Names = spec.labels
+        """The labels that flags stand for, in order. The first source with flags fixes them."""
+
+    def records(self, source: str) -> tuple[Iterator[Record], RecordOptions]:
+        records, options = super().records(source)
+        sample = list(itertools.islice(records, SAMPLE_ROWS))
+        records = itertools.chain(sample, records)
+        if not sample:
+            return records, options
+        names, column = list(sample[0].fields), self._column_of_lists(sample[0], options)
+        if self.flagged and set(names) >= set(self.flagged) and not options.label_column:
+            return map(self._from_columns, records), options.replace(label_column=_LISTED)
+        if not self.labelled:
+            return records, options
+        if column and (count := self._count_flags(sample, column)):
+            self.flagged = self.flagged or tuple(map(str, range(count)))
+            return (self._from_list(record, column) for record in records), options
+        if not column and (flags := _columns_of_flags(sample)):
+            self._check_has_all(flags, sample[0].where)
+            self.flagged = flags
+            return map(self._from_columns, records), options.replace(label_column=_LISTED)
+        return records, options
+
+    def _column_of_lists(self, record: Record, options: RecordOptions) -> str | None:
+        names = list(record.fields)
+        if options.label_column and self.labelled:
+            return names[choose_column(names, options.label_column, record.where)]
+        known = filter(None, (self.spec.columns.label_column, *self.usual_columns.labels))
+        if found := find_column(names, list(known)):
+            return names[found[0]]
+        lists = [name for name, cell in record.fields.items() if _holds_flags(cell)]
+        return lists[0] if len(lists) == 1 else None
+
+    def _count_flags(self, sample: Sequence[Record], column: str) -> int:
+        """How many flags a cell lists, or 0 if the cells list labels."""
+        cells = [self._split(record.fields.get(column), record.where) for record in sample]
+        if not all(_holds_flags(cell) for cell in cells if cell):
+            return 0
+        # Among more labels than two, [0, 1] names the first two.
+        count = max(map(len, cells))
+        return 0 if count == 2 and len(self.flagged) > 2 else count
+
+    def _check_has_all(self, flags: Names, where: str) -> None:
+        if missing := [name for name in self.flagged if name not in flags]:
+            raise InputError(
+                f"{where}: the label {missing[0]!r:.60} has no column of 0 and 1. Those that have"
+                f" are {', '.join(flags[:20])}."
+            )
+
+    def _from_columns(self, record: Record) -> Record:
+        others = {key: value for key, value in record.fields.items() if key not in self.flagged}
+        cure = " If it is no label, name those that are as task.labels."
+        listed = [
+            name
+            for name in (self.flagged if self.labelled else ())
+            if _flag(record.fields.get(name), f"{record.where}: the column '{name}'", cure)
+        ]
+        return Record(record.where, others | {_LISTED: listed})
+
+    def _from_list(self, record: Record, column: str) -> Record:
+        flags = self._split(record.fields.get(column), record.where)
+        if len(flags) != len(self.flagged):
+            raise InputError(
+                f"{record.where}: expected a 0 or 1 for each of {len(self.flagged)} labels, not"
+                f" {len(flags)} value(s)."
+            )
+        where = f"{record.where}: each place of the list"
+        numbers = range(len(flags))  # stand for the labels that have no names
+        labels = numbers if self.flagged == tuple(map(str, numbers)) else self.flagged
+        listed = itertools.compress(labels, [_flag(flag, where) for flag in flags])
+        return Record(record.where, record.fields | {column: list(listed)})
+
+    def label(self, value: object, record: Record, texts: tuple[Passage, ...]) -> Names:
+        names = tuple(one_label(name, record.where) for name in self._split(value, record.where))
+        if len(set(names)) < len(names):
+            raise InputError(
+                f"{record.where}: {value!r:.60} repeats a label. Either list the labels that"
+                " apply, or give every row a 0 or 1 for each label."
+            )
+        return names
+
+    def _split(self, value: object, where: str) -> Sequence[object]:
+        if isinstance(value, list):
+            return value
+        if isinstance(value, dict):
+            raise InputError(f"{where}: expected a list of labels, not {value!r:.60}.")
+        cell = "" if value is None else str(value).strip()
+        if cell.startswith("[") and cell.endswith("]"):  # as pandas writes a list into a CSV file
+            try:  # NumPy puts no commas between the strings, and Python would join them
+                return list(ast.literal_eval(re.sub(r"'\s+'", "', '", cell)))
+            except (ValueError, SyntaxError, TypeError):
+                raise InputError(f"{where}: {cell!r:.60} is not a list of labels.") from None
+        self._separators_seen |= {mark for mark in self._separators if mark in cell}
+        if len(self._separators_seen) > 1:
+            marks = " or ".join(map(repr, sorted(self._separators_seen)))
+            raise InputError(f"{where}: is it {marks} that separates labels? Set task.separator.")
+        parts = cell.split(min(self._separators_seen)) if self._separators_seen else [cell]
+        return [part for part in parts if part.strip()]
+
+
+def _as_flag(value: object) -> bool | None:
+    return _FLAGS.get(str(value).strip().lower())
+
+
+def _flag(value: object, holder: str, cure: str = "") -> bool:
+    if (flag := _as_flag(value)) is None:
+        raise InputError(f"{holder} must hold 0 or 1, not {value!r:.60}.{cure}")
+    return flag
+
+
+def _holds_flags(cell: object) -> bool:
+    return isinstance(cell, list) and len(cell) > 1 and None not in map(_as_flag, cell)
+
+
+def _columns_of_flags(sample: Sequence[Record]) -> Names:
+    """Those that mostly hold 0 or 1, if there are several. A stray cell is refused later."""
+
+    def holds_flags(name: str) -> bool:
+        flags = [_as_flag(record.fields.get(name)) for record in sample]
+        return flags.count(None) < len(flags) / 2
+
+    found = tuple(filter(holds_flags, sample[0].fields))
+    return found if len(found) > 1 else ()

@@ -1,0 +1,113 @@
+"""The order of labels, their type, and their weights."""
+
+from collections import Counter
+
+import pandas as pd
+import pytest
+
+import jaxemb
+from jaxemb.tasks.datasets import read_task_data
+from jaxemb.tasks.label_types import label_values
+from jaxemb.tasks.settings import FinetuneConfig
+
+TEXTS = ["the mill was cold", "the boat was warm", "the path was clear"]
+
+
+def read(data, preset="classification", **settings):
+    return read_task_data(FinetuneConfig.read(preset, {"data.train": data} | settings))
+
+
+def test_a_tensorflow_data_set_keeps_its_order_of_labels(need, tmp_path, monkeypatch):
+    tfds, names = need("tensorflow_datasets"), ("not_equivalent", "equivalent")
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+
+    class Paraphrases(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            features = {
+                "text": tfds.features.Text(),
+                "label": tfds.features.ClassLabel(names=names),
+            }
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict(features)
+            )
+
+        def _split_generators(self, _):
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            yield from ((n, {"text": text, "label": n % 2}) for n, text in enumerate(TEXTS))
+
+    builder = Paraphrases(data_dir=tmp_path)
+    download = tfds.download.DownloadConfig(try_download_gcs=False)
+    builder.download_and_prepare(file_format="array_record", download_config=download)
+    for source in (builder.data_dir, f"tfds:{builder.data_dir}@train"):
+        data = read(source, "mrpc")
+        assert data.spec.labels == names
+        assert "F1 is for equivalent" in data.summary
+    assert read(builder.data_dir, **{"task.labels": names[::-1]}).spec.labels == names[::-1]
+
+
+def test_a_hugging_face_data_set(need, classifier):
+    datasets = need("datasets")
+    features = {
+        "text": datasets.Value("string"),
+        "label": datasets.ClassLabel(names=["sad", "glad"]),
+    }
+    table = datasets.Dataset.from_dict(
+        {"text": TEXTS, "label": [0, 1, 0]}, datasets.Features(features)
+    )
+    assert read(table).spec.labels == ("sad", "glad")
+    assert jaxemb.evaluate(table, classifier)["accuracy"] == 2 / 3
+    assert [row["label"] for row in jaxemb.predict(table, classifier)] == ["sad", "glad", "glad"]
+
+
+@pytest.mark.parametrize(
+    "cells", [[10, 2, 2], [True, False, True], [0.5, 1.0, 1.0], ["1", "0", "1"]]
+)
+def test_labels_keep_the_type_that_a_table_has(tmp_path, cells):
+    frame = pd.DataFrame({"text": TEXTS, "label": cells})
+    for table in (frame, frame.to_dict("records")):
+        data = read(table)
+        values = label_values(data.spec.labels, data.spec.label_type)
+        assert repr([values[example.label] for example in data.train]) == repr(cells)
+    frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    assert read(tmp_path / "a.jsonl").spec.label_type == "str"
+
+
+def test_any_model_can_predict_integers(classifier):
+    found = jaxemb.predict(TEXTS[:2], classifier, {"data.label_type": "int"})
+    assert [row["label"] for row in found] == [1, 0]  # sad and glad, in the model's order
+    assert label_values(("07", "-1"), "int") == {"07": 7, "-1": -1}
+    with pytest.raises(jaxemb.JaxembError, match="cannot tell the labels 1, other apart"):
+        label_values(("1", "other"), "int")
+
+
+def test_a_run_shows_its_first_example(classifier):
+    assert "line 1:\n  text (text): 'the " in (classifier / "run.log").read_text()
+
+
+def weights_of(given, **settings):
+    settings = {"task.class_weights": given, "task.labels": ["v1.0", 2], **settings}
+    return FinetuneConfig.read("classification", settings).task.softmax_weights(Counter())
+
+
+def test_a_label_with_a_weight_may_be_a_number_or_have_a_dot():
+    assert weights_of({"v1.0": 3, 2: 0.5}).tolist() == [3, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("given", "settings", "message"),
+    [
+        ("balance", {}, "expected 'balanced', or weights"),
+        ([1, 0], {}, "each from 1e-06"),
+        ([1, 2, 3], {}, "has 3 weight.*2 labels"),
+        ({"v1": 2}, {}, "task.class_weights: the label 'v1' is not one of"),
+        ("balanced", {"task.kind": "tagging", "task.crf": True}, "CRF"),
+        ("balanced", {"task.kind": "regression", "task.labels": []}, "does not apply"),
+    ],
+)
+def test_bad_weights_are_refused(given, settings, message):
+    with pytest.raises(jaxemb.JaxembError, match=message):
+        weights_of(given, **settings)

@@ -1,0 +1,104 @@
+"""Several labels, in the forms in which people have them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxemb
+from jaxemb.formats.memory import as_sources
+from jaxemb.formats.records import RecordOptions
+from jaxemb.tasks.datasets import read_task_data
+from jaxemb.tasks.kinds import Multilabel
+from jaxemb.tasks.settings import FinetuneConfig
+
+TEXTS = ["a long text", "be longer", "come at last"]
+EXPECTED = [{"x", "y z"}, set(), {"x"}]
+NAMED = {"task.labels": ["x", "y z"]}
+
+
+def read(data, **settings):
+    settings = {"data.train": data, "data.holdout": 0} | settings
+    return read_task_data(FinetuneConfig.read("multilabel", settings))
+
+
+@pytest.mark.parametrize(
+    ("content", "settings"),
+    [
+        ('text,labels\na,"x, y z"\nb,\nc,x\n', {}),
+        ("text,labels\na,x|y z\nb,\nc,x\n", {}),
+        ("text,labels\na,x/y z\nb,\nc,x\n", {"task.separator": "/"}),
+        ("text,labels\na,\"['x', 'y z']\"\nb,[]\nc,['x']\n", {}),
+        ("text,labels\na,['x' 'y z']\nb,[]\nc,['x']\n", {}),
+        ('text,labels\na,"[1, 1]"\nb,"[0, 0]"\nc,"[1, 0]"\n', NAMED),
+        ("id,comment,x,y z\n1,a,1,1\n2,b,0,0\n3,c,1.0,0\n", NAMED),
+        ("text,x,y z,seen\na,1,1,0\nb,0,0,1\nc,1,0,1\n", NAMED),
+        ("text,x,y z\na,1,1\nb,0,0\nc,1,0\n", {}),
+    ],
+)
+def test_a_file_in_any_form(tmp_path, content, settings):
+    (tmp_path / "a.csv").write_text(content)
+    data = read(tmp_path / "a.csv", **settings)
+    assert [example.text for example in data.train] == ["a", "b", "c"]
+    assert [set(example.label) for example in data.train] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("columns", "settings"),
+    [
+        ({"labels": [["x", "y z"], [], ["x"]]}, {}),
+        ({"topics": [np.array(["x", "y z"]), None, np.array(["x"])]}, {"data.column": "body"}),
+        ({"tags": [{"x", "y z"}, np.nan, ("x",)]}, {}),
+        ({"one_hot": list(np.array([[1.0, 1], [0, 0], [1, 0]]))}, NAMED),
+        ({"id": [1, 2, 3], "y z": [True, False, False], "x": [1.0, 0.0, 1.0]}, {}),
+    ],
+)
+def test_a_data_frame_in_any_form(columns, settings):
+    data = read(pd.DataFrame({"body": TEXTS, **columns}), **settings)
+    assert [example.text for example in data.train] == TEXTS
+    assert [set(example.label) for example in data.train] == EXPECTED
+
+
+def test_columns_keep_their_order_and_are_found_again():
+    frame = pd.DataFrame({"body": TEXTS, "z": [1, 0, 0], "never": 0, "a": [0, 1, 0]})
+    spec = read(frame).spec
+    assert spec.labels == ("z", "never", "a")
+
+    def again(table, labelled=True):
+        return list(Multilabel.Reader(spec, RecordOptions(), labelled).read(as_sources(table)))
+
+    assert [example.label for example in again(frame.iloc[:, ::-1])] == [("z",), ("a",), ()]
+    assert [example.text for example in again(frame, labelled=False)] == TEXTS
+    with pytest.raises(jaxemb.JaxembError, match="the label 'never' has no column"):
+        again(frame.drop(columns="never"))
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ([[0, 1, 0], [1, 0, 1], [0, 0, 0]], [("1",), ("0", "2"), ()]),
+        ([[0, 1], [1, 0], [0, 1]], [("1",), ("0",), ("1",)]),
+        ([[0, 1], [1], [0, 2]], [("0", "1"), ("1",), ("0", "2")]),
+    ],
+)
+def test_flags_are_told_from_numbered_labels(cells, expected):
+    data = read(pd.DataFrame({"text": TEXTS, "labels": cells}))
+    assert [example.label for example in data.train] == expected
+    assert data.spec.label_type == "int"
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "message"),
+    [
+        ('text,labels\na,"x,y"\nb,x;y\n', {}, "line 3: is it ',' or ';' that separates"),
+        ('text,labels\na,"[0, 1, 0]"\nb,[2]\n', {}, "line 2: .* repeats a label"),
+        ('text,labels\na,"[0, 1, 0]"\nb,"[1, 0]"\n', {}, "line 3: expected a 0 or 1 for each of 3"),
+        ("text,labels\na,x\nb,x\n", {}, "Every example has the same labels"),
+        ("text,labels\na,[x]\n", {}, "line 2: .* is not a list of labels"),
+        ("text,x,y\na,1,2\n", {"task.labels": ["x", "y"]}, "line 2: the column 'y' must hold 0"),
+        ("text,x,y\na,1,0\nb,0,1\nc,1,\n", {}, "line 4: the column 'y' must hold 0"),
+    ],
+)
+def test_unclear_labels_are_refused(tmp_path, content, settings, message):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(jaxemb.JaxembError, match=message):
+        read(tmp_path / "a.csv", **settings)
