@@ -40,7 +40,7 @@ class Seeds(Table):
     def with_summary(self) -> list[dict[str, object]]:
         """The rows, and then one for the mean and one for the spread."""
         blank = dict.fromkeys(self[0], "")
-        return [*self, blank | {"seed": "mean"} | self.mean, blank | {"seed": "std"} | self.std]
+        return [*self, {**blank, "seed": "mean", **self.mean}, {**blank, "seed": "std", **self.std}]
 
     def _repr_html_(self) -> str:
         if len(self) < 2:
