@@ -1,7 +1,6 @@
 """The training and held-out examples of a fine-tuning run."""
 
 import hashlib
-import itertools
 import json
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,13 +8,13 @@ from typing import NamedTuple
 from jaxemb.cache import table_name
 from jaxemb.checkpoint.task_spec import LabelType, TaskSpec
 from jaxemb.errors import ConfigError
-from jaxemb.formats.records import SAMPLE_ROWS, RecordOptions
+from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.sources import find_sources
 from jaxemb.tasks.examples import Example
 from jaxemb.tasks.kinds import KINDS
 from jaxemb.tasks.label_types import label_values, type_of_labels
 from jaxemb.tasks.preview import preview
-from jaxemb.tasks.reading import ExampleReader
+from jaxemb.tasks.reading import ExampleReader, sample_of
 from jaxemb.tasks.settings import FinetuneConfig
 
 _LEAST_FOR_HOLDOUT = 20
@@ -94,7 +93,7 @@ def _label_type(reader: ExampleReader, sources: list[str]) -> LabelType:
     if not all(map(table_name, sources)):
         return "str"
     assert reader.columns
-    records = itertools.islice(reader.records(sources[-1])[0], SAMPLE_ROWS)
+    records = sample_of(reader.records(sources[-1])[0])
     labels = (record.fields.get(str(reader.columns.label)) for record in records)
     return type_of_labels(x for x in labels if str(x) not in reader.options.skip_labels)
 

@@ -1,24 +1,24 @@
 """Reading the labels of an example that may have several."""
 
-import ast
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 
 from pydantic import Field
 
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import InputError
-from jaxemb.formats.records import SAMPLE_ROWS, RecordOptions
+from jaxemb.formats.cells import as_list
+from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.tables import Record, choose_column, find_column
 from jaxemb.tasks.class_weights import WeightedConfig
 from jaxemb.tasks.columns import UsualColumns
 from jaxemb.tasks.examples import Passage
-from jaxemb.tasks.reading import ExampleReader, one_label
+from jaxemb.tasks.reading import ExampleReader, one_label, sample_of
 
 Names = tuple[str, ...]
 _USUAL_SEPARATORS = (",", ";", "|")
-_FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
+_NO, _YES = ("0", "0.", "0.0", "false"), ("1", "1.", "1.0", "true")
+_FLAGS = dict.fromkeys(_NO, False) | dict.fromkeys(_YES, True)
 _LISTED = "columns of 0 and 1"  # the field that gathers them, under a name that suits the log
 
 
@@ -46,7 +46,7 @@ class LabelListReader(ExampleReader):
 
     def records(self, source: str) -> tuple[Iterator[Record], RecordOptions]:
         records, options = super().records(source)
-        sample = list(itertools.islice(records, SAMPLE_ROWS))
+        sample = sample_of(records)
         records = itertools.chain(sample, records)
         if not sample:
             return records, options
@@ -114,7 +114,8 @@ class LabelListReader(ExampleReader):
         return Record(record.where, record.fields | {column: list(listed)})
 
     def label(self, value: object, record: Record, texts: tuple[Passage, ...]) -> Names:
-        names = tuple(one_label(name, record.where) for name in self._split(value, record.where))
+        listed = self._split(value, record.where)
+        names = tuple(one_label(name, record.where, self.listed_labels) for name in listed)
         if len(set(names)) < len(names):
             raise InputError(
                 f"{record.where}: {value!r:.60} repeats a label. Either list the labels that"
@@ -128,11 +129,13 @@ class LabelListReader(ExampleReader):
         if isinstance(value, dict):
             raise InputError(f"{where}: expected a list of labels, not {value!r:.60}.")
         cell = "" if value is None else str(value).strip()
-        if cell.startswith("[") and cell.endswith("]"):  # as pandas writes a list into a CSV file
-            try:  # NumPy puts no commas between the strings, and Python would join them
-                return list(ast.literal_eval(re.sub(r"'\s+'", "', '", cell)))
-            except (ValueError, SyntaxError, TypeError):
-                raise InputError(f"{where}: {cell!r:.60} is not a list of labels.") from None
+        if cell[:1] + cell[-1:] in ("[]", "()", "{}"):  # as pandas writes them into a CSV file
+            if (listed := as_list(f"[{cell[1:-1]}]")) is not None:
+                return listed
+            if _holds_flags(flags := cell[1:-1].replace(",", " ").split()):
+                return flags
+            if cell.startswith("["):
+                raise InputError(f"{where}: {cell!r:.60} is not a list of labels.")
         self._separators_seen |= {mark for mark in self._separators if mark in cell}
         if len(self._separators_seen) > 1:
             marks = " or ".join(map(repr, sorted(self._separators_seen)))

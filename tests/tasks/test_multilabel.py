@@ -30,6 +30,8 @@ def read(data, **settings):
         ("text,labels\na,\"['x', 'y z']\"\nb,[]\nc,['x']\n", {}),
         ("text,labels\na,['x' 'y z']\nb,[]\nc,['x']\n", {}),
         ('text,labels\na,"[1, 1]"\nb,"[0, 0]"\nc,"[1, 0]"\n', NAMED),
+        ("text,labels\na,[1. 1.]\nb,[0. 0.]\nc,[1. 0.]\n", NAMED),
+        ("text,labels\na,\"('x', 'y z')\"\nb,()\nc,{'x'}\n", {}),
         ("id,comment,x,y z\n1,a,1,1\n2,b,0,0\n3,c,1.0,0\n", NAMED),
         ("text,x,y z,seen\na,1,1,0\nb,0,0,1\nc,1,0,1\n", NAMED),
         ("text,x,y z\na,1,1\nb,0,0\nc,1,0\n", {}),

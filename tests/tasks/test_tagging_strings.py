@@ -66,6 +66,12 @@ def test_an_entity_may_leave_out_a_clitic(text, said, entities, tags):
     assert (found["words"], found["tags"]) == (found["text"].split(), tags.split())
 
 
+def test_bare_tags_give_entities_too():
+    kind = Tagging(TaskSpec(kind="tagging", labels=("O", "B", "I"), length=8), TEMPLATE)
+    found = kind.decode(Example("", "Mara Lind's"), [(None, np.eye(3)[[1, 2, 0]])], {})
+    assert (found["tags"], found["entities"][0]["text"]) == (["B", "I"], "Mara Lind")
+
+
 @pytest.mark.hub
 @pytest.mark.slow
 def test_the_entities_of_a_published_tagger():
