@@ -57,7 +57,8 @@ class LabelListReader(ExampleReader):
             return records, options
         if column and (count := self._count_flags(sample, column)):
             self.flagged = self.flagged or tuple(map(str, range(count)))
-            return (self._from_list(record, column) for record in records), options
+            listed = (self._from_list(record, column) for record in records)
+            return listed, options.replace(label_column=column)
         if not column and (flags := _columns_of_flags(sample)):
             self._check_has_all(flags, sample[0].where)
             self.flagged = flags
