@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from jaxemb.errors import InputError
+from jaxemb.errors import InputError, warn
 from jaxemb.formats.cells import as_list
 from jaxemb.formats.layouts.sentences import check_length
 from jaxemb.formats.records import RecordOptions
@@ -40,7 +40,13 @@ class TagReader(ExampleReader):
             others = (name for name in rows[0].fields if name not in columns)
             others = (name for name in others if any(_is_filled(row, name) for row in rows))
             key = next((name for name in others if _SENTENCE_ID.fullmatch(name.strip())), None)
-            if _has_a_word_a_row(rows, columns, is_parted=bool(key) or len(rows) < len(sample)):
+            is_parted = bool(key) or len(rows) < len(sample)
+            if _has_a_word_a_row(rows, columns, is_parted):
+                if not is_parted and len(rows) > 1:
+                    warn(
+                        f"{rows[0].where}: each row is a word, and nothing parts the sentences."
+                        " Put an empty row after each, or number them in a column 'sentence_id'."
+                    )
                 options = options.replace(column=columns.text, label_column=columns.label)
                 return _sentences(records, columns, key), options
         return (record for record in records if record.fields), options

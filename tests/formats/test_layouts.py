@@ -107,6 +107,7 @@ QUOTES = 'text\tn\n"Great film\t1\nfine\t2\nthe nail is 5"\t3\n'
             {"format": "conll:comments"},
             [["Anna"]],
         ),
+        ("a.csv", "Title\ntext,2024\na,1\n", {}, "which of", {"column": "text"}, ["a"]),
         ("a.conll", "O\tsee\nB-LOC\tRome\n", {}, "holds tags", {"column": "2"}, [["see", "Rome"]]),
     ],
 )

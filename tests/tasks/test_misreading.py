@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import pytest
 
-from jaxemb.errors import InputError
+from jaxemb.errors import InputError, JaxembWarning
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.sources import ReadOptions, read_texts
 from jaxemb.tasks.labels import Labels, find_labels
@@ -79,6 +79,11 @@ NUMBERED = [(n, at, *row) for n, rows in enumerate(WORDS) for at, row in enumera
 )
 def test_tagged_sentences_in_any_form(read, name, content):
     assert read(TagReader, name, content) == TAGGED
+
+
+def test_words_that_nothing_parts_are_pointed_out(read):
+    with pytest.warns(JaxembWarning, match="line 2: .* nothing parts the sentences"):
+        read(TagReader, "a.csv", "doc,word,tag\n1,Rain,O\n2,Snow,O\n")
 
 
 def test_a_list_that_was_cut_short_is_refused(read):

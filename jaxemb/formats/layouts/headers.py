@@ -61,6 +61,16 @@ def _follows_a_gap(sample: Sequence[Row], index: int) -> bool:
     return index > 0 and not _filled(sample[index - 1])
 
 
+def _as_wide(sample: Sequence[Row], index: int) -> list[Row]:
+    """The rows above one that are too wide to be its titles."""
+    filled, width = _filled(sample[index]), len(plain_cells(sample[index].cells))
+    return [
+        above
+        for above in sample[:index]
+        if _filled(above) >= filled and len(plain_cells(above.cells)) >= width
+    ]
+
+
 def named_row(sample: Sequence[Row], request: Request) -> int | None:
     """The first row that names a column. Below the top, a cell of data may have that name too."""
     found = None
@@ -69,7 +79,9 @@ def named_row(sample: Sequence[Row], request: Request) -> int | None:
         cells = sample[index].cells
         has_two_names = count_names(cells, request) > 1
         if found is None:
-            if index == rows[0] or has_two_names or not _is_like_data(sample, index):
+            is_top = index == rows[0]
+            is_top = is_top or (_has_any(cells, request.named) and not _as_wide(sample, index))
+            if is_top or has_two_names or not _is_like_data(sample, index):
                 found = index
         elif len(plain_cells(sample[found].cells)) == 1 < len(plain_cells(cells)) and (
             has_two_names or _follows_a_gap(sample, index)
@@ -101,11 +113,7 @@ def _check_named_row(sample: Sequence[Row], index: int, request: Request, where:
     row = sample[index]
     width, is_named = len(plain_cells(row.cells)), _has_any(row.cells, request.named)
     has_two_names = count_names(row.cells, request) > 1
-    as_wide = [
-        above
-        for above in sample[:index]
-        if _filled(above) >= _filled(row) and len(plain_cells(above.cells)) >= width
-    ]
+    as_wide = _as_wide(sample, index)
     if as_wide and not (has_two_names and _follows_a_gap(sample, index)):
         if not is_named:
             raise InputError(
