@@ -86,6 +86,11 @@ def test_words_that_nothing_parts_are_pointed_out(read):
         read(TagReader, "a.csv", "doc,word,tag\n1,Rain,O\n2,Snow,O\n")
 
 
+def test_a_named_column_is_a_tables(read):
+    found = read(TagReader, "a.txt", "doc\tbody\n1\tRain fell\n", labelled=False, column="body")
+    assert found == [("Rain fell", None)]
+
+
 def test_a_list_that_was_cut_short_is_refused(read):
     rows = [("tokens", "tags"), (np.array(["a"] * 2000), np.array(["O"] * 2000))]
     with pytest.raises(InputError, match=r"line 2: .* not a whole list"):

@@ -26,9 +26,9 @@ _WORDS_IN_CONLL_2012 = 4
 def _claims(sample: Sequence[str], request: Request) -> bool:
     """Such files go by all sorts of names. Their lines have as many cells as their neighbours."""
     first = next(filter(str.strip, sample), "")
-    if not request.tags or is_conllu(sample):
+    if not request.tags or not all(map(is_number, request.named)) or is_conllu(sample):
         return False
-    if first.startswith("-DOCSTART-") or not (request.needs_columns or request.predicates):
+    if first.startswith("-DOCSTART-") or not (request.labelled or request.predicates):
         return first.startswith("-DOCSTART-")
     lines = [line for line in sample if not line.startswith("#")]
     has_header = "\t" in first and count_names(first.split("\t"), request) > 1
