@@ -16,6 +16,7 @@ from jaxemb.text.words import Span, split_sentences, word_spans
 _LONGEST = 1000  # characters of a passage that is kept whole
 _MOST_USES = 20  # in a sentence that is kept whole, so that a limit on sentences bounds the work
 _WINDOW = 100  # characters on each side of a use, where its passage is not kept whole
+_NEAR = 400  # characters within which uses share a window, so that the model reads it once
 
 
 class Passage(NamedTuple):
@@ -35,27 +36,35 @@ class Passage(NamedTuple):
         spans = [(start, end - 1) for start, end in itertools.pairwise([0, *ends])]
         return cls(line.number, line.text, " ".join(line.text), spans)
 
-    def window(self, span: Span) -> "Passage":
-        """One use and the words near it."""
-        start, end = span
+    def window(self, spans: list[Span]) -> "Passage":
+        """Some of the uses, and the words around them."""
+        start, end = spans[0][0], spans[-1][1]
         left, right = max(start - _WINDOW, 0), end + _WINDOW
         if left > 0:
             left = max(left, self.string.find(" ", left, start) + 1)
         if right < len(self.string) and (space := self.string.rfind(" ", end, right)) >= 0:
             right = space
-        return self._part(left, right, [span])
+        return self._part(left, right, spans)
 
     def excerpt(self, span: Span) -> "Passage":
         """One use, in the whole passage if that is short enough to show."""
-        return self.window(span) if len(self.string) > _LONGEST else self._replace(spans=[span])
+        return self.window([span]) if len(self.string) > _LONGEST else self._replace(spans=[span])
 
     def sentences(self) -> Iterator["Passage"]:
-        """Those with a use. One that runs on, as unpunctuated text does, gives a window a use."""
+        """Those with a use. One that runs on, as unpunctuated text does, gives each use apart."""
         for sentence in self._split() if isinstance(self.text, str) else [self]:
             if len(sentence.string) > _LONGEST or len(sentence.spans) > _MOST_USES:
-                yield from map(sentence.window, sentence.spans)
+                yield from sentence._each_use()
             else:
                 yield sentence
+
+    def _each_use(self) -> Iterator["Passage"]:
+        first = 0
+        while first < len(self.spans):
+            last = bisect.bisect_left(self.spans, (self.spans[first][0] + _NEAR, 0))
+            window = self.window(self.spans[first:last])
+            yield from (window._replace(spans=[span]) for span in window.spans)
+            first = last
 
     def _split(self) -> Iterator["Passage"]:
         start, end, taken = None, 0, 0

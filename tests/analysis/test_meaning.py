@@ -139,7 +139,7 @@ def test_a_line_that_runs_on_gives_windows(models, pretokenized):
         found = jaxemb.senses("bank", [line], models("bert"), limit=5, pretokenized=pretokenized)
     assert len(found) == 5
     for row in found + jaxemb.neighbors("bank", "a bank", [line], models("bert")):
-        assert len(row["text"]) < 210 and f" {row['text']} " in f" {line} "
+        assert len(row["text"]) < 610 and f" {row['text']} " in f" {line} "
         assert row["text"][row["start"] : row["end"]] == "bank"
 
 
