@@ -18,7 +18,7 @@ _PLAIN: dict[str, Any] = {"parse_math": False, "va": "baseline", "fontsize": 9, 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 52em; margin: 2em auto; padding: 0 1em }
 .maps { position: relative; display: flex; flex-wrap: wrap; gap: 1em; margin-bottom: 7em }
-figure { flex: 1 0 14em; margin: 0 }
+figure { flex: 1 0 14em; align-self: end; margin: 0 }
 .map { height: 22em; border: 1px solid #ccc }
 .place { display: block; height: 0 }
 .use { position: relative; display: block; width: 10px; height: 10px; border-radius: 50% }

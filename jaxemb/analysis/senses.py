@@ -95,9 +95,7 @@ class Senses(Uses):
         return Sample(lines, one_hot, unit_length(own.vectors))
 
     def _repr_html_(self) -> str:
-        shown = ("sense", "corpus", "text", "start", "end")
-        typical = Table({key: row[key] for key in shown if key in row} for row in self.typical())
-        return typical._repr_html_()
+        return self.typical()._repr_html_()
 
 
 def senses(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jaxtyping import Float
@@ -34,7 +34,13 @@ class Uses(Table):
     @property
     def vectors(self) -> Vectors:
         """The model's vector for each row."""
-        return np.array([row.vector for row in self], np.float32, ndmin=2)[: len(self)]  # type: ignore[attr-defined]
+        vectors = [row.vector for row in cast(list[Use], self)]
+        return np.array(vectors, np.float32) if vectors else np.empty((0, 0), np.float32)
+
+    def _repr_html_(self) -> str:
+        """A use's place on the map says nothing in a table."""
+        shown = Table({key: row[key] for key in row if key not in ("x", "y")} for row in self)
+        return shown._repr_html_()
 
 
 def describe(passage: Passage, span: Span) -> dict[str, Any]:
