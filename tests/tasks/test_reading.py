@@ -194,3 +194,13 @@ def test_likely_slips_are_pointed_out(tmp_path, row, message):
     path.write_text(f"text,label\n{BODY}{row}\n", "utf-8")
     with pytest.warns(jaxemb.JaxembWarning, match=message):
         assert len(read("classification", path).train) == 5
+
+
+@pytest.mark.parametrize(("begin", "middle", "end"), [("B-X", "M-X", "E-X"), ("B", "I", "I")])
+def test_bmes_and_bare_tags_are_scored_by_span(tmp_path, begin, middle, end):
+    tags = [begin, middle, end, "O", begin, end]
+    (tmp_path / "a.conll").write_text("".join(f"word {tag}\n" for tag in tags))
+    data = read("ner", tmp_path / "a.conll")
+    kind = Tagging(data.spec, template=None)
+    gold = kind.gold(data.train[0])
+    assert kind.score([{"tags": [*gold[:-1], "O"]}], [gold]).overall["f1"] == 0.5
