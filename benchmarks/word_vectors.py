@@ -23,18 +23,18 @@ TRAIN = DATA / "wikitext2/wiki.train.shuffled.tokens.gz"
 HELD_OUT = [DATA / "wikitext2/wiki.valid.tokens.gz", DATA / "wikitext2/wiki.test.raw.gz"]
 PAIRS = [DATA / "wordsim/wordsim353.tsv", DATA / "wordsim/simlex999.txt"]
 ANALOGIES = DATA / "analogies/questions-words.txt.gz"
-# Nouns of unrelated subjects, each pair within a tenth of each other in frequency.
+# Unrelated nouns, each pair of about one frequency. The preset was tuned on ten other pairs.
 MERGED = [
-    ("album", "century"),
-    ("episode", "city"),
-    ("team", "music"),
-    ("species", "record"),
-    ("government", "storm"),
-    ("book", "water"),
-    ("player", "company"),
-    ("ship", "church"),
-    ("school", "track"),
-    ("population", "band"),
+    ("song", "season"),
+    ("film", "number"),
+    ("family", "line"),
+    ("system", "character"),
+    ("video", "death"),
+    ("club", "power"),
+    ("story", "site"),
+    ("match", "town"),
+    ("television", "road"),
+    ("novel", "hurricane"),
 ]
 SMALL_CHAR2VEC = {"model": {"width": 64, "character_width": 32, "word_length": 18}}
 

@@ -8,6 +8,7 @@ vocabulary:
   min_count: 20
 objective:
   name: multi_sense
-  window: 5
-  negatives: 1
-  subsample: 1.0e-3
+  # The paper has a window of 5 and one negative. On a small corpus, these part senses better.
+  window: 10
+  negatives: 5
+  subsample: 2.0e-4

@@ -30,8 +30,10 @@ class ContextBatch(TypedDict):
     """How far each centre's window reaches."""
     noise: Int[np.ndarray, "rows noise"]
     """Words drawn by frequency to the power of 3/4, which the row's centres share."""
-    uses: Float[np.ndarray, "rows words+noise 2"]
-    """How often a batch may be expected to have each word as a centre, and each centre's noise."""
+    shares: Float[np.ndarray, "rows words+noise 2"]
+    """Each word's share of all centres, and of all noise."""
+    batch_centres: Float[np.ndarray, "rows 1"]
+    """How many centres the whole batch has, on all hosts and in all its parts."""
 
 
 def count_words(corpus: Corpus) -> Float[np.ndarray, "vocabulary"]:
@@ -85,7 +87,8 @@ class Contexts:
             "lines": lines,
             "radii": (1 + pick(draws[:, :length], self._window)).astype(np.int32),
             "noise": noise.astype(np.int32),
-            "uses": self._shares[np.hstack([words, noise])] * (rows.batch_size * length),
+            "shares": self._shares[np.hstack([words, noise])],
+            "batch_centres": np.full((len(rows), 1), rows.batch_size * length, np.float32),
         }
 
     def _kept_words(self, rows: Rows, length: int) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,7 @@ mean of the neighbours' global vectors, and the sense is the one whose centroid 
 from typing import Literal
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -31,6 +32,9 @@ from jaxemb.text.vocabulary import Vocabulary, fingerprint
 from jaxemb.text.word_vocabulary import WordVocabulary
 
 
+_SUBSAMPLED_WORDS = 300
+
+
 class MultiSenseConfig(ModelConfig):
     kind: Literal["multi_sense"] = "multi_sense"
     vocab_size: TableRows = 100_000
@@ -38,7 +42,7 @@ class MultiSenseConfig(ModelConfig):
     senses: int = Field(3, ge=2, le=32)
     ambiguous_words: TableRows = 30_000
     """So many of the commonest words have several senses, and the rest have one."""
-    context: int = Field(10, ge=1, le=64)
+    context: int = Field(15, ge=1, le=64)
     """How many words on each side choose the sense, in `embed`."""
 
     def traits(self) -> Traits:
@@ -56,7 +60,7 @@ class MultiSenseConfig(ModelConfig):
 
 
 def unit_length(vectors: Array) -> Array:
-    return vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(axis=-1, keepdims=True) + 1e-24)
 
 
 def context_of(
@@ -64,8 +68,8 @@ def context_of(
     neighbours: Float[Array, "rows neighbours width"],
     centre: Float[Array, "width"],
 ) -> States:
-    """A direction from `centre`, which is what all words have in common."""
-    return unit_length(einsum("rwn,rnd->rwd", weights, neighbours - centre))
+    """The mean of their directions from `centre`, which is what all words have in common."""
+    return unit_length(einsum("rwn,rnd->rwd", weights, unit_length(neighbours - centre)))
 
 
 def likeness(context: States, centroids: Float[Array, "rows words senses width"]) -> Array:
@@ -73,9 +77,8 @@ def likeness(context: States, centroids: Float[Array, "rows words senses width"]
 
 
 def _survival(ids: Ids) -> Float[Array, "batch length"]:
-    """About the chance that subsampling keeps a word, by Zipf's law from its rank."""
-    ratio = (ids + 1) / 100
-    return jnp.minimum(jnp.sqrt(ratio) + ratio, 1) ** 2
+    """About the chance that subsampling keeps a word: by Zipf's law, it grows with the rank."""
+    return jnp.minimum(ids / _SUBSAMPLED_WORDS, 1)
 
 
 class _Senses(nn.Module):

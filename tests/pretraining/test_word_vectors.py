@@ -49,7 +49,7 @@ def test_a_step_is_the_originals_update(runs, preset, size):
     settings = {"vocabulary.size": size or len(corpus.vocabulary), "train.batch_size": 4}
     trainer = planned_trainer(RunConfig.read(tiny_config(preset), settings), sharding.make_mesh())
     batch = trainer.objective.batch(corpus, Rows((0,), 0, 4, range(4)), 8)
-    batch["uses"] *= 0  # no word is damped
+    batch["shares"] *= 0  # no word is damped
     state, random = trainer.init(), np.random.default_rng(0)
     params = jax.tree.map(lambda leaf: random.normal(0, 0.3, leaf.shape).astype("f4"), state.params)
     state, _ = trainer.step(state._replace(params=params), batch, np.zeros(4, "i4"), np.int32(0))

@@ -68,7 +68,7 @@ class MultiSenseSkipGram(NegativeSampling):
         distances = _half_square(centroids - context)
         typical = jax.lax.stop_gradient(words[:, self.centres])
         # Each context pulls at the one centre, so those pulls are averaged and not added.
-        distances += _half_square(model["centre"] - typical) / batch["radii"].size
+        distances += _half_square(model["centre"] - typical) / batch["batch_centres"]
         losses = {
             "context_loss": self.score(batch, senses, outputs, pairs),
             "centroid_loss": Score.of(distances, has_context),

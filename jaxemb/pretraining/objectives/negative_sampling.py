@@ -82,7 +82,10 @@ class NegativeSampling(Objective[ContextBatch]):
         words, noise = self._row_sizes(length)
         sizes = {"words": words, "lines": words, "radii": length, "noise": noise}
         ids = {name: jax.ShapeDtypeStruct((batch_size, n), np.int32) for name, n in sizes.items()}
-        return ids | {"uses": jax.ShapeDtypeStruct((batch_size, words + noise, 2), np.float32)}
+        return ids | {
+            "shares": jax.ShapeDtypeStruct((batch_size, words + noise, 2), np.float32),
+            "batch_centres": jax.ShapeDtypeStruct((batch_size, 1), np.float32),
+        }
 
     def flops_per_token(self, length: int) -> float:
         scores = 6 * self.traits.dim * sum(self._row_sizes(length))
@@ -103,7 +106,7 @@ class NegativeSampling(Objective[ContextBatch]):
 
         `pairs` is how many times a use of a word is an output, on average.
         """
-        as_centre, as_noise = jnp.unstack(jnp.asarray(batch["uses"]), axis=-1)
+        as_centre, as_noise = jnp.moveaxis(batch["shares"], -1, 0) * batch["batch_centres"]
         inputs = as_centre[:, : batch["words"].shape[1]] * (self.config.window + 1)
         negatives = self.config.negatives
         return inputs * (1 + negatives), pairs * (as_centre + negatives * as_noise)
@@ -122,7 +125,7 @@ class NegativeSampling(Objective[ContextBatch]):
         differs = (batch["words"][:, :, None] != batch["noise"][:, None, :]).astype(jnp.float32)
         noise = einsum("rcw,rwn->rcn", pairs, differs) * (self.config.negatives / differs.shape[-1])
         weights = jnp.concatenate([pairs, noise], axis=-1)
-        signs = np.repeat(np.float32([-1, 1]), [pairs.shape[-1], noise.shape[-1]])
+        signs = np.repeat(np.array([-1, 1], np.float32), [pairs.shape[-1], noise.shape[-1]])
         operands = inputs.astype(self.dtype), outputs.astype(self.dtype)
         logits = einsum("rcd,rod->rco", *operands, preferred_element_type=jnp.float32)
         return Score((weights * jax.nn.softplus(signs * logits)).sum(), pairs.sum())
