@@ -1,5 +1,6 @@
 """What programs may rely on. A line may be added to public_interface.txt, but none taken away."""
 
+import configparser
 import inspect
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import typer
 import jaxemb
 from jaxemb.analysis.probes import Probe
 from jaxemb.analysis.senses import Senses
+from jaxemb.analysis.uses import Uses
 from jaxemb.cli.main import app
 from jaxemb.config import _keys, preset_names
 from jaxemb.formats.results import Table
@@ -17,6 +19,7 @@ from jaxemb.inference.attention_maps import AttentionMap
 from jaxemb.inference.inputs import Inputs
 from jaxemb.pretraining.settings import RunConfig
 from jaxemb.tasks.settings import FinetuneConfig
+from tests.tiny import ROOT
 
 
 def parameters(name, function):
@@ -33,7 +36,7 @@ def parameters(name, function):
 
 def python_names():
     found = {name: getattr(jaxemb, name) for name in jaxemb.__all__}
-    results = Table, Senses, Probe, Embeddings, Inputs, AttentionMap
+    results = Table, Uses, Senses, Probe, Embeddings, Inputs, AttentionMap
     for name, thing in (found | {result.__name__: result for result in results}).items():
         if not inspect.isclass(thing):
             yield from parameters(name, thing)
@@ -75,3 +78,12 @@ def test_the_interface_is_as_pinned():
     pinned = set(Path(__file__).with_name("public_interface.txt").read_text().splitlines())
     assert sorted(pinned - set(interface())) == [], "programs that use these would break"
     assert sorted(set(interface()) - pinned) == [], "add these, if they are to be kept for good"
+
+
+def test_a_wheel_gets_every_package():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    folders = (path.parent.relative_to(ROOT) for path in ROOT.glob("jaxemb/**/__init__.py"))
+    assert {".".join(folder.parts) for folder in folders} <= set(
+        setup["options"]["packages"].split()
+    )

@@ -18,6 +18,7 @@ from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
 from jaxemb.errors import InputError, ModelError
 from jaxemb.formats.figures import as_png, new_figure
+from jaxemb.formats.results import visible
 from jaxemb.inference.inputs import make_inputs, tokens_of
 from jaxemb.inference.packer import Segment, fill
 from jaxemb.inference.packing import Shape, fill_rows
@@ -56,7 +57,7 @@ class AttentionMap:
         axes = figure.subplots()
         figure.colorbar(axes.imshow(shown, cmap="Blues", vmin=0), shrink=0.7, label="Weight")
         ticks = range(0, count, math.ceil(count / _MOST_LABELS) or 1)
-        labels = ["".join(filter(str.isprintable, self.pieces[tick])) for tick in ticks]
+        labels = [visible(self.pieces[tick]) for tick in ticks]
         axes.set_xticks(ticks, labels, rotation=90, parse_math=False)
         axes.set_yticks(ticks, labels, parse_math=False)
         which = f"mean of {heads} heads" if head is None else f"head {head % heads}"

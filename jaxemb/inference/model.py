@@ -260,7 +260,7 @@ class Model:
         """
         options = EmbedOptions(layers, combine, pooling)
         job = SpanVectors(self._runner, self.config.traits(), options)
-        distinct = job.find(requests_of(texts, pairs), spans, mask)
+        distinct = job.find(texts, pairs, spans, mask)
         chunks = run_job(job, distinct, self.dim, self._mesh)
         vectors = job.gather(_collect(chunks, distinct, progress), self.dim)
         return vectors[..., 0, :] if isinstance(texts, str) else vectors

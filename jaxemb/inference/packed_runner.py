@@ -126,8 +126,8 @@ def _replace(
     pieces: Pieces, ranges: np.ndarray, span: Span, piece: int
 ) -> tuple[Pieces, np.ndarray]:
     """One piece in the place of all that overlap a span. The words among them now share it."""
-    first, end = overlapping(pieces.spans, span)
-    if first == end:
+    ((first, end),) = overlapping(pieces.spans, [span])
+    if end <= first:
         return pieces, ranges
     ids = np.concatenate([pieces.ids[:first], [piece], pieces.ids[end:]])
     spans = np.concatenate([pieces.spans[:first], [span], pieces.spans[end:]])

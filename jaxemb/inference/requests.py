@@ -1,5 +1,6 @@
 """What a user hands to a model: texts, pairs of texts, and tables of them."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -23,7 +24,15 @@ def each_text(texts: Texts) -> Iterator[Input]:
     if isinstance(texts, bytes | dict) or not hasattr(texts, "__iter__"):
         raise InputError(f"Expected a string or a list of texts, not {texts!r:.80}.")
     given = [texts] if isinstance(texts, str) else texts
-    return (text if isinstance(text, str) else Text.of(text).words for text in given)
+    if not isinstance(given, list):
+        return map(_checked, given)
+    # A long list of words may be repeated for each of its spans.
+    runs = (list(run) for _, run in itertools.groupby(given, id))
+    return (text for run in runs for text in [_checked(run[0])] * len(run))
+
+
+def _checked(text: Input) -> Input:
+    return text if isinstance(text, str) else Text.of(text).words
 
 
 def beside(texts: Iterable[T], others: Iterable[object] | str | None, name: str) -> Iterator[tuple]:

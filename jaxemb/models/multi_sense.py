@@ -31,7 +31,6 @@ from jaxemb.models.word2vec import WordsOutput, is_word, rows_of_words, small_un
 from jaxemb.text.vocabulary import Vocabulary, fingerprint
 from jaxemb.text.word_vocabulary import WordVocabulary
 
-
 _SUBSAMPLED_WORDS = 300
 
 

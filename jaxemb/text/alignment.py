@@ -30,10 +30,7 @@ def align(texts: Sequence[Sequence[Span]], cut: Sequence[Pieces], unknown: int) 
     words = np.fromiter(ends_of_words, np.int64).reshape(-1, 2)
     places = words + origins.repeat(word_counts, axis=0)
     spans = np.concatenate([pieces.spans for pieces in cut]) + origins.repeat(piece_counts, axis=0)
-    # Normalisation can reorder accents, so the offsets are only nearly sorted.
-    starts, ends = np.maximum.accumulate(spans, axis=0).T
-    first = np.searchsorted(ends, places[:, 0], side="right")
-    last = np.searchsorted(starts, places[:, 1], side="left")
+    first, last = overlapping(spans, places).T
     earlier_pieces = np.repeat(np.cumsum(piece_counts) - piece_counts, word_counts)
     ranges = np.stack([first, last], axis=1) - earlier_pieces[:, None]
 
@@ -58,7 +55,11 @@ def _fill_bare_words(
     return Alignment(pieces, ranges, int(bare.sum()))
 
 
-def overlapping(pieces: Int[np.ndarray, "pieces 2"], span: Span) -> tuple[int, int]:
-    """The first piece that shares a character with `span`, and one past the last. Equal if none."""
-    (found,) = np.nonzero(np.maximum(pieces[:, 0], span[0]) < np.minimum(pieces[:, 1], span[1]))
-    return (int(found[0]), int(found[-1]) + 1) if len(found) else (0, 0)
+def overlapping(
+    pieces: Int[np.ndarray, "pieces 2"], spans: Sequence[Span] | np.ndarray
+) -> Int[np.ndarray, "spans 2"]:
+    """For each span, the first piece that shares a character with it, and one past the last."""
+    # Normalisation can reorder accents, so the offsets are only nearly sorted.
+    (starts, ends), places = np.maximum.accumulate(pieces, axis=0).T, np.asarray(spans)
+    first = np.searchsorted(ends, places[:, 0], side="right")
+    return np.stack([first, np.searchsorted(starts, places[:, 1], side="left")], axis=1)
