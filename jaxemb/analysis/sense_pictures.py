@@ -60,9 +60,9 @@ def _counted(uses: int) -> str:
 
 
 def _scatter(axes: "Axes", rows: Rows, colour: str | None = None) -> None:
-    points = [[row[axis] for row in rows] for axis in "xy"]
+    x, y = ([row[axis] for row in rows] for axis in "xy")
     colours = colour or [_colour(row["sense"]) for row in rows]
-    axes.scatter(*points, s=22, color=colours, alpha=0.75, linewidths=0)
+    axes.scatter(x, y, s=22, color=colours, alpha=0.75, linewidths=0)
     axes.set(xticks=[], yticks=[])
 
 
@@ -100,7 +100,7 @@ def plot_comparison(rows: Rows, shares: Rows, change: Rows) -> "Figure":
     heights = (down * min(3.2, 10 / across), 0.22 * lines)
     figure = new_figure(11, sum(heights) + 0.6)
     figure.suptitle(_title(rows), parse_math=False, weight="bold")
-    above, below = figure.subfigures(2, height_ratios=heights)
+    above, below = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
     for number, (name, own) in enumerate(corpora.items(), 1):
         axes = above.add_subplot(down, across, number)
         _scatter(axes, rows, "#e4e4e4")  # all the uses, so that every map has the same frame
