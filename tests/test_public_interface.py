@@ -18,6 +18,7 @@ from jaxemb.formats.vectors import Embeddings
 from jaxemb.inference.attention_maps import AttentionMap
 from jaxemb.inference.inputs import Inputs
 from jaxemb.pretraining.settings import RunConfig
+from jaxemb.tasks.seeds import Seeds
 from jaxemb.tasks.settings import FinetuneConfig
 from tests.tiny import ROOT
 
@@ -36,7 +37,7 @@ def parameters(name, function):
 
 def python_names():
     found = {name: getattr(jaxemb, name) for name in jaxemb.__all__}
-    results = Table, Uses, Senses, Probe, Embeddings, Inputs, AttentionMap
+    results = Table, Seeds, Uses, Senses, Probe, Embeddings, Inputs, AttentionMap
     for name, thing in (found | {result.__name__: result for result in results}).items():
         if not inspect.isclass(thing):
             yield from parameters(name, thing)
