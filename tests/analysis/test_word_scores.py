@@ -178,7 +178,7 @@ def test_a_contextual_models_candidates_are_the_files_words(models, in_gensim, t
 def test_which_score_is_chosen(runs, tmp_path, monkeypatch):
     pairs = write_pairs(tmp_path / "pairs.txt", PAIRS)
     four_words = write(tmp_path / "four.txt", ["the river the bank"])
-    stored = dataclasses.replace(read_model(runs("bert")), task=TaskSpec(kind="regression"))
+    stored = dataclasses.replace(read_model(runs("bert")), task=TaskSpec(kind="regression", length=32))
     with_head = jaxemb.Model(stored)
     monkeypatch.setattr("jaxemb.tasks.jobs.evaluate", lambda *_, **__: {"handed on": True})
     assert "spearman" in jaxemb.evaluate(pairs, runs("bert"))
