@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxemb.analysis.evaluation import evaluate as evaluate
     from jaxemb.analysis.masks import fill_mask as fill_mask
     from jaxemb.analysis.morphemes import morphemes as morphemes
     from jaxemb.analysis.nearest_words import static_neighbors as static_neighbors
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from jaxemb.models.encoder_config import EncoderConfig as EncoderConfig
     from jaxemb.pretraining.pretrain import pretrain as pretrain
     from jaxemb.tasks.finetune import finetune as finetune
-    from jaxemb.tasks.jobs import evaluate as evaluate
     from jaxemb.tasks.jobs import predict as predict
     from jaxemb.text.characters import batch_to_ids as batch_to_ids
     from jaxemb.vocab import tokenize as tokenize
@@ -50,7 +50,7 @@ _HOMES = {
     "ScalarMix": "layers.scalar_mix",
     "batch_to_ids": "text.characters",
     "distill": "analysis.static",
-    "evaluate": "tasks.jobs",
+    "evaluate": "analysis.evaluation",
     "fill_mask": "analysis.masks",
     "finetune": "tasks.finetune",
     "load": "inference.model",

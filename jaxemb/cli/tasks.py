@@ -60,7 +60,9 @@ def finetune(
 def evaluate(
     data: Data,
     model: arguments.Model,
-    task: Task = None,
+    task: Annotated[
+        str | None, typer.Option(help="word-similarity, analogies, or a fine-tuning preset.")
+    ] = None,
     format: arguments.Format = None,
     column: arguments.Column = None,
     pair_column: PairColumn = None,
@@ -69,7 +71,10 @@ def evaluate(
     pretokenized: arguments.Pretokenized = False,
     as_json: arguments.Json = False,
 ) -> None:
-    """Score a model on its task, or as a language model if it has none."""
+    """Score a model on its task, on word pairs or analogies, or as a language model.
+
+    For word pairs and analogies, the model may also be a word2vec or GloVe file.
+    """
     columns = {
         "column": column,
         "pair_column": pair_column,
@@ -77,17 +82,18 @@ def evaluate(
         "label_column": label_column,
     }
     files, settings = _files_and_settings(data, format=format, encoding=encoding, **columns)
-    from jaxemb.tasks import jobs
+    from jaxemb.analysis import evaluation
 
-    scores = jobs.evaluate(files, model, settings, task=task)
+    scores = evaluation.evaluate(files, model, settings, task=task)
     if as_json:
         print(json.dumps(scores))
         return
-    classes = scores.pop("classes", {})
+    parts = {"label": scores.pop("classes", {}), "section": scores.pop("sections", {})}
     display.table(scores.items())
-    if classes:
-        print()
-        display.records([{"label": label, **row} for label, row in classes.items()])
+    for heading, rows in parts.items():
+        if rows:
+            print()
+            display.records([{heading: name, **row} for name, row in rows.items()])
 
 
 def predict(
