@@ -50,7 +50,7 @@ def is_test_kind(name: str | None) -> TypeGuard[TestKind]:
 
 
 def recognize(source: str, options: RecordOptions) -> TestKind | None:
-    """The kind of test that a file plainly is. None if it could be a corpus or a task's examples."""
+    """The kind of test that a file plainly is. None if it could be a corpus."""
     names_a_text = options.format == "text" or (options.column and not options.pair_column)
     if names_a_text or not can_reread(source):
         return None
@@ -207,7 +207,8 @@ def _choose_columns(
         words = [i for i in words if i < end]
         if len(words) != 2 or not {first, second} <= {None, *words}:
             raise InputError(
-                f"{sample[0].where}: which two of {_shown(sample[0])} are the words? {_NAME_COLUMNS}"
+                f"{sample[0].where}: which two of {_shown(sample[0])} are the words?"
+                f" {_NAME_COLUMNS}"
             )
         first, second = words
     if rating is None:

@@ -144,6 +144,20 @@ def test_the_published_tests(in_gensim, test_data, tmp_path):
     assert found["accuracy"] == in_gensim(vectors).evaluate_word_analogies(questions)[0] > 0
 
 
+@pytest.mark.parametrize("preset", ["word2vec", "multi-sense", "char2vec"])
+def test_a_static_model_scores_as_its_export(models, tmp_path, preset):
+    models(preset).save(tmp_path / "v.txt", "word2vec")
+    words = [line.split()[0] for line in (tmp_path / "v.txt").read_text("utf-8").splitlines()]
+    words = [word for word in words if word.isalpha()][:12] + ["unseen"]
+    drawn = [np.random.default_rng(seed).permutation(words) for seed in range(40)]
+    pairs = write_pairs(tmp_path / "p.txt", [(*row[:2], n) for n, row in enumerate(drawn)])
+    questions = write(tmp_path / "q.txt", [": all", *(" ".join(row[:4]) for row in drawn)])
+    for test in (pairs, questions):
+        found = jaxemb.evaluate(test, models(preset))
+        assert found == jaxemb.evaluate(test, tmp_path / "v.txt")
+        assert 0.5 < found["coverage"] < 1
+
+
 def alone(model, words, layer=-1):
     found = np.concatenate([r.vectors for r in model.embed([[w] for w in words], layers=layer)])
     return found / np.linalg.norm(found, axis=1, keepdims=True)
@@ -178,7 +192,9 @@ def test_a_contextual_models_candidates_are_the_files_words(models, in_gensim, t
 def test_which_score_is_chosen(runs, tmp_path, monkeypatch):
     pairs = write_pairs(tmp_path / "pairs.txt", PAIRS)
     four_words = write(tmp_path / "four.txt", ["the river the bank"])
-    stored = dataclasses.replace(read_model(runs("bert")), task=TaskSpec(kind="regression", length=32))
+    stored = dataclasses.replace(
+        read_model(runs("bert")), task=TaskSpec(kind="regression", length=32)
+    )
     with_head = jaxemb.Model(stored)
     monkeypatch.setattr("jaxemb.tasks.jobs.evaluate", lambda *_, **__: {"handed on": True})
     assert "spearman" in jaxemb.evaluate(pairs, runs("bert"))
