@@ -61,7 +61,7 @@ def recognize(source: str, options: RecordOptions) -> TestKind | None:
         return None
     if not sample or (find_column(sample[0].cells, USUAL_COLUMNS) and not _has_rating(sample[0])):
         return None
-    if any(map(_is_section, sample)) and _most(map(_is_question, sample)):
+    if any(map(_is_section, sample)) and _are_questions(sample):
         return "analogies"
     return "word-similarity" if _most(map(_is_rated_pair, sample)) else None
 
@@ -82,7 +82,7 @@ def read_word_test(
             )
     if not rows:
         raise InputError(f"{name} has no word pairs or analogies.")
-    if kind == "analogies" or (not kind and _most(map(_is_question, rows[:_SAMPLE_ROWS]))):
+    if kind == "analogies" or (not kind and _are_questions(rows[:_SAMPLE_ROWS])):
         if options.named:
             raise InputError(f"{name}: analogies are four words a row. Name no column.")
         return _analogies(rows)
@@ -103,8 +103,9 @@ def _is_section(row: Row) -> bool:
     return bool(_SECTION.fullmatch(" ".join(row.cells)))
 
 
-def _is_question(row: Row) -> bool:
-    return len(row.cells) == 4 and all(map(_is_word, row.cells))
+def _are_questions(rows: Iterable[Row]) -> bool:
+    others = itertools.filterfalse(_is_section, rows)
+    return _most(len(row.cells) == 4 and all(map(_is_word, row.cells)) for row in others)
 
 
 def _is_rated_pair(row: Row) -> bool:

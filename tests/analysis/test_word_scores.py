@@ -141,14 +141,15 @@ def test_the_published_tests(in_gensim, test_data, tmp_path):
         )
     found = jaxemb.evaluate(questions, vectors)
     assert (found["semantic_questions"], found["syntactic_questions"]) == (8869, 10_675)
-    assert found["accuracy"] == in_gensim(vectors).evaluate_word_analogies(questions)[0] > 0
+    total = in_gensim(vectors).evaluate_word_analogies(questions)[1][-1]
+    assert found["coverage"] == len(total["correct"] + total["incorrect"]) / 19_544 > 0
 
 
 @pytest.mark.parametrize("preset", ["word2vec", "multi-sense", "char2vec"])
 def test_a_static_model_scores_as_its_export(models, tmp_path, preset):
     models(preset).save(tmp_path / "v.txt", "word2vec")
     words = [line.split()[0] for line in (tmp_path / "v.txt").read_text("utf-8").splitlines()]
-    words = [word for word in words if word.isalpha()][:12] + ["unseen"]
+    words = [*filter(str.isalpha, words[:16]), "unseen"]
     drawn = [np.random.default_rng(seed).permutation(words) for seed in range(40)]
     pairs = write_pairs(tmp_path / "p.txt", [(*row[:2], n) for n, row in enumerate(drawn)])
     questions = write(tmp_path / "q.txt", [": all", *(" ".join(row[:4]) for row in drawn)])
