@@ -94,7 +94,7 @@ def analogy_scores(sections: Sections, lexicon: Lexicon, name: str) -> dict[str,
         return {"accuracy": accuracy, "coverage": len(marks) / len(asked), "questions": len(asked)}
 
     scores = rates(questions) | {"candidates": len(lexicon.words)}
-    groups = defaultdict(list)
+    groups: Sections = defaultdict(list)
     for section, asked in sections.items():
         groups["syntactic" if section.startswith(_SYNTACTIC) else "semantic"] += asked
     if "syntactic" in groups:  # or else the file does not follow that custom
@@ -161,7 +161,7 @@ def _best(scores: np.ndarray, words: Sequence[str], asked: Iterable[int]) -> str
     """The question's own words are passed over in their other letter cases too."""
     given, answer = {words[row].upper() for row in asked}, None
     for _ in range(_TRIES):
-        row = scores.argmax()
+        row = int(scores.argmax())
         if scores[row] == -np.inf or (answer := words[row].upper()) not in given:
             break
         scores[row] = -np.inf

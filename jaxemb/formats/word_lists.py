@@ -73,8 +73,8 @@ def _choose_delimiter(sample: Sequence[str]) -> str:
 
 def _split(line: str, delimiter: str) -> list[str]:
     if delimiter == " ":
-        line = line.replace("\t", " ")
+        line = " ".join(line.split())
     try:
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error:  # a quote that does not enclose a cell is text
-        return [cell for cell in line.split(delimiter) if cell or delimiter != " "]
+        return line.split(delimiter)

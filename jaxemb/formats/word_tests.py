@@ -63,7 +63,9 @@ def recognize(source: str, options: RecordOptions) -> TestKind | None:
         return None
     if any(map(_is_section, sample)) and _are_questions(sample):
         return "analogies"
-    return "word-similarity" if _most(map(_is_rated_pair, sample)) else None
+    names = (FIRST_WORD_NAMES, SECOND_WORD_NAMES, _RATING_NAMES)
+    has_header = all(find_column(sample[0].cells, usual) for usual in names)
+    return "word-similarity" if has_header or _most(map(_is_rated_pair, sample)) else None
 
 
 def read_word_test(

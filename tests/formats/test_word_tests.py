@@ -43,6 +43,7 @@ LAYOUTS = {
     "decimal commas": rows("{};{};{}").replace(".", ","),
     "a title": "Ratings\n\nword1|word2|gold\n" + rows("{}|{}|{}"),
     "an index": ",word1,word2,gold\n" + rows("{n},{},{},{}"),
+    "another order": "score,word2,word1\n" + rows("{2},{1},{0}"),
     "simlex": SIMLEX + rows("{}\t{}\tN\t{}\t2.5\t1.5\t2\t0.5\t1\t0.4"),
     "judges": "Word 1\tWord 2\tHuman (mean)\t1\t2\n" + rows("{}\t{}\t{}\t3\t4"),
     "joined": rows("word1,word2,sim\n{},{},{}"),
@@ -95,7 +96,7 @@ def test_a_bad_pair_is_not_dropped(saved, row):
         read(saved(rows("{},{},{}") + row))
 
 
-@pytest.mark.parametrize("gap", [" ", "\t", ","])
+@pytest.mark.parametrize("gap", [" ", "\t", ",", "\xa0"])
 def test_analogies(saved, gap):
     text = ": in town\na-b-c-d\n\n# note\n:gram1\n:)-:(-good-bad\n: in town\nE-F-G-H\n"
     source = saved(text.replace("-", gap))
