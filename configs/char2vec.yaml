@@ -11,6 +11,8 @@ objective:
   window: 5
   negatives: 5
   subsample: 1.0e-3
+data:
+  length: 32
 optimizer:
   name: adamw
   learning_rate: 3.0e-3

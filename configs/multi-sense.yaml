@@ -6,6 +6,10 @@ model:
   senses: 3
 vocabulary:
   min_count: 20
+data:
+  length: 32
+train:
+  batch_size: 64
 objective:
   name: multi_sense
   # The paper has a window of 5 and one negative. On a small corpus, these part senses better.

@@ -12,7 +12,7 @@ objective:
   subsample: 1.0e-3
 data:
   split_sentences: false
-  length: 32
+  length: 16
 optimizer:
   name: sgd
   learning_rate: 0.025
@@ -22,7 +22,7 @@ optimizer:
   clip_norm: null
 train:
   epochs: 5
-  batch_size: 64
+  batch_size: 128
   log_every: 200
   checkpoint_every: 20000
   eval_batches: 100
