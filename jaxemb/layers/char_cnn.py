@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxemb.layers.basic import ACTIVATIONS, Dense, einsum, fan_in_init, small_lookup, uniform_init
 
@@ -55,13 +55,21 @@ class Filter(nn.Module):
     dtype: DTypeLike = jnp.float32
 
     @nn.compact
-    def __call__(self, x: Float[Array, "characters ... width"]) -> Float[Array, "... count"]:
+    def __call__(
+        self,
+        x: Float[Array, "characters ... width"],
+        counted: Bool[Array, "places ..."] | None = None,
+    ) -> Float[Array, "... count"]:
+        """`counted` limits the maximum to some of the places at which the filter fits."""
         kernel = self.param("kernel", uniform_init(0.05), (self.size * x.shape[-1], self.count))
         bias = self.param("bias", nn.initializers.zeros, (self.count,))
         # As one matrix product, which every backend does well.
         places = len(x) - self.size + 1
         windows = jnp.concatenate([x[i : i + places] for i in range(self.size)], axis=-1)
-        return _maximum(einsum("...w,wc->...c", windows, kernel.astype(self.dtype))) + bias
+        scores = einsum("...w,wc->...c", windows, kernel.astype(self.dtype))
+        if counted is not None:
+            scores = jnp.where(counted[..., None], scores, -jnp.inf)
+        return _maximum(scores) + bias
 
 
 class Highway(nn.Module):
