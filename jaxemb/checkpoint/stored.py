@@ -81,6 +81,11 @@ class TaskModel:
     heads: Params
     backbone: StoredModel | None
 
+    @property
+    def trains_backbone(self) -> bool:
+        """If not, all that a run starts from is frozen, and it trains a new task model above."""
+        return bool(self.backbone) and not self.spec.bilstm
+
 
 def aligned_empty(shape: tuple[int, ...]) -> np.ndarray:
     """A float32 array on a 64-byte boundary, which JAX's CPU backend can use without a copy."""

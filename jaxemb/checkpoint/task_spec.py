@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 from jaxemb.formats.records import RecordOptions
 from jaxemb.models.bilstm import BiLSTMConfig
 from jaxemb.models.task_head import HeadShape
+from jaxemb.models.window import WindowConfig
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 LabelType = Literal["str", "int", "float", "bool"]
@@ -60,8 +61,10 @@ class TaskSpec(HeadShape):
     """Where training found things. Later files are tried the same way first."""
     bilstm: BiLSTMConfig | None = None
     """The task model above frozen features. Without one, the head is on the language model."""
+    window: WindowConfig | None = None
+    """The task model that reads a window of words, with no language model."""
     words: tuple[str, ...] = ()
-    """The words that the BiLSTM learns a vector for."""
+    """The words that either task model learns a vector for."""
     static_words: tuple[str, ...] = ()
     """The words that it has a GloVe or word2vec vector for."""
 

@@ -3,11 +3,13 @@
 A task's head turns its states into scores for the tags, and a CRF scores the sentence.
 """
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 from pydantic import AfterValidator, Field
@@ -17,10 +19,11 @@ from jaxemb.layers.basic import Dense, small_lookup, uniform_init
 from jaxemb.layers.char_cnn import Filter
 from jaxemb.layers.dropout import dropout
 from jaxemb.models.base import Dropout, Ids, States, Width
-from jaxemb.text.characters import NUM_CHARACTERS, PAD
+from jaxemb.models.word_tokens import Spellings
+from jaxemb.text.characters import NUM_CHARACTERS, PAD, spell, utf8
 
 WORD_LENGTH = 32
-UNKNOWN = 0  # the row of the word table for every word that training did not see
+_UNKNOWN = 0  # the row of the word table for every word that training did not see
 
 
 def _odd(size: int) -> int:
@@ -46,6 +49,15 @@ class WindowConfig(Config):
     filters: Width = 50
     filter_size: WindowSize = 5
     dropout: Dropout = 0.3
+
+
+class BothEnds(Spellings):
+    """A word that is too long loses its middle, since its prefixes and suffixes tell the most."""
+
+    def encode(self, words: Sequence[str]) -> Int[np.ndarray, "words characters"]:
+        half = (self._length - 2) // 2
+        ends = [w if len(w) <= 2 * half else w[:half] + w[-half:] for w in map(utf8, words)]
+        return spell(ends, self._length)
 
 
 def windows(x: States, segment_ids: Ids, size: int) -> Float[Array, "batch length joined"]:
@@ -104,7 +116,7 @@ class WindowNetwork(nn.Module):
         if not deterministic:
             # Rare words often stand in for unseen ones, which they resemble more than others do.
             draws = jax.random.uniform(self.make_rng("dropout"), ids.shape)
-            ids = jnp.where(draws < batch["word_dropout"], UNKNOWN, ids)
+            ids = jnp.where(draws < batch["word_dropout"], _UNKNOWN, ids)
         table = nn.Embed(
             self.num_words,
             self.config.word_width,

@@ -1,6 +1,7 @@
-"""What lies under a task's head: a language model, or a BiLSTM over its frozen features."""
+"""What lies under a task's head: a language model, or a small task model over frozen inputs."""
 
 import abc
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -15,7 +16,7 @@ from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import apply
 from jaxemb.layers.scalar_mix import ScalarMix
-from jaxemb.models import bilstm
+from jaxemb.models import bilstm, window
 from jaxemb.models.base import Params
 from jaxemb.models.registry import architecture_of, init_model, layers_at, word_tokens
 from jaxemb.models.word_tokens import Spellings, WordTokens
@@ -23,14 +24,14 @@ from jaxemb.tasks.features import Features
 from jaxemb.tasks.items import TaskBatch, Template, Tokens
 from jaxemb.text.alignment import align
 from jaxemb.text.subwords import Tokenizer
-from jaxemb.text.words import Text
+from jaxemb.text.words import Text, normal_form
 from jaxemb.training.fitting import module_to_train
 from jaxemb.training.loss import Keys, dropout_arguments
 from jaxemb.training.settings import LoopConfig
 
 Lookup = Callable[[np.ndarray], dict[str, np.ndarray]]
 """From the token ids of a batch to the backbone's inputs."""
-BACKBONE_HEADS = ("mix", "bilstm")
+BACKBONE_HEADS = ("mix", "bilstm", "window")
 """What a backbone may train besides the language model, by its name among the heads."""
 MARKERS = 3  # that come before the words in a table: start, end, and the mark of a predicate
 _WORD_TEMPLATE = Template([0], [1], [1], mark=2, second_type=1)
@@ -143,45 +144,64 @@ class WordBackbone(Backbone):
         return apply(ScalarMix(), params["heads"]["mix"], layers)
 
 
-class BiLSTMBackbone(Backbone):
-    template = _WORD_TEMPLATE
+class _TaskModelBackbone(Backbone):
+    """A small network that learns its own word vectors, and may also be given frozen ones."""
 
-    def __init__(self, model: TaskModel, dtype: str):
+    template = _WORD_TEMPLATE
+    name: str
+    """Of its parameters, among the heads."""
+    _module: nn.Module
+
+    def __init__(self, model: TaskModel):
         spec = model.spec
-        assert spec.bilstm
-        self.dropout, self._is_pair = spec.bilstm.dropout, bool(spec.pairs)
-        self._module = bilstm.BiLSTM(
-            spec.bilstm, 1 + MARKERS + len(spec.words), self._is_pair, jnp.dtype(dtype)
-        )
-        self._features = model.backbone and Features(model.backbone, spec.bilstm, dtype, MARKERS)
         # Row 0 is the unknown word's.
         self._words = {word: row for row, word in enumerate(spec.words, 1 + MARKERS)}
+        self._num_words = 1 + MARKERS + len(spec.words)
         self._static_words = {word: row for row, word in enumerate(spec.static_words)}
         self._static = model.heads["static"]["embedding"] if spec.static_words else None
 
-    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
-        table = _WordTable(texts, Spellings(bilstm.WORD_LENGTH))
-        known = [self._words.get(word.lower(), 0) for word in table.distinct]
+    def _inputs(
+        self, table: _WordTable, forms: Sequence[str], static_forms: Sequence[str]
+    ) -> dict[str, np.ndarray]:
+        """For `table.lookup`. The forms are what its words go by in the two tables of vectors."""
+        known = [self._words.get(form, 0) for form in forms]
         tables = {
             "characters": table.encoded,
             "word_ids": np.array([*range(1, 1 + MARKERS), *known], np.int32),
         }
         if self._static is not None:
-            find = self._static_words.get
-            rows = np.array([-1] * MARKERS + [find(w, find(w.lower(), -1)) for w in table.distinct])
+            rows = np.array([-1] * MARKERS + [self._static_words.get(w, -1) for w in static_forms])
             tables["static"] = self._static[rows] * (rows >= 0)[:, None]
-        lookup = table.lookup(**tables)
+        return tables
+
+    def init(self, key: jax.Array, batch: TaskBatch) -> Params:
+        return {"heads": {self.name: self._module.init(key, batch, True)["params"]}}
+
+    def states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
+        variables = {"params": params["heads"][self.name]}
+        return cast(Array, self._module.apply(variables, batch, **dropout_arguments(keys)))
+
+
+class BiLSTMBackbone(_TaskModelBackbone):
+    name = "bilstm"
+
+    def __init__(self, model: TaskModel, dtype: str):
+        super().__init__(model)
+        spec = model.spec
+        assert spec.bilstm
+        self.dropout, self._is_pair = spec.bilstm.dropout, bool(spec.pairs)
+        self._module = bilstm.BiLSTM(spec.bilstm, self._num_words, self._is_pair, jnp.dtype(dtype))
+        self._features = model.backbone and Features(model.backbone, spec.bilstm, dtype, MARKERS)
+
+    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
+        table = _WordTable(texts, Spellings(bilstm.WORD_LENGTH))
+        lowered = [word.lower() for word in table.distinct]
+        static = [word if word in self._static_words else word.lower() for word in table.distinct]
+        lookup = table.lookup(**self._inputs(table, lowered, static))
         if not self._features:
             return table.tokens, lookup
         features = self._features.of(texts, keep)
         return table.tokens, lambda ids: lookup(ids) | {"features": features[ids]}
-
-    def init(self, key: jax.Array, batch: TaskBatch) -> Params:
-        return {"heads": {"bilstm": self._module.init(key, batch, True)["params"]}}
-
-    def states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
-        variables = {"params": params["heads"]["bilstm"]}
-        return cast(Array, self._module.apply(variables, batch, **dropout_arguments(keys)))
 
     def summaries(self, states: Array, batch: TaskBatch) -> Array:
         if not self._is_pair:
@@ -194,6 +214,26 @@ class BiLSTMBackbone(Backbone):
         return jnp.concatenate([pooled, jnp.take_along_axis(pooled, last[..., None], 1)], axis=-1)
 
 
+class WindowBackbone(_TaskModelBackbone):
+    name = "window"
+    shortest_row = 128  # so that batches take few shapes: to compile one costs a hundred steps
+
+    def __init__(self, model: TaskModel, dtype: str):
+        super().__init__(model)
+        config = model.spec.window
+        assert config
+        self.dropout = config.dropout
+        self._module = window.WindowNetwork(config, self._num_words, jnp.dtype(dtype))
+
+    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
+        table = _WordTable(texts, window.BothEnds(window.WORD_LENGTH))
+        forms = list(map(normal_form, table.distinct))
+        uses = Counter(normal_form(word) for text in texts for word in text.words)
+        # A word that is used once is hidden from training half the time, and a common one seldom.
+        rates = np.array([0] * MARKERS + [1 / (1 + uses[form]) for form in forms], np.float32)
+        return table.tokens, table.lookup(**self._inputs(table, forms, forms), word_dropout=rates)
+
+
 _BY_UNIT: dict[str, Callable[[StoredModel, nn.Module], Backbone]] = {
     "pieces": PieceBackbone,
     "words": WordBackbone,
@@ -201,10 +241,11 @@ _BY_UNIT: dict[str, Callable[[StoredModel, nn.Module], Backbone]] = {
 
 
 def make_backbone(model: TaskModel, train: LoopConfig, mesh: Mesh) -> Backbone:
-    if model.spec.bilstm or not model.backbone:
+    if not model.trains_backbone:
         if train.attention == "fused":
             raise ConfigError("Fused attention is for training an encoder, not frozen features.")
-        return BiLSTMBackbone(model, train.dtype)
+        return (WindowBackbone if model.spec.window else BiLSTMBackbone)(model, train.dtype)
+    assert model.backbone
     config = model.backbone.config
     return _BY_UNIT[architecture_of(config).unit](
         model.backbone, module_to_train(config, train, mesh)

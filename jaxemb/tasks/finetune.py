@@ -125,15 +125,16 @@ def _begin(run: RunFolder, model: TaskModel, data: TaskData) -> None:
         config, vocabulary = (stored.config, stored.vocabulary) if stored else (None, None)
         native.write_description(run.root, config, vocabulary, model.spec)
     hosts.wait_for_all()
-    if model.spec.bilstm:
+    if not model.trains_backbone:
         frozen = {"model": stored and stored.params["model"], "heads": model.heads}
     if frozen := {name: tree for name, tree in frozen.items() if tree}:
         native.write_params(run.root / native.FROZEN, frozen)
 
 
 def _started(fresh: Params, model: TaskModel) -> Params:
-    if model.spec.bilstm or not model.backbone:
+    if not model.trains_backbone:
         return fresh
+    assert model.backbone
     given = {"model": model.backbone.params["model"], "heads": model.heads}
     return jax.tree.map(
         lambda new, old: new if new is old else sharding.place(new, old.sharding),

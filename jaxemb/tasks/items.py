@@ -24,6 +24,7 @@ class TaskBatch(TypedDict):
     """As a language model of words takes them: by ids, or spelled."""
     characters: NotRequired[Int[np.ndarray, "rows length characters"]]
     word_ids: NotRequired[Int[np.ndarray, "rows length"]]
+    word_dropout: NotRequired[Float[np.ndarray, "rows length"]]
     static: NotRequired[Float[np.ndarray, "rows length width"]]
     features: NotRequired[Float[np.ndarray, "rows length layers width"]]
 

@@ -9,6 +9,7 @@ from jaxemb.checkpoint.loaded import ModelName
 from jaxemb.checkpoint.task_spec import LabelType
 from jaxemb.config import OneOf, override
 from jaxemb.formats.records import RecordOptions
+from jaxemb.models.window import WindowConfig
 from jaxemb.tasks.kinds import DEFAULT_KIND, KINDS
 from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.training.settings import JobConfig, LoopConfig, Sources
@@ -16,6 +17,11 @@ from jaxemb.training.settings import JobConfig, LoopConfig, Sources
 _METHOD_DEFAULTS = {
     "full": {"optimizer": {"learning_rate": 3e-5, "warmup": 0.1}, "train": {"epochs": 3}},
     "features": {"optimizer": {"learning_rate": 2e-3, "warmup": 0.05}, "train": {"epochs": 10}},
+    "window": {
+        "init_from": None,
+        "optimizer": {"learning_rate": 4e-3, "warmup": 0.05},
+        "train": {"epochs": 3},
+    },
 }
 _MOST_SEEDS = 1000
 
@@ -86,4 +92,8 @@ class FinetuneConfig(JobConfig):
             raise ValueError("with no init_from, a baseline needs task.method=features")
         if not (self.init_from or bilstm.word_width or bilstm.characters or bilstm.vectors):
             raise ValueError("with no init_from, words, characters or vectors, there is no input")
+        if self.init_from and self.task.window.word_width != WindowConfig().word_width:
+            raise ValueError(
+                "init_from's vectors have their own width: unset task.window.word_width"
+            )
         return self

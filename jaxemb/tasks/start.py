@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Callable
 
+from jaxemb.checkpoint.bilm import is_bilm
 from jaxemb.checkpoint.families import family_for
 from jaxemb.checkpoint.families.family import HeadNames
 from jaxemb.checkpoint.sources import read_model
@@ -10,25 +12,31 @@ from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.checkpoint.task_heads import pretrained_layers
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ConfigError, warn
-from jaxemb.formats.static_vectors import read_static_vectors
+from jaxemb.formats.static_vectors import StaticVectors, read_static_vectors
+from jaxemb.inference.model import load
+from jaxemb.inference.word_table import word_table
 from jaxemb.models.base import NO_LIMIT, Params
 from jaxemb.models.task_head import HeadShape
+from jaxemb.models.window import WindowConfig
+from jaxemb.storage.paths import locate
 from jaxemb.tasks.datasets import TaskData
 from jaxemb.tasks.generative import with_markers
 from jaxemb.tasks.kinds import kind_of, with_kind
 from jaxemb.tasks.network import task_heads
 from jaxemb.tasks.settings import FinetuneConfig
-from jaxemb.text.words import Text
+from jaxemb.text.words import Text, normal_form
 
 _MAX_WORDS = 100_000
 
 
 def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
     task, spec = config.task, data.spec
-    stored = read_model(config.init_from) if config.init_from else None
     # At the rates that a BiLSTM needs, a tanh would saturate.
     activation = "tanh" if task.method == "full" else "relu"
     spec = spec.replace(activation=activation if kind_of(spec).is_summary else None)
+    if task.method == "window":
+        return _over_words(spec, task.window, data, config.init_from)
+    stored = read_model(config.init_from) if config.init_from else None
     if task.method == "features":
         return _over_features(spec.replace(bilstm=task.bilstm), data, stored)
     assert stored
@@ -77,11 +85,15 @@ def with_length(spec: TaskSpec, length: int | None, stored: StoredModel | None) 
     return spec.replace(length=min(length or spec.length, most))
 
 
+def _count_words(data: TaskData, form: Callable[[str], str]) -> Counter[str]:
+    passages = dict.fromkeys(p for e in data.train for p in (e.text, *e.others))
+    return Counter(form(word) for passage in passages for word in Text.of(passage).words)
+
+
 def _over_features(spec: TaskSpec, data: TaskData, stored: StoredModel | None) -> TaskModel:
     assert spec.bilstm
     file = spec.bilstm.vectors
-    passages = dict.fromkeys(p for e in data.train for p in (e.text, *e.others))
-    counts = Counter(word.lower() for passage in passages for word in Text.of(passage).words)
+    counts = _count_words(data, str.lower)
     if spec.bilstm.word_width:
         spec = spec.replace(words=[word for word, _ in counts.most_common(_MAX_WORDS)])
     if not file:
@@ -90,3 +102,33 @@ def _over_features(spec: TaskSpec, data: TaskData, stored: StoredModel | None) -
     if not any(word.lower() in counts for word in words):
         raise ConfigError(f"{file} has a vector for no word of data.train.")
     return TaskModel(spec.replace(static_words=words), {"static": {"embedding": vectors}}, stored)
+
+
+def _over_words(
+    spec: TaskSpec, window: WindowConfig, data: TaskData, source: str | None
+) -> TaskModel:
+    counts = _count_words(data, normal_form)
+    spec = spec.replace(window=window, words=[word for word, _ in counts.most_common(_MAX_WORDS)])
+    if not source:
+        return TaskModel(spec, {}, None)
+    words, vectors = _read_word_vectors(source)
+    rows: dict[str, int] = {}
+    for row, word in enumerate(words):
+        rows.setdefault(normal_form(word), row)  # the first form is as a rule the commonest
+    if counts.keys().isdisjoint(rows):
+        raise ConfigError(f"{source} has a vector for no word of data.train.")
+    spec = spec.replace(window=window.replace(word_width=vectors.shape[1]), static_words=list(rows))
+    return TaskModel(spec, {"static": {"embedding": vectors[list(rows.values())]}}, None)
+
+
+def _read_word_vectors(source: str) -> StaticVectors:
+    path = locate(source)
+    if path.exists() and not path.is_dir() and not is_bilm(path):
+        return read_static_vectors(source)
+    if not (table := word_table(load(source))):
+        raise ConfigError(
+            f"task.method=window starts from one vector for each word, and those of {source}"
+            " depend on the context. Set init_from to a word2vec run, a word2vec or GloVe file,"
+            " or null."
+        )
+    return table

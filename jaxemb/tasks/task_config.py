@@ -8,6 +8,7 @@ from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config
 from jaxemb.models.base import Dropout
 from jaxemb.models.bilstm import BiLSTMConfig
+from jaxemb.models.window import WindowConfig
 
 # The first release had these keys for every kind, and wrote them into every run's config.
 _ONCE_SHARED = {"labels", "predicates", "crf", "no_answer"}
@@ -15,12 +16,13 @@ _ONCE_SHARED = {"labels", "predicates", "crf", "no_answer"}
 
 class TaskConfig(Config):
     kind: str
-    method: Literal["full", "features"] = "full"
+    method: Literal["full", "features", "window"] = "full"
     metric: str = "auto"
     dropout: Dropout | None = None
     add_markers: bool = False
     lm_weight: NonNegativeFloat = 0.0
     bilstm: BiLSTMConfig = BiLSTMConfig()
+    window: WindowConfig = WindowConfig()
 
     @model_validator(mode="before")
     @classmethod
@@ -32,8 +34,10 @@ class TaskConfig(Config):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.method == "full" and self.bilstm != BiLSTMConfig():
+        if self.method != "features" and self.bilstm != BiLSTMConfig():
             raise ValueError("task.bilstm needs task.method=features")
+        if self.method != "window" and self.window != WindowConfig():
+            raise ValueError("task.window needs task.method=window")
         if self.method != "full" and (self.add_markers or self.lm_weight):
             raise ValueError("task.add_markers and task.lm_weight need task.method=full")
         return self

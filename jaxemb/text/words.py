@@ -11,6 +11,7 @@ from jaxemb.errors import InputError
 Span = tuple[int, int]
 
 _BETWEEN_SPACES = re.compile(r"\S+")
+_DIGIT = re.compile(r"\d")
 _WORD = regex.compile(
     r"""(?xV1)
     # Letters, and on to the first character that does not continue them. A repeated group would
@@ -33,6 +34,11 @@ _SENTENCE_END = regex.compile(
     | [。！？][」』”）]*
     """
 )
+
+
+def normal_form(word: str) -> str:
+    """In lower case and with every digit as 0, so that rare forms share what is learnt of them."""
+    return _DIGIT.sub("0", word.lower())
 
 
 def word_spans(text: str) -> list[Span]:

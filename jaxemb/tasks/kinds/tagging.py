@@ -32,10 +32,10 @@ from jaxemb.tasks.kinds.base import (
 )
 from jaxemb.tasks.label_types import Value
 from jaxemb.tasks.labels import Labels, find_labels
-from jaxemb.tasks.scores import Scores, by_class, classification_scores, f_score
+from jaxemb.tasks.scores import Rates, Scores, by_class, classification_scores, f_score
 from jaxemb.tasks.spans import are_span_tags, forbidden_transitions, to_iob2, to_spans
 from jaxemb.tasks.tag_reading import TagReader, Tags
-from jaxemb.text.words import Text
+from jaxemb.text.words import Text, normal_form
 from jaxemb.training.loss import Score
 
 
@@ -211,12 +211,26 @@ class Tagging(Kind[Tags, list[str], Tagged]):
         said = [tag for prediction in predictions for tag in prediction["tags"]]
         true = [tag for tags in gold for tag in tags]
         scores = classification_scores(said, true)
+        words = [word for prediction in predictions for word in prediction["words"]]
+        unseen = self._unseen_scores(words, said, true)
         if not self._has_spans:
-            return scores
+            return Scores(scores.overall | unseen, scores.classes)
         found, wanted = set(to_spans(said)), set(to_spans(true))
         counts = [Counter(s.label for s in spans) for spans in (found & wanted, found, wanted)]
         overall = f_score(*(count.total() for count in counts))
-        return Scores(overall | {"accuracy": scores.overall["accuracy"]}, by_class(*counts))
+        overall |= {"accuracy": scores.overall["accuracy"], **unseen}
+        return Scores(overall, by_class(*counts))
+
+    def _unseen_scores(self, words: list[str], said: list[str], true: list[str]) -> Rates:
+        """On the words that training did not see. Only a model that lists its words can tell."""
+        seen = set(map(normal_form, self.spec.words))
+        if not seen:
+            return {}
+        tagged = zip(words, said, true, strict=True)
+        right = [tag == truth for word, tag, truth in tagged if normal_form(word) not in seen]
+        if not right:
+            return {}
+        return {"unseen_accuracy": sum(right) / len(right), "unseen_share": len(right) / len(words)}
 
 
 def _iob2_tags(tags: Sequence[str]) -> tuple[str, ...]:
