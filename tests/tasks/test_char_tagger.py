@@ -86,7 +86,7 @@ def test_packed_and_padded_words_give_what_each_sentence_does_alone(length):
     network = WindowNetwork(WindowConfig(width=4, word_width=3, filters=20), 9)
     shapes = jax.eval_shape(lambda: network.init(jax.random.key(0), batch, True))
     variables = jax.tree.map(lambda x: random.normal(0, 0.2, x.shape).astype(x.dtype), shapes)
-    found = jax.jit(lambda: network.apply(variables, batch, True))()[0]
+    found = jax.jit(network.apply, static_argnums=2)(variables, batch, True)[0]
     for own in (slice(0, 4), slice(4, 5), slice(5, 7)):
         expected = _sentence_by_loops(variables["params"], words[own], ids[own], static[own])
         np.testing.assert_allclose(found[own], expected, atol=1e-5)
@@ -97,15 +97,16 @@ def test_a_long_word_keeps_both_its_ends():
     assert [bytes((row[1:-1] - 1).tolist()) for row in spelled] == [b"Unquably", b"abcdefgh"]
 
 
-def test_unseen_words_are_tagged_by_their_spelling_and_their_vectors(tagger, settings):
+def test_unseen_words_are_tagged_by_their_spelling_and_their_vectors(tagger):
     folder, rows = tagger
     assert rows[-1]["eval_unseen_accuracy"] > 0.95
-    right = {"words": ["ROUTE12", "hen", "k" * 60 + "ly", "cat"]}
-    right["tags"] = ["ROAD", "ANIMAL", "ADV", "ANIMAL"]
-    wrong = {"words": ["route00", "ash", "bobbing"], "tags": ["ROAD", "PLANT", "ADV"]}
-    scores = jaxemb.evaluate([right, wrong], folder)
-    assert scores["accuracy"] == pytest.approx(6 / 7)
-    assert (scores["unseen_accuracy"], scores["unseen_share"]) == pytest.approx((3 / 4, 4 / 7))
+    words = ["Route12", "hen", "bcdko" * 12 + "ly", "Bocdok", "oak", "docking"]
+    tags = ["ROAD", "ANIMAL", "ADV", "NAME", "PLANT", "VERB"]
+    assert jaxemb.predict([words], folder)[0]["tags"] == tags
+    # Route12 counts as seen, since digits are zeroed. A pre-trained vector does not make hen so.
+    scores = jaxemb.evaluate([{"words": words, "tags": [*tags[:-1], "ADV"]}], folder)
+    assert scores["accuracy"] == pytest.approx(5 / 6)
+    assert (scores["unseen_accuracy"], scores["unseen_share"]) == pytest.approx((3 / 4, 4 / 6))
 
 
 def test_resuming_is_exact_and_pretrained_vectors_are_trained_on(tagger, settings, tmp_path):
