@@ -14,7 +14,7 @@ from jaxemb.tasks.kinds import DEFAULT_KIND, KINDS
 from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.training.settings import JobConfig, LoopConfig, Sources
 
-_METHOD_DEFAULTS = {
+_METHOD_DEFAULTS: dict[str, dict[str, object]] = {
     "full": {"optimizer": {"learning_rate": 3e-5, "warmup": 0.1}, "train": {"epochs": 3}},
     "features": {"optimizer": {"learning_rate": 2e-3, "warmup": 0.05}, "train": {"epochs": 10}},
     "window": {
