@@ -177,6 +177,7 @@ def _cluster(directions: Vectors, count: int | None) -> tuple[list[int], list[fl
     """Each use's sense, from 1 for the commonest, and its cosine with that sense's centre."""
     from sklearn.cluster import KMeans
     from sklearn.metrics import silhouette_score
+    from threadpoolctl import threadpool_limits
 
     def silhouette(fit: KMeans) -> float:
         spaced = np.arange(0, len(directions), -(-len(directions) // _SILHOUETTE_USES))
@@ -186,7 +187,9 @@ def _cluster(directions: Vectors, count: int | None) -> tuple[list[int], list[fl
 
     most = min(_MOST_SENSES, len(directions) - 1, len({row.tobytes() for row in directions}))
     counts = [count] if count else range(2, most + 1)
-    fits = [KMeans(k, n_init=10, random_state=0).fit(directions) for k in counts]
+    # Each step is so short that, on a busy machine, threads spend it waiting for one another.
+    with threadpool_limits(1):
+        fits = [KMeans(k, n_init=10, random_state=0).fit(directions) for k in counts]
     best = fits[0] if count else max(fits, key=silhouette)
     numbers = np.argsort(np.argsort(-np.bincount(best.labels_), kind="stable")) + 1
     scores = (directions * unit_length(best.cluster_centers_)[best.labels_]).sum(axis=1)
