@@ -20,14 +20,19 @@ def static_neighbors(word: str, vectors: ModelSource, *, top: int = 10) -> Table
     A multi-sense model gives `top` rows for each `sense`. Char2vec takes any string.
     """
     check_positive(top=top)
+    if not isinstance(word, str):
+        raise InputError(f"Expected one word, not {word!r:.60}.")
     if isinstance(vectors, Model) or locate(vectors).is_dir():
         return _in_a_model(word, as_model(vectors), top)
     words, table = read_static_vectors(os.fspath(vectors))
-    in_any_case = (n for n, other in enumerate(words) if other.casefold() == word.casefold())
-    place = words.index(word) if word in words else next(in_any_case, None)
-    if place is None:
+    if (own := _as_listed(word, words)) is None:
         raise InputError(f"{vectors} has no vector for '{word}'.")
-    return _nearest(table[place], words[place], words, unit_length(table), top)
+    return _nearest(table[words.index(own)], own, words, unit_length(table), top)
+
+
+def _as_listed(word: str, words: list[str]) -> str | None:
+    in_any_case = (other for other in words if other.casefold() == word.casefold())
+    return word if word in words else next(in_any_case, None)
 
 
 def _in_a_model(word: str, model: Model, top: int) -> Table:
@@ -38,12 +43,12 @@ def _in_a_model(word: str, model: Model, top: int) -> Table:
         )
     words, table, stored = found[0], unit_length(found[1]), model._stored
     tokens = word_tokens(model.config, stored.vocabulary)
-    own = word if word in words else word.lower()
-    if own not in words and tokens.count_lost([word]):
+    own = _as_listed(word, words) or word
+    if own not in words and tokens.count_lost([own]):
         raise InputError(f"The model has no vector for '{word}'.{suggestion(word, words[:50_000])}")
     if not (senses := architecture_of(model.config).senses):
-        return _nearest(model.embed([[word]])[0].vectors[0], own, words, table, top)
-    each = senses(model.config, stored.params["model"], int(tokens.encode([word])[0]))
+        return _nearest(model.embed([[own]])[0].vectors[0], own, words, table, top)
+    each = senses(model.config, stored.params["model"], int(tokens.encode([own])[0]))
     return Table(
         {"sense": sense, **row}
         for sense, vector in enumerate(each, 1)

@@ -64,7 +64,7 @@ def _after_prefix(request: Request, separator: str) -> tuple[Text, int]:
     before = prefix.string + ("" if is_apart else separator)
     spans = [(start + len(before), end + len(before)) for start, end in text.spans]
     whole = Text(before + text.string, prefix.words + text.words, prefix.spans + spans, False)
-    return whole, len(before.rstrip())
+    return whole, len(before.rstrip(" "))
 
 
 def surprisal(text: Input, model: ModelSource) -> Table:

@@ -87,7 +87,7 @@ class _Senses(nn.Module):
         config = self.config
         shape = config.vocab_size + (config.senses - 1) * config.ambiguous_ids, config.width
         self.embedding = self.param("embedding", small_uniform, shape)
-        self.centroids = self.param("centroids", small_uniform, shape)
+        self.centroids = self.param("centroids", nn.initializers.normal(1e-4), shape)
 
     def __call__(self, ids: Ids, context: States) -> States:
         rows = self.config.sense_rows(ids)

@@ -120,7 +120,7 @@ def _check(mfu: float | None) -> None:
 
 def plan(config: RunConfig, topology: str, mfu: float | None = None) -> Plan:
     _check(mfu)
-    if config.counts_epochs:
+    if config.train.epochs:
         warn(
             f"The corpus would decide this run's length, so the days are for {config.train.steps:,}"
             " steps. Give train.steps for another number."

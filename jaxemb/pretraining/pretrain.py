@@ -164,7 +164,7 @@ class _Pretraining:
             corpus.prepare(vocabulary, folder)
         hosts.wait_for_all()
         train = [corpus.open(vocabulary, folder) for corpus in self._train]
-        if self._asked.counts_epochs:
+        if self._asked.train.epochs:
             trainer.take_epochs_of(train)
         return trainer.feed(
             train,

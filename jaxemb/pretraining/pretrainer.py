@@ -120,6 +120,8 @@ class Pretrainer(Trainer):
 
     def _evaluation(self, sets: Mapping[str, Corpus]) -> Callable[[Params, int], dict[str, float]]:
         loop = self.config.train
+        for corpus in sets.values():  # one that cannot be scored is refused before any training
+            self.objective.count_rows(corpus, self.config.data.length)
 
         @functools.cache
         def evaluator(phase: Phase) -> Evaluator:

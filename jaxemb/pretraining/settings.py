@@ -1,7 +1,7 @@
 """The settings of pre-training. docs/configuration.md explains each key."""
 
 import itertools
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import (
     Field,
@@ -119,10 +119,12 @@ class RunConfig(JobConfig):
             raise ValueError("train.phases must be in the order of their starts")
         return self
 
-    @property
-    def counts_epochs(self) -> bool:
-        """Whether the corpus decides `train.steps`. Steps that a user gives come first."""
-        return bool(self.train.epochs) and "steps" not in self.given("train")
+    @classmethod
+    def _completed(cls, layer: dict[str, Any]) -> dict[str, Any]:
+        """Epochs decide the steps, so steps that are given alone put an end to them."""
+        train = layer.get("train")
+        has_steps = isinstance(train, dict) and "steps" in train
+        return override({"train": {"epochs": None}}, layer) if has_steps else layer
 
     @property
     def phases(self) -> list[Phase]:

@@ -9,7 +9,7 @@ from jaxemb.cluster.workers import Workers
 from jaxemb.data.lines import RawText
 from jaxemb.data.new_words import with_added_words
 from jaxemb.data.vocabulary_training import Recipe, Sample, train_vocabulary
-from jaxemb.errors import ConfigError, InputError
+from jaxemb.errors import ConfigError, InputError, warn
 from jaxemb.formats.decoding import read_lines
 from jaxemb.models.registry import architecture_of
 from jaxemb.pretraining.corpora import NamedCorpus
@@ -45,6 +45,11 @@ def _given_words(
 ) -> Vocabulary | None:
     """A bare list of words must be sorted by the corpus's counts. A folder of ours has been."""
     path = config.vocabulary.path
+    if config.vocabulary.lowercase or config.vocabulary.strip_accents:
+        warn(
+            "vocabulary.lowercase and vocabulary.strip_accents are for pieces. This model takes"
+            " words as they are written, so change the text itself if you want that."
+        )
     is_ours = path and (loaded.find(path) or locate(path).is_dir())
     return prepared or (read_vocabulary(path) if path and is_ours else None)
 

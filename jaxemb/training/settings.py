@@ -113,10 +113,16 @@ class JobConfig(Config):
         else:
             read_preset(source, cls.PRESETS)  # which says what is wrong with the name
             own = {"preset": source}
-        own = override(override({}, own), {} if overrides is None else overrides)
+        changes = override({}, {} if overrides is None else overrides)
+        own = override(cls._completed(override({}, own)), cls._completed(changes))
         settings = cls.parse(with_preset(own, cls.PRESETS), source)
         settings._own = own
         return settings
+
+    @classmethod
+    def _completed(cls, layer: dict[str, Any]) -> dict[str, Any]:
+        """A file's settings, or the overrides, with what they imply for those beneath them."""
+        return layer
 
     def other_effects(self, before: Self, step: int) -> list[str]:
         """What moves at `step`, besides the learning rate, for a run that had other settings."""

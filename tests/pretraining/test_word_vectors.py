@@ -81,6 +81,14 @@ def test_five_epochs_of_a_few_words_need_no_tuning(two_topics, tmp_path):
     assert jaxemb.pretrain("word2vec", tmp_path, settings) == rows
 
 
+def test_the_last_of_steps_and_epochs_decides():
+    def epochs(own, overrides):
+        return RunConfig.read({"preset": "word2vec", "train": own}, overrides).train.epochs
+
+    assert epochs({}, {}) == 5 and epochs({"steps": 9}, {"train.epochs": 2}) == 2
+    assert epochs({"steps": 9}, {}) is None and epochs({"epochs": 2}, {"train.steps": 9}) is None
+
+
 def test_a_word_of_two_topics_gets_a_sense_for_each(two_topics, tmp_path):
     settings = {"data.train": two_topics, "objective.subsample": None, "train.batch_size": 8}
     jaxemb.pretrain("multi-sense", tmp_path, settings | {"model.senses": 2, "model.width": 16})
@@ -126,12 +134,14 @@ def test_an_unknown_word_is_zeros_and_a_warning(models):
 
 
 def test_what_cannot_be_done_says_why(models, tmp_path):
+    (odd := tmp_path / "odd.txt").write_text("qqq zzz")
     for call, message in (
+        (lambda: train("cbow", tmp_path / "odd", {"data.eval": odd}), "no word of the model's"),
         (
             lambda: train("cbow", tmp_path / "run", {"vocabulary.min_count": 999}),
             "occurs 999 times",
         ),
-        (lambda: models("bert").save(tmp_path / "v.txt", "word2vec"), "depend on the context"),
+        (lambda: models("elmo").save(tmp_path / "v.txt", "word2vec"), "depend on the context"),
         (lambda: models("word2vec").save(tmp_path / "out", "huggingface"), "No architecture"),
         (lambda: jaxemb.static_neighbors("rivr", models("word2vec")), "Did you mean 'river'"),
         (lambda: jaxemb.morphemes("walking", models("word2vec")), "does not split words"),
