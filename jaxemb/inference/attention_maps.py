@@ -62,7 +62,7 @@ class AttentionMap:
         axes.set_yticks(ticks, labels, parse_math=False)
         which = f"mean of {heads} heads" if head is None else f"head {head % heads}"
         axes.set(
-            title=f"Block {layer % layers} of 0 to {layers - 1}, {which}",
+            title=f"weights[{layer % layers}], {which}",
             xlabel="To",
             ylabel="From",
         )
