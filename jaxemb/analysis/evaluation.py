@@ -4,8 +4,7 @@ import os
 from typing import Any
 
 from jaxemb.analysis.lexical import Lexicon, analogy_scores, similarity_scores
-from jaxemb.checkpoint.bilm import is_bilm
-from jaxemb.checkpoint.sources import read_any_model
+from jaxemb.checkpoint.sources import is_vector_file, read_any_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.config import Config, override
 from jaxemb.errors import ConfigError, InputError
@@ -17,7 +16,6 @@ from jaxemb.formats.static_vectors import read_static_vectors
 from jaxemb.formats.word_tests import TestKind, is_test_kind, read_word_test, recognize
 from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.inference.word_table import word_table
-from jaxemb.storage.paths import locate
 from jaxemb.tasks import jobs
 from jaxemb.training.settings import Overrides
 
@@ -49,20 +47,12 @@ def evaluate(
     if is_test_kind(task):
         return _score_words(sources, model, overrides, task)
     if not task:
-        if _is_vector_file(model):
+        if is_vector_file(model):
             return _score_words(sources, model, overrides, None)
         kind = recognize(sources[0], _reading(overrides))
         if kind and (headless := _unless_it_has_a_task(model)):
             return _score_words(sources, headless, overrides, kind)
     return jobs.evaluate(names, model, overrides, task=task)
-
-
-def _is_vector_file(model: ModelSource) -> bool:
-    """A model is a folder or a name on the hub, or else ELMo's zip."""
-    if isinstance(model, Model):
-        return False
-    path = locate(model)
-    return path.exists() and not path.is_dir() and not is_bilm(path)
 
 
 def _reading(overrides: Overrides) -> RecordOptions:
@@ -101,7 +91,7 @@ def _score_words(
 def _lexicon(model: ModelSource, words: list[str], layer: int | None) -> Lexicon:
     """Static vectors have words of their own. A contextual model is given those of the test."""
     table: tuple[list[str], Any] | None
-    if not isinstance(model, Model) and _is_vector_file(model):
+    if not isinstance(model, Model) and is_vector_file(model):
         table = read_static_vectors(os.fspath(model))
     elif not (table := word_table(loaded := as_model(model))):
         return Lexicon.of_words_alone(words, loaded, -1 if layer is None else layer)

@@ -45,6 +45,14 @@ def read_model(name: Name) -> StoredModel:
     )
 
 
+def is_vector_file(source: object) -> bool:
+    """A model is loaded already, or is a folder, a name on the hub, or ELMo's zip."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    path = locate(source)
+    return path.exists() and not path.is_dir() and not bilm.is_bilm(path)
+
+
 def _from_hub(name: Name) -> StoredModel:
     folder = hub.fetch(name, weights=True)
     model = huggingface.read_model(folder, str(name))

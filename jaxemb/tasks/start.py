@@ -4,10 +4,9 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable
 
-from jaxemb.checkpoint.bilm import is_bilm
 from jaxemb.checkpoint.families import family_for
 from jaxemb.checkpoint.families.family import HeadNames
-from jaxemb.checkpoint.sources import read_model
+from jaxemb.checkpoint.sources import is_vector_file, read_model
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.checkpoint.task_heads import pretrained_layers
 from jaxemb.checkpoint.task_spec import TaskSpec
@@ -18,7 +17,6 @@ from jaxemb.inference.word_table import word_table
 from jaxemb.models.base import NO_LIMIT, Params
 from jaxemb.models.task_head import HeadShape
 from jaxemb.models.window import WindowConfig
-from jaxemb.storage.paths import locate
 from jaxemb.tasks.datasets import TaskData
 from jaxemb.tasks.generative import with_markers
 from jaxemb.tasks.kinds import kind_of, with_kind
@@ -122,8 +120,7 @@ def _over_words(
 
 
 def _read_word_vectors(source: str) -> StaticVectors:
-    path = locate(source)
-    if path.exists() and not path.is_dir() and not is_bilm(path):
+    if is_vector_file(source):
         return read_static_vectors(source)
     if not (table := word_table(load(source))):
         raise ConfigError(

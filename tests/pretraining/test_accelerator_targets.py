@@ -92,10 +92,8 @@ def test_recipes_fit_and_sum_their_gradients(compiler, preset, topology):
 
 
 @pytest.mark.tpu_compiler
-def test_word2vecs_step_compiles_and_copies_no_table(compiler):
-    compiled = compiled_step("word2vec", "v5e-1", {})
-    table = 4 * 3_000_000 * 100
-    assert compiled.memory_analysis().temp_size_in_bytes < table / 10
+def test_word2vecs_step_compiles(compiler):
+    assert device_memory(compiled_step("word2vec", "v5e-1", {"vocabulary.size": 100_000})) < GIB
 
 
 @pytest.mark.tpu_compiler
@@ -193,6 +191,17 @@ def test_training_lowers_for_cuda(use_devices, preset):
     # True float32 products are over ten times slower. Only the two-way pair head may have them.
     wide = re.findall(r"dot_general.*HIGHEST.* : (\(.*xf32>\) -> .*)", text)
     assert ["x2xf32" in shapes for shapes in wide] == [True] * 3 * ("bert" in preset)
+
+
+@pytest.mark.parametrize("preset", ["word2vec", "multi-sense"])
+def test_word_vectors_lower_for_a_tpu_and_touch_only_rows(use_devices, preset):
+    """No table is an operand of anything but a gather or a scatter."""
+    use_devices(4)
+    trainer = planned_trainer(RunConfig.read(preset), sharding.make_mesh())
+    traced = trainer.trace_phase(trainer.config.phases[0])
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    on_tables = re.findall(r"stablehlo\.(\w+).*tensor<3\d{6}x100xf32>", text)
+    assert "gather" in on_tables and set(on_tables) <= {"gather", "scatter"}
 
 
 def test_inference_lowers_for_cuda(use_devices):
