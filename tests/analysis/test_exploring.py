@@ -55,6 +55,7 @@ def test_stored_vectors_give_the_same_neighbors(runs, models, tmp_path):
         jaxemb.neighbors("plays", "a play", SAMPLE, models("bert"))
 
 
+@pytest.mark.slow
 def test_the_neighbors_command(runs, command):
     asked = ("neighbors", "bank", "--context", "the bank", "--corpus", SAMPLE, "--top", 2)
     rows = json.loads(command(*asked, "-m", runs("bert"), "--json").stdout)

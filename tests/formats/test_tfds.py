@@ -221,6 +221,7 @@ def test_mistakes(source, message):
         texts(source)
 
 
+@pytest.mark.slow
 def test_a_run_is_one_command(tmp_path):
     data = ["data.train=tfds:lighthouse", "data.eval=tfds:lighthouse@test"]
     small = ["train.steps=2", "train.batch_size=8", "data.length=32", "vocabulary.size=300"]

@@ -13,7 +13,6 @@ import pytest
 import jaxemb
 from jaxemb.cluster import sharding
 from jaxemb.inference import elmo_runner, pooling, reducing
-from jaxemb.inference import model as model_module
 from jaxemb.inference.word_vectors import WordVectors
 from jaxemb.text.words import split_sentences
 from tests.tiny import SAMPLE
@@ -121,7 +120,7 @@ def test_the_stages_overlap(runs, monkeypatch):
 
     Each of those waits for the other three, so stages that took turns would never meet.
     """
-    monkeypatch.setattr(model_module, "_CHUNK_BYTES", 1)  # a chunk for each text
+    monkeypatch.setattr("jaxemb.inference.chunks._CHUNK_BYTES", 1)  # a chunk for each text
     meeting, counts = threading.Barrier(4, timeout=120), collections.defaultdict(itertools.count)
 
     def hold(owner, name, chunk):

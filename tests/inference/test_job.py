@@ -6,7 +6,6 @@ import pytest
 import jaxemb
 from jaxemb.errors import InputError
 from jaxemb.formats.sources import ReadOptions
-from jaxemb.inference import model as model_module
 from jaxemb.inference.embedder import Embedder
 from jaxemb.inference.job import EmbedJob
 from jaxemb.inference.options import EmbedOptions
@@ -24,7 +23,7 @@ def job(runs, tmp_path):
 
 @pytest.mark.parametrize("suffix", [".h5", ".jsonl", ".parquet"])
 def test_an_interrupted_job_resumes_to_the_same_bytes(job, tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(model_module, "_CHUNK_BYTES", 4 * 32 * 500)
+    monkeypatch.setattr("jaxemb.inference.chunks._CHUNK_BYTES", 4 * 32 * 500)
     whole, output = tmp_path / f"whole{suffix}", tmp_path / f"out{suffix}"
     job().write(str(whole), resume=False)
     original, seen = Embedder.to_store, []

@@ -9,7 +9,6 @@ import jaxemb
 from jaxemb.checkpoint import hub
 from jaxemb.cli.main import app
 from jaxemb.errors import ModelError
-from jaxemb.inference import model as model_module
 from jaxemb.inference.embedder import Embedder
 from jaxemb.text.words import split_sentences
 from tests.tiny import SAMPLE
@@ -220,7 +219,7 @@ def test_the_command_writes_the_same_matrix(embed_file):
 
 
 def test_an_interrupted_matrix_is_absent_and_resumes(embed_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(model_module, "_CHUNK_BYTES", 4 * 32 * 500)
+    monkeypatch.setattr("jaxemb.inference.chunks._CHUNK_BYTES", 4 * 32 * 500)
     whole, to_store = embed_file("whole.npy"), Embedder.to_store
 
     def interrupt(embedder, result, line):

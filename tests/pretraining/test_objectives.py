@@ -56,6 +56,7 @@ def trained(runs, tmp_path_factory):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_it_learns_and_resumes_exactly(trained, tmp_path, way):
     folder, rows = trained(way)
     held_out = [row["eval_loss"] for row in rows if "eval_loss" in row]

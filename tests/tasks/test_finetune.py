@@ -107,6 +107,7 @@ def test_resuming_is_exact_and_changes_are_refused(task_config, classifier, tmp_
         jaxemb.pretrain(tiny_config("bert"), classifier)
 
 
+@pytest.mark.slow
 def test_sharding_and_accumulation_change_nothing(task_config, tmp_path, use_devices):
     config = override(task_config("tagging", crf=True), {"train.steps": 5, "train.batch_size": 40})
     alone = losses(jaxemb.finetune(config, tmp_path / "one"))
@@ -145,6 +146,7 @@ def test_features_are_computed_once_and_static_vectors_are_kept(
         model.save(tmp_path / "out", "huggingface")
 
 
+@pytest.mark.slow
 def test_the_commands(classifier, examples, command, tmp_path):
     (tmp_path / "new.txt").write_text("=the mill was cold\n\nthe boat was warm\n")
     assert not command(

@@ -21,6 +21,7 @@ def pretend(patch, platform, memory_gib=16):
     patch.setattr(fitting, "memory_capacity", lambda _: memory_gib * 2**30)
 
 
+@pytest.mark.slow
 def test_a_tpus_step_learns_the_same_and_resumes_exactly(kind, tmp_path, monkeypatch, use_devices):
     use_devices(2)
     settings = {"train.sharding": "fsdp", "train.steps": 6, "optimizer.name": "lamb"}

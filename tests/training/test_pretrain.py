@@ -53,6 +53,7 @@ def test_four_devices_give_the_same_losses(runs, kind, tmp_path, use_devices, la
     )
 
 
+@pytest.mark.slow
 def test_accumulation_and_remat_change_nothing(kind, tmp_path, use_devices):
     whole = train(kind, tmp_path / "a", NO_DROPOUT[kind])
     use_devices(2)

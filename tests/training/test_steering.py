@@ -126,6 +126,7 @@ def test_schedules_are_those_of_optax():
         np.testing.assert_allclose(ours(steps), theirs(steps), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_stable_rate_is_extended_exactly_and_every_nth_is_kept(tmp_path):
     settings = {
         "optimizer": {"schedule": "wsd", "warmup": 2, "decay": 5},
@@ -138,6 +139,7 @@ def test_a_stable_rate_is_extended_exactly_and_every_nth_is_kept(tmp_path):
     assert losses(extended) == losses(train("bert", tmp_path / "b", settings, longer))
 
 
+@pytest.mark.slow
 def test_phases_are_scored_at_their_length_and_a_longer_run_says_what_moves(tmp_path, monkeypatch):
     lengths, make = [], MaskedLM.batch
 
