@@ -1,19 +1,26 @@
 """The three ways in which a model gives a text a probability: causal, masked, and ELMo's."""
 
+import functools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, cast
 
-import flax.linen as nn
+import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 
 from jaxemb.analysis.predictions import OutputLayer, states_at
+from jaxemb.cluster import sharding
 from jaxemb.errors import ModelError, warn
 from jaxemb.inference.model import Model
 from jaxemb.inference.packer import Segment
 from jaxemb.inference.packing import in_chunks
 from jaxemb.inference.windows import make_windows
-from jaxemb.models.heads import MaskedWordHead, WordSoftmax, output_table, piece_table, tied_logits
+from jaxemb.layers.basic import apply
+from jaxemb.models.heads import (
+    MaskedWordFeatures,
+    output_table,
+    piece_table,
+)
 from jaxemb.models.registry import word_tokens
 from jaxemb.text.alignment import Alignment, align
 from jaxemb.text.subwords import Tokenizer
@@ -21,6 +28,7 @@ from jaxemb.text.word_vocabulary import WordVocabulary
 from jaxemb.text.words import Text
 
 _CHUNK_TOKENS = 1 << 16
+_apply = sharding.jit(apply, static_argnums=0)
 
 
 class Scored(NamedTuple):
@@ -55,8 +63,9 @@ def masked_word_layer(model: Model) -> OutputLayer:
     params = model._stored.params
     if "masked_word" not in params["heads"]:
         raise ModelError("This model has no masked-word head. Try google-bert/bert-base-uncased.")
-    head = MaskedWordHead(model.config.traits().head_style)
-    return OutputLayer.of(head, params["heads"]["masked_word"], piece_table(params))
+    head, table = params["heads"]["masked_word"], piece_table(params)
+    module = MaskedWordFeatures(model.config.traits().head_style, table.shape[1])
+    return OutputLayer(table, head["bias"], functools.partial(_apply, module, jax.device_put(head)))
 
 
 class _Question(NamedTuple):
@@ -114,11 +123,6 @@ class _PieceModel:
         return self._output.bits(states, np.array(rows), np.concatenate(targets))
 
 
-class _TiedOutput(nn.Module):
-    def __call__(self, states: Array, table: Array) -> Array:
-        return tied_logits(states, table, np.float32)
-
-
 class Causal(_PieceModel):
     """Each piece, given those before it."""
 
@@ -127,7 +131,7 @@ class Causal(_PieceModel):
         params = model._stored.params
         if not model.config.traits().tied_output and "next_piece" not in params["heads"]:
             raise ModelError("This model's output table is not tied, and its files lack it.")
-        self._output = OutputLayer.of(_TiedOutput(), {}, output_table(params))
+        self._output = OutputLayer(output_table(params))
 
     def _questions(self, text: Alignment, first: int) -> Iterator[_Question]:
         ids = text.pieces.ids
@@ -174,8 +178,8 @@ class BothDirections:
 
     def __init__(self, model: Model):
         self._model, self._vocabulary = model, cast(WordVocabulary, model._stored.vocabulary)
-        softmax = WordSoftmax(len(self._vocabulary), model.dim // 2)
-        self._output = OutputLayer.of(softmax, model._stored.params["heads"]["softmax"])
+        softmax = model._stored.params["heads"]["softmax"]
+        self._output = OutputLayer(softmax["embedding"], softmax["bias"])
         self._tokens = word_tokens(model.config, self._vocabulary)
         if not model._warm_up:
             warn(

@@ -1,12 +1,9 @@
 """A language model's probabilities at chosen places of many segments, computed in packed rows."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -14,11 +11,13 @@ from jaxemb.cluster import sharding
 from jaxemb.inference.model import Model
 from jaxemb.inference.packer import Segment
 from jaxemb.inference.pooling import Pooler
-from jaxemb.models.base import Params
+from jaxemb.layers.basic import Numbers
+from jaxemb.models.heads import tied_logits
 
 States = Float[np.ndarray, "places dim"]
 
-_FEW, _MANY = 32, 512  # places that the output layer takes at once
+_FEW, _MANY = 32, 1024  # places that the output layer takes at once
+_ENTRIES = 2048  # of the vocabulary at once, so that their scores stay in a CPU's cache
 
 
 def states_at(model: Model, segments: Sequence[Segment]) -> States:
@@ -28,52 +27,49 @@ def states_at(model: Model, segments: Sequence[Segment]) -> States:
     return Pooler(calls, each_token, ["first"]).start([model.num_layers - 1], model._mesh)()[0]
 
 
-@functools.partial(sharding.jit, static_argnums=0)
-def _logits(head: nn.Module, params: Params, states: Array, *table: Array) -> tuple[Array, Array]:
-    logits = jnp.asarray(head.apply({"params": params}, states, *table))
-    return logits, nn.logsumexp(logits, axis=-1)
-
-
 @sharding.jit
-def _pick(logits: Array, totals: Array, rows: Array, targets: Array) -> Array:
-    return logits[rows, targets] - totals[rows]
+def _log_total(features: Array, table: Array, bias: Array) -> Array:
+    return nn.logsumexp(tied_logits(features, table, np.float32) + bias, axis=-1)
 
 
-class OutputLayer(NamedTuple):
-    """From states to a score for each entry of the vocabulary, and the log of their total."""
+class OutputLayer:
+    """A softmax over a table's rows. Only its denominator needs the whole table, and the device."""
 
-    scores: Callable[[States], tuple[Array, Array]]
+    def __init__(
+        self,
+        table: Numbers,
+        bias: Numbers | None = None,
+        transform: Callable[[States], Array] = jax.device_put,
+    ):
+        """`transform` makes the features that the rows are multiplied by."""
+        self._table, self._transform = np.asarray(table), transform
+        self._bias = np.zeros(len(table), np.float32) if bias is None else np.asarray(bias)
+        parts = [slice(start, start + _ENTRIES) for start in range(0, len(table), _ENTRIES)]
+        self._parts = jax.device_put([(self._table[part], self._bias[part]) for part in parts])
 
-    @classmethod
-    def of(cls, head: nn.Module, params: Params, *table: Array) -> "OutputLayer":
-        weights, *shared = jax.device_put([params, *table])
-        return cls(lambda states: _logits(head, weights, states, *shared))
-
-    def _blocks(self, states: States) -> Iterator[tuple[range, Array, Array]]:
-        """In one of two shapes, so that little is compiled."""
-        start = 0
+    def _features_and_totals(self, states: States) -> tuple[np.ndarray, np.ndarray]:
+        """In blocks of two sizes, so that little is compiled."""
+        features = np.empty((len(states), self._table.shape[1]), np.float32)
+        totals, start = np.empty(len(states)), 0
         while start < len(states):
             size = _MANY if len(states) - start > 8 * _FEW else _FEW
-            block = states[start : start + size]
-            padded = np.pad(block, ((0, size - len(block)), (0, 0)))
-            yield range(start, start + len(block)), *self.scores(padded)
-            start += size
+            here, count = slice(start, start + size), min(size, len(states) - start)
+            block = self._transform(np.pad(states[here], ((0, size - count), (0, 0))))
+            by_part = jax.device_get([_log_total(block, *part) for part in self._parts])
+            totals[here] = np.logaddexp.reduce(by_part, axis=0, dtype=np.float64)[:count]
+            features[here], start = np.asarray(block)[:count], start + size
+        return features, totals
 
     def probabilities(self, states: States) -> Iterator[Float[np.ndarray, "vocabulary"]]:
-        for places, logits, totals in self._blocks(states):
-            yield from np.exp(np.asarray(logits) - np.asarray(totals)[:, None])[: len(places)]
+        features, totals = self._features_and_totals(states)
+        for start in range(0, len(states), _FEW):
+            here = slice(start, start + _FEW)
+            yield from np.exp(features[here] @ self._table.T + self._bias - totals[here, None])
 
     def bits(
         self, states: States, rows: Int[np.ndarray, "guesses"], targets: Int[np.ndarray, "guesses"]
     ) -> Float[np.ndarray, "guesses"]:
         """The surprisal of each target at its row of the states. Several may share a row."""
-        bits, order = np.zeros(len(rows)), np.argsort(rows, kind="stable")
-        in_order = rows[order]
-        for places, logits, totals in self._blocks(states):
-            own = order[slice(*np.searchsorted(in_order, [places.start, places.stop]))]
-            for start in range(0, len(own), 2 * _MANY):
-                some = own[start : start + 2 * _MANY]
-                padded = np.resize(some, 2 * _MANY)
-                logs = _pick(logits, totals, rows[padded] - places.start, targets[padded])
-                bits[some] = -np.asarray(logs)[: len(some)] / np.log(2)
-        return bits
+        features, totals = self._features_and_totals(states)
+        logits = np.einsum("gw,gw->g", features[rows], self._table[targets], dtype=np.float64)
+        return (totals[rows] - logits - self._bias[targets]) / np.log(2)

@@ -67,6 +67,17 @@ class MaskedWordHead(nn.Module):
         return tied_logits(x, table, self.dtype) + bias
 
 
+class MaskedWordFeatures(nn.Module):
+    """What `MaskedWordHead` multiplies the table by, from the same parameters."""
+
+    style: HeadStyle
+    table_width: int
+
+    @nn.compact
+    def __call__(self, states: Float[Array, "... width"]) -> Float[Array, "... table_width"]:
+        return _transform(states, self.table_width, self.style, jnp.float32)
+
+
 class SpanBoundaryHead(nn.Module):
     """SpanBERT's scores for a hidden piece, from just the two states that flank its span."""
 
