@@ -203,4 +203,5 @@ def test_bmes_and_bare_tags_are_scored_by_span(tmp_path, begin, middle, end):
     data = read("ner", tmp_path / "a.conll")
     kind = Tagging(data.spec, template=None)
     gold = kind.gold(data.train[0])
-    assert kind.score([{"tags": [*gold[:-1], "O"]}], [gold]).overall["f1"] == 0.5
+    said = {"words": ["word"] * len(gold), "tags": [*gold[:-1], "O"]}
+    assert kind.score([said], [gold]).overall["f1"] == 0.5
