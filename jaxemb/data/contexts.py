@@ -36,6 +36,11 @@ class ContextBatch(TypedDict):
     """How many centres the whole batch has, on all hosts and in all its parts."""
 
 
+def noise_size(length: int) -> int:
+    """How many noise words a row of so many centres has."""
+    return math.ceil(1.5 * length)
+
+
 def count_words(corpus: Corpus) -> Float[np.ndarray, "vocabulary"]:
     """Each known word's uses. The markers and the unknown word have none."""
     size = len(corpus.vocabulary)
@@ -60,9 +65,8 @@ def survival(counts: np.ndarray, threshold: float | None) -> Float[np.ndarray, "
 
 
 class Contexts:
-    def __init__(self, corpus: Corpus, window: int, threshold: float | None, noise_share: float):
-        """`noise_share` is how many noise words a row has for each of its centres."""
-        self._corpus, self._window, self._noise_share = corpus, window, noise_share
+    def __init__(self, corpus: Corpus, window: int, threshold: float | None):
+        self._corpus, self._window = corpus, window
         counts = count_words(corpus)
         if not counts.any():
             raise InputError(f"The text in {corpus.folder} has no word of the model's vocabulary.")
@@ -75,12 +79,9 @@ class Contexts:
     def count_rows(self, length: int) -> float:
         return self._corpus.size * self._kept_share / length
 
-    def noise_size(self, length: int) -> int:
-        return math.ceil(length * self._noise_share)
-
     def batch(self, rows: Rows, length: int) -> ContextBatch:
         words, lines = self._kept_words(rows, length)
-        draws = rows.uniform("windows", length + self.noise_size(length))
+        draws = rows.uniform("windows", length + noise_size(length))
         noise = np.searchsorted(self._noise_ends[:-1], draws[:, length:], side="right")
         return {
             "words": words,

@@ -14,19 +14,16 @@ from jax.sharding import Mesh, NamedSharding
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
 from jaxemb.inference.cpu_products import advance_columns, swap_kernels
-from jaxemb.inference.options import Input
 from jaxemb.inference.packer import Packer
 from jaxemb.inference.packing import Place, pack_lanes
 from jaxemb.inference.pooling import Calls, count_within
 from jaxemb.inference.reducing import Outputs
-from jaxemb.inference.requests import Request, lone_texts
-from jaxemb.inference.tokens import Tokens
+from jaxemb.inference.word_runner import WholeWords
 from jaxemb.layers.char_cnn import CharCNN
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
 from jaxemb.models.base import Params
 from jaxemb.models.elmo import DIRECTIONS, Elmo, token_layer
 from jaxemb.text.characters import PAD, count_cut, spell, spell_markers, utf8, warn_of_cut_words
-from jaxemb.text.words import Text, split_words
 
 _STEPS = 16  # in one call. Longer lanes take several, with the state handed on
 _SHORT_WORD = 24  # character ids that hold nearly any word, with room for the widest filter
@@ -64,7 +61,7 @@ def _advance(
 _advance_on_cpu = sharding.jit(advance_columns, static_argnums=0)
 
 
-class ElmoRunner:
+class ElmoRunner(WholeWords):
     def __init__(self, module: nn.Module, model: StoredModel, mesh: Mesh, warm_up: Sequence[str]):
         elmo, params = cast(Elmo, module), model.params["model"]
         config = self._config = elmo.config
@@ -157,19 +154,6 @@ class ElmoRunner:
         lanes = min(self._lanes, key=cost) * self._mesh.size
         places, steps = pack_lanes(lengths, lanes)
         return lanes, places, -(-steps // _STEPS) * _STEPS
-
-    def prepare_words(
-        self, requests: Sequence[Request], notes: Counter[str]
-    ) -> tuple[Calls, list[Tokens]]:
-        texts = lone_texts(requests)
-        return self._lay_out([text.words for text in texts], notes), list(map(Tokens.of, texts))
-
-    def prepare_sentences(
-        self, texts: Sequence[Input], prompt: str, max_length: int, notes: Counter[str]
-    ) -> tuple[Calls, int]:
-        """ELMo reads a text of any length."""
-        first = split_words(prompt)
-        return self._lay_out([first + Text.of(text).words for text in texts], notes), len(first)
 
     def _lay_out(self, texts: list[list[str]], notes: Counter[str]) -> Calls:
         """A call is `_STEPS` steps of one direction. The forward calls come first."""

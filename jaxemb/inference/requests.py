@@ -67,7 +67,7 @@ class Request:
     text: Input
     pair: Input | None = None
     masked: Span | None = None
-    """Characters of `whole` whose pieces give way to one mask piece."""
+    """Characters of the `joined` parts, whose pieces give way to one mask piece."""
 
     def __len__(self) -> int:
         """In characters."""

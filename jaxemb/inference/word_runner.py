@@ -1,5 +1,6 @@
 """Running a model that reads whole words, and sees few of their neighbours or none."""
 
+import abc
 import itertools
 from collections import Counter
 from collections.abc import Sequence
@@ -22,12 +23,8 @@ from jaxemb.text.words import Text, split_words
 _WINDOW = 512  # words. Each is then at least a quarter of this from a window's edge
 
 
-class WordRunner:
-    def __init__(self, module: nn.Module, model: StoredModel, mesh: Mesh, warm_up: Sequence[str]):
-        if warm_up:
-            raise ConfigError("A warm-up is for ELMo. This model keeps no state to warm.")
-        self._tokens = word_tokens(model.config, model.vocabulary)
-        self.packer = Packer(module, model, mesh)
+class WholeWords(abc.ABC):
+    """A runner whose tokens are words. It reads a text of any length, and has no markers."""
 
     def prepare_words(
         self, requests: Sequence[Request], notes: Counter[str]
@@ -40,6 +37,17 @@ class WordRunner:
     ) -> tuple[Calls, int]:
         first = split_words(prompt)
         return self._lay_out([first + Text.of(text).words for text in texts], notes), len(first)
+
+    @abc.abstractmethod
+    def _lay_out(self, texts: list[list[str]], notes: Counter[str]) -> Calls: ...
+
+
+class WordRunner(WholeWords):
+    def __init__(self, module: nn.Module, model: StoredModel, mesh: Mesh, warm_up: Sequence[str]):
+        if warm_up:
+            raise ConfigError("A warm-up is for ELMo. This model keeps no state to warm.")
+        self._tokens = word_tokens(model.config, model.vocabulary)
+        self.packer = Packer(module, model, mesh)
 
     def _lay_out(self, texts: list[list[str]], notes: Counter[str]) -> Calls:
         words = list(itertools.chain.from_iterable(texts))

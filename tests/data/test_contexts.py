@@ -29,7 +29,7 @@ def test_subsampling_and_noise_are_gensims(need, tmp_path):
     counts, kept = count_words(corpus), theirs.wv.expandos["sample_int"] / (2**32 - 1)
     np.testing.assert_allclose(survival(counts, 1e-3)[3:], kept, atol=1e-6)
 
-    batch = batch_of(Contexts(corpus, 2, 1e-3, 2), 0, 2000)
+    batch = batch_of(Contexts(corpus, 2, 1e-3), 0, 2000)
     noise = np.diff(theirs.cum_table, prepend=0) / theirs.cum_table[-1]
     for name, expected in (("noise", noise), ("words", counts[3:] * kept / (counts[3:] @ kept))):
         found = np.bincount(batch[name].ravel(), minlength=len(counts))[3:]
@@ -43,7 +43,7 @@ def test_rows_are_the_text_without_its_rare_words_and_lines_stay_apart(seed, tmp
     lines = [[] for _ in range(40)]
     for word, line in enumerate(line_of):
         lines[line] += [f"w{word}", *["rare"] * (random.random() < 0.2)]
-    contexts = Contexts(corpus_of(lines, [f"w{n}" for n in range(300)], tmp_path), 3, None, 1)
+    contexts = Contexts(corpus_of(lines, [f"w{n}" for n in range(300)], tmp_path), 3, None)
     batches = [batch_of(contexts, step, 8) for step in range(12)]
     words, marks = (np.vstack([batch[name] for batch in batches]) for name in ("words", "lines"))
     assert (np.diff(words) % 300 == 1).all()

@@ -5,7 +5,6 @@ share their noise, weighted to the same expectation, so that all of a row's scor
 """
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from pydantic import Field, PositiveFloat
 
-from jaxemb.data.contexts import ContextBatch, Contexts
+from jaxemb.data.contexts import ContextBatch, Contexts, noise_size
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.layers.basic import Numbers, einsum
@@ -24,7 +23,6 @@ from jaxemb.training.loss import Score
 
 Vectors = Float[Array, "rows words width"]
 
-_NOISE_SHARE = 1.5  # noise words in a row, for each of its centres
 _MOST_UPDATES = 100  # that one step may add up for a word. Many more overshoot, at word2vec's rate
 
 
@@ -63,7 +61,7 @@ class NegativeSampling(Objective[ContextBatch]):
         self.config, self.vocab_size = config, setup.vocab_size
         self.loss_weights = {"context_loss": 1.0}
         self.centres = slice(config.window, -config.window)
-        settings = config.window, config.subsample, _NOISE_SHARE
+        settings = config.window, config.subsample
         self._contexts = functools.cache(lambda corpus: Contexts(corpus, *settings))
 
     def init(self, key: jax.Array) -> Params:
@@ -76,7 +74,7 @@ class NegativeSampling(Objective[ContextBatch]):
         return self._contexts(corpus).count_rows(length)
 
     def _row_sizes(self, length: int) -> tuple[int, int]:
-        return length + 2 * self.config.window, math.ceil(length * _NOISE_SHARE)
+        return length + 2 * self.config.window, noise_size(length)
 
     def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
         words, noise = self._row_sizes(length)
