@@ -1,4 +1,8 @@
-"""LSTM layers, scanned over time: ELMo's, which is projected and clipped, and a plain one."""
+"""LSTM layers: a plain one, and ELMo's, which is projected and clipped. One recurrence runs both.
+
+The gates lie in TensorFlow's order: input, candidate, forget, output. One is added to the forget
+gate, so that a new layer starts by remembering.
+"""
 
 import functools
 from typing import NamedTuple
@@ -11,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxemb.layers.basic import Dense, einsum
+from jaxemb.layers.dropout import dropout
 
 
 class LSTMState(NamedTuple):
@@ -48,14 +53,14 @@ def update_cell(gates: Array, cell: Array, bound: float | None, axis: int) -> tu
 
 class _Weights(NamedTuple):
     recurrent: Float[Array, "width gates"]
-    projection: Float[Array, "cell width"]
+    projection: Float[Array, "cell width"] | None = None
 
 
 class _Sequence(NamedTuple):
     """What the recurrence is given, other than its weights. Time is the first axis."""
 
     to_gates: Float[Array, "time batch gates"]
-    to_output: Float[Array, "time batch width"]
+    to_output: Float[Array, "time batch width"] | None
     """Zeros, added before the output is clipped. Their gradient gives that of the projection."""
     first: LSTMState
     restart: LSTMState | None
@@ -76,24 +81,29 @@ def _product(rows: Array, kernel: Array) -> Array:
 
 def _scan(
     clips: _Clips, weights: _Weights, switches: _Switches, given: _Sequence
-) -> tuple[_Result, tuple[Array, Array]]:
+) -> tuple[_Result, tuple[Array, Array | None]]:
     """The outputs and the last state, and also the rows that each of the weights multiplied."""
     dtype = weights.recurrent.dtype
     kept = jax.checkpoint_policies.save_only_these_names("product")
 
     @functools.partial(jax.checkpoint, prevent_cse=False, policy=kept)
     def step(
-        old: LSTMState, now: tuple[Array, Array, _Switches]
-    ) -> tuple[LSTMState, tuple[Array, Array, Array]]:
+        old: LSTMState, now: tuple[Array, Array | None, _Switches]
+    ) -> tuple[LSTMState, tuple[Array, Array, Array | None]]:
         to_gates, to_output, (live, restarts) = now
         if given.restart and restarts is not None:
             old = _choose(restarts, given.restart, old)
         previous = old.output.astype(dtype)
-        gates = (to_gates + _product(previous, weights.recurrent)).astype(dtype)
-        gates = checkpoint_name(gates, "product").astype(jnp.float32)
-        cell, hidden = update_cell(gates, old.cell, clips[0], axis=-1)
-        hidden = hidden.astype(dtype)
-        output = checkpoint_name(to_output + _product(hidden, weights.projection), "product")
+        gates = to_gates + _product(previous, weights.recurrent)
+        if weights.projection is None or to_output is None:
+            cell, output = update_cell(checkpoint_name(gates, "product"), old.cell, clips[0], -1)
+            hidden = None
+        else:
+            # A projected cell is wide, so its gates wait for the backward pass in the short type.
+            gates = checkpoint_name(gates.astype(dtype), "product").astype(jnp.float32)
+            cell, hidden = update_cell(gates, old.cell, clips[0], axis=-1)
+            hidden = hidden.astype(dtype)
+            output = checkpoint_name(to_output + _product(hidden, weights.projection), "product")
         new = LSTMState(cell, clip(output, clips[1]))
         return (new if live is None else _choose(live, new, old)), (new.output, previous, hidden)
 
@@ -121,11 +131,28 @@ def _recur_jvp(
     run = functools.partial(_scan, clips, weights, switches)
     result, linear, (previous, hidden) = jax.linearize(run, given, has_aux=True)
     through_gates = einsum("tbi,io->tbo", previous, of_weights.recurrent)
-    of_given = of_given._replace(
-        to_gates=of_given.to_gates + through_gates,
-        to_output=of_given.to_output + _product(hidden, of_weights.projection),
-    )
+    of_given = of_given._replace(to_gates=of_given.to_gates + through_gates)
+    if of_weights.projection is not None and of_given.to_output is not None:
+        through_output = _product(hidden, of_weights.projection)
+        of_given = of_given._replace(to_output=of_given.to_output + through_output)
     return result, linear(of_given)
+
+
+def _run(
+    weights: _Weights,
+    to_gates: Float[Array, "time batch gates"],
+    state: LSTMState,
+    mask: Bool[Array, "batch time"] | None,
+    restarts: Restarts | None,
+    clips: _Clips = (None, None),
+) -> tuple[Float[Array, "batch time width"], LSTMState]:
+    """The recurrence. The input's share of the gates does not wait for it: one large product."""
+    shape = len(to_gates), *state.output.shape
+    to_output = None if weights.projection is None else jnp.zeros(shape, jnp.float32)
+    given = _Sequence(to_gates, to_output, state, restarts.state if restarts else None)
+    switches = jax.tree.map(jnp.transpose, _Switches(mask, restarts.at if restarts else None))
+    outputs, state = _recur(clips, weights, switches, given)
+    return outputs.swapaxes(0, 1), state
 
 
 class ProjectedLSTM(nn.Module):
@@ -144,7 +171,7 @@ class ProjectedLSTM(nn.Module):
         restarts: Restarts | None = None,
     ) -> tuple[Float[Array, "batch time width"], LSTMState]:
         """With `skip`, the input is added to the output. Where `mask` is off, the state rests."""
-        (batch, time, width), num_gates = x.shape, 4 * self.cell_width
+        width, num_gates = x.shape[-1], 4 * self.cell_width
         # Glorot's bound for the input and recurrent kernels taken as one, as in the original.
         gate_init = nn.initializers.variance_scaling(
             (width + num_gates) / (2 * width + num_gates), "fan_avg", "uniform"
@@ -154,40 +181,48 @@ class ProjectedLSTM(nn.Module):
             "projection", nn.initializers.glorot_uniform(), (self.cell_width, width)
         )
         weights = _Weights(recurrent.astype(self.dtype), projection.astype(self.dtype))
-
-        # The input's share of the gates does not wait for the recurrence: one large product.
         to_gates = Dense(num_gates, dtype=self.dtype, kernel_init=gate_init, name="input")(x)
-        zeros, restart = (
-            jnp.zeros((time, batch, width), jnp.float32),
-            restarts.state if restarts else None,
-        )
-        given = _Sequence(to_gates.swapaxes(0, 1), zeros, state, restart)
-        switches = jax.tree.map(jnp.transpose, _Switches(mask, restarts.at if restarts else None))
-        outputs, state = _recur((self.cell_clip, self.projection_clip), weights, switches, given)
-        return outputs.swapaxes(0, 1) + jnp.where(skip, x, 0), state
+        clips = self.cell_clip, self.projection_clip
+        outputs, state = _run(weights, to_gates.swapaxes(0, 1), state, mask, restarts, clips)
+        return outputs + jnp.where(skip, x, 0), state
 
 
 class PlainLSTM(nn.Module):
-    """Without a projection, and from a zero state."""
+    """Without a projection. `dtype` is that of the products; states and outputs stay float32."""
 
     width: int
     dtype: DTypeLike = jnp.float32
+    weight_dropout: float = 0.0
+    """Of the recurrent weights, with one mask for a whole call (DropConnect)."""
 
-    @nn.compact
-    def __call__(
-        self, x: Float[Array, "batch time inputs"], mask: Bool[Array, "batch time"] | None = None
-    ) -> Float[Array, "batch time width"]:
-        """Where `mask` is off, the state rests."""
+    def setup(self) -> None:
         shape = self.width, 4 * self.width
-        recurrent = self.param("recurrent", nn.initializers.glorot_uniform(), shape)
-        to_gates = Dense(4 * self.width, dtype=self.dtype, name="input")(x.swapaxes(0, 1))
+        self.recurrent = self.param("recurrent", nn.initializers.glorot_uniform(), shape)
+        self.input = Dense(4 * self.width, dtype=self.dtype)
 
-        def step(old: LSTMState, now: tuple[Array, Array | None]) -> tuple[LSTMState, Array]:
-            given, live = now
-            gates = given + _product(old.output.astype(self.dtype), recurrent.astype(self.dtype))
-            new = LSTMState(*update_cell(gates, old.cell, None, axis=-1))
-            return (new if live is None else _choose(live, new, old)), new.output
+    def __call__(
+        self,
+        x: Float[Array, "batch time inputs"],
+        state: LSTMState | None = None,
+        *,
+        mask: Bool[Array, "batch time"] | None = None,
+        segment_ids: Int[Array, "batch time"] | None = None,
+        deterministic: bool = True,
+    ) -> tuple[Float[Array, "batch time width"], LSTMState]:
+        """The outputs and the last state. The first state is zeros unless given.
 
-        zeros = LSTMState(*jnp.zeros((2, len(x), self.width)))
-        _, outputs = jax.lax.scan(step, zeros, (to_gates, None if mask is None else mask.T))
-        return outputs.swapaxes(0, 1)
+        Where `mask` is off, the state rests. Where `segment_ids` change, it returns to zeros.
+        """
+        zeros, restarts = LSTMState(*jnp.zeros((2, len(x), self.width))), None
+        if segment_ids is not None:
+            changes = jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) != 0
+            restarts = Restarts(changes, zeros)
+        recurrent = dropout(self, self.recurrent, self.weight_dropout, deterministic)
+        weights = _Weights(recurrent.astype(self.dtype))
+        return _run(weights, self.input(x.swapaxes(0, 1)), state or zeros, mask, restarts)
+
+    def step(self, x: Float[Array, "batch inputs"], state: LSTMState) -> LSTMState:
+        """One step, for a decoder whose next input depends on this output. No weight is dropped."""
+        previous, recurrent = state.output.astype(self.dtype), self.recurrent.astype(self.dtype)
+        gates = self.input(x) + _product(previous, recurrent)
+        return LSTMState(*update_cell(gates, state.cell, None, axis=-1))

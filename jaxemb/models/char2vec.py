@@ -61,9 +61,9 @@ class Char2Vec(nn.Module):
 
         # A prefix begins with the start mark and a suffix with the end mark. They share no letter.
         before, after = ids[:, :-1], ids[:, 1:]
-        prefixes = PlainLSTM(config.width, self.dtype, name="forward")(letters[:, :-1])
+        prefixes, _ = PlainLSTM(config.width, self.dtype, name="forward")(letters[:, :-1])
         backward = PlainLSTM(config.width, self.dtype, name="backward")
-        suffixes = backward(letters[:, :0:-1], (after != PAD)[:, ::-1])[:, ::-1]
+        suffixes = backward(letters[:, :0:-1], mask=(after != PAD)[:, ::-1])[0][:, ::-1]
         both = jnp.concatenate([prefixes, suffixes], axis=-1)
         splits = Dense(config.width, dtype=self.dtype, name="projection")(both)
 

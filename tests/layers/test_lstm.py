@@ -1,0 +1,67 @@
+"""The plain LSTM, against PyTorch's."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxemb.layers.lstm import LSTMState, PlainLSTM
+from tests.tiny import assert_trees_close
+from tests.torch_lstm import lstm_params
+
+LSTM = PlainLSTM(4)
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(2, 6, 3)).astype(np.float32)
+STATE = LSTMState(*RANDOM.normal(size=(2, 2, 4)).astype(np.float32))
+
+
+@pytest.fixture(scope="module")
+def params():
+    return jax.jit(LSTM.init)(jax.random.key(0), X)
+
+
+def test_outputs_last_state_and_gradients_are_pytorchs():
+    torch = pytest.importorskip("torch")
+    oracle = torch.nn.LSTM(3, 4, batch_first=True)
+    first = torch.tensor(STATE.output[None]), torch.tensor(STATE.cell[None])
+    outputs, (output, cell) = oracle(torch.tensor(X), first)
+    (outputs.square().sum() + cell.sum()).backward()
+
+    def loss(params):
+        outputs, last = LSTM.apply({"params": params}, X, STATE)
+        return (outputs**2).sum() + last.cell.sum(), (outputs, last)
+
+    gradients, found = jax.jit(jax.grad(loss, has_aux=True))(lstm_params(oracle.state_dict()))
+    expected = jax.tree.map(torch.Tensor.detach, (outputs, LSTMState(cell[0], output[0])))
+    assert_trees_close(found, jax.tree.map(np.asarray, expected), 1e-5)
+    expected = lstm_params({name: weight.grad for name, weight in oracle.named_parameters()})
+    assert_trees_close(gradients["recurrent"], expected["recurrent"], 1e-5)
+    assert_trees_close(gradients["input"]["kernel"], expected["input"]["kernel"], 1e-5)
+
+
+def test_a_mask_rests_a_segment_restarts_and_steps_add_up(params):
+    @jax.jit
+    def pairs():
+        head, after_head = LSTM.apply(params, X[:, :2], STATE)
+        tail, _ = LSTM.apply(params, X[:, 2:])
+        is_head = np.tile(np.arange(6) < 2, (2, 1))
+        _, rested = LSTM.apply(params, X, STATE, mask=is_head)
+        packed, _ = LSTM.apply(params, X, STATE, segment_ids=2 - is_head)
+        stepped = STATE
+        for time in range(2):
+            stepped = LSTM.apply(params, X[:, time], stepped, method="step")
+        return (rested, stepped, packed[:, :2], packed[:, 2:]), (after_head, after_head, head, tail)
+
+    assert_trees_close(*pairs(), 1e-6)
+
+
+def test_weight_dropout_is_one_rescaled_mask_for_a_whole_call(params):
+    def total(params):
+        rngs = {"dropout": jax.random.key(1)}
+        lstm = PlainLSTM(4, weight_dropout=0.5)
+        return lstm.apply(params, X, deterministic=False, rngs=rngs)[0].sum()
+
+    found, gradients = jax.jit(jax.value_and_grad(total))(params)
+    kept = gradients["params"]["recurrent"] != 0
+    assert 0.3 < kept.mean() < 0.7
+    dropped = {**params["params"], "recurrent": 2 * kept * params["params"]["recurrent"]}
+    np.testing.assert_allclose(found, LSTM.apply({"params": dropped}, X)[0].sum(), atol=1e-5)
