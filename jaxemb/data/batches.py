@@ -26,6 +26,12 @@ class MaskedBatch(PieceBatch):
     """1 where a row's second text does not follow its first."""
 
 
+class NextWordBatch(TypedDict):
+    word_ids: Int[np.ndarray, "rows length"]
+    targets: Int[np.ndarray, "rows length"]
+    weights: Float[np.ndarray, "rows length"]
+
+
 class WordBatch(TypedDict):
     """The second axis is the direction: forward, then backward."""
 

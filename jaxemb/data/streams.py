@@ -1,4 +1,4 @@
-"""ELMo's batches: each row reads on through shuffled sentences, laid end to end.
+"""An LSTM's batches: each row reads on through shuffled sentences, laid end to end.
 
 An epoch's stream is cut into as many equal lanes as the batch has rows. Finding a place in it
 must not need a shuffle of the whole corpus, so blocks of sentences are shuffled, and then the
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jaxemb.data.batches import WordBatch
+from jaxemb.data.batches import NextWordBatch, WordBatch
 from jaxemb.data.corpus import SPELLING, Corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.text.characters import spell, spell_markers
@@ -48,26 +48,39 @@ class SentenceStreams:
 
     def batch(self, rows: Rows, length: int) -> WordBatch:
         """Arrays of shape (rows, 2, length, ...): forward, then backward."""
+        both = (self._window(rows, length, backward) for backward in (0, 1))
+        steps, spellings, weights = (np.stack(pair, axis=1) for pair in zip(*both, strict=True))
+        return {
+            "characters": self._characters(steps[..., 0], spellings),
+            "targets": self._known(steps[..., 1]),
+            "weights": weights,
+        }
+
+    def forward_batch(self, rows: Rows, length: int) -> NextWordBatch:
+        """One direction, for a model that reads words by their ids."""
+        steps, _, weights = self._window(rows, length, backward=0)
+        ids = self._known(steps)
+        return {"word_ids": ids[..., 0], "targets": ids[..., 1], "weights": weights}
+
+    def _known(self, ids: np.ndarray) -> np.ndarray:
+        is_known = ids < len(self._corpus.vocabulary)
+        return np.where(is_known, ids, WordVocabulary.UNKNOWN).astype(np.int32)
+
+    def _window(self, rows: Rows, length: int, backward: int) -> tuple[np.ndarray, ...]:
+        """Each row's next steps in one direction, the spellings of the words read, and weights."""
         lane_steps = -(-self._steps // rows.batch_size)
         epochs, offsets = np.divmod(rows.step * length + np.arange(length), lane_steps)
         places = np.array(rows.within)[:, None] * lane_steps + offsets
         live = rows.training | ((epochs == 0) & (places < self._steps))
         # Without the step and the rows, as the key of what holds for the whole run.
         run = Rows(rows.seed, 0, 0, range(0), rows.training)
-        steps = np.empty((len(rows), 2, length, 2), np.int64)
-        spellings = np.empty((len(rows), 2, length), SPELLING)
-        for backward in (0, 1):
-            for epoch in np.unique(epochs).tolist():
-                now = epochs == epoch
-                found = self._read(run, epoch, backward, places[:, now] % self._steps)
-                steps[:, backward, now], spellings[:, backward, now] = found
-        inputs, targets = steps[..., 0], steps[..., 1]
-        known = targets < len(self._corpus.vocabulary)
-        return {
-            "characters": self._characters(inputs, spellings),
-            "targets": np.where(known, targets, WordVocabulary.UNKNOWN).astype(np.int32),
-            "weights": np.stack([live, live], axis=1).astype(np.float32),
-        }
+        steps = np.empty((len(rows), length, 2), np.int64)
+        spellings = np.empty((len(rows), length), SPELLING)
+        for epoch in np.unique(epochs).tolist():
+            now = epochs == epoch
+            found = self._read(run, epoch, backward, places[:, now] % self._steps)
+            steps[:, now], spellings[:, now] = found
+        return steps, spellings, live.astype(np.float32)
 
     def _read(
         self, run: Rows, epoch: int, backward: int, places: np.ndarray

@@ -31,3 +31,10 @@ def drop(x: Float[Array, "... width"], rate: float, key: jax.Array) -> Float[Arr
 def dropout(module: nn.Module, x: Array, rate: float, deterministic: bool) -> Array:
     """Drop from `x` with the next key of the module's "dropout" stream."""
     return x if deterministic or not rate else drop(x, rate, module.make_rng("dropout"))
+
+
+def variational_dropout(
+    module: nn.Module, x: Float[Array, "batch time width"], rate: float, deterministic: bool
+) -> Float[Array, "batch time width"]:
+    """Each row loses the same units at every step."""
+    return x * dropout(module, jnp.ones((len(x), 1, x.shape[-1]), x.dtype), rate, deterministic)

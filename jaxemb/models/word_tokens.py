@@ -47,8 +47,9 @@ class WordIds:
     argument = "word_ids"
     markers = np.array([WordVocabulary.BEGIN, WordVocabulary.END], np.int32)
 
-    def __init__(self, vocabulary: WordVocabulary):
-        self._ids = vocabulary.ids
+    def __init__(self, vocabulary: WordVocabulary, reads_unknown: bool = False):
+        """`reads_unknown` says that the model has learned a vector for the unknown word."""
+        self._ids, self._reads_unknown = vocabulary.ids, reads_unknown
 
     def encode(self, words: Sequence[str]) -> Int[np.ndarray, "words"]:
         find, unknown = self._ids.get, WordVocabulary.UNKNOWN
@@ -59,4 +60,5 @@ class WordIds:
 
     def warn_of_lost(self, count: int) -> None:
         if count:
-            warn(f"{count:,} word(s) are not in the model's vocabulary. Their vectors are zeros.")
+            fate = "They are read as <UNK>" if self._reads_unknown else "Their vectors are zeros"
+            warn(f"{count:,} word(s) are not in the model's vocabulary. {fate}.")
