@@ -10,6 +10,7 @@ from jaxemb.text.subwords import Tokenizer
 from jaxemb.text.subwords.building import SentencePieces
 from jaxemb.text.subwords.reading import PUBLISHED_FILES, read_published
 from jaxemb.text.vocabulary import Vocabulary, kind_of_list
+from jaxemb.text.word_vocabulary import TARGET_FILE
 
 
 def read_vocabulary(
@@ -38,7 +39,7 @@ def read_vocabulary(
         return Tokenizer(
             read_published(files, name, lowercase=lowercase, strip_accents=strip_accents)
         )
-    files = read_files(path, ["vocab.txt"])
+    files = read_files(path, ["vocab.txt", TARGET_FILE])
     if kind := kind_of_list(files.get("vocab.txt", "")):
         return kind.from_files(files, name)
     return read_tokenizer(path, name, lowercase, strip_accents)

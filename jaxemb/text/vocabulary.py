@@ -6,9 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar, Protocol
 
 from jaxemb.text.ragged import Ragged
-from jaxemb.text.subwords import Tokenizer
-from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.text.subwords import TOKENIZER_FILES, Tokenizer
+from jaxemb.text.word_vocabulary import TARGET_FILE, WordVocabulary
 from jaxemb.text.words import Text
+
+VOCABULARY_FILES = (*TOKENIZER_FILES, TARGET_FILE)
+"""All that a vocabulary of any kind may be stored in."""
 
 
 class Vocabulary(Protocol):
@@ -27,6 +30,10 @@ class Vocabulary(Protocol):
     @property
     def entries(self) -> Sequence[str]:
         """The word or piece of each id."""
+
+    @property
+    def target(self) -> "Vocabulary | None":
+        """For sentence pairs, that of the language which they are translated into."""
 
     @property
     def unknown(self) -> int:
@@ -60,4 +67,5 @@ def kind_of_list(vocab_txt: str) -> type[Vocabulary] | None:
 
 def fingerprint(vocabulary: Vocabulary) -> str:
     """Equal for vocabularies that give the same ids the same meanings."""
-    return hashlib.sha256(json.dumps(list(vocabulary.entries)).encode()).hexdigest()
+    target = [list(vocabulary.target.entries)] if vocabulary.target else []
+    return hashlib.sha256(json.dumps([*vocabulary.entries, *target]).encode()).hexdigest()

@@ -11,6 +11,8 @@ from jaxemb.errors import ConfigError, ModelError
 from jaxemb.text.ragged import Ragged, by_distinct_strings
 from jaxemb.text.words import Text, split_words
 
+TARGET_FILE = "target_vocab.txt"
+
 
 class WordVocabulary:
     """Three markers, and then the words by falling frequency.
@@ -22,7 +24,8 @@ class WordVocabulary:
     MARKERS = ("<S>", "</S>", "<UNK>")
     BEGIN, END, UNKNOWN = range(3)
 
-    def __init__(self, words: Iterable[str]):
+    def __init__(self, words: Iterable[str], target: "WordVocabulary | None" = None):
+        self.target = target
         self.words = [*self.MARKERS, *words]
         self.ids = dict(itertools.islice(zip(self.words, itertools.count()), 3, None))
 
@@ -45,10 +48,15 @@ class WordVocabulary:
     def from_files(cls, files: Mapping[str, str], source: str) -> "WordVocabulary":
         if "vocab.txt" not in files:
             raise ModelError(f"{source} has lost its vocab.txt.")
-        return cls(files["vocab.txt"].split("\n")[len(cls.MARKERS) : -1])
+
+        def words(name: str) -> list[str]:
+            return files[name].split("\n")[len(cls.MARKERS) : -1]
+
+        return cls(words("vocab.txt"), cls(words(TARGET_FILE)) if TARGET_FILE in files else None)
 
     def files(self) -> dict[str, str]:
-        return {"vocab.txt": "".join(f"{word}\n" for word in self.words)}
+        target = {TARGET_FILE: self.target.files()["vocab.txt"]} if self.target else {}
+        return {"vocab.txt": "".join(f"{word}\n" for word in self.words), **target}
 
     def __len__(self) -> int:
         return len(self.words)

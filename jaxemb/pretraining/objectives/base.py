@@ -11,7 +11,7 @@ from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.config import Config
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
-from jaxemb.models.base import ModelConfig
+from jaxemb.models.base import ModelConfig, Params
 from jaxemb.models.registry import architecture_of, kind_of
 from jaxemb.text.vocabulary import Vocabulary
 from jaxemb.training.loss import B, Loss, Outcome, Score
@@ -32,7 +32,7 @@ class Setup(NamedTuple):
     module: nn.Module
     dtype: DTypeLike
     vocab_size: int
-    """The entries of the vocabulary. The model's table may have more rows."""
+    """The entries of the vocabulary, or of its target. The model's table may have more rows."""
     longest_row: int
 
 
@@ -47,6 +47,10 @@ class Objective(Loss[B]):
     usual_length: ClassVar[int] = 128
     carries_state = False
     """Whether a row goes on from the same row of the step before."""
+    reads_pairs: ClassVar[bool] = False
+    """Whether its corpus is of sentences and their translations."""
+    fixed: tuple[str, ...] = ()
+    """The paths of parameters that are saved with the rest, but never updated."""
 
     def __init__(self, config: ObjectiveConfig, setup: Setup):
         self.model, self.module, self.dtype = setup.model, setup.module, setup.dtype
@@ -65,6 +69,10 @@ class Objective(Loss[B]):
     def head_start(self, vocabulary: Vocabulary) -> StoredModel | None:
         """A better start than random values, for a run that has no `init_from`."""
         return None
+
+    def with_given_values(self, params: Params, vocabulary: Vocabulary) -> Params:
+        """A new run's parameters, with any that the objective's settings supply."""
+        return params
 
     @abc.abstractmethod
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> B: ...

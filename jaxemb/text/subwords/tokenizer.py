@@ -33,6 +33,7 @@ class Tokenizer:
     """Turns text into pieces. It never truncates, pads, or reads text as a control piece."""
 
     unit: ClassVar[str] = "pieces"
+    target = None
 
     def __init__(self, parts: Parts):
         parts.backend.no_truncation()
