@@ -22,8 +22,7 @@ from jaxemb.models.base import ModelConfig, Params
 from jaxemb.models.registry import AnyConfig, architecture_of, param_shapes
 from jaxemb.storage.paths import Name, absolute
 from jaxemb.storage.writing import new_folder, write_files
-from jaxemb.text.subwords import TOKENIZER_FILES
-from jaxemb.text.vocabulary import UNITS, Vocabulary
+from jaxemb.text.vocabulary import UNITS, VOCABULARY_FILES, Vocabulary
 
 FORMAT_VERSION = 1
 MANIFEST = "model.json"
@@ -57,7 +56,7 @@ def read_description(folder: epath.Path) -> tuple[ModelConfig, Vocabulary | None
     config = _read_manifest(folder).model
     if config is None:
         raise ModelError(f"{folder} has no language model: it can only evaluate and predict.")
-    files = read_files(folder, TOKENIZER_FILES)
+    files = read_files(folder, VOCABULARY_FILES)
     reader = UNITS[architecture_of(config).unit]
     # Published ELMo weights come with no vocabulary, and read any word without one.
     is_needed = files or config.traits().vocab_size

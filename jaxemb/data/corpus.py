@@ -9,6 +9,9 @@ part-*.bin    four little-endian arrays, one after another:
 index.bin     int64: where each part's every 1,024th sentence begins in the whole stream, and
               then the same for documents
 
+In a corpus of sentence pairs, a document is a source and its translation. The translation's ids
+are those of target_vocab.txt.
+
 Format 1 has each array whole, in files of its own: tokens-NNNNN.bin, sentences.bin and
 documents.bin as int64, and spellings.bin, which begins with the vocabulary's own words.
 """
@@ -31,8 +34,7 @@ from jaxemb.storage.parts import check_finished
 from jaxemb.storage.paths import Name, filesystem, locate
 from jaxemb.storage.writing import staged, write_files
 from jaxemb.text.characters import WORD_LENGTH, utf8
-from jaxemb.text.subwords import TOKENIZER_FILES
-from jaxemb.text.vocabulary import UNITS, Vocabulary
+from jaxemb.text.vocabulary import UNITS, VOCABULARY_FILES, Vocabulary
 
 FORMAT_VERSION = 2
 MANIFEST, _INDEX = "corpus.json", "index.bin"
@@ -138,7 +140,7 @@ class Corpus:
         """If set, training reads blocks of this size, so that it need not jump all over."""
         if not (kind := UNITS.get(content["unit"])):
             raise InputError(f"{folder / MANIFEST} is damaged.")
-        self.vocabulary = kind.from_files(read_files(folder, TOKENIZER_FILES), str(folder))
+        self.vocabulary = kind.from_files(read_files(folder, VOCABULARY_FILES), str(folder))
         with reading(str(folder)):
             listing = filesystem(folder).ls(str(folder), detail=True)
         self._sizes = {Path(entry["name"]).name: entry["size"] for entry in listing}

@@ -1,6 +1,7 @@
 """Lines of text into a part of a prepared corpus."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from jaxemb.data.lines import CorpusOptions, Line
 from jaxemb.text.characters import utf8
 from jaxemb.text.ragged import Ragged
 from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.text.word_vocabulary import WordVocabulary
 from jaxemb.text.words import split_sentences
 
 
@@ -29,11 +31,24 @@ def encode(lines: Sequence[Line], vocabulary: Vocabulary, options: CorpusOptions
     found = vocabulary.encode(sentences, options.pretokenized)
     if not found.sizes.all():
         found = _fill_empty_sentences(found, vocabulary.unknown)
+    if target := vocabulary.target:
+        as_targets = target.encode(sentences, options.pretokenized).ids
+        as_targets[as_targets >= len(target)] = target.unknown
+        is_source = np.repeat(begins_document, found.sizes)
+        ids = np.where(is_source, _with_lower_case_tried(found, vocabulary), as_targets)
+        found = found._replace(ids=ids, unknown_words=())
     ids, spellings = _with_spellings(found, len(vocabulary))
     tokens = ids.astype(np.uint32) << FLAG_BITS | found.begins_word * np.uint32(BEGINS_WORD)
     flags = BEGINS_SENTENCE | BEGINS_DOCUMENT * np.array(begins_document, np.uint32)
     tokens[np.cumsum(found.sizes) - found.sizes] |= flags
     return Part(tokens, spellings)
+
+
+def _with_lower_case_tried(found: Ragged, vocabulary: Vocabulary) -> np.ndarray:
+    """The ids that a model without spellings reads, in training as when it embeds."""
+    find = cast(WordVocabulary, vocabulary).ids.get
+    lowered = [find(word.lower(), vocabulary.unknown) for word in found.unknown_words]
+    return np.array([*range(len(vocabulary)), *lowered])[found.ids]
 
 
 def _fill_empty_sentences(found: Ragged, unknown: int) -> Ragged:

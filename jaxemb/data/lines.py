@@ -9,8 +9,15 @@ from jaxemb.cluster.parts import Group, in_groups
 from jaxemb.cluster.workers import Workers, all_cores
 from jaxemb.data.corpus import MANIFEST
 from jaxemb.errors import InputError
-from jaxemb.formats.decoding import display_name
-from jaxemb.formats.sources import ReadOptions, can_reread, describe, divide, read_corpus_lines
+from jaxemb.formats.decoding import OnBadRow, display_name
+from jaxemb.formats.sources import (
+    ReadOptions,
+    can_reread,
+    describe,
+    divide,
+    find_sources,
+    read_corpus_lines,
+)
 from jaxemb.text.subwords import TOKENIZER_FILES
 
 BATCH_CHARACTERS = 1 << 22
@@ -25,6 +32,21 @@ class CorpusOptions(ReadOptions):
     """Cut lines into sentences, so that a line may be a paragraph."""
     skip_bad_rows: bool = False
     """Count a row that cannot be read, and go on."""
+
+    def find(self, names: Sequence[str]) -> list[str]:
+        return find_sources(names)
+
+    def grouped(self, sources: Sequence[str]) -> list[list[str]]:
+        """The sources, in groups that can each be read without the others."""
+        return in_groups(sources)
+
+    def lines(self, sources: Sequence[str], on_bad: OnBadRow) -> Iterator[Line]:
+        begins = True
+        for source in sources:
+            for line in read_corpus_lines(source, self, on_bad):
+                if not (is_blank := not line or line.isspace()):
+                    yield line, begins
+                begins = is_blank
 
 
 class Lines(NamedTuple):
@@ -51,26 +73,22 @@ class _BadRows:
 
 def read_batches(sources: Sequence[str], options: CorpusOptions) -> Iterator[Lines]:
     lines: list[Line] = []
-    size, begins, bad = 0, True, _BadRows(options.skip_bad_rows)
-    for source in sources:
-        for line in read_corpus_lines(source, options, bad):
-            is_blank = not line or line.isspace()
-            if not is_blank:
-                if size >= BATCH_CHARACTERS:
-                    yield Lines(lines, *bad.take())
-                    lines, size = [], 0
-                lines.append((line, begins))
-                size += len(line) + 1
-            begins = is_blank
+    size, bad = 0, _BadRows(options.skip_bad_rows)
+    for line in options.lines(sources, bad):
+        if size >= BATCH_CHARACTERS:
+            yield Lines(lines, *bad.take())
+            lines, size = [], 0
+        lines.append(line)
+        size += len(line[0]) + 1
     if lines:
         yield Lines(lines, *bad.take())
 
 
 def _check(options: CorpusOptions, sources: list[str]) -> None:
-    for source in sources:
+    for group in options.grouped(sources):
         bad = _BadRows(options.skip_bad_rows)
-        if not any(line.strip() for line in read_corpus_lines(source, options, bad)):
-            empty = f"{display_name(source)} has no text. Remove it from the corpus."
+        if not any(options.lines(group, bad)):
+            empty = f"{display_name(group[0])} has no text. Remove it from the corpus."
             raise InputError(bad.first or empty)
 
 
@@ -97,7 +115,7 @@ class RawText:
         facts = dict(zip(shares, describe(shares), strict=True))
         return [
             Group(names, sum(_size(facts[name]) for name in names), [facts[name] for name in names])
-            for names in in_groups(shares)
+            for names in self.options.grouped(shares)
         ]
 
     def origin(self) -> list[list[Any]]:
