@@ -13,9 +13,8 @@ from jaxemb.data.lines import CorpusOptions, RawText
 from jaxemb.data.prepare import prepare_corpus
 from jaxemb.errors import ConfigError, InputError
 from jaxemb.formats.decoding import reading
-from jaxemb.formats.sources import find_sources
 from jaxemb.formats.tfds import PREFIX
-from jaxemb.pretraining.settings import DataConfig
+from jaxemb.pretraining.settings import RunConfig
 from jaxemb.storage.parts import UNFINISHED, check_finished
 from jaxemb.storage.writing import writing
 from jaxemb.text.vocabulary import Vocabulary, fingerprint
@@ -51,7 +50,7 @@ class NamedCorpus:
 
     @functools.cached_property
     def text(self) -> RawText:
-        return RawText(find_sources(self.names), self._options)
+        return RawText(self._options.find(self.names), self._options)
 
     def check(self) -> None:
         if not self.prepared:
@@ -116,23 +115,26 @@ def _is_prepared(name: str) -> bool:
         return is_prepared(name)
 
 
-def training_corpora(data: DataConfig) -> list[NamedCorpus]:
+def training_corpora(config: RunConfig) -> list[NamedCorpus]:
     """Each name is a corpus of its own if they have weights, or if any is prepared."""
-    names = _listed(data.train)
+    data, names = config.data, _listed(config.data.train)
     if len(names) < 2 or not (data.weights or any(map(_is_prepared, names))):
-        return [NamedCorpus("data.train", "train", tuple(names), data.options)]
+        return [NamedCorpus("data.train", "train", tuple(names), config.reading)]
     return [
-        NamedCorpus("data.train", f"train-{number}", name, data.options)
+        NamedCorpus("data.train", f"train-{number}", name, config.reading)
         for number, name in enumerate(names)
     ]
 
 
-def held_out_corpora(data: DataConfig) -> dict[str, NamedCorpus]:
+def held_out_corpora(config: RunConfig) -> dict[str, NamedCorpus]:
     """By name. A lone set's name is empty."""
+    data = config.data
     if not isinstance(data.eval, dict):
-        return {"": NamedCorpus("data.eval", "eval", data.eval, data.options)} if data.eval else {}
+        return (
+            {"": NamedCorpus("data.eval", "eval", data.eval, config.reading)} if data.eval else {}
+        )
     return {
-        name: NamedCorpus(f"data.eval.{name}", f"eval-{name}", names, data.options)
+        name: NamedCorpus(f"data.eval.{name}", f"eval-{name}", names, config.reading)
         for name, names in data.eval.items()
     }
 

@@ -19,7 +19,7 @@ def prepare(
 ) -> Corpus:
     """Tokenize `data.train` into a folder that `data.train` or `data.eval` can then name."""
     settings = RunConfig.read(config, overrides)
-    corpora = training_corpora(settings.data)
+    corpora = training_corpora(settings)
     if prepared := [corpus.prepared for corpus in corpora if corpus.prepared]:
         raise ConfigError(f"{prepared[0].folder} is prepared already.")
     if len(corpora) > 1:

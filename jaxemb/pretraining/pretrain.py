@@ -15,6 +15,7 @@ from jaxemb.cluster import hosts, sharding
 from jaxemb.config import override
 from jaxemb.errors import ConfigError, ModelError, warn
 from jaxemb.formats.results import Table
+from jaxemb.formats.tables import is_number
 from jaxemb.pretraining import adapting, vocabulary_choice
 from jaxemb.pretraining.corpora import (
     NamedCorpus,
@@ -57,7 +58,7 @@ def pretrain(config: ConfigSource, workdir: Name, overrides: Overrides = None) -
 class _Pretraining:
     def __init__(self, asked: RunConfig, run: RunFolder):
         self._asked, self._run = asked, run
-        self._train, self._held_out = training_corpora(asked.data), held_out_corpora(asked.data)
+        self._train, self._held_out = training_corpora(asked), held_out_corpora(asked)
         self._corpora = [*self._train, *self._held_out.values()]
         for corpus in self._corpora if hosts.is_leader() and not run.has_checkpoint else ():
             corpus.check()
@@ -70,7 +71,7 @@ class _Pretraining:
             self._describe(start)
         hosts.wait_for_all()
         settings, vocabulary = self._described()
-        trainer = Pretrainer(settings, len(vocabulary), sharding.make_mesh())
+        trainer = Pretrainer(settings, _count_predicted(vocabulary), sharding.make_mesh())
         state = _started(trainer, start, vocabulary)
         Loop(trainer, self._feed(trainer, vocabulary), self._run).run(state, 0, None)
 
@@ -86,7 +87,7 @@ class _Pretraining:
         self._check_prepared_sizes()
         if hosts.is_leader():
             self._discard_changed_held_out(changes)
-        trainer = Pretrainer(settings, len(vocabulary), sharding.make_mesh())
+        trainer = Pretrainer(settings, _count_predicted(vocabulary), sharding.make_mesh())
         feed = self._feed(trainer, vocabulary)
         step, state = self._run.restore(trainer.abstract_state, until)
         Loop(trainer, feed, self._run).run(state, step, before)
@@ -172,14 +173,19 @@ class _Pretraining:
         )
 
 
+def _count_predicted(vocabulary: Vocabulary | None) -> int:
+    return len(vocabulary.target or vocabulary) if vocabulary else 1
+
+
 def _started(trainer: Pretrainer, start: StoredModel | None, vocabulary: Vocabulary) -> State:
     state, config = trainer.init(), trainer.config
-    if not (source := start or trainer.objective.head_start(vocabulary)):
-        return state
-    params, fresh = adapting.continue_from(state.params, source, config.model, vocabulary)
-    if start and fresh:
-        warn(f"{config.init_from} lacks these heads, so they start at random: {', '.join(fresh)}.")
-    return state._replace(params=params)
+    params = state.params
+    if source := start or trainer.objective.head_start(vocabulary):
+        params, fresh = adapting.continue_from(params, source, config.model, vocabulary)
+        if start and fresh:
+            listed = ", ".join(fresh)
+            warn(f"{config.init_from} lacks these heads, so they start at random: {listed}.")
+    return state._replace(params=trainer.objective.with_given_values(params, vocabulary))
 
 
 def evaluate(
@@ -188,10 +194,10 @@ def evaluate(
     """Score a language model, on text read and masked as in its own run, if it has one."""
     changes = override({"data.eval": data, "train.attention": "reference"}, overrides or {})
     settings = RunConfig.read(_evaluation_settings(stored, locate(stored.folder or model)), changes)
-    split = NamedCorpus("data.eval", "eval", tuple(data), settings.data.options)
+    split = NamedCorpus("data.eval", "eval", tuple(data), settings.reading)
     mesh = sharding.make_mesh(jax.local_devices())
     split.check()
-    objective = make_objective(settings, len(stored.vocabulary or ()) or 1, mesh)
+    objective = make_objective(settings, _count_predicted(stored.vocabulary), mesh)
     needed = jax.eval_shape(objective.init, jax.random.key(0))["heads"]
     if missing := [name for name in needed if name not in stored.params["heads"]]:
         raise ModelError(
@@ -216,6 +222,9 @@ def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any
     if (folder / run_folder.CONFIG).exists() and (folder / run_folder.MANIFEST).exists():
         run = run_folder.read_run_config(folder, RunConfig)
         data = run.data.model_dump(include={"pretokenized", "split_sentences"})
+        columns = run.data.model_dump(include={"column", "pair_column"})
+        if run.data.pair_column and not any(map(is_number, columns.values())):
+            data |= columns  # which say what is translated into what
         is_step = path != folder and path.name.isdecimal()
         step = int(path.name) if is_step else saved_steps(folder / native.CHECKPOINTS)[-1]
         data["length"] = run.phase_at(step - 1).length

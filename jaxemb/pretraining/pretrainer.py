@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import Mesh
 
 from jaxemb.cluster import sharding
@@ -23,6 +24,7 @@ from jaxemb.pretraining.evaluation import Evaluator
 from jaxemb.pretraining.objectives import objective_of
 from jaxemb.pretraining.objectives.base import Objective, Setup
 from jaxemb.pretraining.settings import Phase, RunConfig
+from jaxemb.training import stacks
 from jaxemb.training.fitting import module_to_train
 from jaxemb.training.loop import Feed
 from jaxemb.training.step import Shapes, Trainer
@@ -59,6 +61,19 @@ class Pretrainer(Trainer):
                 )
         super().__init__(config, make_objective(config, vocab_size, mesh), mesh)
 
+    @property
+    def _optimizer(self) -> optax.GradientTransformation:
+        """What the objective holds fixed gets no update, not even from weight decay."""
+        if not (fixed := tuple(f"{path}/" for path in self.objective.fixed)):
+            return super()._optimizer
+
+        def unless_fixed(path: jax.tree_util.KeyPath, update: jax.Array) -> jax.Array:
+            is_fixed = f"{'/'.join(stacks.names(path))}/".startswith(fixed)
+            return jnp.zeros_like(update) if is_fixed else update
+
+        hold = optax.stateless(lambda updates, _: jax.tree.map_with_path(unless_fixed, updates))
+        return optax.chain(super()._optimizer, hold)
+
     def choices(self, batch: Shapes) -> str:
         is_fused = getattr(self.objective.module, "attention_kernel", None)
         return f"{'fused attention, ' if is_fused else ''}{super().choices(batch)}"
@@ -79,7 +94,9 @@ class Pretrainer(Trainer):
         if self.objective.carries_state:
             weights = whole_rows(loop.batch_size, weights)
         sizes = " + ".join(f"{corpus.size:,}" for corpus in train)
-        description = f"a vocabulary of {len(train[0].vocabulary):,}, {sizes} tokens of text"
+        vocabulary = train[0].vocabulary
+        target = f" into {len(vocabulary.target):,}" if vocabulary.target else ""
+        description = f"a vocabulary of {len(vocabulary):,}{target}, {sizes} tokens of text"
         if len(train) > 1:
             shares = " + ".join(f"{100 * weight / sum(weights):.3g}%" for weight in weights)
             description += f" in {shares} of the rows"

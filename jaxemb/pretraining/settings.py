@@ -14,6 +14,7 @@ from pydantic import (
 from jaxemb.checkpoint.loaded import ModelName
 from jaxemb.config import Config, override
 from jaxemb.data.lines import CorpusOptions
+from jaxemb.data.pairs import PairOptions
 from jaxemb.data.vocabulary_training import SubwordAlgorithm
 from jaxemb.models.registry import ARCHITECTURES, DEFAULT_KIND, AnyConfig, kind_of
 from jaxemb.pretraining.objectives import AnyObjective, objective_of
@@ -37,6 +38,7 @@ class DataConfig(CorpusOptions):
     weights: tuple[PositiveFloat, ...] | None = None
     eval: Sources | dict[SetName, Sources] | None = None
     length: Length = 128
+    pair_column: str | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -44,10 +46,6 @@ class DataConfig(CorpusOptions):
         if self.weights and len(self.weights) != count:
             raise ValueError(f"there are {len(self.weights)} weights for the {count} in data.train")
         return self
-
-    @property
-    def options(self) -> CorpusOptions:
-        return CorpusOptions(**self.model_dump(include=set(CorpusOptions.model_fields)))
 
 
 class VocabularyConfig(Config):
@@ -109,8 +107,12 @@ class RunConfig(JobConfig):
         if not objective.can_train(self.model):
             name = dict(self.objective)["name"]
             raise ValueError(f"the objective '{name}' cannot train a model of the kind {kind}")
+        if self.data.pair_column and not objective.reads_pairs:
+            raise ValueError("data.pair_column is for translation, and this model reads plain text")
         if objective.carries_state and self.train.phases:
-            raise ValueError("train.phases is for encoders: ELMo's rows carry state between steps")
+            raise ValueError(
+                "train.phases is for encoders: an LSTM's rows carry state between steps"
+            )
         if self.train.epochs and self.train.phases:
             raise ValueError("with train.phases, give train.steps and not train.epochs")
         steps = self.train.steps
@@ -125,6 +127,15 @@ class RunConfig(JobConfig):
         train = layer.get("train")
         has_steps = isinstance(train, dict) and "steps" in train
         return override({"train": {"epochs": None}}, layer) if has_steps else layer
+
+    @property
+    def reading(self) -> CorpusOptions:
+        options = self.data.model_dump(include=set(CorpusOptions.model_fields))
+        if objective_of(self.objective).reads_pairs:
+            return PairOptions(
+                **options | {"split_sentences": False}, pair_column=self.data.pair_column
+            )
+        return CorpusOptions(**options)
 
     @property
     def phases(self) -> list[Phase]:

@@ -8,12 +8,14 @@ from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.cluster.workers import Workers
 from jaxemb.data.lines import RawText
 from jaxemb.data.new_words import with_added_words
+from jaxemb.data.pairs import PairOptions
 from jaxemb.data.vocabulary_training import Recipe, Sample, train_vocabulary
 from jaxemb.errors import ConfigError, InputError, warn
 from jaxemb.formats.decoding import read_lines
 from jaxemb.models.registry import architecture_of
 from jaxemb.pretraining.corpora import NamedCorpus
-from jaxemb.pretraining.settings import RunConfig
+from jaxemb.pretraining.objectives import objective_of
+from jaxemb.pretraining.settings import RunConfig, VocabularyConfig
 from jaxemb.storage.paths import locate
 from jaxemb.text.vocabulary import Vocabulary, fingerprint
 from jaxemb.text.word_vocabulary import WordVocabulary
@@ -55,22 +57,33 @@ def _given_words(
 
 
 def _learn_words(config: RunConfig, start: StoredModel | None, sample: Sample) -> Vocabulary:
-    counts, least = sample.count_words(), config.vocabulary.min_count
-    if path := config.vocabulary.path:
-        return WordVocabulary.by_frequency(map(str.strip, read_lines(path)), counts)
-    # The words of init_from are kept if there is room.
-    kept = (
-        {word: counts[word] for word in start.vocabulary.entries}
-        if start and start.vocabulary
-        else {}
+    settings, old, text = config.vocabulary, start.vocabulary if start else None, sample.text
+    if not isinstance(text.options, PairOptions):
+        return _choose_words(settings, old, sample)
+    sources, targets = (
+        sample._replace(text=RawText(text.sources, text.options.replace(side=side)))
+        for side in (0, 1)
     )
+    source = _choose_words(settings, old, sources)
+    target = _choose_words(settings.replace(path=None), old and old.target, targets)
+    return WordVocabulary(source.words[len(source.MARKERS) :], target)
+
+
+def _choose_words(
+    settings: VocabularyConfig, old: Vocabulary | None, sample: Sample
+) -> WordVocabulary:
+    counts, least = sample.count_words(), settings.min_count
+    if settings.path:
+        return WordVocabulary.by_frequency(map(str.strip, read_lines(settings.path)), counts)
+    # The words of init_from are kept if there is room.
+    kept = {word: counts[word] for word in old.entries} if old else {}
     kept |= {word: count for word, count in counts.items() if count >= least}
     if counts and not kept:
         raise InputError(
             f"No word of data.train occurs {least:,} times: the commonest has"
             f" {max(counts.values()):,} use(s). Give more text, or lower vocabulary.min_count."
         )
-    return WordVocabulary.most_frequent(kept, config.vocabulary.size)
+    return WordVocabulary.most_frequent(kept, settings.size)
 
 
 # By the unit that an architecture reads.
@@ -89,6 +102,14 @@ def given_vocabulary(
         raise ConfigError(
             f"The vocabulary (of vocabulary.path, or of a prepared corpus) has {found.unit}, and"
             f" {config.model.traits().name} reads {unit}."
+        )
+    if found and bool(found.target) != objective_of(config.objective).reads_pairs:
+        kinds = ["plain text", "sentence pairs"]
+        made_for, needed = kinds[::-1] if found.target else kinds
+        raise ConfigError(
+            f"The vocabulary (of vocabulary.path, or of a prepared corpus) is for {made_for}, and"
+            f" {config.model.traits().name} trains on {needed}. To use just its words, set"
+            " vocabulary.path to its vocab.txt, and give the raw text."
         )
     return found and with_added_words(found, config.vocabulary.add)
 

@@ -1,0 +1,140 @@
+"""CoVe (McCann et al., 2017): the encoder of a translation model, a BiLSTM over word vectors."""
+
+from typing import Literal, Self, cast
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+from pydantic import model_validator
+
+from jaxemb.layers.dropout import dropout
+from jaxemb.layers.lstm import PlainLSTM
+from jaxemb.models.base import (
+    Architecture,
+    Depth,
+    Dropout,
+    Ids,
+    Layers,
+    ModelConfig,
+    Params,
+    States,
+    TableRows,
+    Traits,
+    Width,
+)
+from jaxemb.models.decoder import DECODER_HEADS
+from jaxemb.models.growing import with_new_words, with_rows_by_word
+from jaxemb.models.word2vec import WordsOutput, rows_of_words
+from jaxemb.models.word_tokens import WordIds
+from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.text.word_vocabulary import WordVocabulary
+
+
+class CoveConfig(ModelConfig):
+    """The defaults are the paper's model."""
+
+    kind: Literal["cove"] = "cove"
+    vocab_size: TableRows = 50_000
+    word_width: Width = 300
+    width: Width = 300
+    """Of each direction. A word's vector is twice as wide."""
+    num_layers: Depth = 2
+    dropout: Dropout = 0.2
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.word_width > 2 * self.width:
+            raise ValueError("word_width may be at most twice the width, so that it fits layer 0")
+        return self
+
+    def traits(self) -> Traits:
+        dim, depth = 2 * self.width, self.num_layers
+        return Traits("cove", dim, depth, dropout=self.dropout, vocab_size=self.vocab_size)
+
+    def flops_per_token(self, length: int) -> float:
+        inputs = self.word_width + (self.num_layers - 1) * 2 * self.width
+        return 6 * 2 * (inputs + self.num_layers * self.width) * 4 * self.width
+
+
+class BothDirections(nn.Module):
+    width: int
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: States, segment_ids: Ids) -> States:
+        def read(name: str, x: States, ids: Ids) -> States:
+            return PlainLSTM(self.width, self.dtype, name=name)(x, segment_ids=ids)[0]
+
+        behind = read("behind", x[:, ::-1], segment_ids[:, ::-1])[:, ::-1]
+        return jnp.concatenate([read("ahead", x, segment_ids), behind], axis=-1)
+
+
+class Cove(nn.Module):
+    """Word ids to contextual vectors. Unlike ELMo's, each layer reads both directions below it.
+
+    Layer 0 is a word's own vector, repeated to the width of the others.
+    """
+
+    config: CoveConfig
+    dtype: DTypeLike = jnp.float32
+    remat: bool = False
+
+    def setup(self) -> None:
+        config, layer = self.config, nn.remat(BothDirections) if self.remat else BothDirections
+        initializer = nn.initializers.normal(1.0)
+        self.words = nn.Embed(config.vocab_size, config.word_width, embedding_init=initializer)
+        self.lstm = [layer(config.width, self.dtype) for _ in range(config.num_layers)]
+
+    def __call__(
+        self, word_ids: Ids, *, deterministic: bool = True, input_vectors: States | None = None
+    ) -> WordsOutput:
+        """A row is one sentence, padded with id 0. `input_vectors` replace the words' own."""
+        is_word = word_ids > 0
+        vectors = self.words(word_ids) if input_vectors is None else input_vectors
+        found = self._read(vectors, is_word.astype(int), self.config.num_layers, deterministic)
+        layers = jnp.where(is_word[..., None], jnp.stack(found), 0)
+        return WordsOutput(layers[-1], layers)
+
+    def layers_at(
+        self,
+        layers: tuple[int, ...],
+        word_ids: Ids,
+        segment_ids: Ids,
+        _type_ids: Array | None,
+        deterministic: bool,
+    ) -> Layers:
+        found = self._read(self.words(word_ids), segment_ids, max(layers), deterministic)
+        return jnp.stack([found[layer] for layer in layers])
+
+    def _read(self, x: States, segment_ids: Ids, depth: int, deterministic: bool) -> list[States]:
+        dim = 2 * self.config.width
+        found = [jnp.tile(x, -(-dim // x.shape[-1]))[..., :dim]]
+        for lstm in self.lstm[:depth]:
+            x = lstm(dropout(self, x, self.config.dropout, deterministic), segment_ids)
+            found.append(x)
+        return found
+
+
+def _with_new_words_on_both_sides(
+    params: Params, config: ModelConfig, old: Vocabulary | None, new: Vocabulary
+) -> Params:
+    assert old
+    params = with_rows_by_word(params, config, old, new)
+    if not (softmax := params["heads"].get("target_softmax")):
+        return params
+    moved = with_new_words({"heads": {"softmax": softmax}}, config, old.target, new.target or new)
+    return params | {"heads": params["heads"] | {"target_softmax": moved["heads"]["softmax"]}}
+
+
+COVE = Architecture(
+    CoveConfig,
+    Cove,
+    unit="words",
+    heads=DECODER_HEADS,
+    objective="translation",
+    adapt=_with_new_words_on_both_sides,
+    input_vectors=rows_of_words,
+    word_tokens=lambda _, vocabulary: WordIds(cast(WordVocabulary, vocabulary), reads_unknown=True),
+    runner="words",
+)

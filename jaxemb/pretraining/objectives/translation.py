@@ -1,0 +1,146 @@
+"""CoVe's objective: a decoder predicts each word of a translation, from the encoder's states."""
+
+import functools
+import math
+from typing import Literal, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.cluster import sharding
+from jaxemb.data.corpus import Corpus
+from jaxemb.data.sampling import Rows
+from jaxemb.errors import ConfigError
+from jaxemb.formats.static_vectors import read_static_vectors
+from jaxemb.models.base import Params
+from jaxemb.models.decoder import (
+    DECODER_HEADS,
+    Sentences,
+    Source,
+    decode,
+    decoder_for,
+    target_logits,
+    target_vectors,
+)
+from jaxemb.models.registry import init_params, layers_at
+from jaxemb.pretraining.bleu import bleu, bleu_counts
+from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup
+from jaxemb.pretraining.pair_rows import PairBatch, PairRows
+from jaxemb.progress import say
+from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.training.loss import Carry, Keys, Outcome, Score, classify, dropout_arguments
+
+
+class TranslationConfig(ObjectiveConfig):
+    name: Literal["translation"] = "translation"
+    vectors: str | None = None
+    """A GloVe or word2vec file, which the source words' vectors start from."""
+    fix_vectors: bool = True
+    """Whether vectors from that file stay as they are."""
+    skip_long: bool = False
+    """Count the pairs that are longer than a row, and go on without them."""
+
+
+class Translation(Objective[PairBatch]):
+    Config, unit, kinds = TranslationConfig, "words", ("cove",)
+    reads_pairs = True
+
+    def __init__(self, config: TranslationConfig, setup: Setup):
+        super().__init__(config, setup)
+        self.config, self.vocab_size = config, setup.vocab_size
+        self.decoder = decoder_for(self.traits, self.dtype)
+        self.loss_weights = {"translation_loss": 1.0}
+        self.fixed = ("model/words",) if config.vectors and config.fix_vectors else ()
+        self._rows = functools.cache(functools.partial(PairRows, skip_long=config.skip_long))
+
+    @classmethod
+    def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
+        return {}
+
+    def init(self, key: jax.Array) -> Params:
+        return init_params(self.model, DECODER_HEADS, self.vocab_size, key)
+
+    def with_given_values(self, params: Params, vocabulary: Vocabulary) -> Params:
+        if not self.config.vectors:
+            return params
+        fresh = params["model"]["words"]
+        table = _static_table(self.config.vectors, vocabulary, fresh["embedding"].shape)
+        words = sharding.place_like({"embedding": table}, fresh)
+        return params | {"model": params["model"] | {"words": words}}
+
+    def batch(self, corpus: Corpus, rows: Rows, length: int) -> PairBatch:
+        return self._rows(corpus, length).batch(rows)
+
+    def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
+        ids = jax.ShapeDtypeStruct((batch_size, length), np.int32)
+        return dict.fromkeys(PairBatch.__annotations__, ids)
+
+    def count_rows(self, corpus: Corpus, length: int) -> float:
+        return len(self._rows(corpus, length))
+
+    def __call__(
+        self, params: Params, carry: Carry, batch: PairBatch, keys: Keys | None
+    ) -> Outcome:
+        model, heads = params["model"], params["heads"]
+        if self.fixed:  # so that the table has no share in the norm that is clipped
+            model = model | {"words": jax.lax.stop_gradient(model["words"])}
+        # The two modules name their layers alike, so one key would give them the same masks.
+        key = keys and jax.random.fold_in(keys.dropout, 1)
+        inputs = batch["source_ids"], batch["source_segment_ids"], None, key
+        states = layers_at(self.module, model, [self.traits.depth], *inputs)[0]
+        source = Source(states, jnp.asarray(batch["source_segment_ids"]))
+
+        words, segment_ids = (
+            target_vectors(heads, batch["previous_ids"]),
+            batch["target_segment_ids"],
+        )
+        attended = self.decoder.apply(
+            {"params": heads["translator"]}, words, segment_ids, source, **dropout_arguments(keys)
+        )
+        logits = target_logits(heads, cast(jax.Array, attended), self.dtype)
+        loss, accuracy = classify(logits, batch["targets"], (segment_ids > 0).astype(np.float32))
+        counts = {} if keys else self._translate_and_count(heads, source, batch)
+        return Outcome({"translation_loss": loss}, {"accuracy": accuracy, **counts})
+
+    def _translate_and_count(
+        self, heads: Params, source: Source, batch: PairBatch
+    ) -> dict[str, Score]:
+        """A reference's word that the vocabulary lacks matches nothing, not even "<UNK>"."""
+        targets = jnp.asarray(batch["targets"])
+        references = Sentences(
+            jnp.where(targets == WordVocabulary.UNKNOWN, -1, targets),
+            jnp.where(targets == WordVocabulary.END, 0, batch["target_segment_ids"]),
+        )
+        most_sentences = targets.shape[1] // 2  # of one word and a marker
+        return bleu_counts(decode(self.decoder, heads, source, most_sentences), references)
+
+    def flops_per_token(self, length: int) -> float:
+        dim, depth = self.traits.dim, self.traits.depth
+        lstms, attention = (2 * depth + 1) * dim * 4 * dim, (3 * dim + 2 * length) * dim
+        return self.model.flops_per_token(length) + 6 * (lstms + attention + dim * self.vocab_size)
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        loss = means["translation_loss"]
+        scores = {"perplexity": math.exp(loss), "accuracy": means["accuracy"], "bleu": bleu(means)}
+        return {"loss": loss, **scores, "length_ratio": means["length_ratio"]}
+
+
+def _static_table(path: str, vocabulary: Vocabulary, shape: tuple[int, int]) -> np.ndarray:
+    """Each word's vector, or else its lower case's, or else a random one of the same scale."""
+    known, vectors = read_static_vectors(path)
+    if (dim := vectors.shape[1]) != shape[1]:
+        raise ConfigError(
+            f"{path} has {dim} numbers a word, and model.word_width is {shape[1]}. Set it to {dim}."
+        )
+    find, markers = {word: row for row, word in enumerate(known)}.get, len(WordVocabulary.MARKERS)
+    rows = np.array([find(word, find(word.lower(), -1)) for word in vocabulary.entries[markers:]])
+    if not len(found := np.flatnonzero(rows >= 0)):
+        raise ConfigError(f"{path} has no word of data.train. Is it for the source language?")
+    given = vectors[rows[found]]
+    table = np.random.default_rng(0).standard_normal(shape, np.float32) * given.std()
+    table[markers + found] = given
+    say(f"{path} has {len(found):,} of the {len(rows):,} source words. The rest are random.")
+    return table
