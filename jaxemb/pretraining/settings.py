@@ -110,9 +110,7 @@ class RunConfig(JobConfig):
         if self.data.pair_column and not objective.reads_pairs:
             raise ValueError("data.pair_column is for translation, and this model reads plain text")
         if objective.carries_state and self.train.phases:
-            raise ValueError(
-                "train.phases is for encoders: an LSTM's rows carry state between steps"
-            )
+            raise ValueError("train.phases is not for a model whose rows carry state between steps")
         if self.train.epochs and self.train.phases:
             raise ValueError("with train.phases, give train.steps and not train.epochs")
         steps = self.train.steps
