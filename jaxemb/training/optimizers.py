@@ -7,6 +7,7 @@ import optax
 from jax.tree_util import KeyPath
 
 from jaxemb.training import stacks
+from jaxemb.training.by_layer import adam_from_first_steps, by_layer
 from jaxemb.training.settings import OptimizerConfig, in_steps
 
 
@@ -18,7 +19,7 @@ def decay_start(config: OptimizerConfig, steps: int) -> int:
 
 
 def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    """A linear rise from zero, perhaps a stable rate, and then a fall to `final_share` of it."""
+    """A linear rise from `initial_share` of the rate, perhaps a plateau, and a fall."""
     warmup, start = in_steps(config.warmup, steps), decay_start(config, steps)
     depth = 0.0 if config.schedule == "constant" else 1 - config.final_share
 
@@ -28,7 +29,8 @@ def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
         fallen = numbers.clip((step - start) * (1 / max(steps - start, 1)), 0, 1)
         if config.schedule == "cosine":
             fallen = (1 - numbers.cos(np.pi * fallen)) / 2
-        share = numbers.where(numbers.less(step, warmup), step / max(warmup, 1), 1 - depth * fallen)
+        risen = config.initial_share + (1 - config.initial_share) * (step / max(warmup, 1))
+        share = numbers.where(numbers.less(step, warmup), risen, 1 - depth * fallen)
         return config.learning_rate * share
 
     return rate
@@ -79,9 +81,11 @@ def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransfo
         adapt = optax.scale_by_rss(initial_accumulator_value=1.0, eps=0.0)
     elif config.name == "sgd":
         adapt = optax.identity()
+    elif config.unfreezing:
+        adapt = adam_from_first_steps(config, steps)
     else:
         adapt = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
-    return optax.chain(
+    chain = optax.chain(
         optax.scale(config.gradient_scale),
         _clip(config.clip_norm) if config.clip_norm else optax.identity(),
         adapt,
@@ -89,3 +93,4 @@ def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransfo
         _trust_by_layer() if config.name == "lamb" else optax.identity(),
         optax.scale_by_learning_rate(make_schedule(config, steps)),
     )
+    return by_layer(chain, config, steps) if config.layer_decay < 1 or config.unfreezing else chain

@@ -66,7 +66,10 @@ class OptimizerConfig(Config):
     schedule: Literal["linear", "constant", "cosine", "wsd"] = "linear"
     warmup: Steps = 0.01
     decay: Steps = 0.1
+    initial_share: float = Field(default=0.0, ge=0, le=1)
     final_share: float = Field(default=0.0, ge=0, le=1)
+    layer_decay: float = Field(default=1.0, gt=0, le=1)
+    unfreezing: Steps = 0
     weight_decay: NonNegativeFloat = 0.01
     beta1: Decay = 0.9
     beta2: Decay = 0.999

@@ -19,8 +19,7 @@ def params():
     return jax.jit(LSTM.init)(jax.random.key(0), X)
 
 
-def test_outputs_last_state_and_gradients_are_pytorchs():
-    torch = pytest.importorskip("torch")
+def test_outputs_last_state_and_gradients_are_pytorchs(torch):
     oracle = torch.nn.LSTM(3, 4, batch_first=True)
     first = torch.tensor(STATE.output[None]), torch.tensor(STATE.cell[None])
     outputs, (output, cell) = oracle(torch.tensor(X), first)
