@@ -1,5 +1,6 @@
-"""The three ways in which a model gives a text a probability: causal, masked, and ELMo's."""
+"""How a model gives a text a probability: causal or masked by pieces, or by whole words."""
 
+import abc
 import functools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, cast
@@ -15,13 +16,14 @@ from jaxemb.inference.model import Model
 from jaxemb.inference.packer import Segment
 from jaxemb.inference.packing import in_chunks
 from jaxemb.inference.windows import make_windows
+from jaxemb.inference.word_runner import word_segments
 from jaxemb.layers.basic import apply
 from jaxemb.models.heads import (
     MaskedWordFeatures,
     output_table,
     piece_table,
 )
-from jaxemb.models.registry import word_tokens
+from jaxemb.models.registry import architecture_of, word_tokens
 from jaxemb.text.alignment import Alignment, align
 from jaxemb.text.subwords import Tokenizer
 from jaxemb.text.word_vocabulary import WordVocabulary
@@ -49,13 +51,16 @@ def language_model(model: Model, whole_words: bool = False) -> LanguageModel:
     heads = model._stored.params["heads"]
     if "softmax" in heads:
         return BothDirections(model)
-    if model.config.traits().causal:
+    if "next_word" in heads:
+        return Forwards(model)
+    if model.config.traits().causal and architecture_of(model.config).unit == "pieces":
         return Causal(model)
     if "masked_word" in heads:
         return Masked(model, whole_words)
     raise ModelError(
         "This model has no output layer for words. Scoring needs a causal model such as GPT-2, a"
-        " masked one such as google-bert/bert-base-uncased, or an ELMo that was trained here."
+        " masked one such as google-bert/bert-base-uncased, or an ELMo or AWD-LSTM that was"
+        " pre-trained here."
     )
 
 
@@ -173,14 +178,71 @@ class Masked(_PieceModel):
         return [(segment.tokens.tobytes(), segment.kept.start)]
 
 
-class BothDirections:
-    """ELMo: each word given those before it, and again given those after it."""
+class _WordModel(abc.ABC):
+    """A word outside the vocabulary is scored as the unknown word."""
 
     def __init__(self, model: Model):
         self._model, self._vocabulary = model, cast(WordVocabulary, model._stored.vocabulary)
+        self._tokens = word_tokens(model.config, self._vocabulary)
+
+    @abc.abstractmethod
+    def _bits(
+        self, texts: list[tuple[list[str], int]], targets: Int[np.ndarray, "words"]
+    ) -> dict[str, np.ndarray]:
+        """Each text comes with the first of its words to be scored. `targets` are their ids."""
+
+    def score(self, texts: Sequence[Text], starts: Sequence[int]) -> list[Scored]:
+        vocabulary = self._vocabulary
+        each = [
+            (text.words, sum(end <= start for _, end in text.spans) if start else 0)
+            for text, start in zip(texts, starts, strict=True)
+        ]
+        scored = [word for words, first in each for word in words[first:]]
+        targets = np.array([vocabulary.ids.get(word, vocabulary.UNKNOWN) for word in scored], int)
+        columns = self._bits(each, targets) | {"known": targets != vocabulary.UNKNOWN}
+        counts = [len(words) - first for words, first in each]
+        return [
+            Scored(
+                np.maximum(np.arange(len(words)) + 1 - first, 0),
+                {name: column[end - count : end] for name, column in columns.items()},
+            )
+            for (words, first), count, end in zip(each, counts, np.cumsum(counts), strict=True)
+        ]
+
+
+class Forwards(_WordModel):
+    """The AWD-LSTM: each word, given those before it."""
+
+    def __init__(self, model: Model):
+        super().__init__(model)
+        params = model._stored.params
+        table = params["model"]["words"]["embedding"]
+        self._output = OutputLayer(table, params["heads"]["next_word"]["bias"])
+        self._width = table.shape[1]
+
+    def _segments(self, words: list[str], first: int) -> Iterator[Segment]:
+        """Each keeps the tokens just before its scored words."""
+        seen = 0
+        for segment in word_segments(self._tokens.encode(words), self._tokens.markers[0]):
+            if scored := segment.kept[max(first - seen, 0) :]:
+                yield segment._replace(kept=range(scored.start - 1, scored.stop - 1))
+            seen += len(segment.kept)
+
+    def _bits(
+        self, texts: list[tuple[list[str], int]], targets: Int[np.ndarray, "words"]
+    ) -> dict[str, np.ndarray]:
+        segments = [segment for text in texts for segment in self._segments(*text)]
+        states = states_at(self._model, segments)[:, : self._width]
+        return {"bits": self._output.bits(states, np.arange(len(targets)), targets)}
+
+
+class BothDirections(_WordModel):
+    """ELMo: each word given those before it, and again given those after it."""
+
+    def __init__(self, model: Model):
+        super().__init__(model)
         softmax = model._stored.params["heads"]["softmax"]
         self._output = OutputLayer(softmax["embedding"], softmax["bias"])
-        self._tokens = word_tokens(model.config, self._vocabulary)
         if not model._warm_up:
             warn(
                 "ELMo starts each text from a zero state, which it has hardly seen in training, so"
@@ -198,28 +260,14 @@ class BothDirections:
         kept = range(len(warm_up) + first, len(warm_up) + len(spelled))
         return Segment(np.array([*warm_up, *spelled, *warm_up]), kept)
 
-    def score(self, texts: Sequence[Text], starts: Sequence[int]) -> list[Scored]:
-        vocabulary, half = self._vocabulary, self._model.dim // 2
-        firsts = [
-            sum(end <= start for _, end in text.spans) if start else 0
-            for text, start in zip(texts, starts, strict=True)
-        ]
-        each = list(zip(texts, firsts, strict=True))
-        words = [word for text, first in each for word in text.words[first:]]
-        targets = np.array([vocabulary.ids.get(word, vocabulary.UNKNOWN) for word in words], int)
-        self._tokens.warn_of_lost(self._tokens.count_lost(words))
-        counts = [len(text.words) - first for text, first in each]
-        rows = np.arange(len(words)) + 2 * np.repeat(np.arange(len(texts)), counts)
-        states = states_at(self._model, [self._segment(text.words, first) for text, first in each])
-        columns = {
+    def _bits(
+        self, texts: list[tuple[list[str], int]], targets: Int[np.ndarray, "words"]
+    ) -> dict[str, np.ndarray]:
+        scored, half = [words[first:] for words, first in texts], self._model.dim // 2
+        self._tokens.warn_of_lost(sum(map(self._tokens.count_lost, scored)))
+        rows = np.arange(len(targets)) + 2 * np.repeat(range(len(texts)), list(map(len, scored)))
+        states = states_at(self._model, [self._segment(*text) for text in texts])
+        return {
             "bits": self._output.bits(states[:, :half], rows, targets),
             "backward_bits": self._output.bits(states[:, half:], rows + 2, targets),
-            "known": targets != vocabulary.UNKNOWN,
         }
-        return [
-            Scored(
-                np.maximum(np.arange(len(text.words)) + 1 - first, 0),
-                {name: column[end - count : end] for name, column in columns.items()},
-            )
-            for (text, first), count, end in zip(each, counts, np.cumsum(counts), strict=True)
-        ]

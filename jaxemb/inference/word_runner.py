@@ -1,4 +1,4 @@
-"""Running a model that reads whole words, and sees few of their neighbours or none."""
+"""Running a model that reads whole words, over windows of them in packed rows."""
 
 import abc
 import itertools
@@ -48,20 +48,25 @@ class WordRunner(WholeWords):
             raise ConfigError("A warm-up is for ELMo. This model keeps no state to warm.")
         self._tokens = word_tokens(model.config, model.vocabulary)
         self.packer = Packer(module, model, mesh)
+        self._opening = self._tokens.markers[0] if model.config.traits().causal else None
 
     def _lay_out(self, texts: list[list[str]], notes: Counter[str]) -> Calls:
         words = list(itertools.chain.from_iterable(texts))
         notes["lost"] += self._tokens.count_lost(words)
         each = np.split(self._tokens.encode(words), np.cumsum(list(map(len, texts)))[:-1])
-        return self.packer.lay_out(list(map(_segments, each)))
+        return self.packer.lay_out([word_segments(own, self._opening) for own in each])
 
     def report(self, notes: Counter[str]) -> None:
         self._tokens.warn_of_lost(notes["lost"])
 
 
-def _segments(tokens: np.ndarray) -> list[Segment]:
-    windows = make_windows(len(tokens), _WINDOW, np.arange(len(tokens))) if len(tokens) else []
-    return [
-        Segment(tokens[seen], range(kept.start - seen.start, kept.stop - seen.start))
-        for seen, kept in windows
-    ]
+def word_segments(tokens: np.ndarray, opening: np.ndarray | None) -> list[Segment]:
+    """The windows over a text. A causal model reads its `opening` marker before each."""
+    if not len(tokens):
+        return []
+    segments, before = [], [] if opening is None else [opening[None]]
+    for seen, kept in make_windows(len(tokens), _WINDOW, np.arange(len(tokens)), bool(before)):
+        shift = len(before) - seen.start
+        places = range(kept.start + shift, kept.stop + shift)
+        segments.append(Segment(np.concatenate([*before, tokens[seen]]), places))
+    return segments

@@ -12,8 +12,10 @@ from pydantic import PositiveFloat
 from jaxemb.config import Config
 from jaxemb.layers.basic import ACTIVATIONS, Dense, bert_init, layer_norm
 from jaxemb.layers.dropout import dropout
-from jaxemb.models.base import Ids, States
+from jaxemb.models.base import Ids, States, Width
 from jaxemb.models.encoder_config import Activation
+
+CONCAT_NORM_EPSILON = 1e-5
 
 
 class HeadShape(Config):
@@ -29,6 +31,10 @@ class HeadShape(Config):
     """Of the norm after the hidden layer, if there is one."""
     mean_pooling: bool = False
     """Whether each place reads the mean of its segment, in place of its own state."""
+    concat_pooling: bool = False
+    """Whether each place reads its segment's last state, maximum and mean, joined and normed."""
+    head_width: Width | None = None
+    """Of the hidden layer, if it is not that of its input."""
 
 
 def segment_means(states: States, segment_ids: Ids) -> States:
@@ -39,6 +45,18 @@ def segment_means(states: States, segment_ids: Ids) -> States:
         return sums[ids] / jnp.bincount(ids, length=len(ids) + 1)[ids, None]
 
     return jax.vmap(of_row)(states, segment_ids)
+
+
+def concat_pool(states: States, segment_ids: Ids) -> States:
+    """At each place, its segment's last state, maximum and mean, side by side."""
+
+    def of_row(row: Array, ids: Array) -> Array:
+        last = jax.ops.segment_max(jnp.arange(len(ids)), ids, len(ids) + 1)
+        maximum = jax.ops.segment_max(row, ids, len(ids) + 1)
+        return jnp.concatenate([row[last[ids]], maximum[ids]], axis=-1)
+
+    pooled = jax.vmap(of_row)(states, segment_ids), segment_means(states, segment_ids)
+    return jnp.concatenate(pooled, axis=-1)
 
 
 class TaskHead(nn.Module):
@@ -56,9 +74,12 @@ class TaskHead(nn.Module):
         shape = self.shape
         if shape.mean_pooling:
             x = segment_means(x, segment_ids)
+        if shape.concat_pooling:
+            x = layer_norm(CONCAT_NORM_EPSILON, True, name="pooled")(concat_pool(x, segment_ids))
         if shape.activation:
+            width = shape.head_width or x.shape[-1]
             hidden = Dense(
-                x.shape[-1], shape.hidden_bias, self.dtype, kernel_init=bert_init, name="hidden"
+                width, shape.hidden_bias, self.dtype, kernel_init=bert_init, name="hidden"
             )
             x = ACTIVATIONS[shape.activation](hidden(x))
         if shape.norm_epsilon:

@@ -35,6 +35,8 @@ BACKBONE_HEADS = ("mix", "bilstm", "window")
 """What a backbone may train besides the language model, by its name among the heads."""
 MARKERS = 3  # that come before the words in a table: start, end, and the mark of a predicate
 _WORD_TEMPLATE = Template([0], [1], [1], mark=2, second_type=1)
+# A causal model predicts the end marker, and has never read one.
+_CAUSAL_WORD_TEMPLATE = Template([0], [0], [], mark=2, second_type=1)
 
 
 class Backbone(abc.ABC):
@@ -122,11 +124,10 @@ class _WordTable:
 class WordBackbone(Backbone):
     """Any model that reads whole words, through a learned mix of its layers."""
 
-    template = _WORD_TEMPLATE
-
     def __init__(self, model: StoredModel, module: nn.Module):
         self._model, self._module, traits = model.config, module, model.config.traits()
         self._layers, self.dropout = range(traits.depth + 1), traits.dropout
+        self.template = _CAUSAL_WORD_TEMPLATE if traits.causal else _WORD_TEMPLATE
         self._tokens = word_tokens(model.config, model.vocabulary)
 
     def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
@@ -139,9 +140,24 @@ class WordBackbone(Backbone):
         return {"model": init_model(self._model, key), "heads": {"mix": mix}}
 
     def states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
+        return apply(ScalarMix(), params["heads"]["mix"], self._read(params, batch, keys))
+
+    def _read(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
         inputs = batch["words"], batch["segment_ids"], None, keys and keys.dropout
-        layers = layers_at(self._module, params["model"], self._layers, *inputs)
-        return apply(ScalarMix(), params["heads"]["mix"], layers)
+        return layers_at(self._module, params["model"], self._layers, *inputs)
+
+
+class LastLayerBackbone(WordBackbone):
+    """A model that reads whole words, under a head that pools its last layer."""
+
+    def init(self, key: jax.Array, batch: TaskBatch) -> Params:
+        return {"model": init_model(self._model, key), "heads": {}}
+
+    def states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
+        return self._read(params, batch, keys)[-1]
+
+    def summaries(self, states: Array, batch: TaskBatch) -> Array:
+        return states
 
 
 class _TaskModelBackbone(Backbone):
@@ -234,12 +250,6 @@ class WindowBackbone(_TaskModelBackbone):
         return table.tokens, table.lookup(**self._inputs(table, forms, forms), word_dropout=rates)
 
 
-_BY_UNIT: dict[str, Callable[[StoredModel, nn.Module], Backbone]] = {
-    "pieces": PieceBackbone,
-    "words": WordBackbone,
-}
-
-
 def make_backbone(model: TaskModel, train: LoopConfig, mesh: Mesh) -> Backbone:
     if not model.trains_backbone:
         if train.attention == "fused":
@@ -247,6 +257,9 @@ def make_backbone(model: TaskModel, train: LoopConfig, mesh: Mesh) -> Backbone:
         return (WindowBackbone if model.spec.window else BiLSTMBackbone)(model, train.dtype)
     assert model.backbone
     config = model.backbone.config
-    return _BY_UNIT[architecture_of(config).unit](
-        model.backbone, module_to_train(config, train, mesh)
-    )
+    by_unit: dict[str, Callable[[StoredModel, nn.Module], Backbone]] = {
+        "pieces": PieceBackbone,
+        "words": LastLayerBackbone if model.spec.concat_pooling else WordBackbone,
+    }
+    module = module_to_train(config, train, mesh)
+    return by_unit[architecture_of(config).unit](model.backbone, module)

@@ -88,8 +88,6 @@ class FinetuneConfig(JobConfig):
     @model_validator(mode="after")
     def _check(self) -> Self:
         bilstm = self.task.bilstm
-        if not self.init_from and self.task.method == "full":
-            raise ValueError("with no init_from, a baseline needs task.method=features")
         if not (self.init_from or bilstm.word_width or bilstm.characters or bilstm.vectors):
             raise ValueError("with no init_from, words, characters or vectors, there is no input")
         if self.init_from and self.task.window.word_width != WindowConfig().word_width:

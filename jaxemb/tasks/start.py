@@ -15,13 +15,14 @@ from jaxemb.formats.static_vectors import StaticVectors, read_static_vectors
 from jaxemb.inference.model import load
 from jaxemb.inference.word_table import word_table
 from jaxemb.models.base import NO_LIMIT, Params
-from jaxemb.models.task_head import HeadShape
+from jaxemb.models.task_head import CONCAT_NORM_EPSILON, HeadShape
 from jaxemb.models.window import WindowConfig
 from jaxemb.tasks.datasets import TaskData
 from jaxemb.tasks.generative import with_markers
 from jaxemb.tasks.kinds import kind_of, with_kind
 from jaxemb.tasks.network import task_heads
 from jaxemb.tasks.settings import FinetuneConfig
+from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.text.words import Text, normal_form
 
 _MAX_WORDS = 100_000
@@ -37,20 +38,19 @@ def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
     stored = read_model(config.init_from) if config.init_from else None
     if task.method == "features":
         return _over_features(spec.replace(bilstm=task.bilstm), data, stored)
-    assert stored
+    if not stored:
+        raise ConfigError(
+            "Set init_from to the model to fine-tune. With no init_from, a baseline needs"
+            " task.method=features."
+        )
     if task.dropout is not None:
         rates = dict.fromkeys(stored.config.dropouts(), task.dropout)
         stored = dataclasses.replace(stored, config=stored.config.replace(**rates))
     if task.add_markers:
         stored = with_markers(stored)
-    heads: Params = {}
     spec = with_length(spec, config.data.length, stored)
-    names, family = HeadNames(activation=spec.activation), family_for(stored.config)
-    if family and spec.hub_class:
-        # The family's own shape of head, so that the result can be exported.
-        names = family.task_heads.get(spec.hub_class.name, names)
-        heads = {"task": pretrained_layers(family, names, stored.params["heads"])}
-    spec = spec.replace(**dict(names.shape(stored.config.traits(), kind_of(spec).is_summary)))
+    shape, heads = _concat_head(spec, task) if task.concat_pooling else _usual_head(spec, stored)
+    spec = spec.replace(**dict(shape))
     before = stored.task and with_kind(stored.task)
     if before and not dict(task).get("labels") and _label_set(before) == _label_set(spec):
         spec = spec.replace(labels=before.labels)
@@ -67,6 +67,28 @@ def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
             )
         heads["next_piece"] = stored.params["heads"]["next_piece"]
     return TaskModel(spec, heads, stored)
+
+
+def _usual_head(spec: TaskSpec, stored: StoredModel) -> tuple[HeadShape, Params]:
+    """The head's shape, and any of its layers that pre-training has made."""
+    names, family = HeadNames(activation=spec.activation), family_for(stored.config)
+    heads: Params = {}
+    if family and spec.hub_class:
+        # The family's own shape of head, so that the result can be exported.
+        names = family.task_heads.get(spec.hub_class.name, names)
+        heads = {"task": pretrained_layers(family, names, stored.params["heads"])}
+    return names.shape(stored.config.traits(), kind_of(spec).is_summary), heads
+
+
+def _concat_head(spec: TaskSpec, task: TaskConfig) -> tuple[HeadShape, Params]:
+    """ULMFiT's, with layer norms for its batch norms, so that a text's scores are its own."""
+    if not kind_of(spec).is_summary:
+        raise ConfigError(
+            f"task.concat_pooling sums up a whole text, which task.kind={task.kind} does not."
+            " Start from that kind's preset, and set the optimizer's keys there."
+        )
+    hidden = {"activation": "relu", "head_width": task.head_width}
+    return HeadShape(concat_pooling=True, norm_epsilon=CONCAT_NORM_EPSILON).replace(**hidden), {}
 
 
 def _label_set(spec: TaskSpec) -> set[str]:

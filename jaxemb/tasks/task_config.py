@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, model_validator
 
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config
-from jaxemb.models.base import Dropout
+from jaxemb.models.base import Dropout, Width
 from jaxemb.models.bilstm import BiLSTMConfig
 from jaxemb.models.window import WindowConfig
 
@@ -21,6 +21,8 @@ class TaskConfig(Config):
     dropout: Dropout | None = None
     add_markers: bool = False
     lm_weight: NonNegativeFloat = 0.0
+    concat_pooling: bool = False
+    head_width: Width | None = None
     bilstm: BiLSTMConfig = BiLSTMConfig()
     window: WindowConfig = WindowConfig()
 
@@ -40,6 +42,10 @@ class TaskConfig(Config):
             raise ValueError("task.window needs task.method=window")
         if self.method != "full" and (self.add_markers or self.lm_weight):
             raise ValueError("task.add_markers and task.lm_weight need task.method=full")
+        if self.method != "full" and self.concat_pooling:
+            raise ValueError("task.concat_pooling needs task.method=full")
+        if self.head_width and not self.concat_pooling:
+            raise ValueError("task.head_width needs task.concat_pooling=true")
         return self
 
     @classmethod

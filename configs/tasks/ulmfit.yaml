@@ -1,0 +1,19 @@
+# The classifier of ULMFiT (Howard and Ruder 2018). Set init_from to an AWD-LSTM run, best one that
+# was adapted to the task's texts. Any other model will do too, at a lower rate.
+init_from: null
+task:
+  kind: classification
+  concat_pooling: true
+  head_width: 50
+optimizer:
+  learning_rate: 0.01
+  warmup: 0.1  # with the two shares, the slanted triangle
+  initial_share: 0.03125
+  final_share: 0.03125
+  layer_decay: 0.3846  # 1 / 2.6
+  unfreezing: 0.25  # one epoch each for three LSTMs and the embeddings
+  beta1: 0.7
+  beta2: 0.99
+train:
+  batch_size: 64
+  epochs: 16

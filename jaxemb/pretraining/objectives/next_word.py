@@ -1,0 +1,104 @@
+"""The AWD-LSTM's objective: predict each word, and keep the last layer small and steady."""
+
+import functools
+from typing import Literal, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pydantic import NonNegativeFloat
+
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.data.batches import NextWordBatch
+from jaxemb.data.corpus import Corpus
+from jaxemb.data.sampling import Rows
+from jaxemb.data.streams import SentenceStreams, count_steps
+from jaxemb.layers.basic import apply
+from jaxemb.models.awd_lstm import AwdLstm, NextWordHead, Reading, StackState
+from jaxemb.models.base import Ids, Params
+from jaxemb.models.registry import init_params
+from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup
+from jaxemb.text.characters import WORD_LENGTH
+from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.training.loss import Carry, Keys, Outcome, Score, classify, dropout_arguments
+
+
+class NextWordConfig(ObjectiveConfig):
+    name: Literal["next_word"] = "next_word"
+    activation_penalty: NonNegativeFloat = 2.0
+    """On the mean square of the last layer, after its dropout."""
+    temporal_penalty: NonNegativeFloat = 1.0
+    """On the mean square of that layer's change from step to step, before its dropout."""
+
+
+def _read_window(model: AwdLstm, word_ids: Ids, state: StackState, deterministic: bool) -> Reading:
+    """A text goes on from the window before, but begins from zeros, as it will in any later use."""
+    begins = word_ids == WordVocabulary.BEGIN
+    state = jax.tree.map(lambda rows: jnp.where(begins[:, :1], 0, rows), state)
+    vectors = model.embed(word_ids, deterministic)
+    return model.read(vectors, state, begins.cumsum(axis=1), deterministic)
+
+
+class NextWord(Objective[NextWordBatch]):
+    Config, unit, kinds = NextWordConfig, "words", ("awd_lstm",)
+    carries_state, usual_length = True, 70
+
+    def __init__(self, config: NextWordConfig, setup: Setup):
+        super().__init__(config, setup)
+        self._config = cast(AwdLstm, setup.module).config
+        self.loss_weights = {
+            "next_word_loss": 1.0,
+            "activation_loss": config.activation_penalty,
+            "temporal_loss": config.temporal_penalty,
+        }
+        self._streams = functools.cache(
+            lambda corpus, rows: SentenceStreams(corpus, WORD_LENGTH, rows)
+        )
+
+    @classmethod
+    def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
+        return {}
+
+    def init(self, key: jax.Array) -> Params:
+        return init_params(self.model, ["next_word"], 0, key)
+
+    def init_carry(self, batch_size: int) -> StackState:
+        return self._config.zero_state(batch_size)
+
+    def batch(self, corpus: Corpus, rows: Rows, length: int) -> NextWordBatch:
+        return self._streams(corpus, len(rows)).forward_batch(rows, length)
+
+    def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
+        words = jax.ShapeDtypeStruct((batch_size, length), np.int32)
+        return {"word_ids": words, "targets": words, "weights": words.update(dtype=np.float32)}
+
+    def count_rows(self, corpus: Corpus, length: int) -> float:
+        return count_steps(corpus) / length
+
+    def __call__(
+        self, params: Params, carry: Carry, batch: NextWordBatch, keys: Keys | None
+    ) -> Outcome:
+        model, word_ids, weights = params["model"], batch["word_ids"], batch["weights"]
+        found = self.module.apply(
+            {"params": model}, word_ids, carry, method=_read_window, **dropout_arguments(keys)
+        )
+        layers, output, carry = cast(Reading, found)
+        head, table = params["heads"]["next_word"], model["words"]["embedding"]
+        logits = apply(NextWordHead(self.dtype), head, output, table)
+        loss, accuracy = classify(logits, batch["targets"], weights)
+        changes = jnp.diff(layers[-1], axis=1)
+        within_text = (weights * (word_ids != WordVocabulary.BEGIN))[:, 1:]
+        losses = {
+            "next_word_loss": loss,
+            "activation_loss": Score.of(jnp.square(output).mean(axis=-1), weights),
+            "temporal_loss": Score.of(jnp.square(changes).mean(axis=-1), within_text),
+        }
+        return Outcome(losses, {"accuracy": accuracy}, carry)
+
+    def flops_per_token(self, length: int) -> float:
+        return self.model.flops_per_token(length) + 6 * self._config.width * self._config.vocab_size
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        """The penalties are a means of training, and no part of a model's score."""
+        loss = means["next_word_loss"]
+        return {"loss": loss, "accuracy": means["accuracy"], "perplexity": float(np.exp(loss))}
