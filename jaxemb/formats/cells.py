@@ -10,6 +10,8 @@ _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*+(?:[eE][-+]?\d+)?")
 _ITEM = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|-?\d{1,18}+"""
 # NumPy puts no commas between the items, and breaks a long list into lines.
 _LIST = re.compile(rf"\s*+\[\s*+(?:(?:{_ITEM})(?:\s*+,\s*+|\s++|(?=\])))*+\]\s*+")
+_NESTED_START = re.compile(r"\[\s*+[\[\]]")
+_NOT_A_VALUE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 def is_numeric(cell: str) -> bool:
@@ -24,6 +26,15 @@ def as_list(cell: str) -> list[str | int] | None:
         return json.loads(cell)
     with contextlib.suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
         return list(map(_value, re.findall(_ITEM, cell)))
+    return None
+
+
+def as_nested_list(cell: str) -> list[object] | None:
+    """A list of lists as JSON or pandas writes it, or else None."""
+    if _NESTED_START.match(cell):
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(*_NOT_A_VALUE), warnings.catch_warnings(action="ignore"):
+                return found if isinstance(found := parse(cell), list) else None
     return None
 
 

@@ -30,6 +30,7 @@ def read_records(
     labelled: bool = False,
     tags: bool = False,
     predicates: bool = False,
+    documents: bool = False,
 ) -> Iterator[Record]:
     """Unless `is_table`, plain text will do. `Request` explains the other arguments."""
     request = Request(
@@ -44,14 +45,15 @@ def read_records(
         labelled=labelled,
         tags=tags,
         predicates=predicates,
+        documents=documents,
     )
     with open_records(source, options, request) as (layout, records):
         if layout.is_table or not options.named:
             yield from records
             return
         # The layout has used the options' columns already, so its fields now stand for them.
-        names = dict.fromkeys(("text", "words"), options.column)
-        names |= dict.fromkeys(("label", "tags"), options.label_column)
+        names = dict.fromkeys(("text", "words", "sentences"), options.column)
+        names |= dict.fromkeys(("label", "tags", "clusters"), options.label_column)
         for record in records:
             fields = {names.get(name) or name: value for name, value in record.fields.items()}
             yield record._replace(fields=fields)

@@ -4,7 +4,17 @@ from pathlib import PurePath
 
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import COMPRESSED_SUFFIXES, TextFile
-from jaxemb.formats.layouts import conll, conllu, delimited, json, parquet, spreadsheet, text, trees
+from jaxemb.formats.layouts import (
+    conll,
+    conll2012,
+    conllu,
+    delimited,
+    json,
+    parquet,
+    spreadsheet,
+    text,
+    trees,
+)
 from jaxemb.formats.layouts.base import Layout, Request
 
 LAYOUTS = (
@@ -15,6 +25,7 @@ LAYOUTS = (
     json.JSON,
     parquet.PARQUET,
     conll.CONLL,
+    conll2012.CONLL_2012,
     conllu.CONLLU,
     trees.TREES,
 )

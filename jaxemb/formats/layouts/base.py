@@ -29,6 +29,8 @@ class Request:
     tags: bool = False
     """Whether each word has a label of its own. A table's empty rows then come as empty records."""
     predicates: bool = False
+    documents: bool = False
+    """Whether an example is a whole document, and not a line or a sentence."""
     choose: Callable[[list[str]], list[str]] = list
     """Picks the columns that are used, for a layout that can leave the others unread."""
     on_bad: OnBadRow = refuse

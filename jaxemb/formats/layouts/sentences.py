@@ -8,6 +8,8 @@ from jaxemb.formats.layouts.base import Request, Row
 from jaxemb.formats.tables import Record
 
 MAX_SENTENCE_WORDS = 200_000
+MAX_DOCUMENT_WORDS = 100_000
+_MAX_DOCUMENT_CHARACTERS = 50_000_000  # with all the columns of a CoNLL file
 
 Line = tuple[int, str]  # its number, and its text
 
@@ -17,6 +19,14 @@ def check_length(words: int, characters: int, where: str) -> None:
         raise InputError(
             f"{where}: the sentence that starts here passes the limit of {MAX_SENTENCE_WORDS:,}"
             f" words or {MAX_LINE_CHARACTERS:,} characters. Put a blank line after each sentence."
+        )
+
+
+def check_document_length(words: int, where: str, characters: int = 0) -> None:
+    if words > MAX_DOCUMENT_WORDS or characters > _MAX_DOCUMENT_CHARACTERS:
+        raise InputError(
+            f"{where}: the document passes the limit of {MAX_DOCUMENT_WORDS:,} words or"
+            f" {_MAX_DOCUMENT_CHARACTERS:,} characters. Split it into parts, such as chapters."
         )
 
 
