@@ -17,7 +17,7 @@ from jaxemb.models.base import Params
 from jaxemb.progress import Progress, say
 from jaxemb.storage.paths import Name
 from jaxemb.tasks.datasets import TaskData, read_task_data
-from jaxemb.tasks.items import TaskBatch, plan_batch
+from jaxemb.tasks.items import TaskBatch
 from jaxemb.tasks.network import Network, Prepared, find_mixes, layer_weights
 from jaxemb.tasks.predictor import as_task_model
 from jaxemb.tasks.seeds import Seeds, check_comparable, run_seeds
@@ -219,8 +219,8 @@ class TaskBatches:
         train, mesh = self._settings.train, self._network.mesh
         everything = Rows((self._settings.seed,), step, train.batch_size, range(train.batch_size))
         items = [self._items[index] for index in everything.examples(len(self._items))[0]]
-        least, parts = self._network.backbone.shortest_row, mesh.size * train.accumulation
-        places, rows, length = plan_batch(items, least, parts)
+        parts = mesh.size * train.accumulation
+        places, rows, length = self._network.packing.plan_step(items, parts)
         return self._prepared.batch(items, places, sharding.local_rows(mesh, rows), length), length
 
 

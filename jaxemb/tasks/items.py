@@ -18,6 +18,8 @@ class TaskBatch(TypedDict):
     type_ids: Int[np.ndarray, "rows length"]
     groups: Int[np.ndarray, "rows length"]
     """0 where no score is read. The places of one item share a number within their row."""
+    places: NotRequired[Int[np.ndarray, "rows length"]]
+    """In a document's row, the tokens that the head reads. `groups` and `targets` follow these."""
     targets: NotRequired[Shaped[np.ndarray, "rows length ..."]]
     piece_ids: NotRequired[Int[np.ndarray, "rows length"]]
     words: NotRequired[Int[np.ndarray, "rows length ..."]]
@@ -73,6 +75,8 @@ class Item(NamedTuple):
     """For each of those places."""
     notes: object = None
     """What decoding needs."""
+    groups: Int[np.ndarray, "places"] | None = None
+    """In a document, the number of each place's sentence, from 1."""
 
     def size(self) -> int:
         return self.layout.shape[1]

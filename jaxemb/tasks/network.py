@@ -8,21 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxemb.checkpoint.stored import TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.cluster import sharding
 from jaxemb.errors import warn
-from jaxemb.inference.packing import TOKENS_PER_DEVICE, Place, Shape, pack_rows
+from jaxemb.inference.packing import Place
 from jaxemb.models.base import Params, States
 from jaxemb.progress import Progress
 from jaxemb.tasks.backbones import BACKBONE_HEADS, Lookup, make_backbone
 from jaxemb.tasks.examples import Example
 from jaxemb.tasks.generative import NextPieceLoss
-from jaxemb.tasks.items import Item, TaskBatch, lay_out, row_length
+from jaxemb.tasks.items import Item, TaskBatch
 from jaxemb.tasks.kinds import kind_of
-from jaxemb.tasks.kinds.base import HeadScores, Prediction, softmax
+from jaxemb.tasks.kinds.base import Prediction, softmax
+from jaxemb.tasks.packing import Packing
 from jaxemb.training.loss import Carry, Keys, Loss, Outcome, dropout_arguments
 from jaxemb.training.settings import LoopConfig
 
@@ -34,11 +35,12 @@ class Prepared(NamedTuple):
     items: list[list[Item]]
     """For each example."""
     lookup: Lookup
+    packing: Packing
 
     def batch(
         self, items: Sequence[Item], places: list[Place], rows: range, length: int
     ) -> TaskBatch:
-        batch = lay_out(items, places, rows, length)
+        batch = self.packing.lay_out(items, places, rows, length)
         return cast(TaskBatch, self.lookup(batch.pop("tokens")) | batch)
 
 
@@ -50,6 +52,7 @@ class Network(Loss[TaskBatch]):
         self.mesh, self.loss_weights = mesh, {"task_loss": 1.0}
         self.backbone = make_backbone(model, train, mesh)
         self.kind = kind_of(spec)(spec, self.backbone.template)
+        self.packing = self.kind.packing(self.backbone.shortest_row)
         self._head = self.kind.head(self.backbone.dropout, jnp.dtype(train.dtype))
         self._next_piece = None
         if lm_weight and model.backbone:
@@ -64,7 +67,7 @@ class Network(Loss[TaskBatch]):
         tokens, lookup = self.backbone.tokenize(list(map(self.kind.text_of, passages)), keep)
         by_passage = dict(zip(passages, tokens, strict=True))
         items = [self.kind.items(example, by_passage, with_targets) for example in examples]
-        return Prepared(examples, items, lookup)
+        return Prepared(examples, items, lookup, self.packing)
 
     def report_cuts(self, what: str) -> None:
         """Warn of what `prepare` has had to cut since the last report."""
@@ -77,61 +80,66 @@ class Network(Loss[TaskBatch]):
         cuts.clear()
 
     def init(self, key: jax.Array) -> Params:
-        ids = np.zeros((self.mesh.size, self.backbone.shortest_row), np.int32)
+        ids = np.zeros((self.mesh.size, self.packing.shortest_row), np.int32)
         inputs = self.backbone.tokenize([], keep=False)[1](ids)
-        batch = cast(TaskBatch, inputs | {"segment_ids": ids, "type_ids": ids, "groups": ids})
+        blank = dict.fromkeys(("segment_ids", "type_ids", "groups", "places"), ids)
+        batch = cast(TaskBatch, inputs | blank)
         for_backbone, for_head = jax.random.split(key)
         params = self.backbone.init(for_backbone, batch)
-        read = jax.eval_shape(
-            lambda: self._head_input(self.backbone.states(params, batch, None), batch)
-        )
+        read, _ = jax.eval_shape(lambda: self._for_head(self._states(params, batch, None), batch))
         heads = params["heads"]
         heads["task"] = self._head.init(for_head, jnp.zeros(read.shape), ids, True)["params"]
         heads |= self.kind.init_decoder(key)
         heads |= self._next_piece.init(key) if self._next_piece else {}
         return params
 
-    def _head_input(self, states: States, batch: TaskBatch) -> States:
-        return self.backbone.summaries(states, batch) if self.kind.is_summary else states
+    def _states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> States:
+        return self.backbone.states(params, self.packing.for_backbone(batch), keys)
+
+    def _for_head(self, states: States, batch: TaskBatch) -> tuple[States, Array]:
+        states = self.backbone.summaries(states, batch) if self.kind.is_summary else states
+        return self.packing.for_head(states, batch)
 
     def _scores(
         self, params: Params, states: States, batch: TaskBatch, keys: Keys | None
-    ) -> HeadScores:
-        inputs = self._head_input(states, batch), batch["segment_ids"]
+    ) -> PyTree[Array]:
+        inputs = self._for_head(states, batch)
         own = keys and keys._replace(dropout=jax.random.fold_in(keys.dropout, 1))
         variables = {"params": params["heads"]["task"]}
-        return cast(Array, self._head.apply(variables, *inputs, **dropout_arguments(own)))
+        return self._head.apply(variables, *inputs, **dropout_arguments(own))
 
-    def _scores_without_dropout(self, params: Params, batch: TaskBatch) -> HeadScores:
-        return self._scores(params, self.backbone.states(params, batch, None), batch, None)
+    def _scores_without_dropout(self, params: Params, batch: TaskBatch) -> PyTree[Array]:
+        return self._scores(params, self._states(params, batch, None), batch, None)
 
     def __call__(
         self, params: Params, carry: Carry, batch: TaskBatch, keys: Keys | None
     ) -> Outcome:
-        states = self.backbone.states(params, batch, keys)
+        states = self._states(params, batch, keys)
         scores = self._scores(params, states, batch, keys)
         losses = {"task_loss": self.kind.loss(scores, batch, self._decoder(params))}
         if self._next_piece:
-            losses["next_piece_loss"] = self._next_piece(params, states, batch)
+            read = self.packing.for_backbone(batch)
+            losses["next_piece_loss"] = self._next_piece(params, states, read)
         return Outcome(losses, {})
 
     def flops_per_token(self, length: int) -> float:
         output = self._next_piece.flops_per_token() if self._next_piece else 0
-        return self.backbone.flops_per_token(length) + output
+        return self.backbone.flops_per_token(self.packing.backbone_length(length)) + output
 
     def predict(self, params: Params, prepared: Prepared, progress: Progress) -> list[Prediction]:
         items = [item for items in prepared.items for item in items]
-        outputs: dict[int, tuple[Item, np.ndarray]] = {}
+        outputs: dict[int, tuple[Item, PyTree[np.ndarray]]] = {}
         lasts = set(itertools.accumulate(map(len, prepared.items)))
 
-        def collect(places: list[Place], on_devices: jax.Array) -> None:
-            scores = np.asarray(on_devices)
-            for index, row, start in places:
-                outputs[index] = items[index], scores[row, start + items[index].places]
+        def collect(places: list[Place], on_devices: PyTree[Array]) -> None:
+            scores = jax.tree.map(np.asarray, on_devices)
+            for place in places:
+                item = items[place.sequence]
+                outputs[place.sequence] = item, self.packing.scores_of(item, place, scores)
             progress.advance(sum(place.sequence + 1 in lasts for place in places))
 
-        sizes, previous = [item.size() for item in items], None
-        for shape, places in pack_rows(sizes, self._shapes(max(sizes))):
+        previous = None
+        for shape, places in self.packing.plan_calls(items, self.mesh):
             rows = sharding.local_rows(self.mesh, shape.rows)
             batch = sharding.place_rows(
                 self.mesh, prepared.batch(items, places, rows, shape.length)
@@ -152,17 +160,6 @@ class Network(Loss[TaskBatch]):
 
     def _decoder(self, params: Params) -> Params:
         return {name: x for name, x in params["heads"].items() if name in self.kind.decoder_names}
-
-    def _shapes(self, longest: int) -> list[Shape]:
-        """For each length, one row a device for a few items, and a full call for many."""
-        tokens = 1536 if sharding.platform(self.mesh) == "cpu" else TOKENS_PER_DEVICE
-        least = self.backbone.shortest_row
-        lengths = {row_length(min(size, longest), least) for size in (0, 256, longest)}
-        return [
-            Shape(rows * self.mesh.size, length, tokens / 4 + rows * length * (1 + length / 1536))
-            for length in sorted(lengths)
-            for rows in {1, max(tokens // length, 1)}
-        ]
 
 
 def task_heads(spec: TaskSpec, heads: Params) -> Params:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.formats import memory, tfds
@@ -22,6 +22,7 @@ from jaxemb.tasks.examples import Example, Label, Passage
 from jaxemb.tasks.items import Item, TaskBatch, Template, Tokens
 from jaxemb.tasks.label_types import Value
 from jaxemb.tasks.labels import Labels
+from jaxemb.tasks.packing import Packing, SharedRows
 from jaxemb.tasks.reading import ExampleReader
 from jaxemb.tasks.scores import Scores
 from jaxemb.tasks.task_config import TaskConfig
@@ -114,6 +115,10 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
         """What the backbone tokenizes."""
         return Text.of(passage)
 
+    def packing(self, shortest_row: int) -> Packing:
+        """How items lie in rows, and so what the head reads and what `loss` and `decode` get."""
+        return SharedRows(shortest_row)
+
     @property
     def outputs(self) -> int:
         """How many scores the head gives at each place."""
@@ -141,11 +146,17 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
         """What the network reads for an example."""
 
     @abc.abstractmethod
-    def loss(self, scores: HeadScores, batch: TaskBatch, decoder: Params) -> Score:
-        """From the scores at the places that `batch["groups"]` marks."""
+    def loss(self, scores: PyTree[Array], batch: TaskBatch, decoder: Params) -> Score:
+        """From what the head gives: as a rule `HeadScores`, read where `batch["groups"]` is set."""
 
     @abc.abstractmethod
-    def decode(self, example: Example[Label], outputs: Outputs, decoder: Params) -> Predicted: ...
+    def decode(
+        self,
+        example: Example[Label],
+        outputs: Sequence[tuple[Item, PyTree[np.ndarray]]],
+        decoder: Params,
+    ) -> Predicted:
+        """From each item with its share of what the head gave: as a rule, `Outputs`."""
 
     @abc.abstractmethod
     def score(self, predictions: Sequence[Predicted], gold: Sequence[Gold]) -> Scores: ...
