@@ -88,7 +88,8 @@ def evaluate(
     if as_json:
         print(json.dumps(scores))
         return
-    parts = {"label": scores.pop("classes", {}), "section": scores.pop("sections", {})}
+    headings = {"classes": "label", "sections": "section", "metrics": "metric"}
+    parts = {heading: scores.pop(key, {}) for key, heading in headings.items()}
     display.table(scores.items())
     for heading, rows in parts.items():
         if rows:
@@ -109,7 +110,7 @@ def predict(
     encoding: arguments.Encoding = None,
     pretokenized: arguments.Pretokenized = False,
 ) -> None:
-    """Give each input of a file its label, tags or answer."""
+    """Give each input of a file its label, tags, answer or clusters of mentions."""
     from jaxemb.formats.predictions import prediction_writer, write_json_lines
     from jaxemb.formats.sources import find_sources
     from jaxemb.progress import say

@@ -30,7 +30,7 @@ class TaskData(NamedTuple):
 
     def fingerprint(self) -> str:
         content = [
-            [[e.text, e.others, e.label, e.predicate] for e in examples]
+            [[e.text, e.others, e.label, e.predicate, *e.sentence_ends] for e in examples]
             for examples in (self.train, self.held_out)
         ]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()

@@ -65,12 +65,12 @@ class Predictor:
     def evaluate(self, examples: list[Example]) -> dict[str, object]:
         kind = self._network.kind
         gold = list(map(kind.gold, examples))
-        overall, classes = kind.score(list(self._predict(examples, len(examples))), gold)
-        by_class = {} if classes is None else {"classes": classes}
+        scores = kind.score(list(self._predict(examples, len(examples))), gold)
+        tables = {"classes": scores.classes, "metrics": scores.metrics}
         return {
             "examples": len(examples),
-            **overall,
-            **by_class,
+            **scores.overall,
+            **{name: table for name, table in tables.items() if table is not None},
             **layer_weights(self._params["heads"]),
         }
 

@@ -29,6 +29,8 @@ class ExampleReader:
     usual_columns: ClassVar[UsualColumns] = UsualColumns()
     tags_words: ClassVar[bool] = False
     """Whether each word has a label, so that a file may have a word a line."""
+    reads_documents: ClassVar[bool] = False
+    """Whether an example is a whole document, so that a file of plain text holds just one."""
 
     def __init__(self, spec: "TaskSpec", options: RecordOptions, labelled: bool):
         self.spec, self.labelled = spec, labelled
@@ -85,6 +87,7 @@ class ExampleReader:
             labelled=self.labelled,
             tags=self.tags_words,
             predicates=self.spec.predicates,
+            documents=self.reads_documents,
         )
         return records, self.options
 

@@ -21,6 +21,8 @@ class Scores(NamedTuple):
     overall: Rates
     classes: dict[str, Rates] | None = None
     """For each label: its precision, recall and F1, and how often it is the right one."""
+    metrics: dict[str, Rates] | None = None
+    """Where the overall scores are several kinds of F1: the precision and recall of each."""
 
 
 def _ratio(part: float, whole: float) -> float:

@@ -6,6 +6,7 @@ from jaxemb.tasks.kinds.answers import QuestionAnswering
 from jaxemb.tasks.kinds.base import Kind
 from jaxemb.tasks.kinds.choices import MultipleChoice
 from jaxemb.tasks.kinds.classification import Classification
+from jaxemb.tasks.kinds.coreference import Coreference
 from jaxemb.tasks.kinds.multilabel import Multilabel
 from jaxemb.tasks.kinds.regression import Regression
 from jaxemb.tasks.kinds.tagging import Tagging
@@ -17,6 +18,7 @@ KINDS: dict[str, type[Kind]] = {
     "tagging": Tagging,
     "question_answering": QuestionAnswering,
     "multiple_choice": MultipleChoice,
+    "coreference": Coreference,
 }
 DEFAULT_KIND = "classification"
 

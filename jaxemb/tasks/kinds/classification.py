@@ -79,7 +79,7 @@ class Classification(WholeTexts[str, int, Ranking]):
 
     def score(self, predictions: Sequence[Ranking], gold: Sequence[int]) -> Scores:
         labels, said = self.spec.labels, [prediction["label"] for prediction in predictions]
-        overall, classes = classification_scores(said, [labels[number] for number in gold])
+        overall, classes, _ = classification_scores(said, [labels[number] for number in gold])
         # Between two labels, GLUE's F1 is that of the second.
         second = (classes or {}).get(labels[1], {"f1": 0.0})["f1"]
         f1 = second if len(labels) == 2 else overall["macro_f1"]
