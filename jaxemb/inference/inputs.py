@@ -65,7 +65,7 @@ def _piece_inputs(model: StoredModel, texts: list[list[Text]], length: int | Non
     tokenizer, traits = cast(Tokenizer, model.vocabulary), model.config.traits()
     before, after = tokenizer.markers
     tokenized = iter(tokenizer.tokenize([part.string for parts in texts for part in parts]))
-    rows, sizes, second_starts = [], [], []
+    rows, sizes, types = [], [], []
     for parts in texts:
         pieces = [next(tokenized) for _ in parts]
         markers = [before, *[tokenizer.between_texts] * (len(parts) - 1), after]
@@ -80,14 +80,13 @@ def _piece_inputs(model: StoredModel, texts: list[list[Text]], length: int | Non
             stretches += [_stretch(part, kept, len(parts[0].words) if number else None)]
             stretches += [_markers(markers[number + 1])]
         rows.append(_Row(*map(np.concatenate, zip(*stretches, strict=True))))
-        second_starts.append(sum(len(stretch.tokens) for stretch in stretches[:3]))
+        last_types = tokenizer.last_types(traits.num_types, *counts[1:])
+        types.append(np.array([0] * (len(rows[-1].tokens) - len(last_types)) + last_types))
     length = _settle_length(sizes, length, traits.max_length, "pieces")
-    segment_ids = _padded([np.ones(len(row.tokens), np.int32) for row in rows], length)
-    has_types = traits.num_types > 1 and tokenizer.pair_types
     arrays = {
         "piece_ids": _padded([row.tokens for row in rows], length, tokenizer.padding),
-        "segment_ids": segment_ids,
-        "type_ids": segment_ids * (np.arange(length) >= np.c_[second_starts]) * has_types,
+        "segment_ids": _padded([np.ones(len(row.tokens), np.int32) for row in rows], length),
+        "type_ids": _padded(types, length),
     }
     labels = [list(map(tokenizer.piece, row.tokens)) for row in rows]
     return _inputs(arrays, labels, texts, rows, length)

@@ -66,6 +66,8 @@ class Traits(NamedTuple):
     """Whether some layers see only the tokens nearby."""
     static: bool = False
     """Whether it is a model of word vectors: layer 0 of its vocabulary's words can be exported."""
+    summary_last: bool = False
+    """Whether the marker that sums up a text comes after it, as in `A <sep> B <sep> <cls>`."""
 
 
 class ModelConfig(Config):
@@ -87,6 +89,10 @@ class ModelConfig(Config):
         """Of the matrix products of a training step. Without this, MFU is not reported."""
         return 0.0
 
+    def meaning(self) -> dict[str, Any]:
+        """Its settings in a form that is the same for two ways of writing one model."""
+        return self.model_dump()
+
     def dropouts(self) -> dict[str, float]:
         """The settings that training may change without changing what the parameters mean."""
         return {name: value for name, value in self if name.endswith("dropout")}
@@ -98,7 +104,7 @@ class Stage(NamedTuple):
     method: str
     """The module's. It takes that output, segment ids and `argument`.
 
-    The first stage takes the tokens, segment ids and type ids.
+    The first stage takes the tokens for that output. One with no argument takes the type ids.
     """
     params: Params
     """Any stack of layers is under "layers", where a CPU transposes its dense kernels."""

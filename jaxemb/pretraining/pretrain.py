@@ -31,7 +31,7 @@ from jaxemb.pretraining.settings import RunConfig
 from jaxemb.progress import say
 from jaxemb.storage.paths import Name, locate
 from jaxemb.storage.writing import writing
-from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.text.vocabulary import Vocabulary, with_summary
 from jaxemb.training import run_folder
 from jaxemb.training.changes import Changes, check_allowed, find_changes
 from jaxemb.training.loop import Feed, Loop
@@ -125,6 +125,7 @@ class _Pretraining:
             text = all_text(self._train)
             with text.workers() as workers:
                 vocabulary = vocabulary_choice.learn_vocabulary(settings, start, text, workers)
+        vocabulary = with_summary(vocabulary, last=settings.model.traits().summary_last)
         model = vocabulary_choice.with_vocab_size(settings, len(vocabulary)).model
         stamps = {each.place: each.stamp(vocabulary) for each in self._corpora if not each.prepared}
         self._clear_corpus(stamps)

@@ -65,6 +65,11 @@ def kind_of_list(vocab_txt: str) -> type[Vocabulary] | None:
     return next((kind for kind in _LISTS_OF_WORDS if kind.recognizes(vocab_txt)), None)
 
 
+def with_summary(vocabulary: Vocabulary, last: bool) -> Vocabulary:
+    """With its markers laid out as a model expects. A list of words has only one layout."""
+    return vocabulary.with_summary(last) if isinstance(vocabulary, Tokenizer) else vocabulary
+
+
 def fingerprint(vocabulary: Vocabulary) -> str:
     """Equal for vocabularies that give the same ids the same meanings."""
     target = [list(vocabulary.target.entries)] if vocabulary.target else []

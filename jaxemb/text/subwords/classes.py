@@ -11,7 +11,13 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from jaxemb.text.subwords import steps
-from jaxemb.text.subwords.controls import Roles, Template, add_bert_markers, marker
+from jaxemb.text.subwords.controls import (
+    Roles,
+    Template,
+    add_bert_markers,
+    add_xlnet_markers,
+    marker,
+)
 
 Switches = Mapping[str, Any]
 """As in tokenizer_config.json."""
@@ -86,6 +92,11 @@ def _albert(backend: Tokenizer, switches: Switches, _: Roles) -> None:
     _sentencepiece(backend, switches, *first)
 
 
+def _xlnet(backend: Tokenizer, switches: Switches, roles: Roles) -> None:
+    """ALBERT's steps, but cased by default, and with no other switch."""
+    _albert(backend, {"do_lower_case": switches.get("do_lower_case", False)}, roles)
+
+
 def _deberta(backend: Tokenizer, switches: Switches, _: Roles) -> None:
     case = [normalizers.Lowercase()] if switches.get("do_lower_case") else []
     trim = normalizers.Strip(left=False, right=True)
@@ -104,6 +115,10 @@ def _deberta(backend: Tokenizer, switches: Switches, _: Roles) -> None:
 
 def _bert_markers(backend: Tokenizer, _: Switches, roles: Roles) -> None:
     add_bert_markers(backend, roles)
+
+
+def _xlnet_markers(backend: Tokenizer, _: Switches, roles: Roles) -> None:
+    add_xlnet_markers(backend, roles)
 
 
 def _roberta_markers(backend: Tokenizer, switches: Switches, roles: Roles) -> None:
@@ -171,6 +186,13 @@ ALBERT = TokenizerClass(
     _albert,
     _bert_markers,
 )
+XLNET = TokenizerClass(
+    models.Unigram,
+    ("spiece.model",),
+    _ANGLES | {"cls_token": "<cls>", "sep_token": "<sep>"},
+    _xlnet,
+    _xlnet_markers,
+)
 DEBERTA = TokenizerClass(models.Unigram, ("spm.model",), _BRACKETS, _deberta, _bert_markers)
 XLM_ROBERTA = TokenizerClass(
     models.Unigram,
@@ -197,6 +219,7 @@ BY_NAME = {
     "OpenAIGPTTokenizer": GPT1,
     "RobertaTokenizer": ROBERTA,
     "XLMRobertaTokenizer": XLM_ROBERTA,
+    "XLNetTokenizer": XLNET,
 }
 BY_MODEL_TYPE = {
     **dict.fromkeys(("bert", "distilbert", "electra"), BERT),
@@ -208,6 +231,7 @@ BY_MODEL_TYPE = {
     "openai-gpt": GPT1,
     "roberta": ROBERTA,
     "xlm-roberta": XLM_ROBERTA,
+    "xlnet": XLNET,
 }
 """The class of a folder that names none."""
 PLAIN = ("PreTrainedTokenizer", "TokenizersBackend")

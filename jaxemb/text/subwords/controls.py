@@ -40,6 +40,8 @@ class Template(NamedTuple):
     between: list[int]
     after: list[int]
     second_type: int
+    summary_type: int = 0
+    """If the marker that sums up a text is the last of `after`, the token type that it has."""
 
     @classmethod
     def of(cls, backend: tokenizers.Tokenizer) -> "Template":
@@ -53,15 +55,18 @@ class Template(NamedTuple):
         before, after = alone[: alone.index(text)], alone[alone.index(text) + 1 :]
         if before and after and len(pair) == 2:  # its author gave no template for pairs
             return cls(before, after, after, 1)
-        return cls(before, pair.ids[first + 1 : second], after, pair.type_ids[second])
+        summary_type = pair.type_ids[-1] if not before and len(after) == 2 else 0
+        summary_type = summary_type if summary_type > pair.type_ids[second] else 0
+        return cls(before, pair.ids[first + 1 : second], after, pair.type_ids[second], summary_type)
 
     def apply(self, backend: tokenizers.Tokenizer) -> None:
         markers = {f"marker{index}": index for index in (*self.before, *self.between, *self.after)}
         before, between, after = ([f"marker{index}" for index in part] for part in self[:3])
+        summary = [f"{after.pop()}:{self.summary_type}"] if self.summary_type else []
         second = (f"{item}:{self.second_type}" for item in ("$B", *after))
         backend.post_processor = processors.TemplateProcessing(
-            single=[*before, "$A", *after],
-            pair=[*before, "$A", *between, *second],
+            single=[*before, "$A", *after, *summary],
+            pair=[*before, "$A", *between, *second, *summary],
             special_tokens=[
                 {"id": key, "ids": [index], "tokens": [backend.id_to_token(index)]}
                 for key, index in markers.items()
@@ -79,6 +84,12 @@ def marker(backend: tokenizers.Tokenizer, name: str) -> tuple[str, int]:
 def add_bert_markers(backend: tokenizers.Tokenizer, roles: Roles) -> None:
     end, start = (marker(backend, roles[role]) for role in ("sep_token", "cls_token"))
     backend.post_processor = processors.BertProcessing(end, start)
+
+
+def add_xlnet_markers(backend: tokenizers.Tokenizer, roles: Roles) -> None:
+    """`A <sep> B <sep> <cls>`."""
+    end, summary = (marker(backend, roles[role])[1] for role in ("sep_token", "cls_token"))
+    Template([], [end], [end, summary], second_type=1, summary_type=2).apply(backend)
 
 
 def choose_name(role: str, wanted: Roles, known: Collection[str]) -> str:

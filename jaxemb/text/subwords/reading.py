@@ -194,10 +194,10 @@ def _complete(
     elif not settings.model and "add_bos_token" not in settings.given:
         _ensure_markers(backend, roles)
     template = Template.of(backend)
-    if len(template.before) > 1 or len(template.after) > 1:
+    if len(template.before) > 1 or (len(template.after) > 1 and not template.summary_type):
         raise ModelError(
             f"{source}: the post_processor in {WHOLE} puts several pieces at one end of a text,"
-            " which is not supported."
+            " which is supported only for XLNet's layout."
         )
     pair_types = "token_type_ids" in settings.given.get("model_input_names", ["token_type_ids"])
     if settings.model and not template.second_type:

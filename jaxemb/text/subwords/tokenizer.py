@@ -16,7 +16,14 @@ from jaxemb.errors import ModelError
 from jaxemb.text.ragged import Ragged, by_distinct_strings
 from jaxemb.text.subwords import building, reading, steps, writing
 from jaxemb.text.subwords.building import valid_unicode
-from jaxemb.text.subwords.controls import USUAL_NAMES, Parts, Template, marker
+from jaxemb.text.subwords.controls import (
+    USUAL_NAMES,
+    Parts,
+    Template,
+    add_bert_markers,
+    add_xlnet_markers,
+    marker,
+)
 from jaxemb.text.words import Text
 
 _SPACE_MARKS = ("▁", "Ġ")  # sentencepiece's and GPT-2's
@@ -119,8 +126,8 @@ class Tokenizer:
 
     @property
     def has_markers(self) -> bool:
-        """Whether texts go between a start and an end piece. GPT-2's do not."""
-        return all(self.markers)
+        """Whether a text has a piece that ends it, and one that sums it up. GPT-2's have not."""
+        return all(self.markers) or bool(self._template.summary_type)
 
     @property
     def markers(self) -> tuple[list[int], list[int]]:
@@ -137,6 +144,17 @@ class Tokenizer:
         """Whether the second text of a pair has a token type of its own, in a model with types."""
         return self._parts.pair_types
 
+    def last_types(self, num_types: int, second: int | None = None) -> list[int]:
+        """The token types at the end of an input, for a model that has `num_types` of them.
+
+        Every earlier piece has type 0. `second` counts the pieces of a pair's second text.
+        """
+        if num_types < 2 or not self.pair_types:
+            return []
+        types = [] if second is None else [1] * (second + len(self._template.after))
+        summary = self._template.summary_type
+        return [*types[:-1], summary] if 0 < summary < num_types else types
+
     def marker_settings(self) -> dict[str, int]:
         """The ids that a Hugging Face config names, whose defaults are another vocabulary's."""
         ids = {
@@ -149,6 +167,7 @@ class Tokenizer:
 
     @property
     def start(self) -> int:
+        """The marker that sums up a text. It comes first everywhere but in XLNet's layout."""
         return self._template.before[0] if self._template.before else self._id("cls_token")
 
     @property
@@ -246,6 +265,15 @@ class Tokenizer:
         Template(first, middle, last, second_type=0).apply(parts.backend)
         roles = {**parts.roles, "cls_token": start, "sep_token": end}
         return Tokenizer(parts._replace(roles=roles, pair_types=False))
+
+    def with_summary(self, last: bool) -> "Tokenizer":
+        """With the marker that sums up a text in XLNet's place, or if it was there, in BERT's."""
+        if last == bool(self._template.summary_type):
+            return self
+        parts = self._copy()
+        ends = {"cls_token": self.piece(self.start), "sep_token": self.piece(self.end)}
+        (add_xlnet_markers if last else add_bert_markers)(parts.backend, ends)
+        return Tokenizer(parts._replace(roles={**parts.roles, **ends}, pair_types=True))
 
     def normalized_words(self, text: str) -> list[str]:
         """The stretches of `text` that pieces cannot cross, as the vocabulary sees them."""

@@ -26,10 +26,12 @@ def write_files(parts: Parts, pieces: Iterable[str], **more: object) -> dict[str
             "strip_accents": backend.normalizer.strip_accents,
             "tokenize_chinese_chars": backend.normalizer.handle_chinese_chars,
         }
-        if template == (start, end, end, 1):
+        if template == (start, end, end, 1, 0):
             settings["tokenizer_class"] = "BertTokenizer"
     if (template.before, template.after) != (start, end):
         settings |= {"add_bos_token": bool(template.before), "add_eos_token": bool(template.after)}
+    if template.summary_type:  # transformers reads the summary at the very end of a row
+        settings["padding_side"] = "left"
     if parts.splits_special:
         settings["split_special_tokens"] = True
     if not parts.pair_types:
