@@ -14,6 +14,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxemb.checkpoint import task_heads
 from jaxemb.checkpoint.families import Family, family_for, find_family
+from jaxemb.checkpoint.families.family import BareTensor
 from jaxemb.checkpoint.hub import CONFIG
 from jaxemb.checkpoint.sentence_folder import write_modules
 from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_shape
@@ -21,8 +22,7 @@ from jaxemb.checkpoint.tensors import WEIGHTS, Tensor, open_tensors
 from jaxemb.checkpoint.vocabulary_reading import read_tokenizer
 from jaxemb.errors import ModelError
 from jaxemb.formats.decoding import read_json
-from jaxemb.models.base import Params
-from jaxemb.models.encoder_config import EncoderConfig
+from jaxemb.models.base import ModelConfig, Params
 from jaxemb.models.registry import param_shapes
 from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import new_folder, write_files
@@ -30,6 +30,7 @@ from jaxemb.text.subwords import Tokenizer
 
 _LEAVES = {"kernel": "weight", "embedding": "weight", "scale": "weight", "bias": "bias"}
 _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}
+_TIED_HEADS = ("masked_word", "target_piece")  # ours score through the embeddings
 _IGNORED = (
     "*embeddings.position_ids",
     "*embeddings.token_type_ids",
@@ -49,17 +50,25 @@ class _Link(NamedTuple):
     path: str
     part: tuple[int | slice | EllipsisType, ...]
     transposed: bool
+    shape: tuple[int, ...] = ()
+    """Of their tensor."""
 
     def view(self, array: np.ndarray) -> np.ndarray:
         return array[self.part].T if self.transposed else array[self.part]
 
 
-def _links(family: Family, shapes: Params, prefix: str) -> Iterator[_Link]:
+def _links(family: Family, config: ModelConfig, shapes: Params, prefix: str) -> Iterator[_Link]:
     for path, leaf in shapes.items():
         part, *modules, leaf_name = path.split("/")
         table = family.weights if part == "model" else family.heads
         theirs = table["/".join(modules)]
-        names = (theirs,) if isinstance(theirs, str) else theirs
+        bare = theirs if isinstance(theirs, BareTensor) else None
+        if bare:
+            names, transposed = [bare.name], bare.transposed
+        else:
+            joined = (theirs,) if isinstance(theirs, str) else theirs
+            names = [f"{name}.{_LEAVES[leaf_name]}" for name in joined]
+            transposed = family.transposed and leaf_name == "kernel"
         step = leaf.shape[-1] // len(names)
         for layer in range(leaf.shape[0]) if modules[0] == "layers" else [None]:
             for position, name in enumerate(names):
@@ -67,9 +76,10 @@ def _links(family: Family, shapes: Params, prefix: str) -> Iterator[_Link]:
                     name = prefix + name.removeprefix(".")
                 columns = slice(position * step, (position + 1) * step)
                 index = (..., columns) if layer is None else (layer, ..., columns)
-                full_name = f"{name.format(layer)}.{_LEAVES[leaf_name]}"
-                if full_name.removeprefix(prefix) not in family.absent:
-                    yield _Link(full_name, path, index, family.transposed and leaf_name == "kernel")
+                link = _Link(name.format(layer), path, index, transposed)
+                shape = link.view(np.broadcast_to(0, leaf.shape)).shape
+                if link.name.removeprefix(prefix) not in family.absent:
+                    yield link._replace(shape=bare.shape(shape, config) if bare else shape)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
@@ -90,25 +100,25 @@ def read_model(folder: Path, source: str) -> StoredModel:
         params = _read_params(family, config, {_modern(k): v for k, v in tensors.items()}, source)
         task, heads = task_heads.read_head(family, config, settings, tensors, source)
     params["heads"] |= heads
-    if settings.get("tie_word_embeddings") is False:  # our head scores through the embeddings
-        params["heads"].pop("masked_word", None)
-    if len(tokenizer) > config.vocab_size:
+    for head in _TIED_HEADS if settings.get("tie_word_embeddings") is False else ():
+        params["heads"].pop(head, None)
+    if len(tokenizer) > (rows := config.traits().vocab_size or 0):
         raise ModelError(
             f"{source}: the tokenizer has {len(tokenizer):,} pieces, but the model has rows for"
-            f" {config.vocab_size:,}. They are not of the same model."
+            f" {rows:,}. They are not of the same model."
         )
     return StoredModel(config, params, tokenizer, task)
 
 
 def _read_params(
-    family: Family, config: EncoderConfig, tensors: dict[str, Tensor], source: str
+    family: Family, config: ModelConfig, tensors: dict[str, Tensor], source: str
 ) -> Params:
     prefix = family.prefix if any(name.startswith(family.prefix) for name in tensors) else ""
     heads = {module.partition("/")[0] for module in family.heads}
-    heads -= {"next_piece"} if config.tied_output else set()  # or its tensor is only a copy
+    heads -= {"next_piece"} if config.traits().tied_output else set()  # it is then a copy
     ignored = (*_IGNORED, *family.ignored)
     shapes = flatten_dict(param_shapes(config, sorted(heads)), sep="/")
-    links = list(_links(family, shapes, prefix))
+    links = list(_links(family, config, shapes, prefix))
     for head in heads:  # a head may be absent, but only as a whole
         own = [link for link in links if link.path.startswith(f"heads/{head}/")]
         # A task's head may share names with it, so those that are ignored prove nothing.
@@ -119,8 +129,7 @@ def _read_params(
     for link in links:
         if link.name not in tensors:
             raise ModelError(f"{source}: the weights lack the tensor '{link.name}'.")
-        expected = link.view(np.broadcast_to(0, shapes[link.path].shape)).shape
-        check_shape(source, link.name, tensors[link.name].shape, expected)
+        check_shape(source, link.name, tensors[link.name].shape, link.shape)
     for name in sorted(tensors.keys() - {link.name for link in links}):
         if not _matches(name, ignored):
             raise ModelError(
@@ -136,7 +145,8 @@ def _read_params(
             params[path].fill(0)
 
     def copy(link: _Link) -> None:
-        link.view(params[link.path])[...] = tensors[link.name].read()
+        view = link.view(params[link.path])
+        view[...] = tensors[link.name].read().reshape(view.shape)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(copy, links))
@@ -150,11 +160,11 @@ def _empty(shape: tuple[int, ...], transposed: bool) -> np.ndarray:
 
 
 def write_model(model: StoredModel, path: Name) -> None:
-    config, tokenizer = cast(EncoderConfig, model.config), cast(Tokenizer, model.vocabulary)
-    family = family_for(config)
+    config, tokenizer = model.config, cast(Tokenizer, model.vocabulary)
+    family, traits = family_for(config), config.traits()
     if not family:
         raise ModelError(
-            f"No architecture of transformers matches this model ({config.traits().name})."
+            f"No architecture of transformers matches this model ({traits.name})."
             " Use the jaxemb format, or for ELMo the bilm format."
         )
     heads = {name: head for name, head in model.params["heads"].items() if _has_place(family, name)}
@@ -164,8 +174,8 @@ def write_model(model: StoredModel, path: Name) -> None:
         entry for entry in family.architectures.items() if entry[0] <= set(heads)
     )
     tensors = {
-        link.name: np.ascontiguousarray(link.view(params[link.path]))
-        for link in _links(family, params, family.prefix if needed or model.task else "")
+        link.name: np.ascontiguousarray(link.view(params[link.path])).reshape(link.shape)
+        for link in _links(family, config, params, family.prefix if needed or model.task else "")
     }
     settings = {"architectures": [architecture], **family.write_config(config)}
     settings |= tokenizer.marker_settings()
@@ -177,7 +187,7 @@ def write_model(model: StoredModel, path: Name) -> None:
     if model.task:
         head, described = task_heads.write_head(family, config, model.task, model.params["heads"])
         tensors, settings = tensors | head, settings | described
-    files = tokenizer.export_files(config.max_length, has_types=config.num_types > 1)
+    files = tokenizer.export_files(traits.max_length, has_types=traits.num_types > 1)
     with new_folder(path) as folder:
         write_files(folder, files | {CONFIG: json.dumps(settings, indent=2) + "\n"})
         (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))

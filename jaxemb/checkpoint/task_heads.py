@@ -12,8 +12,7 @@ from jaxemb.checkpoint.stored import check_shape
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.checkpoint.tensors import Tensor
 from jaxemb.errors import ModelError, warn
-from jaxemb.models.base import Params
-from jaxemb.models.encoder_config import EncoderConfig
+from jaxemb.models.base import ModelConfig, Params
 from jaxemb.models.task_head import TaskHead
 
 _OURS = "jaxemb_task"  # a key of config.json, for what transformers has no place for
@@ -30,6 +29,11 @@ def _tensor_name(family: Family, names: HeadNames, layer: str, leaf: str) -> str
     return f"{module}.{'bias' if leaf == 'bias' else 'weight'}"
 
 
+def _class_name(family: Family, hub_name: str) -> str:
+    stem = family.architectures[frozenset()].removesuffix("Model").removesuffix("LMHead")
+    return f"{stem}For{hub_name}{family.task_heads[hub_name].variant}"
+
+
 def pretrained_layers(family: Family, names: HeadNames, heads: Params) -> Params:
     """The layers of a new head that pre-training has already made, such as BERT's pooler."""
     paths = {theirs: ours.partition("/") for ours, theirs in family.heads.items()}
@@ -43,7 +47,7 @@ def pretrained_layers(family: Family, names: HeadNames, heads: Params) -> Params
 
 def read_head(
     family: Family,
-    config: EncoderConfig,
+    config: ModelConfig,
     settings: Settings,
     tensors: Mapping[str, Tensor],
     source: str,
@@ -54,13 +58,18 @@ def read_head(
     names = family.task_heads.get(hub_name)
     if not names:
         return None, {}
-    for key, value in names.required:
-        if settings.get(key, value) != value:
-            warn(
-                f"{source}: {key}={settings[key]!s:.80} is not supported, only {value}."
-                " The model is opened without its head."
-            )
-            return None, {}
+    unsupported = [
+        (key, value) for key, value in names.required if settings.get(key, value) != value
+    ]
+    if names.variant not in architecture:
+        unsupported.append(("architectures", _class_name(family, hub_name)))
+    if unsupported:
+        key, value = unsupported[0]
+        warn(
+            f"{source}: {key}={settings[key]!s:.80} is not supported, only {value}."
+            " The model is opened without its head."
+        )
+        return None, {}
 
     def tensor(layer: str, leaf: str) -> tuple[str, Tensor]:
         if (name := _tensor_name(family, names, layer, leaf)) not in tensors:
@@ -71,7 +80,8 @@ def read_head(
     outputs = _UNLABELLED_OUTPUTS.get(hub_name, len(labels))
     spec = _read_spec(hub_name, labels, config, settings, source)
     spec = spec.replace(**dict(names.shape(config.traits(), hub_name in _SUMMARIES)))
-    module, inputs = TaskHead(outputs, spec.head_shape), np.zeros((1, 1, config.width), np.float32)
+    module = TaskHead(outputs, spec.head_shape)
+    inputs = np.zeros((1, 1, config.traits().dim), np.float32)
     shapes = jax.eval_shape(module.init, jax.random.key(0), inputs, np.zeros((1, 1), np.int32))
     head = {}
     for path, expected in flatten_dict(shapes["params"]).items():
@@ -95,18 +105,18 @@ def _unnamed_labels(count: int) -> list[str]:
 
 
 def _read_spec(
-    hub_name: str, labels: list[str], config: EncoderConfig, settings: Settings, source: str
+    hub_name: str, labels: list[str], config: ModelConfig, settings: Settings, source: str
 ) -> TaskSpec:
     problem_type = None
     if hub_name == "SequenceClassification":
         problem_type = settings.get("problem_type") or "single_label_classification"
         if len(labels) == 1 and problem_type != "multi_label_classification":
             problem_type, labels = "regression", []
-    length = _SQUAD_LENGTH if hub_name == "QuestionAnswering" else config.max_length
+    most = config.traits().max_length
     described = {
         "hub_class": [hub_name, problem_type],
         "labels": [] if hub_name in _UNLABELLED_OUTPUTS else labels,
-        "length": min(length, config.max_length),
+        "length": min(_SQUAD_LENGTH, most) if hub_name == "QuestionAnswering" else most,
     }
     # transformers keeps our key when it trains an export for another task, and it is then stale.
     ours = settings.get(_OURS)
@@ -116,7 +126,7 @@ def _read_spec(
 
 
 def write_head(
-    family: Family, config: EncoderConfig, spec: TaskSpec, heads: Params
+    family: Family, config: ModelConfig, spec: TaskSpec, heads: Params
 ) -> tuple[dict[str, np.ndarray], dict[str, object]]:
     """The head's tensors, and what the config must say of it."""
     hub_name, problem_type = spec.hub_class or ("", None)
@@ -136,11 +146,10 @@ def write_head(
         _tensor_name(family, names, *path): np.ascontiguousarray(array.T)
         for path, array in flatten_dict(heads["task"]).items()
     }
-    stem = family.architectures[frozenset()].removesuffix("Model").removesuffix("LMHead")
     outputs = heads["task"]["output"]["kernel"].shape[1]
     labels = spec.labels or _unnamed_labels(outputs)
     return tensors, {
-        "architectures": [f"{stem}For{hub_name}"],
+        "architectures": [_class_name(family, hub_name)],
         "problem_type": problem_type,
         "id2label": dict(enumerate(labels)),
         "label2id": {label: index for index, label in enumerate(labels)},

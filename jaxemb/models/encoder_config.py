@@ -1,6 +1,6 @@
 """The settings that make the one Transformer a BERT, a GPT, a DeBERTa or a ModernBERT."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -116,6 +116,16 @@ class EncoderConfig(ModelConfig):
             mean_pooling=self.head_pooling == "mean",
             has_windows=any(self.windows),
         )
+
+    def meaning(self) -> dict[str, Any]:
+        layers = range(self.num_layers)
+        return self.model_dump(exclude={"family"}) | {
+            "embedding_norm": self.norms_embeddings,
+            "final_norm": self.norms_output,
+            "head_activation": self.head_activation or self.activation,
+            "windows": [self.windows[layer % len(self.windows)] for layer in layers],
+            "rotary_bases": [self.rotary_bases[layer % len(self.rotary_bases)] for layer in layers],
+        }
 
     def flops_per_token(self, length: int) -> float:
         """Six for each weight, and the products of attention."""

@@ -78,6 +78,19 @@ class MaskedWordFeatures(nn.Module):
         return _transform(states, self.table_width, self.style, jnp.float32)
 
 
+class TargetPieceHead(nn.Module):
+    """XLNet's scores for a target, straight through the table of embeddings."""
+
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(
+        self, states: Float[Array, "... width"], table: Float[Array, "pieces width"]
+    ) -> Float[Array, "... pieces"]:
+        bias = self.param("bias", nn.initializers.zeros, (len(table),))
+        return tied_logits(states, table, self.dtype) + bias
+
+
 class SpanBoundaryHead(nn.Module):
     """SpanBERT's scores for a hidden piece, from just the two states that flank its span."""
 
@@ -143,6 +156,10 @@ def context_table(traits: Traits, vocab_size: int) -> tuple[nn.Module, tuple[Arr
         traits.vocab_size or vocab_size, traits.dim, embedding_init=nn.initializers.zeros
     )
     return table, (jnp.asarray(_PLACE),)
+
+
+def target_piece_head(traits: Traits, _vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:
+    return TargetPieceHead(), (_states(traits), _table(traits))
 
 
 PIECE_HEADS: dict[str, Head] = {

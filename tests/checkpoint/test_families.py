@@ -181,7 +181,7 @@ def make_random(torch, transformers, models, tmp_path):
 
 
 def test_every_family_is_covered():
-    assert set(FAMILIES) <= set(RANDOM)
+    assert set(FAMILIES) - set(RANDOM) == {"xlnet"}  # which has test_xlnet.py
 
 
 @pytest.mark.parametrize("name", RANDOM)

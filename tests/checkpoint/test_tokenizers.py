@@ -67,6 +67,10 @@ def pieces():
     ends = {"bos_piece": "[CLS]", "eos_piece": "[SEP]", "pad_id": 0}
     albert = unigram(**ends, unk_id=1, bos_id=2, eos_id=3, control_symbols=["[MASK]"])
     deberta = unigram(**ends, bos_id=1, eos_id=2, unk_id=3, pad_piece="[PAD]", unk_piece="[UNK]")
+    xlnet = unigram(
+        control_symbols=["<cls>", "<sep>", "<pad>", "<mask>", "<eod>"],
+        user_defined_symbols=["<eop>", ".", '"', "-", "€"],
+    )
     return {
         **dict.fromkeys(("bert", "distilbert", "electra"), wordpiece),
         "mpnet": {"vocab.txt": "\n".join([*ANGLES, *CONTROL_PIECES, *words, ""])},
@@ -77,6 +81,7 @@ def pieces():
         "deberta-v2": {"spm.model": deberta},
         "xlm-roberta": fairseq,
         "camembert": fairseq,
+        "xlnet": {"spiece.model": xlnet},
     }
 
 
@@ -101,8 +106,9 @@ def ids(tokenizer, texts):
 def pair(tokenizer):
     """The ids of two texts, and their token types."""
     (before, after), (first, second) = tokenizer.markers, tokenizer.tokenize(CORPUS[:2])
-    parts = [*before, *first.ids, *tokenizer.between_texts], [*second.ids, *after]
-    return parts[0] + parts[1], [0] * len(parts[0]) + [int(tokenizer.pair_types)] * len(parts[1])
+    both = [*before, *first.ids, *tokenizer.between_texts, *second.ids, *after]
+    types = tokenizer.last_types(3, len(second.ids))
+    return both, [0] * (len(both) - len(types)) + types
 
 
 @pytest.fixture
@@ -156,6 +162,8 @@ CASES = [
     ("xlm-roberta", {}),
     ("xlm-roberta", {"add_prefix_space": False}),
     ("camembert", {}),
+    ("xlnet", {}),
+    ("xlnet", {"do_lower_case": True, "keep_accents": True}),
     ("bert", {"additional_special_tokens": ["[E1]", "[/E1]"]}),
     ("bert", {"extra_special_tokens": ["[E1]"], "split_special_tokens": True}),
     ("roberta", {"extra_special_tokens": {"entity_token": "[E1]"}}),
@@ -242,7 +250,7 @@ def test_added_tokens_of_an_older_folder(make, agree, model_type):
     ]
 
 
-@pytest.mark.parametrize("model_type", ["bert", "roberta", "albert"])
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "albert", "xlnet"])
 def test_only_control_pieces_stay_text(make, model_type):
     ours = read_vocabulary(str(make(model_type, {"additional_special_tokens": ["[E1]"]})))
     text = " ".join(["[E1]", *map(ours.piece, ours.control_ids)])
@@ -275,6 +283,16 @@ def test_an_unread_token_that_the_model_has_no_row_for_is_left_out(
     assert len(theirs) == size + 1
     theirs.save_pretrained(folder)
     assert len(read_vocabulary(str(folder))) == size
+
+
+def test_the_summary_marker_moves_between_berts_place_and_xlnets(make, transformers):
+    folder = make("xlnet")
+    ours, theirs = read_vocabulary(str(folder)), transformers.AutoTokenizer.from_pretrained(folder)
+    expected = theirs(*CORPUS[:2], return_token_type_ids=True)
+    assert pair(ours) == (expected["input_ids"], expected["token_type_ids"])
+    first = ours.with_summary(last=False)
+    assert first.markers == ([theirs.cls_token_id], [theirs.sep_token_id])
+    assert max(pair(first)[1]) == 1 and pair(first.with_summary(last=True)) == pair(ours)
 
 
 def test_a_pair_has_no_types_if_the_folder_passes_none(make, agree):

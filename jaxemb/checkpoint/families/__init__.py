@@ -1,4 +1,4 @@
-"""The Hugging Face architectures that the one encoder can be: a file here for each."""
+"""The Hugging Face architectures that jaxemb reads and writes: a file here for each."""
 
 import importlib
 import pkgutil
@@ -8,7 +8,6 @@ from typing import Any
 from jaxemb.checkpoint.families.family import Family
 from jaxemb.errors import ModelError
 from jaxemb.models.base import ModelConfig
-from jaxemb.models.encoder_config import EncoderConfig
 
 FAMILIES = {
     found.model_type: found
@@ -31,7 +30,6 @@ def find_family(config: Mapping[str, Any], source: str) -> Family:
 
 def family_for(config: ModelConfig) -> Family | None:
     """The family that a model would be exported as: its own, or else the first that can hold it."""
-    if not isinstance(config, EncoderConfig):
-        return None
-    own_first = sorted(FAMILIES.values(), key=lambda family: family.model_type != config.family)
+    alike = (family for family in FAMILIES.values() if isinstance(config, family.Config))
+    own_first = sorted(alike, key=lambda family: family.model_type != config.traits().name)
     return next((family for family in own_first if family.can_hold(config)), None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxemb.errors import ModelError, first_line
-from jaxemb.models.base import Traits
+from jaxemb.models.base import ModelConfig, Traits
 from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.task_head import HeadShape
 
@@ -38,6 +38,8 @@ class HeadNames(NamedTuple):
     """A norm after the hidden layer. The encoder's config then gives the style of the two."""
     required: tuple[tuple[str, object], ...] = ()
     """Keys of their config that would change this head, each with the one value that we have."""
+    variant: str = ""
+    """What ends the name of this head's class, if transformers has several for the task."""
 
     def shape(self, traits: Traits, is_summary: bool) -> HeadShape:
         """`is_summary` says that the head scores whole texts."""
@@ -50,6 +52,15 @@ class HeadNames(NamedTuple):
         return HeadShape.parse(shape | {"mean_pooling": mean_pooling}, traits.name)
 
 
+class BareTensor(NamedTuple):
+    """A tensor of theirs that is no layer's weight or bias, for a module of ours with one array."""
+
+    name: str
+    shape: Callable[[tuple[int, ...], Any], tuple[int, ...]]
+    """From the shape of our array, after any transposing, and from our config."""
+    transposed: bool = False
+
+
 _PLAIN_HEAD, _ANSWER_HEAD = HeadNames(), HeadNames("qa_outputs")
 
 
@@ -60,7 +71,7 @@ class Family:
     """What the encoder's tensor names start with, in a file that also has heads."""
     config: Mapping[str, str]
     """Our config's keys, and theirs."""
-    weights: Mapping[str, str | tuple[str, ...]]
+    weights: Mapping[str, str | tuple[str, ...] | BareTensor]
     """Our modules and theirs. `{}` is a layer's number; a tuple is joined side by side."""
     heads: Mapping[str, str]
     """The same for heads. A name that starts with a dot is under the prefix."""
@@ -73,6 +84,8 @@ class Family:
     tagger: HeadNames | None = _PLAIN_HEAD
     answerer: HeadNames | None = _ANSWER_HEAD
     """The heads for a label at each piece, and for the ends of an answer."""
+    Config: type[ModelConfig] = EncoderConfig
+    """Of the architecture that it is read as."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Our config's values that all models of the family share."""
     required: Mapping[str, Any] = field(default_factory=dict)
@@ -89,7 +102,7 @@ class Family:
     """Their names, and ours. The last of several names is the one written."""
     derive: Callable[[Settings], Settings] = lambda _: {}
     """From their config with its defaults, our values that are not just under another key."""
-    describe: Callable[[EncoderConfig], Settings] = lambda _: {}
+    describe: Callable[[Any], Settings] = lambda _: {}
     """The reverse of `derive`."""
 
     @property
@@ -103,7 +116,7 @@ class Family:
         }
         return {name: head for name, head in heads.items() if head}
 
-    def read_config(self, theirs: Settings, source: str) -> EncoderConfig:
+    def read_config(self, theirs: Settings, source: str) -> ModelConfig:
         given = {**self.defaults, **{key: x for key, x in theirs.items() if x is not None}}
         required = {**_ALWAYS_REQUIRED, **self.required}
         if "is_causal" in given:  # which overrules a family's own direction
@@ -127,31 +140,23 @@ class Family:
                 ours[key] = self.activations.get(ours[key], ours[key])
         if ours.get("head_activation") == ours.get("activation", "gelu"):
             ours["head_activation"] = None
-        return EncoderConfig.parse({"family": self.model_type, **self.fixed, **ours}, source)
+        named = {"family": self.model_type} if "family" in self.Config.model_fields else {}
+        return self.Config.parse({**named, **self.fixed, **ours}, source)
 
-    def write_config(self, config: EncoderConfig) -> dict[str, Any]:
-        ours: dict[str, Any] = config.model_dump() | {"embedding_width": config.table_width}
-        ours["head_activation"] = config.head_activation or config.activation
+    def write_config(self, config: ModelConfig) -> dict[str, Any]:
+        traits = config.traits()
+        ours: dict[str, Any] = config.meaning()
+        ours["embedding_width"] = traits.table_width or traits.dim
         their_names = {ours: theirs for theirs, ours in self.activations.items()}
-        ours |= {key: their_names.get(ours[key], ours[key]) for key in _ACTIVATION_KEYS}
+        ours |= {
+            key: their_names.get(ours[key], ours[key]) for key in ours.keys() & _ACTIVATION_KEYS
+        }
         keys = {key: ours[name] for name, key in self.config.items()}
         return {"model_type": self.model_type, **self.required, **keys, **self.describe(config)}
 
-    def can_hold(self, config: EncoderConfig) -> bool:
+    def can_hold(self, config: ModelConfig) -> bool:
         try:
             again = self.read_config(self.write_config(config), self.model_type)
-            return _meaning(again) == _meaning(config)
+            return again.meaning() == config.meaning()
         except (ModelError, ValueError):
             return False
-
-
-def _meaning(config: EncoderConfig) -> dict[str, Any]:
-    """The same for two ways of writing one model."""
-    layers = range(config.num_layers)
-    return config.model_dump(exclude={"family"}) | {
-        "embedding_norm": config.norms_embeddings,
-        "final_norm": config.norms_output,
-        "head_activation": config.traits().head_style.activation,
-        "windows": [config.windows[layer % len(config.windows)] for layer in layers],
-        "rotary_bases": [config.rotary_bases[layer % len(config.rotary_bases)] for layer in layers],
-    }
