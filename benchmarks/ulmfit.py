@@ -81,12 +81,12 @@ VARIANTS = {
     "ulmfit": (adapted, (0.01, 0.03), {}),
     "scratch": (
         lambda root: untrained(root / "random", "domain", vocabulary={"path": adapted(root)}),
-        (0.001, 0.003, 0.01, 0.03),
+        (0.003, 0.01, 0.03),
         FROM_SCRATCH,
     ),
     "own-words": (
         lambda root: untrained(root / "random-own-words", "labelled"),
-        (0.001, 0.003, 0.01, 0.03),
+        (0.003, 0.01, 0.03),
         FROM_SCRATCH,
     ),
     "unadapted": (pretrained, (0.01, 0.03), {}),
@@ -96,6 +96,7 @@ VARIANTS = {
 def compare(root, name):
     make_start, rates, settings = VARIANTS[name]
     data = {"train": questions()["labelled"], "eval": questions()["dev"], "pretokenized": True}
+    data["length"] = 32  # which cuts a few questions, and saves compiling longer rows
     train = {"batch_size": 32, "checkpoint_every": 32}
     settings = {"init_from": make_start(root), "data": data, "train": train} | settings
 
