@@ -30,7 +30,7 @@ SETTINGS = {
     "task.bilstm.dropout": 0.3,
     "task.spans_per_word": 0.25,  # LitBank has 0.14 mentions a word
     "task.rounds": 1,
-    "train.epochs": 12,
+    "train.epochs": 5,
 }
 
 

@@ -99,7 +99,7 @@ def _mention(span: object, words: int, where: str) -> tuple[int, int]:
         case [int(first), int(last)] if 0 <= first <= last < words:
             return first, last
     raise InputError(
-        f"{where}: {span!r:.60} is not a mention's [first, last] words, from 0 to {words - 1}."
+        f"{where}: {span!r:.60} is not a mention's [first, last]: integers from 0 to {words - 1}."
         " The last word is included, and words are counted through the whole document."
     )
 

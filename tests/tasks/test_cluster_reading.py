@@ -53,7 +53,7 @@ def only_columns(*numbers):
         (CONLL, "a.v4_gold_conll", {}),
         (CONLL.replace("\n", "\r\n").replace("|", ""), "a.txt", {}),
         (
-            CONLL.replace(" * -", " * ")
+            CONLL.replace(" * -", " speaker1 ")
             .replace(" ", "\t")
             .replace("n\td", "n d")
             .replace("d\td", "d d"),
@@ -154,6 +154,7 @@ def test_a_plain_file_is_one_document_unless_it_is_read_by_lines(read):
     text = "The mill\n\nAnna's boat\nsank. She left."
     (example,) = read(text.replace("\n", "\r\n"), "a.txt", labelled=False)
     assert (example.text, example.sentence_ends) == (text, (2, 7, 10))
+    assert example.id.endswith("a.txt")
     by_line = read(text, "a.txt", labelled=False, format="text:lines")
     assert [example.text for example in by_line] == text.split("\n")
 

@@ -15,7 +15,8 @@ _END = re.compile(r"\s*+# ?end document\b", re.IGNORECASE)
 _TITLE = re.compile(r"\((.*)\);?(?: ?part (\d++))?")
 _BRACKET = re.compile(r"(\(?)(\d++)(\)?)")
 _BRACKETS = re.compile(r"(?:(?:\(\d++\)?+|\d++\))\|?+)++")
-_NO_MENTION = ("-", "_")
+_PART_OF_BRACKET = re.compile(r"\(\d|\d\)")
+_NO_MENTION = ("", "-", "_")
 _ESCAPES = {
     **{"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"},
     **{"/.": ".", "/?": "?", "/-": "-"},  # the ends of sentences in transcribed speech
@@ -92,10 +93,8 @@ def _mention_cell(line: Line, words: int, request: Request, name: str) -> str:
     cell = cells[column - 1].strip() if column <= len(cells) else ""
     if _BRACKETS.fullmatch(cell):
         return cell
-    is_before_empty = (
-        not request.label_column and line[1].endswith("\t") and not _BRACKET.search(cell)
-    )
-    if cell and cell not in _NO_MENTION and not is_before_empty:
+    ends_empty = not request.label_column and line[1].endswith("\t")
+    if _PART_OF_BRACKET.search(cell) or not (ends_empty or cell in _NO_MENTION):
         raise InputError(
             f"{name}, line {line[0]}: expected mentions such as (3, 3), (3)|(7 or -, and found"
             f" {cell!r:.40}. If they are in another column, give its number with --label-column"

@@ -22,7 +22,7 @@ def _whole(file: TextFile) -> Record:
         lines.append(line)
         words, characters = words + len(line.split()), characters + len(line) + 1
         check_document_length(words, file.name, characters)
-    return Record(file.name, {"text": "\n".join(lines)})
+    return Record(file.name, {"id": file.name, "text": "\n".join(lines)})
 
 
 TEXT = Layout("text", _read, is_table=False, variants=("lines",))
