@@ -108,7 +108,7 @@ def test_documents_of_any_length_keep_their_order_and_do_not_affect_each_other(r
 
 @pytest.mark.slow
 def test_data_without_singletons_gives_a_model_that_predicts_none(config, tmp_path, capsys):
-    settings = config("elmo", singletons=False, steps=120, method="features")
+    settings = config("word2vec", singletons=False, steps=120, method="features", rounds=1)
     jaxemb.finetune(settings, tmp_path)
     assert "best held-out mean_f1_without_singletons is 1.0000" in capsys.readouterr().err
     found = jaxemb.predict(["Anna was late.", "Anna was late. She was cold."], tmp_path)
@@ -117,7 +117,7 @@ def test_data_without_singletons_gives_a_model_that_predicts_none(config, tmp_pa
 
 @pytest.mark.slow
 def test_a_sharded_run_resumes_exactly_and_agrees_with_one_device(config, tmp_path, use_devices):
-    settings = config("elmo", steps=4)
+    settings = config("word2vec", steps=4)
     settings["train"] |= {"batch_size": 3, "keep_checkpoints": 2, "sharding": "fsdp"}
     settings["optimizer"]["learning_rate"] = 1e-4
     del settings["data"]["eval"]
@@ -250,6 +250,7 @@ def bert(models, preset):
     return StoredModel(jaxemb.EncoderConfig.preset(preset), {}, models("bert")._stored.vocabulary)
 
 
+@pytest.mark.slow
 def test_the_steps_largest_array_is_linear_in_the_document(models):
     """At these lengths, a matrix of pieces by pieces or of spans by spans would be the largest."""
 
