@@ -47,8 +47,8 @@ class PairOptions(CorpusOptions):
         return groups
 
     def lines(self, sources: Sequence[str], on_bad: OnBadRow) -> Iterator[Line]:
-        for first, *second in self.grouped(sources):
-            pairs = self._aligned(first, *second, on_bad) if second else self._table(first, on_bad)
+        for first, *rest in self.grouped(sources):
+            pairs = self._aligned(first, rest[0], on_bad) if rest else self._table(first, on_bad)
             for source, target in pairs:
                 both = [(source, True), (target, False)]
                 yield from both if self.side is None else [both[self.side]]

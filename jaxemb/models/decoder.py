@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxemb.layers.basic import Dense, Numbers, apply, einsum
+from jaxemb.layers.basic import Dense, Numbers, einsum
 from jaxemb.layers.dropout import dropout
 from jaxemb.layers.lstm import LSTMState, PlainLSTM
 from jaxemb.models.base import Head, Ids, Params, States, Traits
-from jaxemb.models.heads import WordSoftmax
+from jaxemb.models.heads import WordSoftmax, tied_logits
 from jaxemb.text.word_vocabulary import WordVocabulary
 
 _STRETCH, _SPARE_WORDS = 2, 10  # a translation of n words is stopped at 2n + 10
@@ -80,8 +80,13 @@ class Decoder(nn.Module):
         begins = jnp.diff(segment_ids, axis=1, prepend=-1) != 0
         means = jnp.take_along_axis(source.means(), segment_ids[..., None], axis=1)
         given = Given(dropout(self, words, self.dropout, deterministic), segment_ids, begins, means)
-        rngs = {"params": False, "dropout": True}
-        scan = nn.scan(step, variable_broadcast="params", split_rngs=rngs, in_axes=1, out_axes=1)
+        scan = nn.scan(
+            step,
+            variable_broadcast="params",
+            split_rngs={"params": False, "dropout": True},
+            in_axes=1,
+            out_axes=1,
+        )
         return scan(self, self.start(jnp.zeros_like(means[:, 0])), given)[1]
 
     @nn.nowrap
@@ -116,7 +121,7 @@ def target_vectors(heads: Params, word_ids: Numbers) -> Array:
 
 def target_logits(heads: Params, attended: Array, dtype: DTypeLike) -> Array:
     softmax = heads["target_softmax"]
-    return apply(WordSoftmax(*softmax["embedding"].shape, dtype), softmax, attended)
+    return tied_logits(attended, softmax["embedding"], dtype) + softmax["bias"]
 
 
 class Sentences(NamedTuple):
@@ -131,8 +136,8 @@ class _Search(NamedTuple):
     state: DecoderState
     word: Int[Array, "batch"]
     segment_id: Int[Array, "batch"]
-    count: Int[Array, "batch"]
-    """Of the words that the current sentence has so far."""
+    written: Int[Array, "batch"]
+    """How many words the current sentence has so far."""
     found: Sentences
 
 
@@ -145,21 +150,20 @@ def decode(decoder: Decoder, heads: Params, source: Source, most_sentences: int)
     rows, variables = jnp.arange(batch), {"params": heads["translator"]}
 
     def advance(search: _Search) -> _Search:
-        place, state, word, segment_id, count, found = search
-        given = Given(target_vectors(heads, word), segment_id, count == 0, means[rows, segment_id])
+        place, state, word, segment_id, written, found = search
+        size, mean = sizes[rows, segment_id], means[rows, segment_id]
+        given = Given(target_vectors(heads, word), segment_id, written == 0, mean)
         state = cast(DecoderState, decoder.apply(variables, state, given, source, method="step"))
         logits = target_logits(heads, state.attended, decoder.dtype)
         word = logits.at[:, WordVocabulary.BEGIN].set(-jnp.inf).argmax(axis=-1)
-        size = sizes[rows, segment_id]
-        ends = (
-            (word == WordVocabulary.END) | (count == _STRETCH * size + _SPARE_WORDS) | (size == 0)
-        )
+        is_done = size == 0  # the row has no sentence left, and waits for the others
+        ends = (word == WordVocabulary.END) | (written == _STRETCH * size + _SPARE_WORDS) | is_done
         found = Sentences(
             found.word_ids.at[:, place].set(word),
             found.segment_ids.at[:, place].set(segment_id * ~ends),
         )
-        word, count = jnp.where(ends, WordVocabulary.BEGIN, word), (count + 1) * ~ends
-        return _Search(place + 1, state, word, segment_id + (ends & (size > 0)), count, found)
+        word, written = jnp.where(ends, WordVocabulary.BEGIN, word), (written + 1) * ~ends
+        return _Search(place + 1, state, word, segment_id + (ends & ~is_done), written, found)
 
     zeros, room = jnp.zeros(batch, int), _STRETCH * length + (_SPARE_WORDS + 1) * most_sentences
     state, nothing = decoder.start(means[:, 0]), Sentences(*jnp.zeros((2, batch, room), int))

@@ -1,5 +1,6 @@
 """Corpus BLEU (Papineni et al., 2002) with one reference, from counts that add up over batches."""
 
+import functools
 import math
 import statistics
 from collections.abc import Mapping
@@ -18,7 +19,8 @@ def _equal_ngrams(one: Sentences, other: Sentences, n: int) -> Bool[Array, "batc
     (words, ids), (other_words, other_ids) = one, other
     equal = (words[:, :, None] == other_words[:, None]) & (ids[:, :, None] == other_ids[:, None])
     rows, columns = equal.shape[1] - n + 1, equal.shape[2] - n + 1
-    return jnp.stack([equal[:, at : at + rows, at : at + columns] for at in range(n)]).all(axis=0)
+    shifted = (equal[:, at : at + rows, at : at + columns] for at in range(n))
+    return functools.reduce(jnp.logical_and, shifted)
 
 
 def bleu_counts(translations: Sentences, references: Sentences) -> dict[str, Score]:

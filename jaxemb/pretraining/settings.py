@@ -130,9 +130,8 @@ class RunConfig(JobConfig):
     def reading(self) -> CorpusOptions:
         options = self.data.model_dump(include=set(CorpusOptions.model_fields))
         if objective_of(self.objective).reads_pairs:
-            return PairOptions(
-                **options | {"split_sentences": False}, pair_column=self.data.pair_column
-            )
+            del options["split_sentences"]
+            return PairOptions(**options, pair_column=self.data.pair_column)
         return CorpusOptions(**options)
 
     @property
