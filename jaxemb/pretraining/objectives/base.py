@@ -44,6 +44,8 @@ class Objective(Loss[B]):
     """Of the architectures that it can train."""
     kinds: ClassVar[tuple[str, ...] | None] = None
     """Those architectures, if it needs more of them than the one call that all answer."""
+    needed_heads: ClassVar[tuple[str, ...]] = ()
+    """Those that an architecture must offer for it."""
     usual_length: ClassVar[int] = 128
     carries_state = False
     """Whether a row goes on from the same row of the step before."""
@@ -58,8 +60,9 @@ class Objective(Loss[B]):
 
     @classmethod
     def can_train(cls, model: ModelConfig) -> bool:
-        kind = kind_of(model)
-        return cls.unit == architecture_of(model).unit and kind in (cls.kinds or [kind])
+        kind, architecture = kind_of(model), architecture_of(model)
+        has_heads = all(head in architecture.heads for head in cls.needed_heads)
+        return cls.unit == architecture.unit and kind in (cls.kinds or [kind]) and has_heads
 
     @classmethod
     def scoring(cls, stored: StoredModel) -> dict[str, str] | None:

@@ -25,7 +25,7 @@ from jaxemb.models.heads import (
     SpanBoundaryHead,
     piece_table,
 )
-from jaxemb.models.registry import architecture_of, init_params, layers_at
+from jaxemb.models.registry import init_params, layers_at
 from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup, outcome_of
 from jaxemb.text.subwords import Tokenizer
 from jaxemb.training.loss import Carry, Keys, Outcome, classify
@@ -45,15 +45,13 @@ class MaskedLMConfig(MaskingConfig):
 class MaskedPieces(Objective[MaskedBatch]):
     """What the objectives that hide pieces share: their batches, and predicting what is hidden."""
 
+    needed_heads = ("masked_word",)
+
     def __init__(self, masking: MaskingConfig, setup: Setup, pairs: str = "none"):
         super().__init__(masking, setup)
         if self.traits.causal:
             raise ConfigError(f"The objective '{dict(masking)['name']}' needs model.causal=false.")
         self.masking, self.pairs = masking, pairs
-
-    @classmethod
-    def can_train(cls, model: ModelConfig) -> bool:
-        return super().can_train(model) and "masked_word" in architecture_of(model).heads
 
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> MaskedBatch:
         tokenizer, masking = cast(Tokenizer, corpus.vocabulary), self.masking
