@@ -5,11 +5,10 @@
 ulmfit     pre-trained on WikiText-2, then adapted to unlabelled questions
 scratch    the same model and vocabulary, from random weights
 own-words  from random weights too, with only the words that the 500 questions use twice
-unadapted  pre-trained, and not adapted
 
-The development questions choose each variant's rate, with seed 0, and each run's checkpoint. The
-test questions are only scored. Neither set is in the text for adapting. A rerun goes on where it
-stopped.
+The development questions choose each variant's rate and dropout, with seed 0, and each run's
+checkpoint. The test questions are only scored. Neither set is in the text for adapting. A rerun
+goes on where it stopped.
 """
 
 import functools
@@ -22,12 +21,10 @@ from pathlib import Path
 from harness import DATA
 
 import jaxemb
-from jaxemb.models.awd_lstm import AwdLstmConfig
 
 SEEDS = 0, 1, 2
-PAPERS_DROPOUTS = AwdLstmConfig().dropouts()
 # Random layers gain nothing from being frozen or slowed, and need longer.
-FROM_SCRATCH = {"optimizer": {"layer_decay": 1, "unfreezing": 0}, "train.epochs": 40}
+FROM_SCRATCH = {"optimizer": {"layer_decay": 1, "unfreezing": 0}, "train.epochs": 32}
 
 
 def pretrain_on_wikitext(folder):
@@ -53,20 +50,16 @@ def questions():
 
 
 def language_model(folder, part, settings):
-    """A run on the text of some questions, with the dropouts that the classifier will inherit."""
+    """A run on the text of one part of the questions."""
     data = {"train": questions()[part], "column": "text", "pretokenized": True}
-    common = {"data": data, "model": PAPERS_DROPOUTS, "vocabulary.size": 20_000}
+    common = {"data": data, "vocabulary.size": 20_000}
     jaxemb.pretrain("awd-lstm-tiny", folder, common | settings)
     return folder
 
 
-def pretrained(root):
-    pretrain_on_wikitext(root / "wikitext")
-    return root / "wikitext"
-
-
 def adapted(root):
-    settings = {"init_from": pretrained(root), "optimizer.learning_rate": 4e-3, "train.epochs": 6}
+    pretrain_on_wikitext(root / "wikitext")
+    settings = {"init_from": root / "wikitext", "train.epochs": 6}
     return language_model(root / "adapted", "domain", settings)
 
 
@@ -76,49 +69,48 @@ def untrained(folder, part, **settings):
     return language_model(folder, part, still | settings)
 
 
-# How to make the model to start from, the rates to choose among, and other settings.
+# How to make the model to start from; the rates and dropouts to choose among; other settings.
+# A dropout of None keeps the language model's.
 VARIANTS = {
-    "ulmfit": (adapted, (0.01, 0.03), {}),
+    "ulmfit": (adapted, [(0.01, None), (0.03, None), (0.03, 0.2)], {}),
     "scratch": (
         lambda root: untrained(root / "random", "domain", vocabulary={"path": adapted(root)}),
-        (0.003, 0.01, 0.03),
+        [(0.003, None), (0.003, 0.2), (0.01, 0.2)],
         FROM_SCRATCH,
     ),
     "own-words": (
         lambda root: untrained(root / "random-own-words", "labelled"),
-        (0.003, 0.01, 0.03),
+        [(0.003, 0.2), (0.01, 0.2)],
         FROM_SCRATCH,
     ),
-    "unadapted": (pretrained, (0.01, 0.03), {}),
 }
 
 
 def compare(root, name):
-    make_start, rates, settings = VARIANTS[name]
+    make_start, choices, settings = VARIANTS[name]
     data = {"train": questions()["labelled"], "eval": questions()["dev"], "pretokenized": True}
     data["length"] = 32  # which cuts a few questions, and saves compiling longer rows
-    train = {"batch_size": 32, "checkpoint_every": 32}
+    train = {"batch_size": 32, "checkpoint_every": 50}
     settings = {"init_from": make_start(root), "data": data, "train": train} | settings
 
     @functools.cache
-    def run(rate, seed):
-        folder = root / name / f"rate-{rate}-seed-{seed}"
-        rows = jaxemb.finetune(
-            "ulmfit", folder, settings | {"optimizer.learning_rate": rate, "seed": seed}
-        )
+    def run(rate, dropout, seed):
+        folder = root / name / f"rate-{rate}-dropout-{dropout}-seed-{seed}"
+        chosen = {"optimizer.learning_rate": rate, "task.dropout": dropout, "seed": seed}
+        rows = jaxemb.finetune("ulmfit", folder, settings | chosen)
         best = max(rows, key=lambda row: row.get("eval_accuracy", 0))
         print(
-            f"{name}, rate {rate}, seed {seed}: development {best['eval_accuracy']:.3f} at step"
+            f"{name}, {folder.name}: development {best['eval_accuracy']:.3f} at step"
             f" {best['step']} of {rows[-1]['step']}",
             flush=True,
         )
         return best["eval_accuracy"], folder
 
-    rate = max(rates, key=lambda rate: run(rate, SEEDS[0])[0])
-    scores = [jaxemb.evaluate(questions()["test"], run(rate, n)[1])["accuracy"] for n in SEEDS]
+    choice = max(choices, key=lambda choice: run(*choice, SEEDS[0])[0])
+    scores = [jaxemb.evaluate(questions()["test"], run(*choice, n)[1])["accuracy"] for n in SEEDS]
     print(
-        f"{name}, rate {rate}: test accuracy {statistics.mean(scores):.3f}"
-        f" ± {statistics.stdev(scores):.3f} ({', '.join(f'{x:.3f}' for x in scores)})",
+        f"{name}: test accuracy {statistics.mean(scores):.3f} ± {statistics.stdev(scores):.3f}"
+        f" ({', '.join(f'{score:.3f}' for score in scores)})",
         flush=True,
     )
 
