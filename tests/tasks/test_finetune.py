@@ -41,8 +41,8 @@ def test_each_task_is_learnt(task_config, examples, tmp_path, kind, backbone, me
 
 @pytest.mark.parametrize("preset", preset_names("tasks"))
 def test_presets_are_valid(preset):
-    assert FinetuneConfig.read(preset).train.epochs == (16 if preset == "ulmfit" else 3)
-    if preset not in ("gpt1", "ulmfit"):  # which train the language model by their nature
+    assert FinetuneConfig.read(preset).train.epochs == {"ulmfit": 16, "coref": 20}.get(preset, 3)
+    if preset not in ("gpt1", "ulmfit", "coref"):  # which have recipes of their own
         assert FinetuneConfig.read(preset, {"task.method": "features"}).train.epochs == 10
 
 
