@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from jaxemb.models.elmo import ElmoConfig as ElmoConfig
     from jaxemb.models.encoder import Encoder as Encoder
     from jaxemb.models.encoder_config import EncoderConfig as EncoderConfig
+    from jaxemb.models.xlnet import XLNetMemory as XLNetMemory
     from jaxemb.pretraining.pretrain import pretrain as pretrain
     from jaxemb.tasks.finetune import finetune as finetune
     from jaxemb.tasks.jobs import predict as predict
@@ -48,6 +49,7 @@ _HOMES = {
     "JaxembWarning": "errors",
     "Model": "inference.model",
     "ScalarMix": "layers.scalar_mix",
+    "XLNetMemory": "models.xlnet",
     "batch_to_ids": "text.characters",
     "distill": "analysis.static",
     "evaluate": "analysis.evaluation",

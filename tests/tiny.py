@@ -23,6 +23,12 @@ _MODELS = {
         "vocabulary": {"size": 300},
         "data": {"length": 32},
     },
+    "xlnet": {
+        "preset": "xlnet-tiny",
+        "model": {"width": 32, "mlp_width": 64, "num_positions": 48, "dropout": 0.1},
+        "vocabulary": {"size": 300},
+        "data": {"length": 32},
+    },
     "elmo": {
         "preset": "elmo-tiny",
         "model": {"width": 16, "cell_width": 64, "filters": [[1, 8], [3, 16]]},

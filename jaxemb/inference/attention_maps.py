@@ -92,11 +92,11 @@ def attention_maps(
         return []
     batch = make_inputs(model, requests, None)
     tokens, types = tokens_of(batch), batch.arrays.get("type_ids")
-    segments = [
-        Segment(tokens[row, : len(pieces)], range(0), 0 if types is None else types[row].sum())
-        for row, pieces in enumerate(batch.pieces)
-    ]
     sizes = list(map(len, batch.pieces))
+    segments = [
+        Segment(tokens[row, :size], range(0), () if types is None else types[row, :size].tolist())
+        for row, size in enumerate(sizes)
+    ]
     shape = Shape(1, max(32, 1 << (max(sizes) - 1).bit_length()), 0)
     run = functools.partial(_weights, module, model.config.traits().depth, params)
     if (size := 4 * jax.eval_shape(run, *fill(shape, [], segments)).size) > _MOST_BYTES:

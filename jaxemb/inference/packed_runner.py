@@ -32,6 +32,7 @@ class PackedRunner:
         self._traits, self.packer = model.config.traits(), Packer(module, model, mesh)
         self._tokenizer = tokenizer = cast(Tokenizer, model.vocabulary)
         self._before, self._after = tokenizer.markers
+        self._last_types = tokenizer.last_types(self._traits.num_types)
 
     def _room(self, max_length: int) -> int:
         return max(max_length - len(self._before) - len(self._after), 0)
@@ -70,9 +71,10 @@ class PackedRunner:
                 f"A pair has {count:,} pieces, and this model reads {room:,} at once. Shorten"
                 f" one of its texts. It begins {text.string.strip()!r:.60}."
             )
-        if pair and self._traits.num_types > 1 and self._tokenizer.pair_types:
-            second = int((pieces.spans[:, 1] > len(parts[0].string)).sum()) + len(self._after)
-            segments = [segment._replace(second_type=second) for segment in segments]
+        if pair:
+            second = int((pieces.spans[:, 1] > len(parts[0].string)).sum())
+            types = self._tokenizer.last_types(self._traits.num_types, second)
+            segments = [segment._replace(last_types=types) for segment in segments]
         labels = functools.partial(self._label, pieces.ids)
         return segments, Tokens(text, len(self._before), ranges, pieces.spans, labels)
 
@@ -111,7 +113,7 @@ class PackedRunner:
             tokens = np.array([*self._before, *ids[seen].tolist(), *self._after], np.int32)
             low = 0 if seen.start == 0 else kept.start - seen.start + before
             high = kept.stop - seen.start + before + after * (seen.stop == len(ids))
-            segments.append(Segment(tokens, range(low, high)))
+            segments.append(Segment(tokens, range(low, high), self._last_types))
         return segments
 
     def report(self, notes: Counter[str]) -> None:

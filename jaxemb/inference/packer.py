@@ -30,8 +30,8 @@ class Segment(NamedTuple):
     tokens: Int[np.ndarray, "tokens ..."]
     kept: range
     """The tokens whose vectors are wanted."""
-    second_type: int = 0
-    """How many of the last tokens have type 1."""
+    last_types: Sequence[int] = ()
+    """The types of its last tokens. Those before them have type 0."""
 
 
 def _shapes(traits: Traits, step: int, mesh: Mesh) -> list[Shape]:
@@ -89,8 +89,9 @@ class _Program:
         if self._whole:
             return _run_whole(self._module, self._whole, self._layers, x, segment_ids, type_ids)
         found = {}
-        for index, stage in enumerate(self._stages):
-            inputs = stage.params, x, segment_ids, stage.argument if index else type_ids
+        for stage in self._stages:
+            argument = type_ids if stage.argument is None else stage.argument
+            inputs = stage.params, x, segment_ids, argument
             x = run_stage(self._module, stage.method, self._swaps(stage), *inputs)
             if stage.gives in self._layers:
                 found[stage.gives] = x
@@ -132,8 +133,8 @@ def fill(shape: Shape, places: Sequence[Place], segments: Sequence[Segment]) -> 
     tokens = np.zeros((shape.rows, shape.length, *segments[0].tokens.shape[1:]), np.int32)
     segment_ids, type_ids = np.zeros((2, shape.rows, shape.length), np.int32)
     for number, (index, row, start) in enumerate(places, 1):
-        own, _, second_type = segments[index]
+        own, _, last_types = segments[index]
         end = start + len(own)
         tokens[row, start:end], segment_ids[row, start:end] = own, number
-        type_ids[row, end - second_type : end] = 1
+        type_ids[row, end - len(last_types) : end] = last_types
     return [tokens, segment_ids, type_ids]

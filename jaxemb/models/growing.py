@@ -11,7 +11,13 @@ from jaxemb.text.subwords import Tokenizer
 from jaxemb.text.vocabulary import Vocabulary
 from jaxemb.text.word_vocabulary import WordVocabulary
 
-_BY_PIECE = ("pieces/embedding", "next_piece/embedding", "masked_word/bias", "predict/bias")
+_BY_PIECE = (
+    "pieces/embedding",
+    "next_piece/embedding",
+    "masked_word/bias",
+    "target_piece/bias",
+    "predict/bias",
+)
 
 
 def _changed(

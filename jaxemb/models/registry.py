@@ -21,10 +21,12 @@ from jaxemb.models.encoder import ENCODER
 from jaxemb.models.multi_sense import MULTI_SENSE
 from jaxemb.models.word2vec import WORD2VEC
 from jaxemb.models.word_tokens import WordTokens
+from jaxemb.models.xlnet import XLNET
 from jaxemb.text.vocabulary import Vocabulary
 
 ARCHITECTURES: dict[str, Architecture] = {
     "encoder": ENCODER,
+    "xlnet": XLNET,
     "elmo": ELMO,
     "word2vec": WORD2VEC,
     "multi_sense": MULTI_SENSE,

@@ -76,8 +76,13 @@ class PieceBackbone(Backbone):
         before, after = tokenizer.markers
         mark = tokenizer.end if tokenizer.has_markers else tokenizer.unknown
         second_type = int(config.num_types > 1 and tokenizer.pair_types)
-        self.template = Template(before, tokenizer.between_texts, after, mark, second_type)
-        self.template = self.template._replace(reads_last=config.causal)
+        self.template = Template(
+            before, tokenizer.between_texts, after, mark, second_type
+        )._replace(
+            causal=config.causal,
+            summary_last=config.summary_last,
+            summary_type=max(tokenizer.last_types(config.num_types), default=0),
+        )
 
     def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
         found = self._tokenizer.tokenize([text.string for text in texts])

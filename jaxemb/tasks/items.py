@@ -49,8 +49,17 @@ class Template(NamedTuple):
     mark: int
     """Goes on each side of a predicate."""
     second_type: int
-    reads_last: bool = False
-    """Whether a text is summed up at its end, and not at its start."""
+    causal: bool = False
+    """Whether a token sees only those before it."""
+    summary_last: bool = False
+    """Whether the marker that stands for the whole input is the last of `end`."""
+    summary_type: int = 0
+    """That marker's type, if it has its own."""
+
+    @property
+    def reads_last(self) -> bool:
+        """Whether a text is summed up at its end, and not at its start."""
+        return self.causal or self.summary_last
 
     def room(self, length: int, is_pair: bool) -> int:
         return length - len(self.start) - len(self.end) - is_pair * len(self.between)
@@ -61,6 +70,7 @@ class Template(NamedTuple):
         closing = [] if second is None else [*second, *self.end]
         tokens = [*opening, *closing] or [self.mark]
         types = np.where(np.arange(len(tokens)) < max(len(opening), 1), 0, self.second_type)
+        types[-1] = self.summary_type or types[-1]
         return np.array([tokens, np.zeros_like(types), types], np.int32)
 
 

@@ -12,6 +12,7 @@ from tests.tiny import ROOT, SAMPLE, assert_trees_close, losses
 # For each architecture, the name of its tiny run. A new architecture needs a line here.
 RUNS = {
     "encoder": "bert",
+    "xlnet": "xlnet",
     "elmo": "elmo",
     "word2vec": "word2vec",
     "multi_sense": "multi-sense",

@@ -10,6 +10,7 @@ from jaxemb.pretraining.objectives.char2vec import SpelledSkipGram
 from jaxemb.pretraining.objectives.distillation import Distillation
 from jaxemb.pretraining.objectives.masked_lm import MaskedLM
 from jaxemb.pretraining.objectives.multi_sense import MultiSenseSkipGram
+from jaxemb.pretraining.objectives.permutation_lm import PermutationLM
 from jaxemb.pretraining.objectives.replaced_tokens import ReplacedTokens
 from jaxemb.pretraining.objectives.word2vec import BagOfWords, SkipGram
 
@@ -17,6 +18,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "masked_lm": MaskedLM,
     "replaced_tokens": ReplacedTokens,
     "distillation": Distillation,
+    "permutation_lm": PermutationLM,
     "causal_lm": CausalLM,
     "bilm": BiLM,
     "skip_gram": SkipGram,

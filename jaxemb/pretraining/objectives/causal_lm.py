@@ -25,7 +25,7 @@ class CausalLMConfig(ObjectiveConfig):
 
 
 class CausalLM(Objective[NextPieceBatch]):
-    Config = CausalLMConfig
+    Config, needed_heads = CausalLMConfig, ("next_piece",)
 
     def __init__(self, config: CausalLMConfig, setup: Setup):
         super().__init__(config, setup)

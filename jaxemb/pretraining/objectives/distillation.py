@@ -50,7 +50,11 @@ class Distillation(MaskedPieces):
         super().__init__(config, setup)
         stored = read_model(config.teacher)
         self.teacher, teacher = stored.config, stored.config.traits()
-        if architecture_of(self.teacher).unit != self.unit or teacher.causal:
+        if (
+            architecture_of(self.teacher).unit != self.unit
+            or teacher.causal
+            or teacher.summary_last
+        ):
             raise ConfigError(f"objective.teacher: {config.teacher} cannot read masked text.")
         if setup.longest_row > teacher.max_length:
             raise ConfigError(f"objective.teacher reads at most {teacher.max_length} pieces a row.")

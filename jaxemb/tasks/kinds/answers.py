@@ -162,14 +162,15 @@ class QuestionAnswering(Kind[Answers, References, Reply]):
             ends[1] = np.searchsorted(context.spans[:, 0], start + len(text)) - 1
         items = []
         for seen, kept in make_windows(len(context.ids), room - len(question), context.words[:, 0]):
-            places = np.array([0, *range(offset, offset + len(context.ids[seen]))])
+            layout = template.join(question, context.ids[seen])
+            nowhere = layout.shape[1] - 1 if template.summary_last else 0
+            places = np.array([nowhere, *range(offset, offset + len(context.ids[seen]))])
             is_here = seen.start <= ends[0] <= ends[1] < seen.stop
             right = (ends - seen.start + 1) * is_here
             targets = (np.arange(len(places))[:, None] == right).astype(np.float32)
             window = _Window(
                 context.spans[seen], slice(kept.start - seen.start, kept.stop - seen.start)
             )
-            layout = template.join(question, context.ids[seen])
             items.append(Item(layout, places, targets if with_targets else None, window))
         return items
 

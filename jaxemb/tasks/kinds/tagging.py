@@ -157,7 +157,7 @@ class Tagging(Kind[Tags, list[str], Tagged]):
             numbers = [self.labels.number(tag, example.where) for tag in self.gold(example)]
             targets = np.array(numbers, np.int32)
         room, items = template.room(self.spec.length, False), []
-        for seen, kept in make_windows(len(ids), room, firsts, template.reads_last):
+        for seen, kept in make_windows(len(ids), room, firsts, template.causal):
             own = slice(*np.searchsorted(firsts, [kept.start, kept.stop]))
             places = firsts[own] - seen.start + len(template.start)
             part = None if targets is None else targets[own]
