@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from jaxemb.analysis.scoring import surprisal as surprisal
     from jaxemb.analysis.senses import senses as senses
     from jaxemb.analysis.static import distill as distill
+    from jaxemb.analysis.translation import translate as translate
     from jaxemb.errors import JaxembError as JaxembError
     from jaxemb.errors import JaxembWarning as JaxembWarning
     from jaxemb.formats.vectors import Embedding as Embedding
@@ -68,6 +69,7 @@ _HOMES = {
     "surprisal": "analysis.scoring",
     "tokenize": "vocab",
     "train_vocabulary": "vocab",
+    "translate": "analysis.translation",
 }
 __all__ = list(_HOMES)
 

@@ -23,7 +23,7 @@ import pytest
 
 import jaxemb
 from jaxemb.cluster import sharding
-from tests.tiny import ROOT, SAMPLE, tiny_config
+from tests.tiny import ROOT, tiny_config
 
 jax.config.update("jax_num_cpu_devices", 4)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -122,7 +122,8 @@ def runs(tmp_path_factory):
     def run(kind):
         if kind not in made:
             made[kind] = tmp_path_factory.mktemp(kind)
-            jaxemb.pretrain(tiny_config(kind), made[kind], {"data.eval": SAMPLE})
+            config = tiny_config(kind)
+            jaxemb.pretrain(config, made[kind], {"data.eval": config["data"]["train"]})
         return made[kind]
 
     return run

@@ -12,7 +12,7 @@ import jaxemb
 from jaxemb.cli.main import app
 from jaxemb.config import override
 from jaxemb.training.settings import JobConfig
-from tests.tiny import ROOT, SAMPLE
+from tests.tiny import PAIRS, ROOT, SAMPLE
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -27,6 +27,7 @@ def users_folder(runs, tmp_path, monkeypatch):
         Path(folder).mkdir()
     for name in ("corpus.txt", "held-out.txt", "domain.txt", "configs/sample.txt"):
         shutil.copy(SAMPLE, name)
+    shutil.copy(PAIRS, "configs")
     Path("corpus/a.gz").write_bytes(gzip.compress(Path(SAMPLE).read_bytes()))
     Path("reviews.csv").write_text("review,label\nWarm,glad\nCold,sad\nClear,glad\n")
     Path("new.txt").write_text("Bright\n")

@@ -15,6 +15,7 @@ from jaxemb.storage.paths import locate
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = str(ROOT / "configs" / "sample.txt")
+PAIRS = str(ROOT / "configs" / "sample-pairs.tsv")
 
 _MODELS = {
     "bert": {
@@ -35,6 +36,12 @@ _MODELS = {
         "vocabulary": {"size": 200},
         "objective": {"negatives": 32},
         "data": {"length": 8},
+    },
+    "cove": {
+        "preset": "cove-tiny",
+        "model": {"word_width": 8, "width": 16, "vocab_size": 200},
+        "vocabulary": {"min_count": 1},
+        "data": {"train": PAIRS, "length": 24},
     },
     **{
         preset: {
@@ -60,7 +67,7 @@ NO_DROPOUT = {
 
 def tiny_config(kind):
     train = {"steps": 12, "batch_size": 8, "log_every": 1, "checkpoint_every": 4}
-    return override(_MODELS[kind], {"data.train": SAMPLE, "train": train})
+    return override({"data": {"train": SAMPLE}}, _MODELS[kind] | {"train": train})
 
 
 def prepared(files, vocabulary, folder, **options):

@@ -16,6 +16,7 @@ from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers
 from jaxemb.models.base import Architecture, Layers, ModelConfig, Params
 from jaxemb.models.char2vec import CHAR2VEC
+from jaxemb.models.cove import COVE
 from jaxemb.models.elmo import ELMO
 from jaxemb.models.encoder import ENCODER
 from jaxemb.models.multi_sense import MULTI_SENSE
@@ -31,6 +32,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "word2vec": WORD2VEC,
     "multi_sense": MULTI_SENSE,
     "char2vec": CHAR2VEC,
+    "cove": COVE,
 }
 DEFAULT_KIND = "encoder"
 

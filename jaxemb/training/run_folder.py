@@ -28,7 +28,7 @@ from jaxemb.storage.claims import Claim
 from jaxemb.storage.mirror import mirrored
 from jaxemb.storage.paths import Name, absolute, is_remote, locate
 from jaxemb.storage.writing import remove_staged, write_files, writing
-from jaxemb.text.subwords import TOKENIZER_FILES
+from jaxemb.text.vocabulary import VOCABULARY_FILES
 from jaxemb.training.changes import Changes, versions
 from jaxemb.training.metrics import METRICS, TENSORBOARD, read_rows
 from jaxemb.training.settings import JobConfig
@@ -46,7 +46,7 @@ _OURS = (
     native.MANIFEST,
     native.CHECKPOINTS,
     native.FROZEN,
-    *TOKENIZER_FILES,
+    *VOCABULARY_FILES,
 )
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_COPIES = 2, 30
 
@@ -221,7 +221,7 @@ class RunFolder:
         with writing(self.root):
             for name in (TENSORBOARD, native.FROZEN):
                 (self.root / name).rmtree(missing_ok=True)
-            for name in TOKENIZER_FILES:
+            for name in VOCABULARY_FILES:
                 (self.root / name).unlink(missing_ok=True)
 
     def history(self) -> list[dict[str, Any]]:

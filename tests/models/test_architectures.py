@@ -17,6 +17,7 @@ RUNS = {
     "word2vec": "word2vec",
     "multi_sense": "multi-sense",
     "char2vec": "char2vec",
+    "cove": "cove",
 }
 TEXTS = ["We sat on the bank.", "Yes", "The miller counted his sacks again and again."]
 pytestmark = pytest.mark.filterwarnings("ignore:.*not in the model's vocabulary")

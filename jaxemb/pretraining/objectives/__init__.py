@@ -12,6 +12,7 @@ from jaxemb.pretraining.objectives.masked_lm import MaskedLM
 from jaxemb.pretraining.objectives.multi_sense import MultiSenseSkipGram
 from jaxemb.pretraining.objectives.permutation_lm import PermutationLM
 from jaxemb.pretraining.objectives.replaced_tokens import ReplacedTokens
+from jaxemb.pretraining.objectives.translation import Translation
 from jaxemb.pretraining.objectives.word2vec import BagOfWords, SkipGram
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -25,6 +26,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "cbow": BagOfWords,
     "multi_sense": MultiSenseSkipGram,
     "char2vec": SpelledSkipGram,
+    "translation": Translation,
 }
 
 AnyObjective = Annotated[
