@@ -43,6 +43,12 @@ _MODELS = {
         "vocabulary": {"min_count": 1},
         "data": {"train": PAIRS, "length": 24},
     },
+    "awd-lstm": {
+        "preset": "awd-lstm-tiny",
+        "model": {"width": 12, "hidden_width": 16},
+        "vocabulary": {"min_count": 1},
+        "data": {"length": 8},
+    },
     **{
         preset: {
             "preset": preset,

@@ -78,13 +78,14 @@ def with_new_words(
 def with_rows_by_word(
     params: Params, config: ModelConfig, old: Vocabulary | None, new: Vocabulary
 ) -> Params:
-    """Each known word keeps its rows. A new word starts from the mean of them all."""
+    """Each marker and known word keeps its rows. A new word starts from the mean of the words'."""
     old, new = cast(WordVocabulary, old), cast(WordVocabulary, new)
-    rows = np.array([old.ids.get(word, old.UNKNOWN) for word in new.words])
+    markers = len(old.MARKERS)
+    rows = [*range(markers), *(old.ids.get(word, len(old)) for word in new.words[markers:])]
 
     def carry_over(table: np.ndarray) -> np.ndarray:
-        known = table[len(old.MARKERS) : len(old)]
-        moved = np.where((rows == old.UNKNOWN)[:, None], known.mean(axis=0), table[rows])
-        return np.resize(moved, (config.traits().vocab_size or len(new), table.shape[1]))
+        mean = table[markers : len(old)].mean(axis=0, keepdims=True)
+        moved = np.concatenate([table[: len(old)], mean])[rows]
+        return np.resize(moved, (config.traits().vocab_size or len(new), *table.shape[1:]))
 
-    return _changed(params, ("words/embedding", "contexts/embedding"), carry_over)
+    return _changed(params, ("words/embedding", "contexts/embedding", "next_word/bias"), carry_over)

@@ -14,6 +14,7 @@ from jaxemb.cluster import sharding
 from jaxemb.config import OneOf
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers
+from jaxemb.models.awd_lstm import AWD_LSTM
 from jaxemb.models.base import Architecture, Layers, ModelConfig, Params
 from jaxemb.models.char2vec import CHAR2VEC
 from jaxemb.models.cove import COVE
@@ -29,6 +30,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "encoder": ENCODER,
     "xlnet": XLNET,
     "elmo": ELMO,
+    "awd_lstm": AWD_LSTM,
     "word2vec": WORD2VEC,
     "multi_sense": MULTI_SENSE,
     "char2vec": CHAR2VEC,

@@ -21,8 +21,8 @@ _MARKERS = ("<start>", "<delimiter>", "<classify>")
 
 def with_markers(model: StoredModel) -> StoredModel:
     """The model with a start, a delimiter and a last piece, unless it has markers already."""
-    rows, old = model.config.traits().vocab_size, cast(Tokenizer, model.vocabulary)
-    if not rows or old.has_markers:  # a model that reads words always has them
+    rows, old = model.config.traits().vocab_size or 0, cast(Tokenizer, model.vocabulary)
+    if architecture_of(model.config).unit == "words" or old.has_markers:  # words always have them
         return model
     new = old.with_markers(*_MARKERS)
     config = model.config.replace(vocab_size=max(rows, len(new)))
@@ -35,8 +35,8 @@ class NextPieceLoss:
 
     def __init__(self, model: ModelConfig, dtype: DTypeLike):
         self._model, self._traits, self._dtype = model, model.traits(), dtype
-        traits = self._traits
-        if not (traits.causal and traits.vocab_size and traits.table_width in (None, traits.dim)):
+        traits, reads_pieces = self._traits, architecture_of(model).unit == "pieces"
+        if not (traits.causal and reads_pieces and traits.table_width in (None, traits.dim)):
             raise ConfigError(
                 "task.lm_weight needs a model that predicts the next piece, such as GPT-1 or"
                 f" GPT-2, and this {traits.name} model does not. Set it to 0."

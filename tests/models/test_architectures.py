@@ -14,6 +14,7 @@ RUNS = {
     "encoder": "bert",
     "xlnet": "xlnet",
     "elmo": "elmo",
+    "awd_lstm": "awd-lstm",
     "word2vec": "word2vec",
     "multi_sense": "multi-sense",
     "char2vec": "char2vec",

@@ -10,6 +10,7 @@ from jaxemb.pretraining.objectives.char2vec import SpelledSkipGram
 from jaxemb.pretraining.objectives.distillation import Distillation
 from jaxemb.pretraining.objectives.masked_lm import MaskedLM
 from jaxemb.pretraining.objectives.multi_sense import MultiSenseSkipGram
+from jaxemb.pretraining.objectives.next_word import NextWord
 from jaxemb.pretraining.objectives.permutation_lm import PermutationLM
 from jaxemb.pretraining.objectives.replaced_tokens import ReplacedTokens
 from jaxemb.pretraining.objectives.translation import Translation
@@ -22,6 +23,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "permutation_lm": PermutationLM,
     "causal_lm": CausalLM,
     "bilm": BiLM,
+    "next_word": NextWord,
     "skip_gram": SkipGram,
     "cbow": BagOfWords,
     "multi_sense": MultiSenseSkipGram,
