@@ -15,7 +15,7 @@ from jaxemb.layers.char_cnn import CharCNN
 from jaxemb.layers.dropout import dropout
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, restarts_of
 from jaxemb.layers.scalar_mix import ScalarMix
-from jaxemb.models.base import Depth, Dropout, Width
+from jaxemb.models.base import Dropout, Width
 from jaxemb.text.characters import NUM_CHARACTERS
 
 States = Float[Array, "batch length width"]
@@ -28,7 +28,8 @@ _WORD_DROPOUT = 0.1  # which teaches the vector of the unknown word
 class BiLSTMConfig(Config):
     width: Width = 200
     """Of each direction."""
-    num_layers: Depth = 1
+    num_layers: int = Field(default=1, ge=0, le=512)
+    """With none, the head reads the words' vectors themselves."""
     word_width: int = Field(default=64, ge=0, le=65_536)
     characters: bool = True
     dropout: Dropout = 0.5
