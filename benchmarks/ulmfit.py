@@ -75,7 +75,7 @@ VARIANTS = {
     "ulmfit": (adapted, [(0.01, None), (0.03, None), (0.03, 0.2)], {}),
     "scratch": (
         lambda root: untrained(root / "random", "domain", vocabulary={"path": adapted(root)}),
-        [(0.003, None), (0.003, 0.2), (0.01, 0.2)],
+        [(0.001, None), (0.003, None), (0.003, 0.2), (0.01, 0.2)],
         FROM_SCRATCH,
     ),
     "own-words": (
@@ -89,7 +89,7 @@ VARIANTS = {
 def compare(root, name):
     make_start, choices, settings = VARIANTS[name]
     data = {"train": questions()["labelled"], "eval": questions()["dev"], "pretokenized": True}
-    data["length"] = 32  # which cuts a few questions, and saves compiling longer rows
+    data["length"] = 32  # so that no longer rows are compiled
     train = {"batch_size": 32, "checkpoint_every": 50}
     settings = {"init_from": make_start(root), "data": data, "train": train} | settings
 
