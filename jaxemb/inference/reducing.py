@@ -90,6 +90,8 @@ def reduce_on_devices(
         combine,
     )
     reduced.copy_to_host_async()
+    if mesh.size == 1:  # the parts are the first slots, and need no copy
+        return lambda: np.asarray(reduced)[0, :, :needed]
     return lambda: np.asarray(reduced).swapaxes(0, 1)[:, device, slot]
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from jaxemb.errors import InputError
 from jaxemb.formats import memory
 from jaxemb.inference.options import Input
-from jaxemb.text.words import Span, Text
+from jaxemb.text.words import Span, Text, word_list
 
 T = TypeVar("T")
 Texts = str | Iterable[Input]
@@ -32,7 +32,7 @@ def each_text(texts: Texts) -> Iterator[Input]:
 
 
 def _checked(text: Input) -> Input:
-    return text if isinstance(text, str) else Text.of(text).words
+    return text if isinstance(text, str) else word_list(text)
 
 
 def beside(texts: Iterable[T], others: Iterable[object] | str | None, name: str) -> Iterator[tuple]:
@@ -60,7 +60,7 @@ def as_written(text: Input) -> Text:
     return Text(found.string[1:], found.words, spans, from_words=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Request:
     """One input of a model: a text, and perhaps a second that is read with it."""
 
@@ -71,11 +71,14 @@ class Request:
 
     def __len__(self) -> int:
         """In characters."""
-        texts = self.text, self.pair or ""
-        return sum(len(t) if isinstance(t, str) else len(t) + sum(map(len, t)) for t in texts)
+        return _characters(self.text) + _characters(self.pair or "")
 
     def parts(self) -> list[Text]:
         return [Text.of(text) for text in (self.text, self.pair) if text is not None]
+
+
+def _characters(text: Input) -> int:
+    return len(text) if isinstance(text, str) else len(text) + len("".join(text))
 
 
 def requests_of(texts: Texts, pairs: Texts | None = None) -> Iterator[Request]:

@@ -1,5 +1,6 @@
 """The one rule that cuts a string into words, for every model."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ class Text:
         if isinstance(text, str):
             spans = word_spans(text)
             return cls(text, [text[start:end] for start, end in spans], spans, from_words=False)
-        words = _word_list(text)
+        words = word_list(text)
         spans, end = [], 0
         for word in words:
             spans.append((end + 1, end := end + 1 + len(word)))
@@ -86,9 +87,9 @@ class Text:
         return cls(" ".join(["", *words]), words, spans, from_words=True)
 
 
-def _word_list(text: Sequence[str]) -> list[str]:
+def word_list(text: Sequence[str]) -> list[str]:
     if not isinstance(text, bytes | dict | set) and hasattr(text, "__iter__"):
         words = list(text)
-        if all(isinstance(word, str) for word in words):
+        if all(map(isinstance, words, itertools.repeat(str))):
             return words
     raise InputError(f"A text must be a string or a list of strings, not {text!r:.80}.")

@@ -1,6 +1,7 @@
 """The tokenizer, which turns text into pieces with their places in it."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -201,18 +202,16 @@ class Tokenizer:
 
     def tokenize(self, texts: Sequence[str]) -> list[Pieces]:
         """Each text's pieces, with character offsets, and without start and end markers."""
-        return list(map(self._pieces, self._run(texts)))
-
-    def _pieces(self, found: tokenizers.Encoding) -> Pieces:
-        ids, spans = found.ids, np.array(found.offsets, np.int64).reshape(-1, 2)
-        if self._space_ids.intersection(ids):
-            # A word may begin with a bare space mark. It is that word's, as in transformers.
-            for index, piece in enumerate(ids[:-1]):
-                if piece in self._space_ids and not self.piece(ids[index + 1]).startswith(
-                    _SPACE_MARKS
-                ):
-                    spans[index] = spans[index + 1, 0] + np.arange(2)
-        return Pieces(np.array(ids, np.int32), spans)
+        found, flat = self._run(texts), itertools.chain.from_iterable
+        ids = np.fromiter(flat(each.ids for each in found), np.int32)
+        spans = np.fromiter(flat(flat(each.offsets for each in found)), np.int64).reshape(-1, 2)
+        bounds = [0, *itertools.accumulate(map(len, found))]
+        # A word may begin with a bare space mark. It is that word's, as in transformers.
+        is_mark = np.isin(ids, list(self._space_ids))
+        for index in np.setdiff1d(np.flatnonzero(is_mark), np.subtract(bounds, 1)):
+            if not self.piece(ids[index + 1]).startswith(_SPACE_MARKS):
+                spans[index] = spans[index + 1, 0] + np.arange(2)
+        return [Pieces(ids[low:high], spans[low:high]) for low, high in itertools.pairwise(bounds)]
 
     def split(self, texts: Sequence[Text]) -> list[list[str]]:
         found = self._run([text.string for text in texts])
