@@ -1,7 +1,6 @@
 """Translating with the decoder that a CoVe model was trained with."""
 
 import functools
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -10,8 +9,8 @@ import numpy as np
 
 from jaxemb.cluster import sharding
 from jaxemb.errors import InputError, ModelError
-from jaxemb.formats.memory import InMemory, is_table, texts_of
 from jaxemb.inference.model import ModelSource, as_model
+from jaxemb.inference.requests import Texts, each_text
 from jaxemb.models.base import Ids, Params, Traits
 from jaxemb.models.decoder import DECODER_HEADS, Sentences, Source, decode, decoder_for
 from jaxemb.models.registry import layers_at, word_tokens
@@ -28,9 +27,7 @@ def _translate(
     return decode(decoder_for(traits), params["heads"], Source(states, segment_ids), 1)
 
 
-def translate(
-    texts: str | Iterable[str | Sequence[str]] | InMemory, model: ModelSource
-) -> list[Any]:
+def translate(texts: Texts, model: ModelSource) -> list[Any]:
     """Each sentence's translation, as a list of words. A lone string gives a lone result.
 
     Decoding is greedy, as for the BLEU that `evaluate` gives.
@@ -40,8 +37,7 @@ def translate(
     target = stored.vocabulary and stored.vocabulary.target
     if not target or not stored.params["heads"].keys() >= DECODER_HEADS.keys():
         raise ModelError("This model does not translate. Train one with the preset cove.")
-    given: Any = [texts] if isinstance(texts, str) else texts
-    sentences = [Text.of(text).words for text in (texts_of(given) if is_table(given) else given)]
+    sentences = [Text.of(text).words for text in each_text(texts)]
     order = sorted(range(len(sentences)), key=lambda number: len(sentences[number]))
     if order and (longest := len(sentences[order[-1]])) > _MOST_WORDS:
         raise InputError(

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple, cast
 import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
 
 from jaxemb.layers.arrangement import arrangement
 from jaxemb.layers.basic import uniform_init
@@ -26,7 +25,7 @@ from jaxemb.models.base import (
     Width,
 )
 from jaxemb.models.growing import with_rows_by_word
-from jaxemb.models.heads import tied_logits
+from jaxemb.models.heads import tied_head
 from jaxemb.models.word2vec import rows_of_words
 from jaxemb.models.word_tokens import WordIds
 from jaxemb.text.vocabulary import Vocabulary
@@ -173,23 +172,6 @@ class AwdLstm(nn.Module):
         return jnp.stack([jnp.pad(x, ((0, 0), (0, 0), (0, dim - x.shape[-1]))) for x in layers])
 
 
-class NextWordHead(nn.Module):
-    """Scores for every word, through the model's own embedding table."""
-
-    dtype: DTypeLike = jnp.float32
-
-    @nn.compact
-    def __call__(
-        self, states: Float[Array, "... width"], table: Float[Array, "words width"]
-    ) -> Float[Array, "... words"]:
-        bias = self.param("bias", nn.initializers.zeros, (len(table),))
-        return tied_logits(states, table, self.dtype) + bias
-
-
-def _next_word(traits: Traits, _vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:
-    return NextWordHead(), (jnp.zeros((1, 1)), jnp.zeros((traits.vocab_size or 0, 1)))
-
-
 def _word_ids(_config: AwdLstmConfig, vocabulary: Vocabulary | None) -> WordIds:
     return WordIds(cast(WordVocabulary, vocabulary), reads_unknown=True)
 
@@ -198,7 +180,7 @@ AWD_LSTM = Architecture(
     AwdLstmConfig,
     AwdLstm,
     unit="words",
-    heads={"next_word": _next_word},
+    heads={"next_word": tied_head},
     objective="next_word",
     adapt=with_rows_by_word,
     input_vectors=rows_of_words,

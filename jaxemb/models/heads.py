@@ -78,8 +78,8 @@ class MaskedWordFeatures(nn.Module):
         return _transform(states, self.table_width, self.style, jnp.float32)
 
 
-class TargetPieceHead(nn.Module):
-    """XLNet's scores for a target, straight through the table of embeddings."""
+class TiedHead(nn.Module):
+    """Scores straight through the table of embeddings, with a bias: XLNet's and the AWD-LSTM's."""
 
     dtype: DTypeLike = jnp.float32
 
@@ -158,8 +158,9 @@ def context_table(traits: Traits, vocab_size: int) -> tuple[nn.Module, tuple[Arr
     return table, (jnp.asarray(_PLACE),)
 
 
-def target_piece_head(traits: Traits, _vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:
-    return TargetPieceHead(), (_states(traits), _table(traits))
+def tied_head(traits: Traits, _vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:
+    table = _table(traits)
+    return TiedHead(), (table[:1], table)
 
 
 PIECE_HEADS: dict[str, Head] = {

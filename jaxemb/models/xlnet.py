@@ -39,7 +39,7 @@ from jaxemb.models.base import (
 )
 from jaxemb.models.encoder_config import Activation
 from jaxemb.models.growing import with_new_pieces
-from jaxemb.models.heads import target_piece_head
+from jaxemb.models.heads import tied_head
 
 Targets = Int[Array, "batch targets"]
 
@@ -283,7 +283,7 @@ XLNET = Architecture(
     XLNetConfig,
     XLNet,
     unit="pieces",
-    heads={"target_piece": target_piece_head},
+    heads={"target_piece": tied_head},
     objective="permutation_lm",
     adapt=with_new_pieces,
     stages=_stages,

@@ -9,7 +9,7 @@ import pytest
 
 import jaxemb
 from jaxemb.layers.basic import apply
-from jaxemb.models.heads import TargetPieceHead, piece_table
+from jaxemb.models.heads import TiedHead, piece_table
 from jaxemb.models.xlnet import XLNetMemory
 from jaxemb.tasks.examples import Example
 from tests.checkpoint.test_tokenizers import unigram, write
@@ -109,9 +109,7 @@ def test_both_streams_with_memory_over_three_steps(make, torch, settings):
         close(found.layers, np.stack(expected.hidden_states[0::2]))
         close(found.queries, np.stack(expected.hidden_states[1::2]))
         head = params["heads"]["target_piece"]
-        close(
-            apply(TargetPieceHead(), head, found.queries[-1], piece_table(params)), expected.logits
-        )
+        close(apply(TiedHead(), head, found.queries[-1], piece_table(params)), expected.logits)
 
         memory = memory.after(found.layers[:, :, :7], np.ones((2, 7), int))
         their_memory, kept = expected.mems, len(expected.mems[0])

@@ -14,8 +14,9 @@ from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.data.streams import SentenceStreams, count_steps
 from jaxemb.layers.basic import apply
-from jaxemb.models.awd_lstm import AwdLstm, NextWordHead, Reading, StackState
+from jaxemb.models.awd_lstm import AwdLstm, Reading, StackState
 from jaxemb.models.base import Ids, Params
+from jaxemb.models.heads import TiedHead
 from jaxemb.models.registry import init_params
 from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup
 from jaxemb.text.characters import WORD_LENGTH
@@ -84,7 +85,7 @@ class NextWord(Objective[NextWordBatch]):
         )
         layers, output, carry = cast(Reading, found)
         head, table = params["heads"]["next_word"], model["words"]["embedding"]
-        logits = apply(NextWordHead(self.dtype), head, output, table)
+        logits = apply(TiedHead(self.dtype), head, output, table)
         loss, accuracy = classify(logits, batch["targets"], weights)
         changes = jnp.diff(layers[-1], axis=1)
         within_text = (weights * (word_ids != WordVocabulary.BEGIN))[:, 1:]

@@ -14,7 +14,7 @@ from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import apply
 from jaxemb.layers.dropout import drop
 from jaxemb.models.base import NO_LIMIT, Params
-from jaxemb.models.heads import TargetPieceHead, piece_table
+from jaxemb.models.heads import TiedHead, piece_table
 from jaxemb.models.registry import init_params
 from jaxemb.models.xlnet import XLNetConfig, XLNetMemory, XLNetOutput
 from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup, outcome_of
@@ -87,7 +87,7 @@ class PermutationLM(Objective[PermutedBatch]):
         if keys and self.model.dropout:
             states = drop(states, self.model.dropout, jax.random.fold_in(keys.dropout, 1))
         head = params["heads"]["target_piece"]
-        logits = apply(TargetPieceHead(self.dtype), head, states, piece_table(params))
+        logits = apply(TiedHead(self.dtype), head, states, piece_table(params))
         outcome = outcome_of({"target_piece": classify(logits, batch["targets"], batch["weights"])})
         reused = self._shape.reused
         memory = carry and carry.after(layers[:, :, :reused], batch["segment_ids"][:, :reused])
