@@ -126,6 +126,14 @@ def _only_reads(open_memmap):
     return checked
 
 
+def test_without_lstm_layers_a_tagger_sees_no_context(task_config, tmp_path):
+    bilstm = {"num_layers": 0, "word_width": 8, "characters": False}
+    rows = [{"words": [word, "bank"], "tags": ["O", word]} for word in ("river", "money")] * 8
+    config = task_config("tagging", None, "features", bilstm=bilstm)
+    found = jaxemb.finetune(config, tmp_path, {"data": {"train": rows, "eval": rows}})
+    assert found[-1]["eval_accuracy"] == 0.75
+
+
 def test_features_are_computed_once_and_static_vectors_are_kept(
     task_config, examples, tmp_path, monkeypatch
 ):

@@ -5,6 +5,7 @@ import pytest
 
 import jaxemb
 from jaxemb.models.task_head import concat_pool
+from tests.tiny import losses
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not in the model's vocabulary")
 
@@ -34,6 +35,20 @@ def test_the_preset_learns_from_word_order_and_its_model_is_stored(runs, tmp_pat
     assert model._stored.params["heads"]["task"]["hidden"]["kernel"].shape == (3 * model.dim, 50)
     with pytest.raises(jaxemb.JaxembError, match="no output layer"):
         jaxemb.score("the mill", model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "labels"), [("regression", (0, 1)), ("multilabel", (["a"], ["b"]))]
+)
+def test_the_preset_serves_other_kinds(runs, tmp_path, kind, labels):
+    rows = [{"text": "the of", "label": labels[0]}, {"text": "and was", "label": labels[1]}] * 4
+    settings = {"init_from": runs("awd-lstm"), "data": {"train": rows, "holdout": 0}}
+    quick = {"task": {"kind": kind, "dropout": 0}, "train": {"steps": 20, "batch_size": 8}}
+    first, last = losses(
+        jaxemb.finetune("ulmfit", tmp_path, settings | quick | {"train.log_every": 10})
+    )[-2:]
+    assert last < first / 2
 
 
 @pytest.mark.slow

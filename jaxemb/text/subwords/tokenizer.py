@@ -52,7 +52,7 @@ class Tokenizer:
         self._parts = parts._replace(backend=backend)
         backend.encode_special_tokens = True
         self._size = max(backend.get_vocab().values()) + 1
-        self._space_ids = {backend.token_to_id(mark) for mark in _SPACE_MARKS} - {None}
+        self._space_ids = [n for n in map(backend.token_to_id, _SPACE_MARKS) if n is not None]
         if isinstance(backend.model, models.Unigram) and self._roles:
             # Here control pieces are ordinary entries too, so break them up before it looks.
             names = dict.fromkeys(self._roles.values())
@@ -207,7 +207,7 @@ class Tokenizer:
         spans = np.fromiter(flat(flat(each.offsets for each in found)), np.int64).reshape(-1, 2)
         bounds = [0, *itertools.accumulate(map(len, found))]
         # A word may begin with a bare space mark. It is that word's, as in transformers.
-        is_mark = np.isin(ids, list(self._space_ids))
+        is_mark = np.isin(ids, self._space_ids)
         for index in np.setdiff1d(np.flatnonzero(is_mark), np.subtract(bounds, 1)):
             if not self.piece(ids[index + 1]).startswith(_SPACE_MARKS):
                 spans[index] = spans[index + 1, 0] + np.arange(2)
