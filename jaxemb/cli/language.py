@@ -31,7 +31,7 @@ def surprisal(
     as_json: arguments.Json = False,
     warm_up: WarmUp = "",
 ) -> None:
-    """Give each word's surprisal, in bits, under GPT-2 or ELMo."""
+    """Give each word's bits under a causal model or ELMo."""
     loaded = jaxemb.load(model, warm_up=warm_up)
     display.result(jaxemb.surprisal(text.split() if pretokenized else text, loaded), as_json)
 

@@ -74,6 +74,7 @@ def evaluate(
     """Score a model on its task, on word pairs or analogies, or as a language model.
 
     For word pairs and analogies, the model may also be a word2vec or GloVe file.
+    CoVe is scored on sentence pairs: a table, or two aligned files with the source first.
     """
     columns = {
         "column": column,
@@ -110,7 +111,7 @@ def predict(
     encoding: arguments.Encoding = None,
     pretokenized: arguments.Pretokenized = False,
 ) -> None:
-    """Give each input of a file its label, tags, answer or clusters of mentions."""
+    """Give each input its label, tags, answer or mention clusters."""
     from jaxemb.formats.predictions import prediction_writer, write_json_lines
     from jaxemb.formats.sources import find_sources
     from jaxemb.progress import say

@@ -20,7 +20,7 @@ def pretrain(
     workdir: arguments.Workdir,
     overrides: arguments.Overrides = None,
 ) -> None:
-    """Train a language model. Run again, the same command resumes."""
+    """Train a language model, CoVe or word vectors. Run again, the same command resumes."""
     from jaxemb.pretraining import pretrain as jobs
 
     jobs.pretrain(config, workdir, arguments.settings(overrides))

@@ -16,7 +16,9 @@ def train(
     output: arguments.NewFolder,
     algorithm: Annotated[
         Literal["wordpiece", "bpe", "unigram", "sentencepiece-bpe", "words"],
-        typer.Option(help="words is for ELMo; the others are for encoders."),
+        typer.Option(
+            help="words is for ELMo, AWD-LSTM and word2vec; the rest are for Transformers."
+        ),
     ] = "wordpiece",
     size: Annotated[int, typer.Option(help="The most entries, control pieces included.")] = 30_000,
     lowercase: Annotated[
