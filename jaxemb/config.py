@@ -199,6 +199,9 @@ def preset_names(group: str = "") -> list[str]:
 
 def read_preset(name: str, group: str = "") -> dict[str, Any]:
     known = preset_names(group)
+    other_group, other_job = ("", "pretrain") if group else ("tasks", "finetune")
+    if name not in known and name in preset_names(other_group):
+        raise ConfigError(f"'{name}' is not a preset for this job, but for `{other_job}`.")
     if name not in known:
         raise ConfigError(
             f"'{name:.200}' is neither a file nor a preset for this job.{suggestion(name, known)}"

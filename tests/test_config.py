@@ -143,3 +143,8 @@ def test_every_key_is_documented(config):
     page = (ROOT / "docs" / "configuration.md").read_text("utf-8")
     names = {key.rpartition(".")[2] for key in _keys(config)}
     assert sorted(name for name in names if f"`{name}`" not in page) == []
+
+
+def test_a_preset_of_the_other_job_is_told_so():
+    with pytest.raises(ConfigError, match="but for `finetune`"):
+        RunConfig.read("ulmfit")

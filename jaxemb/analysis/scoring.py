@@ -73,10 +73,11 @@ def surprisal(text: Input, model: ModelSource) -> Table:
     `text` is one text: a string, or a list of words. For many texts, use `score`.
     """
     loaded, given = as_model(model), as_written(text)
-    if not loaded.config.traits().causal and "softmax" not in loaded._stored.params["heads"]:
+    heads = loaded._stored.params["heads"]
+    if not loaded.config.traits().causal and "softmax" not in heads:
         raise ModelError(
-            "Surprisal needs GPT-2, or an ELMo that has its softmax, as one trained here does."
-            " With a masked model, use `score`."
+            "Surprisal needs GPT, an AWD-LSTM, or an ELMo that has its softmax, as one trained here"
+            " does." + " With a masked model, use `score`." * ("masked_word" in heads)
         )
     if phrases := [word for word in given.words if len(word.split()) > 1]:
         warn(

@@ -28,7 +28,7 @@ class PackedRunner:
 
     def __init__(self, module: nn.Module, model: StoredModel, mesh: Mesh, warm_up: Sequence[str]):
         if warm_up:
-            raise ConfigError("A warm-up is for ELMo. This model keeps no state to warm.")
+            raise ConfigError("A warm-up is for ELMo alone. Leave it out for this model.")
         self._traits, self.packer = model.config.traits(), Packer(module, model, mesh)
         self._tokenizer = tokenizer = cast(Tokenizer, model.vocabulary)
         self._before, self._after = tokenizer.markers

@@ -45,7 +45,7 @@ class WholeWords(abc.ABC):
 class WordRunner(WholeWords):
     def __init__(self, module: nn.Module, model: StoredModel, mesh: Mesh, warm_up: Sequence[str]):
         if warm_up:
-            raise ConfigError("A warm-up is for ELMo. This model keeps no state to warm.")
+            raise ConfigError("A warm-up is for ELMo alone. Leave it out for this model.")
         self._tokens = word_tokens(model.config, model.vocabulary)
         self.packer = Packer(module, model, mesh)
         self._opening = self._tokens.markers[0] if model.config.traits().causal else None

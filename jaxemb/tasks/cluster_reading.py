@@ -4,12 +4,13 @@ import bisect
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeGuard
 
 from jaxemb.errors import InputError, warn
 from jaxemb.formats.cells import as_nested_list
 from jaxemb.formats.layouts.sentences import check_document_length
+from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.tables import Record
 from jaxemb.tasks.clitics import word_parts
 from jaxemb.tasks.columns import Columns, UsualColumns
@@ -20,6 +21,7 @@ from jaxemb.text.words import split_sentences
 Clusters = tuple[tuple[tuple[int, int], ...], ...]
 """For each entity, the first and the last word of each mention, counted in the document from 0."""
 
+_NEEDS = "Coreference is learnt and scored on CoNLL-2012 files, or rows of sentences and clusters."
 _PARAGRAPH_BREAK = re.compile(r"\n[^\S\n]*+\n")
 
 
@@ -48,6 +50,11 @@ class ClusterReader(ExampleReader):
                 f" The first is in the document at {repeats[0]}."
             )
 
+    def choose_columns(self, sample: Sequence[Record], options: RecordOptions) -> Columns:
+        if self.labelled and all(len(record.fields) < 2 for record in sample):
+            raise InputError(f"{sample[0].where} has only text. {_NEEDS}")
+        return super().choose_columns(sample, options)
+
     def passage(self, value: object, where: str) -> Passage:
         value = _as_saved(value)
         if _is_nested(value):
@@ -55,17 +62,17 @@ class ClusterReader(ExampleReader):
         return super().passage(value, where)
 
     def label(self, value: object, record: Record, texts: tuple[Passage, ...]) -> Clusters:
+        clusters = _as_saved(value)
+        if not _is_nested(clusters):
+            raise InputError(
+                f"{record.where}: expected a list of clusters, each a list of [first, last] words,"
+                f" not {value!r:.60}. {_NEEDS}"
+            )
         if isinstance(texts[0], str):
             raise InputError(
                 f"{record.where}: clusters count words, and the text is one string. Give it as a"
                 " list of words or of sentences, or if spaces part its words, use --pretokenized"
                 " (in a config, data.pretokenized=true)."
-            )
-        clusters = _as_saved(value)
-        if not _is_nested(clusters):
-            raise InputError(
-                f"{record.where}: expected a list of clusters, each a list of [first, last] words,"
-                f" not {value!r:.60}."
             )
         return tuple(
             tuple(_mention(span, len(texts[0]), record.where) for span in cluster)

@@ -93,4 +93,6 @@ class WordVocabulary:
         return word in self.ids
 
     def with_words(self, words: Sequence[str]) -> NoReturn:
-        raise ConfigError("vocabulary.add is for encoders. ELMo takes new words from the corpus.")
+        raise ConfigError(
+            "vocabulary.add is for pieces. This model takes its words from the corpus."
+        )

@@ -150,6 +150,14 @@ def test_a_fault_in_a_row_is_refused_with_its_line(read, change, message):
         read(f"{json.dumps(ROW)}\n{json.dumps(ROW | change)}", "a.jsonl")
 
 
+@pytest.mark.parametrize(
+    ("text", "name"), [("Anna left.", "a.txt"), ("text,label\nAnna left.,news\n", "a.csv")]
+)
+def test_a_file_of_another_task_is_told_what_is_needed(read, text, name):
+    with pytest.raises(InputError, match="CoNLL-2012 files, or rows of sentences"):
+        read(text, name)
+
+
 def test_a_plain_file_is_one_document_unless_it_is_read_by_lines(read):
     text = "The mill\n\nAnna's boat\nsank. She left."
     (example,) = read(text.replace("\n", "\r\n"), "a.txt", labelled=False)
