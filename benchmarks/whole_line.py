@@ -38,6 +38,7 @@ MODELS = {
     "BERT": partial(on_wikitext, "bert-mini", BERT),
 }
 BASELINE = "No model"
+TEXTS = {BASELINE: "the task's own words", "CoVe": "Multi30k's pairs"}  # the others read WikiText-2
 TASKS = {
     "pos": ("ud_ewt/en_ewt-ud-train.conllu.gz", "ud_ewt/en_ewt-ud-dev.conllu.gz", "accuracy"),
     "ner": ("conll2003/eng.train.gz", "conll2003/eng.testa.gz", "f1"),
@@ -61,7 +62,7 @@ def score(task, model, folder):
 
 
 def draw(scores, chart):
-    figure, panels = plt.subplots(1, len(TASKS), figsize=(8, 3), layout="constrained", sharey=True)
+    figure, panels = plt.subplots(1, len(TASKS), figsize=(9, 3), layout="constrained", sharey=True)
     for axes, task in zip(panels, TASKS, strict=True):
         for place, (name, found) in enumerate(scores.items()):
             seeds, colour = found[task], "grey" if name == BASELINE else "C0"
@@ -70,9 +71,13 @@ def draw(scores, chart):
             axes.plot(seeds, [place] * len(seeds), "|", color="black", markersize=10)
             axes.text(max(seeds) + 0.015, place, f"{mean:.3f}", va="center", fontsize=9)
         axes.set(title=TITLES[task], xlim=(0, 1), ylim=(len(scores) - 0.5, -0.5))
-        axes.set_yticks(range(len(scores)), scores)
+        labels = [f"{name}, on {TEXTS.get(name, 'WikiText-2')}" for name in scores]
+        axes.set_yticks(range(len(scores)), labels)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("Bars are means, and each tick is one seed of the tagger.", fontsize=9)
+    caption = (
+        "A linear tagger on small frozen models. Bars are means; each tick is a tagger's seed."
+    )
+    figure.supxlabel(caption, fontsize=9)
     figure.savefig(chart, dpi=110)
 
 
