@@ -151,6 +151,7 @@ def test_albert(case, torch):
     assert case.ours == close({"masked_word_loss": words, "sentence_order_loss": order})
 
 
+@pytest.mark.slow
 def test_spanbert(case, torch):
     case = case("spanbert")
     model, functional = case.theirs("BertForMaskedLM"), torch.nn.functional
@@ -175,6 +176,7 @@ def test_spanbert(case, torch):
     assert case.ours == close({"masked_word_loss": words, "span_boundary_loss": boundary})
 
 
+@pytest.mark.slow
 def test_electra(case, torch):
     case = case("electra")
     objective, batch = case.objective, case.batch
@@ -224,6 +226,7 @@ def test_distillation(case, torch):
     )
 
 
+@pytest.mark.slow
 def test_a_student_of_the_same_width_starts_from_the_teacher(runs, tmp_path):
     settings = {
         "objective": {"name": "distillation", "teacher": runs("bert")},
