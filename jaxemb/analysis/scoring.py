@@ -76,8 +76,8 @@ def surprisal(text: Input, model: ModelSource) -> Table:
     heads = loaded._stored.params["heads"]
     if not loaded.config.traits().causal and "softmax" not in heads:
         raise ModelError(
-            "Surprisal needs GPT, an AWD-LSTM, or an ELMo that has its softmax, as one trained here"
-            " does." + " With a masked model, use `score`." * ("masked_word" in heads)
+            "Surprisal needs GPT-2, GPT-1, an AWD-LSTM, or an ELMo that has its softmax, as one"
+            " trained here does." + " With a masked model, use `score`." * ("masked_word" in heads)
         )
     if phrases := [word for word in given.words if len(word.split()) > 1]:
         warn(
