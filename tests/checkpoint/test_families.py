@@ -213,6 +213,7 @@ def test_attention_weights_with_relative_positions(make_random, torch, transform
     "name",
     ["modernbert", "mpnet", "deberta-v2 convolved", "openai-gpt", "gpt2 untied", "camembert"],
 )
+@pytest.mark.slow
 def test_continued_pre_training(make_random, torch, transformers, tmp_path, name):
     """The loss is transformers' own, before a run and for the run's export."""
     _, folder = make_random(name)

@@ -75,6 +75,7 @@ def test_the_loss_and_every_gradient(runs, torch, theirs, layout):
         )
 
 
+@pytest.mark.slow
 def test_fifty_optimizer_steps(runs, torch, transformers, theirs, tmp_path):
     settings = {
         "train.steps": 50,

@@ -204,6 +204,7 @@ def test_electra(case, torch):
     assert case.ours == close(expected)
 
 
+@pytest.mark.slow
 def test_distillation(case, torch):
     case = case("distilbert")
     teacher = case.theirs("BertForMaskedLM", case.objective.teacher, case.objective.frozen)

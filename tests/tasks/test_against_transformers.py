@@ -210,6 +210,7 @@ def test_an_export_that_was_trained_for_another_task_is_read_as_that(published, 
 
 
 @pytest.mark.parametrize("family", ["modernbert", "deberta-v2", "mpnet", "camembert"])
+@pytest.mark.slow
 def test_a_fine_tuned_model_has_the_same_scores_in_transformers(
     published, examples, transformers, tmp_path, family
 ):

@@ -179,6 +179,7 @@ def test_a_finished_run_says_that_a_change_trained_nothing(copy):
     assert "0.5" not in (copy / "history.jsonl").read_text().partition("versions")[0]
 
 
+@pytest.mark.slow
 def test_a_live_run_is_asked_for_a_profile(tmp_path, monkeypatch):
     read = Loop._read
 
@@ -229,6 +230,7 @@ def test_raw_and_prepared_corpora_mix_and_held_out_sets_have_names(runs, tmp_pat
         train("bert", tmp_path / "run", {"data": data})
 
 
+@pytest.mark.slow
 def test_a_mixed_run_resumes_as_it_would_have_gone(kind, tmp_path):
     (other := tmp_path / "other.txt").write_text("The bank said no. We sat down.\n\n" * 9)
     mix = {"data": {"train": [SAMPLE, other], "weights": [2, 1]}}
