@@ -25,8 +25,10 @@ def as_task_model(model: StoredModel | TaskModel, name: str) -> TaskModel:
     if isinstance(model, TaskModel):
         return dataclasses.replace(model, spec=with_kind(model.spec))
     if not model.task:
+        translates = model.vocabulary and model.vocabulary.target
         raise ModelError(
             f"{name} has no head for a task that jaxemb knows. Train one with `jaxemb finetune`."
+            + (" To translate with it, call `jaxemb.translate` in Python." if translates else "")
         )
     return TaskModel(with_kind(model.task), model.params["heads"], model)
 

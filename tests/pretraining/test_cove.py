@@ -127,6 +127,11 @@ def test_a_translation_that_never_ends_is_stopped(runs):
     assert list(map(len, found)) == [12, 74]
 
 
+def test_predict_points_to_translate(runs):
+    with pytest.raises(jaxemb.JaxembError, match=r"call `jaxemb\.translate`"):
+        jaxemb.predict("Yes", runs("cove"))
+
+
 def test_other_models_do_not_translate(models):
     with pytest.raises(jaxemb.JaxembError, match="does not translate"):
         jaxemb.translate("Yes", models("word2vec"))
