@@ -46,6 +46,10 @@ def make(torch, transformers, pieces, tmp_path):
         exported, report = kind.from_pretrained(tmp_path / "export", output_loading_info=True)
         assert not report["missing_keys"] and not report["unexpected_keys"]
         assert exported.config.architectures == [class_name]
+        torch.testing.assert_close(exported.state_dict(), theirs.state_dict(), atol=0, rtol=0)
+        # Weights mapped from a file are not aligned, and some CPUs then round products otherwise.
+        for parameter in exported.parameters():
+            parameter.data = parameter.data.clone()
         ids = torch.arange(24).reshape((1, 2, 12) if "Choice" in class_name else (2, 12))
         torch.testing.assert_close(exported(ids)[0], theirs(ids)[0], atol=0, rtol=0)
         return theirs.requires_grad_(False), ours
