@@ -15,11 +15,21 @@ from tests.conftest import missing
 from tests.processes import free_port, wait_until
 
 # With its default queue of five, the emulator drops requests that come together.
-GCS = """
-import socketserver, sys
-from gcp_storage_emulator.server import create_server
+# gcsfs ends an upload with LF and a boundary, and the emulator's parser of mail takes a CR before
+# them for a part of the line end. It is given a CR of its own, or it would cut the file's last.
+GCS = r"""
+import email.parser, re, socketserver, sys
+from gcp_storage_emulator import server
+
+class Parser(email.parser.BytesParser):
+    def parsebytes(self, text):
+        is_bare = re.match(rb"[^\n]*\r\n--[^\r\n]+\n", text)
+        body, _, boundary = text.rpartition(b"\n")
+        return super().parsebytes(body + b"\r\n" + boundary if is_bare else text)
+
+server.BytesParser = Parser
 socketserver.TCPServer.request_queue_size = 1024
-create_server("127.0.0.1", int(sys.argv[1]), in_memory=True, default_bucket="runs").run()
+server.create_server("127.0.0.1", int(sys.argv[1]), in_memory=True, default_bucket="runs").run()
 """
 
 

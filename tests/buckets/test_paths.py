@@ -30,6 +30,13 @@ def jaxemb_command(*words):
     assert not app(list(map(str, words)), standalone_mode=False)
 
 
+@pytest.mark.parametrize("end", [b"\r", b"\n", b"\r\n"])
+def test_the_emulator_keeps_a_last_byte(bucket, tmp_path, end):
+    """A checkpoint's index ends in a checksum, so any byte comes last in some run."""
+    (tmp_path / "index").write_bytes(b"\xdb" + end)
+    assert upload(tmp_path / "index", bucket / "index").read_bytes() == b"\xdb" + end
+
+
 @pytest.mark.parametrize("given", ["", "*", "**/*.txt", "[1].txt", "deep", "d*", "d*/", "set"])
 def test_folders_and_globs_expand_as_on_a_disk(bucket, tmp_path, given):
     names = ["b.txt", "deep/a.txt", "deep.txt", ".DS_Store", "deep/_SUCCESS", "[1].txt"]
