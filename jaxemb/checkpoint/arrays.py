@@ -85,7 +85,10 @@ def save_trees(path: Name, trees: Trees) -> None:
 
 
 def _reason(error: BaseException) -> str:
-    return "the disk is full" if "No space left" in str(error) else first_line(error)
+    """The first cause. Orbax reports any failure to load as that of an "incompatible handler"."""
+    if "No space left" in str(error):
+        return "the disk is full"
+    return _reason(error.__cause__) if error.__cause__ else first_line(error)
 
 
 class DamagedError(ModelError):
@@ -137,7 +140,7 @@ def load_trees(path: Name, like: Mapping[str, Any]) -> Trees:
             raise  # a device's trouble, such as its memory, says nothing about the files
         except Exception as error:  # damage surfaces as almost any type
             warnings.filterwarnings("ignore", "coroutine .*_background_load")  # abandoned by Orbax
-            reason, is_outage = first_line(error), _is_outage(error)
+            reason, is_outage = _reason(error), _is_outage(error)
         if failure := max(hosts.gather(reason)):
             continue
         if all(_checksum(trees[name]) == checksums[name] for name in like):

@@ -130,6 +130,14 @@ def test_a_damaged_checkpoint_falls_back(runs, copy, damage):
     assert steps_kept(folder) == [4, 8, 12]
 
 
+def test_damage_is_reported_by_its_first_cause(copy):
+    checkpoint = copy("bert") / "checkpoints/12"
+    index = checkpoint / "params/manifest.ocdbt"
+    index.write_bytes(index.read_bytes()[:-1])
+    with pytest.raises(jaxemb.JaxembError, match="12 is damaged: DATA_LOSS"):
+        jaxemb.load(checkpoint)
+
+
 def test_the_best_checkpoint_is_kept(tmp_path, monkeypatch):
     scores = iter([3.0, 1.0, 2.0, 4.0, 5.0, 6.0])
     monkeypatch.setattr(
