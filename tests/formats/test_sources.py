@@ -47,7 +47,7 @@ def test_text_in_any_form(read, encoding, end, pack):
         ("a.txt", b"\x7fELF\x02\x01\x01\0\0\0\0", "binary"),
         ("a.csv", b"PK\x03\x04\x14\0\0\0 a spreadsheet", r"binary file \(zip\)"),
         ("a.txt", b"%PDF-1.4\n1 0 obj\n", r"binary file \(pdf\)"),
-        ("a.gz", gzip.compress(b"text\n" * 1000)[:-12], "cut short"),
+        ("a.gz", gzip.compress(b"text\n" * 1000, mtime=0)[:-12], "cut short"),
         ("a.txt", b"a" * (MAX_LINE_CHARACTERS + 1), "line 1: longer than the limit"),
         ("a.csv", "id,body\n1,x\n", "which of the columns 'id', 'body'"),
         ("a.csv", "id,text\n1,x\n2,one, two\n", "line 3: 3 cell.*double quotes"),
