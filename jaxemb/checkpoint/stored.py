@@ -1,49 +1,16 @@
 """A model as it passes between files and the rest of jaxemb."""
 
-import hashlib
 import math
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 
+from jaxemb.checkpoint import migrations
 from jaxemb.checkpoint.sentence_modules import FindModules
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ModelError
 from jaxemb.models.base import ModelConfig, Params
 from jaxemb.text.vocabulary import Vocabulary
-
-# Journals and caches hold fingerprints. So a setting that came later counts only if it is used.
-_FIRST_RELEASED = frozenset(
-    [
-        "kind",
-        "family",
-        "vocab_size",
-        "width",
-        "num_layers",
-        "num_heads",
-        "mlp_width",
-        "num_positions",
-        "position_offset",
-        "embedding_width",
-        "shared_layers",
-        "causal",
-        "norm_first",
-        "num_types",
-        "activation",
-        "norm_epsilon",
-        "dropout",
-        "attention_dropout",
-        "cell_width",
-        "cell_clip",
-        "projection_clip",
-        "skip_connections",
-        "character_width",
-        "filters",
-        "num_highways",
-        "word_length",
-    ]
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,16 +28,7 @@ class StoredModel:
 
     def fingerprint(self) -> str:
         """Of a sample of the weights, since a run's folder names a new model as the run goes on."""
-        fields = type(self.config).model_fields
-        unused = {
-            name
-            for name, value in self.config
-            if name not in _FIRST_RELEASED and value == fields[name].default
-        }
-        digest = hashlib.sha256(self.config.model_dump_json(exclude=unused).encode())
-        for leaf in jax.tree.leaves(self.params["model"]):
-            digest.update(leaf.flat[:: max(leaf.size // 4096, 1)].tobytes())
-        return digest.hexdigest()
+        return migrations.sampled_fingerprint(self.config, self.params)
 
 
 @dataclass(frozen=True, eq=False)

@@ -77,6 +77,7 @@ class _Finetuning:
 
     def run(self, seed: int, run: RunFolder) -> Table:
         with run.claimed():
+            self._settings = run.with_kept_defaults(self._settings)
             training = self._train(self._settings.replace(seed=seed, seeds=None), run)
         rows, heads = read_metrics(run.root), {}
         if find_mixes(training.trainer.abstract_state.params["heads"]):

@@ -4,14 +4,12 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeFloat, model_validator
 
+from jaxemb.checkpoint import migrations
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config
 from jaxemb.models.base import Dropout, Width
 from jaxemb.models.bilstm import BiLSTMConfig
 from jaxemb.models.window import WindowConfig
-
-# The first release had these keys for every kind, and wrote them into every run's config.
-_ONCE_SHARED = {"labels", "predicates", "crf", "no_answer"}
 
 
 class TaskConfig(Config):
@@ -31,8 +29,7 @@ class TaskConfig(Config):
     def _without_unset_keys_of_other_kinds(cls, settings: object) -> object:
         if not isinstance(settings, dict):
             return settings
-        foreign = _ONCE_SHARED - cls.model_fields.keys()
-        return {key: value for key, value in settings.items() if value or key not in foreign}
+        return migrations.without_keys_of_other_kinds(settings, set(cls.model_fields))
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -18,6 +18,7 @@ import yaml
 from etils import epath
 
 from jaxemb.checkpoint import arrays, native
+from jaxemb.checkpoint.migrations import RUN_FORMAT, Legacy
 from jaxemb.cluster import hosts
 from jaxemb.config import parse_yaml
 from jaxemb.errors import LOG, ConfigError, JaxembError, TrainingError
@@ -35,7 +36,6 @@ from jaxemb.training.settings import JobConfig
 from jaxemb.training.step import State
 
 Settings = TypeVar("Settings", bound=JobConfig)
-FORMAT_VERSION = 2
 MANIFEST, CONFIG, CORPUS = "run.json", "config.yaml", "corpus"
 HISTORY, RUN_LOG, _PROFILE_REQUEST = "history.jsonl", "run.log", "profile-wanted"
 _OURS = (
@@ -52,7 +52,7 @@ _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_COPIES = 2, 30
 
 
 def read_run_config(folder: epath.Path, kind: type[Settings]) -> Settings:
-    read_manifest(folder / MANIFEST, FORMAT_VERSION)
+    read_manifest(folder / MANIFEST, RUN_FORMAT)
     source = str(folder / CONFIG)
     return kind.parse(parse_yaml(read_text(source), source), source)
 
@@ -195,7 +195,29 @@ class RunFolder:
         return bool(arrays.saved_steps(self.checkpoints))
 
     def manifest(self) -> dict:
-        return read_manifest(self.root / MANIFEST, FORMAT_VERSION, "job")
+        return read_manifest(self.root / MANIFEST, RUN_FORMAT, "job")
+
+    @property
+    def legacy(self) -> Legacy:
+        """What the run keeps of an earlier release. With no checkpoint, it starts as a new one."""
+        if not (self.has_checkpoint and (self.root / MANIFEST).exists()):
+            return Legacy()
+        return Legacy(self.manifest()["format_version"])
+
+    def with_kept_defaults(self, asked: Settings) -> Settings:
+        """The settings asked for, with the run's own values where a default has changed since."""
+        legacy = self.legacy
+        if legacy == Legacy() or self.manifest()["job"] != self._job:
+            return asked
+        before = read_run_config(self.root, type(asked))
+        for key in legacy.kept_keys:
+            section, name = key.split(".")
+            old, new = (getattr(settings, section, None) for settings in (before, asked))
+            is_in_both = type(old) is type(new) and hasattr(old, name)
+            if new and is_in_both and name not in asked.given(section):
+                kept = new.model_copy(update={name: getattr(old, name)})
+                asked = asked.model_copy(update={section: kept})
+        return asked
 
     def identity(self) -> str:
         """The same at every start. A run of format 1 has only its place to go by."""
@@ -216,7 +238,7 @@ class RunFolder:
 
         The corpus is left for the job, which knows how much of it still holds.
         """
-        content = manifest(FORMAT_VERSION, job=self._job, id=uuid.uuid4().hex, **facts)
+        content = manifest(RUN_FORMAT, job=self._job, id=uuid.uuid4().hex, **facts)
         write_files(self.root, {MANIFEST: content})
         with writing(self.root):
             for name in (TENSORBOARD, native.FROZEN):

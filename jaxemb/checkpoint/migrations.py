@@ -1,0 +1,105 @@
+"""All that jaxemb needs only because of what earlier releases stored.
+
+Format 1 of a run's folder is that of release 52fcb53, and format 2 that of release 592403b.
+Such a run resumes as it would have under its own release:
+
+- Where a preset or a default has changed since, the run keeps its value: see `CHANGED_DEFAULTS`.
+- Where the code has changed since, it asks `Legacy` which way to go.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxemb.models.base import ModelConfig, Params
+from jaxemb.yaml_settings import Unquoted
+
+RUN_FORMAT = 3
+
+CHANGED_DEFAULTS = {
+    # The first format whose runs began with today's values, and the keys that had other ones.
+    2: ("optimizer.clip_norm", "train.attention", "train.remat"),
+    3: (
+        "optimizer.warmup",
+        "vocabulary.algorithm",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Legacy:
+    """The behaviours that a run keeps because it began in an older format. A new run has none."""
+
+    run_format: int = RUN_FORMAT
+
+    @property
+    def kept_keys(self) -> list[str]:
+        """The settings that stay as the run has them, unless the user gives them."""
+        changed_later = (
+            keys for run_format, keys in CHANGED_DEFAULTS.items() if run_format > self.run_format
+        )
+        return [key for keys in changed_later for key in keys]
+
+    @property
+    def overlapping_rows(self) -> bool:
+        """Packed rows overlap and leave gaps, where today an epoch reads each token once."""
+        return self.run_format < 3
+
+    @property
+    def unchecked_warmup(self) -> bool:
+        """The warm-up may be longer than the run."""
+        return self.run_format < 3
+
+    @property
+    def trust_ratio_by_row(self) -> bool:
+        """LAMB takes its trust ratio for each row of char2vec's matrices."""
+        return self.run_format < 3
+
+
+def without_keys_of_other_kinds(task: dict[str, Any], own_keys: set[str]) -> dict[str, Any]:
+    """Format 1 wrote four keys into the `task` section of every kind. Drop the unset ones."""
+    foreign = {"labels", "predicates", "crf", "no_answer"} - own_keys
+
+    def is_unset(value: object) -> bool:
+        return not (value.as_value() if isinstance(value, Unquoted) else value)
+
+    return {key: value for key, value in task.items() if not (key in foreign and is_unset(value))}
+
+
+def with_hub_class(task: dict[str, Any]) -> dict[str, Any]:
+    """Release 52fcb53 stored a model's task with no `hub_class`, which follows from its kind."""
+    by_kind = {
+        "classification": ("SequenceClassification", "single_label_classification"),
+        "regression": ("SequenceClassification", "regression"),
+        "tagging": ("TokenClassification",),
+        "question_answering": ("QuestionAnswering",),
+        "multiple_choice": ("MultipleChoice",),
+    }
+    return {"hub_class": by_kind.get(str(task.get("kind"))), **task}
+
+
+_FIRST_MODEL_KEYS = frozenset(
+    """kind family vocab_size width num_layers num_heads mlp_width num_positions position_offset
+    embedding_width shared_layers causal norm_first num_types activation norm_epsilon dropout
+    attention_dropout cell_width cell_clip projection_clip skip_connections character_width
+    filters num_highways word_length""".split()  # noqa: SIM905
+)
+
+
+def sampled_fingerprint(config: ModelConfig, params: Params) -> str:
+    """What both releases wrote into journals and folders of parts, to tell which model made them.
+
+    It covers a sample of the weights, and the settings that release 52fcb53 had or that are in use.
+    """
+    fields = type(config).model_fields
+    unused = {
+        name
+        for name, value in config
+        if name not in _FIRST_MODEL_KEYS and value == fields[name].default
+    }
+    digest = hashlib.sha256(config.model_dump_json(exclude=unused).encode())
+    for leaf in jax.tree.leaves(params["model"]):
+        digest.update(leaf.flat[:: max(leaf.size // 4096, 1)].tobytes())
+    return digest.hexdigest()
