@@ -49,7 +49,7 @@ def pretrain(config: ConfigSource, workdir: Name, overrides: Overrides = None) -
     """
     asked, run = RunConfig.read(config, overrides), RunFolder(workdir)
     with hosts.together():
-        job = _Pretraining(asked, run)
+        job = _Pretraining(run.with_kept_defaults(asked), run)
         with run.claimed():
             (job.resume if run.has_checkpoint else job.begin)()
     return read_metrics(run.root)

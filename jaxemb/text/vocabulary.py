@@ -73,4 +73,20 @@ def with_summary(vocabulary: Vocabulary, last: bool) -> Vocabulary:
 def fingerprint(vocabulary: Vocabulary) -> str:
     """Equal for vocabularies that give the same ids the same meanings."""
     target = [list(vocabulary.target.entries)] if vocabulary.target else []
-    return hashlib.sha256(json.dumps([*vocabulary.entries, *target]).encode()).hexdigest()
+    return _hash([*vocabulary.entries, *target])
+
+
+def encoding_fingerprint(vocabulary: Vocabulary) -> str:
+    """Equal for vocabularies that also give every text the same ids, and so can share a corpus."""
+    rules = vocabulary.rules() if isinstance(vocabulary, Tokenizer) else None
+    return _hash([fingerprint(vocabulary), rules])
+
+
+def tokenizer_fingerprint(vocabulary: Vocabulary) -> str:
+    """Equal for vocabularies that also add the same special tokens and token types to a text."""
+    layout = vocabulary.layout() if isinstance(vocabulary, Tokenizer) else None
+    return _hash([encoding_fingerprint(vocabulary), layout])
+
+
+def _hash(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

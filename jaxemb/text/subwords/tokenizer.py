@@ -15,7 +15,7 @@ from tokenizers import models, pre_tokenizers
 
 from jaxemb.errors import ModelError
 from jaxemb.text.ragged import Ragged, by_distinct_strings
-from jaxemb.text.subwords import building, reading, steps, writing
+from jaxemb.text.subwords import building, reading, rules, steps, writing
 from jaxemb.text.subwords.building import valid_unicode
 from jaxemb.text.subwords.controls import (
     USUAL_NAMES,
@@ -55,7 +55,7 @@ class Tokenizer:
         self._space_ids = [n for n in map(backend.token_to_id, _SPACE_MARKS) if n is not None]
         if isinstance(backend.model, models.Unigram) and self._roles:
             # Here control pieces are ordinary entries too, so break them up before it looks.
-            names = dict.fromkeys(self._roles.values())
+            names = sorted(set(self._roles.values()))
             pattern = "|".join(f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in names)
             split = pre_tokenizers.Split(tokenizers.Regex(pattern), "merged_with_previous")
             backend.pre_tokenizer = pre_tokenizers.Sequence(
@@ -95,6 +95,14 @@ class Tokenizer:
             model_input_names=writing.input_names(has_types),
             model_max_length=max_length,
         )
+
+    def rules(self) -> object:
+        """All that decides the ids of a text, and which of them are special tokens."""
+        return {**rules.rules_of(self._backend), "special_ids": self.control_ids}
+
+    def layout(self) -> object:
+        """How special tokens and token types are laid out around a text or a pair."""
+        return [self._template, self.pair_types, sorted(self._roles.items())]
 
     def _copy(self) -> Parts:
         """The parts as they were given, before `__init__` kept control pieces out of text."""
