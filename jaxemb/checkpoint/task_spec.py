@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, model_validator
 
+from jaxemb.checkpoint import migrations
 from jaxemb.formats.records import RecordOptions
 from jaxemb.models.bilstm import BiLSTMConfig
 from jaxemb.models.task_head import HeadShape
@@ -22,16 +23,6 @@ class HubClass(NamedTuple):
     """What follows `AutoModelFor`."""
     problem_type: ProblemType | None = None
     """What the scores of a sequence classifier mean."""
-
-
-# The first release stored no `hub_class`. This fills it in for those files, and never grows.
-_FIRST_RELEASED = {
-    "classification": HubClass("SequenceClassification", "single_label_classification"),
-    "regression": HubClass("SequenceClassification", "regression"),
-    "tagging": HubClass("TokenClassification"),
-    "question_answering": HubClass("QuestionAnswering"),
-    "multiple_choice": HubClass("MultipleChoice"),
-}
 
 
 class TaskSpec(HeadShape):
@@ -73,7 +64,7 @@ class TaskSpec(HeadShape):
     def _with_hub_class(cls, stored: object) -> object:
         if not isinstance(stored, dict):
             return stored
-        return {"hub_class": _FIRST_RELEASED.get(str(stored.get("kind"))), **stored}
+        return migrations.with_hub_class(stored)
 
     @property
     def head_shape(self) -> HeadShape:
