@@ -217,7 +217,7 @@ class RunFolder:
             if new and is_in_both and name not in asked.given(section):
                 kept = new.model_copy(update={name: getattr(old, name)})
                 asked = asked.model_copy(update={section: kept})
-        return asked
+        return asked.with_legacy(legacy)
 
     def identity(self) -> str:
         """The same at every start. A run of format 1 has only its place to go by."""

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from jaxemb.checkpoint.loaded import ModelName
+from jaxemb.checkpoint.migrations import Legacy
 from jaxemb.config import Config, override, parse_yaml, preset_names, read_preset, with_preset
 from jaxemb.errors import ConfigError
 from jaxemb.formats.decoding import read_lines
@@ -105,6 +106,20 @@ class JobConfig(Config):
     optimizer: OptimizerConfig = OptimizerConfig()
     train: LoopConfig = LoopConfig()
     _own: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _legacy: Legacy = PrivateAttr(default=Legacy())
+
+    @property
+    def legacy(self) -> Legacy:
+        """The behaviours that the run keeps, if an earlier release began it."""
+        return self._legacy
+
+    def with_legacy(self, legacy: Legacy) -> Self:
+        copy = self.model_copy()
+        copy._legacy = legacy
+        return copy
+
+    def replace(self, **changes: Any) -> Self:
+        return super().replace(**changes).with_legacy(self._legacy)
 
     @classmethod
     def read(cls, config: ConfigSource, overrides: Overrides = None) -> Self:
