@@ -84,7 +84,8 @@ def is_native(path: epath.Path) -> bool:
     return path.is_dir() and ((path / MANIFEST).exists() or is_checkpoint(path))
 
 
-def _root(path: epath.Path) -> epath.Path:
+def root_of(path: epath.Path) -> epath.Path:
+    """The folder that describes a model: for a checkpoint, its run's."""
     return path.parent.parent if is_checkpoint(path) else path
 
 
@@ -100,13 +101,13 @@ def _read_params(path: epath.Path, best: bool) -> Params:
         return load(path / _WEIGHTS)
     else:
         _, params = arrays.load_newest(path / CHECKPOINTS, load, best)
-    frozen = _root(path) / FROZEN
+    frozen = root_of(path) / FROZEN
     return override(load(frozen), params) if frozen.exists() else params
 
 
 def read_baseline(path: epath.Path) -> TaskModel | None:
     """The task model in a folder, if it is one that has no language model."""
-    found = _read_manifest(_root(path))
+    found = _read_manifest(root_of(path))
     if found.model or not found.task:
         return None
     return TaskModel(found.task, _read_params(path, best=True)["heads"], None)
@@ -114,8 +115,8 @@ def read_baseline(path: epath.Path) -> TaskModel | None:
 
 def read_model(path: epath.Path) -> StoredModel:
     """Read a saved model, a checkpoint, or a run: its newest checkpoint, or for a task its best."""
-    config, vocabulary = read_description(_root(path))
-    task = _read_manifest(_root(path)).task
+    config, vocabulary = read_description(root_of(path))
+    task = _read_manifest(root_of(path)).task
     params = _read_params(path, best=bool(task))
     found = flatten_dict(params.get("model", {}), sep="/")
     expected = flatten_dict(param_shapes(config)["model"], sep="/")

@@ -1,4 +1,4 @@
-"""The files that sentence-transformers adds to a model's folder. A saved model has the same ones.
+"""The files that sentence-transformers adds to a folder. Saved models and runs have them too.
 
 modules.json                        the modules, in order, each with a subfolder
 sentence_bert_config.json           the length at which a text is cut, and lower-casing
@@ -31,8 +31,8 @@ from jaxemb.config import Config
 from jaxemb.errors import JaxembError, ModelError, warn
 from jaxemb.formats.decoding import read_json, read_text
 from jaxemb.models.base import Traits
-from jaxemb.storage.paths import on_this_machine
-from jaxemb.storage.writing import write_files
+from jaxemb.storage.paths import Name, locate, on_this_machine
+from jaxemb.storage.writing import make_folder, staged, write_files
 
 Find = Callable[[str], epath.Path | Path | None]
 """From a file's name within the model's folder to its path, if there is such a file."""
@@ -43,6 +43,8 @@ _READING = [
     f"sentence_{family}_config.json"
     for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
+SENTENCE_FILES = (_MODULES, _MODEL, _READING[0])
+"""Those that `write_modules` puts at the top of a folder."""
 # Each mode's name in `pooling_mode`, and its older flag. Flags are concatenated in this order.
 _MODES: dict[Mode, tuple[str, str]] = {
     "first": ("cls", "pooling_mode_cls_token"),
@@ -251,14 +253,14 @@ class _Reader:
         return Dense(activation, settings.use_residual, tensors)
 
 
-def write_modules(model: StoredModel, folder: Path) -> None:
+def write_modules(model: StoredModel, folder: Name) -> None:
     """Add any modules that the model has, under the names that old releases also read."""
     try:
         modules = model.sentence_modules()
     except ModelError as error:
         modules = Unsupported(str(error))
     if isinstance(modules, Unsupported):
-        warn(f"The copy is written without any sentence-transformers modules. {modules.reason}")
+        warn(f"The new model has no sentence-transformers modules. {modules.reason}")
     if not isinstance(modules, SentenceModules):
         return
     entries = [("Transformer", ""), ("Pooling", "1_Pooling")]
@@ -275,10 +277,11 @@ def write_modules(model: StoredModel, folder: Path) -> None:
     for number, step in enumerate(modules.steps, 2):
         kind = type(step).__name__
         entries.append((kind, path := f"{number}_{kind}"))
-        (folder / path).mkdir()
+        make_folder(locate(folder) / path)
         if isinstance(step, Dense):
             files[f"{path}/config.json"] = _dense_settings(step)
-            (folder / path / WEIGHTS).write_bytes(safetensors.numpy.save(dict(step.tensors)))
+            with staged(locate(folder) / path / WEIGHTS) as file:
+                file.write_bytes(safetensors.numpy.save(dict(step.tensors)))
     files[_MODULES] = [
         {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for n, (kind, path) in enumerate(entries)

@@ -30,7 +30,7 @@ def read_model(name: Name) -> StoredModel:
         return _from_hub(name)
     check_uploaded(path)
     if native.is_native(path):
-        return _with_modules(native.read_model(path), path)
+        return _with_modules(native.read_model(path), native.root_of(path))
     if path.is_dir() and (path / huggingface.CONFIG).exists():
         with on_this_machine(path) as folder:
             return _with_modules(huggingface.read_model(folder, str(name)), path)

@@ -6,6 +6,7 @@ import jax
 
 from jaxemb.checkpoint import native
 from jaxemb.checkpoint.arrays import saved_steps
+from jaxemb.checkpoint.sentence_folder import write_modules
 from jaxemb.checkpoint.sources import read_any_model
 from jaxemb.checkpoint.stored import TaskModel
 from jaxemb.cluster import hosts, sharding
@@ -125,6 +126,8 @@ def _begin(run: RunFolder, model: TaskModel, data: TaskData) -> None:
         run.begin(examples=data.fingerprint())
         config, vocabulary = (stored.config, stored.vocabulary) if stored else (None, None)
         native.write_description(run.root, config, vocabulary, model.spec)
+        if stored:
+            write_modules(stored, run.root)
     hosts.wait_for_all()
     if not model.trains_backbone:
         frozen = {"model": stored and stored.params["model"], "heads": model.heads}
