@@ -4,14 +4,12 @@ The name has a hash of the whole model. So a run that goes on can tell whether i
 same one, and two models never share a name.
 """
 
-import hashlib
 import weakref
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 from pydantic import BeforeValidator
 
 from jaxemb.errors import ModelError
-from jaxemb.text.vocabulary import fingerprint
 
 if TYPE_CHECKING:
     from jaxemb.checkpoint.stored import StoredModel
@@ -31,6 +29,10 @@ def name_of(value: Any) -> Any:
 
     Any other value is left as it is.
     """
+    if isinstance(value, str) and value.startswith(_PREFIX):
+        from jaxemb.checkpoint import migrations
+
+        return migrations.todays_name(value, dict(_NAMES))
     if not (stored := getattr(value, "_stored", None)):
         return value
     if stored not in _NAMES:
@@ -56,12 +58,7 @@ def find(name: object) -> "StoredModel | None":
 
 
 def _hash(stored: "StoredModel") -> str:
-    import jax
-    import numpy as np
+    from jaxemb.checkpoint.fingerprints import hash_json, hash_params  # which imports JAX
 
-    pieces = stored.vocabulary and fingerprint(stored.vocabulary)
     task = stored.task and stored.task.model_dump_json(exclude_defaults=True)
-    digest = hashlib.sha256(f"{stored.fingerprint()} {pieces} {task}".encode())
-    for leaf in jax.tree.leaves(stored.params):
-        digest.update(np.ascontiguousarray(leaf).data)
-    return digest.hexdigest()[:16]
+    return hash_json([stored.fingerprint(), hash_params(stored.params["heads"]), task])[:20]

@@ -8,13 +8,18 @@ Such a run resumes as it would have under its own release:
 """
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 
-from jaxemb.models.base import ModelConfig, Params
+from jaxemb.text.vocabulary import fingerprint
 from jaxemb.yaml_settings import Unquoted
+
+if TYPE_CHECKING:
+    from jaxemb.checkpoint.stored import StoredModel
 
 RUN_FORMAT = 3
 
@@ -88,11 +93,12 @@ _FIRST_MODEL_KEYS = frozenset(
 )
 
 
-def sampled_fingerprint(config: ModelConfig, params: Params) -> str:
+def sampled_fingerprint(model: "StoredModel") -> str:
     """What both releases wrote into journals and folders of parts, to tell which model made them.
 
     It covers a sample of the weights, and the settings that release 52fcb53 had or that are in use.
     """
+    config = model.config
     fields = type(config).model_fields
     unused = {
         name
@@ -100,6 +106,21 @@ def sampled_fingerprint(config: ModelConfig, params: Params) -> str:
         if name not in _FIRST_MODEL_KEYS and value == fields[name].default
     }
     digest = hashlib.sha256(config.model_dump_json(exclude=unused).encode())
-    for leaf in jax.tree.leaves(params["model"]):
+    for leaf in jax.tree.leaves(model.params["model"]):
         digest.update(leaf.flat[:: max(leaf.size // 4096, 1)].tobytes())
     return digest.hexdigest()
+
+
+def todays_name(name: str, names: Mapping["StoredModel", str]) -> str:
+    """Format 2 named a model in memory by another hash. `names` has those that are loaded now."""
+    if len(name) != len("loaded:") + 16:
+        return name
+    for model, new_name in names.items():
+        entries = model.vocabulary and fingerprint(model.vocabulary)
+        task = model.task and model.task.model_dump_json(exclude_defaults=True)
+        digest = hashlib.sha256(f"{sampled_fingerprint(model)} {entries} {task}".encode())
+        for leaf in jax.tree.leaves(model.params):
+            digest.update(np.ascontiguousarray(leaf).data)
+        if name == f"loaded:{digest.hexdigest()[:16]}":
+            return new_name
+    return name

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxemb.checkpoint import migrations
+from jaxemb.checkpoint.fingerprints import hash_json, hash_params
 from jaxemb.checkpoint.sentence_modules import FindModules
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ModelError
 from jaxemb.models.base import ModelConfig, Params
-from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.text.vocabulary import Vocabulary, tokenizer_fingerprint
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,11 @@ class StoredModel:
     """Where a model in the jaxemb format was read, for the settings of the run that made it."""
 
     def fingerprint(self) -> str:
-        """Of a sample of the weights, since a run's folder names a new model as the run goes on."""
-        return migrations.sampled_fingerprint(self.config, self.params)
+        """Of all that decides the model's states: its settings, weights and vocabulary."""
+        # Defaults are left out, so that a setting which is added later changes no fingerprint.
+        settings = self.config.model_dump(mode="json", exclude_defaults=True)
+        vocabulary = self.vocabulary and tokenizer_fingerprint(self.vocabulary)
+        return hash_json([settings, hash_params(self.params["model"]), vocabulary])
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,6 @@ from jaxemb.inference.options import EmbedOptions
 from jaxemb.models.bilstm import BiLSTMConfig
 from jaxemb.progress import Progress
 from jaxemb.storage.writing import staged, writing
-from jaxemb.text.vocabulary import fingerprint
 from jaxemb.text.words import Text
 
 Layers = Float[np.ndarray, "words layers dim"]
@@ -30,8 +29,7 @@ class Features:
     def __init__(self, stored: StoredModel, config: BiLSTMConfig, dtype: str, blank: int):
         self._model, self._pooling, self._blank = Model(stored, dtype), config.pooling, blank
         self._layers = EmbedOptions(config.layers).layer_numbers(self._model.num_layers)
-        pieces = stored.vocabulary and fingerprint(stored.vocabulary)
-        self._identity = [stored.fingerprint(), pieces, self._layers, config.pooling, dtype, blank]
+        self._identity = [stored.fingerprint(), self._layers, config.pooling, dtype, blank]
 
     def of(self, texts: Sequence[Text], keep: bool) -> Layers:
         """With `keep`, the table is a file in the cache, which later runs find again."""

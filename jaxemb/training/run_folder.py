@@ -18,12 +18,15 @@ import yaml
 from etils import epath
 
 from jaxemb.checkpoint import arrays, native
+from jaxemb.checkpoint.fingerprints import hash_params
 from jaxemb.checkpoint.migrations import RUN_FORMAT, Legacy
+from jaxemb.checkpoint.sentence_folder import SENTENCE_FILES
 from jaxemb.cluster import hosts
 from jaxemb.config import parse_yaml
 from jaxemb.errors import LOG, ConfigError, JaxembError, TrainingError
 from jaxemb.formats.decoding import read_text
 from jaxemb.formats.manifests import manifest, read_manifest
+from jaxemb.models.base import Params
 from jaxemb.progress import say
 from jaxemb.storage.claims import Claim
 from jaxemb.storage.mirror import mirrored
@@ -47,6 +50,7 @@ _OURS = (
     native.CHECKPOINTS,
     native.FROZEN,
     *VOCABULARY_FILES,
+    *SENTENCE_FILES,
 )
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_COPIES = 2, 30
 
@@ -243,8 +247,22 @@ class RunFolder:
         with writing(self.root):
             for name in (TENSORBOARD, native.FROZEN):
                 (self.root / name).rmtree(missing_ok=True)
-            for name in VOCABULARY_FILES:
+            for name in (*VOCABULARY_FILES, *SENTENCE_FILES):
                 (self.root / name).unlink(missing_ok=True)
+
+    def check_teacher(self, weights: Params | None) -> None:
+        """A teacher is read again at every start, and must be the one that the run first saw."""
+        if not (weights and hosts.is_leader()):
+            return
+        facts, fingerprint = self.manifest(), hash_params(weights)
+        if "teacher" not in facts:
+            version = facts.pop("format_version")
+            write_files(self.root, {MANIFEST: manifest(version, **facts, teacher=fingerprint)})
+        elif facts["teacher"] != fingerprint:
+            raise ConfigError(
+                "The weights of objective.teacher have changed since the run began. Put them back,"
+                " or start a run in another folder with init_from set to this one."
+            )
 
     def history(self) -> list[dict[str, Any]]:
         """The leader's rows of history.jsonl."""
