@@ -101,6 +101,10 @@ def embed(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with an interrupted job.")
     ] = False,
+    overwrite: Annotated[
+        bool,
+        typer.Option("--overwrite", help="Replace the output file even if embed did not write it."),
+    ] = False,
     scheduler: arguments.Scheduler = None,
 ) -> None:
     """Give every word of a file a vector, or every text."""
@@ -121,6 +125,8 @@ def embed(
     if scheduler or (output or "").endswith("/"):
         if output in (None, "-"):
             raise InputError("--scheduler needs a folder for the parts: give -o.")
+        if overwrite:
+            raise InputError("--overwrite is for a file. Delete the folder, or choose another.")
         from jaxemb.inference.parts import embed_in_parts
 
         arguments.tidy_up_on_sigterm()
@@ -128,7 +134,7 @@ def embed(
         return
     job = EmbedJob(inputs, embedder)
     if output not in (None, "-"):
-        job.write(output, resume)
+        job.write(output, resume, overwrite)
     elif resume:
         raise InputError("--resume needs the output file: give -o.")
     elif output is None and sys.stdout.isatty():

@@ -99,6 +99,7 @@ def make_parts(
     wholes = [_Share(number, group) for number, group in enumerate(groups)]
     stamps, found = {whole.stamp for whole in wholes}, folder.receipts()
     kept = {name for name in found if name.partition(".")[0] in stamps}
+    kept -= _of_missing_parts(folder, kept)
     folder.forget(found - kept)  # first, since their parts are about to be replaced
 
     ended = [whole for whole in wholes if whole.receipt("end") in kept]
@@ -112,8 +113,18 @@ def make_parts(
 
     names = [name for needed in _receipts_of(folder, wholes) for name in needed]
     receipts = folder.read_receipts(names)
-    folder.keep_only({receipt["file"] for receipt in receipts})
+    files = {receipt["file"] for receipt in receipts}
+    if missing := files - folder.contents():
+        raise JaxembError(f"{folder.path / min(missing)} has gone. Run the same command again.")
+    folder.keep_only(files)
     return receipts
+
+
+def _of_missing_parts(folder: PartsFolder, receipts: set[str]) -> set[str]:
+    """The receipts whose parts have since been deleted, and must be made again."""
+    names = [name for name in receipts if not name.endswith(".end")]
+    files, contents = folder.contents(), folder.read_receipts(names)
+    return {name for name, read in zip(names, contents, strict=True) if read["file"] not in files}
 
 
 def _share_out(wholes: list[_Share], workers: int) -> list[_Share]:

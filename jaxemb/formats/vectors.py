@@ -1,5 +1,6 @@
 """Files of vectors: HDF5, JSON Lines, Parquet and .npy, each written and read bit by bit."""
 
+import contextlib
 import functools
 import heapq
 import itertools
@@ -13,17 +14,24 @@ import numpy as np
 import orjson
 
 from jaxemb.errors import InputError, first_line
+from jaxemb.formats.manifests import read_manifest
 from jaxemb.formats.predictions import json_text
 from jaxemb.formats.results import Table, data_frame
 from jaxemb.formats.sources import find_sources
 from jaxemb.storage.parts import check_finished
-from jaxemb.storage.paths import Name, locate, open_binary
+from jaxemb.storage.paths import Name, locate, open_binary, storage_errors
+from jaxemb.storage.writing import folder_contents
 
 if TYPE_CHECKING:
     import pandas
     import pyarrow
 
+PARTS_VERSION = 1
+PARTS_MANIFEST = "_vectors.json"  # readers of Parquet folders pass over names that begin so
 _ROW_GROUP_BYTES = 16 << 20
+# A .npy file has no field for its maker, but its header may be padded to any multiple of 64
+# bytes. NumPy needs 128 for a matrix, so this length marks ours, and every reader accepts it.
+_NPY_HEADER_BYTES = 448
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,11 +119,15 @@ def _write_jsonl(path: Path, results: Iterable[Embedding]) -> None:
         write_jsonl(file, results)
 
 
-def _read_jsonl(path: str) -> Iterator[Embedding]:
-    with open_binary(path) as file:
-        for row in map(json.loads, file):
-            vectors = np.array(row["vectors"], row["dtype"]).reshape(row["shape"])
-            yield from_stored(row["words"], row["spans"], vectors, row["line"])
+def _read_jsonl(file: IO[bytes]) -> Iterator[Embedding]:
+    for row in map(json.loads, file):
+        vectors = np.array(row["vectors"], row["dtype"]).reshape(row["shape"])
+        yield from_stored(row["words"], row["spans"], vectors, row["line"])
+
+
+def _is_our_jsonl(file: IO[bytes]) -> bool:
+    keys = list(json.loads(file.readline()))
+    return keys == ["line", "words", "spans", "shape", "dtype", "vectors"]
 
 
 def _write_hdf5(path: Path, results: Iterable[Embedding]) -> None:
@@ -133,14 +145,24 @@ def _write_hdf5(path: Path, results: Iterable[Embedding]) -> None:
             dataset.attrs["spans"] = json.dumps(result.spans)
 
 
-def _read_hdf5(path: str) -> Iterator[Embedding]:
+def _read_hdf5(raw: IO[bytes]) -> Iterator[Embedding]:
     import h5py
 
-    with open_binary(path) as raw, h5py.File(raw) as file:
+    with h5py.File(raw) as file:
         for line in sorted(map(int, file)):
             dataset = file[str(line)]
             labels = (json.loads(dataset.attrs[name]) for name in ("words", "spans"))
             yield from_stored(next(labels), next(labels), dataset[...], line)
+
+
+def _is_our_hdf5(raw: IO[bytes]) -> bool:
+    import h5py
+
+    with h5py.File(raw) as file:
+        names = list(file)
+        if not names or file.attrs or not all(name.isdecimal() for name in names):
+            return False
+        return set(file[names[0]].attrs) == {"words", "spans"}
 
 
 def _row_groups(results: Iterable[Embedding]) -> Iterator[list[Embedding]]:
@@ -207,14 +229,28 @@ def _write_parquet(
             writer.write_table(table)
 
 
-def _read_parquet(path: str) -> Iterator[Embedding]:
+def _read_parquet(raw: IO[bytes]) -> Iterator[Embedding]:
     import pyarrow.parquet
 
-    with open_binary(path) as raw, pyarrow.parquet.ParquetFile(raw) as file:
+    with pyarrow.parquet.ParquetFile(raw) as file:
         for group in range(file.num_row_groups if file.metadata.num_rows else 0):
             table = file.read_row_group(group)
             is_of_sentences = table.column_names == ["line", "text", "vector"]
             yield from (_sentences_of if is_of_sentences else _words_of)(table)
+
+
+def _is_our_parquet(raw: IO[bytes]) -> bool:
+    """A user's table may have our columns. It will not also have the writer's settings."""
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(raw) as file:
+        names = file.schema_arrow.names
+        if not file.metadata.num_rows:
+            return names == ["line"]
+        if names not in (["line", "words", "spans", "vectors"], ["line", "text", "vector"]):
+            return False
+        labels = file.metadata.row_group(0).column(1)
+        return labels.compression == "UNCOMPRESSED" and not labels.is_stats_set
 
 
 def _words_of(table: "pyarrow.Table") -> Iterator[Embedding]:
@@ -234,49 +270,63 @@ def _sentences_of(table: "pyarrow.Table") -> Iterator[Embedding]:
         yield Embedding([text.as_py()], None, numbers[None], line.as_py())
 
 
+def _npy_header(shape: tuple[int, ...], dtype: np.dtype) -> bytes:
+    fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    magic = np.lib.format.magic(1, 0)
+    length = _NPY_HEADER_BYTES - len(magic) - 2
+    return magic + length.to_bytes(2, "little") + repr(fields).ljust(length - 1).encode() + b"\n"
+
+
 def _write_npy(path: Path, results: Iterable[Embedding]) -> None:
-    """NumPy leaves room in its header for the number of rows, which is known only at the end."""
-    results = iter(results)
-    first = next(results).vectors
-    header = np.lib.format.header_data_from_array_1_0(first)
+    """The header comes last, since the number of rows is known only at the end."""
+    rows, vectors = 0, np.empty((0, 0), np.float32)
     with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, header)
-        rows = 0
-        for vectors in itertools.chain([first], (result.vectors for result in results)):
+        file.seek(_NPY_HEADER_BYTES)
+        for result in results:
+            vectors = result.vectors
             file.write(vectors.tobytes())
             rows += len(vectors)
         file.seek(0)
-        np.lib.format.write_array_header_1_0(file, header | {"shape": (rows, first.shape[1])})
+        file.write(_npy_header((rows, vectors.shape[1]), vectors.dtype))
 
 
-def _read_npy(path: str) -> Iterator[Embedding]:
+def _read_npy(file: IO[bytes]) -> Iterator[Embedding]:
     """The file does not hold the texts, so each label is empty."""
-    with open_binary(path) as file:
-        np.lib.format.read_magic(file)
-        shape, is_by_columns, dtype = np.lib.format.read_array_header_1_0(file)
-        if len(shape) != 2 or is_by_columns or dtype not in (np.float16, np.float32):
-            raise ValueError("it is not a matrix of float32 or float16 rows")
-        for line in range(shape[0]):
-            row = np.frombuffer(bytearray(file.read(shape[1] * dtype.itemsize)), dtype)
-            yield Embedding([""], None, row.reshape(1, shape[1]), line)
+    np.lib.format.read_magic(file)
+    shape, is_by_columns, dtype = np.lib.format.read_array_header_1_0(file)
+    if len(shape) != 2 or is_by_columns or dtype not in (np.float16, np.float32):
+        raise ValueError("it is not a matrix of float32 or float16 rows")
+    for line in range(shape[0]):
+        row = np.frombuffer(bytearray(file.read(shape[1] * dtype.itemsize)), dtype)
+        yield Embedding([""], None, row.reshape(1, shape[1]), line)
+
+
+def _is_our_npy(file: IO[bytes]) -> bool:
+    np.lib.format.read_magic(file)
+    shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    file.seek(0)
+    return file.read(_NPY_HEADER_BYTES) == _npy_header(shape, dtype)
 
 
 class VectorFormat(NamedTuple):
     write: Callable[[Path, Iterable[Embedding]], None]
-    read: Callable[[str], Iterator[Embedding]]
+    read: Callable[[IO[bytes]], Iterator[Embedding]]
+    is_ours: Callable[[IO[bytes]], bool]
 
 
+_HDF5 = VectorFormat(_write_hdf5, _read_hdf5, _is_our_hdf5)
+_PARQUET = VectorFormat(_write_parquet, _read_parquet, _is_our_parquet)
 _FORMATS = {
-    ".h5": VectorFormat(_write_hdf5, _read_hdf5),
-    ".hdf5": VectorFormat(_write_hdf5, _read_hdf5),
-    ".jsonl": VectorFormat(_write_jsonl, _read_jsonl),
-    ".parquet": VectorFormat(_write_parquet, _read_parquet),
+    ".h5": _HDF5,
+    ".hdf5": _HDF5,
+    ".jsonl": VectorFormat(_write_jsonl, _read_jsonl, _is_our_jsonl),
+    ".parquet": _PARQUET,
 }
 _SENTENCE_FORMATS = _FORMATS | {
-    ".parquet": VectorFormat(
-        functools.partial(_write_parquet, to_table=_sentence_table), _read_parquet
+    ".parquet": _PARQUET._replace(
+        write=functools.partial(_write_parquet, to_table=_sentence_table)
     ),
-    ".npy": VectorFormat(_write_npy, _read_npy),
+    ".npy": VectorFormat(_write_npy, _read_npy, _is_our_npy),
 }
 
 
@@ -289,23 +339,45 @@ def vector_format(path: Name, sentences: bool = False) -> VectorFormat:
     raise InputError(f"{path}: a file of vectors must end in one of {', '.join(formats)}{also}.")
 
 
+class _NotVectorsError(InputError):
+    """The file can be read, and is not as `embed` writes it."""
+
+
+@contextlib.contextmanager
+def _opened(path: Name) -> Iterator[IO[bytes]]:
+    with storage_errors(f"Cannot read {path}"), open_binary(path) as file:
+        try:
+            yield file
+        except (OSError, KeyError, TypeError, ValueError) as error:
+            raise _NotVectorsError(
+                f"{path} is damaged, or is not from jaxemb embed: {first_line(error)}."
+            ) from None
+
+
 def _read(path: str) -> Iterator[Embedding]:
     read = vector_format(path, sentences=True).read  # these readers know both layouts
-    try:
-        yield from read(path)
-    except (OSError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{path} is damaged, or is not from jaxemb embed: {first_line(error)}."
-        ) from None
+    with _opened(path) as file:
+        yield from read(file)
 
 
 def holds_vectors(path: Name) -> bool:
     """The name cannot tell: users' data and weights end the same way."""
+    if Path(path).suffix.lower() not in _SENTENCE_FORMATS or locate(path).is_dir():
+        return False
     try:
         next(_read(str(path)), None)
-    except InputError:
+    except _NotVectorsError:
         return False
     return True
+
+
+def is_from_embed(path: Name) -> bool:
+    """Whether the file is as `embed` left it, and so holds nothing that cannot be made again."""
+    try:
+        with _opened(path) as file:
+            return vector_format(path, sentences=True).is_ours(file)
+    except _NotVectorsError:
+        return False
 
 
 def read_embeddings(*paths: Name) -> Iterator[Embedding]:
@@ -313,7 +385,22 @@ def read_embeddings(*paths: Name) -> Iterator[Embedding]:
     sources = find_sources(paths)
     for folder in {locate(source).parent for source in sources}:
         check_finished(folder)
+    for path in paths:
+        _check_has_every_part(path)
     return _read(sources[0]) if len(sources) == 1 else _merge(sources)
+
+
+def _check_has_every_part(name: Name) -> None:
+    folder = locate(name)
+    if not (folder / PARTS_MANIFEST).exists():
+        return
+    listed = read_manifest(folder / PARTS_MANIFEST, PARTS_VERSION, "parts")["parts"]
+    missing = {part["file"] for part in listed} - folder_contents(folder)
+    if missing:
+        raise InputError(
+            f"{name} lacks {len(missing):,} of its parts, such as {min(missing)}. Put them back,"
+            f" or read the others as {folder}/part-*."
+        )
 
 
 def _merge(sources: list[str]) -> Iterator[Embedding]:

@@ -40,6 +40,21 @@ class Embedder:
             raise InputError(f"{display_name(source)} is empty.")
         return itertools.chain([first], texts)
 
+    def all_texts(self, sources: list[str], expected: int | None) -> Iterator[str | list[str]]:
+        """The texts of the sources, which must be as many as they were when they were counted."""
+        count = 0
+        for source in sources:
+            for text in self.texts(source):
+                count += 1
+                if expected is None or count <= expected:
+                    yield text
+        if expected is not None and count != expected:
+            others = " or another input" if len(sources) > 1 else ""
+            raise InputError(
+                f"{display_name(sources[0])}{others} changed during the job, from {expected:,}"
+                f" texts to {count:,}. Start again once nothing writes to it."
+            )
+
     def count(self, sources: list[str]) -> int:
         """Reads the files through, so that a bad line is found now and not hours in."""
         return sum(1 for source in sources for _ in self.texts(source))

@@ -4,7 +4,6 @@ Neither HDF5 nor Parquet survives a kill in mid-write, so the output itself cann
 """
 
 import contextlib
-import io
 import json
 import re
 import zipfile
@@ -17,7 +16,8 @@ from jaxemb.errors import InputError
 from jaxemb.formats.manifests import manifest, read_manifest
 from jaxemb.formats.vectors import Embedding, from_stored
 from jaxemb.storage.claims import CLAIM, LOCK, Claim
-from jaxemb.storage.writing import remove_staged, staged, write_files
+from jaxemb.storage.paths import open_binary, remove_if_empty
+from jaxemb.storage.writing import clear_claimed, remove_staged, staged, write_files
 
 FORMAT_VERSION = 1
 _MANIFEST = "job.json"
@@ -28,15 +28,25 @@ class Journal:
 
     def __init__(self, output: epath.Path):
         self.folder = output.parent / f"{output.name}.partial"
-
-    def _chunks(self) -> list[epath.Path]:
-        return sorted(
-            path for path in self.folder.iterdir() if re.fullmatch(r"\d+\.npz", path.name)
-        )
+        self._claim = Claim(self.folder)
+        self._chunks: list[epath.Path] = []
 
     @property
     def done(self) -> int:
-        return max((int(chunk.stem) for chunk in self._chunks()), default=0)
+        """How many texts are finished, up to the first gap."""
+        return int(self._chunks[-1].stem) if self._chunks else 0
+
+    def _stored_chunks(self) -> list[epath.Path]:
+        paths = self.folder.iterdir()
+        return sorted(path for path in paths if re.fullmatch(r"\d+\.npz", path.name))
+
+    def _find_chunks(self) -> None:
+        for path in self._stored_chunks():
+            with _opened_chunk(path) as stored:
+                count = len(json.loads(stored["labels"].tobytes()))
+            if int(path.stem) != self.done + count:  # the chunk before it is missing
+                break
+            self._chunks.append(path)
 
     @contextlib.contextmanager
     def opened(self, resume: bool) -> Iterator[None]:
@@ -44,9 +54,9 @@ class Journal:
         ours = (self.folder / name for name in (LOCK, CLAIM, _MANIFEST))
         if self.folder.exists() and not any(path.exists() for path in ours):
             raise InputError(f"{self.folder} is in the way. Move it, or choose another output.")
-        is_spent = False
         try:
-            with Claim(self.folder):
+            with self._claim:
+                self._find_chunks()
                 if self.done and not resume:
                     raise InputError(
                         f"An interrupted job left {self.done:,} finished texts in {self.folder}."
@@ -55,17 +65,31 @@ class Journal:
                 remove_staged(self.folder)
                 try:
                     yield
-                    is_spent = True
-                finally:
-                    is_spent = is_spent or not self.done
+                except BaseException:
+                    if not self._stored_chunks():
+                        self._clear()
+                    raise
+                self._clear()
         finally:
-            if is_spent:
-                self.folder.rmtree(missing_ok=True)
+            remove_if_empty(self.folder)
+
+    def check_is_held(self) -> None:
+        self._claim.check()
+
+    def _clear(self) -> None:
+        self.check_is_held()
+        clear_claimed(self.folder, last=_MANIFEST)
 
     def describe(self, job: Mapping[str, object]) -> None:
         """Record what the job is, or check that it is the one recorded."""
+        if self.done:
+            self._check_is_same(job)
+        for past_a_gap in self._stored_chunks()[len(self._chunks) :]:
+            past_a_gap.unlink()
         if not self.done:
             write_files(self.folder, {_MANIFEST: manifest(FORMAT_VERSION, **job)})
+
+    def _check_is_same(self, job: Mapping[str, object]) -> None:
         before = read_manifest(self.folder / _MANIFEST, FORMAT_VERSION)
         for key, value in json.loads(json.dumps(job)).items():
             if before.get(key) != value:
@@ -75,12 +99,9 @@ class Journal:
                 )
 
     def replay(self) -> Iterator[Embedding]:
-        for path in self._chunks():
-            try:
-                with np.load(io.BytesIO(path.read_bytes())) as stored:
-                    labels, vectors = json.loads(stored["labels"].tobytes()), stored["vectors"]
-            except (zipfile.BadZipFile, ValueError, EOFError):
-                raise InputError(f"{path} is damaged. Delete it and those after it.") from None
+        for path in self._chunks:
+            with _opened_chunk(path) as stored:
+                labels, vectors = json.loads(stored["labels"].tobytes()), stored["vectors"]
             ends = np.cumsum([len(words) for words, _, _ in labels])
             for (words, spans, line), rows in zip(
                 labels, np.split(vectors, ends[:-1], -2), strict=True
@@ -94,9 +115,19 @@ class Journal:
             done += len(chunk)
             labels = json.dumps([(result.words, result.spans, result.line) for result in chunk])
             vectors = np.concatenate([result.vectors for result in chunk], axis=-2)
+            self.check_is_held()
             with staged(self.folder / f"{done:012}.npz") as temporary:
                 np.savez(
                     temporary, labels=np.frombuffer(labels.encode(), np.uint8), vectors=vectors
                 )
             del vectors
             yield from chunk
+
+
+@contextlib.contextmanager
+def _opened_chunk(path: epath.Path) -> Iterator[Mapping[str, np.ndarray]]:
+    try:
+        with open_binary(path) as file, np.load(file) as stored:
+            yield stored
+    except (zipfile.BadZipFile, ValueError, EOFError, KeyError):
+        raise InputError(f"{path} is damaged. Delete it, and resume again.") from None

@@ -15,7 +15,7 @@ from jaxemb.cluster.workers import Workers
 from jaxemb.errors import InputError, ModelError
 from jaxemb.formats.manifests import manifest
 from jaxemb.formats.sources import can_reread, describe, divide, find_sources
-from jaxemb.formats.vectors import vector_format
+from jaxemb.formats.vectors import PARTS_MANIFEST, PARTS_VERSION, vector_format
 from jaxemb.inference.embedder import Embedder
 from jaxemb.inference.model import Model, embed_chunks
 from jaxemb.inference.packing import in_chunks
@@ -24,8 +24,6 @@ from jaxemb.storage.parts import PartsFolder
 from jaxemb.storage.paths import absolute, locate
 from jaxemb.storage.writing import write_files
 
-FORMAT_VERSION = 1
-_MANIFEST = "_vectors.json"  # readers of Parquet folders pass over names that begin so
 PART_CHARACTERS = 1 << 19  # about 300 MB of BERT-base's vectors
 
 _loading = threading.Lock()  # a Dask worker runs tasks in several threads
@@ -49,7 +47,7 @@ class _Embedding:
         return model
 
     def batches(self, group: Group) -> Iterator[Texts]:
-        texts = itertools.chain.from_iterable(map(self.embedder.texts, group.sources))
+        texts = self.embedder.all_texts(group.sources, expected=group.size)
         line = group.identity["first_line"]
         for batch in in_chunks(texts, "".join, PART_CHARACTERS):
             yield line, batch
@@ -80,14 +78,14 @@ def embed_in_parts(
     vectors = model._vectors(embedder.options)
     model._warn_of_modules(embedder.options)
     maker = _Embedding(embedder, embedder.fingerprint(model._stored))
-    job = {"format": FORMAT_VERSION, **embedder.identity(maker.fingerprint)}
+    job = {"format": PARTS_VERSION, **embedder.identity(maker.fingerprint)}
     with Workers(scheduler) as workers, folder.opened(job):
         groups = _groups(
             [share for source in sources for share in divide(source)], embedder, workers
         )
         parts = make_parts(maker, groups, folder, workers, "Embedding")
         listed = [{"file": part["file"], "texts": part["texts"]} for part in parts]
-        write_files(folder.path, {_MANIFEST: manifest(FORMAT_VERSION, parts=listed)})
+        write_files(folder.path, {PARTS_MANIFEST: manifest(PARTS_VERSION, parts=listed)})
     vectors.report(sum((Counter(part["notes"]) for part in parts), Counter[str]()))
     say(
         f"Wrote {output}: {sum(part['texts'] for part in parts):,} texts in {len(parts):,} part(s)."

@@ -1,7 +1,8 @@
 """Keeping a second job out of a folder, on this machine or on any other.
 
-The owner rewrites a small file every few seconds. A newcomer that sees it change is refused,
-and one that sees it stand still takes over. Within one machine a lock answers at once.
+The owner is whoever creates a small file, which only one can do, and rewrites it every few
+seconds. A newcomer that sees it change is refused, and one that sees it stand still takes over.
+Within one machine a lock answers at once.
 """
 
 import contextlib
@@ -20,8 +21,13 @@ from etils import epath
 
 from jaxemb.errors import ConfigError, InputError
 from jaxemb.progress import say
-from jaxemb.storage.paths import filesystem, is_remote, storage_failure
-from jaxemb.storage.writing import make_folder, writing
+from jaxemb.storage.paths import (
+    filesystem,
+    folder_for_writing,
+    is_remote,
+    storage_errors,
+    storage_failure,
+)
 
 LOCK, CLAIM = ".lock", ".claim"
 _RENEWALS = 12  # in the time that a claim takes to lapse
@@ -41,35 +47,41 @@ def _this_machine() -> str:
 
 
 class Claim:
-    """Holds a folder for the length of a `with` block."""
+    """Holds a folder for the length of a `with` block. If it made the folder in vain, that goes."""
 
-    def __init__(self, folder: epath.Path):
-        self._folder, self._path = folder, str(folder / CLAIM)
+    def __init__(self, folder: epath.Path, name: str = CLAIM):
+        self._folder, self._name, self._path = folder, name, str(folder / name)
         self._store, self._lapse = filesystem(folder), _lapse_seconds()
         self._id = uuid.uuid4().hex
         self._released = threading.Event()
         self._renewing = threading.Thread(target=self._renew, name="claim", daemon=True)
-        self._taken_by: dict[str, Any] | None = None
 
     def __enter__(self) -> Self:
-        with contextlib.ExitStack() as stack, writing(self._folder):
-            make_folder(self._folder)
-            self._take(self._lock(stack))
-            self._unlock = stack.pop_all()
-        self._renewing.start()
+        with contextlib.ExitStack() as stack, storage_errors(f"Cannot write {self._folder}"):
+            stack.enter_context(folder_for_writing(self._folder))
+            is_locked = self._lock(stack)
+            self._take(is_locked)
+            if not is_remote(self._folder):
+                stack.callback(Path(self._folder, LOCK).unlink, missing_ok=True)
+            stack.callback(self._give_up)
+            self._renewing.start()
+            self._release = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
         self._renewing.join()
-        with self._unlock, _tolerating_outages():
-            if not self._rival():
-                self._store.rm_file(self._path)
+        with _tolerating_outages():
+            self._release.close()
 
     def check(self) -> None:
         """Call before changing the folder: a job that stood still for long may have lost it."""
-        if self._taken_by:
-            raise self._in_use(self._taken_by)
+        with storage_errors(f"Cannot read {self._folder}"):
+            found = self._read()
+        if found is None:
+            raise InputError(f"{self._folder} was removed, or another jaxemb has run in it.")
+        if not self._is_own(found):
+            raise self._in_use(found)
 
     def is_held(self) -> bool:
         """Whether a live job has the folder. Unless a lock tells, this waits for a renewal."""
@@ -95,14 +107,33 @@ class Claim:
         except ValueError:  # caught in the middle of a renewal
             return {}
 
-    def _write(self) -> None:
+    def _content(self) -> bytes:
         owner = {"host": socket.gethostname(), "process": os.getpid(), "machine": _this_machine()}
         claim = {"id": self._id, **owner, "time": time.time(), "lapse": self._lapse}
-        self._store.pipe_file(self._path, json.dumps(claim).encode())
+        return json.dumps(claim).encode()
 
-    def _rival(self) -> dict[str, Any] | None:
-        found = self._read()
-        return found if found and found.get("id") != self._id else None
+    def _write(self) -> None:
+        self._store.pipe_file(self._path, self._content())
+
+    def _create(self) -> bool:
+        """Write the claim only if there is none, which the store decides in one step."""
+        try:
+            if is_remote(self._folder):
+                self._store.pipe_file(self._path, self._content(), mode="create")
+            else:
+                with Path(self._path).open("xb") as file:
+                    file.write(self._content())
+        except FileExistsError:
+            return False
+        return True
+
+    def _is_own(self, found: dict[str, Any] | None) -> bool:
+        """A claim that cannot be parsed is in the middle of a renewal by its owner."""
+        return found is not None and found.get("id", self._id) == self._id
+
+    def _give_up(self) -> None:
+        if self._is_own(self._read()):
+            self._store.rm_file(self._path)
 
     def _lock(self, stack: contextlib.ExitStack) -> bool:
         """Take the file lock, which the system frees however we end. False if there is none."""
@@ -141,21 +172,36 @@ class Claim:
         return None
 
     def _take(self, is_locked: bool) -> None:
-        found = self._read()
-        if found is not None and not (is_locked and found.get("machine") == _this_machine()):
-            self._outwait(found)
-        self._write()
-        if not is_locked:  # of two that start together, the later writer stays
-            time.sleep(min(self._lapse / _RENEWALS, 1))
-            if rival := self._rival():
-                raise self._in_use(rival)
+        while not self._create():
+            found = self._read()
+            if found is None:  # its owner has just finished
+                continue
+            if found.get("id") == self._id:  # the client repeated a request that had got through
+                return
+            is_known_dead = is_locked and found.get("machine") == _this_machine()
+            if not is_known_dead:
+                self._outwait(found)
+            if self._replace(found, is_locked):
+                return
+
+    def _replace(self, lapsed: dict[str, Any], is_locked: bool) -> bool:
+        """Several jobs may have seen a claim lapse, so a second claim gives them turns."""
+        turn = Claim(self._folder, f"{self._name}-next")
+        turn._take(is_locked)
+        try:
+            if self._read() != lapsed:
+                return False
+            self._write()
+            return True
+        finally:
+            turn._give_up()
 
     def _renew(self) -> None:
-        while not self._taken_by and not self._released.wait(self._lapse / _RENEWALS):
+        while not self._released.wait(self._lapse / _RENEWALS):
             with _tolerating_outages():
-                self._taken_by = self._rival()
-                if not self._taken_by:
-                    self._write()
+                if not self._is_own(self._read()):
+                    return
+                self._write()
 
 
 @contextlib.contextmanager

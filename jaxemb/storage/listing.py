@@ -4,9 +4,10 @@ Each answer says which names are folders, since asking a bucket about each name 
 """
 
 import glob
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import NamedTuple
 
+from jaxemb.storage.buckets import BucketPath, is_folder
 from jaxemb.storage.paths import filesystem, is_remote, locate
 
 
@@ -24,9 +25,10 @@ def matching(pattern: str) -> list[Entry]:
         names = glob.glob(pattern, recursive=True)  # noqa: PTH207  (patterns may be absolute)
         return sorted(Entry(name, Path(name).is_dir()) for name in names)
     scheme, store = pattern.partition("://")[0], filesystem(pattern)
+    found = store.glob(pattern.rstrip("/"), detail=True)
     entries = (
-        Entry(f"{scheme}://{key}", facts["type"] == "directory")
-        for key, facts in store.glob(pattern.rstrip("/"), detail=True).items()
+        Entry(f"{scheme}://{key}", is_folder(info))
+        for key, info in found.items()
         # As in a shell, a wildcard matches no leading dot.
         if not key.endswith("/") and key.count("/.") <= pattern.count("/.")
     )
@@ -37,9 +39,5 @@ def list_folder(name: str) -> list[Entry]:
     folder = locate(name)
     if not is_remote(name):
         return sorted(Entry(str(child), child.is_dir()) for child in Path(folder).iterdir())
-    own_key = str(folder).partition("://")[2]
-    return sorted(
-        Entry(str(folder / PurePath(facts["name"]).name), facts["type"] == "directory")
-        for facts in filesystem(name).ls(name, detail=True)
-        if facts["name"].rstrip("/") != own_key  # some tools store an empty object for a folder
-    )
+    children = BucketPath(folder).children()
+    return sorted(Entry(str(child), children[child]) for child in children)

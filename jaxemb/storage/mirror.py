@@ -8,7 +8,7 @@ from pathlib import Path
 
 from etils import epath
 
-from jaxemb.storage.paths import filesystem, is_remote
+from jaxemb.storage.paths import filesystem, is_remote, storage_errors
 from jaxemb.storage.writing import writing
 
 
@@ -43,8 +43,8 @@ def mirrored(folder: epath.Path, names: list[str]) -> Iterator[Mirror]:
         yield Mirror(folder, Path(folder), names)
         return
     with tempfile.TemporaryDirectory(prefix="jaxemb-") as local:
-        with writing(folder):
-            for name in names:
-                if filesystem(folder).isfile(str(folder / name)):
+        for name in names:
+            with storage_errors(f"Cannot read {folder / name}"):
+                if (folder / name).is_file():
                     Path(local, name).write_bytes((folder / name).read_bytes())
         yield Mirror(folder, Path(local), names)

@@ -17,8 +17,16 @@ from typing import Any
 
 from jaxemb.errors import InputError
 from jaxemb.storage.claims import Claim
-from jaxemb.storage.paths import Name, absolute, read_ranges
-from jaxemb.storage.writing import check_unused, staged, write_files, writing
+from jaxemb.storage.paths import Name, absolute, read_ranges, remove_if_empty
+from jaxemb.storage.writing import (
+    check_unused,
+    check_writable,
+    clear_claimed,
+    folder_contents,
+    staged,
+    write_files,
+    writing,
+)
 
 UNFINISHED = "_unfinished"
 PREFIX = "part-"
@@ -40,28 +48,37 @@ class PartsFolder:
 
     def check_is_free(self) -> None:
         with writing(self.path):
-            if not self.scratch.exists():
-                check_unused(self.path)
+            is_begun = self.scratch.exists()
+        if is_begun:
+            check_writable(self.path)
+        else:
+            check_unused(self.path)
 
     @contextlib.contextmanager
     def opened(self, job: Mapping[str, Any]) -> Iterator[None]:
         """Hold the folder for a new job, or the same one again. It is finished when this ends."""
         self.check_is_free()
-        is_empty = False
         try:
-            with Claim(self.scratch):
+            with Claim(self.scratch) as claim:
                 self._describe(job)
                 try:
                     with self._marked():
                         yield
                 except BaseException:
-                    is_empty = len(list(self.path.iterdir())) == 1
+                    if not self.contents():  # a job that made nothing leaves nothing
+                        self._clear_scratch(claim)
                     raise
+                self._clear_scratch(claim)
         finally:
-            if is_empty:  # a job that made nothing leaves nothing
-                self.path.rmtree(missing_ok=True)
+            remove_if_empty(self.scratch)
+
+    def contents(self) -> set[str]:
         with writing(self.path):
-            self.scratch.rmtree(missing_ok=True)
+            return folder_contents(self.path) - {UNFINISHED}
+
+    def _clear_scratch(self, claim: Claim) -> None:
+        claim.check()
+        clear_claimed(self.scratch, last=_JOB)
 
     @contextlib.contextmanager
     def _marked(self) -> Iterator[None]:
@@ -84,6 +101,8 @@ class PartsFolder:
     def _describe(self, job: Mapping[str, Any]) -> None:
         text, stored = json.dumps(job), self.scratch / _JOB
         before = json.loads(stored.read_bytes()) if stored.exists() else {}
+        if not before and self.contents():
+            raise InputError(f"{self.path} already exists: another job has just written it.")
         if changed := [key for key, value in json.loads(text).items() if before.get(key) != value]:
             if self.receipts():
                 raise InputError(
@@ -91,7 +110,7 @@ class PartsFolder:
                     f" {changed[0]}. Repeat its command, or delete the folder to start again."
                 )
             for path in list(self.scratch.iterdir()):
-                if not path.name.startswith("."):
+                if not path.name.startswith(".") and path.name != _JOB:
                     path.unlink()
             write_files(self.scratch, {_JOB: text})
 

@@ -15,19 +15,14 @@ from pathlib import Path
 import fsspec
 from etils import epath
 
-from jaxemb.errors import JaxembError, first_line
+from jaxemb.errors import InputError, JaxembError, first_line
+from jaxemb.storage.buckets import BucketPath
 
 Name = str | os.PathLike[str]
 
 _REMOTE = ("gs://", "s3://", "az://", "hf://")
 _DRIVERS = {"gs://": ("gcsfs", "gcs"), "s3://": ("s3fs", "s3")}  # each with our extra
 _CLIENT_LIBRARIES = ("gcsfs", "s3fs", "aiohttp", "aiobotocore", "botocore", "google")
-
-# Other machines write to the same folders, so a remembered listing would go stale.
-for _protocol in ("gcs", "s3"):
-    fsspec.config.conf.setdefault(_protocol, {}).setdefault("use_listings_cache", False)
-# Or epath would reach buckets through TensorFlow wherever that happens to be installed.
-os.environ.setdefault("EPATH_USE_TF", "false")
 
 
 def is_remote(name: Name) -> bool:
@@ -39,7 +34,7 @@ def locate(name: Name) -> epath.Path:
     for prefix, (driver, extra) in _DRIVERS.items():
         if os.fspath(name).startswith(prefix) and not importlib.util.find_spec(driver):
             raise JaxembError(f"{name} needs {driver}: install jaxemb's '{extra}' extra.")
-    return epath.Path(name).expanduser()
+    return BucketPath(name) if is_remote(name) else epath.Path(name).expanduser()
 
 
 def absolute(name: Name) -> epath.Path:
@@ -50,7 +45,8 @@ def absolute(name: Name) -> epath.Path:
 
 def filesystem(name: Name) -> fsspec.AbstractFileSystem:
     """For what a path cannot do, such as reading a range or copying a folder."""
-    return fsspec.filesystem(str(locate(name)).partition("://")[0] if is_remote(name) else "file")
+    path = locate(name)
+    return path.client if isinstance(path, BucketPath) else fsspec.filesystem("file")
 
 
 def open_binary(name: Name) -> io.BufferedReader:
@@ -77,15 +73,53 @@ def on_this_machine(path: epath.Path) -> Iterator[Path]:
     if not is_remote(path):
         yield Path(path)
         return
-    store = filesystem(path)
     with tempfile.TemporaryDirectory() as temporary:
-        copy, is_folder = Path(temporary, path.name), path.is_dir()
-        if is_folder:
+        copy = Path(temporary, path.name)
+        if path.is_dir():
             copy.mkdir()
-        for name in store.find(str(path), maxdepth=1):
-            if not name.endswith("/"):  # some tools store an empty object for a folder
-                store.get_file(name, str(copy / Path(name).name if is_folder else copy))
+            for child, is_folder in BucketPath(path).children().items():
+                if not is_folder:
+                    filesystem(path).get_file(str(child), str(copy / child.name))
+        else:
+            filesystem(path).get_file(str(path), str(copy))
         yield copy
+
+
+@contextlib.contextmanager
+def folder_for_writing(folder: epath.Path) -> Iterator[None]:
+    """Make a folder and its parents. At the end, those that were made and are empty go again.
+
+    A bucket has no folders to make: its objects' names imply them.
+    """
+    if is_remote(folder):
+        yield
+        return
+    made = [Path(each) for each in (folder, *folder.parents) if not each.exists()]
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        for each in made:
+            remove_if_empty(each)
+
+
+def remove_if_empty(folder: Name) -> None:
+    if not is_remote(folder):
+        with contextlib.suppress(OSError):
+            Path(folder).rmdir()
+
+
+@contextlib.contextmanager
+def storage_errors(what_failed: str) -> Iterator[None]:
+    """Turn a failure of the disk or the bucket into one line for the user."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        if reason := storage_failure(error):
+            raise InputError(f"{what_failed}: {reason}.") from None
+        raise
 
 
 def storage_failure(error: BaseException) -> str | None:

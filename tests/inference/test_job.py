@@ -65,7 +65,7 @@ def test_nothing_else_is_overwritten(job, tmp_path):
     shutil.copy(data, tmp_path / "other.jsonl")
     for output, message in [
         ("data.jsonl", "both an input"),
-        ("other.jsonl", "does not hold vectors"),
+        ("other.jsonl", "add --overwrite"),
         ("data.jsonl/a.h5", "Cannot write"),
         ("a.npz", "must end in"),
     ]:

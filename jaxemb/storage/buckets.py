@@ -1,0 +1,83 @@
+"""Paths in buckets, reached through clients of our own, so that no global setting is needed.
+
+Left to itself, epath would go through TensorFlow wherever that is installed, remember listings
+while other machines change the folders, and answer "not a folder" when a bucket is out of reach.
+"""
+
+import functools
+import posixpath
+from collections.abc import Iterator, Mapping
+from typing import IO, Any, Self
+
+import fsspec
+from etils.epath.gpath import PosixGPath
+
+
+@functools.cache
+def client(scheme: str) -> fsspec.AbstractFileSystem:
+    # In a zonal bucket of Google's, an object stays open for appending unless it is finalized.
+    options = {"finalize_on_close": True} if scheme == "gs" else {}
+    return fsspec.filesystem(scheme, use_listings_cache=False, **options)
+
+
+def is_folder(info: Mapping[str, Any]) -> bool:
+    """A cloud console makes a "folder" by storing an object whose name ends in a slash."""
+    return info["type"] == "directory" or info["name"].endswith("/")
+
+
+class BucketPath(PosixGPath):
+    """Only "not found" means that something is missing. Any other failure is raised."""
+
+    @property
+    def client(self) -> fsspec.AbstractFileSystem:
+        return client(str(self).partition("://")[0])
+
+    def _info(self) -> dict[str, Any] | None:
+        try:
+            return self.client.info(str(self))
+        except FileNotFoundError:
+            return None
+
+    def exists(self) -> bool:
+        return self._info() is not None
+
+    def is_dir(self) -> bool:
+        info = self._info()
+        return info is not None and is_folder(info)
+
+    def children(self) -> dict[Self, bool]:
+        """What the folder holds, and whether each is a folder, from one listing."""
+        own_key = str(self).partition("://")[2].rstrip("/")
+        found = {}
+        for info in self.client.ls(str(self), detail=True):
+            key = info["name"].rstrip("/")
+            if key != own_key:
+                found[self / posixpath.basename(key)] = is_folder(info)
+        return found
+
+    def iterdir(self) -> Iterator[Self]:
+        return iter(self.children())
+
+    def glob(self, pattern: str) -> Iterator[Self]:
+        scheme = str(self).partition("://")[0]
+        keys = self.client.glob(f"{self}/{pattern}")
+        return (type(self)(f"{scheme}://{key}") for key in keys)
+
+    def open(self, mode: str = "r", *, encoding: str | None = None, **options: Any) -> IO[Any]:
+        if "b" not in mode:
+            options["encoding"] = encoding or "utf-8"
+        return self.client.open(str(self), mode, **options)
+
+    def unlink(self, missing_ok: bool = False) -> None:
+        try:
+            self.client.rm_file(str(self))
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
+
+    def rmtree(self, missing_ok: bool = False) -> None:
+        try:
+            self.client.rm(str(self), recursive=True)
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
