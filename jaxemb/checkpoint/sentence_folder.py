@@ -260,7 +260,7 @@ def write_modules(model: StoredModel, folder: Name) -> None:
     except ModelError as error:
         modules = Unsupported(str(error))
     if isinstance(modules, Unsupported):
-        warn(f"The new model has no sentence-transformers modules. {modules.reason}")
+        warn(f"The model is written without any sentence-transformers modules. {modules.reason}")
     if not isinstance(modules, SentenceModules):
         return
     entries = [("Transformer", ""), ("Pooling", "1_Pooling")]
