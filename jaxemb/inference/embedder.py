@@ -81,6 +81,14 @@ class Embedder:
 
         return model.fingerprint() + (modules_of(model).fingerprint() if self.sentences else "")
 
+    def released_identity(self, model: "StoredModel") -> dict[str, object]:
+        """The parts of `identity` that an earlier release wrote otherwise for the same job."""
+        from jaxemb.checkpoint.migrations import sampled_fingerprint
+        from jaxemb.inference.sentence_vectors import modules_of
+
+        modules = modules_of(model).fingerprint() if self.sentences else ""
+        return {"model": sampled_fingerprint(model) + modules}
+
     def identity(self, fingerprint: str) -> dict[str, object]:
         """What must be the same, besides the inputs, for a job to go on from another's results."""
         return {

@@ -54,7 +54,8 @@ class EmbedJob:
             results: Iterator[Embedding] = itertools.chain.from_iterable(chunks)
             if total is not None:
                 identity = self._embedder.identity(self._embedder.fingerprint(model._stored))
-                journal.describe({"inputs": describe(self._sources), **identity})
+                released = self._embedder.released_identity(model._stored)
+                journal.describe({"inputs": describe(self._sources), **identity}, released)
                 results = itertools.chain(journal.replay(), journal.record(chunks))
                 results = self._with_every_line(results, total)
             with contextlib.closing(chunks), staged(path, journal.folder) as temporary:

@@ -80,19 +80,22 @@ class Journal:
         self.check_is_held()
         clear_claimed(self.folder, last=_MANIFEST)
 
-    def describe(self, job: Mapping[str, object]) -> None:
-        """Record what the job is, or check that it is the one recorded."""
+    def describe(self, job: Mapping[str, object], released: Mapping[str, object]) -> None:
+        """Record what the job is, or check that it is the one recorded.
+
+        `released` has the values that an earlier release would have recorded for this job.
+        """
         if self.done:
-            self._check_is_same(job)
+            self._check_is_same(job, released)
         for past_a_gap in self._stored_chunks()[len(self._chunks) :]:
             past_a_gap.unlink()
         if not self.done:
             write_files(self.folder, {_MANIFEST: manifest(FORMAT_VERSION, **job)})
 
-    def _check_is_same(self, job: Mapping[str, object]) -> None:
+    def _check_is_same(self, job: Mapping[str, object], released: Mapping[str, object]) -> None:
         before = read_manifest(self.folder / _MANIFEST, FORMAT_VERSION)
         for key, value in json.loads(json.dumps(job)).items():
-            if before.get(key) != value:
+            if before.get(key) not in (value, released.get(key, value)):
                 raise InputError(
                     f"Cannot resume: the interrupted job differs from this one in its {key}."
                     f" Repeat its command, or delete {self.folder} to start again."

@@ -79,7 +79,8 @@ def embed_in_parts(
     model._warn_of_modules(embedder.options)
     maker = _Embedding(embedder, embedder.fingerprint(model._stored))
     job = {"format": PARTS_VERSION, **embedder.identity(maker.fingerprint)}
-    with Workers(scheduler) as workers, folder.opened(job):
+    released = embedder.released_identity(model._stored)
+    with Workers(scheduler) as workers, folder.opened(job, released):
         groups = _groups(
             [share for source in sources for share in divide(source)], embedder, workers
         )

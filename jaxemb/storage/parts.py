@@ -55,12 +55,17 @@ class PartsFolder:
             check_unused(self.path)
 
     @contextlib.contextmanager
-    def opened(self, job: Mapping[str, Any]) -> Iterator[None]:
-        """Hold the folder for a new job, or the same one again. It is finished when this ends."""
+    def opened(
+        self, job: Mapping[str, Any], released: Mapping[str, Any] | None = None
+    ) -> Iterator[None]:
+        """Hold the folder for a new job, or the same one again. It is finished when this ends.
+
+        `released` has the values that an earlier release would have recorded for this job.
+        """
         self.check_is_free()
         try:
             with Claim(self.scratch) as claim:
-                self._describe(job)
+                self._describe(job, released or {})
                 try:
                     with self._marked():
                         yield
@@ -98,12 +103,17 @@ class PartsFolder:
             if not self._mark.exists():
                 raise InputError(f"The job in {self.path} has ended, or another has taken it over.")
 
-    def _describe(self, job: Mapping[str, Any]) -> None:
+    def _describe(self, job: Mapping[str, Any], released: Mapping[str, Any]) -> None:
         text, stored = json.dumps(job), self.scratch / _JOB
         before = json.loads(stored.read_bytes()) if stored.exists() else {}
         if not before and self.contents():
             raise InputError(f"{self.path} already exists: another job has just written it.")
-        if changed := [key for key, value in json.loads(text).items() if before.get(key) != value]:
+        changed = [
+            key
+            for key, value in json.loads(text).items()
+            if before.get(key) not in (value, released.get(key, value))
+        ]
+        if changed:
             if self.receipts():
                 raise InputError(
                     f"{self.path} holds an unfinished job that differs from this one in its"
