@@ -10,7 +10,7 @@ import math
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt32
 
 
 def _scramble(x: Array) -> Array:
@@ -20,9 +20,20 @@ def _scramble(x: Array) -> Array:
     return x ^ x >> 16
 
 
-def drop(x: Float[Array, "... width"], rate: float, key: jax.Array) -> Float[Array, "... width"]:
+def row_numbers(shape: tuple[int, ...]) -> UInt32[Array, "... 1"]:
+    """A number for each row of an array of this shape."""
+    return jnp.arange(math.prod(shape[:-1]), dtype=jnp.uint32).reshape(*shape[:-1], 1)
+
+
+def drop(
+    x: Float[Array, "... width"],
+    rate: float,
+    key: jax.Array,
+    rows: UInt32[Array, "... 1"] | None = None,
+) -> Float[Array, "... width"]:
+    """If `x` is a block of a larger array, its share of that one's `row_numbers` keeps the mask."""
     salts = jax.random.bits(key, (2,), jnp.uint32)
-    rows = jnp.arange(math.prod(x.shape[:-1]), dtype=jnp.uint32).reshape(*x.shape[:-1], 1)
+    rows = row_numbers(x.shape) if rows is None else rows
     columns = jnp.arange(x.shape[-1], dtype=jnp.uint32)
     draws = _scramble(_scramble(rows ^ salts[0]) + _scramble(columns ^ salts[1]))
     return jnp.where(draws >= jnp.uint32(int(rate * 2**32)), x / (1 - rate), 0)
