@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxemb.errors import InputError, warn
 from jaxemb.formats.figures import new_figure
-from jaxemb.storage.writing import check_unused, staged
+from jaxemb.storage.writing import check_unused, new_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,7 +43,7 @@ def save(
     page: Callable[[], str] | None = None,
 ) -> None:
     check_name(path, bool(page))
-    with staged(path) as temporary:
+    with new_file(path) as temporary:
         if page and temporary.suffix.lower() == ".html":
             temporary.write_text(page(), "utf-8")
         else:
