@@ -51,9 +51,13 @@ def by_string(text, clusters):
     return list(same.values())
 
 
-def report(file, run):
+def read_documents(file):
     reader = ClusterReader(TaskSpec(length=128), RecordOptions(), labelled=True)
-    gold = [in_characters(example.label, example.text) for example in reader.read([str(file)])]
+    return list(reader.read([str(file)]))
+
+
+def report(file, run):
+    gold = [in_characters(example.label, example.text) for example in read_documents(file)]
     predictions = jaxemb.predict(file, run)
     texts = [found["text"] for found in predictions]
     said = [

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -12,8 +13,9 @@ from jaxtyping import Array, Bool, Float, Int
 from pydantic import Field
 
 from jaxemb.config import Config
-from jaxemb.layers.basic import Dense, bert_init, einsum, layer_norm, small_lookup
-from jaxemb.layers.dropout import dropout
+from jaxemb.layers.basic import Dense, apply, bert_init, einsum, layer_norm, small_lookup
+from jaxemb.layers.blocks import map_blocks
+from jaxemb.layers.dropout import drop, dropout, row_numbers
 from jaxemb.layers.span_pruning import (
     DISTANCE_BUCKETS,
     IMPOSSIBLE,
@@ -26,6 +28,8 @@ from jaxemb.models.base import Ids, States
 _SPAN_WIDTH, _HIDDEN_WIDTH = 256, 128
 _HIDDEN_DROPOUT = 0.2
 _LEAST_KEPT = 32  # since a short text, such as "She told him her name", is mostly mentions
+# Each span has a vector for each of its words and candidates, which is too much for a whole book.
+_BLOCK_SPANS = 2048
 _MENTION_PRIOR = -5.0  # the log odds that a span is a mention, before training
 
 
@@ -133,10 +137,15 @@ class SpanEncoder(nn.Module):
     ) -> Float[Array, "rows kept width"]:
         parts = SpanParts(_SPAN_WIDTH, self.max_words, self.dtype, name="parts")
         first, last, inside, widths = parts(words)
-        places = spans.firsts[..., None] + jnp.arange(self.max_words)
-        is_inside, places = places <= spans.lasts[..., None], places.clip(max=words.shape[1] - 1)
-        weights = nn.softmax(jnp.where(is_inside, take_by_row(attention, places), IMPOSSIBLE))
-        attended = (weights[..., None] * take_by_row(inside, places)).sum(axis=2)
+
+        def attend(firsts: Array, lasts: Array) -> Array:
+            positions = firsts[..., None] + jnp.arange(self.max_words)
+            is_inside = positions <= lasts[..., None]
+            positions = positions.clip(max=words.shape[1] - 1)
+            logits = jnp.where(is_inside, take_by_row(attention, positions), IMPOSSIBLE)
+            return (nn.softmax(logits)[..., None] * take_by_row(inside, positions)).sum(axis=2)
+
+        attended = map_blocks(attend, _BLOCK_SPANS, spans.firsts, spans.lasts)
         ends = take_by_row(first, spans.firsts) + take_by_row(last, spans.lasts)
         width = small_lookup(widths, spans.lasts - spans.firsts, jnp.float32)
         return layer_norm(1e-5, True, name="norm")(ends + attended + width)
@@ -159,8 +168,11 @@ class CoarseScorer(nn.Module):
         inputs = jax.lax.stop_gradient((queries, vectors, priors, by_distance))
         chosen, is_real = jax.vmap(choose, (0, 0, 0, None))(*inputs)
 
+        def bilinear(queries: Array, chosen: Array) -> Array:
+            return (queries[:, :, None] * take_by_row(vectors, chosen)).sum(axis=-1)
+
         buckets = distance_bucket(jnp.arange(chosen.shape[1])[:, None] - chosen)
-        scores = (queries[:, :, None] * take_by_row(vectors, chosen)).sum(axis=-1)
+        scores = map_blocks(bilinear, _BLOCK_SPANS, queries, chosen)
         scores += priors[..., None] + take_by_row(priors, chosen) + by_distance[buckets]
         return chosen, buckets, jnp.where(is_real & is_kept[..., None], scores, IMPOSSIBLE)
 
@@ -178,14 +190,32 @@ class FineScorer(nn.Module):
         distances = self.param(
             "distances", nn.initializers.normal(0.5), (DISTANCE_BUCKETS, _HIDDEN_WIDTH)
         )
-        hidden = (
-            dense(name="span")(vectors)[:, :, None]
-            + take_by_row(dense(False, name="antecedent")(vectors), antecedents)
-            + dense(False, name="product")(vectors[:, :, None] * take_by_row(vectors, antecedents))
-            + small_lookup(distances, buckets, self.dtype)
-        )
-        hidden = dropout(self, nn.relu(hidden), _HIDDEN_DROPOUT, deterministic)
-        return Dense(1, kernel_init=bert_init, name="output")(hidden.astype(jnp.float32))[..., 0]
+        as_span = dense(name="span")(vectors)
+        as_antecedent = dense(False, name="antecedent")(vectors)
+        product = _as_function(dense(False, name="product"), _SPAN_WIDTH)
+        output = _as_function(Dense(1, kernel_init=bert_init, name="output"), _HIDDEN_WIDTH)
+        key = None if deterministic else self.make_rng("dropout")
+
+        def score(own: Array, as_span: Array, chosen: Array, buckets: Array, links: Array) -> Array:
+            hidden = nn.relu(
+                as_span[:, :, None]
+                + take_by_row(as_antecedent, chosen)
+                + product(own[:, :, None] * take_by_row(vectors, chosen))
+                + small_lookup(distances, buckets, self.dtype)
+            )
+            if key is not None:
+                hidden = drop(hidden, _HIDDEN_DROPOUT, key, links)
+            return output(hidden.astype(jnp.float32))[..., 0]
+
+        links = row_numbers((*antecedents.shape, _HIDDEN_WIDTH))
+        return map_blocks(score, _BLOCK_SPANS, vectors, as_span, antecedents, buckets, links)
+
+
+def _as_function(layer: nn.Module, width: int) -> Callable[..., Array]:
+    """A layer as a plain function of inputs of this width, since JAX's loops take no modules."""
+    layer(jnp.zeros((1, width)))  # During initialization, this call makes the parameters.
+    unbound, variables = layer.unbind()
+    return functools.partial(apply, unbound, variables["params"])
 
 
 class SpanRanker(nn.Module):
@@ -235,6 +265,10 @@ def with_no_antecedent(link_scores: Array) -> Array:
 
 def _expected_antecedents(vectors: States, antecedents: Array, link_scores: Array) -> States:
     """A span that has none stands for itself."""
+
+    def weighted_sum(weights: Array, chosen: Array) -> Array:
+        return einsum("rka,rkaw->rkw", weights, take_by_row(vectors, chosen))
+
     chances = nn.softmax(with_no_antecedent(link_scores))
-    others = einsum("rka,rkaw->rkw", chances[..., 1:], take_by_row(vectors, antecedents))
+    others = map_blocks(weighted_sum, _BLOCK_SPANS, chances[..., 1:], antecedents)
     return chances[..., :1] * vectors + others

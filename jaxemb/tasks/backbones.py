@@ -1,8 +1,9 @@
 """What lies under a task's head: a language model, or a small task model over frozen inputs."""
 
 import abc
+import array
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import flax.linen as nn
@@ -14,6 +15,7 @@ from jaxtyping import Array, Float
 
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.errors import ConfigError
+from jaxemb.inference.packing import in_chunks
 from jaxemb.layers.basic import apply
 from jaxemb.layers.scalar_mix import ScalarMix
 from jaxemb.models import bilstm, window
@@ -34,6 +36,7 @@ Lookup = Callable[[np.ndarray], dict[str, np.ndarray]]
 BACKBONE_HEADS = ("mix", "bilstm", "window")
 """What a backbone may train besides the language model, by its name among the heads."""
 MARKERS = 3  # that come before the words in a table: start, end, and the mark of a predicate
+_CHUNK_CHARACTERS = 1 << 17  # that are tokenized at once
 _WORD_TEMPLATE = Template([0], [1], [1], mark=2, second_type=1)
 # A causal model predicts the end marker, and has never read one.
 _CAUSAL_WORD_TEMPLATE = Template([0], [0], [], mark=2, second_type=1)
@@ -45,8 +48,11 @@ class Backbone(abc.ABC):
     shortest_row = 32
 
     @abc.abstractmethod
-    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
-        """`keep` says that the texts will be read many times."""
+    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
+        """Each text's tokens, made as they are asked for.
+
+        `keep` says that training will read the texts many times.
+        """
 
     @abc.abstractmethod
     def init(self, key: jax.Array, batch: TaskBatch) -> Params: ...
@@ -84,11 +90,16 @@ class PieceBackbone(Backbone):
             summary_type=max(tokenizer.last_types(config.num_types), default=0),
         )
 
-    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
-        found = self._tokenizer.tokenize([text.string for text in texts])
-        aligned = align([text.spans for text in texts], found, self._tokenizer.unknown)
-        tokens = [Tokens(*pieces, words) for pieces, words, _ in aligned]
-        return tokens, lambda ids: {"piece_ids": ids}
+    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
+        return self._tokens(texts), lambda ids: {"piece_ids": ids}
+
+    def _tokens(self, texts: Sequence[Text]) -> Iterator[Tokens]:
+        # The tokenizer's own results take kilobytes a text, so few of them exist at a time.
+        for chunk in in_chunks(texts, lambda text: text.string, _CHUNK_CHARACTERS):
+            found = self._tokenizer.tokenize([text.string for text in chunk])
+            aligned = align([text.spans for text in chunk], found, self._tokenizer.unknown)
+            for pieces, words, _ in aligned:
+                yield Tokens(*pieces, words)
 
     def init(self, key: jax.Array, batch: TaskBatch) -> Params:
         return {"model": init_model(self._model, key), "heads": {}}
@@ -109,16 +120,24 @@ class _WordTable:
 
     def __init__(self, texts: Sequence[Text], tokens: WordTokens):
         numbers: dict[str, int] = {}
-        uses = [numbers.setdefault(w, len(numbers)) for text in texts for w in text.words]
+        uses = array.array("i", range(MARKERS))
+        for text in texts:
+            uses.extend(numbers.setdefault(word, MARKERS + len(numbers)) for word in text.words)
         self.distinct = list(numbers)
-        self._numbers = np.array([*range(MARKERS), *(number + MARKERS for number in uses)])
+        self._texts, self._numbers = texts, np.asarray(uses)
         ends = tokens.markers
         self.encoded = np.concatenate([ends, ends[:1], tokens.encode(self.distinct)])
-        self.tokens, first = [], MARKERS
-        for text in texts:
+
+    def counts(self) -> list[int]:
+        """How often each distinct word is used."""
+        return np.bincount(self._numbers)[MARKERS:].tolist()
+
+    def tokens(self) -> Iterator[Tokens]:
+        first = MARKERS
+        for text in self._texts:
             places = np.arange(len(text.words))
             spans = np.array(text.spans, np.int64).reshape(-1, 2)
-            self.tokens.append(Tokens(first + places, spans, places[:, None] + np.arange(2)))
+            yield Tokens(first + places, spans, places[:, None] + np.arange(2))
             first += len(places)
 
     def lookup(self, **tables: np.ndarray) -> Lookup:
@@ -135,10 +154,10 @@ class WordBackbone(Backbone):
         self.template = _CAUSAL_WORD_TEMPLATE if traits.causal else _WORD_TEMPLATE
         self._tokens = word_tokens(model.config, model.vocabulary)
 
-    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
+    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
         table = _WordTable(texts, self._tokens)
         self._tokens.warn_of_lost(self._tokens.count_lost(table.distinct))
-        return table.tokens, table.lookup(words=table.encoded)
+        return table.tokens(), table.lookup(words=table.encoded)
 
     def init(self, key: jax.Array, batch: TaskBatch) -> Params:
         mix = ScalarMix().init(key, jnp.zeros((len(self._layers), 1)))["params"]
@@ -214,15 +233,15 @@ class BiLSTMBackbone(_TaskModelBackbone):
         self._module = bilstm.BiLSTM(spec.bilstm, self._num_words, self._is_pair, jnp.dtype(dtype))
         self._features = model.backbone and Features(model.backbone, spec.bilstm, dtype, MARKERS)
 
-    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
+    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
         table = _WordTable(texts, Spellings(bilstm.WORD_LENGTH))
         lowered = [word.lower() for word in table.distinct]
         static = [word if word in self._static_words else word.lower() for word in table.distinct]
         lookup = table.lookup(**self._inputs(table, lowered, static))
         if not self._features:
-            return table.tokens, lookup
+            return table.tokens(), lookup
         features = self._features.of(texts, keep)
-        return table.tokens, lambda ids: lookup(ids) | {"features": features[ids]}
+        return table.tokens(), lambda ids: lookup(ids) | {"features": features[ids]}
 
     def summaries(self, states: Array, batch: TaskBatch) -> Array:
         if not self._is_pair:
@@ -246,13 +265,15 @@ class WindowBackbone(_TaskModelBackbone):
         self.dropout = config.dropout
         self._module = window.WindowNetwork(config, self._num_words, jnp.dtype(dtype))
 
-    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[list[Tokens], Lookup]:
+    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
         table = _WordTable(texts, window.BothEnds(window.WORD_LENGTH))
         forms = list(map(normal_form, table.distinct))
-        uses = Counter(normal_form(word) for text in texts for word in text.words)
+        uses: Counter[str] = Counter()
+        for form, count in zip(forms, table.counts(), strict=True):
+            uses[form] += count
         # A word that is used once is hidden from training half the time, and a common one seldom.
         rates = np.array([0] * MARKERS + [1 / (1 + uses[form]) for form in forms], np.float32)
-        return table.tokens, table.lookup(**self._inputs(table, forms, forms), word_dropout=rates)
+        return table.tokens(), table.lookup(**self._inputs(table, forms, forms), word_dropout=rates)
 
 
 def make_backbone(model: TaskModel, train: LoopConfig, mesh: Mesh) -> Backbone:

@@ -9,7 +9,7 @@ Passage = str | tuple[str, ...]
 Label = TypeVar("Label")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Example(Generic[Label]):
     where: str
     """The file and the line, for messages."""
@@ -26,6 +26,10 @@ class Example(Generic[Label]):
     """Where each word was, if it had a line of its own."""
     sentence_ends: tuple[int, ...] = ()
     """In a document, the number of words up to the end of each sentence."""
+
+    @property
+    def passages(self) -> tuple[Passage, ...]:
+        return self.text, *self.others
 
 
 def as_string(passage: Passage) -> str:

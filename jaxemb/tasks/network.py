@@ -1,7 +1,9 @@
 """A backbone under a task's head: its loss for the training step, and its predictions."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import jax
@@ -18,12 +20,14 @@ from jaxemb.inference.packing import Place
 from jaxemb.models.base import Params, States
 from jaxemb.progress import Progress
 from jaxemb.tasks.backbones import BACKBONE_HEADS, Lookup, make_backbone
-from jaxemb.tasks.examples import Example
+from jaxemb.tasks.examples import Example, Passage
 from jaxemb.tasks.generative import NextPieceLoss
-from jaxemb.tasks.items import Item, TaskBatch
+from jaxemb.tasks.item_list import ItemList
+from jaxemb.tasks.items import Item, TaskBatch, Tokens
 from jaxemb.tasks.kinds import kind_of
 from jaxemb.tasks.kinds.base import Prediction, softmax
 from jaxemb.tasks.packing import Packing
+from jaxemb.text.words import Text
 from jaxemb.training.loss import Carry, Keys, Loss, Outcome, dropout_arguments
 from jaxemb.training.settings import LoopConfig
 
@@ -32,16 +36,39 @@ _FLOAT32 = LoopConfig()
 
 class Prepared(NamedTuple):
     examples: Sequence[Example]
-    items: list[list[Item]]
-    """For each example."""
+    all_items: ItemList
+    counts: list[int]
+    """How many of the items each example has."""
     lookup: Lookup
     packing: Packing
+
+    @property
+    def items(self) -> Iterator[list[Item]]:
+        """Those of each example."""
+        in_order = iter(self.all_items)
+        return (list(itertools.islice(in_order, count)) for count in self.counts)
 
     def batch(
         self, items: Sequence[Item], places: list[Place], rows: range, length: int
     ) -> TaskBatch:
         batch = self.packing.lay_out(items, places, rows, length)
         return cast(TaskBatch, self.lookup(batch.pop("tokens")) | batch)
+
+
+class _Texts(Sequence[Text]):
+    """Passages that are cut into words on demand, since the words take 25 times the memory."""
+
+    def __init__(self, passages: list[Passage], text_of: Callable[[Passage], Text]):
+        self._passages, self._text_of = passages, text_of
+
+    def __len__(self) -> int:
+        return len(self._passages)
+
+    def __getitem__(self, index: int) -> Text:  # type: ignore[override]
+        return self._text_of(self._passages[index])
+
+    def __iter__(self) -> Iterator[Text]:
+        return map(self._text_of, self._passages)
 
 
 class Network(Loss[TaskBatch]):
@@ -63,11 +90,24 @@ class Network(Loss[TaskBatch]):
         )
 
     def prepare(self, examples: Sequence[Example], with_targets: bool, keep: bool) -> Prepared:
-        passages = list(dict.fromkeys(p for e in examples for p in (e.text, *e.others)))
-        tokens, lookup = self.backbone.tokenize(list(map(self.kind.text_of, passages)), keep)
-        by_passage = dict(zip(passages, tokens, strict=True))
-        items = [self.kind.items(example, by_passage, with_targets) for example in examples]
-        return Prepared(examples, items, lookup, self.packing)
+        """A passage is tokenized once, at its first use, and forgotten after its last."""
+        uses_left = Counter(passage for example in examples for passage in example.passages)
+        upcoming, lookup = self.backbone.tokenize(_Texts(list(uses_left), self.kind.text_of), keep)
+        tokens: dict[Passage, Tokens] = {}
+        all_items, counts = ItemList(), []
+        for example in examples:
+            for passage in example.passages:
+                if passage not in tokens:
+                    tokens[passage] = next(upcoming)
+            items = self.kind.items(example, tokens, with_targets)
+            counts.append(len(items))
+            for item in items:
+                all_items.append(item)
+            for passage in example.passages:
+                uses_left[passage] -= 1
+                if not uses_left[passage]:
+                    del tokens[passage]
+        return Prepared(examples, all_items, counts, lookup, self.packing)
 
     def report_cuts(self, what: str) -> None:
         """Warn of what `prepare` has had to cut since the last report."""
@@ -109,7 +149,8 @@ class Network(Loss[TaskBatch]):
         return self._head.apply(variables, *inputs, **dropout_arguments(own))
 
     def _scores_without_dropout(self, params: Params, batch: TaskBatch) -> PyTree[Array]:
-        return self._scores(params, self._states(params, batch, None), batch, None)
+        read = functools.partial(self.backbone.states, params, keys=None)
+        return self._scores(params, self.packing.read_for_inference(read, batch), batch, None)
 
     def __call__(
         self, params: Params, carry: Carry, batch: TaskBatch, keys: Keys | None
@@ -127,15 +168,15 @@ class Network(Loss[TaskBatch]):
         return self.backbone.flops_per_token(self.packing.backbone_length(length)) + output
 
     def predict(self, params: Params, prepared: Prepared, progress: Progress) -> list[Prediction]:
-        items = [item for items in prepared.items for item in items]
-        outputs: dict[int, tuple[Item, PyTree[np.ndarray]]] = {}
-        lasts = set(itertools.accumulate(map(len, prepared.items)))
+        items = prepared.all_items
+        outputs: dict[int, PyTree[np.ndarray]] = {}
+        lasts = set(itertools.accumulate(prepared.counts))
 
         def collect(places: list[Place], on_devices: PyTree[Array]) -> None:
             scores = jax.tree.map(np.asarray, on_devices)
             for place in places:
                 item = items[place.sequence]
-                outputs[place.sequence] = item, self.packing.scores_of(item, place, scores)
+                outputs[place.sequence] = self.packing.scores_of(item, place, scores)
             progress.advance(sum(place.sequence + 1 in lasts for place in places))
 
         previous = None
@@ -152,9 +193,9 @@ class Network(Loss[TaskBatch]):
         collect(*previous)
         everywhere = sharding.replicated(self.mesh)
         decoder = jax.device_get(jax.device_put(self._decoder(params), everywhere))
-        in_order = (outputs[index] for index in range(len(items)))
+        in_order = map(outputs.pop, range(len(items)))
         return [
-            self.kind.decode(example, list(itertools.islice(in_order, len(own))), decoder)
+            self.kind.decode(example, [(item, next(in_order)) for item in own], decoder)
             for example, own in zip(prepared.examples, prepared.items, strict=True)
         ]
 

@@ -2,7 +2,7 @@
 
 import abc
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,14 @@ from jaxtyping import Array, PyTree
 
 from jaxemb.cluster import sharding
 from jaxemb.inference.packing import TOKENS_PER_DEVICE, Place, Shape, pack_rows
+from jaxemb.layers.blocks import map_blocks
 from jaxemb.models.base import States
 from jaxemb.tasks.items import Item, TaskBatch, lay_out, plan_batch, row_length
 
 Call = tuple[Shape, list[Place]]
+Reader = Callable[[TaskBatch], States]
+
+_BLOCK_TOKENS = 8192  # of a document, that the backbone reads at once in inference
 
 
 class Packing(abc.ABC):
@@ -42,6 +46,10 @@ class Packing(abc.ABC):
     def for_backbone(self, batch: TaskBatch) -> TaskBatch:
         length = self.backbone_length(batch["segment_ids"].shape[1])
         return jax.tree.map(lambda rows: rows.reshape(-1, length, *rows.shape[2:]), batch)
+
+    def read_for_inference(self, backbone: Reader, batch: TaskBatch) -> States:
+        """The backbone's states, where no dropout or gradient needs the whole batch at once."""
+        return backbone(self.for_backbone(batch))
 
     @abc.abstractmethod
     def for_head(self, states: States, batch: TaskBatch) -> tuple[States, Array]:
@@ -90,8 +98,9 @@ class DocumentRows(Packing):
     It may give any tree of arrays by row.
     """
 
-    def __init__(self, window: int):
+    def __init__(self, window: int, most_places: int):
         self.shortest_row = self._window = window
+        self._most_places = most_places
 
     def _length(self, item: Item) -> int:
         """One window, or a multiple of four. Past 16, there are four lengths in each doubling."""
@@ -134,10 +143,26 @@ class DocumentRows(Packing):
     def backbone_length(self, length: int) -> int:
         return self._window
 
+    def read_for_inference(self, backbone: Reader, batch: TaskBatch) -> States:
+        rows = len(batch["segment_ids"])
+
+        def by_window(array: Array) -> Array:
+            return array.reshape(rows, -1, self._window, *array.shape[2:])
+
+        def read_windows(windows: TaskBatch) -> States:
+            states = backbone(jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), windows))
+            return states.reshape(rows, -1, *states.shape[1:])
+
+        windows_at_once = max(_BLOCK_TOKENS // self._window, 1)
+        states = map_blocks(read_windows, windows_at_once, jax.tree.map(by_window, batch))
+        return jax.lax.collapse(states, 0, 2)
+
     def for_head(self, states: States, batch: TaskBatch) -> tuple[States, Array]:
-        places = jnp.asarray(batch["places"])
-        states = states.reshape(*places.shape, -1)
-        return jnp.take_along_axis(states, places[..., None], 1), jnp.asarray(batch["groups"])
+        states = states.reshape(*batch["places"].shape, -1)
+        # A row can have several times as many tokens as places. The rest would be padding.
+        places = jnp.asarray(batch["places"])[:, : self._most_places]
+        groups = jnp.asarray(batch["groups"])[:, : self._most_places]
+        return jnp.take_along_axis(states, places[..., None], 1), groups
 
     def scores_of(self, item: Item, place: Place, scores: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
         return jax.tree.map(lambda rows: rows[place.row], scores)

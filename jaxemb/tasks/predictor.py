@@ -78,4 +78,4 @@ class Predictor:
 
 
 def _texts(example: Example) -> str:
-    return " ".join(map(as_string, (example.text, *example.others)))
+    return " ".join(map(as_string, example.passages))

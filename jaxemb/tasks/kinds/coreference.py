@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import InputError, warn
+from jaxemb.formats.layouts.sentences import MAX_DOCUMENT_WORDS
 from jaxemb.layers.span_pruning import IMPOSSIBLE
 from jaxemb.models.base import Params
 from jaxemb.models.span_ranker import (
@@ -98,7 +99,7 @@ class Coreference(Kind[Clusters, list[list[Span]], Clustered]):
         return Text.of([part.text for part in word_parts(passage, True)])
 
     def packing(self, shortest_row: int) -> Packing:
-        return DocumentRows(self.spec.length)
+        return DocumentRows(self.spec.length, MAX_DOCUMENT_WORDS)
 
     def head(self, dropout: float, dtype: DTypeLike) -> nn.Module:
         return SpanRanker(self.config, dropout, dtype)
@@ -141,7 +142,8 @@ class Coreference(Kind[Clusters, list[list[Span]], Clustered]):
 
     def loss(self, scores: Ranking, batch: TaskBatch, decoder: Params) -> Score:
         """For each word: the log loss of the right antecedents, and that of being a mention."""
-        table, spans = jnp.asarray(batch["targets"]), scores.spans
+        spans, words = scores.spans, scores.span_scores.shape[1]
+        table = jnp.asarray(batch["targets"])[:, :words]
         is_span = scores.span_scores > IMPOSSIBLE
         mention_losses = optax.sigmoid_binary_cross_entropy(scores.span_scores, table > 0)
 

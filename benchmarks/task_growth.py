@@ -1,0 +1,127 @@
+"""How the time and the peak memory of task jobs grow with their input, with `bert-tiny`.
+
+    python benchmarks/task_growth.py FOLDER coreference   predict and evaluate on one long document
+    python benchmarks/task_growth.py FOLDER training      a step of coreference on one document
+    python benchmarks/task_growth.py FOLDER rows          finetune on a table of 60 bytes a row
+
+Numbers after these replace the usual sizes. Each job is a command of its own, so its figures
+include starting and compiling. The documents are LitBank's, end to end.
+"""
+
+import hashlib
+import itertools
+import json
+import multiprocessing
+import os
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from harness import jaxemb_command
+
+MODEL = "google/bert_uncased_L-2_H-128_A-2"
+SHORT_WORDS = 300
+
+
+def measure(name, *arguments):
+    """Runs a command, and prints and returns its CPU seconds and its peak memory in bytes."""
+    process = subprocess.Popen(jaxemb_command(*map(str, arguments)), stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{name} failed.")
+    seconds, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+    print(f"{name}: {seconds:.1f} CPU-seconds, {peak / 1e9:.2f} GB", flush=True)
+    return seconds, peak
+
+
+def joined(documents, size):
+    """One document of so many words, with the mentions that lie within it."""
+    sentences, clusters, offset = [], [], 0
+    for document in documents:
+        words = document.text[: size - offset]
+        bounds = itertools.pairwise((0, *document.sentence_ends))
+        sentences += [words[start:end] for start, end in bounds]
+        for entity in document.label:
+            inside = [(first, last) for first, last in entity if last < len(words)]
+            clusters.append([(offset + first, offset + last) for first, last in inside])
+        offset += len(words)
+    return {"sentences": list(filter(None, sentences)), "clusters": list(filter(None, clusters))}
+
+
+def write_documents(folder, sizes):
+    from coreference import read_documents, write_splits
+
+    write_splits(folder)
+    documents = read_documents(folder / "train.conll")
+    openings = [joined([document], SHORT_WORDS) for document in documents]
+    (folder / "short.jsonl").write_text("".join(json.dumps(row) + "\n" for row in openings))
+    for size in sizes:
+        (folder / f"{size}.jsonl").write_text(json.dumps(joined(documents, size)) + "\n")
+
+
+def prepare_documents(folder, sizes):
+    """In another process, since a command's peak memory starts from that of its parent."""
+    process = multiprocessing.Process(target=write_documents, args=(folder, sizes))
+    process.start()
+    process.join()
+
+
+def finetune(name, preset, run, data, *settings):
+    shutil.rmtree(run, ignore_errors=True)
+    common = f"init_from={MODEL}", f"data.train={data}", "data.holdout=0"
+    return measure(name, "finetune", preset, "--workdir", run, *common, *settings)
+
+
+def coreference(folder, sizes=(10_000, 100_000)):
+    prepare_documents(folder, sizes)
+    model = folder / "model"
+    if not model.exists():
+        settings = "train.epochs=2", "optimizer.learning_rate=1e-3"
+        finetune("A model to use", "coref", model, folder / "short.jsonl", *settings)
+    for size in sizes:
+        document, output = folder / f"{size}.jsonl", folder / f"{size}-found.jsonl"
+        output.unlink(missing_ok=True)
+        measure(f"predict, {size:,} words", "predict", document, "-m", model, "-o", output)
+        clusters = json.loads(output.read_text())["clusters"]
+        digest = hashlib.sha256(json.dumps(clusters).encode()).hexdigest()
+        print(f"  {len(clusters):,} clusters, with the hash {digest[:12]}")
+        measure(f"evaluate, {size:,} words", "evaluate", document, "-m", model)
+
+
+def training(folder, sizes=(10_000, 100_000)):
+    prepare_documents(folder, sizes)
+    for size in sizes:
+        name, document = f"A step, {size:,} words", folder / f"{size}.jsonl"
+        finetune(name, "coref", folder / "step", document, "train.steps=1")
+
+
+def rows(folder, sizes=(20_000, 200_000)):
+    generator = random.Random(0)
+    words = ["the", "film", "plot", "was", "not", "very", "good", "long", "dull", "and", "it"]
+    peaks = []
+    for size in sizes:
+        table = folder / f"{size}.csv"
+        with table.open("w") as file:
+            print("text,label", file=file)
+            for _ in range(size):
+                text = " ".join(generator.choices(words, k=25))[:55]
+                print(text, generator.choice(["pos", "neg"]), sep=",", file=file)
+        settings = "train.steps=2", "data.holdout=0.1"
+        _, peak = finetune(f"{size:,} rows", "classification", folder / "rows", table, *settings)
+        peaks.append(peak)
+    print(f"{(peaks[-1] - peaks[0]) / (sizes[-1] - sizes[0]):,.0f} bytes for each further row")
+
+
+def main(folder, name, *sizes):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    job = {"coreference": coreference, "training": training, "rows": rows}[name]
+    if sizes:
+        job(Path(folder), list(map(int, sizes)))
+    else:
+        job(Path(folder))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
