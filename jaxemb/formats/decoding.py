@@ -9,9 +9,9 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
-import filetype
+import webencodings
 import xopen
 
 from jaxemb.cache import table_name
@@ -23,12 +23,9 @@ MAX_LINE_CHARACTERS = 5_000_000  # longer than the longest novels
 MAX_WHOLE_BYTES = 200_000_000  # of a file that is read whole
 SAMPLE_ROWS, _SAMPLE_CHARACTERS = 1000, 2_000_000
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-_MAX_COMPRESSIONS = 3  # of one file, as when a server gzips a .bz2
-
-# No codec gives a lone surrogate, so one can mark a bad byte until its line number is known.
-_BAD_BYTE = "\udcff"
-codecs.register_error("jaxemb", lambda error: (_BAD_BYTE, error.end))
-_FLAWS = ("\0", _BAD_BYTE)
+_BLOCK_CHARACTERS = 1 << 20
+# Python's "surrogateescape" keeps a bad byte as one of these, until its line number is known.
+_BAD_BYTE = re.compile("[\udc80-\udcff]")
 
 T = TypeVar("T")
 
@@ -40,50 +37,23 @@ def display_name(path: Name) -> str:
 @contextlib.contextmanager
 def open_bytes(path: Name) -> Iterator[io.BufferedReader]:
     """Open a file, and undo any compression. The content tells, not the name."""
-    with contextlib.ExitStack() as stack:
-        stream: Any = stack.enter_context(
-            open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
-            if str(path) == STDIN
-            else open_binary(path)
-        )
-        for _ in range(_MAX_COMPRESSIONS):
-            head = stream.peek(32)[:32]
-            kind = filetype.guess_extension(head)
-            # A text may begin with "BZh" too. In bzip2, a block's mark or the file's end follows.
-            is_text = kind == "bz2" and head[4:10] not in (b"1AY&SY", b"\x17rE8P\x90")
-            if is_text or f".{kind}" not in COMPRESSED_SUFFIXES:
-                break
-            unpacked: Any = xopen.xopen(stream, "rb", threads=0, format=kind)
-            stream = stack.enter_context(io.BufferedReader(unpacked))
-        yield stream
+    is_stdin = str(path) == STDIN
+    with open(sys.stdin.fileno(), "rb", closefd=False) if is_stdin else open_binary(path) as file:
+        file.raw.name = ""  # xopen would trust an extension, which a browser may have made untrue
+        unpacked: Any = xopen.xopen(file, "rb", threads=0)
+        with io.BufferedReader(unpacked) as stream:
+            yield stream
 
 
-def _choose_encoding(head: bytes, given: str | None) -> str:
+def text_stream(stream: io.BufferedReader, encoding: str | None, errors: str) -> io.TextIOWrapper:
     """A byte-order mark outranks the encoding given, since one setting may cover many files."""
-    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
-        return marked
-    if given:
-        return given
-    # Without a mark, UTF-16 shows as zeros in every other byte of its ASCII characters. The json
-    # module would go by the first character alone, and so garble a text that begins with another.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 8, 10 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
-
-
-def _as_text(stream: io.BufferedReader, name: str, encoding: str | None) -> IO[str]:
-    head = stream.peek(4096)[:4096]
-    # Some signatures are also how a text may begin ("BMW"), but a text has no zero bytes.
-    if (kind := filetype.guess_extension(head)) and (b"\0" in head or kind == "pdf"):
-        raise InputError(
-            f"{name} is a binary file ({kind}), not text. Give it as text or CSV, or name its"
-            " format, as in --format xlsx."
-        )
     try:
-        return io.TextIOWrapper(stream, _choose_encoding(head, encoding), errors="jaxemb")
+        given = webencodings.Encoding(encoding, codecs.lookup(encoding or "utf-8"))
+        "".encode(given.codec_info.name)  # some of Python's codecs are not for text
     except LookupError:
-        raise InputError(f"'{encoding}' is not a text encoding. Try cp1252 or utf-16.") from None
+        raise InputError(f"'{encoding}' is not a text encoding. Try cp1252 or utf-16-le.") from None
+    _, found = webencodings.decode(stream.peek(3)[:3], given)
+    return io.TextIOWrapper(stream, found.codec_info.name, errors)
 
 
 @contextlib.contextmanager
@@ -93,11 +63,19 @@ def reading(name: str) -> Iterator[None]:
         yield
     except (JaxembError, MemoryError):
         raise
+    except UnicodeError as error:
+        raise InputError(
+            f"{name} does not decode: {first_line(error)}. {_name_the_encoding('utf-16-le')}"
+        ) from None
     except Exception as error:  # each decompressor has error types of its own
         reason = storage_failure(error)
         if reason and type(error).__name__ != "BadGzipFile":
             raise InputError(f"Cannot read {name}: {reason}.") from None
         raise InputError(f"{name} is damaged or cut short: {first_line(error)}.") from None
+
+
+def _name_the_encoding(likely: str) -> str:
+    return f"Name the file's encoding, as in --encoding {likely} (in a config, data.encoding)."
 
 
 OnBadRow = Callable[[InputError], None]
@@ -131,9 +109,9 @@ class TextFile(contextlib.ExitStack):
         self._start: list[str] = []  # what `sample` has taken, as it was in the file
 
     @functools.cached_property
-    def _text(self) -> IO[str]:
+    def _text(self) -> io.TextIOWrapper:
         stream = self.enter_context(open_bytes(self.path))
-        return self.enter_context(_as_text(stream, self.name, self._encoding))
+        return self.enter_context(text_stream(stream, self._encoding, "surrogateescape"))
 
     def _rest(self) -> Iterator[str]:
         """Lines with their ends. One that is past the limit comes in several parts."""
@@ -163,39 +141,51 @@ class TextFile(contextlib.ExitStack):
                     line = ""
                 yield line
 
-    def whole(self, cure: str = "") -> str:
-        """All of the text. One that is past the limit is refused before it fills the memory."""
+    def blocks(self) -> Iterator[str]:
+        """All of the text, in blocks of any size, for a layout that does not go by lines."""
+        number = 1
         with reading(self.name):
-            parts, size = [], 0
-            for part in itertools.chain(self._start, iter(lambda: self._text.read(1 << 20), "")):
-                parts.append(part.encode(errors="surrogatepass"))  # an emoji widens a whole string
-                if (size := size + len(parts[-1])) > MAX_WHOLE_BYTES:
-                    raise InputError(
-                        f"{self.name} is past the limit of {MAX_WHOLE_BYTES:,} bytes for a file"
-                        f" that is read whole.{cure}"
-                    )
-        text = b"".join(parts).decode(errors="surrogatepass")
-        if places := [place for place in map(text.find, _FLAWS) if place >= 0]:
-            raise self._flaw(text[min(places)], text.count("\n", 0, min(places)) + 1)
-        return text
+            rest = iter(functools.partial(self._text.read, _BLOCK_CHARACTERS), "")
+            for index, block in enumerate(itertools.chain(self._start, rest)):
+                if _is_flawed(block):
+                    flaws = (self.flaw(line, n) for n, line in enumerate(block.split("\n"), number))
+                    raise next(filter(None, flaws))
+                number += block.count("\n")
+                yield block if index else block.lstrip("\ufeff")
+
+    def whole(self, hint: str = "") -> str:
+        """All of the text. One that is past the limit is refused before it fills the memory."""
+        content = bytearray()  # and not a string, all of which one emoji would widen
+        for block in self.blocks():
+            content += block.encode()
+            if len(content) > MAX_WHOLE_BYTES:
+                raise InputError(
+                    f"{self.name} is past the limit of {MAX_WHOLE_BYTES:,} bytes for a file"
+                    f" that is read whole.{hint}"
+                )
+        return content.decode()
 
     def flaw(self, line: str, number: int) -> InputError | None:
         """The error for a line with a byte that is not text."""
-        return self._flaw(line, number) if "\0" in line or _BAD_BYTE in line else None
-
-    def _flaw(self, text: str, number: int) -> InputError:
-        if "\0" in text:
-            return InputError(f"{self.name}, line {number}: a zero byte. Is this a binary file?")
-        return InputError(
-            f"{self.name}, line {number}: not valid {self._encoding or 'UTF-8'}. Name the file's"
-            " encoding, as in --encoding cp1252 (in a config, data.encoding)."
-        )
+        if not _is_flawed(line):
+            return None
+        where, encoding = f"{self.name}, line {number}", self._text.encoding.upper()
+        if "\0" in line:
+            return InputError(
+                f"{where}: a zero byte, so this is a binary file, or is not {encoding}."
+                f" {_name_the_encoding('utf-16-le')} For a workbook, use --format xlsx."
+            )
+        return InputError(f"{where}: not valid {encoding}. {_name_the_encoding('cp1252')}")
 
     def _too_long(self, number: int) -> InputError:
         return InputError(
             f"{self.name}, line {number}: longer than the limit of {self._limit:,} characters."
             " Break it into paragraphs."
         )
+
+
+def _is_flawed(text: str) -> bool:
+    return "\0" in text or (not text.isascii() and bool(_BAD_BYTE.search(text)))
 
 
 def _bare(line: str) -> str:

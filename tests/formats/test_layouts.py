@@ -187,12 +187,13 @@ def test_a_workbook_that_unpacks_past_the_limit(read, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "start", "line", "message"),
     [
-        ("a.json.gz", "[\n", '{"text": "' + "a" * 10**6 + '"},\n', "limit of 10,000,000 bytes"),
+        ("a.json.gz", '{"data": [\n', '"' + "a" * 10**6 + '",\n', "limit of 10,000,000 bytes"),
+        ("a.json.gz", '["a", "', "a" * 10**6, "item 2: .*limit of 5,000,000 characters"),
         ("a.conll.gz", "", "a" * 10**5 + " O\n", "line 1: the sentence .* blank line"),
         ("a.csv.gz", 'id,text\n1,"', "a" * 10**6 + "\n", "line 2: the quotes"),
         ("a.csv.gz", 'id,text\n1,"', "a" * 10**6 + '","\n', "line 2: .*row passes the limit"),
     ],
-    ids=["json", "conll", "open quote", "endless row"],
+    ids=["object", "item", "conll", "open quote", "endless row"],
 )
 def test_endless_input_is_refused_early(read, tmp_path, monkeypatch, name, start, line, message):
     monkeypatch.setattr(decoding, "MAX_WHOLE_BYTES", 10**7)

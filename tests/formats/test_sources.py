@@ -31,9 +31,7 @@ def read(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress])
 def test_text_in_any_form(read, encoding, end, pack):
@@ -45,8 +43,16 @@ def test_text_in_any_form(read, encoding, end, pack):
     [
         ("a.txt", b"fine\ncaf\xe9\n", "line 2: not valid UTF-8.*--encoding"),
         ("a.txt", b"\x7fELF\x02\x01\x01\0\0\0\0", "binary"),
-        ("a.csv", b"PK\x03\x04\x14\0\0\0 a spreadsheet", r"binary file \(zip\)"),
-        ("a.txt", b"%PDF-1.4\n1 0 obj\n", r"binary file \(pdf\)"),
+        ("a.csv", b"PK\x03\x04\x14\0\0\0 a spreadsheet", "binary file.*--format xlsx"),
+        ("a.txt", b"%PDF-1.4\n%\xe2\xe3\xcf\xd3\n", "line 2: not valid UTF-8"),
+        ("a.txt", "no mark".encode("utf-16-le"), "zero byte.*--encoding utf-16-le"),
+        ("a.txt", "a mark".encode("utf-32"), "zero byte.*--encoding"),
+        ("a.txt", "cut".encode("utf-16")[:-1], "does not decode.*--encoding"),
+        ("a.txt", gzip.compress(bz2.compress(b"twice"), mtime=0), "--encoding"),
+        ("a.json", b'["a",\n"caf\xe9"]', "line 2: not valid UTF-8"),
+        ("a.json", '["a", "b"', "item 3: not valid JSON.*cut short"),
+        ("a.json", '["a", "b",]', "item 3: not valid JSON"),
+        ("a.json", '["a"]\n["b"]\n', "more follows the array"),
         ("a.gz", gzip.compress(b"text\n" * 1000, mtime=0)[:-12], "cut short"),
         ("a.txt", b"a" * (MAX_LINE_CHARACTERS + 1), "line 1: longer than the limit"),
         ("a.csv", "id,body\n1,x\n", "which of the columns 'id', 'body'"),
@@ -65,23 +71,25 @@ def test_bad_files_name_the_cause(read, name, content, message):
         read(name, content)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("start", ["BMW", "BZh9", "“", "一"])
-def test_a_texts_first_characters_do_not_mislead(read, start, encoding):
-    text = f"{start} is how this text begins."
-    assert read("a.txt", text.encode(encoding)) == [text]
-
-
-def test_compressed_twice_or_by_pzstd(read, tmp_path):
-    assert read("a.bz2", gzip.compress(bz2.compress(b"text"))) == ["text"]
+def test_the_content_tells_the_compression(read, tmp_path):
     with xopen.xopen(tmp_path / "a.zst", "wb", threads=0) as file:
         file.write(b"text")
-    skippable_frame = b"\x50\x2a\x4d\x18\4\0\0\0size"
-    assert read("a.zst", skippable_frame + (tmp_path / "a.zst").read_bytes()) == ["text"]
+    assert read("a.bz2", (tmp_path / "a.zst").read_bytes()) == read("a.gz", "text") == ["text"]
 
 
-def test_a_legacy_encoding_can_be_named(read):
-    assert read("a.txt", b"caf\xe9", encoding="cp1252") == ["café"]
+@pytest.mark.parametrize("encoding", ["cp1252", "latin-1", "cp437", "utf-16-be", "utf-32-le"])
+def test_an_encoding_can_be_named_and_a_mark_outranks_it(read, encoding):
+    for saved in (encoding, "utf-8-sig", "utf-16"):
+        assert read("a.txt", "café".encode(saved), encoding=encoding) == ["café"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [("hex", "not a text encoding"), ("nope", "not a text encoding"), ("utf-16", "utf-16-le")],
+)
+def test_an_encoding_that_will_not_do(read, encoding, message):
+    with pytest.raises(InputError, match=message):
+        read("a.txt", "text".encode("utf-16-le"), encoding=encoding)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +122,10 @@ def test_quotes_in_a_data_sets_tsv_are_text(read):
 def test_what_a_spreadsheet_writes_is_read_back(read, texts, delimiter):
     file = io.StringIO()
     csv.writer(file, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
-    assert read("a.csv", file.getvalue()) == texts
+    # Between tabs, a quoted cell whose lines could each be a row is asked about.
+    has_two_readings = delimiter == "\t" and any("\n" in text and "\t" in text for text in texts)
+    format = "tsv:quoted" if has_two_readings else None
+    assert read("a.csv", file.getvalue(), format=format) == texts
 
 
 def test_json_lines_and_parquet(read):

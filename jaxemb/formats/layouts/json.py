@@ -1,15 +1,15 @@
 """JSON Lines, one JSON array, or a file in SQuAD's layout."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from jaxemb.errors import InputError
+from jaxemb.errors import InputError, first_line
 from jaxemb.formats.decoding import (
     MAX_LINE_CHARACTERS,
     MAX_WHOLE_BYTES,
     TextFile,
-    parse_json,
     parse_json_object,
     read_lines,
 )
@@ -17,6 +17,7 @@ from jaxemb.formats.layouts.base import Layout, Request
 from jaxemb.formats.tables import Record, each_row
 
 _OBJECT_START = re.compile(r'\s*+(\[\s*+)?\{\s*+"(?:[^"\\\n]|\\.)*+"\s*+:')
+_SPACE = re.compile(r"[ \t\r\n]*+")
 
 
 def _claims(sample: Sequence[str], request: Request) -> bool:
@@ -27,21 +28,22 @@ def _claims(sample: Sequence[str], request: Request) -> bool:
     return request.needs_columns or 2 * objects > len(lines)
 
 
-def _is_one_value(sample: Sequence[str]) -> bool:
-    """It is, if its first line opens an array, or an object that goes on below or holds SQuAD."""
-    first = next(filter(str.strip, sample), "[")
-    if first.lstrip().startswith("["):
-        return True
+def _is_one_object(first: str) -> bool:
+    """It is, if it goes on below its first line, or holds SQuAD."""
     if len(first) > MAX_LINE_CHARACTERS:
         return '"paragraphs"' in first
     return first.rstrip().endswith(("{", "[", ","))
 
 
 def _read(file: TextFile, request: Request) -> Iterator[Record]:
-    if _is_one_value(file.sample):
+    first = next(filter(str.strip, file.sample), "")
+    if first.lstrip().startswith("["):
+        for where, item in _array_items(file):
+            yield Record(where, item if isinstance(item, dict) else {"text": item})
+        return
+    if _is_one_object(first):
         text = file.whole(" Save it as JSON Lines, an object a line.")
-        if text and not text.isspace():
-            yield from _records_of(parse_json(text, file.name), file.name, file.name)
+        yield from _records_of(parse_json_object(text, file.name), file.name, file.name)
         return
 
     def parse(entry: tuple[int, str]) -> Iterable[Record]:
@@ -53,18 +55,80 @@ def _read(file: TextFile, request: Request) -> Iterator[Record]:
         yield from records
 
 
-def _records_of(value: Any, where: str, name: str) -> Iterable[Record]:
-    if isinstance(value, list):
-        return (
-            Record(f"{name}, item {number}", item if isinstance(item, dict) else {"text": item})
-            for number, item in enumerate(value, 1)
+class _Window:
+    """The next characters of a file: enough to hold the longest item of an array."""
+
+    def __init__(self, file: TextFile):
+        self._blocks, self._text, self._position = file.blocks(), "", 0
+        self._decoder = json.JSONDecoder()
+        self.holds_the_end = False
+
+    def peek(self) -> str:
+        """The next character that is not white space, or "" at the end of the file."""
+        while True:
+            space = _SPACE.match(self._text, self._position)
+            self._position = space.end() if space else self._position
+            if self.holds_the_end or len(self._text) - self._position > MAX_LINE_CHARACTERS:
+                return self._text[self._position : self._position + 1]
+            self._slide()
+
+    def skip(self, mark: str) -> bool:
+        """Pass the next character, if it is this one."""
+        is_next = self.peek() == mark
+        self._position += is_next
+        return is_next
+
+    def value(self) -> Any:
+        self.peek()
+        value, self._position = self._decoder.raw_decode(self._text, self._position)
+        return value
+
+    def _slide(self) -> None:
+        parts = [self._text[self._position :]]
+        size = len(parts[0])
+        while size < 1.2 * MAX_LINE_CHARACTERS and not self.holds_the_end:
+            block = next(self._blocks, None)
+            self.holds_the_end = block is None
+            parts.append(block or "")
+            size += len(parts[-1])
+        self._text, self._position = "".join(parts), 0
+
+
+def _array_items(file: TextFile) -> Iterator[tuple[str, Any]]:
+    """Each item with its place, in flat memory.
+
+    ijson will not do: it turns half of an emoji into "?", and refuses the NaN that pandas writes.
+    """
+    window, number = _Window(file), 0
+    window.skip("[")
+    while not window.skip("]"):
+        number += 1
+        where = f"{file.name}, item {number}"
+        if number > 1 and not window.skip(","):
+            raise InputError(f"{where}: not valid JSON: expected ',' or ']'. Is it cut short?")
+        try:
+            item = window.value()
+        except InputError:
+            raise
+        except (ValueError, RecursionError) as error:
+            reason = error.msg if isinstance(error, json.JSONDecodeError) else first_line(error)
+            limit = f", or longer than the limit of {MAX_LINE_CHARACTERS:,} characters"
+            raise InputError(
+                f"{where}: not valid JSON ({reason}){'' if window.holds_the_end else limit}."
+            ) from None
+        yield where, item
+    if window.peek():
+        raise InputError(
+            f"{file.name}: more follows the array that it begins with. In JSON Lines each line is"
+            ' an object, such as {"text": ...}.'
         )
+
+
+def _records_of(value: dict[str, Any], where: str, name: str) -> Iterable[Record]:
     match value:
         case {"data": [{"paragraphs": _}, *_] as articles}:
             return _questions(articles, name)
-        case dict():
-            return [Record(where, value)]
-    raise InputError(f"{name}: expected JSON Lines, an array of objects, or SQuAD's layout.")
+    return [Record(where, value)]
 
 
 def _questions(articles: list[Any], name: str) -> Iterator[Record]:
