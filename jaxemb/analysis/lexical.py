@@ -1,11 +1,12 @@
 """Word similarity and analogies, scored as gensim scores them."""
 
+import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxemb.analysis.uses import unit_length
 from jaxemb.errors import InputError
@@ -15,12 +16,18 @@ from jaxemb.progress import Progress
 
 MAX_WORDS = 300_000
 _TRIES = 5  # gensim looks no further than this for an answer that is not in the question
-_BLOCK_COSINES = 1 << 25  # 128 MB
+_BLOCK_QUESTIONS = 4096
+_BLOCK_COSINES = 1 << 19  # 2 MB, which a processor's cache holds
 _SYNTACTIC = "gram"  # how the names of such sections begin in Mikolov's questions
 
 
+def without_case(word: str) -> str:
+    """In upper case, Maße would be Masse, and Turkish would lose the dots that tell words apart."""
+    return unicodedata.normalize("NFC", word).replace("İ", "i").lower()
+
+
 class Lexicon:
-    """The first `MAX_WORDS` words, with their vectors.
+    """The first `MAX_WORDS` words, with their vectors, in which the `asked` words are looked up.
 
     Words with the same `key` are looked up as the first of them.
     """
@@ -29,10 +36,17 @@ class Lexicon:
         self,
         words: Sequence[str],
         vectors: Float[np.ndarray, "words dim"],
-        key: Callable[[str], str] = str.upper,
+        asked: Iterable[str] = (),
+        key: Callable[[str], str] = without_case,
     ):
         self.words, self.vectors, self._key = words[:MAX_WORDS], vectors[:MAX_WORDS], key
-        self._rows = {key(self.words[row]): row for row in reversed(range(len(self.words)))}
+        self._spellings: dict[str, list[int]] = {without_case(word): [] for word in asked or words}
+        self._rows: dict[str, int] = {}
+        for row, word in enumerate(self.words):
+            spellings = self._spellings.get(without_case(word))
+            if spellings is not None:
+                spellings.append(row)
+                self._rows.setdefault(key(word), row)
 
     @classmethod
     def of_words_alone(cls, words: Iterable[str], model: Model, layer: int) -> "Lexicon":
@@ -46,13 +60,17 @@ class Lexicon:
             if result.words and unknown not in result.words
         }
         vectors = np.array(list(known.values()), np.float32).reshape(-1, model.dim)
-        return cls(list(known), vectors, key=str)
+        return cls(list(known), vectors, distinct, key=str)
 
     def __contains__(self, word: str) -> bool:
         return self._key(word) in self._rows
 
     def rows(self, words: Iterable[str]) -> list[int]:
         return [self._rows[self._key(word)] for word in words]
+
+    def spellings(self, word: str) -> list[int]:
+        """The rows of a word in all its letter cases."""
+        return self._spellings[without_case(word)]
 
 
 def similarity_scores(pairs: Sequence[Pair], lexicon: Lexicon, name: str) -> dict[str, Any]:
@@ -85,8 +103,13 @@ def analogy_scores(sections: Sections, lexicon: Lexicon, name: str) -> dict[str,
     known = [q for q in dict.fromkeys(questions) if all(word in lexicon for word in q)]
     if not known:
         raise _none_known(name, "analogy", [word for q in questions for word in q], lexicon)
-    answers = _answers(known, lexicon)
-    is_right = {q: found == q.answer.upper() for q, found in zip(known, answers, strict=True)}
+    is_right: dict[Analogy, bool] = {}
+    with Progress("Analogies", len(known)) as progress:
+        for start in range(0, len(known), _BLOCK_QUESTIONS):
+            block = known[start : start + _BLOCK_QUESTIONS]
+            for question, row in zip(block, _answers(block, lexicon), strict=True):
+                is_right[question] = _is_right(question, row, lexicon)
+            progress.advance(len(block))
 
     def rates(asked: list[Analogy]) -> dict[str, Any]:
         marks = [is_right[question] for question in asked if question in is_right]
@@ -116,53 +139,48 @@ def _none_known(name: str, item: str, words: list[str], lexicon: Lexicon) -> Inp
     )
 
 
-def _answers(questions: Sequence[Analogy], lexicon: Lexicon) -> Iterator[str | None]:
-    """In upper case, the word nearest to b - a + c, where those three have unit length.
+def _answers(questions: Sequence[Analogy], lexicon: Lexicon) -> Int[np.ndarray, " questions"]:
+    """The row nearest to b - a + c, other than those three in any letter case. -1 for none.
 
-    That is the word with the highest cos(b) - cos(a) + cos(c). Questions share most of their
-    words, so one matrix product gives the cosines for a whole block of them.
+    That is the row with the highest cos(b) - cos(a) + cos(c). Questions share most of their
+    words, so one matmul gives all their cosines with a block of the candidates.
     """
-    vectors = lexicon.vectors
-    lengths = np.sqrt(np.einsum("wd,wd->w", vectors, vectors))
-    zeros = np.flatnonzero(lengths == 0)  # which have no direction
-    lengths[zeros] = 1
-    asked = (lexicon.rows(question[:3]) for question in questions)
-    with Progress("Analogies", len(questions)) as progress:
-        for block, rows in _blocks(asked, _BLOCK_COSINES // len(vectors)):
-            products = unit_length(vectors[rows]) @ vectors.T
-            products /= lengths
-            cosines = dict(zip(rows, products, strict=True))
-            for a, b, c in block:
-                scores = cosines[b] - cosines[a]
-                scores += cosines[c]
-                scores[zeros] = scores[[a, b, c]] = -np.inf
-                has_direction = vectors[[a, b, c]].any(axis=1).all()
-                yield _best(scores, lexicon.words, (a, b, c)) if has_direction else None
-            progress.advance(len(block))
-            del products, cosines  # or two blocks would be held at once
+    words = list(dict.fromkeys(word for question in questions for word in question[:3]))
+    indices = {word: index for index, word in enumerate(words)}
+    a, b, c = np.array([[indices[word] for word in question[:3]] for question in questions]).T
+    units = unit_length(lexicon.vectors[lexicon.rows(words)])
+    spelled = [(index, row) for index, word in enumerate(words) for row in lexicon.spellings(word)]
+    own_words, own_rows = np.array(spelled).T
+
+    best_rows = np.full(len(questions), -1)
+    best_scores = np.full(len(questions), -np.inf, np.float32)
+    width = max(_BLOCK_COSINES // (len(questions) + len(words) + units.shape[1]), 1)
+    for start in range(0, len(lexicon.vectors), width):
+        candidates = lexicon.vectors[start : start + width]
+        cosines = units @ unit_length(candidates).T
+        opposites = -cosines
+        is_here = (start <= own_rows) & (own_rows < start + width)
+        for terms in (cosines, opposites):
+            terms[own_words[is_here], own_rows[is_here] - start] = -np.inf
+        cosines[:, ~candidates.any(axis=1)] = -np.inf  # a zero vector has no direction
+
+        scores = cosines[b]
+        scores += opposites[a]
+        scores += cosines[c]
+        rows = scores.argmax(axis=1)
+        highest = scores[np.arange(len(rows)), rows]
+        is_better = highest > best_scores
+        best_rows[is_better], best_scores[is_better] = start + rows[is_better], highest[is_better]
+    return best_rows
 
 
-def _blocks(
-    questions: Iterable[list[int]], size: int
-) -> Iterator[tuple[list[list[int]], list[int]]]:
-    """Runs of questions that have about `size` distinct words, each with those words."""
-    block: list[list[int]] = []
-    words: set[int] = set()
-    for question in questions:
-        if len(words) >= size:
-            yield block, sorted(words)
-            block, words = [], set()
-        block.append(question)
-        words.update(question)
-    yield block, sorted(words)
-
-
-def _best(scores: np.ndarray, words: Sequence[str], asked: Iterable[int]) -> str | None:
-    """The question's own words are passed over in their other letter cases too."""
-    given, answer = {words[row].upper() for row in asked}, None
-    for _ in range(_TRIES):
-        row = int(scores.argmax())
-        if scores[row] == -np.inf or (answer := words[row].upper()) not in given:
-            break
-        scores[row] = -np.inf
-    return answer
+def _is_right(question: Analogy, found: int, lexicon: Lexicon) -> bool:
+    """As in gensim, other spellings of the question's own words can crowd the answer out."""
+    if found not in lexicon.spellings(question.answer):
+        return False
+    rows = lexicon.rows(question[:3])
+    a, b, c = units = unit_length(lexicon.vectors[rows])
+    others = {row for word in question[:3] for row in lexicon.spellings(word)} - set(rows)
+    scores = unit_length(lexicon.vectors[[found, *others]]) @ (b - a + c)
+    have_directions = units.any(axis=1).all()
+    return bool(have_directions and (scores[1:] > scores[0]).sum() < _TRIES)

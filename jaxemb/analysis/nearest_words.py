@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 
+from jaxemb.analysis.lexical import without_case
 from jaxemb.analysis.uses import check_positive, unit_length
 from jaxemb.errors import InputError, ModelError, suggestion
 from jaxemb.formats.results import Table
@@ -27,11 +28,12 @@ def static_neighbors(word: str, vectors: ModelSource, *, top: int = 10) -> Table
     words, table = read_static_vectors(os.fspath(vectors))
     if (own := _as_listed(word, words)) is None:
         raise InputError(f"{vectors} has no vector for '{word}'.")
-    return _nearest(table[words.index(own)], own, words, unit_length(table), top)
+    return _nearest(table[words.index(own)], own, words, table, top)
 
 
 def _as_listed(word: str, words: list[str]) -> str | None:
-    in_any_case = (other for other in words if other.casefold() == word.casefold())
+    plain = without_case(word)
+    in_any_case = (other for other in words if without_case(other) == plain)
     return word if word in words else next(in_any_case, None)
 
 
@@ -41,7 +43,7 @@ def _in_a_model(word: str, model: Model, top: int) -> Table:
             "This model's vectors depend on the context. Give `neighbors` a context and a corpus,"
             " or make static vectors from it with `distill`."
         )
-    words, table, stored = found[0], unit_length(found[1]), model._stored
+    (words, table), stored = found, model._stored
     tokens = word_tokens(model.config, stored.vocabulary)
     own = _as_listed(word, words) or word
     if own not in words and tokens.count_lost([own]):
@@ -57,6 +59,7 @@ def _in_a_model(word: str, model: Model, top: int) -> Table:
 
 
 def _nearest(vector: np.ndarray, own: str, words: list[str], table: np.ndarray, top: int) -> Table:
-    scores = table @ unit_length(vector)
+    lengths = np.sqrt(np.einsum("wd,wd->w", table, table))  # which makes no copy of the table
+    scores = table @ unit_length(vector) / np.maximum(lengths, 1e-12)
     nearest = (index for index in np.argsort(-scores)[: top + 1] if words[index] != own)
     return Table([{"score": float(scores[n]), "word": words[n]} for n in nearest][:top])

@@ -2,22 +2,24 @@
 
 import io
 import itertools
-import json
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import IO, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxemb.errors import InputError, warn
-from jaxemb.formats.decoding import MAX_LINE_CHARACTERS, open_bytes, reading
+from jaxemb.formats.decoding import MAX_LINE_CHARACTERS, open_bytes, reading, text_stream
 from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import staged
 
 _HEADER = re.compile(r"\s*([0-9]{1,18})\s+([0-9]{1,18})\s*")
 _NUMBERS = re.compile(rb"[-+.\deE \t\r]{3,}")
 _SPARE_NUMBER = re.compile(r" (-?\d*\.\d{2,}|-\d+\.\d)([eE][-+]?\d+)?$")  # not "web 2.0"
+_UP_TO_A_SPACE = re.compile(rb"[^\x00-\x20]*+ ")
+_FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
+_SMALLEST, _LARGEST = 1e-15, 1e6  # of the numbers in a real vector, other than 0
 _MAX_DIM = 65_536
 _MAX_WORD_BYTES = 10_000
 _MAX_BLANK_LINES = 100_000
@@ -35,29 +37,64 @@ class _Entry(NamedTuple):
     vector: Float[np.ndarray, " dim"]
 
 
-def read_static_vectors(path: str) -> StaticVectors:
-    """GloVe's text, or word2vec's text or binary. The first vector of a repeated word counts."""
-    first: dict[str, np.ndarray] = {}
-    broken, first_broken = 0, ""
+def read_static_vectors(
+    path: str, *, limit: int | None = None, only: Container[str] | None = None
+) -> StaticVectors:
+    """GloVe's text, or word2vec's text or binary. The first vector of a repeated word counts.
+
+    It stops after `limit` words, and keeps `only` those that are wanted.
+    """
+    words: dict[str, None] = {}
+    numbers = bytearray()  # which grows in place, so the vectors are never held twice
+    dim, repeated, broken = 0, _Tally(), _Tally()
     with reading(path), open_bytes(path) as stream:
-        for place, word, vector in _entries(stream, path):
-            if not np.isfinite(vector).all():
-                raise InputError(f"{path}, {place}: the numbers are not finite.")
-            first.setdefault(word, vector)
-            if _BROKEN in word:
-                broken, first_broken = broken + 1, first_broken or f"{place}, {word!r:.60}"
-    if not first:
+        for entry in _entries(stream, path):
+            dim = len(entry.vector)
+            if only is not None and entry.word not in only:
+                continue
+            if not np.isfinite(entry.vector).all():
+                raise InputError(f"{path}, {entry.place}: the numbers are not finite.")
+            if _BROKEN in entry.word:
+                broken.add(entry)
+            if entry.word in words:
+                repeated.add(entry)
+                continue
+            words[entry.word] = None
+            numbers += entry.vector.tobytes()
+            if len(words) == limit:
+                break
+    if not dim:
         raise InputError(f"{path} holds no vectors.")
-    if broken:  # word2vec's own tool cuts long words by bytes, even inside a letter
+    if broken.count:  # word2vec's own tool cuts long words by bytes, even inside a letter
         warn(
-            f"{path}: {broken:,} word(s) are not valid UTF-8, and have {_BROKEN} in place of the"
-            f" bad bytes. The first: {first_broken}. If there are many, save the file as UTF-8."
+            f"{path}: {broken.count:,} word(s) are not valid UTF-8, and have {_BROKEN} in place of"
+            f" the bad bytes. The first: {broken.first}. If there are many, save the file as UTF-8."
         )
-    return StaticVectors(list(first), np.stack(list(first.values())))
+    if repeated.count:  # as in the published glove.840B
+        warn(
+            f"{path}: {repeated.count:,} word(s) come again, and keep their earliest vector."
+            f" The first: {repeated.first}."
+        )
+    return StaticVectors(list(words), np.frombuffer(numbers, np.float32).reshape(-1, dim))
+
+
+class _Tally:
+    """How many entries have a flaw, and which was the first."""
+
+    count, first = 0, ""
+
+    def add(self, entry: _Entry) -> None:
+        self.count += 1
+        self.first = self.first or f"{entry.place}, {entry.word!r:.60}"
 
 
 def _entries(stream: io.BufferedReader, path: str) -> Iterator[_Entry]:
     head = stream.peek(4096)[:4096]
+    if head.startswith(_FASTTEXT_MAGIC):
+        raise InputError(
+            f"{path} is a fastText model, which holds character n-grams and not a vector for each"
+            " word. Give the .vec file that comes with it."
+        )
     line, _, body = head.partition(b"\n")
     header = _HEADER.fullmatch(line.decode("latin-1"))
     # In text, numbers follow the first word, and they are written in few characters.
@@ -66,7 +103,7 @@ def _entries(stream: io.BufferedReader, path: str) -> Iterator[_Entry]:
         stream.readline()
         yield from _binary_entries(stream, path, int(header[1]), int(header[2]))
     else:
-        with io.TextIOWrapper(stream, json.detect_encoding(head), "replace") as text:
+        with text_stream(stream, "utf-8", "replace") as text:
             yield from _text_entries(text, path)
 
 
@@ -82,24 +119,47 @@ def _check_dim(dim: int, path: str) -> None:
 
 def _binary_entries(stream: IO[bytes], path: str, count: int, dim: int) -> Iterator[_Entry]:
     _check_dim(dim, path)
+    size, ahead = 4 * dim, b""
     for number in range(1, count + 1):
-        word = bytearray()
-        while (letter := stream.read(1)) not in (b" ", b""):
-            word += letter
-            if len(word) > _MAX_WORD_BYTES:
-                raise InputError(
-                    f"{path}, word {number:,}: longer than the limit of {_MAX_WORD_BYTES:,} bytes."
-                )
-        numbers = stream.read(4 * dim)
-        if len(numbers) < 4 * dim:
+        place = f"word {number:,}"
+        ahead += stream.read(_MAX_WORD_BYTES + 1 + size - len(ahead))
+        start = _start_of_vector(ahead, size)
+        if not start and len(ahead) > _MAX_WORD_BYTES:
+            raise InputError(
+                f"{path}, {place}: longer than the limit of {_MAX_WORD_BYTES:,} bytes."
+            )
+        word, numbers, ahead = ahead[:start], ahead[start : start + size], ahead[start + size :]
+        if not start or len(numbers) < size:
             raise InputError(f"{path} is cut short: it has {number - 1:,} of its {count:,} words.")
-        text = word.lstrip(b"\n").decode(errors="replace")
-        yield _Entry(f"word {number:,}", text, np.frombuffer(numbers, "<f4"))
-    if stream.read(4096).strip():
+        text = word[:-1].lstrip(b"\r\n").decode(errors="replace")
+        if "\n" in text:
+            raise InputError(
+                f"{path}, {place}: {text!r:.60} is not a word. The vector before it is not"
+                f" {dim:,} numbers of 32 bits, or its word holds a space. Save the vectors as text."
+            )
+        yield _Entry(place, text, np.frombuffer(numbers, "<f4"))
+    if (ahead + stream.read(4096)).strip():
         raise InputError(
             f"{path} holds more than the {count:,} words of {dim:,} numbers that its first line"
             " says. Correct that line."
         )
+
+
+def _start_of_vector(entry: bytes, size: int) -> int:
+    """Where the word and its space end, or 0 if they do not.
+
+    The format ends a word at its first space, but people save phrases in it too. The rest of a
+    phrase is text, and text that is read as floats gives numbers of absurd sizes.
+    """
+    starts = [entry.find(b" ", 0, _MAX_WORD_BYTES + 1) + 1]
+    while more := _UP_TO_A_SPACE.match(entry, starts[-1], max(len(entry) - size, 0)):
+        starts.append(more.end())
+    if len(starts) > 1:
+        for start in starts:
+            sizes = np.abs(np.frombuffer(entry[start : start + size], "<f4"))
+            if ((sizes == 0) | ((sizes > _SMALLEST) & (sizes < _LARGEST))).all():
+                return start
+    return starts[0]
 
 
 def _filled_lines(text: IO[str], path: str) -> Iterator[tuple[int, str]]:
@@ -119,6 +179,11 @@ def _text_entries(text: IO[str], path: str) -> Iterator[_Entry]:
     lines = _filled_lines(text, path)
     if not (first := next(lines, None)):
         return
+    if "\0" in first[1]:
+        raise InputError(
+            f"{path} is neither UTF-8 text nor word2vec's binary format. If gensim saved it, write"
+            " it again with save_word2vec_format."
+        )
     header, found = _HEADER.fullmatch(first[1]), 0
     dim = int(header[2]) if header else max(first[1].lstrip(" ").count(" "), 1)
     _check_dim(dim, path)
@@ -143,9 +208,12 @@ def _text_entries(text: IO[str], path: str) -> Iterator[_Entry]:
 
 def write_static_vectors(path: Name, table: StaticVectors) -> None:
     """In word2vec's format: binary for a name that ends in .bin, and otherwise text."""
+    for word in table.words:
+        if "\n" in word or "\r" in word:
+            raise InputError(f"{path}: word2vec's format cannot hold the line end in {word!r:.60}.")
     with staged(path) as temporary, temporary.open("wb") as file:
         file.write(b"%d %d\n" % table.vectors.shape)
-        for word, vector in zip(table.words, table.vectors.astype("<f4"), strict=True):
+        for word, vector in zip(table.words, table.vectors.astype("<f4", copy=False), strict=True):
             is_binary = temporary.suffix.lower() == ".bin"
             numbers = vector.tobytes() if is_binary else " ".join(map(str, vector)).encode()
             file.write(b"%s %s\n" % (word.encode(errors="backslashreplace"), numbers))

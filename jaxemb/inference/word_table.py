@@ -21,9 +21,12 @@ def word_table(model: "Model") -> StaticVectors | None:
     if not model.config.traits().static:
         return None
     words = cast(WordVocabulary, model._stored.vocabulary).words[len(WordVocabulary.MARKERS) :]
-    texts = (words[at : at + _WORDS_IN_A_TEXT] for at in range(0, len(words), _WORDS_IN_A_TEXT))
-    results = model.stream(texts, layers=0)
-    return StaticVectors(words, np.concatenate([result.vectors for result in results]))
+    starts = range(0, len(words), _WORDS_IN_A_TEXT)
+    texts = (words[start : start + _WORDS_IN_A_TEXT] for start in starts)
+    vectors = np.empty((len(words), model.dim), np.float32)
+    for start, result in zip(starts, model.stream(texts, layers=0), strict=True):
+        vectors[start : start + _WORDS_IN_A_TEXT] = result.vectors
+    return StaticVectors(words, vectors)
 
 
 def export_word_table(model: "Model", path: Name) -> None:

@@ -45,7 +45,7 @@ def grid_vectors(path):
     """A stem's vector plus an ending's, and noise. Some words come in other letter cases too."""
     random = np.random.default_rng(0)
     stems, endings = random.normal(size=(12, 8)), random.normal(size=(4, 8))
-    table = {f"ß{s}e{e}": stems[s] + endings[e] for s in range(12) for e in range(4)}
+    table = {f"é{s}e{e}": stems[s] + endings[e] for s in range(12) for e in range(4)}
     table |= {word.upper(): table[word] for word in list(table)[::3]}
     table |= {word.replace("e", "E"): table[word] for word in list(table)[:48:2]}
     words = random.permutation(list(table)).tolist()
@@ -58,7 +58,7 @@ def test_similarity_is_gensims(in_gensim, tmp_path, monkeypatch, name, limit):
     monkeypatch.setattr(lexical, "MAX_WORDS", limit)
     vectors, random = grid_vectors(tmp_path / name), np.random.default_rng(1)
     drawn = random.integers(0, [14, 4, 14, 4, 6], (200, 5))  # ratings tie, and stems are unknown
-    pairs = [(f"ß{s}e{e}", f"SS{t}E{f}", r) for s, e, t, f, r in drawn if (s, e) != (t, f)]
+    pairs = [(f"é{s}e{e}", f"É{t}E{f}", r) for s, e, t, f, r in drawn if (s, e) != (t, f)]
     pairs += [(b, a, 2) for a, b, _ in pairs[:20]] + [("Zero", b, r) for _, b, r in pairs[:9]]
     test = write_pairs(tmp_path / "pairs.tsv", pairs)
     pearson, spearman, unknown = in_gensim(vectors).evaluate_word_pairs(test, restrict_vocab=limit)
@@ -80,7 +80,7 @@ def test_analogies_are_gensims(in_gensim, tmp_path, monkeypatch, name, limit):
     for section in ("places", "gram1", "gram2"):
         drawn = random.integers(0, [13, 13, 4, 4], (150, 4))
         lines += [f": {section}"]
-        lines += [f"ß{s}e{e} SS{s}E{f} ß{t}e{e} ß{t}e{f}" for s, t, e, f in drawn]
+        lines += [f"é{s}e{e} É{s}E{f} é{t}e{e} é{t}e{f}" for s, t, e, f in drawn]
     test = write(tmp_path / "questions.txt", [*lines, ": unknown", "a b c d"])
     accuracy, sections = in_gensim(vectors).evaluate_word_analogies(test, restrict_vocab=limit)
     right, wrong = (np.array([len(s[key]) for s in sections]) for key in ("correct", "incorrect"))
@@ -105,6 +105,17 @@ def test_five_spellings_of_the_question_hide_its_answer(in_gensim, tmp_path, oth
     assert in_gensim(vectors).evaluate_word_analogies(test)[0] == accuracy
 
 
+@pytest.mark.parametrize(("one", "other"), [("sınır", "sinir"), ("Maße", "Masse")])
+def test_words_that_share_their_capitals_are_two(tmp_path, one, other):
+    words = [one, other, "a", "b", "c"]
+    vectors = write_vectors(tmp_path / "v.txt", words, [[1, 0], [0, 1], [3, 4], [3, 4], [1, 9]])
+    pairs = write_pairs(tmp_path / "p.tsv", [(one, "a", 6), (other, "a", 8), (one, other, 0)])
+    assert jaxemb.evaluate(pairs, vectors)["pearson"] == pytest.approx(1)
+    questions = write(tmp_path / "q.txt", [f"a b c {other}", f"b a c {one}"])
+    assert jaxemb.evaluate(questions, vectors)["accuracy"] == 0.5
+    assert jaxemb.static_neighbors(other.title(), vectors, top=1)[0]["word"] == "c"
+
+
 def test_ties_and_zero_vectors(tmp_path):
     words = ["zero", "a", "b", "c", "early", "late"]
     table = [[0, 0], [1, 0], [1, 0], [0, 1], [0, -1], [0, -1]]
@@ -117,7 +128,8 @@ def test_ties_and_zero_vectors(tmp_path):
 def test_analogies_take_bounded_memory(monkeypatch):
     monkeypatch.setattr(lexical, "_BLOCK_COSINES", 1 << 18)
     random, words = np.random.default_rng(0), [f"w{n}" for n in range(20_000)]
-    lexicon = lexical.Lexicon(words, random.normal(size=(len(words), 64)).astype(np.float32))
+    vectors = random.normal(size=(len(words), 64)).astype(np.float32)
+    lexicon = lexical.Lexicon(words, vectors, words[:1200])
     questions = [Analogy(*words[n : n + 4]) for n in range(0, 1200, 4)]
     tracemalloc.start()
     lexical.analogy_scores({"": questions}, lexicon, "")

@@ -1,10 +1,11 @@
 import gzip
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from jaxemb.errors import InputError, JaxembWarning
-from jaxemb.formats.static_vectors import read_static_vectors
+from jaxemb.formats.static_vectors import StaticVectors, read_static_vectors, write_static_vectors
 
 ONE, TWO = (np.array(row, "<f4").tobytes() for row in ([0.5, 1], [2, 3]))
 
@@ -57,3 +58,50 @@ def test_words_may_hold_spaces_and_numbers(read, encoding):
 def test_what_cannot_be_read_is_refused(read, content, message):
     with pytest.raises(InputError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize("end", [b"", b"\n"])
+@pytest.mark.parametrize("dim", [2, 50])
+def test_a_binary_file_may_hold_phrases(read, end, dim):
+    words = ["king queen", "a", "new york city", "x abc", "東京 都", "b", "so " + "long" * 80]
+    vectors = np.random.default_rng(0).normal(size=(len(words), dim)).astype("<f4")
+    entries = zip(words, vectors, strict=True)
+    body = b"".join(b"%s %s%s" % (word.encode(), row.tobytes(), end) for word, row in entries)
+    found = read(b"%d %d\n" % vectors.shape + body)
+    assert found == dict(zip(words, vectors.tolist(), strict=True))
+
+
+@pytest.mark.parametrize("scale", [1, 1e-20, 1e9])
+def test_numbers_that_look_like_text_stay_numbers(tmp_path, scale):
+    vectors = np.random.default_rng(0).normal(size=(3000, 20)).astype(np.float32) * scale
+    words = [f"w{number}" for number in range(len(vectors))]
+    write_static_vectors(tmp_path / "v.bin", StaticVectors(words, vectors))
+    found = read_static_vectors(str(tmp_path / "v.bin"))
+    assert found.words == words
+    np.testing.assert_array_equal(found.vectors, vectors)
+
+
+def test_a_fasttext_model_is_named_as_such(need, read, tmp_path):
+    fasttext = need("gensim.models.fasttext")
+    model = fasttext.FastText([["a", "b"]], vector_size=4, min_count=1, bucket=10, epochs=1)
+    fasttext.save_facebook_model(model, str(tmp_path / "model.bin"))
+    with pytest.raises(InputError, match=r"is a fastText model.*\.vec"):
+        read((tmp_path / "model.bin").read_bytes())
+
+
+def test_a_repeated_word_is_pointed_out(read):
+    with pytest.warns(JaxembWarning, match="1 word.* come again.*line 2, 'a'"):
+        assert read(b"a 0.5 1\na 2 3\n") == {"a": [0.5, 1]}
+
+
+@pytest.mark.parametrize("wanted", [{"limit": 1500}, {"only": {f"w{n}" for n in range(1500)}}])
+def test_only_the_vectors_used_take_memory(tmp_path, wanted):
+    vectors = np.random.default_rng(0).normal(size=(5000, 300)).astype(np.float32)
+    words = [f"w{number}" for number in range(len(vectors))]
+    write_static_vectors(tmp_path / "v.bin", StaticVectors(words, vectors))
+    tracemalloc.start()
+    found = read_static_vectors(str(tmp_path / "v.bin"), **wanted)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(found.vectors, vectors[:1500])
+    assert peak < 1.3 * found.vectors.nbytes
