@@ -13,6 +13,7 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import google_crc32c
 from etils import epath
 
 from jaxemb.errors import InputError
@@ -106,16 +107,28 @@ def _tf_records(path: str, start: int, stop: int) -> Iterator[bytes]:
     """A record is its length (8 bytes), a checksum (4), its content and another checksum (4)."""
     with epath.Path(path).open("rb") as file:
 
-        def read(size: int) -> Any:
-            if len(content := file.read(size)) < size:
+        def read(size: int) -> bytes:
+            checked: Any = file.read(size + 4)
+            if len(checked) < size + 4:
                 raise InputError(f"{path} is cut short. Delete its folder, and build it again.")
+            content, checksum = checked[:size], int.from_bytes(checked[size:], "little")
+            if checksum != _masked_crc(content):
+                raise InputError(
+                    f"{path} fails its checksum. Delete its folder, and build it again."
+                )
             return content
 
         for number in range(stop):
-            (length,) = struct.unpack("<Q4x", read(12))
-            content = read(length + 4)
+            (length,) = struct.unpack("<Q", read(8))
+            content = read(length)
             if number >= start:
-                yield content[:length]
+                yield content
+
+
+def _masked_crc(content: bytes) -> int:
+    """TFRecord rotates a CRC-32C by 15 bits, and adds a constant."""
+    crc = google_crc32c.value(content)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def _parquet_records(path: str, start: int, stop: int) -> Iterator[bytes]:

@@ -2,13 +2,13 @@ import importlib.util
 import json
 import os
 import shutil
-import struct
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import pyarrow.fs
 import pytest
+from tensorboardX.record_writer import RecordWriter
 from typer.testing import CliRunner
 
 from jaxemb.cli.main import app
@@ -97,10 +97,11 @@ def build(data_dir, file_format="array_record"):
 
 
 def write_tfrecord(path, examples):
-    """What TensorFlow writes, but for the checksums."""
-    Path(path).write_bytes(
-        b"".join(struct.pack(f"<Q4x{len(e)}s4x", len(e), e) for _, e in examples)
-    )
+    """What TensorFlow writes, by tensorboardX's writer of the same records."""
+    writer = RecordWriter(str(path))
+    for _, example in examples:
+        writer.write(example)
+    writer.close()
 
 
 def test_by_name_and_by_folder(tmp_path, capsys):
@@ -151,6 +152,16 @@ def test_a_small_data_set_stays_whole(tmp_path):
 def test_a_damaged_shard_is_an_error(tmp_path, file_format, damage):
     (shard,) = build(tmp_path / "data", file_format).glob("*-train.*-00001-of-*")
     damage(shard)
+    with pytest.raises(InputError, match=shard.name):
+        texts("tfds:harbour")
+
+
+@pytest.mark.parametrize("file_format", ["array_record", "tfrecord"])
+def test_one_changed_byte_is_an_error(tmp_path, file_format):
+    (shard,) = build(tmp_path / "data", file_format).glob("*-train.*-00001-of-*")
+    content = bytearray(shard.read_bytes())
+    content[content.index("é ".encode()) + 3 if file_format == "tfrecord" else 120] ^= 1
+    shard.write_bytes(content)
     with pytest.raises(InputError, match=shard.name):
         texts("tfds:harbour")
 
