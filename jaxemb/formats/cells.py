@@ -1,4 +1,4 @@
-"""What a cell of a table may hold besides text: a number, or a list."""
+"""What a cell of a table may hold besides plain text: a number, a list, or an escaped formula."""
 
 import ast
 import contextlib
@@ -11,11 +11,22 @@ _ITEM = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|-?\d{1,18}+"""
 # NumPy puts no commas between the items, and breaks a long list into lines.
 _LIST = re.compile(rf"\s*+\[\s*+(?:(?:{_ITEM})(?:\s*+,\s*+|\s++|(?=\])))*+\]\s*+")
 _NESTED_START = re.compile(r"\[\s*+[\[\]]")
+# With apostrophes before it, a text is escaped too, so that the escape can be undone.
+_LIKE_A_FORMULA = re.compile(r"'*+(?!-\d+(\.\d+)?\Z)\s*+[-+=@]")
 _NOT_A_VALUE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 def is_numeric(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()))
+
+
+def escape_formula(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running a text."""
+    return f"'{text}" if _LIKE_A_FORMULA.match(text) else text
+
+
+def unescape_formula(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _LIKE_A_FORMULA.match(cell) else cell
 
 
 def as_list(cell: str) -> list[str | int] | None:

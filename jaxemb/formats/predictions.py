@@ -3,15 +3,30 @@
 import csv
 import io
 import json
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 
 from jaxemb.errors import InputError
+from jaxemb.formats.cells import escape_formula
 from jaxemb.storage.writing import check_unused, staged
 
 Rows = Iterable[dict[str, Any]]
+
+# The columns of each kind of result, by which a table is known for one that jaxemb wrote.
+_RESULT_COLUMNS = (
+    {"text", "scores"},
+    {"text", "value"},
+    {"text", "clusters"},
+    {"answer", "score", "answers"},
+    {"text", "bits", "tokens"},
+)
+
+
+def are_predictions(header: Iterable[str]) -> bool:
+    """Whether a table's cells were escaped. In any other, an apostrophe is the user's own."""
+    names = set(header)
+    return any(columns <= names for columns in _RESULT_COLUMNS)
 
 
 def json_text(value: object) -> bytes:
@@ -30,8 +45,7 @@ def write_json_lines(file: IO[bytes], rows: Rows) -> None:
 def _cell(value: object) -> object:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
-    is_formula = isinstance(value, str) and re.match(r"(?!-\d+(\.\d+)?\Z)\s*[-+=@]", value)
-    return f"'{value}" if is_formula else value
+    return escape_formula(value) if isinstance(value, str) else value
 
 
 def _write_csv(file: IO[bytes], rows: Rows) -> None:
@@ -40,7 +54,13 @@ def _write_csv(file: IO[bytes], rows: Rows) -> None:
         writer, names = csv.writer(text), None
         for row in rows:
             if names is None:
-                writer.writerow(names := list(row))
+                names = list(row)
+                writer.writerow(names)
+            if extra := [name for name in row if name not in names]:
+                raise InputError(
+                    f"Some inputs have {extra[0]!r}, and the first has none, so they do not fit"
+                    " one CSV file. Write a .jsonl file, or give it to every input."
+                )
             writer.writerow(_cell(row.get(name)) for name in names)
 
 

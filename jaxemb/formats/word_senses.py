@@ -68,9 +68,9 @@ def read_sense_tagged(name: str) -> list[SenseSentence]:
         if _XML.search(source):
             sentences += _from_xml(source)
         elif ".tar" in Path(source).suffixes or source.endswith(".tgz"):
-            sentences += _from_semcor(_tar_lines(source))
+            sentences += _from_semcor(_tar_lines(source), source)
         elif Path(source).name.startswith("br-"):
-            sentences += _from_semcor(read_lines(source, "latin-1"))
+            sentences += _from_semcor(read_lines(source, "latin-1"), source)
     if not any(sentence.mentions for sentence in sentences):
         raise InputError(f"{name} has no sense tags: expected SemCor, or files named *.data.xml.")
     return sentences
@@ -88,7 +88,7 @@ def _tar_lines(source: str) -> Iterator[str]:
         raise InputError(f"{source} is damaged or cut short: {first_line(error)}.") from None
 
 
-def _from_semcor(lines: Iterable[str]) -> Iterator[SenseSentence]:
+def _from_semcor(lines: Iterable[str], source: str) -> Iterator[SenseSentence]:
     sentence = SenseSentence([], [])
     for line in lines:
         if found := _SEMCOR_WORD.match(line):
@@ -100,6 +100,8 @@ def _from_semcor(lines: Iterable[str]) -> Iterator[SenseSentence]:
         elif line.startswith("</s>"):
             yield sentence
             sentence = SenseSentence([], [])
+    if sentence.words:
+        raise InputError(f"{source} is cut short: its last sentence has no </s>.")
 
 
 def _from_xml(source: str) -> Iterator[SenseSentence]:
@@ -114,10 +116,13 @@ def _from_xml(source: str) -> Iterator[SenseSentence]:
         for word in element:
             if word.tag != "instance":
                 sentence.add(word.text or "")
-            elif (name := word.get("id")) in gold:
-                sentence.add(
-                    word.text or "", (word.get("lemma", ""), word.get("pos", "")), gold[name]
+                continue
+            name, lemma, pos = word.get("id", ""), word.get("lemma"), word.get("pos")
+            if not (word.text and lemma and pos):
+                raise InputError(
+                    f"{source}: the instance '{name}' needs a word, a lemma and a pos."
                 )
-            else:
+            if not gold.get(name):
                 raise InputError(f"{key_file} has no sense for {name}.")
+            sentence.add(word.text, (lemma, pos), gold[name])
         yield sentence

@@ -186,7 +186,7 @@ def _has_rating(row: Row) -> bool:
 def _choose_columns(
     header: list[str], sample: Sequence[Row], width: int, options: RecordOptions, name: str
 ) -> tuple[int, int, int]:
-    """As the options say; else by the usual names; else two of words, and the next of numbers."""
+    """As the options say; else by the usual names; else two of words, and the one of numbers."""
     # Between spaces, a name such as "Word 1" makes a header wider than the rows.
     names = header if len(header) <= max(len(row.cells) for row in sample) else []
     columns = [[row.cells[i] for row in sample if len(row.cells) > i] for i in range(width)]
@@ -199,7 +199,11 @@ def _choose_columns(
             return int(given) - 1
         if given:
             return choose_column(names or [str(i + 1) for i in range(width)], given, name)
-        return next(iter(find_column(names, usual)), None)
+        found = [index for known in usual for index in find_column(names, [known])]
+        if len(found) > 1:
+            listed = " or ".join(f"{names[index]!r:.40}" for index in found[:10])
+            raise InputError(f"{name}: is the column {listed} meant? {_NAME_COLUMNS}")
+        return found[0] if found else None
 
     first = named(options.column, FIRST_WORD_NAMES)
     second = named(options.pair_column, SECOND_WORD_NAMES)
@@ -215,16 +219,12 @@ def _choose_columns(
             )
         first, second = words
     if rating is None:
-        if not (later := [i for i in numbers if i > max(first, second)]):
+        later = [i for i in numbers if i > max(first, second)]
+        if len(later) != 1:
             raise InputError(
                 f"{sample[0].where}: which of {_shown(sample[0])} is the rating? {_NAME_COLUMNS}"
             )
-        rating = later[0]
-        if len(later) > 1:
-            warn(
-                f"{name} has several columns of numbers, and the first, column {rating + 1}, is"
-                " taken for the rating. To choose, use --label-column (data.label_column)."
-            )
+        (rating,) = later
     return first, second, rating
 
 

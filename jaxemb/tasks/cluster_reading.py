@@ -80,10 +80,17 @@ class ClusterReader(ExampleReader):
         )
 
     def example(self, record: Record, columns: Columns) -> Example[Clusters]:
+        given = _as_saved(required_field(record, columns.text))
+        if "subtoken_map" in record.fields or _is_segmented(given):
+            raise InputError(
+                f"{record.where}: this is SpanBERT's layout, whose sentences and clusters count"
+                " the pieces of one tokenizer, with [CLS] and [SEP]. Give the words: the CoNLL-2012"
+                " files that it was made from, or rows whose sentences are lists of words."
+            )
         example = super().example(record, columns)
         parts = word_parts(example.text, True)
         check_document_length(len(parts), record.where)
-        if _is_nested(given := _as_saved(required_field(record, columns.text))):
+        if _is_nested(given):
             ends = list(itertools.accumulate(map(len, given)))
         else:
             starts = [part.span[0] for part in parts]
@@ -93,6 +100,11 @@ class ClusterReader(ExampleReader):
 
 def _is_nested(value: object) -> TypeGuard[list[list[object]]]:
     return isinstance(value, list) and all(isinstance(item, list | tuple) for item in value)
+
+
+def _is_segmented(text: object) -> bool:
+    """Whether it is laid out for BERT already, in segments between special tokens."""
+    return _is_nested(text) and any([*part[:1], *part[-1:]] == ["[CLS]", "[SEP]"] for part in text)
 
 
 def _as_saved(cell: object) -> object:

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from jaxemb.errors import InputError, warn
+from jaxemb.errors import InputError
 from jaxemb.formats.cells import as_list
 from jaxemb.formats.layouts.sentences import check_length
 from jaxemb.formats.records import RecordOptions
@@ -43,7 +43,7 @@ class TagReader(ExampleReader):
             is_parted = bool(key) or len(rows) < len(sample)
             if _has_a_word_a_row(rows, columns, is_parted):
                 if not is_parted and len(rows) > 1:
-                    warn(
+                    raise InputError(
                         f"{rows[0].where}: each row is a word, and nothing parts the sentences."
                         " Put an empty row after each, or number them in a column 'sentence_id'."
                     )

@@ -83,9 +83,18 @@ def test_columns_in_doubt_are_asked_for(saved):
         read(source, column="left", pair_column="right", label_column="gild")
 
 
-def test_what_is_guessed_is_said(saved):
-    with pytest.warns(JaxembWarning, match="the first, column 3, is taken for the rating"):
-        assert read(saved(rows("{}\t{}\t{}\t1\t2"))) == PAIRS
+def test_a_rating_in_doubt_is_asked_for(saved):
+    source = saved(rows("{}\t{}\t1\t{}"))
+    with pytest.raises(JaxembError, match=r"line 1: which of .* is the rating"):
+        read(source)
+    assert read(source, label_column="4") == PAIRS
+    source = saved("word1,word2,similarity,relatedness\n" + rows("{},{},1,{}"))
+    with pytest.raises(JaxembError, match="'similarity' or 'relatedness'"):
+        read(source)
+    assert read(source, label_column="relatedness") == PAIRS
+
+
+def test_a_first_row_with_no_rating_is_pointed_out(saved):
     with pytest.warns(JaxembWarning, match="line 2 is the first with a rating.*'n/a'"):
         assert read(saved("ash yew n/a\n" + rows("{} {} {}"))) == PAIRS
 

@@ -177,3 +177,11 @@ def test_a_document_past_the_limit_is_refused(read, monkeypatch, text, name):
 def test_other_jobs_read_its_sentences(tmp_path):
     (tmp_path / "a").write_text(CONLL)
     assert list(read_texts(str(tmp_path / "a"), RecordOptions(format="conll2012"))) == SENTENCES
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.parametrize("extra", [{"subtoken_map": [0, 0, 0, 1, 1]}, {}])
+def test_spanberts_pieces_are_not_words(read, labelled, extra):
+    row = {"sentences": [["[CLS]", "Par", "##is", "slept", "[SEP]"]], "clusters": [[[1, 2]]]}
+    with pytest.raises(InputError, match=r"line 1: this is SpanBERT's layout.*CoNLL-2012"):
+        read(json.dumps(row | extra), "a.jsonl", labelled)

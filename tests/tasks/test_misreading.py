@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import pytest
 
-from jaxemb.errors import InputError, JaxembWarning
+from jaxemb.errors import InputError
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.sources import ReadOptions, read_texts
 from jaxemb.tasks.labels import Labels, find_labels
@@ -81,8 +81,8 @@ def test_tagged_sentences_in_any_form(read, name, content):
     assert read(TagReader, name, content) == TAGGED
 
 
-def test_words_that_nothing_parts_are_pointed_out(read):
-    with pytest.warns(JaxembWarning, match="line 2: .* nothing parts the sentences"):
+def test_words_that_nothing_parts_are_refused(read):
+    with pytest.raises(InputError, match=r"line 2: .* nothing parts the sentences"):
         read(TagReader, "a.csv", "doc,word,tag\n1,Rain,O\n2,Snow,O\n")
 
 
@@ -211,8 +211,9 @@ def test_random_tables(read, tmp_path):
 def test_random_tables_whose_quotes_are_text(read):
     def case(rng):
         texts = [random_text(rng, breaks=" ") for _ in range(rng.randint(2, 8))]
-        # A cell that is in quotes from end to end is a quoted cell, by the rule for TSV files.
-        rows = [(text, rng.choice("xy")) for text in texts if not text[0] == '"' == text[-1]]
+        # An empty pair of quotes, or a doubled quote inside a pair, is how programs write cells.
+        texts = [text for text in texts if not ('""' in text and text[0] == '"' == text[-1])]
+        rows = [(text, rng.choice("xy")) for text in texts]
         content = "".join(f"{text}\t{label}\n" for text, label in [("text", "label"), *rows])
         return lambda: read(ExampleReader, "a.tsv", content), rows
 

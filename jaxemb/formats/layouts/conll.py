@@ -5,10 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from jaxemb.errors import InputError, warn
+from jaxemb.errors import InputError
 from jaxemb.formats.decoding import TextFile
 from jaxemb.formats.layouts.base import Layout, Request, Row, format_flag
-from jaxemb.formats.layouts.conllu import is_conllu
+from jaxemb.formats.layouts.conllu import declares_columns, is_conllu, read_conllu
 from jaxemb.formats.layouts.headers import count_names
 from jaxemb.formats.layouts.roles import span_roles, with_roles
 from jaxemb.formats.layouts.sentences import Line, blocks, cells_of, sentence_record, split_cells
@@ -25,6 +25,8 @@ _WORDS_IN_CONLL_2012 = 4
 
 def _claims(sample: Sequence[str], request: Request) -> bool:
     """Such files go by all sorts of names. Their lines have as many cells as their neighbours."""
+    if declares_columns(sample):
+        return not request.documents
     first = next(filter(str.strip, sample), "")
     if not request.tags or not all(map(is_number, request.named)) or is_conllu(sample):
         return False
@@ -60,7 +62,8 @@ class _Habits:
         self.last_cells.update(row[-1].strip() for row in cells)
         self.width = max(widths := Counter(map(len, cells)), key=widths.__getitem__, default=0)
         counted = sum(map(_counts_words, self.sentences))
-        self.is_numbered = self.width > 2 and 2 * counted > len(self.sentences)
+        could_count = self.width > 2 or (self.width == 2 and len(cells) > len(self.sentences))
+        self.is_numbered = could_count and 2 * counted > len(self.sentences)
 
     def is_comment(self, line: Line, width: int, variant: str) -> bool:
         """A line that begins a sentence with "#" is a word if it has the cells and tag of one."""
@@ -127,9 +130,10 @@ class _Habits:
             )
         if request.labelled and not (tags or request.predicates):
             for column in filter(self.holds_spans, range(words + 1, min(self.width, 20))):
-                warn(
-                    f"{self.name}: the tags are read from the last column, though column {column}"
-                    " holds spans. Choose with --label-column (in a config, data.label_column)."
+                raise InputError(
+                    f"{self.name}: are the tags in column {column}, which holds spans, or in the"
+                    f" last, {self.width}? Choose with --label-column (in a config,"
+                    " data.label_column)."
                 )
 
     def number_of(self, column: str) -> int:
@@ -158,11 +162,29 @@ def _sentences(file: TextFile, habits: _Habits, variant: str) -> Iterator[list[R
         words = [line for line in lines[:hashes] if not habits.is_comment(line, width, variant)]
         rows = [Row(number, split_cells(line)) for number, line in words] + rows
         if rows := _without_header(rows):
+            _check_spaces(rows, dict(lines), habits)
             yield rows
+
+
+def _check_spaces(rows: Sequence[Row], lines: dict[int, str], habits: _Habits) -> None:
+    """Where spaces part the cells, a word that holds one would lose its end."""
+    # A file of semantic roles has a column for each predicate, and so a width for each sentence.
+    is_fixed = len(rows) == 1 and habits.width in (1, 2, 3, 4)
+    narrowest = min(len(row.cells) for row in rows)
+    width = habits.width if is_fixed else max(narrowest, habits.width)
+    for number, cells in rows:
+        if len(cells) > width and "\t" not in lines[number]:
+            raise InputError(
+                f"{habits.name}, line {number}: {len(cells)} cells, where other lines have {width}."
+                " If a word holds a space, part the cells with tabs."
+            )
 
 
 def _read(file: TextFile, request: Request) -> Iterator[Record]:
     """The words are the first column, after any that numbers them, and the tags are the last."""
+    if declares_columns(file.sample):
+        yield from read_conllu(file, request)
+        return
     name, habits = file.name, _Habits(file.sample, file.name)
     words, tags = habits.word_column(request), habits.tag_column(request)
     habits.check_order(words, tags, request)

@@ -90,6 +90,8 @@ def _mention_cell(line: Line, words: int, request: Request, name: str) -> str:
     """The last cell, or "" if it marks no mention. LitBank's is then empty, after a tab."""
     cells = split_cells(line[1])
     column = int(request.label_column or max(len(cells), words + 1))
+    if column > len(cells) + 1 and request.label_column:
+        raise InputError(f"{name}, line {line[0]}: there is no column {column}.")
     cell = cells[column - 1].strip() if column <= len(cells) else ""
     if _BRACKETS.fullmatch(cell):
         return cell

@@ -77,7 +77,7 @@ def _choose_dialect(
     @functools.cache
     def split(delimiter: str) -> tuple[Dialect, list[Row]]:
         quoted = _QUOTING.get(request.variant, None if delimiter == "\t" else True)
-        dialect = Dialect(delimiter, quoted, is_csv=delimiters[0] == ",", spaced=True)
+        dialect = Dialect(delimiter, quoted, spaced=True)
         return dialect, sample_rows(lines, first, dialect)
 
     def header_width(delimiter: str) -> int:

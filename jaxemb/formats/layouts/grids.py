@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from jaxemb.errors import InputError, warn
-from jaxemb.formats.cells import as_list
+from jaxemb.formats.cells import as_list, unescape_formula
 from jaxemb.formats.decoding import take_sample
 from jaxemb.formats.layouts.base import Request, Row
 from jaxemb.formats.layouts.headers import plain_cells
+from jaxemb.formats.predictions import are_predictions
 from jaxemb.formats.tables import Record, each_row
 
 MAX_COLUMNS = 100_000
@@ -38,6 +39,7 @@ def grid_records(
     heading = plain_cells(header.cells) if header else []
     data = [row for row in sample if plain_cells(row.cells) != heading]
     lists = [name for name, index in columns if _holds_lists(data, index)]
+    is_escaped = are_predictions(names)
 
     def read(row: Row) -> Record | None:
         where, cells = f"{place} {row.number}", row.cells
@@ -51,6 +53,8 @@ def grid_records(
         if len(cells) < least or any(map(str.strip, cells[len(names) :])):
             hint = cure if len(cells) > len(names) else ""
             raise InputError(f"{where}: {len(cells)} cell(s), but expected {len(names)}.{hint}")
+        if is_escaped:
+            cells = list(map(unescape_formula, cells))
         fields: dict[str, object] = {name: cells[index] for name, index in columns}
         for name in lists:
             if (listed := as_list(str(fields[name]))) is not None:

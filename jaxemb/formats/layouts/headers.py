@@ -1,7 +1,6 @@
 """Which row of a table is its header. docs/formats.md states these rules for users."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 
 from jaxemb.errors import InputError, warn
@@ -11,6 +10,15 @@ from jaxemb.formats.tables import no_column
 
 _TITLE_ROWS = 20  # how far down a header may be
 _NAME = re.compile(r"\S+( \S+){0,2}(?<![.!?])")  # a few words, and no sentence
+# What people call columns. A row with two such names is no example.
+_COMMON_NAME = re.compile(
+    r"(text|sent(ence)?|review|tweet|comment|message|body|content|title|headline|abstract|post"
+    r"|description|document|doc|utterance|query|passage|question|answer|context|premise|hypothesis"
+    r"|word|token|input|output|source|author|user|date|url|name|id|idx|index|label|class(ification)?"
+    r"|categor(y|ie)|tag|ner|target|sentiment|polarity|emotion|mood|topic|intent|genre|stance|type"
+    r"|lang(uage)?|rating|score|star|gold|annotation|y)s? ?\d?"
+    r"|\w+[ _](id|text|label|name|tag|type|class|score)s?|(is|has|text|label)_\w+"
+)
 _BY_NUMBER = "give the columns' numbers, as in --column 1 (in a config, data.column=1)"
 
 
@@ -105,7 +113,7 @@ def find_header(sample: Sequence[Row], request: Request, name: str, unit: str) -
     if (index := next((i for i, row in enumerate(sample) if _filled(row) > 1), None)) is None:
         return None
     where = f"{name}, {unit} {sample[index].number}"
-    return sample[index] if _is_unknown_header(sample, index, request, where) else None
+    return sample[index] if _is_unknown_header(sample, index, where) else None
 
 
 def _check_named_row(sample: Sequence[Row], index: int, request: Request, where: str) -> None:
@@ -122,13 +130,17 @@ def _check_named_row(sample: Sequence[Row], index: int, request: Request, where:
                 " data.column), or give its number if there is no header."
             )
         warn(f"{where} is the header, so the rows above it are left out: {_shown(as_wide[0])}.")
-    could_be_example = request.examples and width > 1 and not (is_named or has_two_names)
-    if could_be_example and _is_like_data(sample, index):
+    if not request.examples or width == 1 or is_named or has_two_names:
+        return
+    if _is_like_data(sample, index):
+        raise _header_or_example(row, where)
+    # Under "text", a name such as "rare" could be a label that only this row has.
+    if request.labelled and _common_names(row) < 2 and not _heads_numbers(sample, index):
         raise _header_or_example(row, where)
 
 
-def _is_unknown_header(sample: Sequence[Row], index: int, request: Request, where: str) -> bool:
-    """Judge a first row with no known name by the labels below it, which are numbers or recur."""
+def _is_unknown_header(sample: Sequence[Row], index: int, where: str) -> bool:
+    """Judge a first row that has none of the job's names, by its own words and the rows below."""
     row, columns = sample[index], _columns(sample[index], sample[index + 1 :])
     if not any(below for _, below in columns):
         raise _header_or_example(row, where)
@@ -137,16 +149,26 @@ def _is_unknown_header(sample: Sequence[Row], index: int, request: Request, wher
     if is_data and not stands_apart:
         return False
     are_names = all(_NAME.fullmatch(cell) for cell, _ in columns if cell)
-    has_classes = any(max(Counter(below).values(), default=0) > 1 for _, below in columns)
-    if any(len(below) > 2 and _stands_apart(below[0], below[1:]) for _, below in columns):
-        has_classes = False  # the next row may be the header
-    has_usual_name = count_names(row.cells, request) > 0
-    is_likely = are_names and (has_usual_name or (has_classes and not request.tags))
-    if is_data or not (stands_apart or is_likely):
+    next_may_be_header = any(
+        len(below) > 2 and _stands_apart(below[0], below[1:]) for _, below in columns
+    )
+    has_common_names = _common_names(row) > 1 and not next_may_be_header
+    if is_data or not are_names or not (stands_apart or has_common_names):
         raise _header_or_example(row, where)
-    if not (has_usual_name and are_names) or request.tags:
+    if not _common_names(row):
         warn(f"{where}: {_shown(row)} is taken for the header. If it is an example, {_BY_NUMBER}.")
     return True
+
+
+def _common_names(row: Row) -> int:
+    return sum(bool(_COMMON_NAME.fullmatch(cell)) for cell in plain_cells(row.cells))
+
+
+def _heads_numbers(sample: Sequence[Row], index: int) -> bool:
+    """Whether a row has a word over a column of numbers, or has nothing at all below it."""
+    columns = _columns(sample[index], sample[index + 1 :])
+    is_alone = not any(below for _, below in columns)
+    return is_alone or any(_stands_apart(cell, below) for cell, below in columns)
 
 
 def _stands_apart(cell: str, below: Sequence[str]) -> bool:

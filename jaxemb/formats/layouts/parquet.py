@@ -1,11 +1,15 @@
 """Parquet tables."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from jaxemb.errors import InputError, JaxembError, first_line
 from jaxemb.formats.layouts.base import Layout
 from jaxemb.formats.tables import Record
 from jaxemb.storage.paths import Name, open_binary
+
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # an unnamed index, which is no column
 
 
 def parquet_records(
@@ -17,7 +21,12 @@ def parquet_records(
     try:
         with open_binary(path) as file:
             table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
-            batches = table.iter_batches(1024, columns=choose(table.schema_arrow.names))
+            names = [name for name in table.schema_arrow.names if not _PANDAS_INDEX.fullmatch(name)]
+            used = choose(names)
+            for name, count in Counter(used).items():
+                if count > 1:
+                    raise InputError(f"{path}: {count} columns are named {name!r:.40}.")
+            batches = table.iter_batches(1024, columns=used)
             rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield Record(f"{path}, row {number}", row)

@@ -7,13 +7,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from jaxemb.errors import InputError, warn
+from jaxemb.errors import InputError
+from jaxemb.formats.cells import is_numeric
 from jaxemb.formats.decoding import MAX_LINE_CHARACTERS
 from jaxemb.formats.layouts.base import Row, format_flag
 
 _LOOKAHEAD_LINES = 10_000  # that decide whether a TSV file's quotes are text
 # A quote that is a whole cell is a word, as in tagged text, and does not open a cell.
 _QUOTED_CELL_OR_STRAY = re.compile(r'(?<![^\t\n])"(?!\t)(?:[^"]|"")*+"(?![^\t\n])|(")')
+_COMMA_IN_A_BARE_CELL = re.compile(r'(?<![^\t\n])[^"\t\n,]*+,')
+_CHOOSE_QUOTING = f"Choose with --format tsv:quoted or {format_flag('tsv:plain')}."
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,6 @@ class Dialect:
     delimiter: str
     quoted: bool | None
     """Whether quotes enclose cells. With None, the lines from the first quote on decide."""
-    is_csv: bool = False
-    """Whether the file is called CSV, whose standard settles a doubt about quotes."""
     spaced: bool = False
     """Whether spaces after a delimiter belong to it, and not to the cell."""
 
@@ -50,14 +51,20 @@ def read_rows(
         if '"' not in line or dialect.quoted is False:
             yield Row(number, _split(line, dialect))
             continue
-        ahead, is_cut = [line], False
-        if dialect.quoted is None:
-            ahead, is_cut = _look_ahead(line, lines)
+        if dialect.quoted:
+            yield from _quoted_rows(itertools.chain([line], lines), number, dialect, width, name)
+            return
+        ahead, is_cut = _look_ahead(line, lines)
         rest = itertools.chain(ahead, lines)
-        if dialect.quoted is None and _quotes_are_text(ahead, is_cut):
+        if _quotes_are_text(ahead, is_cut):
             yield from (Row(n, _split(text, dialect)) for n, text in enumerate(rest, number))
-        else:
+        elif _a_program_quoted(ahead, is_top=number == first):
             yield from _quoted_rows(rest, number, dialect, width, name)
+        else:
+            raise InputError(
+                f"{name}, line {number}: do the quotes in {line!r:.60} enclose a cell, or are they"
+                f" part of its text? {_CHOOSE_QUOTING}"
+            )
 
 
 def _split(line: str, dialect: Dialect) -> list[str]:
@@ -96,14 +103,20 @@ def _quotes_are_text(lines: list[str], is_cut: bool) -> bool:
     return False
 
 
-def _ask_about_quotes(where: str, dialect: Dialect) -> None:
-    cure = f"Choose with --format tsv:quoted or {format_flag('tsv:plain')}."
-    if not dialect.is_csv:
-        raise InputError(
-            f"{where}: are these one row with a cell in quotes, or several rows whose texts have"
-            f" quotes? {cure}"
-        )
-    warn(f"{where} are read as one row with a cell in quotes, but could be several. {cure}")
+def _a_program_quoted(lines: list[str], is_top: bool) -> bool:
+    """Whether cells that are in quotes from end to end follow a rule, as mere quotations do not.
+
+    Every program quotes a cell that needs it. R quotes all but numbers, and Excel any with a comma.
+    """
+    text = "\n".join(lines)
+    insides = [found[0][1:-1] for found in _QUOTED_CELL_OR_STRAY.finditer(text) if not found[1]]
+    if not all(insides) or any(mark in inside for inside in insides for mark in '"\t\n'):
+        return True
+    bare = [cell for cell in lines[0].split("\t") if cell and not cell.startswith('"')]
+    if is_top and all(map(is_numeric, bare)) and all('"' in line for line in lines if line.strip()):
+        return True
+    have_commas = len(insides) > 2 and all("," in inside for inside in insides)
+    return have_commas and not _COMMA_IN_A_BARE_CELL.search(text)
 
 
 def _quoted_rows(
@@ -128,7 +141,10 @@ def _quoted_rows(
         for cells in _reader(fed(), dialect, strict=True):
             is_open_to_doubt = dialect.quoted is None and len(spanned) > 1
             if is_open_to_doubt and is_whole_row(spanned[0]) and is_whole_row(spanned[-1]):
-                _ask_about_quotes(f"{name}, lines {number} to {number + len(spanned) - 1}", dialect)
+                raise InputError(
+                    f"{name}, lines {number} to {number + len(spanned) - 1}: are these one row with"
+                    f" a cell in quotes, or several rows whose texts have quotes? {_CHOOSE_QUOTING}"
+                )
             yield Row(number, cells if spanned[0].strip() else [])
             number += len(spanned)
             spanned.clear()

@@ -35,6 +35,10 @@ def span_roles(rows: list[Row], name: str) -> Iterator[tuple[int, list[str]]]:
             role = found[1] or role
             tags.append("O" if role in (None, "V") else f"{'B' if found[1] else 'I'}-{role}")
             role = None if found[2] else role
+        if role:
+            raise InputError(
+                f"{name}, line {rows[-1].number}: '({role:.20}*' in column {column} never closes."
+            )
         yield predicate, tags
 
 
