@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from jaxemb.errors import InputError
 from jaxemb.formats.cells import escape_formula
-from jaxemb.storage.writing import check_unused, staged
+from jaxemb.storage.writing import check_unused, new_file
 
 Rows = Iterable[dict[str, Any]]
 
@@ -72,7 +72,7 @@ def prediction_writer(output: str) -> Callable[[Rows], None]:
     check_unused(output)
 
     def write_all(rows: Rows) -> None:
-        with staged(output) as temporary, temporary.open("wb") as file:
+        with new_file(output) as temporary, temporary.open("wb") as file:
             write(file, rows)
 
     return write_all

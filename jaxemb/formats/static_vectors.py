@@ -12,7 +12,7 @@ from jaxtyping import Float
 from jaxemb.errors import InputError, warn
 from jaxemb.formats.decoding import MAX_LINE_CHARACTERS, open_bytes, reading, text_stream
 from jaxemb.storage.paths import Name
-from jaxemb.storage.writing import staged
+from jaxemb.storage.writing import new_file
 
 _HEADER = re.compile(r"\s*([0-9]{1,18})\s+([0-9]{1,18})\s*")
 _NUMBERS = re.compile(rb"[-+.\deE \t\r]{3,}")
@@ -211,7 +211,7 @@ def write_static_vectors(path: Name, table: StaticVectors) -> None:
     for word in table.words:
         if "\n" in word or "\r" in word:
             raise InputError(f"{path}: word2vec's format cannot hold the line end in {word!r:.60}.")
-    with staged(path) as temporary, temporary.open("wb") as file:
+    with new_file(path) as temporary, temporary.open("wb") as file:
         file.write(b"%d %d\n" % table.vectors.shape)
         for word, vector in zip(table.words, table.vectors.astype("<f4", copy=False), strict=True):
             is_binary = temporary.suffix.lower() == ".bin"
