@@ -171,12 +171,19 @@ def _part_header(rows: list[Row], options: RecordOptions, name: str) -> tuple[li
         if find_column(row.cells, known) and sum(map(_is_word, row.cells)) > 2:
             return row.cells, rows[index + 1 :]
     above = rows[start - 1].cells if start else []
-    if start > 1 or (start and not find_column(above, _RATING_NAMES)):
+    is_as_wide = len(above) == len(rows[start].cells)
+    names_the_rating = find_column(above, _RATING_NAMES)
+    if is_as_wide and not names_the_rating:
+        raise InputError(
+            f"{rows[start - 1].where}: is {_shown(rows[start - 1])} a header, or a pair with no"
+            " rating? Correct the row, put # before it, or name its column with --label-column."
+        )
+    if start > 1 or (start and not names_the_rating):
         warn(
             f"{rows[start].where} is the first with a rating, so the {start:,} row(s) above it are"
             f" taken for a title or header, from {_shown(rows[0])}."
         )
-    return above if len(above) == len(rows[start].cells) else [], rows[start:]
+    return above if is_as_wide else [], rows[start:]
 
 
 def _has_rating(row: Row) -> bool:

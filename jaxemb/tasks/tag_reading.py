@@ -18,6 +18,7 @@ Tags = tuple[str, ...]
 
 _LIST_START = re.compile(r"""\[(('[^']*+'|"[^"]*+"|\d++),? |np\.)""")
 _ONE_WORD = ("word", "token", "form")
+_LONGEST_LONE_SENTENCE = 200  # words
 _SENTENCE_ID = re.compile(r"sent(ence)?[ _]?(#|id|idx|index|no\.?|num|number)?", re.IGNORECASE)
 
 
@@ -42,7 +43,7 @@ class TagReader(ExampleReader):
             key = next((name for name in others if _SENTENCE_ID.fullmatch(name.strip())), None)
             is_parted = bool(key) or len(rows) < len(sample)
             if _has_a_word_a_row(rows, columns, is_parted):
-                if not is_parted and len(rows) > 1:
+                if not is_parted and not _is_one_sentence(rows):
                     raise InputError(
                         f"{rows[0].where}: each row is a word, and nothing parts the sentences."
                         " Put an empty row after each, or number them in a column 'sentence_id'."
@@ -99,6 +100,11 @@ def _has_a_word_a_row(rows: Sequence[Record], columns: Columns, is_parted: bool)
     are_single = 2 * sum(" " not in str(word).strip() for word in words) > len(words)
     is_named_so = columns.text.strip().casefold() in _ONE_WORD
     return (are_single or bool(tags)) and (is_parted or is_named_so)
+
+
+def _is_one_sentence(rows: Sequence[Record]) -> bool:
+    """Not if it is too long for one, or has a third column that may be meant to part it."""
+    return len(rows) == 1 or (len(rows) <= _LONGEST_LONE_SENTENCE and len(rows[0].fields) <= 2)
 
 
 def _sentences(records: Iterable[Record], columns: Columns, key: str | None) -> Iterator[Record]:

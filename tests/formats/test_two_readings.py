@@ -119,6 +119,11 @@ def test_columns_of_words_that_do_not_fit(saved, content, message):
         examples(saved("a.conll", content), tags=True)
 
 
+def test_a_header_of_tagged_words_may_follow_comments(saved):
+    path = saved("a.tsv", "# Source: us\nword\ttag\nRome\tB-LOC\n\nword\tlabel\n")
+    assert examples(path, tags=True) == [(["Rome"], ["B-LOC"]), (["word"], ["label"])]
+
+
 def test_a_role_that_is_never_closed(saved):
     path = saved("a.conll", "d 0 0 Go (V*)\nd 0 1 home (ARG4*\nd 0 2 now *\n")
     with pytest.raises(InputError, match=r"'\(ARG4\*' in column 5 never closes"):

@@ -3,7 +3,7 @@ import gzip
 import pandas
 import pytest
 
-from jaxemb import JaxembError, JaxembWarning
+from jaxemb import JaxembError
 from jaxemb.formats import word_tests
 from jaxemb.formats.memory import as_sources
 from jaxemb.formats.records import RecordOptions
@@ -94,9 +94,11 @@ def test_a_rating_in_doubt_is_asked_for(saved):
     assert read(source, label_column="relatedness") == PAIRS
 
 
-def test_a_first_row_with_no_rating_is_pointed_out(saved):
-    with pytest.warns(JaxembWarning, match="line 2 is the first with a rating.*'n/a'"):
-        assert read(saved("ash yew n/a\n" + rows("{} {} {}"))) == PAIRS
+def test_a_first_row_with_no_rating_is_asked_about(saved):
+    source = saved("ash yew gold\n" + rows("{} {} {}"))
+    with pytest.raises(JaxembError, match="line 1: is 'ash', 'yew', 'gold' a header, or a pair"):
+        read(source)
+    assert read(source, label_column="gold") == PAIRS
 
 
 @pytest.mark.parametrize("row", ["ash,yew", "ash,yew,nan", "ash,yew,6,5", ",yew,6", "a,b,1e999"])

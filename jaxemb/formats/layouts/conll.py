@@ -56,7 +56,8 @@ class _Habits:
         for block in blocks(sample, name):
             lines = itertools.dropwhile(lambda line: line[1].startswith("#"), block)
             rows = [Row(n, split_cells(line)) for n, line in lines if not _MARK.match(line)]
-            if rows := _without_header(rows):
+            rows = rows if self.sentences else _without_header(rows)
+            if rows:
                 self.sentences.append(rows)
         cells = [row.cells for rows in self.sentences for row in rows]
         self.last_cells.update(row[-1].strip() for row in cells)
@@ -148,11 +149,12 @@ def _counts_words(rows: Sequence[Row]) -> bool:
 
 
 def _without_header(rows: list[Row]) -> list[Row]:
-    has_header = rows and rows[0].number == 1 and _HEADER.fullmatch(" ".join(rows[0].cells))
+    has_header = rows and _HEADER.fullmatch(" ".join(rows[0].cells))
     return rows[1:] if has_header else rows
 
 
 def _sentences(file: TextFile, habits: _Habits, variant: str) -> Iterator[list[Row]]:
+    is_first = True
     for block in blocks(file.lines(), file.name):
         lines = [line for line in block if not _MARK.match(line[1])]
         hashes = len(list(itertools.takewhile(lambda line: line[1].startswith("#"), lines)))
@@ -161,7 +163,9 @@ def _sentences(file: TextFile, habits: _Habits, variant: str) -> Iterator[list[R
         habits.last_cells.update(row.cells[-1] for row in rows if len(habits.last_cells) < 10_000)
         words = [line for line in lines[:hashes] if not habits.is_comment(line, width, variant)]
         rows = [Row(number, split_cells(line)) for number, line in words] + rows
-        if rows := _without_header(rows):
+        rows = _without_header(rows) if is_first else rows
+        if rows:
+            is_first = False
             _check_spaces(rows, dict(lines), habits)
             yield rows
 

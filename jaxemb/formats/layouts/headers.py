@@ -14,9 +14,9 @@ _NAME = re.compile(r"\S+( \S+){0,2}(?<![.!?])")  # a few words, and no sentence
 _COMMON_NAME = re.compile(
     r"(text|sent(ence)?|review|tweet|comment|message|body|content|title|headline|abstract|post"
     r"|description|document|doc|utterance|query|passage|question|answer|context|premise|hypothesis"
-    r"|word|token|input|output|source|author|user|date|url|name|id|idx|index|label|class(ification)?"
-    r"|categor(y|ie)|tag|ner|target|sentiment|polarity|emotion|mood|topic|intent|genre|stance|type"
-    r"|lang(uage)?|rating|score|star|gold|annotation|y)s? ?\d?"
+    r"|segment|word|token|input|output|source|author|user|date|url|name|id|idx|index|label"
+    r"|class(ification)?|role|categor(y|ie)|tag|ner|target|sentiment|polarity|emotion|mood|topic"
+    r"|intent|genre|stance|type|lang(uage)?|rating|score|star|gold|annotation|y)s? ?\d?"
     r"|\w+[ _](id|text|label|name|tag|type|class|score)s?|(is|has|text|label)_\w+"
 )
 _BY_NUMBER = "give the columns' numbers, as in --column 1 (in a config, data.column=1)"
