@@ -53,6 +53,16 @@ class Legacy:
         return self.run_format < 3
 
     @property
+    def stripped_sentences(self) -> bool:
+        """Text is tokenized a sentence at a time, as in a corpus of format 2."""
+        return self.run_format < 3
+
+    @property
+    def unchecked_tokenizer(self) -> bool:
+        """A prepared corpus needs only the run's pieces, and not its whole tokenizer."""
+        return self.run_format < 3
+
+    @property
     def unchecked_warmup(self) -> bool:
         """The warm-up may be longer than the run."""
         return self.run_format < 3
