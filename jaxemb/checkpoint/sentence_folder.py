@@ -6,11 +6,12 @@ config_sentence_transformers.json   prompts, and the size to which a vector is c
 1_Pooling/, 2_Dense/ ...            a module's config.json, and any weights
 """
 
+import dataclasses
 import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
 import numpy as np
 import safetensors.numpy
@@ -33,6 +34,7 @@ from jaxemb.formats.decoding import read_json, read_text
 from jaxemb.models.base import Traits
 from jaxemb.storage.paths import Name, locate, on_this_machine
 from jaxemb.storage.writing import make_folder, staged, write_files
+from jaxemb.text.subwords import Tokenizer
 
 Find = Callable[[str], epath.Path | Path | None]
 """From a file's name within the model's folder to its path, if there is such a file."""
@@ -136,6 +138,21 @@ def read_modules(find: Find, traits: Traits, source: str) -> SentenceModules | U
         return _Reader(find, source).modules(read_text(listing), traits)
     except JaxembError as error:
         return Unsupported(str(error))
+
+
+def with_library_token_types(model: StoredModel, find: Find) -> StoredModel:
+    """sentence-transformers gives XLNet token types only if its tokenizer's config asks for them.
+
+    XLNet is the one family whose vectors depend on them for a single text.
+    """
+    if model.config.kind != "xlnet" or not find(_MODULES):
+        return model
+    path = find("tokenizer_config.json")
+    published = read_json(path) if path else {}
+    if "token_type_ids" in published.get("model_input_names", ()):
+        return model
+    files = cast(Tokenizer, model.vocabulary).export_files(None, has_types=False)
+    return dataclasses.replace(model, vocabulary=Tokenizer.from_files(files, "a copy"))
 
 
 class _Reader:

@@ -1,5 +1,6 @@
 """Telling what kind of model a name or a path is, and reading or writing it."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -8,7 +9,7 @@ from typing import Literal
 from etils import epath
 
 from jaxemb.checkpoint import bilm, hub, huggingface, loaded, native
-from jaxemb.checkpoint.sentence_folder import read_modules
+from jaxemb.checkpoint.sentence_folder import Find, read_modules, with_library_token_types
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.errors import ModelError
 from jaxemb.storage.paths import Name, locate, on_this_machine
@@ -33,7 +34,8 @@ def read_model(name: Name) -> StoredModel:
         return _with_modules(native.read_model(path), native.root_of(path))
     if path.is_dir() and (path / huggingface.CONFIG).exists():
         with on_this_machine(path) as folder:
-            return _with_modules(huggingface.read_model(folder, str(name)), path)
+            model = huggingface.read_model(folder, str(name))
+        return _with_modules(with_library_token_types(model, _finder(path)), path)
     if bilm.is_bilm(path):
         with on_this_machine(path) as copy:
             return bilm.read_model(copy)
@@ -57,15 +59,19 @@ def _from_hub(name: Name) -> StoredModel:
     folder = hub.fetch(name, weights=True)
     model = huggingface.read_model(folder, str(name))
     find, traits = hub.file_getter(str(name), folder), model.config.traits()
+    # Without the hub there are no sentence vectors anyway, and a cached model must still open.
+    with contextlib.suppress(ModelError):
+        model = with_library_token_types(model, find)
     modules = functools.cache(lambda: read_modules(find, traits, str(name)))
     return dataclasses.replace(model, sentence_modules=modules)
 
 
-def _with_modules(model: StoredModel, folder: epath.Path) -> StoredModel:
-    def find(file: str) -> epath.Path | None:
-        return folder / file if (folder / file).exists() else None
+def _finder(folder: epath.Path) -> Find:
+    return lambda file: folder / file if (folder / file).exists() else None
 
-    modules = read_modules(find, model.config.traits(), str(folder))
+
+def _with_modules(model: StoredModel, folder: epath.Path) -> StoredModel:
+    modules = read_modules(_finder(folder), model.config.traits(), str(folder))
     return dataclasses.replace(model, sentence_modules=lambda: modules)
 
 
