@@ -22,7 +22,7 @@ model:
   dropout: 0.0
   attention_dropout: 0.0
 vocabulary:
-  algorithm: sentencepiece-bpe
+  algorithm: byte-bpe
   size: 50368
 objective:
   name: masked_lm
@@ -33,7 +33,7 @@ data:
 optimizer:
   learning_rate: 8.0e-4
   schedule: wsd
-  warmup: 2000
+  warmup: 0.04167  # 2,000 of the steps below
   beta2: 0.98
 train:
   steps: 48000

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args
 import numpy as np
 from etils import epath
 
-from jaxemb.checkpoint.loaded import Loaded, name_of
+from jaxemb.checkpoint.loaded import Loaded, find, name_of
 from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.data import vocabulary_training
 from jaxemb.data.lines import CorpusOptions, RawText
@@ -19,6 +19,8 @@ from jaxemb.formats.memory import Data, InMemory, as_sources, is_table, texts_of
 from jaxemb.formats.sources import find_sources
 from jaxemb.storage.paths import Name, locate
 from jaxemb.storage.writing import check_unused, new_folder, write_files
+from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.text.word_vocabulary import WordVocabulary
 from jaxemb.text.words import Text
 
 T = TypeVar("T")
@@ -71,7 +73,8 @@ def _report(trained: Trained, pretokenized: bool) -> dict[str, float]:
     counts = iter(strings.values())
     pieces = unknown = 0
     for batch in _batches(strings):
-        found = vocabulary.encode(batch, pretokenized)
+        # In running text a word follows a space, which a byte-level piece includes.
+        found = vocabulary.encode([f" {string}" for string in batch], pretokenized)
         weights = np.repeat(np.fromiter(counts, np.int64, len(batch)), found.sizes)
         is_unknown = (found.ids == vocabulary.unknown) | (found.ids >= len(vocabulary))
         pieces, unknown = pieces + int(weights.sum()), unknown + int(weights[is_unknown].sum())
@@ -115,9 +118,35 @@ def tokenize_lazily(
 ) -> Iterator[list[Any]]:
     vocabulary = read_vocabulary(model)
     if sample is None and nbest is None:
-        return itertools.chain.from_iterable(map(vocabulary.split, _batches(map(Text.of, texts))))
+        split = _splitter(model, vocabulary)
+        return itertools.chain.from_iterable(map(split, _batches(map(Text.of, texts))))
     segment = _other_segmentations(locate(model), sample, nbest, seed)
     return (segment(vocabulary.normalize(Text.of(text).string)) for text in texts)
+
+
+def _splitter(model: str, vocabulary: Vocabulary) -> Callable[[list[Text]], list[list[str]]]:
+    """A word-level model has its own way to look a word up, such as trying it in lower case."""
+    if not isinstance(vocabulary, WordVocabulary):
+        return vocabulary.split
+
+    from jaxemb.checkpoint import native  # which imports JAX
+    from jaxemb.models.registry import word_tokens
+    from jaxemb.models.word_tokens import WordIds
+
+    if in_memory := find(model):
+        config = in_memory.config
+    elif native.is_native(locate(model)):
+        config, _ = native.read_description(locate(model))
+    else:
+        return vocabulary.split
+    tokens = word_tokens(config, vocabulary)
+    if not isinstance(tokens, WordIds):
+        return vocabulary.split
+
+    def split(texts: list[Text]) -> list[list[str]]:
+        return [[vocabulary.words[index] for index in tokens.encode(text.words)] for text in texts]
+
+    return split
 
 
 def _other_segmentations(

@@ -1,27 +1,32 @@
 import itertools
 import json
 import math
+import os
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import sentencepiece
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxemb
+from jaxemb.pretraining.preparation import prepare
 from jaxemb.text.merges import letters, merge_pairs
 from tests.tiny import SAMPLE, losses, tiny_config
 
 LINES = [line for line in Path(SAMPLE).read_text().splitlines() if line]
 SUBWORDS = ["wordpiece", "bpe", "unigram", "sentencepiece-bpe"]
+SIZES = {"byte-bpe": 400}
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    folders = {name: tmp_path_factory.mktemp(name) for name in [*SUBWORDS, "words"]}
+    folders = {name: tmp_path_factory.mktemp(name) for name in [*SUBWORDS, "words", "byte-bpe"]}
     for name, folder in folders.items():
-        jaxemb.train_vocabulary(SAMPLE, folder, algorithm=name, size=200)
+        jaxemb.train_vocabulary(SAMPLE, folder, algorithm=name, size=SIZES.get(name, 200))
     return folders
 
 
@@ -78,9 +83,10 @@ def test_the_incremental_loop_equals_recounting(counts, is_wordpiece):
     assert list(merge_pairs(*arguments)) == list(recounting_merges(*arguments))
 
 
-@pytest.mark.parametrize("algorithm", [*SUBWORDS, "words"])
+@pytest.mark.parametrize("algorithm", [*SUBWORDS, "words", "byte-bpe"])
 def test_another_process_writes_the_same_bytes(trained, command, tmp_path, algorithm):
-    ran = command("vocab", "train", SAMPLE, "-o", tmp_path, "--algorithm", algorithm, "--size", 200)
+    options = "--algorithm", algorithm, "--size", SIZES.get(algorithm, 200)
+    ran = command("vocab", "train", SAMPLE, "-o", tmp_path, *options)
     assert "Pieces per word" in ran.stdout and "Unknown rate" in ran.stdout
     files = [
         {path.name: path.read_bytes() for path in f.iterdir()}
@@ -155,7 +161,7 @@ def test_words(trained):
     ]
 
 
-@pytest.mark.parametrize("algorithm", SUBWORDS)
+@pytest.mark.parametrize("algorithm", [*SUBWORDS, "byte-bpe"])
 def test_train_embed_and_export_with_each(trained, transformers, tmp_path, algorithm):
     settings = {
         "vocabulary.path": trained[algorithm],
@@ -175,3 +181,34 @@ def test_transformers_cuts_with_the_bare_vocab_txt(trained, transformers, tmp_pa
     (tmp_path / "vocab.txt").write_bytes((trained["wordpiece"] / "vocab.txt").read_bytes())
     theirs = transformers.BertTokenizer.from_pretrained(tmp_path)
     assert jaxemb.tokenize(LINES, trained["wordpiece"]) == list(map(theirs.tokenize, LINES))
+
+
+def test_modernberts_own_vocabulary_gives_any_text_back_whole(tmp_path):
+    learned = prepare("modernbert-base", tmp_path / "learned", {"data.train": SAMPLE})
+    text = "def ﬁ(x):\n\treturn  x² # ｔｈｅ e\u0301 é [SEP]\n    ภาษา 東京 🙂 "
+    (tmp_path / "unseen.txt").write_text(text, "utf-8")
+    given = {"data.train": tmp_path / "unseen.txt", "vocabulary.path": learned.folder}
+    corpus = prepare("modernbert-base", tmp_path / "unseen", given)
+    library = tokenizers.Tokenizer.from_file(str(learned.folder / "tokenizer.json"))
+    assert library.decode((corpus.tokens(np.arange(corpus.size)) >> 3).tolist()) == text
+
+
+def test_byte_bpe_needs_room_for_every_byte(tmp_path):
+    with pytest.raises(jaxemb.JaxembError, match="least size is 261"):
+        jaxemb.train_vocabulary(SAMPLE, tmp_path / "v", algorithm="byte-bpe", size=260)
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_the_work(tmp_path, monkeypatch):
+    monkeypatch.delattr("jaxemb.data.vocabulary_training.train_vocabulary")
+    (tmp_path / "locked").mkdir(mode=0o555)
+    if os.access(tmp_path / "locked", os.W_OK):
+        pytest.skip("This user can write anywhere.")
+    with pytest.raises(jaxemb.JaxembError, match="locked"):
+        jaxemb.train_vocabulary(SAMPLE, tmp_path / "locked/v")
+
+
+def test_tokenize_shows_the_words_that_embed_reads(runs):
+    model = jaxemb.load(runs("word2vec"))
+    for named in (model, runs("word2vec")):
+        assert jaxemb.tokenize("RIVER zzz", named) == ["river", "<UNK>"]
+    np.testing.assert_array_equal(model.embed("RIVER").vectors, model.embed("river").vectors)

@@ -15,7 +15,7 @@ def train(
     corpus: Annotated[list[str], typer.Argument(help="Files, folders or globs.")],
     output: arguments.NewFolder,
     algorithm: Annotated[
-        Literal["wordpiece", "bpe", "unigram", "sentencepiece-bpe", "words"],
+        Literal["wordpiece", "bpe", "byte-bpe", "unigram", "sentencepiece-bpe", "words"],
         typer.Option(
             help="words is for ELMo, AWD-LSTM and word2vec; the rest are for Transformers."
         ),

@@ -12,7 +12,10 @@ index.bin     int64: where each part's every 1,024th sentence begins in the whol
 In a corpus of sentence pairs, a document is a source and its translation. The translation's ids
 are those of target_vocab.txt.
 
-Format 1 has each array whole, in files of its own: tokens-NNNNN.bin, sentences.bin and
+A document's pieces are those that its tokenizer gives the whole document. Format 2 has the same
+layout, but each sentence was stripped of white space and tokenized alone.
+
+Format 1 also has each array whole, in files of its own: tokens-NNNNN.bin, sentences.bin and
 documents.bin as int64, and spellings.bin, which begins with the vocabulary's own words.
 """
 
@@ -36,7 +39,8 @@ from jaxemb.storage.writing import staged, write_files
 from jaxemb.text.characters import WORD_LENGTH, utf8
 from jaxemb.text.vocabulary import UNITS, VOCABULARY_FILES, Vocabulary
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+WHOLE_DOCUMENTS_SINCE = 3
 MANIFEST, _INDEX = "corpus.json", "index.bin"
 
 FLAG_BITS = 3
@@ -71,6 +75,7 @@ def write_part(part: Part, path: Path) -> dict[str, Any]:
 
 def write_description(
     folder: epath.Path,
+    version: int,
     parts: Sequence[Mapping[str, Any]],
     vocabulary: Vocabulary,
     **facts: object,
@@ -84,7 +89,7 @@ def write_description(
     with staged(folder / _INDEX) as temporary:
         temporary.write_bytes(np.concatenate(index).tobytes())
     description = manifest(
-        FORMAT_VERSION,
+        version,
         unit=vocabulary.unit,
         **{name: sum(part[name] for part in parts) for name in _ITEM_BYTES},
         block_tokens=BLOCK_TOKENS if origins[-1] > MOST_UNBLOCKED_TOKENS else None,
@@ -119,6 +124,21 @@ class Boundaries:
         after = self._around(np.clip(positions - 1, 0, self._end - 1))[1]
         return np.where(positions > 0, after, 0)
 
+    def first_spaced(self, slots: np.ndarray, gap: int) -> np.ndarray:
+        """The first token at or after each slot, if `gap` empty slots stand at each boundary.
+
+        Slot 0 is the first token's. A slot past the last token gives the end of the stream.
+        """
+        indexed_slots = self.indexed_positions + gap * self.indexed_numbers
+        entry = np.searchsorted(indexed_slots[:-1], slots, side="right") - 1
+        number, last = self.indexed_numbers[entry], self.indexed_numbers[entry + 1] - 1
+        while (number < last).any():
+            middle = (number + last + 1) // 2
+            has_begun = self._starts.take(middle) + gap * middle <= slots
+            number, last = np.where(has_begun, (middle, last), (number, middle - 1))
+        following = np.where(number + 1 < len(self), self._starts.take(number + 1), self._end)
+        return np.minimum(slots - gap * number, following)
+
     def _around(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The boundaries on each side: found roughly in the index, then within its stride."""
         entry = np.searchsorted(self.indexed_positions, positions, side="right") - 1
@@ -133,6 +153,7 @@ class Corpus:
         self.folder = folder = locate(name)
         check_finished(folder)
         content = read_manifest(folder / MANIFEST, FORMAT_VERSION, "unit", "origin", *_ITEM_BYTES)
+        self.version: int = content["format_version"]
         self.origin: dict[str, Any] = content["origin"]
         self.size: int = content["tokens"]
         self.skipped_rows: int = content.get("skipped_rows", 0)
@@ -145,7 +166,7 @@ class Corpus:
             listing = filesystem(folder).ls(str(folder), detail=True)
         self._sizes = {Path(entry["name"]).name: entry["size"] for entry in listing}
         try:
-            (self._open_arrays if content["format_version"] == 1 else self._open_parts)(content)
+            (self._open_arrays if self.version == 1 else self._open_parts)(content)
         except (KeyError, TypeError):
             raise InputError(f"{folder / MANIFEST} is damaged.") from None
 

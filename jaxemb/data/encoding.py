@@ -1,4 +1,4 @@
-"""Lines of text into a part of a prepared corpus."""
+"""Text into a part of a prepared corpus."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -14,15 +14,55 @@ from jaxemb.data.corpus import (
     SPELLING,
     Part,
 )
-from jaxemb.data.lines import CorpusOptions, Line
+from jaxemb.data.lines import CorpusOptions, Line, Passage
 from jaxemb.text.characters import utf8
 from jaxemb.text.ragged import Ragged
 from jaxemb.text.vocabulary import Vocabulary
 from jaxemb.text.word_vocabulary import WordVocabulary
-from jaxemb.text.words import split_sentences
+from jaxemb.text.words import sentence_starts, split_sentences
 
 
-def encode(lines: Sequence[Line], vocabulary: Vocabulary, options: CorpusOptions) -> Part:
+def encode_documents(
+    passages: Sequence[Passage], tokenizer: Vocabulary, options: CorpusOptions
+) -> Part:
+    """The pieces that the tokenizer gives each whole document, with sentences marked among them."""
+    texts = [passage.before + passage.text + passage.after for passage in passages]
+    found = tokenizer.encode(texts, options.pretokenized)
+    assert found.ends is not None
+
+    # Count characters through all the texts, end to end, and place each piece by its last one.
+    lengths = np.array(list(map(len, texts)))
+    origins = np.cumsum(lengths) - lengths
+    last_characters = np.repeat(origins, found.sizes) + np.maximum(found.ends - 1, 0)
+    starts = origins + [len(passage.before) for passage in passages]
+    stops = starts + [len(passage.text) for passage in passages]
+
+    # The pieces of a passage's context belong to its neighbours.
+    is_own = last_characters >= np.repeat(starts, found.sizes)
+    is_own &= last_characters < np.repeat(stops, found.sizes)
+    tokens = _flagged(found.ids, found.begins_word)[is_own]
+    last_characters = last_characters[is_own]
+
+    def flag_pieces_at(characters: Sequence[int] | np.ndarray, flag: int) -> None:
+        pieces = np.searchsorted(last_characters, characters)
+        tokens[pieces[pieces < len(tokens)]] |= flag
+
+    sentences = [
+        start + offset
+        for start, passage in zip(starts.tolist(), passages, strict=True)
+        for offset in sentence_starts(passage.text, options.split_sentences)
+    ]
+    flag_pieces_at(sentences, BEGINS_SENTENCE)
+    flag_pieces_at(starts[starts == origins], BEGINS_DOCUMENT)
+    return Part(tokens, np.empty(0, SPELLING))
+
+
+def _flagged(ids: np.ndarray, begins_word: np.ndarray) -> np.ndarray:
+    return ids.astype(np.uint32) << FLAG_BITS | begins_word * np.uint32(BEGINS_WORD)
+
+
+def encode_sentences(lines: Sequence[Line], vocabulary: Vocabulary, options: CorpusOptions) -> Part:
+    """Each sentence alone, without the white space around it, as a word-level model reads it."""
     sentences, begins_document = [], []
     for text, begins in lines:
         parts = split_sentences(text) if options.split_sentences else [text]
@@ -38,7 +78,7 @@ def encode(lines: Sequence[Line], vocabulary: Vocabulary, options: CorpusOptions
         ids = np.where(is_source, _with_lower_case_tried(found, vocabulary), as_targets)
         found = found._replace(ids=ids, unknown_words=())
     ids, spellings = _with_spellings(found, len(vocabulary))
-    tokens = ids.astype(np.uint32) << FLAG_BITS | found.begins_word * np.uint32(BEGINS_WORD)
+    tokens = _flagged(ids, found.begins_word)
     flags = BEGINS_SENTENCE | BEGINS_DOCUMENT * np.array(begins_document, np.uint32)
     tokens[np.cumsum(found.sizes) - found.sizes] |= flags
     return Part(tokens, spellings)

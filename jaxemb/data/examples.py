@@ -17,6 +17,7 @@ from jaxemb.data.sampling import Rows, pick
 from jaxemb.text.subwords import Tokenizer
 
 _SHORT_SHARE = 0.1  # of pairs, which aim at a random length so that short inputs are not new
+_SPECIAL_TOKENS = 2  # around each document of a packed row
 
 
 class Examples(NamedTuple):
@@ -28,9 +29,20 @@ class Examples(NamedTuple):
     begins_word: Bool[np.ndarray, "rows length"]
 
 
+class TokenSpan(NamedTuple):
+    start: np.ndarray
+    size: np.ndarray
+
+
 def count_examples(corpus: Corpus, length: int) -> int:
-    """An epoch has one example for each row's worth of text."""
+    """Where rows are drawn at random, an epoch has one for each row's worth of text."""
     return -(-corpus.size // (length - 2))
+
+
+def count_packed_rows(corpus: Corpus, length: int) -> int:
+    """The rows that hold every token, with the special tokens between documents."""
+    slots = corpus.size + _SPECIAL_TOKENS * (len(corpus.documents) - 1)
+    return -(-slots // (length - _SPECIAL_TOKENS))
 
 
 def _block(corpus: Corpus, length: int) -> int | None:
@@ -69,21 +81,40 @@ def _sentence_start(corpus: Corpus, anchors: np.ndarray, reach: int) -> np.ndarr
 
 
 def packed_examples(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: int) -> Examples:
-    """Running text from a sentence's start. Each document is a segment, with its own markers."""
+    """Running text, each token in one row of an epoch. Each document is a segment of its own.
+
+    The corpus is laid out with two slots between documents, for their special tokens, and cut into
+    equal runs of slots. So a row can be found from its number alone, and its text always fits.
+    """
+    index, live = rows.examples(count_packed_rows(corpus, length), _block(corpus, length))
+    slots = np.stack([index, index + 1]) * (length - _SPECIAL_TOKENS)
+    starts, stops = corpus.documents.first_spaced(slots, gap=_SPECIAL_TOKENS)
+    return _pack(corpus, tokenizer, TokenSpan(starts, (stops - starts) * live), length)
+
+
+def overlapping_examples(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: int) -> Examples:
+    """The packed rows of a run of format 1 or 2, which each begin at a random sentence."""
     anchors, _, live = _anchors(corpus, rows, length)
-    source = _sentence_start(corpus, anchors, length - 2)[:, None] + np.arange(length - 2)
-    tokens = corpus.tokens(source % corpus.size)
+    starts = _sentence_start(corpus, anchors, length - 2)
+    return _pack(corpus, tokenizer, TokenSpan(starts, length * live), length)
+
+
+def _pack(corpus: Corpus, tokenizer: Tokenizer, spans: TokenSpan, length: int) -> Examples:
+    """A row for each span, with special tokens around each document, and as much as fits."""
+    offsets = np.arange(length - 2)
+    tokens = corpus.tokens((spans.start[:, None] + offsets) % corpus.size)
     begins = (tokens & BEGINS_DOCUMENT) > 0
     begins[:, 0] = True
     segments = np.cumsum(begins, axis=1)
-    columns = np.arange(length - 2) + 2 * segments - 1
-    kept = (columns < length - 1) & live[:, None]
+    columns = offsets + 2 * segments - 1
+    kept = (columns < length - 1) & (offsets < spans.size[:, None])
     row, column, segments = np.nonzero(kept)[0], columns[kept], segments[kept]
     tokens, begins = tokens[kept], begins[kept]
     ends = np.roll(begins, -1)
 
-    ids, segment_ids = np.zeros((2, len(rows), length), np.int32)
-    is_text, begins_word = np.zeros((2, len(rows), length), bool)
+    shape = len(spans.start), length
+    ids, segment_ids = np.zeros((2, *shape), np.int32)
+    is_text, begins_word = np.zeros((2, *shape), bool)
     ids[row, column], segment_ids[row, column] = tokens >> FLAG_BITS, segments
     is_text[row, column], begins_word[row, column] = True, tokens & BEGINS_WORD
     for edge, step, marker in ((begins, -1, tokenizer.start), (ends, 1, tokenizer.end)):
@@ -106,11 +137,6 @@ def next_piece_batch(corpus: Corpus, start_marker: int, rows: Rows, length: int)
     }
 
 
-class _Stretch(NamedTuple):
-    start: np.ndarray
-    size: np.ndarray
-
-
 def pair_examples(
     corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: int, swap: bool = False
 ) -> tuple[Examples, Bool[np.ndarray, "rows"]]:
@@ -130,15 +156,15 @@ def pair_examples(
     start = np.minimum(_sentence_start(corpus, anchors, room), latest)
     end = np.minimum(corpus.sentences.next(start + target), document_end)
     cut = start + _cut(corpus, rows, start, np.minimum(end - start, target), room)
-    first, second = _Stretch(start, cut - start), _Stretch(cut, end - cut)
+    first, second = TokenSpan(start, cut - start), TokenSpan(cut, end - cut)
 
     if swap:
         is_wrong = (coin < 0.5) & (second.size > 0)
         first, second = _fit(first, second, room)
         first, second = (
-            _Stretch(*rows) for rows in np.where(is_wrong, (second, first), (first, second))
+            TokenSpan(*rows) for rows in np.where(is_wrong, (second, first), (first, second))
         )
-        return _lay_out(corpus, tokenizer, first, second, live, length), is_wrong
+        return lay_out_pairs(corpus, tokenizer, first, second, live, length), is_wrong
 
     is_wrong = (coin < 0.5) | (second.size == 0)
     # A corpus without blank lines is one document, and "elsewhere" can only mean not here.
@@ -146,8 +172,8 @@ def pair_examples(
     low, high = np.where(is_most, (start, end), (document_start, document_end))
     elsewhere = _in_partner_block(corpus, rows, length, index, elsewhere)
     other = _elsewhere(corpus, elsewhere, low, high, np.clip(second.size, 1, target - first.size))
-    second = _Stretch(*np.where(is_wrong, other, second))
-    return _lay_out(corpus, tokenizer, *_fit(first, second, room), live, length), is_wrong
+    second = TokenSpan(*np.where(is_wrong, other, second))
+    return lay_out_pairs(corpus, tokenizer, *_fit(first, second, room), live, length), is_wrong
 
 
 def _cut(corpus: Corpus, rows: Rows, start: np.ndarray, size: np.ndarray, room: int) -> np.ndarray:
@@ -163,25 +189,25 @@ def _cut(corpus: Corpus, rows: Rows, start: np.ndarray, size: np.ndarray, room: 
 
 def _elsewhere(
     corpus: Corpus, draws: np.ndarray, low: np.ndarray, high: np.ndarray, size: np.ndarray
-) -> _Stretch:
+) -> TokenSpan:
     """Sentences of about `size` pieces in all, from outside the range `low` to `high`."""
     anchors = (high + pick(draws, corpus.size - (high - low))) % corpus.size
     start = corpus.sentences.start_of(anchors)
     end = corpus.sentences.next(start + size)
     end = np.minimum(end, corpus.documents.next(start + 1))
-    return _Stretch(start, end - start)
+    return TokenSpan(start, end - start)
 
 
-def _fit(a: _Stretch, b: _Stretch, room: int) -> tuple[_Stretch, _Stretch]:
+def _fit(a: TokenSpan, b: TokenSpan, room: int) -> tuple[TokenSpan, TokenSpan]:
     """The longer side loses pieces, from the end that is away from the join."""
     size = np.minimum(a.size, np.maximum(room - b.size, (room + 1) // 2))
-    return _Stretch(a.start + a.size - size, size), _Stretch(
+    return TokenSpan(a.start + a.size - size, size), TokenSpan(
         b.start, np.minimum(b.size, room - size)
     )
 
 
-def _lay_out(
-    corpus: Corpus, tokenizer: Tokenizer, a: _Stretch, b: _Stretch, live: np.ndarray, length: int
+def lay_out_pairs(
+    corpus: Corpus, tokenizer: Tokenizer, a: TokenSpan, b: TokenSpan, live: np.ndarray, length: int
 ) -> Examples:
     column = np.arange(length)
     middle, last = a.size[:, None] + 1, (a.size + b.size)[:, None] + 2

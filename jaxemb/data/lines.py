@@ -1,9 +1,9 @@
-"""The raw text of a corpus: checking its files, and reading them a batch of lines at a time."""
+"""The raw text of a corpus: checking its files, and reading them a batch at a time."""
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from jaxemb.cluster.parts import Group, in_groups
 from jaxemb.cluster.workers import Workers, all_cores
@@ -21,10 +21,27 @@ from jaxemb.formats.sources import (
 from jaxemb.text.subwords import TOKENIZER_FILES
 
 BATCH_CHARACTERS = 1 << 22
+_PASSAGES_IN_BATCH = 64  # if they are of one long document
+_CONTEXT_CHARACTERS = 1000
 _LEAST_PARALLEL_BYTES = 1 << 22  # for less, starting processes takes longer than the work
 _DATA_SET_BYTES = 1 << 26  # about what a share of a TensorFlow data set holds
 
 Line = tuple[str, bool]  # its text, and whether it begins a document
+
+
+class Passage(NamedTuple):
+    """A document with all its white space, or some whole lines of a long one.
+
+    The tokens at a cut depend on the text on both sides, so a passage comes with some of that.
+    """
+
+    text: str
+    before: str = ""
+    """Empty if it begins its document."""
+    after: str = ""
+
+
+Item = TypeVar("Item", Line, Passage)
 
 
 class CorpusOptions(ReadOptions):
@@ -41,16 +58,44 @@ class CorpusOptions(ReadOptions):
         return in_groups(sources)
 
     def lines(self, sources: Sequence[str], on_bad: OnBadRow) -> Iterator[Line]:
+        for text, begins in self._texts(sources, on_bad):
+            for line in filter(str.strip, text.replace("\r", "\n").split("\n")):
+                yield line, begins
+                begins = False
+
+    def passages(self, sources: Sequence[str], on_bad: OnBadRow) -> Iterator[Passage]:
+        lines: list[str] = []
+        size, before = 0, ""
+        for line, begins in self._texts(sources, on_bad):
+            if lines and begins:
+                yield Passage("\n".join(lines), before)
+                lines, size, before = [], 0, ""
+            elif size > BATCH_CHARACTERS // _PASSAGES_IN_BATCH:
+                text = "\n".join(lines) + "\n"
+                yield Passage(text, before, after=line[:_CONTEXT_CHARACTERS])
+                lines, size, before = [], 0, text[-_CONTEXT_CHARACTERS:]
+            lines.append(line)
+            size += len(line) + 1
+        if lines:
+            yield Passage("\n".join(lines), before)
+
+    def _texts(self, sources: Sequence[str], on_bad: OnBadRow) -> Iterator[Line]:
+        """The lines of a text file, or the cells of a table, which may hold line ends."""
         begins = True
         for source in sources:
-            for line in read_corpus_lines(source, self, on_bad):
-                if not (is_blank := not line or line.isspace()):
-                    yield line, begins
+            for text in read_corpus_lines(source, self, on_bad):
+                is_blank = not text or text.isspace()
+                if not is_blank:
+                    yield text, begins
                 begins = is_blank
 
 
-class Lines(NamedTuple):
-    lines: list[Line]
+Reader = Callable[[Sequence[str], OnBadRow], Iterator[Item]]
+"""`CorpusOptions.lines` or `CorpusOptions.passages`."""
+
+
+class TextBatch(NamedTuple, Generic[Item]):
+    items: list[Item]
     skipped: int
     """How many bad rows were passed over among them."""
     first_fault: str | None
@@ -71,17 +116,19 @@ class _BadRows:
         return found
 
 
-def read_batches(sources: Sequence[str], options: CorpusOptions) -> Iterator[Lines]:
-    lines: list[Line] = []
-    size, bad = 0, _BadRows(options.skip_bad_rows)
-    for line in options.lines(sources, bad):
+def read_batches(
+    read: Reader[Item], sources: Sequence[str], skip_bad_rows: bool
+) -> Iterator[TextBatch[Item]]:
+    items: list[Item] = []
+    size, bad = 0, _BadRows(skip_bad_rows)
+    for item in read(sources, bad):
         if size >= BATCH_CHARACTERS:
-            yield Lines(lines, *bad.take())
-            lines, size = [], 0
-        lines.append(line)
-        size += len(line[0]) + 1
-    if lines:
-        yield Lines(lines, *bad.take())
+            yield TextBatch(items, *bad.take())
+            items, size = [], 0
+        items.append(item)
+        size += len(item[0]) + 1
+    if items:
+        yield TextBatch(items, *bad.take())
 
 
 def _check(options: CorpusOptions, sources: list[str]) -> None:

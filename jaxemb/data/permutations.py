@@ -50,16 +50,19 @@ class RowShape(NamedTuple):
 
 
 def permuted_batch(
-    corpus: Corpus, tokenizer: Tokenizer, rows: Rows, shape: RowShape
+    corpus: Corpus, tokenizer: Tokenizer, rows: Rows, shape: RowShape, overlapping: bool = False
 ) -> PermutedBatch:
+    """Evaluation scores only first halves, which hold each token once, unless `overlapping`."""
     # The corpus is a ring, and the rows of a batch are spread evenly around it.
     lane, offset = -(-corpus.size // rows.batch_size), rows.step * shape.reused
     starts = np.array(rows.within) * lane + offset
-    live = rows.training | ((offset < lane) & (starts < corpus.size))
     examples = _lay_out(corpus, tokenizer, rows, starts, shape)
     positions = choose_targets(examples, rows, shape.targets)
     is_ordinary = examples.is_text.copy()
     np.put_along_axis(is_ordinary, positions, False, axis=1)
+    # How much of a row lies within its own lane, where another row will not come to it.
+    unread = np.minimum(lane - offset, corpus.size - starts)[:, None]
+    is_scored = unread > 0 if overlapping else positions < np.minimum(unread, shape.reused)
     return {
         "piece_ids": examples.piece_ids,
         "segment_ids": examples.segment_ids,
@@ -67,7 +70,7 @@ def permuted_batch(
         "order": choose_order(is_ordinary, rows, shape.reused),
         "positions": positions,
         "targets": np.take_along_axis(examples.piece_ids, positions, axis=1),
-        "weights": np.repeat(live[:, None], shape.targets, axis=1).astype(np.float32),
+        "weights": np.ones(positions.shape, np.float32) * (rows.training | is_scored),
     }
 
 

@@ -8,13 +8,21 @@ from typing import ClassVar, NamedTuple
 
 from jaxemb.cluster.parts import Group, Receipt, make_parts
 from jaxemb.cluster.workers import Workers
-from jaxemb.data.corpus import FORMAT_VERSION, Corpus, write_description, write_part
-from jaxemb.data.encoding import encode
-from jaxemb.data.lines import CorpusOptions, Lines, RawText, read_batches
-from jaxemb.errors import warn
+from jaxemb.data.corpus import (
+    FORMAT_VERSION,
+    WHOLE_DOCUMENTS_SINCE,
+    Corpus,
+    write_description,
+    write_part,
+)
+from jaxemb.data.encoding import encode_documents, encode_sentences
+from jaxemb.data.lines import CorpusOptions, RawText, Reader, TextBatch, read_batches
+from jaxemb.errors import InputError, warn
+from jaxemb.formats.decoding import display_name
 from jaxemb.storage.parts import PartsFolder
 from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import write_files
+from jaxemb.text.subwords import Tokenizer
 from jaxemb.text.vocabulary import UNITS, Vocabulary
 
 _LEARNED = "vocabulary.json"
@@ -24,13 +32,16 @@ _LEARNED = "vocabulary.json"
 class _Tokenizing:
     vocabulary: Vocabulary
     options: CorpusOptions
+    whole_documents: bool
     suffix: ClassVar[str] = ".bin"
 
-    def batches(self, group: Group) -> Iterator[Lines]:
-        return read_batches(group.sources, self.options)
+    def batches(self, group: Group) -> Iterator[TextBatch]:
+        read: Reader = self.options.passages if self.whole_documents else self.options.lines
+        return read_batches(read, group.sources, self.options.skip_bad_rows)
 
-    def write(self, batch: Lines, path: Path) -> Receipt:
-        receipt = write_part(encode(batch.lines, self.vocabulary, self.options), path)
+    def write(self, batch: TextBatch, path: Path) -> Receipt:
+        encode = encode_documents if self.whole_documents else encode_sentences
+        receipt = write_part(encode(batch.items, self.vocabulary, self.options), path)
         return receipt | {"skipped": batch.skipped, "first_fault": batch.first_fault}
 
 
@@ -55,20 +66,35 @@ def _learned_once(wanted: ToLearn, text: RawText, folder: PartsFolder) -> Vocabu
 
 
 def prepare_corpus(
-    text: RawText, wanted: Vocabulary | ToLearn, output: Name, workers: Workers
+    text: RawText,
+    wanted: Vocabulary | ToLearn,
+    output: Name,
+    workers: Workers,
+    version: int = FORMAT_VERSION,
 ) -> Corpus:
-    """Make a corpus, or the parts of it that an earlier try left undone."""
+    """Make a corpus, or the parts of it that an earlier try left undone.
+
+    A run that began with a corpus of format 2 asks for that `version` when it needs one again.
+    """
     folder, options = PartsFolder(output), text.options.model_dump()
     # Skipping may be turned on for a rerun: a part that is done had nothing to skip.
     reading = {key: value for key, value in options.items() if key != "skip_bad_rows"}
     recipe = wanted.recipe if isinstance(wanted, ToLearn) else wanted.files()
-    with folder.opened({"format": FORMAT_VERSION, "vocabulary": recipe, **reading}):
+    with folder.opened({"format": version, "vocabulary": recipe, **reading}):
         vocabulary = _learned_once(wanted, text, folder) if isinstance(wanted, ToLearn) else wanted
-        maker = _Tokenizing(vocabulary, text.options)
+        whole_documents = isinstance(vocabulary, Tokenizer) and version >= WHOLE_DOCUMENTS_SINCE
+        maker = _Tokenizing(vocabulary, text.options, whole_documents)
         parts = make_parts(maker, text.groups, folder, workers, "Tokenizing")
+        if not any(part["tokens"] for part in parts):
+            raise InputError(
+                f"The tokenizer drops every character of {display_name(text.sources[0])}."
+                " Give a corpus that has text."
+            )
         skipped = sum(part["skipped"] for part in parts)
         origin = {"sources": text.origin(), "options": options}
-        write_description(folder.path, parts, vocabulary, skipped_rows=skipped, origin=origin)
+        write_description(
+            folder.path, version, parts, vocabulary, skipped_rows=skipped, origin=origin
+        )
     if skipped:
         first = next(part["first_fault"] for part in parts if part["skipped"])
         warn(f"Skipped {skipped:,} bad row(s). The first: {first}")

@@ -1,6 +1,5 @@
 """Training a vocabulary of any kind on a corpus."""
 
-import functools
 import itertools
 import random
 import unicodedata
@@ -11,17 +10,18 @@ from typing import Literal, NamedTuple, TypeVar
 import regex
 
 from jaxemb.cluster.workers import Workers
-from jaxemb.data.lines import CorpusOptions, RawText, read_batches
+from jaxemb.data.lines import RawText, Reader, read_batches
 from jaxemb.errors import ConfigError
 from jaxemb.progress import Progress, say
-from jaxemb.text.merges import train_by_merging
-from jaxemb.text.subwords.building import fold
+from jaxemb.text.merges import too_small, train_by_merging
+from jaxemb.text.subwords import Tokenizer
+from jaxemb.text.subwords.building import LEAST_BYTE_BPE_SIZE, fold, train_byte_bpe
 from jaxemb.text.vocabulary import Vocabulary
 from jaxemb.text.word_vocabulary import WordVocabulary
 from jaxemb.text.words import split_sentences, split_words
 
 T = TypeVar("T")
-SubwordAlgorithm = Literal["wordpiece", "bpe", "unigram", "sentencepiece-bpe"]
+SubwordAlgorithm = Literal["wordpiece", "bpe", "byte-bpe", "unigram", "sentencepiece-bpe"]
 Algorithm = Literal[SubwordAlgorithm, "words"]
 
 _MAX_COUNTED_STRINGS = 5_000_000
@@ -56,8 +56,10 @@ class Sample(NamedTuple):
     share: float = 1.0
     seed: int = 0
 
-    def _each_group(self, read: Callable[..., T]) -> Iterator[T]:
-        function = functools.partial(read, self.text.options, self.share, self.seed)
+    def _drawing(self, read: Reader) -> "_Drawing":
+        return _Drawing(read, self.text.options.skip_bad_rows, self.share, self.seed)
+
+    def _each_group(self, function: Callable[["Task"], T]) -> Iterator[T]:
         tasks = enumerate(group.sources for group in self.text.groups)
         return self.workers.map(function, tasks, ahead=2 * self.workers.count)
 
@@ -65,7 +67,7 @@ class Sample(NamedTuple):
         """How often each string between white space occurs."""
         counts: Counter[str] = Counter()
         with Progress("Counting words", len(self.text.groups)) as progress:
-            for found in self._each_group(_count):
+            for found in self._each_group(self._drawing(self.text.options.lines).count_strings):
                 counts = _add(counts, found)
                 progress.advance()
         if not counts:
@@ -76,32 +78,46 @@ class Sample(NamedTuple):
         return count_words(self.count_strings(), self.text.options.pretokenized)
 
     def lines(self) -> Iterator[str]:
+        return self._texts(self.text.options.lines)
+
+    def passages(self) -> Iterator[str]:
+        """Running text, with its line ends."""
+        return self._texts(self.text.options.passages)
+
+    def _texts(self, read: Reader) -> Iterator[str]:
+        drawing = self._drawing(read)
         if self.share < 1:
-            return itertools.chain.from_iterable(self._each_group(_collect))
-        # All of a group's lines would be too many to send from a worker.
+            return itertools.chain.from_iterable(self._each_group(drawing.collect))
+        # All of a group's text would be too much to send from a worker.
         sources = [source for group in self.text.groups for source in group.sources]
-        return itertools.chain.from_iterable(_draw(self.text.options, 1, 0, (0, sources)))
+        return itertools.chain.from_iterable(drawing.batches((0, sources)))
 
 
 Task = tuple[int, list[str]]  # a group's number, and its sources
 
 
-def _draw(options: CorpusOptions, share: float, seed: int, task: Task) -> Iterator[list[str]]:
-    number, sources = task
-    chance = random.Random(f"{seed} {number}").random
-    for batch in read_batches(sources, options):
-        yield [line for line, _ in batch.lines if chance() < share]
+class _Drawing(NamedTuple):
+    """What a worker needs to draw its share of a sample."""
 
+    read: Reader
+    skip_bad_rows: bool
+    share: float
+    seed: int
 
-def _collect(options: CorpusOptions, share: float, seed: int, task: Task) -> list[str]:
-    return list(itertools.chain.from_iterable(_draw(options, share, seed, task)))
+    def batches(self, task: Task) -> Iterator[list[str]]:
+        number, sources = task
+        chance = random.Random(f"{self.seed} {number}").random
+        for batch in read_batches(self.read, sources, self.skip_bad_rows):
+            yield [item[0] for item in batch.items if chance() < self.share]
 
+    def collect(self, task: Task) -> list[str]:
+        return list(itertools.chain.from_iterable(self.batches(task)))
 
-def _count(options: CorpusOptions, share: float, seed: int, task: Task) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for lines in _draw(options, share, seed, task):
-        counts = _add(counts, itertools.chain.from_iterable(map(str.split, lines)))
-    return counts
+    def count_strings(self, task: Task) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for lines in self.batches(task):
+            counts = _add(counts, itertools.chain.from_iterable(map(str.split, lines)))
+        return counts
 
 
 def _add(counts: Counter[str], more: Iterable[str]) -> Counter[str]:
@@ -147,9 +163,14 @@ def train_vocabulary(sample: Sample, recipe: Recipe) -> Trained:
         merged = train_by_merging(strings, size, is_wordpiece, lowercase, strip_accents)
         return Trained(merged, strings)
 
+    switches = bool(lowercase), bool(strip_accents)
+    if algorithm == "byte-bpe":
+        if size < LEAST_BYTE_BPE_SIZE:
+            raise too_small(size, LEAST_BYTE_BPE_SIZE)
+        return Trained(Tokenizer(train_byte_bpe(sample.passages(), size, *switches)), strings)
+
     from jaxemb.text import sentence_pieces
 
-    switches = bool(lowercase), bool(strip_accents)
     sentences = (fold(text, *switches) for line in sample.lines() for text in split_sentences(line))
     model = sentence_pieces.train(sentences, size, is_bpe=algorithm == "sentencepiece-bpe")
     return Trained(sentence_pieces.to_tokenizer(model, "the new model", *switches), strings, model)

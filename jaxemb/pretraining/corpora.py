@@ -8,16 +8,18 @@ from typing import NamedTuple
 
 from etils import epath
 
-from jaxemb.data.corpus import Corpus, is_prepared
+from jaxemb.checkpoint.migrations import Legacy
+from jaxemb.data.corpus import FORMAT_VERSION, WHOLE_DOCUMENTS_SINCE, Corpus, is_prepared
 from jaxemb.data.lines import CorpusOptions, RawText
 from jaxemb.data.prepare import prepare_corpus
-from jaxemb.errors import ConfigError, InputError
+from jaxemb.errors import ConfigError, InputError, warn
 from jaxemb.formats.decoding import reading
 from jaxemb.formats.tfds import PREFIX
 from jaxemb.pretraining.settings import RunConfig
 from jaxemb.storage.parts import UNFINISHED, check_finished
 from jaxemb.storage.writing import writing
-from jaxemb.text.vocabulary import Vocabulary, fingerprint
+from jaxemb.text.subwords import Tokenizer
+from jaxemb.text.vocabulary import Vocabulary, encoding_fingerprint, fingerprint
 from jaxemb.training.settings import Names
 
 
@@ -60,7 +62,8 @@ class NamedCorpus:
     def stamp(self, vocabulary: Vocabulary) -> Stamp:
         """What the raw text's tokens depend on."""
         options = self._options.model_dump(exclude={"skip_bad_rows"})
-        return Stamp(_hash([fingerprint(vocabulary), options]), _hash(self.text.groups))
+        method = [FORMAT_VERSION, encoding_fingerprint(vocabulary), options]
+        return Stamp(_hash(method), _hash(self.text.groups))
 
     def can_reuse(self, parent: epath.Path, before: Stamp, now: Stamp) -> bool:
         """An unfinished folder can tell for itself which of its parts are of changed files."""
@@ -77,24 +80,41 @@ class NamedCorpus:
         with writing(parent):
             (parent / self.place).rmtree(missing_ok=True)
 
-    def prepare(self, vocabulary: Vocabulary, parent: epath.Path) -> None:
+    def prepare(self, vocabulary: Vocabulary, parent: epath.Path, legacy: Legacy) -> None:
         folder = parent / self.place
         if not self.prepared and (not is_prepared(folder) or (folder / UNFINISHED).exists()):
             with self.text.workers() as workers:
-                prepare_corpus(self.text, vocabulary, folder, workers)
+                version = 2 if legacy.stripped_sentences else FORMAT_VERSION
+                prepare_corpus(self.text, vocabulary, folder, workers, version)
 
-    def open(self, vocabulary: Vocabulary, parent: epath.Path) -> Corpus:
+    def open(self, vocabulary: Vocabulary, parent: epath.Path, legacy: Legacy) -> Corpus:
         corpus = self.prepared or Corpus(parent / self.place)
         if fingerprint(corpus.vocabulary) != fingerprint(vocabulary):
             raise ConfigError(
                 f"{self.key}: {corpus.folder} was prepared with a different vocabulary."
             )
+        if self.prepared and not legacy.unchecked_tokenizer:
+            self._check_tokenizer(corpus, vocabulary)
         if not self.prepared and self._has_changed(corpus):
             raise ConfigError(
                 f"The files of {self.key} have changed since the run began. Put them back, or"
                 " start a run in another folder with init_from set to this one."
             )
         return corpus
+
+    def _check_tokenizer(self, corpus: Corpus, vocabulary: Vocabulary) -> None:
+        if encoding_fingerprint(corpus.vocabulary) != encoding_fingerprint(vocabulary):
+            raise ConfigError(
+                f"{self.key}: {corpus.folder} was prepared with the same pieces, but a different"
+                " tokenizer: they differ in letter case, accents, merges or how text is split."
+                " Prepare it again with this run's vocabulary settings, or give the raw text."
+            )
+        is_old = corpus.version < WHOLE_DOCUMENTS_SINCE
+        if is_old and isinstance(vocabulary, Tokenizer) and vocabulary.keeps_white_space:
+            warn(
+                f"{self.key}: an earlier release prepared {corpus.folder} without the white space"
+                " between its sentences, which this tokenizer reads. Prepare it again."
+            )
 
     def _has_changed(self, corpus: Corpus) -> bool:
         try:

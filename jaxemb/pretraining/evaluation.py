@@ -39,7 +39,8 @@ class Evaluator:
         max_batches: int | None = None,
         show_progress: bool = False,
     ) -> dict[str, float]:
-        count = math.ceil(self._objective.count_rows(corpus, self._length) / self._batch_size)
+        row_count = self._objective.count_evaluation_rows(corpus, self._length)
+        count = math.ceil(row_count / self._batch_size)
         count = min(count, max_batches or count)
         within = sharding.local_rows(self._mesh, self._batch_size)
         carry = self._init_carry()

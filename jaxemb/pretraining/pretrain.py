@@ -9,6 +9,7 @@ from etils import epath
 
 from jaxemb.checkpoint import native
 from jaxemb.checkpoint.arrays import saved_steps
+from jaxemb.checkpoint.sentence_folder import write_modules
 from jaxemb.checkpoint.sources import read_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import hosts, sharding
@@ -72,6 +73,7 @@ class _Pretraining:
         hosts.wait_for_all()
         settings, vocabulary = self._described()
         trainer = Pretrainer(settings, _count_predicted(vocabulary), sharding.make_mesh())
+        self._run.check_teacher(trainer.objective.frozen)
         state = _started(trainer, start, vocabulary)
         Loop(trainer, self._feed(trainer, vocabulary), self._run).run(state, 0, None)
 
@@ -88,6 +90,7 @@ class _Pretraining:
         if hosts.is_leader():
             self._discard_changed_held_out(changes)
         trainer = Pretrainer(settings, _count_predicted(vocabulary), sharding.make_mesh())
+        self._run.check_teacher(trainer.objective.frozen)
         feed = self._feed(trainer, vocabulary)
         step, state = self._run.restore(trainer.abstract_state, until)
         Loop(trainer, feed, self._run).run(state, step, before)
@@ -131,6 +134,8 @@ class _Pretraining:
         self._clear_corpus(stamps)
         self._run.begin(prepared=self._prepared_sizes(), corpora=stamps)
         native.write_description(self._run.root, model, vocabulary)
+        if start:
+            write_modules(start, self._run.root)
 
     def _clear_corpus(self, stamps: dict[str, Stamp]) -> None:
         """Of what an earlier attempt tokenized, keep only what would come out the same."""
@@ -161,16 +166,19 @@ class _Pretraining:
         return vocabulary_choice.with_vocab_size(settings, len(vocabulary)), vocabulary
 
     def _feed(self, trainer: Pretrainer, vocabulary: Vocabulary) -> Feed:
-        folder = self._run.root / run_folder.CORPUS
+        folder, legacy = self._run.root / run_folder.CORPUS, trainer.config.legacy
         for corpus in self._corpora if hosts.is_leader() else ():
-            corpus.prepare(vocabulary, folder)
+            corpus.prepare(vocabulary, folder, legacy)
         hosts.wait_for_all()
-        train = [corpus.open(vocabulary, folder) for corpus in self._train]
+        train = [corpus.open(vocabulary, folder, legacy) for corpus in self._train]
         if self._asked.train.epochs:
             trainer.take_epochs_of(train)
         return trainer.feed(
             train,
-            {name: corpus.open(vocabulary, folder) for name, corpus in self._held_out.items()},
+            {
+                name: corpus.open(vocabulary, folder, legacy)
+                for name, corpus in self._held_out.items()
+            },
         )
 
 
@@ -207,8 +215,8 @@ def evaluate(
         )
     assert stored.vocabulary
     with tempfile.TemporaryDirectory() as temporary:
-        split.prepare(stored.vocabulary, locate(temporary))
-        corpus = split.open(stored.vocabulary, locate(temporary))
+        split.prepare(stored.vocabulary, locate(temporary), settings.legacy)
+        corpus = split.open(stored.vocabulary, locate(temporary), settings.legacy)
         batch_size = -(-settings.train.batch_size // mesh.size) * mesh.size
         evaluator = Evaluator(objective, mesh, batch_size, settings.data.length)
         params = jax.device_put(

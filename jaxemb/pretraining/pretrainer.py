@@ -41,7 +41,8 @@ def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
     if can_fuse and any(length % FUSED_LENGTH_STEP for length in lengths):
         raise ConfigError(f"Fused attention needs lengths that {FUSED_LENGTH_STEP} divides.")
     module = module_to_train(config.model, train, mesh, lengths)
-    setup = Setup(config.model, module, jnp.dtype(train.dtype), vocab_size, max(lengths))
+    dtype, overlapping_rows = jnp.dtype(train.dtype), config.legacy.overlapping_rows
+    setup = Setup(config.model, module, dtype, vocab_size, max(lengths), overlapping_rows)
     return objective_of(config.objective)(config.objective, setup)
 
 
@@ -90,7 +91,7 @@ class Pretrainer(Trainer):
 
     def feed(self, train: Sequence[Corpus], held_out: Mapping[str, Corpus]) -> Feed:
         config, loop = self.config, self.config.train
-        weights: Sequence[float] = config.data.weights or [corpus.size for corpus in train]
+        weights: Sequence[float] = config.data.weights or list(map(self._size_of, train))
         if self.objective.carries_state:
             weights = whole_rows(loop.batch_size, weights)
         sizes = " + ".join(f"{corpus.size:,}" for corpus in train)
@@ -111,6 +112,12 @@ class Pretrainer(Trainer):
                 repr(sorted((n, int(c.size)) for n, c in held_out.items())).encode()
             ),
         )
+
+    def _size_of(self, corpus: Corpus) -> float:
+        """Mixed by their numbers of rows, all corpora finish an epoch at the same step."""
+        if self.objective.overlapping_rows:
+            return corpus.size
+        return math.ceil(self.objective.count_rows(corpus, self.config.data.length))
 
     def _batch(
         self, corpora: Sequence[Corpus], weights: Sequence[float], step: int

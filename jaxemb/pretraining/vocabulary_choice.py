@@ -17,7 +17,7 @@ from jaxemb.pretraining.corpora import NamedCorpus
 from jaxemb.pretraining.objectives import objective_of
 from jaxemb.pretraining.settings import RunConfig, VocabularyConfig
 from jaxemb.storage.paths import locate
-from jaxemb.text.vocabulary import Vocabulary, fingerprint
+from jaxemb.text.vocabulary import Vocabulary, encoding_fingerprint
 from jaxemb.text.word_vocabulary import WordVocabulary
 
 
@@ -30,9 +30,30 @@ def _given_pieces(
     if settings.path:
         switches = settings.lowercase, settings.strip_accents
         given["vocabulary.path"] = read_vocabulary(settings.path, *switches)
-    if len(set(map(fingerprint, given.values()))) > 1:
-        raise ConfigError(f"{' and '.join(given)} have different vocabularies, and must share one.")
-    return next(iter(given.values()), prepared)
+    if len(set(map(encoding_fingerprint, given.values()))) > 1:
+        raise ConfigError(
+            f"{' and '.join(given)} have different vocabularies, and must share one: the same"
+            " pieces, with the same rules for letter case, accents and splitting."
+        )
+    source, vocabulary = next(iter(given.items()), ("data.train", prepared))
+    if vocabulary:
+        _check_switches(config, vocabulary, source)
+    return vocabulary
+
+
+def _check_switches(config: RunConfig, vocabulary: Vocabulary, source: str) -> None:
+    """A model or a prepared corpus brings its own tokenizer, which the user may not know."""
+    found = {
+        "lowercase": vocabulary.normalize("E") == vocabulary.normalize("e"),
+        "strip_accents": vocabulary.normalize("é") == vocabulary.normalize("e"),
+    }
+    for key, value in found.items():
+        asked = getattr(config.vocabulary, key)
+        if key in config.given("vocabulary") and asked not in (None, value):
+            raise ConfigError(
+                f"The tokenizer of {source} was made with vocabulary.{key}={str(value).lower()},"
+                " and cannot be changed. Leave that setting out, or make one with it from raw text."
+            )
 
 
 def _learn_pieces(config: RunConfig, _start: StoredModel | None, sample: Sample) -> Vocabulary:

@@ -1,12 +1,16 @@
 """The tokens of many texts in flat arrays, which is how a corpus is prepared."""
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
+
+_CUT = "\0"
+_CUT_AFTER_WHITE_SPACE = re.compile(r"\0(?<=\s\0)")
 
 
 class Ragged(NamedTuple):
@@ -17,31 +21,49 @@ class Ragged(NamedTuple):
     sizes: Int[np.ndarray, "texts"]
     unknown_words: Sequence[str] = ()
     """The words that the ids past the vocabulary stand for, if it keeps their spellings."""
+    ends: Int[np.ndarray, "tokens"] | None = None
+    """For pieces, the character offset in its own text at which each ends."""
 
 
 def by_distinct_strings(
-    sentences: Sequence[str], tokenize: Callable[[list[str]], Ragged]
+    texts: Sequence[str], tokenize: Callable[[list[str]], Ragged], separators: str = " "
 ) -> Ragged:
-    """What `tokenize` would give for the sentences, if it starts afresh at each space.
+    """What `tokenize` would give for the texts, if it starts afresh at each of the separators.
 
-    Text repeats its words, so each distinct string between spaces is tokenized only once.
+    Text repeats its words, so each distinct string between separators is tokenized only once.
     """
     distinct: defaultdict[str, int] = defaultdict(itertools.count().__next__)
     numbers: list[int] = []
-    ends = [0]
-    for sentence in sentences:
-        numbers += map(distinct.__getitem__, _strings(sentence))
-        ends.append(len(numbers))
-    ids, begins_word, sizes, unknown_words = tokenize(list(distinct))
+    text_bounds = [0]
+    for text in texts:
+        numbers += map(distinct.__getitem__, _strings(text, separators))
+        text_bounds.append(len(numbers))
+    found = tokenize(list(distinct))
+
+    # Copy the tokens of each distinct string to every position where it stands.
     strings = np.array(numbers)
-    starts = np.cumulative_sum(sizes[strings], include_initial=True)
-    jumps = (np.cumsum(sizes) - sizes)[strings] - starts[:-1]
-    source = np.arange(starts[-1]) + np.repeat(jumps, sizes[strings])
-    return Ragged(ids[source], begins_word[source], np.diff(starts[ends]), unknown_words)
+    sizes = found.sizes[strings]
+    starts = np.cumulative_sum(sizes, include_initial=True)
+    jumps = (np.cumsum(found.sizes) - found.sizes)[strings] - starts[:-1]
+    source = np.arange(starts[-1]) + np.repeat(jumps, sizes)
+    copied = found._replace(
+        ids=found.ids[source],
+        begins_word=found.begins_word[source],
+        sizes=np.diff(starts[text_bounds]),
+    )
+    if found.ends is None:
+        return copied
+
+    lengths = np.fromiter(map(len, distinct), np.int64)[strings]
+    offsets = np.cumsum(lengths) - lengths
+    offsets -= np.repeat(offsets[text_bounds[:-1]], np.diff(text_bounds))
+    return copied._replace(ends=found.ends[source] + np.repeat(offsets, sizes))
 
 
-def _strings(sentence: str) -> list[str]:
-    """Each word with the space before it. Any other white space keeps the sentence whole."""
-    if sentence.isprintable() and "  " not in sentence:
-        return sentence.replace(" ", "\0 ").split("\0")
-    return [sentence]
+def _strings(text: str, separators: str) -> list[str]:
+    """Each word with all the white space before it, since a tokenizer may merge a run of that."""
+    if _CUT in text:
+        return [text]
+    for separator in separators:
+        text = text.replace(separator, _CUT + separator)
+    return _CUT_AFTER_WHITE_SPACE.sub("", text).split(_CUT)

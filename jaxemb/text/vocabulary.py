@@ -45,8 +45,8 @@ class Vocabulary(Protocol):
     def split(self, texts: Sequence[Text]) -> list[list[str]]:
         """The entries that each text is read as."""
 
-    def encode(self, sentences: Sequence[str], pretokenized: bool) -> Ragged:
-        """The ids of sentences from a corpus, without markers."""
+    def encode(self, texts: Sequence[str], pretokenized: bool) -> Ragged:
+        """The ids of texts from a corpus, without special tokens."""
 
     def has_word(self, word: str) -> bool:
         """Whether a word in running text is read as one entry of its own."""

@@ -77,7 +77,7 @@ class WordVocabulary:
             [self.words[self.ids.get(word, self.UNKNOWN)] for word in text.words] for text in texts
         ]
 
-    def encode(self, sentences: Sequence[str], pretokenized: bool) -> Ragged:
+    def encode(self, texts: Sequence[str], pretokenized: bool) -> Ragged:
         """An unknown word gets an id past the vocabulary, since ELMo reads its spelling."""
         unknown: defaultdict[str, int] = defaultdict(itertools.count(len(self)).__next__)
 
@@ -87,7 +87,7 @@ class WordVocabulary:
             sizes = np.array(list(map(len, rows)))
             return Ragged(ids, np.ones(len(ids), bool), sizes, list(unknown))
 
-        return by_distinct_strings(sentences, look_up)
+        return by_distinct_strings(texts, look_up)
 
     def has_word(self, word: str) -> bool:
         return word in self.ids

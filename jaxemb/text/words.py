@@ -12,6 +12,7 @@ from jaxemb.errors import InputError
 Span = tuple[int, int]
 
 _BETWEEN_SPACES = re.compile(r"\S+")
+_LINE = re.compile(r"[^\r\n]+")
 _DIGIT = re.compile(r"\d")
 _WORD = regex.compile(
     r"""(?xV1)
@@ -62,6 +63,22 @@ def split_sentences(paragraph: str) -> list[str]:
     cuts = [0, *(end.end() for end in _SENTENCE_END.finditer(paragraph)), len(paragraph)]
     parts = (paragraph[cuts[i] : cuts[i + 1]].strip() for i in range(len(cuts) - 1))
     return [part for part in parts if part]
+
+
+def sentence_starts(text: str, split_lines: bool = True) -> list[int]:
+    """Where a text's sentences begin: at each line, and where `split_sentences` would cut one."""
+    starts = []
+    for line in _LINE.finditer(text):
+        start = line.start()
+        end = start + len(line[0].rstrip())
+        if end == start:
+            continue
+        starts.append(start)
+        if split_lines:
+            cuts = (match.end() for match in _SENTENCE_END.finditer(text, start, end))
+            starts += [cut for cut in cuts if cut < end]
+    # White space before the first sentence belongs to it.
+    return [0, *starts[1:]]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """word2vec's batches, against gensim's tables and the text itself."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -46,10 +48,29 @@ def test_rows_are_the_text_without_its_rare_words_and_lines_stay_apart(seed, tmp
     contexts = Contexts(corpus_of(lines, [f"w{n}" for n in range(300)], tmp_path), 3, None)
     batches = [batch_of(contexts, step, 8) for step in range(12)]
     words, marks = (np.vstack([batch[name] for batch in batches]) for name in ("words", "lines"))
-    assert (np.diff(words) % 300 == 1).all()
-    assert ((np.diff(marks) != 0) == (np.diff(line_of[words - 3]) != 0)).all()
-    assert set(words[:, 3:-3].ravel()) == set(range(3, 303))
-    assert set(np.vstack([batch["radii"] for batch in batches]).ravel()) == {1, 2, 3}
+    radii = np.vstack([batch["radii"] for batch in batches])
+    neighbours = (words[:, 1:] > 0) & (words[:, :-1] > 0)
+    assert (np.diff(words)[neighbours] == 1).all()
+    assert ((np.diff(marks) != 0) == (np.diff(line_of[words - 3]) != 0))[neighbours].all()
+    assert set(radii.ravel()) == {0, 1, 2, 3}
+    epoch = slice(math.ceil(contexts.count_rows(16)))
+    assert sorted(words[epoch, 3:-3][radii[epoch] > 0]) == list(range(3, 303))
+    # The window of a row's first centre reaches back into the row before.
+    assert (words[words[:, 3] > 3, 2] > 0).all()
     # A host makes its own rows alone.
     for name, rows in batch_of(contexts, 5, 8, range(2, 6)).items():
         np.testing.assert_array_equal(rows, batches[5][name][2:6])
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_subsampling_offers_each_word_to_one_row(tmp_path, training):
+    rare = [f"w{n}" for n in range(2000)]
+    is_rare = np.random.default_rng(0).random(4000) < 0.5
+    numbers = iter(rare * 2)
+    text = [next(numbers) if flag else "the" for flag in is_rare][:3800]
+    contexts = Contexts(corpus_of([text], ["the", *rare], tmp_path), 3, 0.04)
+    count = math.ceil(contexts.count_rows(16))
+    batch = contexts.batch(Rows((0,), 0, count, range(count), training), 16)
+    centres = batch["words"][:, 3:-3][batch["radii"] > 0]
+    uses = np.bincount(centres)[4:]
+    assert uses.max() == 1 and uses.sum() > 0.98 * (len(text) - text.count("the"))

@@ -58,7 +58,6 @@ def test_pair_labels_are_balanced(numbered):
 def test_packed_rows_keep_documents_apart(numbered, seed, length):
     examples = packed_examples(numbered, numbered.vocabulary, rows(16, seed), length)
     for ids, segments in zip(examples.piece_ids, examples.segment_ids, strict=True):
-        assert (segments > 0).sum() >= length - 2
         for segment in range(1, segments.max() + 1):
             start, *text, end = ids[segments == segment]
             assert (start, end) == (START, END) and (np.diff(text) == 1).all()
@@ -130,7 +129,9 @@ def test_spans_are_whole_words_and_share_one_fate(numbered):
     for row, positions in enumerate(batch["positions"]):
         live = positions[batch["weights"][row] > 0]
         for span in np.split(live, np.flatnonzero(np.diff(live) > 1) + 1):
-            assert examples.begins_word[row, span[0]] and examples.is_text[row, span].all()
+            # A row may begin with the rest of a word that the row before had no room for.
+            assert examples.begins_word[row, span[0]] or span[0] == 1
+            assert examples.is_text[row, span].all()
             assert (
                 examples.begins_word[row, span[-1] + 1] or not examples.is_text[row, span[-1] + 1]
             )

@@ -2,52 +2,18 @@ import contextlib
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from tokenizers import ByteLevelBPETokenizer
 from xopen import xopen
 
 import jaxemb
-from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.cluster.workers import Workers
 from jaxemb.data import lines
 from jaxemb.data import prepare as preparing
-from jaxemb.data.encoding import encode
 from jaxemb.pretraining.preparation import prepare
 from jaxemb.storage.parts import PartsFolder
 from tests.tiny import SAMPLE, contents, tiny_config
 
 PARAGRAPHS = [line for line in Path(SAMPLE).read_text().splitlines() if line]
-
-
-@pytest.fixture(scope="module", params=["wordpiece", "bpe", "unigram", "bytes", "added words"])
-def tokenizer(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("vocabulary")
-    if request.param in ("wordpiece", "bpe", "unigram"):
-        jaxemb.train_vocabulary(SAMPLE, folder, algorithm=request.param, size=200)
-        return read_vocabulary(str(folder))
-    trainer = ByteLevelBPETokenizer()
-    trainer.train_from_iterator([*PARAGRAPHS, "a   b"] * 3, 400, special_tokens=["<unk>"])
-    trainer.save(str(folder / "tokenizer.json"))
-    found = read_vocabulary(str(folder))
-    return found.with_words(["bank's"]) if request.param == "added words" else found
-
-
-PARTS = [" ", " ", " ", "the", "bank", "'s", ",", "É", "\u0301", "\t", "\x1c", "\u200b", "東", "\0"]
-
-
-@given(st.lists(st.lists(st.sampled_from(PARTS)).map("".join).filter(str.strip), min_size=1))
-def test_tokens_are_those_of_the_library_on_whole_sentences(tokenizer, sentences):
-    assert tokenizer.restarts_at_spaces
-    options = lines.CorpusOptions(split_sentences=False)
-    tokens = encode([(text, False) for text in sentences], tokenizer, options).tokens
-    found = np.split(tokens, np.flatnonzero(tokens & 2)[1:])
-    for row, text in zip(found, sentences, strict=True):
-        expected = tokenizer._backend.encode(text, add_special_tokens=False)
-        assert (row >> 3).tolist() == (expected.ids or [tokenizer.unknown])
-        assert (row & 1).tolist() == (np.diff([-1, *(expected.word_ids or [0])]) != 0).tolist()
 
 
 @pytest.fixture
@@ -63,7 +29,9 @@ def shards(tmp_path):
 def made(monkeypatch):
     """The lines of each part that is tokenized."""
     parts = []
-    monkeypatch.setattr(preparing, "encode", lambda *all: parts.append(all[0]) or encode(*all))
+    for name in ("encode_documents", "encode_sentences"):
+        encode = getattr(preparing, name)
+        monkeypatch.setattr(preparing, name, lambda *a, f=encode: parts.append(a[0]) or f(*a))
     return parts
 
 

@@ -34,6 +34,8 @@ class Setup(NamedTuple):
     vocab_size: int
     """The entries of the vocabulary, or of its target. The model's table may have more rows."""
     longest_row: int
+    overlapping_rows: bool = False
+    """Whether to draw rows as a run of format 1 or 2 does. See `Legacy`."""
 
 
 class Objective(Loss[B]):
@@ -57,6 +59,7 @@ class Objective(Loss[B]):
     def __init__(self, config: ObjectiveConfig, setup: Setup):
         self.model, self.module, self.dtype = setup.model, setup.module, setup.dtype
         self.traits = setup.model.traits()
+        self.overlapping_rows = setup.overlapping_rows
 
     @classmethod
     def can_train(cls, model: ModelConfig) -> bool:
@@ -87,6 +90,9 @@ class Objective(Loss[B]):
     @abc.abstractmethod
     def count_rows(self, corpus: Corpus, length: int) -> float:
         """How many rows make one pass over a corpus."""
+
+    def count_evaluation_rows(self, corpus: Corpus, length: int) -> float:
+        return self.count_rows(corpus, length)
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         """An evaluation's report, from the means of the losses and the metrics."""

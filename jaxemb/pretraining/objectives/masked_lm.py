@@ -1,5 +1,6 @@
 """Predicting hidden pieces: the objective of BERT, RoBERTa, ALBERT and SpanBERT."""
 
+import functools
 from typing import Literal, cast
 
 import flax.linen as nn
@@ -12,7 +13,14 @@ from pydantic import Field
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.data.batches import MaskedBatch, PieceBatch
 from jaxemb.data.corpus import Corpus
-from jaxemb.data.examples import count_examples, packed_examples, pair_examples
+from jaxemb.data.examples import (
+    count_examples,
+    count_packed_rows,
+    overlapping_examples,
+    packed_examples,
+    pair_examples,
+)
+from jaxemb.data.held_out_pairs import HeldOutPairs
 from jaxemb.data.masking import MaskUnit, mask, max_predictions
 from jaxemb.data.sampling import Rows
 from jaxemb.errors import ConfigError
@@ -52,14 +60,20 @@ class MaskedPieces(Objective[MaskedBatch]):
         if self.traits.causal:
             raise ConfigError(f"The objective '{dict(masking)['name']}' needs model.causal=false.")
         self.masking, self.pairs = masking, pairs
+        self._held_out_pairs = functools.cache(HeldOutPairs)
 
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> MaskedBatch:
         tokenizer, masking = cast(Tokenizer, corpus.vocabulary), self.masking
         if self.pairs == "none":
-            examples = packed_examples(corpus, tokenizer, rows, length)
+            pack = overlapping_examples if self.overlapping_rows else packed_examples
+            examples = pack(corpus, tokenizer, rows, length)
             return mask(examples, tokenizer, rows, masking.mask_rate, masking.mask_unit)
         swap = self.pairs == "sentence_order"
-        examples, is_wrong = pair_examples(corpus, tokenizer, rows, length, swap)
+        if rows.training or self.overlapping_rows:
+            examples, is_wrong = pair_examples(corpus, tokenizer, rows, length, swap)
+        else:
+            pairs = self._held_out_pairs(corpus, length)
+            examples, is_wrong = pairs.examples(tokenizer, rows, swap)
         batch = mask(examples, tokenizer, rows, masking.mask_rate, masking.mask_unit)
         batch["pair_labels"] = is_wrong.astype(np.int32)
         return batch
@@ -75,7 +89,14 @@ class MaskedPieces(Objective[MaskedBatch]):
         }
 
     def count_rows(self, corpus: Corpus, length: int) -> float:
+        if self.pairs == "none" and not self.overlapping_rows:
+            return count_packed_rows(corpus, length)
         return count_examples(corpus, length)
+
+    def count_evaluation_rows(self, corpus: Corpus, length: int) -> float:
+        if self.pairs == "none" or self.overlapping_rows:
+            return self.count_rows(corpus, length)
+        return len(self._held_out_pairs(corpus, length))
 
     def masked_flops(self, model: ModelConfig, length: int) -> float:
         traits = model.traits()

@@ -64,7 +64,8 @@ class MultiSenseSkipGram(NegativeSampling):
             for name in ("embedding", "centroids")
         )
 
-        pairs, has_context = self.neighbours(batch, batch["radii"]), near.max(axis=-1)
+        pairs = self.neighbours(batch, batch["radii"])
+        has_context = near.max(axis=-1) * (batch["radii"] > 0)
         distances = _half_square(centroids - context)
         typical = jax.lax.stop_gradient(words[:, self.centres])
         # Each context pulls at the one centre, so those pulls are averaged and not added.

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from pydantic import Field, PositiveFloat
 
-from jaxemb.data.contexts import ContextBatch, Contexts, noise_size
+from jaxemb.data.contexts import ContextBatch, Contexts, OverlappingContexts, noise_size
 from jaxemb.data.corpus import Corpus
 from jaxemb.data.sampling import Rows
 from jaxemb.layers.basic import Numbers, einsum
@@ -62,7 +62,8 @@ class NegativeSampling(Objective[ContextBatch]):
         self.loss_weights = {"context_loss": 1.0}
         self.centres = slice(config.window, -config.window)
         settings = config.window, config.subsample
-        self._contexts = functools.cache(lambda corpus: Contexts(corpus, *settings))
+        kind = OverlappingContexts if self.overlapping_rows else Contexts
+        self._contexts = functools.cache(lambda corpus: kind(corpus, *settings))
 
     def init(self, key: jax.Array) -> Params:
         return init_params(self.model, architecture_of(self.model).heads, self.vocab_size, key)

@@ -56,7 +56,8 @@ class PermutationLM(Objective[PermutedBatch]):
         return XLNetMemory.empty(self.model, batch_size, remembered) if remembered else None
 
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> PermutedBatch:
-        return permuted_batch(corpus, cast(Tokenizer, corpus.vocabulary), rows, self._shape)
+        tokenizer = cast(Tokenizer, corpus.vocabulary)
+        return permuted_batch(corpus, tokenizer, rows, self._shape, self.overlapping_rows)
 
     def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
         pieces = jax.ShapeDtypeStruct((batch_size, length), np.int32)

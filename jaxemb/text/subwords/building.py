@@ -1,15 +1,23 @@
 """Tokenizers for the vocabularies that jaxemb trains, and for bare lists of pieces."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from jaxemb.text.subwords.controls import Parts, Roles, add_bert_markers, with_control_pieces
+from jaxemb.text.subwords.controls import (
+    CONTROL_PIECES,
+    Parts,
+    Roles,
+    add_bert_markers,
+    with_control_pieces,
+)
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+LEAST_BYTE_BPE_SIZE = len(CONTROL_PIECES) + 256
+_LONGEST_TRAINING_TEXT = 1 << 13  # characters. The trainer's time grows with the square of a word
 
 
 Merge = tuple[str, str]
@@ -57,6 +65,29 @@ def bpe(
     backend = tokenizers.Tokenizer(model)
     backend.normalizer = normalizers.BertNormalizer(True, True, strip_accents, lowercase)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return _with_markers(backend, roles)
+
+
+def train_byte_bpe(texts: Iterable[str], size: int, lowercase: bool, strip_accents: bool) -> Parts:
+    """GPT-2's merges of bytes, which read any text and keep its white space."""
+    backend = tokenizers.Tokenizer(models.BPE())
+    if lowercase or strip_accents:
+        backend.normalizer = _case_and_accents(lowercase, strip_accents)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=list(CONTROL_PIECES),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    slices = (
+        valid_unicode(text[start : start + _LONGEST_TRAINING_TEXT])
+        for text in texts
+        for start in range(0, len(text), _LONGEST_TRAINING_TEXT)
+    )
+    backend.train_from_iterator(slices, trainer)
+    _, roles = with_control_pieces(CONTROL_PIECES, {})
     return _with_markers(backend, roles)
 
 

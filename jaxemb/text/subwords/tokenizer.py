@@ -225,29 +225,46 @@ class Tokenizer:
         found = self._run([text.string for text in texts])
         return [list(map(self.piece, pieces.ids)) for pieces in found]
 
-    def encode(self, sentences: Sequence[str], pretokenized: bool) -> Ragged:
+    def encode(self, texts: Sequence[str], pretokenized: bool) -> Ragged:
         """A tokenizer finds the words by its own rule, so `pretokenized` changes nothing."""
-        if self.restarts_at_spaces:
-            return by_distinct_strings(sentences, self._flat_pieces)
-        return self._flat_pieces(sentences)
+        if not self.restarts_at_spaces:
+            return self._flat_pieces(texts)
+        separators = " \n" if self._restarts_at_line_ends else " "
+        return by_distinct_strings(texts, self._flat_pieces, separators)
 
     def _flat_pieces(self, texts: Sequence[str]) -> Ragged:
         ids: list[int] = []
         words: list[int | None] = []
+        ends: list[int] = []
         sizes = []
         for start in range(0, len(texts), _BATCH_TEXTS):
             for found in self._run(texts[start : start + _BATCH_TEXTS]):
                 ids += found.ids
                 words += found.word_ids
+                ends += [end for _, end in found.offsets]
                 sizes.append(len(found))
         begins_word = np.append(np.diff(np.array(words), prepend=-1) != 0, True)
         begins_word[np.cumsum(sizes)] = True
-        return Ragged(np.array(ids, np.int32), begins_word[:-1], np.array(sizes))
+        return Ragged(
+            np.array(ids, np.int32), begins_word[:-1], np.array(sizes), ends=np.array(ends, int)
+        )
+
+    @functools.cached_property
+    def _restarts_at_line_ends(self) -> bool:
+        """Not if a line end joins the word before it, or gets a space put in front of it."""
+        apart = self.normalized_words("a.") + self.normalized_words("\nb")
+        return self.normalized_words("a.\nb") == apart
 
     @functools.cached_property
     def restarts_at_spaces(self) -> bool:
         """Whether a text's pieces are those of its words, each taken with the space before it."""
         return steps.restarts_at_spaces(self._backend)
+
+    @property
+    def keeps_white_space(self) -> bool:
+        """Whether sentences have other pieces in their document than each has alone."""
+        whole, *sentences = self._run(["A b. C d.\nE f.", "A b.", "C d.", "E f."])
+        return whole.ids != [index for sentence in sentences for index in sentence.ids]
 
     def has_word(self, word: str) -> bool:
         ids = self._run([f" {word.strip()}"])[0].ids
