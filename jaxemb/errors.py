@@ -3,18 +3,37 @@
 import contextlib
 import difflib
 import logging
+import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
+
+# Control characters but for tabs and line ends, and those that reorder the text around them.
+_UNSAFE_TO_PRINT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(message: str) -> str:
+    """Messages quote labels and file names, which must not be able to command a terminal."""
+    return _UNSAFE_TO_PRINT.sub(lambda match: ascii(match[0])[1:-1], message)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
+
 
 LOG = logging.getLogger("jaxemb.messages")
 """A copy of all that the user is told, for a run to keep in its folder."""
 LOG.addHandler(logging.NullHandler())
+LOG.addFilter(_make_printable)
 LOG.setLevel(logging.INFO)
 LOG.propagate = False
 
 
 class JaxembError(Exception):
-    """Something that the user can put right. The message names the cause and the cure."""
+    """Something that the user can put right. The message names the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(JaxembError, ValueError):
@@ -39,7 +58,7 @@ class JaxembWarning(UserWarning):
 
 def warn(message: str) -> None:
     LOG.warning("Warning: %s", message)
-    warnings.warn(message, JaxembWarning, stacklevel=2)
+    warnings.warn(printable(message), JaxembWarning, stacklevel=2)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

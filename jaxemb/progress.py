@@ -8,7 +8,7 @@ from typing import Self
 import rich.console
 import rich.progress
 
-from jaxemb.errors import LOG
+from jaxemb.errors import LOG, printable
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -19,7 +19,7 @@ def _console() -> rich.console.Console:
 
 def say(message: str) -> None:
     LOG.info("%s", message)
-    _console().print(message, soft_wrap=True)
+    _console().print(printable(message), soft_wrap=True)
 
 
 class Progress:
@@ -35,7 +35,7 @@ class Progress:
         self._has_advanced = False
         self._started = self._printed = time.monotonic()
         self._bar = rich.progress.Progress(
-            rich.progress.TextColumn(label),
+            rich.progress.TextColumn("{task.fields[label]}", markup=False),
             rich.progress.BarColumn(bar_width=None),
             rich.progress.TextColumn("{task.description}", markup=False),
             console=console,
@@ -43,7 +43,9 @@ class Progress:
             redirect_stdout=False,
             refresh_per_second=2,
         )
-        self._task = self._bar.add_task(self._describe(""), total=total, completed=done)
+        self._task = self._bar.add_task(
+            self._describe(""), total=total, completed=done, label=printable(label)
+        )
 
     def __enter__(self) -> Self:
         if not self._bar.disable:
@@ -70,4 +72,4 @@ class Progress:
             pace = (time.monotonic() - self._started) / (self._done - self._first)
             left = datetime.timedelta(seconds=round(pace * (self._total - self._done)))
             parts.append(f"{left} left")
-        return "  ".join(filter(None, parts))
+        return printable("  ".join(filter(None, parts)))

@@ -1,10 +1,13 @@
 """The arguments that several commands share."""
 
+import os
 import signal
 import sys
 from typing import Annotated, Any
 
 import typer
+
+from jaxemb.errors import ConfigError
 
 
 def _check_format(name: str | None) -> str | None:
@@ -28,19 +31,29 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as data.train=corpus.txt."),
 ]
-Workdir = Annotated[str, typer.Option(help="The run's folder.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Inputs = Annotated[
-    list[str], typer.Argument(help="Files, folders or globs, a text a line. - is standard input.")
+Workdir = Annotated[
+    str,
+    typer.Option(help="The run's folder, for its checkpoints, settings and logs. It may be gs://."),
 ]
-NewFolder = Annotated[str, typer.Option("--output", "-o", help="A new folder.")]
+Json = Annotated[
+    bool, typer.Option("--json", help="Print JSON for a program to read, in place of a table.")
+]
+Inputs = Annotated[
+    list[str],
+    typer.Argument(help="Files, folders or globs: a text a line, or a table. - is standard input."),
+]
+NewFolder = Annotated[str, typer.Option("--output", "-o", help="A folder that is new or empty.")]
 Pretokenized = Annotated[
-    bool, typer.Option("--pretokenized", help="Split words on white space only.")
+    bool,
+    typer.Option(
+        "--pretokenized", help="The text is split into words already: split it on white space only."
+    ),
 ]
 Format = Annotated[
     str | None,
     typer.Option(
-        help="Such as text, csv, tsv, jsonl or conll. By default, a file's extension tells.",
+        help="The input's layout, such as text, csv, tsv, jsonl or conll. By default, a file's"
+        " extension tells.",
         callback=_check_format,
     ),
 ]
@@ -49,11 +62,14 @@ Column = Annotated[
     typer.Option(help="The text's column: its name, or its number in a table with no header."),
 ]
 LabelColumn = Annotated[str | None, typer.Option(help="The column of the label or tag.")]
-Encoding = Annotated[str | None, typer.Option(help="A legacy encoding, such as cp1252.")]
+Encoding = Annotated[
+    str | None, typer.Option(help="The input's encoding, such as cp1252, if it is not UTF-8.")
+]
 Scheduler = Annotated[
     str | None,
     typer.Option(
-        metavar="ADDRESS", help="A Dask scheduler. By default, this machine does the work."
+        metavar="ADDRESS",
+        help="A Dask scheduler, whose workers share the work. By default, this machine does it.",
     ),
 ]
 
@@ -61,6 +77,24 @@ Scheduler = Annotated[
 def tidy_up_on_sigterm() -> None:
     """Unwind as for Ctrl-C, which stops the workers and frees the folder for a rerun."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def check_one_host(job: str) -> None:
+    """Refuse, on every host and before any work, a job that the hosts of a launch cannot share."""
+    coordinator = os.environ.get("JAXEMB_COORDINATOR")
+    if not coordinator:
+        return
+    count = os.environ.get("JAXEMB_NUM_PROCESSES", "1")
+    if coordinator == "auto":  # only JAX can tell the size of a TPU slice
+        from jaxemb.cluster import hosts
+
+        with hosts.together():
+            count = str(len(hosts.gather("")))
+    if count != "1":
+        raise ConfigError(
+            f"`{job}` needs one host, and was launched on {count}. Run it without the launch"
+            " script. To share `prepare` or `embed -o FOLDER/` among machines, give --scheduler."
+        )
 
 
 def settings(assignments: list[str] | None) -> dict[str, Any]:

@@ -15,7 +15,7 @@ def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    grid = Table(*header, box=None, show_header=bool(header), pad_edge=False)
+    grid = Table(*map(_cell, header), box=None, show_header=bool(header), pad_edge=False)
     for row in rows:
         grid.add_row(*map(_cell, row))
     for column in grid.columns:

@@ -62,15 +62,31 @@ def embed(
         typer.Option(
             "--output",
             "-o",
-            help="A .h5, .parquet, .jsonl or .npy file, or a folder/ of parts. By default, print.",
+            help="A .h5, .parquet or .jsonl file; a .npy matrix of sentence vectors; or, ending in"
+            " /, a folder of Parquet parts. Without it, a pipe gets JSON Lines and a terminal a"
+            " short table.",
         ),
     ] = None,
-    layers: Annotated[str, typer.Option(help="A layer, a list such as 0,4,8, or all.")] = "-1",
-    combine: Annotated[Combine | None, typer.Option(help="Fold several layers into one.")] = None,
+    layers: Annotated[
+        str,
+        typer.Option(
+            help="A layer, a list such as 0,4,8, or all. 0 is the input layer, and -1 the last."
+        ),
+    ] = "-1",
+    combine: Annotated[
+        Combine | None,
+        typer.Option(help="Fold several layers into one vector. Without it, each is kept."),
+    ] = None,
     pooling: Annotated[
-        Pooling, typer.Option(help="How pieces become a word or sentence.")
+        Pooling,
+        typer.Option(help="How the vectors of subword pieces become that of a word or sentence."),
     ] = "mean",
-    unit: Annotated[Unit, typer.Option(help="What each vector stands for.")] = "word",
+    unit: Annotated[
+        Unit,
+        typer.Option(
+            help="What each vector stands for: a word, a subword piece or the whole text."
+        ),
+    ] = "word",
     sentences: Annotated[
         bool,
         typer.Option(
@@ -94,12 +110,20 @@ def embed(
         Literal["float32", "float16", "bfloat16"],
         typer.Option(help="float16 stores halves; bfloat16 also computes in half precision."),
     ] = "float32",
-    attention: Annotated[Attention, typer.Option(help="fused is for TPUs and GPUs.")] = "reference",
+    attention: Annotated[
+        Attention,
+        typer.Option(
+            help="The attention kernel. reference runs anywhere; fused needs a TPU or GPU."
+        ),
+    ] = "reference",
     warm_up: Annotated[
         str, typer.Option(help="A sentence for ELMo to read before each text.", show_default=False)
     ] = "",
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with an interrupted job.")
+        bool,
+        typer.Option(
+            "--resume", help="Resume an interrupted job from what it finished, in OUTPUT.partial/."
+        ),
     ] = False,
     overwrite: Annotated[
         bool,
@@ -107,7 +131,11 @@ def embed(
     ] = False,
     scheduler: arguments.Scheduler = None,
 ) -> None:
-    """Give every word of a file a vector, or every text."""
+    """Give every word of a file a vector, or every text.
+
+    Texts are numbered from 0, and each is stored with its words and their character offsets.
+    The output appears only once it is whole. In Python, jaxemb.read_embeddings reads it.
+    """
     from jaxemb.formats.sources import ReadOptions
     from jaxemb.formats.vectors import write_jsonl
     from jaxemb.inference.embedder import Embedder
@@ -127,9 +155,9 @@ def embed(
             raise InputError("--scheduler needs a folder for the parts: give -o.")
         if overwrite:
             raise InputError("--overwrite is for a file. Delete the folder, or choose another.")
+        arguments.check_one_host("jaxemb embed -o FOLDER/")
         from jaxemb.inference.parts import embed_in_parts
 
-        arguments.tidy_up_on_sigterm()
         embed_in_parts(inputs, embedder, output, scheduler)
         return
     job = EmbedJob(inputs, embedder)
@@ -166,13 +194,18 @@ def _show(results: Iterable["Embedding"]) -> None:
 
 
 def export(
-    model: Annotated[str, typer.Argument(help="Anything that embed's --model takes.")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A run, a saved model, a Hugging Face name or folder, or ELMo's files."
+        ),
+    ],
     output: Annotated[str, typer.Argument(help="A new folder, or for word2vec a new file.")],
     format: Annotated[
         Literal["jaxemb", "huggingface", "bilm", "word2vec"],
         typer.Option(
-            help="huggingface is for transformers, and bilm for AllenNLP. word2vec is for static"
-            " vectors: text, or binary if the name ends in .bin."
+            help="jaxemb is the model alone, huggingface for transformers, and bilm for AllenNLP."
+            " word2vec is for static vectors: text, or binary if the name ends in .bin."
         ),
     ] = "jaxemb",
 ) -> None:

@@ -1,6 +1,7 @@
 """The `jaxemb` command: its subcommands, and how errors and warnings reach the terminal."""
 
 import os
+import re
 import sys
 import warnings
 from typing import Annotated, Any
@@ -9,11 +10,16 @@ import typer
 
 import jaxemb
 from jaxemb.cache import cache_folder, trim
-from jaxemb.cli import analysis, embed, language, tasks, train, vocab
-from jaxemb.errors import JaxembError, JaxembWarning
+from jaxemb.cli import analysis, arguments, embed, language, tasks, train, vocab
+from jaxemb.cli.examples import epilog
+from jaxemb.cli.stopping import stopping_on_signals
+from jaxemb.errors import JaxembError, JaxembWarning, printable
+
+_ONE_HOST_COMMANDS = ("prepare", "distill", "export", "vocab")
 
 app = typer.Typer(
     add_completion=False,
+    epilog=epilog("jaxemb"),
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -39,8 +45,11 @@ for command in (
     embed.export,
     vocab.tokenize,
 ):
-    app.command()(command)
-app.add_typer(vocab.app, name="vocab")
+    name = command.__name__.replace("_", "-")
+    # Left to itself, the list of commands would cut a long first sentence short.
+    summary = re.split(r"(?<=[.?])\s", command.__doc__ or "")[0]
+    app.command(name, short_help=summary, epilog=epilog(name))(command)
+app.add_typer(vocab.app, name="vocab", epilog=epilog("vocab"))
 
 
 def _print_version(asked: bool) -> None:
@@ -51,11 +60,20 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Contextual word embeddings in JAX and Flax."""
+    """Contextual word embeddings in JAX and Flax: embed, fine-tune and pre-train.
+
+    A model is a Hugging Face name or a folder. An input is a file, a folder or a glob of text,
+    tables or tagged sentences. Results go to standard output, and progress to standard error.
+
+    `jaxemb COMMAND --help` explains a command, with examples.
+    """
+    if context.invoked_subcommand in _ONE_HOST_COMMANDS:
+        arguments.check_one_host(f"jaxemb {context.invoked_subcommand}")
 
 
 def _keep_compiled_programs() -> None:
@@ -74,22 +92,28 @@ def main() -> None:
     format_others = warnings.formatwarning
 
     def format_warning(message: Any, category: type[Warning], *where: Any, **more: Any) -> str:
-        is_ours = issubclass(category, JaxembWarning)
-        return (
-            f"Warning: {message}\n" if is_ours else format_others(message, category, *where, **more)
-        )
+        if issubclass(category, JaxembWarning):
+            return f"Warning: {message}\n"
+        return printable(format_others(message, category, *where, **more))
 
     warnings.formatwarning = format_warning
     try:
-        _keep_compiled_programs()
-        app(prog_name="jaxemb")
-    except JaxembError as error:
-        sys.exit(f"Error: {error}")
-    except OSError as error:  # such as a folder that may not be read
-        sys.exit(f"Error: {error.filename or 'the system reports'}: {error.strerror or error}.")
+        with stopping_on_signals():
+            _keep_compiled_programs()
+            app(prog_name="jaxemb")
     except Exception as error:
-        from jaxemb.storage.paths import storage_failure
-
-        if reason := storage_failure(error):
-            sys.exit(f"Error: the bucket cannot be used: {reason}.")
+        if message := _message_for(error):
+            sys.exit(printable(f"Error: {message}"))
         raise
+
+
+def _message_for(error: Exception) -> str | None:
+    """None for a fault of jaxemb's own, which gets its traceback."""
+    from jaxemb.storage.paths import storage_failure
+
+    if isinstance(error, JaxembError):
+        return str(error)
+    if isinstance(error, OSError):  # such as a folder that may not be read
+        return f"{error.filename or 'the system reports'}: {error.strerror or error}."
+    reason = storage_failure(error)
+    return reason and f"the bucket cannot be used: {reason}."

@@ -1,14 +1,22 @@
 import json
+import logging.handlers
 import os
+import re
+import shlex
 import subprocess
 import sys
 
 import h5py
 import numpy as np
 import pytest
+import typer
 
 import jaxemb
-from jaxemb.cli.main import main
+from jaxemb.cli import display
+from jaxemb.cli.examples import EXAMPLES
+from jaxemb.cli.main import app, main
+from jaxemb.errors import LOG, warn
+from jaxemb.progress import Progress, say
 from tests.tiny import SAMPLE
 
 
@@ -107,3 +115,84 @@ def test_no_network(command, tmp_path):
     ran = command("embed", SAMPLE, "-m", "google-bert/bert-base-uncased", env=env)
     assert ran.returncode == 1 and len(ran.stderr.splitlines()) == 1
     assert "Check the name and the network" in ran.stderr
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_examples_in_the_help_are_commands(jaxemb_here, name):
+    shown = jaxemb_here(*[name] * (name != "jaxemb"), "--help")
+    for line in EXAMPLES[name].values():
+        assert line in shown
+        words = shlex.split(line.rpartition("jaxemb ")[2])
+        command = typer.main.get_command(app)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context("jaxemb", words)  # this parses the flags, and runs nothing
+        assert all(parameter.help for parameter in command.params)
+
+
+@pytest.mark.parametrize("arguments", ["prepare bert-tiny -o out", "embed a.txt -m a -o out/"])
+def test_a_job_for_one_host_refuses_several(jaxemb_here, tmp_path, arguments):
+    os.environ.update(JAXEMB_COORDINATOR="127.0.0.1:1", JAXEMB_NUM_PROCESSES="2")
+    with pytest.raises(RuntimeError, match=r"needs one host.*--scheduler"):
+        jaxemb_here(*arguments.split())
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_message_can_command_the_terminal(jaxemb_here, capfd, monkeypatch):
+    label, escaped = "é\x1b]0;x\x07\r\x9b[/b]{0}", r"é\x1b]0;x\x07\r\x9b[/b]{0}"
+    with pytest.raises(RuntimeError) as error:
+        jaxemb_here("embed", f"{label}.txt", "-m", "a")
+    assert escaped in str(error.value)
+
+    logged = logging.handlers.BufferingHandler(10)  # as run.log is
+    monkeypatch.setattr(LOG, "handlers", [logged])
+    with pytest.warns(jaxemb.JaxembWarning, match=re.escape(escaped)):
+        warn(label)
+    say(label)
+    LOG.error("Error: %s", label)
+    assert [record.getMessage().endswith(escaped) for record in logged.buffer] == [True] * 3
+
+    display.records([{label: label}])
+    printed = capfd.readouterr()
+    assert printed.err == f"{escaped}\n" and printed.out.count(escaped) == 2
+
+    monkeypatch.setattr("rich.console.Console.is_terminal", True)
+    with Progress(label, 2) as progress:
+        progress.advance(note="\x07")
+    bar = capfd.readouterr().err
+    assert escaped in bar and "\x07" not in bar
+
+
+@pytest.mark.slow
+def test_a_read_only_folder_is_refused_before_the_work(tmp_path):
+    """The model and the text are unusable, so any job that began would report those instead."""
+    script = """
+import sys
+from jaxemb.cli.main import main
+for sys.argv[1:] in map(str.split, sys.argv[1:]):
+    try:
+        main()
+    except SystemExit as ended:
+        print(ended.code)
+"""
+    commands = [
+        "embed bad.txt -m ./none -o locked/a.h5",
+        "embed bad.txt -m ./none -o locked/a/",
+        "vocab train bad.txt -o locked/a",
+        "distill bad.txt -m ./none -o locked/deeper/a.txt",
+        "predict bad.txt -m ./none -o locked/a.csv",
+        "score bad.txt -m ./none -o locked/a.csv",
+        "senses bank --corpus bad.txt -m ./none -o locked/a.png",
+        "export ./none locked/a",
+        "prepare bert-tiny -o locked/a data.train=bad.txt",
+        "pretrain bert-tiny --workdir locked/a data.train=bad.txt",
+        "finetune classification --workdir locked/a data.train=bad.txt init_from=./none",
+    ]
+    (tmp_path / "bad.txt").write_bytes(b"\xff\n")
+    (tmp_path / "locked").mkdir(mode=0o555)
+    # In a user namespace of its own, root has no more rights than the files' modes give.
+    unprivileged = ["unshare", "--user"] if os.geteuid() == 0 else []
+    words = [*unprivileged, sys.executable, "-c", script, *commands]
+    ran = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=True)
+    for command, message in zip(commands, ran.stdout.splitlines(), strict=True):
+        assert re.fullmatch("Error: Cannot write .*locked/.*: Permission denied.", message), command

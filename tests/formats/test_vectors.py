@@ -1,9 +1,12 @@
+import json
+
 import h5py
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 import jaxemb
-from jaxemb.formats.vectors import Embedding, vector_format
+from jaxemb.formats.vectors import Embedding, holds_vectors, is_from_embed, vector_format
 from jaxemb.storage.writing import staged
 
 
@@ -46,3 +49,22 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         temporary.write_text("half")
         raise KeyboardInterrupt
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".jsonl", ".parquet", ".npy"])
+def test_a_file_that_a_user_made_or_added_to_is_not_ours(tmp_path, suffix):
+    path = tmp_path / f"a{suffix}"
+    sentence = Embedding(["We sat."], None, np.ones((1, 5), np.float32), 0)
+    vector_format(path, sentences=True).write(path, [sentence])
+    assert is_from_embed(path)
+    if suffix == ".h5":
+        with h5py.File(path, "a") as file:
+            file.attrs["note"] = "mine"
+    elif suffix == ".jsonl":
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"label": "mine"}))
+    elif suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.parquet.read_table(path), path)
+    else:
+        np.testing.assert_array_equal(np.load(path), sentence.vectors, strict=True)
+        np.save(path, np.load(path))
+    assert not is_from_embed(path) and holds_vectors(path)

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import jaxemb
+from jaxemb.cli.main import app
 from jaxemb.errors import InputError
 from jaxemb.formats.sources import ReadOptions
 from jaxemb.inference.embedder import Embedder
 from jaxemb.inference.job import EmbedJob
-from jaxemb.inference.options import EmbedOptions
+from jaxemb.inference.options import EmbedOptions, SentenceOptions
 from tests.tiny import SAMPLE
 
 
@@ -72,3 +73,77 @@ def test_nothing_else_is_overwritten(job, tmp_path):
         with pytest.raises(InputError, match=message):
             job(data).write(str(tmp_path / output), resume=False)
     assert [path.read_text() for path in tmp_path.iterdir()] == ['{"text": "mine"}\n'] * 2
+
+
+def test_a_users_matrix_is_replaced_only_when_asked(runs, tmp_path):
+    (text := tmp_path / "in.txt").write_text("We sat.\nThey left.\n")
+    np.save(output := tmp_path / "mine.npy", np.ones((3, 32), np.float32))
+    job = EmbedJob([str(text)], Embedder(str(runs("bert")), ReadOptions(), SentenceOptions()))
+    with pytest.raises(InputError, match="add --overwrite"):
+        job.write(str(output), resume=False)
+    assert np.load(output).shape == (3, 32)
+    job.write(str(output), resume=False, overwrite=True)
+    assert np.load(output, mmap_mode="r").shape == (2, 32)
+
+
+def test_an_output_keeps_its_mode_and_its_link(job, tmp_path):
+    (real := tmp_path / "real.h5").touch(mode=0o600)
+    (link := tmp_path / "link.h5").symlink_to(real)
+    job().write(str(link), resume=False)
+    assert link.is_symlink() and real.stat().st_size and real.stat().st_mode & 0o777 == 0o600
+    real.chmod(0o444)
+    with pytest.raises(InputError, match="write-protected"):
+        job().write(str(real), resume=False, overwrite=True)
+
+
+def before_storing(monkeypatch, line, action):
+    """Do something once, as a job comes to store the vectors of that line, in small chunks."""
+    monkeypatch.setattr("jaxemb.inference.chunks._CHUNK_BYTES", 4 * 32 * 500)
+    original, pending = Embedder.to_store, [action]
+
+    def to_store(embedder, result, number):
+        if number == line and pending:
+            pending.pop()()
+        return original(embedder, result, number)
+
+    monkeypatch.setattr(Embedder, "to_store", to_store)
+
+
+@pytest.mark.parametrize("missing", [0, 1])
+def test_a_job_resumes_from_the_first_missing_chunk(job, tmp_path, monkeypatch, missing):
+    whole, output = tmp_path / "whole.jsonl", tmp_path / "out.jsonl"
+    before_storing(monkeypatch, 18, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        job().write(str(output), resume=False)
+    chunks = sorted(tmp_path.glob("out.jsonl.partial/*.npz"))
+    assert len(chunks) > 2
+    chunks[missing].unlink()
+    job().write(str(output), resume=True)
+    job().write(str(whole), resume=False)
+    assert output.read_bytes() == whole.read_bytes()
+
+
+@pytest.mark.parametrize("now", [2, 4])
+@pytest.mark.parametrize("output", ["out.jsonl", "out/"])
+def test_an_input_that_changes_fails_the_job(runs, tmp_path, monkeypatch, now, output):
+    (text := tmp_path / "in.txt").write_text("We sat.\n" * 3)
+    count = Embedder.count
+
+    def count_and_change(*arguments):
+        counted = count(*arguments)
+        text.write_text("We sat.\n" * now)
+        return counted
+
+    monkeypatch.setattr(Embedder, "count", count_and_change)
+    words = ["embed", str(text), "-m", str(runs("bert")), "-o", f"{tmp_path}/{output}"]
+    with pytest.raises(InputError, match=f"changed during the job, from 3 texts to {now}"):
+        app(words, standalone_mode=False)
+    assert list(tmp_path.iterdir()) == [text]
+
+
+def test_a_job_that_lost_its_claim_writes_no_more(job, tmp_path, monkeypatch):
+    claim = tmp_path / "out.h5.partial/.claim"
+    before_storing(monkeypatch, 0, lambda: claim.write_text('{"id": "theirs", "host": "far"}'))
+    with pytest.raises(InputError, match="on far"):
+        job().write(str(tmp_path / "out.h5"), resume=False)
+    assert claim.exists() and not list(tmp_path.rglob("*.npz")) + list(tmp_path.glob("*.h5"))

@@ -36,12 +36,17 @@ def test_a_rerun_completes_a_folder_of_parts(runs, models, tmp_path, monkeypatch
         jaxemb.read_embeddings(tmp_path / "out")
     with pytest.raises(jaxemb.JaxembError, match="differs from this one in its flags"):
         run("out", layers=0)
+    (tmp_path / "out/part-0000-000001.parquet").unlink()
     run("out")
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
-    assert len(made) == len(list(tmp_path.glob("out/part-*"))) + 1 > 4
+    assert len(made) == len(list(tmp_path.glob("out/part-*"))) + 2 > 4
 
     expected = models("bert").embed(Path(SAMPLE).read_text().splitlines() * 2)
     for found, whole in zip(jaxemb.read_embeddings(tmp_path / "out"), expected, strict=True):
         assert (found.line, found.words) == (whole.line, whole.words)
         np.testing.assert_allclose(found.vectors, whole.vectors, atol=1e-4)
     assert pyarrow.parquet.read_table(tmp_path / "out").num_rows == len(expected)
+
+    (tmp_path / "out/part-0000-000001.parquet").unlink()
+    with pytest.raises(jaxemb.JaxembError, match="lacks 1 of its parts"):
+        jaxemb.read_embeddings(tmp_path / "out")

@@ -7,6 +7,7 @@ from jaxemb.errors import InputError
 from jaxemb.storage import claims
 from jaxemb.storage.claims import CLAIM, Claim
 from jaxemb.storage.paths import locate
+from tests.storage.racing import count_winners
 
 
 @pytest.fixture
@@ -66,3 +67,18 @@ def test_a_job_that_lost_its_claim_stops_and_leaves_it(folder):
         with pytest.raises(InputError, match="on far"):
             claim.check()
     assert json.loads((folder / CLAIM).read_text())["id"] == "theirs"
+
+
+@pytest.mark.parametrize("has_lapsed_claim", [False, True])
+def test_of_jobs_that_start_together_one_goes_on(folder, has_lapsed_claim):
+    if has_lapsed_claim:
+        left_by("far", folder, 0.3)
+    assert count_winners(folder) == 1
+
+
+def test_a_job_that_died_while_taking_over_blocks_nobody(folder):
+    left_by("far", folder, 0.1)
+    (folder / f"{CLAIM}-next").write_bytes((folder / CLAIM).read_bytes())
+    with Claim(folder) as claim:
+        claim.check()
+    assert not list(folder.iterdir())
