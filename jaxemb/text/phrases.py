@@ -38,25 +38,44 @@ def find_phrase(phrase: str, text: str, *, match_case: bool = False) -> list[Spa
     Only whole words match, though they may be joined to a clitic: `world` is found in `world's`,
     but not in `worldly`. Any white space may stand between the words.
     """
-
-    def spelling(string: str) -> str:
-        return (string if match_case else string.casefold()).replace("’", "'")
-
-    wanted = [spelling(phrase[start:end]) for start, end in _parts(phrase)]
-    if not wanted:
-        raise InputError(f"Expected a word or phrase to find, not {phrase!r}.")
-    if max(wanted, key=len) not in spelling(text):  # far quicker than cutting the text into words
+    longest_word = max(_wanted_words(phrase, match_case), key=len)
+    if longest_word not in _spelling(text, match_case):  # far quicker than cutting it into words
         return []
-    # With one space around each word, a search for characters is a search for whole words.
-    spans = _parts(text)
-    words = spelling(" ".join(["", *(text[start:end] for start, end in spans), ""]))
-    needle = " ".join(["", *wanted, ""])
-    found, offset, number = [], 0, 0
-    while (match := words.find(needle, offset)) >= 0:
-        first = number + words.count(" ", offset, match)
-        offset, number = match + len(needle) - 1, first + len(wanted)
-        found.append((spans[first][0], spans[number - 1][1]))
-    return found
+    return list(PhraseIndex(text, match_case).find(phrase))
+
+
+class PhraseIndex:
+    """A text that is cut into words once, to find many phrases in it as `find_phrase` does."""
+
+    def __init__(self, text: str, match_case: bool):
+        self._match_case, self._spans = match_case, _parts(text)
+        self._words = [_spelling(text[start:end], match_case) for start, end in self._spans]
+        self._positions: dict[str, list[int]] = {}
+        for position, word in enumerate(self._words):
+            self._positions.setdefault(word, []).append(position)
+
+    def find(self, phrase: str) -> Iterator[Span]:
+        wanted = _wanted_words(phrase, self._match_case)
+        positions = [self._positions.get(word, []) for word in wanted]
+        rarest = min(range(len(wanted)), key=lambda index: len(positions[index]))
+        previous_end = 0
+        for position in positions[rarest]:
+            first = position - rarest
+            end = first + len(wanted)
+            if first >= previous_end and self._words[first:end] == wanted:
+                yield self._spans[first][0], self._spans[end - 1][1]
+                previous_end = end
+
+
+def _wanted_words(phrase: str, match_case: bool) -> list[str]:
+    words = [_spelling(phrase[start:end], match_case) for start, end in _parts(phrase)]
+    if not words:
+        raise InputError(f"Expected a word or phrase to find, not {phrase!r}.")
+    return words
+
+
+def _spelling(string: str, match_case: bool) -> str:
+    return (string if match_case else string.casefold()).replace("’", "'")
 
 
 def _parts(text: str) -> list[Span]:
