@@ -21,6 +21,8 @@ _CHANGING_LETTERS_ALONE = {
 }
 
 
+# A token of nothing but spaces crosses none, since white space stays with the word after it.
+_CROSSES_A_WORDS_END = re.compile(r"\S\s")
 _TRIAL = "Naïve Co-op, 東京 12"
 
 
@@ -76,7 +78,7 @@ def restarts_at_spaces(backend: tokenizers.Tokenizer) -> bool:
         first.get("type") in _SPLITTING_AT_SPACES
         and splits
         and changes <= _CHANGING_LETTERS_ALONE
-        and not any(" " in token.content or token.rstrip for token in added)
+        and not any(_CROSSES_A_WORDS_END.search(token.content) or token.rstrip for token in added)
     )
 
 
