@@ -81,6 +81,7 @@ class Network(Loss[TaskBatch]):
         self.kind = kind_of(spec)(spec, self.backbone.template)
         self.packing = self.kind.packing(self.backbone.shortest_row)
         self._head = self.kind.head(self.backbone.dropout, jnp.dtype(train.dtype))
+        self._initial_bias: np.ndarray | None = None
         self._next_piece = None
         if lm_weight and model.backbone:
             self._next_piece = NextPieceLoss(model.backbone.config, jnp.dtype(train.dtype))
@@ -88,6 +89,10 @@ class Network(Loss[TaskBatch]):
         self._infer = sharding.jit(
             self._scores_without_dropout, out_shardings=sharding.replicated(mesh)
         )
+
+    def adapt_to_labels(self, gold: Sequence[object]) -> None:
+        """Set the class weights and a new head's bias from the training examples' labels."""
+        self.kind.class_weights = self.kind.weigh(gold)
 
     def prepare(self, examples: Sequence[Example], with_targets: bool, keep: bool) -> Prepared:
         """A passage is tokenized once, at its first use, and forgotten after its last."""
@@ -129,6 +134,8 @@ class Network(Loss[TaskBatch]):
         read, _ = jax.eval_shape(lambda: self._for_head(self._states(params, batch, None), batch))
         heads = params["heads"]
         heads["task"] = self._head.init(for_head, jnp.zeros(read.shape), ids, True)["params"]
+        if self._initial_bias is not None and self.spec.head_shape.bias:
+            heads["task"]["output"]["bias"] = jnp.asarray(self._initial_bias, jnp.float32)
         heads |= self.kind.init_decoder(key)
         heads |= self._next_piece.init(key) if self._next_piece else {}
         return params
