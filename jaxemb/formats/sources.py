@@ -150,16 +150,12 @@ def read_corpus_lines(
 ) -> Iterator[str]:
     """A source as lines of running text, with a blank one after each document.
 
-    A row of a table is a document. The sentences of a CoNLL file are lines of one.
+    A row of a table is a document, and comes whole, with any line ends of its own. The sentences of
+    a CoNLL file are lines of one document.
     """
     with _open_texts(source, options, on_bad) as (layout, texts):
         for text in texts:
-            if isinstance(text, list):
-                yield " ".join(text)
-            elif layout.is_table:
-                yield from filter(str.strip, text.replace("\r", "\n").split("\n"))
-            else:
-                yield text
+            yield " ".join(text) if isinstance(text, list) else text
             if layout.is_table:
                 yield ""
     yield ""

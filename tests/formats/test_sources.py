@@ -181,4 +181,4 @@ def test_links_are_followed_and_names_stay_as_given(tmp_path, monkeypatch):
 def test_rows_are_documents(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "a\\n\\nb"}\n{"text": "c"}\n')
     lines = read_corpus_lines(str(tmp_path / "a.jsonl"), ReadOptions())
-    assert list(lines) == ["a", "b", "", "c", "", ""]
+    assert list(lines) == ["a\n\nb", "", "c", "", ""]
