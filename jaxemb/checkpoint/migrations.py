@@ -73,6 +73,11 @@ class Legacy:
         return self.run_format < 3
 
 
+def id_of_format_1(folder: str) -> str:
+    """Such a run stored no id, so Weights & Biases knows it by its folder."""
+    return hashlib.sha256(folder.encode()).hexdigest()[:32]
+
+
 def without_keys_of_other_kinds(task: dict[str, Any], own_keys: set[str]) -> dict[str, Any]:
     """Format 1 wrote four keys into the `task` section of every kind. Drop the unset ones."""
     foreign = {"labels", "predicates", "crf", "no_answer"} - own_keys

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import hashlib
 import json
 import logging
 import math
@@ -19,7 +18,7 @@ from etils import epath
 
 from jaxemb.checkpoint import arrays, native
 from jaxemb.checkpoint.fingerprints import hash_params
-from jaxemb.checkpoint.migrations import RUN_FORMAT, Legacy
+from jaxemb.checkpoint.migrations import RUN_FORMAT, Legacy, id_of_format_1
 from jaxemb.checkpoint.sentence_folder import SENTENCE_FILES
 from jaxemb.cluster import hosts
 from jaxemb.config import parse_yaml
@@ -224,9 +223,8 @@ class RunFolder:
         return asked.with_legacy(legacy)
 
     def identity(self) -> str:
-        """The same at every start. A run of format 1 has only its place to go by."""
-        by_place = hashlib.sha256(str(absolute(self.root)).encode()).hexdigest()[:32]
-        return self.manifest().get("id", by_place)
+        """The same at every start."""
+        return self.manifest().get("id") or id_of_format_1(str(absolute(self.root)))
 
     def check_would_keep(self, inputs: Iterable[str]) -> None:
         """A new start may clear the run's own corpus, which must not take a user's input."""
