@@ -29,6 +29,10 @@ CHANGED_DEFAULTS = {
     3: (
         "optimizer.warmup",
         "vocabulary.algorithm",
+        # These three changed in the preset `ulmfit`.
+        "optimizer.learning_rate",
+        "task.dropout",
+        "train.batch_size",
     ),
 }
 
@@ -65,6 +69,11 @@ class Legacy:
     @property
     def unchecked_warmup(self) -> bool:
         """The warm-up may be longer than the run."""
+        return self.run_format < 3
+
+    @property
+    def fixed_finetuning_defaults(self) -> bool:
+        """The default epochs and learning rate hold for data and models of any size."""
         return self.run_format < 3
 
     @property

@@ -1,7 +1,5 @@
 """The job of training a model for a task, on the loop that pre-training uses."""
 
-import math
-
 import jax
 
 from jaxemb.checkpoint import native
@@ -21,6 +19,7 @@ from jaxemb.tasks.datasets import TaskData, read_task_data
 from jaxemb.tasks.items import TaskBatch
 from jaxemb.tasks.network import Network, Prepared, find_mixes, layer_weights
 from jaxemb.tasks.predictor import as_task_model
+from jaxemb.tasks.recipe import resolve_defaults
 from jaxemb.tasks.seeds import Seeds, check_comparable, run_seeds
 from jaxemb.tasks.settings import FinetuneConfig
 from jaxemb.tasks.start import starting_model
@@ -92,7 +91,7 @@ class _Finetuning:
         before = read_run_config(run.root, FinetuneConfig) if run.has_checkpoint else None
         model = _resume(before, settings, data, run) if before else starting_model(settings, data)
         if not self._training or self._training.identity != _identity(model):
-            self._training = _Training(settings, model, data)
+            self._training = _Training(settings, self._settings, model, data)
         trainer, feed = self._training.for_seed(settings.seed)
         if before and self._settings.seeds:
             check_comparable(find_changes(before, trainer.config), run.root)
@@ -156,16 +155,18 @@ def _identity(model: TaskModel) -> object:
 class _Training:
     """What the runs of all seeds share: the tokenized examples, and the compiled programs."""
 
-    def __init__(self, settings: FinetuneConfig, model: TaskModel, data: TaskData):
+    def __init__(
+        self, settings: FinetuneConfig, asked: FinetuneConfig, model: TaskModel, data: TaskData
+    ):
         self.identity, mesh = _identity(model), sharding.make_mesh()
         network = self._network = Network(model, mesh, settings.train, settings.task.lm_weight)
-        kind, asked = network.kind, settings.task.metric
-        self.metric = kind.metrics[0] if asked == "auto" else asked
+        kind, metric = network.kind, settings.task.metric
+        self.metric = kind.metrics[0] if metric == "auto" else metric
         check_choice("For this task, task.metric", self.metric, kind.metrics)
         if hosts.is_leader():
             say(f"Read {data.summary}")
         # This also finds a bad label before any long work.
-        kind.class_weights = kind.weigh(list(map(kind.gold, data.train)))
+        network.adapt_to_labels(list(map(kind.gold, data.train)))
         if kind.class_weights is not None and hosts.is_leader():
             pairs = zip(model.spec.labels[:_SHOWN_WEIGHTS], kind.class_weights, strict=False)
             more = ", ..." * (len(model.spec.labels) > _SHOWN_WEIGHTS)
@@ -178,8 +179,8 @@ class _Training:
             self._held_out = network.prepare(data.held_out, with_targets=False, keep=True)
         network.report_cuts("held-out example(s)")
 
-        self._epoch = sum(map(len, self._prepared.items)) / settings.train.batch_size
-        self._settings = _in_steps(settings, self._epoch)
+        self._epoch = len(self._prepared.all_items) / settings.train.batch_size
+        self._settings = resolve_defaults(settings, asked, model, self._epoch)
         self.trainer = Trainer(self._settings, network, mesh)
 
     def for_seed(self, seed: int) -> tuple[Trainer, Feed]:
@@ -200,24 +201,12 @@ class _Training:
         return self._network.kind.score(predictions, self._gold).overall
 
 
-def _in_steps(settings: FinetuneConfig, epoch: float) -> FinetuneConfig:
-    """The config with its epochs, of so many steps each, turned into steps."""
-    train = settings.train
-    # Each epoch, but not so often that saving takes longer than training.
-    usual = {
-        "steps": math.ceil(train.epochs * epoch),
-        "checkpoint_every": max(math.ceil(epoch), 20),
-    }
-    unset = {key: value for key, value in usual.items() if key not in train.model_fields_set}
-    return settings.replace(train=train.replace(**unset))
-
-
 class TaskBatches:
     """A step's batch: `train.batch_size` items, in an order that the seed fixes, packed in rows."""
 
     def __init__(self, settings: FinetuneConfig, network: Network, prepared: Prepared):
         self._settings, self._network, self._prepared = settings, network, prepared
-        self._items = [item for items in prepared.items for item in items]
+        self._items = prepared.all_items
 
     def __call__(self, step: int) -> tuple[TaskBatch, int]:
         train, mesh = self._settings.train, self._network.mesh
