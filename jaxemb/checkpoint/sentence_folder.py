@@ -257,7 +257,7 @@ class _Reader:
         if not weights:
             raise ModelError(f"{source} has no {WEIGHTS} or pytorch_model.bin.")
         with (
-            on_this_machine(epath.Path(weights.parent)) as local,
+            on_this_machine(locate(weights.parent)) as local,
             open_tensors(local, source) as stored,
         ):
             if odd := stored.keys() ^ shapes.keys():

@@ -15,6 +15,7 @@ from jaxemb.formats.results import Table
 from jaxemb.models.base import Params
 from jaxemb.progress import Progress, say
 from jaxemb.storage.paths import Name
+from jaxemb.storage.writing import check_writable
 from jaxemb.tasks.datasets import TaskData, read_task_data
 from jaxemb.tasks.items import TaskBatch
 from jaxemb.tasks.network import Network, Prepared, find_mixes, layer_weights
@@ -40,6 +41,7 @@ def finetune(config: ConfigSource, workdir: Name, overrides: Overrides = None) -
     a folder below `workdir`. The result is then a row of scores for each, with `mean` and `std`.
     """
     settings = FinetuneConfig.read(config, overrides)
+    check_writable(workdir)
     job = _Finetuning(settings, read_task_data(settings))
     with hosts.together():
         if settings.seeds:
