@@ -31,7 +31,7 @@ from jaxemb.pretraining.pretrainer import Pretrainer, make_objective
 from jaxemb.pretraining.settings import RunConfig
 from jaxemb.progress import say
 from jaxemb.storage.paths import Name, locate
-from jaxemb.storage.writing import writing
+from jaxemb.storage.writing import check_writable, writing
 from jaxemb.text.vocabulary import Vocabulary, with_summary
 from jaxemb.training import run_folder
 from jaxemb.training.changes import Changes, check_allowed, find_changes
@@ -49,6 +49,7 @@ def pretrain(config: ConfigSource, workdir: Name, overrides: Overrides = None) -
     `{"data.train": "corpus.txt", "train.steps": 100}`. Returns the rows of metrics.jsonl.
     """
     asked, run = RunConfig.read(config, overrides), RunFolder(workdir)
+    check_writable(workdir)
     with hosts.together():
         job = _Pretraining(run.with_kept_defaults(asked), run)
         with run.claimed():
