@@ -52,6 +52,7 @@ class Tokenizer:
         self._parts = parts._replace(backend=backend)
         backend.encode_special_tokens = True
         self._size = max(backend.get_vocab().values()) + 1
+        self._merged_strings = steps.merged_strings(backend)
         self._space_ids = [n for n in map(backend.token_to_id, _SPACE_MARKS) if n is not None]
         if isinstance(backend.model, models.Unigram) and self._roles:
             # Here control pieces are ordinary entries too, so break them up before it looks.
@@ -214,6 +215,8 @@ class Tokenizer:
         ids = np.fromiter(flat(each.ids for each in found), np.int32)
         spans = np.fromiter(flat(flat(each.offsets for each in found)), np.int64).reshape(-1, 2)
         bounds = [0, *itertools.accumulate(map(len, found))]
+        for text, (low, high) in zip(texts, itertools.pairwise(bounds), strict=True):
+            steps.cover_merged(spans[low:high], text, self._merged_strings)
         # A word may begin with a bare space mark. It is that word's, as in transformers.
         is_mark = np.isin(ids, self._space_ids)
         for index in np.setdiff1d(np.flatnonzero(is_mark), np.subtract(bounds, 1)):
