@@ -27,7 +27,7 @@ def main():
     )
     words = sum(len(split_words(line)) for line in held_out)
 
-    for algorithm in ("wordpiece", "bpe", "unigram", "sentencepiece-bpe", "words"):
+    for algorithm in ("wordpiece", "bpe", "byte-bpe", "unigram", "sentencepiece-bpe", "words"):
         with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
             command = jaxemb_command(
                 "vocab", "train", options.corpus, "--algorithm", algorithm, "--size", options.size

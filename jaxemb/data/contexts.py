@@ -111,7 +111,7 @@ class Contexts:
         starts, stops = (bounds * corpus.size // count).astype(np.int64)
 
         # Enough text on each side of a span that a window's worth of it is kept.
-        margin = min(math.ceil(2 * window / self._kept_share), BLOCK_TOKENS)
+        margin = min(math.ceil(1.5 * window / self._kept_share), BLOCK_TOKENS)
         offsets = np.arange(-margin, math.ceil(corpus.size / count) + margin)
         positions = starts[:, None] + offsets
         tokens = corpus.tokens(positions)

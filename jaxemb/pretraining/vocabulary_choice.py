@@ -30,7 +30,7 @@ def _given_pieces(
     if settings.path:
         switches = settings.lowercase, settings.strip_accents
         given["vocabulary.path"] = read_vocabulary(settings.path, *switches)
-    if len(set(map(encoding_fingerprint, given.values()))) > 1:
+    if len(given) > 1 and len(set(map(encoding_fingerprint, given.values()))) > 1:
         raise ConfigError(
             f"{' and '.join(given)} have different vocabularies, and must share one: the same"
             " pieces, with the same rules for letter case, accents and splitting."

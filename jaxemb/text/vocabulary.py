@@ -78,7 +78,7 @@ def fingerprint(vocabulary: Vocabulary) -> str:
 
 def encoding_fingerprint(vocabulary: Vocabulary) -> str:
     """Equal for vocabularies that also give every text the same ids, and so can share a corpus."""
-    rules = vocabulary.rules() if isinstance(vocabulary, Tokenizer) else None
+    rules = vocabulary.rules_hash if isinstance(vocabulary, Tokenizer) else None
     return _hash([fingerprint(vocabulary), rules])
 
 

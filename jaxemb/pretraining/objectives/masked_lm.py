@@ -89,9 +89,12 @@ class MaskedPieces(Objective[MaskedBatch]):
         }
 
     def count_rows(self, corpus: Corpus, length: int) -> float:
-        if self.pairs == "none" and not self.overlapping_rows:
+        if self.overlapping_rows:
+            return count_examples(corpus, length)
+        if self.pairs == "none":
             return count_packed_rows(corpus, length)
-        return count_examples(corpus, length)
+        # A pair takes its text from one document, however short that is.
+        return max(count_examples(corpus, length), len(corpus.documents))
 
     def count_evaluation_rows(self, corpus: Corpus, length: int) -> float:
         if self.pairs == "none" or self.overlapping_rows:

@@ -1,6 +1,7 @@
 """The tokenizer, which turns text into pieces with their places in it."""
 
 import functools
+import hashlib
 import itertools
 import json
 import re
@@ -97,9 +98,11 @@ class Tokenizer:
             model_max_length=max_length,
         )
 
-    def rules(self) -> object:
-        """All that decides the ids of a text, and which of them are special tokens."""
-        return {**rules.rules_of(self._backend), "special_ids": self.control_ids}
+    @functools.cached_property
+    def rules_hash(self) -> str:
+        """Of all that decides the ids of a text, and of which of them are special tokens."""
+        content = json.dumps([rules.rules_of(self._backend), self.control_ids], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()
 
     def layout(self) -> object:
         """How special tokens and token types are laid out around a text or a pair."""
