@@ -10,6 +10,7 @@ from pathlib import Path
 import fsspec
 import pytest
 
+from jaxemb.storage.buckets import client
 from jaxemb.storage.paths import filesystem, locate
 from tests.conftest import missing
 from tests.processes import free_port, wait_until
@@ -17,9 +18,11 @@ from tests.processes import free_port, wait_until
 # With its default queue of five, the emulator drops requests that come together.
 # gcsfs ends an upload with LF and a boundary, and the emulator's parser of mail takes a CR before
 # them for a part of the line end. It is given a CR of its own, or it would cut the file's last.
+# It also ignores ifGenerationMatch=0, with which Google creates an object only if there is none.
 GCS = r"""
-import email.parser, re, socketserver, sys
+import contextlib, email.parser, http, re, socketserver, sys
 from gcp_storage_emulator import server
+from gcp_storage_emulator.handlers import objects
 
 class Parser(email.parser.BytesParser):
     def parsebytes(self, text):
@@ -27,6 +30,16 @@ class Parser(email.parser.BytesParser):
         body, _, boundary = text.rpartition(b"\n")
         return super().parsebytes(body + b"\r\n" + boundary if is_bare else text)
 
+def upload(request, response, storage, plain=objects._multipart_upload):
+    name = request.params["bucket_name"], request.data["meta"]["name"]
+    if request.query.get("ifGenerationMatch") == ["0"]:
+        with contextlib.suppress(objects.NotFound):
+            storage.get_file_obj(*name)
+            response.status = http.HTTPStatus.PRECONDITION_FAILED
+            return
+    plain(request, response, storage)
+
+objects._multipart_upload = upload
 server.BytesParser = Parser
 socketserver.TCPServer.request_queue_size = 1024
 server.create_server("127.0.0.1", int(sys.argv[1]), in_memory=True, default_bucket="runs").run()
@@ -67,7 +80,6 @@ def _google(need):
         "TENSORSTORE_GCS_HTTP_URL": f"http://127.0.0.1:{port}",
         "FSSPEC_GS_TOKEN": "anon",
         "FSSPEC_GCS_TOKEN": "anon",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
         "GCE_METADATA_ROOT": closed,
         "GCE_METADATA_HOST": closed,
         "JAXEMB_CLAIM_SECONDS": "6",
@@ -92,6 +104,9 @@ def s3(need, monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "testing")
+    # The client of an earlier test has another port.
+    client.cache_clear()
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
     with running("-m", "moto.server", "-H", "127.0.0.1", "-p", port, port=port):
         filesystem("s3://corpora").mkdir("corpora")
         yield locate("s3://corpora/mine")

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from etils import epath
 
 import jaxemb
 from jaxemb.checkpoint.arrays import saved_steps
@@ -59,6 +60,8 @@ def test_raw_text_a_config_and_a_vocabulary(runs, bucket):
     rows = jaxemb.pretrain(bucket / "config.yaml", bucket / "run", given)
     assert losses(rows) == losses(read_metrics(runs("bert")))
     assert list((bucket / "run/tensorboard").iterdir()) and not (bucket / "run/.claim").exists()
+    # Orbax would find stale listings if it went through epath's own client.
+    assert not epath.backend.fsspec_backend.fs(bucket).dircache
     assert jaxemb.evaluate(text, bucket / "run") == jaxemb.evaluate(SAMPLE, runs("bert"))
 
     rewound = jaxemb.pretrain(bucket / "run/config.yaml", bucket / "run", {"train.rewind.8": 0})

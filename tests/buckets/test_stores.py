@@ -1,0 +1,91 @@
+"""What differs between a bucket and a disk: outages, races and folders that are objects."""
+
+import json
+
+import fsspec
+import pytest
+
+from jaxemb.errors import InputError
+from jaxemb.formats.sources import find_sources
+from jaxemb.storage.claims import CLAIM
+from jaxemb.storage.mirror import mirrored
+from jaxemb.storage.paths import filesystem, on_this_machine
+from jaxemb.storage.writing import check_unused, new_file, new_folder
+from tests.storage.racing import count_winners
+
+pytestmark = [pytest.mark.slow, pytest.mark.bucket]
+
+
+@pytest.fixture(params=["bucket", "s3"])
+def folder(request):
+    return request.getfixturevalue(request.param)
+
+
+def make_as_a_console_does(folder):
+    store, (bucket, _, key) = filesystem(folder), str(folder)[5:].partition("/")
+    if str(folder).startswith("s3://"):
+        store.call_s3("put_object", Bucket=bucket, Key=f"{key}/", Body=b"")
+    else:
+        store.pipe_file(f"{folder}/", b"")
+    assert f"{bucket}/{key}/" in store.find(str(folder.parent))
+
+
+def test_the_client_is_gcsfs_default_and_remembers_no_listing(bucket):
+    assert type(filesystem(bucket)).__name__ == "ExtendedGcsFileSystem"
+    (bucket / "ours").write_text("a")
+    assert len(list(bucket.iterdir())) == 1
+    fsspec.filesystem("gs", skip_instance_cache=True).pipe_file(f"{bucket}/theirs", b"b")
+    assert (bucket / "theirs").exists() and len(list(bucket.iterdir())) == 2
+
+
+def test_a_consoles_folder_is_no_file(folder):
+    for name in ("texts", "texts/empty", "output"):
+        make_as_a_console_does(folder / name)
+    (folder / "texts/a.txt").write_text("We sat.")
+    for given in ("texts", "texts/", "texts/*", "texts/**", "t*"):
+        assert find_sources([f"{folder}/{given}"]) == [f"{folder}/texts/a.txt"]
+    with on_this_machine(folder / "texts") as copy:
+        assert [path.name for path in copy.iterdir()] == ["a.txt"]
+    with new_folder(folder / "output") as local:
+        (local / "vocab.txt").write_text("a")
+    assert [path.name for path in (folder / "output").iterdir()] == ["vocab.txt"]
+
+
+def test_an_outage_is_an_error_and_the_logs_stay(folder, monkeypatch):
+    (folder / "run.log").write_text("Step 1")
+
+    async def out_of_reach(*_, **__):
+        raise ConnectionError("out of reach")
+
+    with monkeypatch.context() as patch:
+        request = "_call_s3" if str(folder).startswith("s3://") else "_call"
+        patch.setattr(filesystem(folder), request, out_of_reach)
+        for question in (folder.exists, folder.is_dir, (folder / "run.log").is_file):
+            with pytest.raises(ConnectionError):
+                question()
+        with pytest.raises(InputError, match="out of reach"), mirrored(folder, ["run.log"]):
+            pass
+        with pytest.raises(InputError, match="out of reach"):
+            check_unused(folder / "run.log")
+    with mirrored(folder, ["run.log"]) as mirror:
+        assert (mirror.local / "run.log").read_text() == "Step 1"
+
+
+@pytest.mark.parametrize("has_lapsed_claim", [False, True])
+def test_of_jobs_that_start_together_one_goes_on(folder, has_lapsed_claim, monkeypatch):
+    monkeypatch.setenv("JAXEMB_CLAIM_SECONDS", "6")
+    if has_lapsed_claim:
+        (folder / CLAIM).write_text(json.dumps({"id": "theirs", "time": 0, "lapse": 1}))
+    assert count_winners(folder) == 1
+
+
+@pytest.mark.parametrize("new", [new_file, new_folder])
+def test_of_two_jobs_on_one_output_the_first_to_finish_stays(folder, new):
+    def file_in(path):
+        return path / "a" if new is new_folder else path
+
+    with pytest.raises(InputError, match="already exists"), new(folder / "out") as slower:
+        file_in(slower).write_text("slower")
+        with new(folder / "out") as quicker:
+            file_in(quicker).write_text("quicker")
+    assert file_in(folder / "out").read_text() == "quicker"
