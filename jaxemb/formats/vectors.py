@@ -5,6 +5,7 @@ import functools
 import heapq
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -387,6 +388,7 @@ def read_embeddings(*paths: Name) -> Iterator[Embedding]:
         check_finished(folder)
     for path in paths:
         _check_has_every_part(path)
+    _check_is_one_launch(sources)
     return _read(sources[0]) if len(sources) == 1 else _merge(sources)
 
 
@@ -401,6 +403,19 @@ def _check_has_every_part(name: Name) -> None:
             f"{name} lacks {len(missing):,} of its parts, such as {min(missing)}. Put them back,"
             f" or read the others as {folder}/part-*."
         )
+
+
+def _check_is_one_launch(sources: list[str]) -> None:
+    """A rerun on another number of hosts leaves the earlier parts beside its own."""
+    matches = [re.fullmatch(r"(.*)\.part-\d+-of-(\d+)\.\w+", source) for source in sources]
+    host_counts: dict[str, str] = {}
+    for match in filter(None, matches):
+        output, count = match.groups()
+        if host_counts.setdefault(output, count) != count:
+            raise InputError(
+                f"The parts of {output} are from jobs on {int(host_counts[output])} and on"
+                f" {int(count)} hosts. Name one job's, as in {output}.part-*-of-{count}.*."
+            )
 
 
 def _merge(sources: list[str]) -> Iterator[Embedding]:

@@ -8,12 +8,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event
-
 from jaxemb.formats.results import Table
 from jaxemb.storage.paths import Name, locate
 from jaxemb.storage.writing import write_files, writing
+
+# tensorboardX sets this variable when it is imported, and a library leaves its process alone.
+_had_crc_mode = "CRC32C_SW_MODE" in os.environ
+from tensorboardX.event_file_writer import EventsWriter  # noqa: E402
+from tensorboardX.proto.event_pb2 import Event  # noqa: E402
+
+if not _had_crc_mode:
+    os.environ.pop("CRC32C_SW_MODE", None)
 
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"

@@ -68,3 +68,10 @@ def test_a_file_that_a_user_made_or_added_to_is_not_ours(tmp_path, suffix):
         np.testing.assert_array_equal(np.load(path), sentence.vectors, strict=True)
         np.save(path, np.load(path))
     assert not is_from_embed(path) and holds_vectors(path)
+
+
+def test_the_parts_of_two_launches_are_not_merged(tmp_path):
+    for name in ("a.part-000-of-002.h5", "a.part-000-of-004.h5"):
+        vector_format(name).write(tmp_path / name, results((), np.float32))
+    with pytest.raises(jaxemb.JaxembError, match="on 2 and on 4 hosts"):
+        jaxemb.read_embeddings(tmp_path / "a.part-*")

@@ -84,8 +84,7 @@ def test_a_job_that_waited_for_a_folder_leaves_the_finished_parts(tmp_path, monk
 @pytest.mark.slow
 def test_a_library_leaves_the_settings_of_its_process_alone(tmp_path):
     script = """
-import copy, os, fsspec
-import jax, orbax.checkpoint.v1  # each sets a variable of its own
+import copy, os, fsspec, jax  # JAX itself sets a variable
 before = dict(os.environ), copy.deepcopy(fsspec.config.conf)
 import jaxemb
 for name in jaxemb.__all__:
