@@ -10,5 +10,7 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 [[ $# -ge 1 ]] || usage
 
-launch env JAX_PLATFORMS=cuda,cpu \
-  "XLA_PYTHON_CLIENT_MEM_FRACTION=${XLA_PYTHON_CLIENT_MEM_FRACTION:-0.9}" jaxemb "$@"
+# JAX refuses to start if the variable is set under both its name and its deprecated one.
+fraction=${XLA_CLIENT_MEM_FRACTION:-${XLA_PYTHON_CLIENT_MEM_FRACTION:-0.9}}
+launch env -u XLA_PYTHON_CLIENT_MEM_FRACTION JAX_PLATFORMS=cuda,cpu \
+  "XLA_CLIENT_MEM_FRACTION=$fraction" jaxemb "$@"

@@ -29,7 +29,7 @@ done
 $dry_run && exit
 
 # Pass a stop on, so that the run saves. A signal ends `wait` early, hence the inner loop.
-trap 'kill -TERM "${running[@]}" 2>/dev/null || true' TERM INT
+trap 'kill -TERM "${running[@]}" 2>/dev/null || true' TERM HUP INT
 status=0
 for process in "${running[@]}"; do
   until wait "$process"; do

@@ -19,6 +19,8 @@ shift 2
 
 platforms=cpu
 resources=("--nodes=$nodes" --ntasks-per-node=1 --exclusive)
+# A whole node does not come with all its memory. A flag would override the user's own variable.
+[[ ${SBATCH_MEM_PER_NODE-}${SBATCH_MEM_PER_CPU-}${SBATCH_MEM_PER_GPU-} ]] || resources+=(--mem=0)
 if [[ $gpus != 0 ]]; then
   platforms=cuda,cpu
   resources+=("--gpus-per-node=$gpus")

@@ -4,7 +4,7 @@
 #   launch/tpu.sh [--dry-run] TPU ZONE ACTION
 #
 #   create TYPE [--spot] [--queued] [--slices=N] [--runtime=VERSION] [GCLOUD_FLAG...]
-#   install SOURCE                   a checkout or wheel on this machine, or a URL as pip takes it
+#   install SOURCE [EXTRA...]        a checkout or wheel on this machine, or a URL as pip takes it
 #   COMMAND [ARGUMENT...]            start a jaxemb command, and leave it running
 #   supervise COMMAND [ARGUMENT...]  start it, and see it through preemption and maintenance
 #   status
@@ -37,8 +37,8 @@ source "$here/tpu/job.sh"
 source "$here/tpu/supervise.sh"
 
 case $action:$# in
-  create:0 | supervise:0) usage ;;
-  create:* | supervise:* | install:1 | status:0 | logs:[01] | stop:0 | delete:0) "$action" "$@" ;;
-  install:* | status:* | logs:* | stop:* | delete:*) usage ;;
+  create:0 | supervise:0 | install:0) usage ;;
+  create:* | supervise:* | install:* | status:0 | logs:[01] | stop:0 | delete:0) "$action" "$@" ;;
+  status:* | logs:* | stop:* | delete:*) usage ;;
   *) start "$action" "$@" ;;
 esac

@@ -21,6 +21,7 @@ AWKWARD = ["pretrain", "it's a $HOME `x`; y.yaml", "data.train=*.txt", "", 'a  "
 # A queued resource is the file requests/NAME. A slice is the folder nodes/NAME, with its state,
 # and a home for each of two workers. The file broken-VERB makes that verb fail.
 GCLOUD = r"""
+[ "$1" = alpha ] && shift || case "$*" in *" create "*--autocheckpoint-enabled*) exit 2 ;; esac
 cd "$CLOUD"; group=$3 verb=$4 name=$6
 [ "$1 $2 $5" = "compute tpus --zone=zone" ] && [ ! -e "broken-$verb" ] || exit 1
 case $verb in create | delete) echo "$group $verb $(shift 5; echo "$*")" >>calls ;; esac
@@ -59,6 +60,7 @@ esac
 # Works until the file `end` gives it a status, and takes a moment to save.
 WORKERS_JAXEMB = r"""
 [ -e deaf ] && trap '' TERM || trap 'sleep 0.1; echo saved; exit 143' TERM
+trap 'sleep 0.1; echo saved; exit 129' HUP
 printf '%s\0' "$JAXEMB_COORDINATOR" "$@" >arguments; echo working; echo $$ >>starts
 until [ -s end ]; do [ -e starts ] || exit 137; sleep 0.05; done
 status=$(cat end); rm end; exit "$status"
@@ -212,12 +214,27 @@ def test_wrong_arguments_get_the_usage(launch, line):
     assert "[--dry-run]" in done.stderr
 
 
+@pytest.mark.parametrize(
+    "given", [None, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"]
+)
+def test_the_share_of_gpu_memory_has_one_name(launch, tmp_path, monkeypatch, given):
+    if given:
+        monkeypatch.setenv(given, "0.5")
+    launch("gpu.sh", "plan")
+    _, environment = json.loads((tmp_path / "ran").read_text())
+    fractions = {name: value for name, value in environment.items() if "MEM_FRACTION" in name}
+    assert fractions == {"XLA_CLIENT_MEM_FRACTION": "0.5" if given else "0.9"}
+
+
 def test_slurm_asks_for_what_it_is_told(launch, monkeypatch):
     def flags(gpus):
         return shlex.split(launch("slurm.sh", "--dry-run", "2", gpus, "plan").stdout)[:-1]
 
     assert {"--nodes=2", "--gpus-per-node=8", "--signal=B:USR1@300"} <= set(flags("8"))
     assert not any("gpus" in flag for flag in flags("0"))
+    assert "--mem=0" in flags("8")
+    monkeypatch.setenv("SBATCH_MEM_PER_NODE", "64G")
+    assert "--mem=0" not in flags("8")
     monkeypatch.setenv("JAXEMB_LEAD_TIME", "900")
     assert "--signal=B:USR1@900" in flags("8")
     monkeypatch.setenv("JAXEMB_LEAD_TIME", "5m")
@@ -239,23 +256,33 @@ def test_a_dry_run_only_prints(launch, tmp_path, action):
 @pytest.mark.parametrize(
     ("arguments", "group", "flags"),
     [
-        ("v4-32", "tpu-vm", "--version=tpu-ubuntu2204-base --accelerator-type=v4-32"),
-        ("v9-8 --runtime=x --tags=a", "tpu-vm", "--version=x --accelerator-type=v9-8 --tags=a"),
+        (
+            "v4-32",
+            "tpu-vm",
+            "--version=tpu-ubuntu2204-base --accelerator-type=v4-32 --autocheckpoint-enabled",
+        ),
+        (
+            "v9-8 --runtime=x --no-autocheckpoint-enabled --tags=a",
+            "tpu-vm",
+            "--version=x --accelerator-type=v9-8 --tags=a",
+        ),
         (
             "v5e-8 --spot",
             "queued-resources",
             "--node-id=pod --runtime-version=v2-alpha-tpuv5-lite"
-            " --accelerator-type=v5litepod-8 --spot",
+            " --accelerator-type=v5litepod-8 --autocheckpoint-enabled --spot",
         ),
         (
             "v5p-8 --queued",
             "queued-resources",
-            "--node-id=pod --runtime-version=v2-alpha-tpuv5 --accelerator-type=v5p-8",
+            "--node-id=pod --runtime-version=v2-alpha-tpuv5 --accelerator-type=v5p-8"
+            " --autocheckpoint-enabled",
         ),
         (
             "v6e-16 --slices=2",
             "queued-resources",
-            "--node-count=2 --runtime-version=v2-alpha-tpuv6e --accelerator-type=v6e-16",
+            "--node-count=2 --runtime-version=v2-alpha-tpuv6e --accelerator-type=v6e-16"
+            " --autocheckpoint-enabled",
         ),
     ],
 )
@@ -270,6 +297,7 @@ def test_create_and_delete(tpu, arguments, group, flags):
 
 def test_create_says_what_is_wrong(tpu, tmp_path):
     assert "--runtime" in tpu("create", "v9-8", status=1)
+    assert "GKE" in tpu("create", "tpu7x-8", "--runtime=x", status=1)
     assert "--slices=N" in tpu("create", "v4-8", "--slices", "2", status=1)
     (tmp_path / "answer").write_text("FAILED")
     assert "it is failed" in tpu("create", "v4-8", "--queued", status=1)
@@ -341,7 +369,8 @@ def test_a_spot_tpu_that_is_taken_is_made_again(tpu, tmp_path, slices):
     wheel = tmp_path / "jaxemb-1-py3-none-any.whl"
     wheel.write_text("as installed")
     tpu("create", "v5e-16", "--spot", f"--slices={slices}", "--description=it's mine")
-    tpu("install", wheel)
+    assert "not the name of an extra" in tpu("install", wheel, "a]", status=1)
+    tpu("install", wheel, "wandb", "s3")
     wheel.write_text("changed since")
     supervisor = tpu.supervise(*AWKWARD)
     tpu.take()
@@ -349,6 +378,7 @@ def test_a_spot_tpu_that_is_taken_is_made_again(tpu, tmp_path, slices):
     wait_until(lambda: tpu.starts() == [1, 1] * slices)
     first, deletion, second = tpu.calls()
     assert (deletion, second) == ("queued-resources delete pod --force --quiet", first)
+    assert set(tpu.read("installed")) == {f"jaxemb[tpu,gcs,wandb,s3] @ ./{wheel.name}\n"}
     assert tpu.read(wheel.name) == ["as installed"] * 2 * slices
     assert tpu.received() == ["auto", *AWKWARD]
     tpu.end(0, 0, 0, 0)
@@ -374,6 +404,20 @@ def test_an_interrupted_job_starts_again_on_every_worker(tpu, event):
     tpu.end(0, 0)
     assert supervisor.wait(60) == 0
     assert len(tpu.calls()) == 1
+
+
+def test_a_hangup_lets_the_job_save_and_is_no_setback(tpu, tmp_path):
+    tpu.set_up()
+    tpu.supervise("plan")
+    tpu.become("REPAIRING")
+    tpu.wait_for("REPAIRING")
+    for home in tpu.homes():
+        os.killpg(os.getpgid(int((home / "starts").read_text())), signal.SIGHUP)
+        subprocess.run(["flock", home / "jaxemb-job/lock", "true"], timeout=60)
+    assert tpu.read("jaxemb-job/status") == ["129\n"] * 2
+    tpu.become("READY")
+    tpu.wait_for("The job was interrupted")
+    wait_until(lambda: tpu.starts() == [2, 2])
 
 
 def test_a_failure_is_not_retried(tpu):

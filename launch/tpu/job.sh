@@ -17,7 +17,11 @@ require_no_job() {
 }
 
 install() {
-  local source=$1 python=${PYTHON:-3.12} file=''
+  local source=$1 python=${PYTHON:-3.12} file='' extras=tpu,gcs extra
+  for extra in "${@:2}"; do
+    [[ $extra =~ ^[a-z0-9][a-z0-9,-]*$ ]] || fail "'$extra' is not the name of an extra, such as wandb."
+    extras+=,$extra
+  done
   if [[ -d $source ]]; then
     [[ -d $source/jaxemb && -f $source/setup.cfg ]] || fail "$source is not a checkout of jaxemb."
     file=jaxemb.tar.gz
@@ -34,15 +38,15 @@ install() {
     elif [[ $file ]]; then
       cp "$source" "$record/code/$file"
     fi
-    quoted "$python" "$source" "$file" >"$record/install"
+    quoted "$python" "$source" "$file" "$extras" >"$record/install"
   fi
-  deliver "$python" "$source" "$file"
+  deliver "$python" "$source" "$file" "$extras"
 }
 
-# deliver PYTHON SOURCE FILE installs the record's copy FILE or, if that is empty, SOURCE.
+# deliver PYTHON SOURCE FILE [EXTRAS] installs the record's copy FILE or, if that is empty, SOURCE.
 deliver() {
   [[ ! $3 ]] || each_node copy_to "$record/code/$3" || return
-  workers install "$1" "${3:+./}${3:-$2}"
+  workers install "$1" "${3:+./}${3:-$2}" "${4:-tpu,gcs}"
 }
 
 start() {

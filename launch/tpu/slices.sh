@@ -4,7 +4,9 @@
 
 # tpus GROUP VERB [ARGUMENT...]
 tpus() {
-  set -- gcloud compute tpus "$1" "$2" "--zone=$zone" "${@:3}"
+  set -- compute tpus "$1" "$2" "--zone=$zone" "${@:3}"
+  [[ $4 != create ]] || set -- alpha "$@" # only that track has --autocheckpoint-enabled
+  set -- gcloud "$@"
   if $dry_run; then quoted "$@"; else "$@"; fi
 }
 
@@ -72,17 +74,26 @@ runtime_for() {
     v5litepod-*) echo v2-alpha-tpuv5-lite ;;
     v5p-*) echo v2-alpha-tpuv5 ;;
     v6e-*) echo v2-alpha-tpuv6e ;;
-    *) fail "'$1' is not a type such as v4-32 or v5e-8. For a newer one, give --runtime=VERSION." ;;
+    *) fail "'$1' is not a type such as v4-32 or v5e-8. For another, give --runtime=VERSION." ;;
   esac
 }
 
 # Ask for the TPU, in place of what is left of one that was taken.
 request() {
   local type=${1/#v5e-/v5litepod-} queued=false slices=1 runtime='' word now
-  local flags=("--accelerator-type=$type")
+  # Without the second flag, maintenance ends a job with no signal, and so with no save.
+  local flags=("--accelerator-type=$type" --autocheckpoint-enabled)
+  case $type in
+    7x* | v7x* | tpu7x*)
+      fail "Cloud TPU's API, which this script uses, cannot make a TPU 7x. Make it with GKE, and" \
+        "see 'Other schedulers' in docs/launching.md."
+      ;;
+  esac
   for word in "${@:2}"; do
     case $word in
       --queued) queued=true ;;
+      --autocheckpoint-enabled) ;;
+      --no-autocheckpoint-enabled) unset 'flags[1]' ;;
       --spot) queued=true flags+=(--spot) ;;
       --slices*) slices=${word#--slices=} ;;
       --runtime=* | --runtime-version=* | --version=*) runtime=${word#*=} ;;

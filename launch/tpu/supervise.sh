@@ -91,7 +91,7 @@ tend() {
     note "The job is running."
     [[ $((SECONDS - began)) -lt 3600 ]] || setbacks=0
   # When one host goes the others may fail in any way, so this comes before the failures.
-  elif any 'exited 143|lost|idle|not installed'; then
+  elif any 'exited (129|143)|lost|idle|not installed'; then
     note "The job was interrupted."
     restart
   elif any 'exited ([1-9][0-9]?|1[01][0-9]|12[0-8])'; then

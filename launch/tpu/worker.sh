@@ -6,13 +6,13 @@ mkdir -p $job
 
 is_running() { ! flock --shared --nonblock $job/lock true; }
 
-# install PYTHON SOURCE. The image's Python is too old and may lack venv, but it has pip.
+# install PYTHON SOURCE EXTRAS. The image's Python is too old and may lack venv, but it has pip.
 install() {
   uv=jaxemb-uv/bin/uv
   [ -x $uv ] || python3 -m pip install --quiet --upgrade --target jaxemb-uv 'uv>=0.8' || return
   $uv venv --quiet --clear --seed --python "$1" jaxemb-env &&
     $uv pip install --quiet --python jaxemb-env/bin/python --refresh-package jaxemb \
-      "jaxemb[tpu,gcs] @ $2" &&
+      "jaxemb[$3] @ $2" &&
     report
 }
 
@@ -24,9 +24,9 @@ start() {
   rm -f $job/pid $job/status $job/stopped
   printf '%s\n' "$1" >$job/command
   printf '== %s: jaxemb %s\n' "$(date -u '+%F %T')" "$1" >>jaxemb.log
-  # The outer shell outlives a shutdown's TERM, to record how jaxemb ended.
+  # The outer shell outlives a shutdown's TERM and HUP, to record how jaxemb ended.
   # shellcheck disable=SC2016
-  JAXEMB_COORDINATOR=auto setsid sh -c 'trap : TERM; sh -c "$1"; echo $? >"$2"' sh \
+  JAXEMB_COORDINATOR=auto setsid sh -c 'trap : TERM HUP; sh -c "$1"; echo $? >"$2"' sh \
     "echo \$\$ >$job/pid; exec jaxemb-env/bin/jaxemb $1" $job/status >>jaxemb.log 2>&1 </dev/null &
   exec 9>&-
   # Until then, the end of the connection could take the job with it.
