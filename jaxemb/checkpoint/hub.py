@@ -109,6 +109,12 @@ class _Repository:
                 cached = huggingface_hub.hf_hub_download(self._id, file, revision=self._revision)
         except errors.RemoteEntryNotFoundError:
             return None
+        except errors.GatedRepoError:
+            raise ModelError(
+                f"'{self._name}' is a gated model. Accept its terms at"
+                f" https://huggingface.co/{self._id}, and log in with `hf auth login`, or set"
+                " HF_TOKEN, as the user who accepted them."
+            ) from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             raise ModelError(
                 f"'{self._name}' is neither a folder here nor a model on the Hugging Face hub."
