@@ -20,7 +20,12 @@ def pretrain(
     workdir: arguments.Workdir,
     overrides: arguments.Overrides = None,
 ) -> None:
-    """Train a language model, CoVe or word vectors. Run again, the same command resumes."""
+    """Train a language model, CoVe or word vectors. Run again, the same command resumes.
+
+    \b
+    Example:
+      jaxemb pretrain bert-tiny --workdir runs/tiny data.train=corpus.txt train.steps=1000
+    """
     from jaxemb.pretraining import pretrain as jobs
 
     jobs.pretrain(config, workdir, arguments.settings(overrides))
@@ -32,11 +37,15 @@ def prepare(
     overrides: arguments.Overrides = None,
     scheduler: arguments.Scheduler = None,
 ) -> None:
-    """Tokenize data.train into a folder to train from. Run again, it does the missing parts."""
+    """Tokenize data.train into a folder to train from. Run again, it does the missing parts.
+
+    \b
+    Example:
+      jaxemb prepare bert-tiny -o prepared data.train=corpus.txt
+    """
     from jaxemb.pretraining import preparation
     from jaxemb.progress import say
 
-    arguments.tidy_up_on_sigterm()
     corpus = preparation.prepare(config, output, arguments.settings(overrides), scheduler)
     say(
         f"Wrote {output}: {corpus.size:,} tokens in {len(corpus.sentences):,} sentences and"
@@ -45,7 +54,12 @@ def prepare(
 
 
 def profile(workdir: Annotated[str, typer.Argument(help="The run's folder.")]) -> None:
-    """Ask a live run to trace its next few steps, for TensorBoard."""
+    """Ask a live run to trace its next few steps, for TensorBoard.
+
+    \b
+    Example:
+      jaxemb profile runs/tiny
+    """
     from jaxemb.progress import say
     from jaxemb.training.run_folder import ask_for_profile
 
@@ -79,7 +93,12 @@ def plan(
         Literal["float32", "bfloat16"] | None, typer.Option(help="With --embed, as for embed.")
     ] = None,
 ) -> None:
-    """Compile a job for a TPU slice, without having one: does it fit, and how long is it?"""
+    """Compile a job for a TPU slice, without having one: does it fit, and how long is it?
+
+    \b
+    Example:
+      jaxemb plan bert-base --topology v5e-8 train.batch_size=256
+    """
     if overrides if embed else length or dtype:
         raise ConfigError(
             "--length and --dtype are for --embed. Settings such as data.length are for training."
