@@ -16,8 +16,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax._src import distributed
+from jax.experimental.compilation_cache import compilation_cache
 
+from jaxemb.cluster import private_jax
 from jaxemb.errors import LOG, ConfigError, JaxembError, TrainingError, first_line
 
 _GRACE_SECONDS = 5  # for every host to fail by itself, and so to tidy up, after the first has
@@ -51,14 +52,44 @@ def _join() -> None:
         )
         os._exit(1)
 
-    # That service would swallow SIGTERM. The training loop has its own way to save and stop.
-    jax.config.update("jax_enable_preemption_service", False)
     watchdog = threading.Timer(seconds, give_up)
     watchdog.start()
     try:
-        jax.distributed.initialize(initialization_timeout=seconds + 30, **settings)
+        # That service would swallow SIGTERM. The training loop has its own way to save and stop.
+        with _switched_off("jax_enable_preemption_service"):
+            jax.distributed.initialize(initialization_timeout=seconds + 30, **settings)
     finally:
         watchdog.cancel()
+
+
+@contextlib.contextmanager
+def _switched_off(option: str) -> Iterator[None]:
+    """Switch off one of JAX's options for a while, in every thread."""
+    before = jax.config.values[option]
+    jax.config.update(option, False)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
+
+
+@contextlib.contextmanager
+def _compiling_together() -> Iterator[None]:
+    """Keep GPU hosts from reading compiled programs from the disk.
+
+    XLA shares the autotuning of a program among them, and each waits for the others' results. A
+    host that found the program in its cache would never send its share. Only host 0 writes that
+    cache, so at a second start it would leave the others waiting for ever.
+    """
+    if jax.default_backend() != "gpu":
+        yield
+        return
+    try:
+        with _switched_off("jax_enable_compilation_cache"):
+            compilation_cache.reset_cache()  # JAX reads the option only once
+            yield
+    finally:
+        compilation_cache.reset_cache()
 
 
 def _explicit_cluster(coordinator: str) -> dict[str, Any]:
@@ -80,7 +111,7 @@ class _Job:
     """One job's messages, in the coordinator's store of keys and values."""
 
     def __init__(self) -> None:
-        self._store: Any = distributed.global_state.client
+        self._store = private_jax.coordinator_store()
         self._prefix, self._rounds = f"jaxemb/{next(_jobs)}", itertools.count()
         self._has_failed = False
         self._unexpected: Exception | None = None
@@ -147,11 +178,12 @@ class _Job:
             if self._all_fail_soon():
                 return
         except jax.errors.JaxRuntimeError:
-            cause = cause or "Host 0, which coordinates the others, is gone."
+            cause = cause or "The host that coordinates the others is gone."
         if self._unexpected:
             traceback.print_exception(self._unexpected)
         print(f"Error: {cause}", file=sys.stderr, flush=True)
-        time.sleep(2 * is_leader())  # without the coordinator, the others would abort unexplained
+        if private_jax.distributed_id() == 0:
+            time.sleep(2)  # without the coordinator, the others would abort unexplained
         os._exit(1)
 
     def end(self) -> None:
@@ -171,7 +203,7 @@ def together() -> Iterator[None]:
         return
     _current.append(_Job())
     try:
-        with telling_others():
+        with telling_others(), _compiling_together():
             yield
             wait_for_all()
     finally:

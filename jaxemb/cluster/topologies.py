@@ -1,17 +1,39 @@
 """TPU slices that are only described, for the real compiler to target on any machine."""
 
+import contextlib
 import importlib.util
 import math
 import os
 import re
+from collections.abc import Iterator
 
 import jax
-from jax._src import tpu_custom_call
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from jaxemb.cluster import sharding
+from jaxemb.cluster import private_jax, sharding
 from jaxemb.errors import ConfigError, first_line
+
+# Without these, libtpu asks a cloud metadata server what machine this is.
+_AWAY_FROM_A_TPU = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-8",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+
+
+@contextlib.contextmanager
+def tpu_compiler() -> Iterator[None]:
+    """Set up the compiler for a machine with no TPU, and leave the process as it was."""
+    unset = {name: value for name, value in _AWAY_FROM_A_TPU.items() if name not in os.environ}
+    os.environ.update(unset)
+    try:
+        with private_jax.older_kernel_format():
+            yield
+    finally:
+        for name in unset:
+            del os.environ[name]
 
 
 def _grid(generation: str, chips: int) -> list[int]:
@@ -25,6 +47,7 @@ def _grid(generation: str, chips: int) -> list[int]:
     return [rows, chips // rows]
 
 
+@tpu_compiler()
 def tpu_mesh(slice_name: str) -> Mesh:
     """Stand-ins for the devices of a slice, such as v5e-8, that the real compiler can target.
 
@@ -46,14 +69,6 @@ def tpu_mesh(slice_name: str) -> Mesh:
         raise ConfigError(f"A {generation} slice's size is a power of two from {least} to {most}.")
     if not importlib.util.find_spec("libtpu"):
         raise ConfigError("Planning needs the TPU compiler: install jaxemb's 'tpu' extra.")
-    # Left alone, libtpu asks a cloud metadata server what machine this is.
-    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
-    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
-    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
-    # Away from a TPU VM, JAX writes kernels in its newest format, which its own libtpu may not
-    # read yet. This asks for the older one that it uses for exports.
-    vars(tpu_custom_call)["ir_version_override"] = lambda: tpu_custom_call._FWD_COMPAT_VERSION
     chips = size // 2 if counts_cores else size
     grid = "x".join(map(str, _grid(generation, max(chips, 4))))
     is_megacore = generation in ("v4", "v5p")  # where a chip's two cores are one device

@@ -12,7 +12,7 @@ from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.cluster import sharding
 from jaxemb.cluster.chips import memory_capacity
 from jaxemb.cluster.estimates import Estimate, estimate
-from jaxemb.cluster.topologies import tpu_mesh
+from jaxemb.cluster.topologies import tpu_compiler, tpu_mesh
 from jaxemb.config import preset_names
 from jaxemb.errors import ConfigError, warn
 from jaxemb.inference.packing import TOKENS_PER_DEVICE
@@ -118,6 +118,7 @@ def _check(mfu: float | None) -> None:
         raise ConfigError(f"--mfu is a share of the chips' peak, such as 0.4, not {mfu}.")
 
 
+@tpu_compiler()
 def plan(config: RunConfig, topology: str, mfu: float | None = None) -> Plan:
     _check(mfu)
     if config.train.epochs:
@@ -139,6 +140,7 @@ def plan(config: RunConfig, topology: str, mfu: float | None = None) -> Plan:
     return whole
 
 
+@tpu_compiler()
 def plan_embedding(
     model: str, topology: str, tokens: int, length: int, dtype: str, mfu: float | None = None
 ) -> Plan:

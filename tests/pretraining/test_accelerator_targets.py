@@ -12,7 +12,7 @@ import pytest
 import jaxemb
 from jaxemb.cluster import sharding
 from jaxemb.cluster.estimates import device_memory
-from jaxemb.cluster.topologies import tpu_mesh
+from jaxemb.cluster.topologies import tpu_compiler, tpu_mesh
 from jaxemb.inference import elmo_runner, packer, reducing
 from jaxemb.layers.arrangement import Arrangement, arranged
 from jaxemb.layers.attention import fused_kernel
@@ -32,7 +32,8 @@ def compiler():
     if not os.environ.get("JAXEMB_TEST_TPU_COMPILER"):
         pytest.skip("needs the tpu extra, and JAXEMB_TEST_TPU_COMPILER=1")
     jax.config.update("jax_enable_compilation_cache", False)
-    yield
+    with tpu_compiler():
+        yield
     jax.config.update("jax_enable_compilation_cache", True)
 
 
