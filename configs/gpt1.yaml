@@ -17,7 +17,7 @@ data:
 optimizer:
   learning_rate: 2.5e-4
   schedule: cosine
-  warmup: 2000
+  warmup: 0.002  # the paper's 2,000 steps
 train:
   batch_size: 64
   phases: []

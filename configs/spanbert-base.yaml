@@ -10,7 +10,7 @@ objective:
 data:
   length: 512
 optimizer:
-  warmup: 10000
+  warmup: 0.0041667  # the paper's 10,000 steps
   weight_decay: 0.1
   epsilon: 1.0e-8
 train:

@@ -6,9 +6,23 @@ import numpy as np
 import optax
 from jax.tree_util import KeyPath
 
+from jaxemb.checkpoint.migrations import Legacy
+from jaxemb.errors import ConfigError
 from jaxemb.training import stacks
 from jaxemb.training.by_layer import adam_from_first_steps, by_layer
-from jaxemb.training.settings import OptimizerConfig, in_steps
+from jaxemb.training.settings import JobConfig, OptimizerConfig, in_steps
+
+
+def check_warmup(config: JobConfig) -> None:
+    """Presets give the warm-up as a share of the run, so only a user's own can be too long."""
+    steps = config.train.steps
+    warmup = in_steps(config.optimizer.warmup, steps)
+    if warmup > steps and not config.legacy.unchecked_warmup:
+        raise ConfigError(
+            f"optimizer.warmup is {warmup:,} steps, and the run has only {steps:,}, so it would"
+            " never reach its learning rate. Give fewer steps of warm-up, or a share of the run,"
+            " such as optimizer.warmup=0.1."
+        )
 
 
 def decay_start(config: OptimizerConfig, steps: int) -> int:
@@ -54,8 +68,8 @@ def _clip(limit: float) -> optax.GradientTransformation:
     return optax.stateless(clip)
 
 
-def _trust_by_layer() -> optax.GradientTransformation:
-    """LAMB's trust ratio, taken for each layer of a stack and not for the stack as a whole."""
+def _trust_by_matrix(legacy: Legacy) -> optax.GradientTransformation:
+    """LAMB's trust ratio, taken for each matrix, and so for each layer of a stack."""
     trust = optax.scale_by_trust_ratio()
 
     def scale(update: jax.Array, param: jax.Array) -> optax.Updates:
@@ -64,7 +78,10 @@ def _trust_by_layer() -> optax.GradientTransformation:
     def scale_leaf(path: KeyPath, update: jax.Array, param: jax.Array) -> optax.Updates:
         if not _is_weight(path):
             return update
-        return (jax.vmap(scale) if stacks.is_stack(path) else scale)(update, param)
+        is_by_row = legacy.trust_ratio_by_row and stacks.is_named_as_stack(path)
+        if stacks.is_stack(path, param) or is_by_row:
+            return jax.vmap(scale)(update, param)
+        return scale(update, param)
 
     return optax.stateless(
         lambda updates, params: jax.tree.map_with_path(scale_leaf, updates, params)
@@ -76,7 +93,9 @@ def rests_without_gradient(config: OptimizerConfig) -> bool:
     return config.name in ("adagrad", "sgd") and not config.weight_decay
 
 
-def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
+def make_optimizer(
+    config: OptimizerConfig, steps: int, legacy: Legacy | None = None
+) -> optax.GradientTransformation:
     if config.name == "adagrad":
         adapt = optax.scale_by_rss(initial_accumulator_value=1.0, eps=0.0)
     elif config.name == "sgd":
@@ -90,7 +109,7 @@ def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransfo
         _clip(config.clip_norm) if config.clip_norm else optax.identity(),
         adapt,
         optax.add_decayed_weights(config.weight_decay, _decays),
-        _trust_by_layer() if config.name == "lamb" else optax.identity(),
+        _trust_by_matrix(legacy or Legacy()) if config.name == "lamb" else optax.identity(),
         optax.scale_by_learning_rate(make_schedule(config, steps)),
     )
     return by_layer(chain, config, steps) if config.layer_decay < 1 or config.unfreezing else chain

@@ -38,14 +38,22 @@ def names(path: jax.tree_util.KeyPath) -> list[str]:
     return [key.key for key in path if isinstance(key, jax.tree_util.DictKey)]
 
 
-def is_stack(path: jax.tree_util.KeyPath) -> bool:
-    """Whether the first axis of the parameter at `path` is its layer."""
+def is_named_as_stack(path: jax.tree_util.KeyPath) -> bool:
     return isinstance(path[-1], jax.tree_util.DictKey) and not _STACKS.isdisjoint(names(path))
+
+
+def is_stack(path: jax.tree_util.KeyPath, leaf: Array) -> bool:
+    """Whether the first axis of the parameter at `path` is its layer."""
+    if not is_named_as_stack(path):
+        return False
+    # A lone LSTM may be called "forward" too. Its matrices and biases have no third or second axis.
+    own_axes = 1 if names(path)[-1] == "bias" else 2
+    return "layers" in names(path) or leaf.ndim > own_axes
 
 
 def apart(tree: Tree) -> Tree:
     def unstack(path: jax.tree_util.KeyPath, leaf: Array) -> Array | _Apart:
-        is_unrolled = is_stack(path) and leaf.ndim > 1 and len(leaf) <= MOST_UNROLLED
+        is_unrolled = is_stack(path, leaf) and leaf.ndim > 1 and len(leaf) <= MOST_UNROLLED
         return _Apart(jnp.unstack(leaf)) if is_unrolled else leaf
 
     return jax.tree.map_with_path(unstack, tree)

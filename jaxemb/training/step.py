@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from jaxemb.cluster import sharding
 from jaxemb.cluster.chips import memory_capacity
+from jaxemb.cluster.estimates import device_memory
 from jaxemb.data.sampling import Batch
 from jaxemb.errors import ConfigError
 from jaxemb.layers.arrangement import Arrangement, arranged
@@ -39,6 +40,9 @@ _RECOMPUTING = {
     "between products": "products kept, and the rest recomputed",
     "layers": "each layer recomputed",
 }
+# What a step needs is within this factor of the arrays that it keeps for the gradient.
+_ESTIMATE_ERROR = 4
+_BYTES_BESIDE_MATMULS = 100_000  # for each token: far more than any model's lookups and features
 
 
 class State(NamedTuple):
@@ -80,7 +84,7 @@ class Trainer:
 
     @property
     def _optimizer(self) -> optax.GradientTransformation:
-        return make_optimizer(self.config.optimizer, self.config.train.steps)
+        return make_optimizer(self.config.optimizer, self.config.train.steps, self.config.legacy)
 
     def with_seed(self, seed: int) -> Self:
         """A trainer for another run with the same settings, which compiles nothing again."""
@@ -94,14 +98,43 @@ class Trainer:
         return np.uint32(self.config.seed)
 
     def init(self) -> State:
+        self._check_state_fits()
+        return self._fresh(self._seed)
+
+    def _check_state_fits(self) -> None:
         needed = self._least_memory  # for the state and the gradients
         if needed > (capacity := memory_capacity(self.mesh)):
+            remedy = "Choose a smaller model, or more devices with train.sharding=fsdp."
+            if bytes_on_a_device(self.abstract_state.rows) > needed / 2:
+                remedy = "Most of that is the state that each row carries: lower train.batch_size."
             raise ConfigError(
                 f"Training {count_params(self.abstract_state.params):,} parameters takes at least"
                 f" {needed / 2**30:,.0f} GiB on each device, which has {capacity / 2**30:,.0f}."
-                " Choose a smaller model, or more devices with train.sharding=fsdp."
+                f" {remedy}"
             )
-        return self._fresh(self._seed)
+
+    def check_batch_fits(self, batch: Shapes, length: int) -> None:
+        """Refuse a batch of these shapes, in rows of `length`, if it cannot fit the devices."""
+        train, capacity = self.config.train, memory_capacity(self.mesh)
+        self._check_state_fits()
+        microbatches = self.mesh.size * train.accumulation
+        tokens = jax.tree.leaves(batch)[0].shape[0] * length / microbatches
+        # A matmul takes more FLOPs than its result has bytes. This spares small runs the tracing.
+        at_most = tokens * (self.objective.flops_per_token(length) + _BYTES_BESIDE_MATMULS)
+        if _ESTIMATE_ERROR * at_most < capacity:
+            return
+        with arranged(self._program(batch).arrangement):
+            needed = self._least_memory + self._count_kept(batch) / microbatches
+        if capacity / _ESTIMATE_ERROR < needed < capacity * _ESTIMATE_ERROR:
+            if sharding.platform(self.mesh) != "cpu":
+                return  # an accelerator reports a lack of memory, where a CPU's process is killed
+            needed = device_memory(self.trace(batch).lower().compile())
+        if needed > capacity:
+            raise ConfigError(
+                f"A batch of this size takes about {needed / 2**30:,.0f} GiB on each device, which"
+                f" has {capacity / 2**30:,.0f}. Lower train.batch_size ({train.batch_size:,}), or"
+                " take the same batch in microbatches with a higher train.accumulation."
+            )
 
     @functools.cached_property
     def frozen(self) -> Params | None:
