@@ -18,7 +18,7 @@ import jaxemb
 from jaxemb.checkpoint.sources import read_model
 from jaxemb.training.metrics import read_metrics
 from tests.processes import JAXEMB, free_port, last_step, pretrain_arguments, start_host, wait_until
-from tests.tiny import ROOT, SAMPLE, assert_trees_close, contents, losses, tiny_config
+from tests.tiny import ROOT, SAMPLE, assert_trees_close, contents, losses, steps_kept, tiny_config
 
 pytestmark = pytest.mark.slow
 
@@ -72,6 +72,50 @@ def test_two_hosts_match_one_and_hand_over_to_it(kind, tmp_path, monkeypatch):
     assert losses(jaxemb.pretrain(tiny_config(kind), folder, changes)) == pytest.approx(
         expected, abs=1e-3
     )
+
+
+# As on a TPU, where the chips' layout gives the process index, and the launcher the distributed id.
+RENUMBERED = """
+from jax._src import xla_bridge
+from jaxemb.cli.main import main
+make_client = xla_bridge.xla_client.make_cpu_client
+def renumbered(node_id, **rest):
+    return make_client(node_id=1 - node_id, **rest)
+xla_bridge.xla_client.make_cpu_client = renumbered
+try:
+    main()
+finally:
+    import jax, sys
+    print("process index", jax.process_index(), file=sys.stderr)
+"""
+
+
+def test_a_pod_saves_on_a_hangup_and_resumes(tmp_path):
+    changes = {"train": {"steps": 100, "checkpoint_every": 100, "sharding": "fsdp"}}
+    expected = losses(jaxemb.pretrain(tiny_config("bert"), tmp_path / "one", changes))
+    folder = tmp_path / "pod"
+    arguments = pretrain_arguments("bert", folder, **changes)
+
+    def start_pod():
+        port = free_port()
+        return [start_host(n, port, arguments, [sys.executable, "-c", RENUMBERED]) for n in (0, 1)]
+
+    def finish(pod, status):
+        errors = [host.communicate(timeout=300)[1] for host in pod]
+        assert [host.returncode for host in pod] == [status, status], errors
+        assert "process index 1" in errors[0] and "process index 0" in errors[1]
+
+    pod = start_pod()
+    wait_until(lambda: last_step(folder) > 3, pod[0])
+    for host in pod:
+        host.send_signal(signal.SIGHUP)
+    finish(pod, 128 + signal.SIGHUP)
+    stopped = last_step(folder)
+    assert stopped < 100 and steps_kept(folder) == [stopped]
+
+    finish(start_pod(), 0)
+    assert f"Resuming from step {stopped}:" in (folder / "run.log").read_text()
+    assert losses(read_metrics(folder)) == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_host_that_never_starts_is_named(tmp_path, monkeypatch):

@@ -1,12 +1,10 @@
 """Trees of arrays on disk, through Orbax: one-off saves, and a run's series of checkpoints."""
 
 import contextlib
-import logging
 import math
 import re
 import time
 import uuid
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,12 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
-from orbax.checkpoint import v1 as ocp
 
+from jaxemb.checkpoint import orbax_logs
 from jaxemb.cluster import hosts
 from jaxemb.errors import ModelError, TrainingError, first_line, warn
 from jaxemb.storage.paths import Name, absolute, filesystem, is_remote, storage_failure
 from jaxemb.storage.writing import writing
+
+with orbax_logs.root_logger_unchanged():
+    from orbax.checkpoint import v1 as ocp
 
 T = TypeVar("T")
 Trees = dict[str, Any]
@@ -50,18 +51,6 @@ def _checksums(trees: Trees) -> dict[str, Any]:
     return {"checksums": {name: _checksum(tree) for name, tree in trees.items()}}
 
 
-@contextlib.contextmanager
-def _without_logs() -> Iterator[None]:
-    """Orbax logs a traceback for each failure that it then raises, and we explain."""
-    loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
-    yield  # after a failure they stay off, since its threads go on logging it for a while
-    for logger, level in zip(loggers, levels, strict=True):
-        logger.setLevel(level)
-
-
 def _for_orbax(path: Name) -> epath.Path:
     if is_remote(path) and not str(path).startswith("gs://"):
         raise ModelError(f"{path}: runs and jaxemb's models must be on a disk or in gs://.")
@@ -70,7 +59,9 @@ def _for_orbax(path: Name) -> epath.Path:
 
 def _on_this_host() -> Any:
     """Orbax would wait for the other hosts, even for one that has failed."""
-    context, host = ocp.Context(), jax.process_index()
+    # This is the host's distributed id. On a TPU, `jax.process_index()` is another number.
+    host = ocp.multihost.process_index()
+    context = ocp.Context()
     context.multiprocessing.primary_host = host
     context.multiprocessing.active_processes = {host}
     return context
@@ -78,7 +69,7 @@ def _on_this_host() -> Any:
 
 def save_trees(path: Name, trees: Trees) -> None:
     try:
-        with _without_logs():
+        with orbax_logs.muted():
             ocp.save_checkpointables(_for_orbax(path), trees, custom_metadata=_checksums(trees))
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
         raise ModelError(f"Cannot save the weights: {_reason(error)}.") from None
@@ -96,7 +87,7 @@ class DamagedError(ModelError):
 
 
 def _read_trees(folder: epath.Path, like: Mapping[str, Any]) -> tuple[Trees, dict[str, int]]:
-    with _without_logs(), _on_this_host():
+    with orbax_logs.muted(), _on_this_host():
         stored = ocp.checkpointables_metadata(folder)
         wanted = {
             name: jax.tree.map(_in_numpy, stored.metadata[name]) if tree is None else tree
@@ -139,7 +130,6 @@ def load_trees(path: Name, like: Mapping[str, Any]) -> Trees:
         except jax.errors.JaxRuntimeError:
             raise  # a device's trouble, such as its memory, says nothing about the files
         except Exception as error:  # damage surfaces as almost any type
-            warnings.filterwarnings("ignore", "coroutine .*_background_load")  # abandoned by Orbax
             reason, is_outage = _reason(error), _is_outage(error)
         if failure := max(hosts.gather(reason)):
             continue
@@ -178,7 +168,7 @@ def set_aside(folder: epath.Path, step: int, why: str) -> None:
 
 
 def _loss_of(path: epath.Path) -> float:
-    with _without_logs(), contextlib.suppress(Exception):  # damage is reported on loading
+    with contextlib.suppress(Exception), orbax_logs.muted():  # damage is reported on loading
         return float(ocp.checkpointables_metadata(absolute(path)).custom_metadata["loss"])
     return math.inf
 
@@ -227,8 +217,8 @@ class Checkpointer:
         )
         kept = [policies.LatestN(keep), best, policies.CustomSteps(also)]
         kept += [policies.EveryNSteps(every)] if every else []
-        self._muted_logs = contextlib.ExitStack()
-        self._muted_logs.enter_context(_without_logs())
+        self._muted_logs = contextlib.ExitStack()  # until `close`, since saving goes on in threads
+        self._muted_logs.enter_context(orbax_logs.muted())
         with self._explained():
             self._orbax = ocp.training.Checkpointer(
                 _for_orbax(folder),
@@ -252,18 +242,17 @@ class Checkpointer:
             self._orbax.wait()
 
     def close(self) -> None:
-        with self._explained():
+        with self._muted_logs, self._explained():
             self._orbax.close()
-        self._muted_logs.close()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # TensorStore reports a full disk as a ValueError
-            self._muted_logs.pop_all()
-            steps = saved_steps(self._folder)
-            whole = f" The checkpoint of step {steps[-1]} is whole." if steps else ""
-            raise TrainingError(
-                f"Cannot save a checkpoint in {self._folder}: {_reason(error)}.{whole}"
-            ) from None
+            with self._muted_logs:  # which sees the failure, and so outlasts Orbax's threads
+                steps = saved_steps(self._folder)
+                whole = f" The checkpoint of step {steps[-1]} is whole." if steps else ""
+                raise TrainingError(
+                    f"Cannot save a checkpoint in {self._folder}: {_reason(error)}.{whole}"
+                ) from None

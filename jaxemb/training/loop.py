@@ -24,7 +24,7 @@ from jaxemb.progress import Progress, say
 from jaxemb.training.changes import Changes, find_changes, in_force_at, listed, side_effects
 from jaxemb.training.divergence import PATIENCE, LossWatch
 from jaxemb.training.metrics import MetricsLog, read_metrics
-from jaxemb.training.optimizers import decay_start, make_schedule
+from jaxemb.training.optimizers import check_warmup, decay_start, make_schedule
 from jaxemb.training.pace import Pace, Profiler
 from jaxemb.training.run_folder import RunFolder, checkpoint_items
 from jaxemb.training.settings import JobConfig
@@ -59,7 +59,7 @@ class Feed(NamedTuple):
 
 @contextlib.contextmanager
 def _stop_requests() -> Iterator[list[int]]:
-    """Note SIGTERM and Ctrl-C for the loop to act on. A second Ctrl-C acts at once."""
+    """Note SIGTERM, SIGHUP and Ctrl-C for the loop to act on. A second Ctrl-C acts at once."""
     received: list[int] = []
 
     def note(number: int, _: object) -> None:
@@ -67,8 +67,11 @@ def _stop_requests() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    can_handle = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGTERM, signal.SIGINT) if can_handle else ()
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run is meant to go on
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
     before = [signal.signal(number, note) for number in numbers]
     try:
         yield received
@@ -127,6 +130,7 @@ class Loop:
         if first >= train.steps:
             self._say_finished(first, changes)
             return
+        check_warmup(self._config)
         self._watch = LossWatch(train.divergence, self._earlier_losses(first))
         hosts.wait_for_all()  # to have read the log, before the leader rewrites it
         with contextlib.ExitStack() as stack:
@@ -146,10 +150,14 @@ class Loop:
             batches = prefetched(self._batch, range(first, train.steps))
             with contextlib.closing(batches), hosts.telling_others(), _explaining_memory():
                 last, stop = self._steps(state, first, batches, signals)
+        # A signal may also have come during the last step, or the last save.
+        latest_signals = hosts.gather(str(max(signals, default=0)))
+        stop = max(stop, *map(int, latest_signals))
         if last < train.steps:
             saved = saved_steps(self._run.checkpoints)
             kept_step = f"saved step {saved[-1]:,}" if saved else "has no checkpoint"
             say(f"Stopped, and {kept_step}. The same command goes on from there.")
+        if stop:
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
 
     def _say_finished(self, steps: int, changes: Changes) -> None:
