@@ -9,7 +9,7 @@ model:
   activation: gelu_tanh
   norm_epsilon: 1.0e-5
 vocabulary:
-  algorithm: sentencepiece-bpe
+  algorithm: byte-bpe
   size: 50257
 objective:
   name: causal_lm

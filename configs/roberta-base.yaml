@@ -3,7 +3,7 @@ preset: bert-base
 model:
   norm_epsilon: 1.0e-5
 vocabulary:
-  algorithm: sentencepiece-bpe
+  algorithm: byte-bpe
   size: 50000
 objective:
   pairs: none
