@@ -164,7 +164,7 @@ def test_sigterm_ends_hosts_that_are_not_yet_training(tmp_path):
     for host in hosts[::-1]:
         host.terminate()
         host.communicate(timeout=20)
-        assert host.returncode == -signal.SIGTERM
+        assert host.returncode == 128 + signal.SIGTERM
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
