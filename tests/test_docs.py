@@ -35,7 +35,7 @@ def users_folder(runs, tmp_path, monkeypatch):
         Path(name).write_text(WORDS)
     for name in ("google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"):
         shutil.copytree(runs("bert"), name)
-    short = {"train": {"steps": 2, "batch_size": 4}, "data.length": 32}
+    short = {"train": {"steps": 2, "batch_size": 4}, "data.length": 32, "optimizer.warmup": 0}
     read = JobConfig.read.__func__
 
     def read_short(kind, config, overrides=None):
