@@ -1,5 +1,8 @@
 """The job of training a model for a task, on the loop that pre-training uses."""
 
+import math
+import statistics
+
 import jax
 
 from jaxemb.checkpoint import native
@@ -29,7 +32,7 @@ from jaxemb.training.loop import Feed, Loop
 from jaxemb.training.metrics import read_metrics
 from jaxemb.training.run_folder import RunFolder, read_run_config
 from jaxemb.training.settings import ConfigSource, Overrides
-from jaxemb.training.step import Trainer
+from jaxemb.training.step import Shapes, Trainer
 
 _SHOWN_WEIGHTS = 20
 
@@ -184,6 +187,8 @@ class _Training:
         self._epoch = len(self._prepared.all_items) / settings.train.batch_size
         self._settings = resolve_defaults(settings, asked, model, self._epoch)
         self.trainer = Trainer(self._settings, network, mesh)
+        batches = TaskBatches(self._settings, network, self._prepared)
+        self.trainer.check_batch_fits(*batches.typical_shapes())
 
     def for_seed(self, seed: int) -> tuple[Trainer, Feed]:
         settings, train = self._settings.replace(seed=seed), self._settings.train
@@ -217,6 +222,22 @@ class TaskBatches:
         parts = mesh.size * train.accumulation
         places, rows, length = self._network.packing.plan_step(items, parts)
         return self._prepared.batch(items, places, sharding.local_rows(mesh, rows), length), length
+
+    def typical_shapes(self) -> tuple[Shapes, int]:
+        """A mean batch's tokens in the shortest rows, without making a batch, which may be huge."""
+        train, mesh = self._settings.train, self._network.mesh
+        parts = mesh.size * train.accumulation
+        count = len(self._items)
+        sample = [self._items[index] for index in range(0, count, math.ceil(count / 1000))]
+        shortest = [min(sample, key=lambda item: item.size())]
+        places, _, length = self._network.packing.plan_step(shortest, parts)
+        one_row = self._prepared.batch(shortest, places, range(1), length)
+        tokens = train.batch_size * statistics.fmean(item.size() for item in sample)
+        rows = math.ceil(tokens / length / parts) * parts
+        shapes = jax.tree.map(
+            lambda array: jax.ShapeDtypeStruct((rows, *array.shape[1:]), array.dtype), one_row
+        )
+        return shapes, length
 
 
 def _best_row(rows: Table, metric: str) -> dict[str, float] | None:
