@@ -1,5 +1,6 @@
 """The heads of fine-tuned models in Hugging Face folders, each way."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import jax
@@ -16,7 +17,8 @@ from jaxemb.models.base import ModelConfig, Params
 from jaxemb.models.task_head import TaskHead
 
 _OURS = "jaxemb_task"  # a key of config.json, for what transformers has no place for
-_KEPT = {"kind", "hub_class", "label_type", "length", "pairs", "no_answer", "columns"}
+_KEPT = ("kind", "hub_class", "label_type", "length", "pairs", "columns")
+_KEPT_FOR_ANSWERS = ("no_answer", "longest_answer")
 _SQUAD_LENGTH = 384
 _UNLABELLED_OUTPUTS = {"QuestionAnswering": 2, "MultipleChoice": 1}
 _SUMMARIES = ("SequenceClassification", "MultipleChoice")
@@ -97,7 +99,10 @@ def _labels(settings: Settings, output: Tensor, source: str) -> list[str]:
         return _unnamed_labels(output.shape[0] if output.shape else 1)
     if not isinstance(named, dict) or set(named) != set(map(str, range(len(named)))):
         raise ModelError(f"{source}: id2label must name the labels numbered from 0.")
-    return [named[str(index)] for index in range(len(named))]
+    names = [str(named[str(index)]) for index in range(len(named))]
+    # Scores are given by name, so two outputs with one name would hide each other.
+    uses = Counter(names)
+    return [name if uses[name] == 1 else f"{name} ({index})" for index, name in enumerate(names)]
 
 
 def _unnamed_labels(count: int) -> list[str]:
@@ -125,6 +130,14 @@ def _read_spec(
     return TaskSpec.parse(described if is_stale else merged, source)
 
 
+def _in_users_units(output: Params, spec: TaskSpec) -> Params:
+    """transformers gives a head's output as it is, so the last layer undoes any standardising."""
+    layer = {name: array * spec.target_scale for name, array in output.items()}
+    if spec.target_mean:
+        layer["bias"] += spec.target_mean
+    return layer
+
+
 def write_head(
     family: Family, config: ModelConfig, spec: TaskSpec, heads: Params
 ) -> tuple[dict[str, np.ndarray], dict[str, object]]:
@@ -135,6 +148,7 @@ def write_head(
         "a BiLSTM over frozen features": spec.bilstm,
         "a CRF": spec.crf,
         "a marked predicate": spec.predicates,
+        "the targets' mean in a head with no bias": spec.target_mean and not spec.bias,
         "this head": not names
         or names.shape(config.traits(), hub_name in _SUMMARIES) != spec.head_shape,
     }
@@ -142,16 +156,17 @@ def write_head(
         if is_lacking:
             raise ModelError(f"transformers has no place for {part}. Use the jaxemb format.")
     assert names
+    head = heads["task"] | {"output": _in_users_units(heads["task"]["output"], spec)}
     tensors = {
         _tensor_name(family, names, *path): np.ascontiguousarray(array.T)
-        for path, array in flatten_dict(heads["task"]).items()
+        for path, array in flatten_dict(head).items()
     }
-    outputs = heads["task"]["output"]["kernel"].shape[1]
+    outputs = head["output"]["kernel"].shape[1]
     labels = spec.labels or _unnamed_labels(outputs)
     return tensors, {
         "architectures": [_class_name(family, hub_name)],
         "problem_type": problem_type,
         "id2label": dict(enumerate(labels)),
         "label2id": {label: index for index, label in enumerate(labels)},
-        _OURS: spec.model_dump(include={*_KEPT, *(spec.model_extra or ())}),
+        _OURS: spec.model_dump(include={*_KEPT, *_KEPT_FOR_ANSWERS, *(spec.model_extra or ())}),
     }

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from jaxemb.checkpoint import migrations
 from jaxemb.formats.records import RecordOptions
@@ -40,6 +40,15 @@ class TaskSpec(HeadShape):
     labels: tuple[str, ...] = ()
     label_type: LabelType = "str"
     """What `predict` gives them as."""
+    numbered_labels: tuple[str, ...] = ()
+    """The labels as the data set in hand numbers them, where that order is known."""
+    legacy_labels: bool = False
+    """Whether labels and answers are read as in the release that began the run."""
+    target_mean: float = 0.0
+    target_scale: PositiveFloat = 1.0
+    """In the user's units, a regression head's output is `output * target_scale + target_mean`."""
+    longest_answer: PositiveInt | None = None
+    """The characters in the longest answer of the training data."""
     length: int = Field(ge=8, le=65_536)
     """The most tokens that the model reads at once, markers included."""
     pairs: bool | None = None

@@ -1,8 +1,9 @@
 """Reading the labels of an example that may have several."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+import regex
 from pydantic import Field
 
 from jaxemb.checkpoint.task_spec import TaskSpec
@@ -12,14 +13,17 @@ from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.tables import Record, choose_column, find_column
 from jaxemb.tasks.class_weights import WeightedConfig
 from jaxemb.tasks.columns import UsualColumns
-from jaxemb.tasks.examples import Passage
+from jaxemb.tasks.examples import Example, Passage
 from jaxemb.tasks.reading import ExampleReader, one_label, sample_of
 
 Names = tuple[str, ...]
 _USUAL_SEPARATORS = (",", ";", "|")
+# Marks that may stand between two labels, or inside the name of one.
+_POSSIBLE_SEPARATOR = regex.compile(r"(?<=[\w.)])\s*+[^\w\s.'’()-]++\s*+(?=\w)|\s++")
 _NO, _YES = ("0", "0.", "0.0", "false"), ("1", "1.", "1.0", "true")
 _FLAGS = dict.fromkeys(_NO, False) | dict.fromkeys(_YES, True)
 _LISTED = "columns of 0 and 1"  # the field that gathers them, under a name that suits the log
+_PLAIN_COLUMNS = 3  # an id and two texts
 
 
 class MultilabelConfig(WeightedConfig):
@@ -41,8 +45,24 @@ class LabelListReader(ExampleReader):
         separator = MultilabelConfig.stored_in(spec).separator
         self._separators = (separator,) if separator else _USUAL_SEPARATORS
         self._separators_seen: set[str] = set()
+        self._may_ask_for_separator = not (separator or spec.labels or spec.legacy_labels)
+        self._possible_separators: dict[str, tuple[str, str]] = {}
+        """Each with the first label that has it, and where that is."""
+        self._has_several = False
+        """Whether any cell has yet been parted into several labels."""
         self.flagged: Names = spec.labels
         """The labels that flags stand for, in order. The first source with flags fixes them."""
+
+    def read(self, sources: Iterable[str]) -> Iterator[Example]:
+        yield from super().read(sources)
+        for mark, (label, where) in self._possible_separators.items():
+            # Once cells are seen to be parted in a usual way, other marks belong to the names.
+            if mark == "#" or not self._has_several:
+                raise InputError(
+                    f"{where}: is {label!r:.60} one label, or several? If several, set"
+                    f" task.separator='{mark}'. If one, set task.separator to what does part"
+                    f" labels, such as '{min(self._separators_seen, default=',')}'."
+                )
 
     def records(self, source: str) -> tuple[Iterator[Record], RecordOptions]:
         records, options = super().records(source)
@@ -61,6 +81,8 @@ class LabelListReader(ExampleReader):
             return listed, options.replace(label_column=column)
         if not column and (flags := _columns_of_flags(sample)):
             self._check_has_all(flags, sample[0].where)
+            if not self.spec.legacy_labels:
+                _check_all_are_labels(flags, sample)
             self.flagged = flags
             return map(self._from_columns, records), options.replace(label_column=_LISTED)
         return records, options
@@ -142,7 +164,14 @@ class LabelListReader(ExampleReader):
             marks = " or ".join(map(repr, sorted(self._separators_seen)))
             raise InputError(f"{where}: is it {marks} that separates labels? Set task.separator.")
         parts = cell.split(min(self._separators_seen)) if self._separators_seen else [cell]
-        return [part for part in parts if part.strip()]
+        if not self.spec.legacy_labels:
+            parts = [line for part in parts for line in part.splitlines()]
+        parts = [part.strip() for part in parts if part.strip()]
+        self._has_several |= len(parts) > 1
+        for part in parts if self._may_ask_for_separator else ():
+            for mark in _POSSIBLE_SEPARATOR.findall(part):
+                self._possible_separators.setdefault(mark.strip() or mark[0], (part, where))
+        return parts
 
 
 def _as_flag(value: object) -> bool | None:
@@ -168,3 +197,21 @@ def _columns_of_flags(sample: Sequence[Record]) -> Names:
 
     found = tuple(filter(holds_flags, sample[0].fields))
     return found if len(found) > 1 else ()
+
+
+def _check_all_are_labels(flags: Names, sample: Sequence[Record]) -> None:
+    """A note on a row, such as `is_unclear`, may be a flag too, and must not pass for a label.
+
+    Flags are all labels if they stand together, are written alike, and the table has no notes.
+    """
+    names = list(sample[0].fields)
+    first = names.index(flags[0])
+    are_together = tuple(names[first : first + len(flags)]) == flags
+    cells = [str(record.fields.get(name)).strip().lower() for record in sample for name in flags]
+    are_alike = len({cell.isalpha() for cell in cells if cell in _FLAGS}) == 1
+    others = [name for name in names if name not in flags and name.strip()]
+    if not (are_together and are_alike and len(others) <= _PLAIN_COLUMNS):
+        raise InputError(
+            f"{sample[0].where}: which of the columns of 0 and 1 are labels? List them, as in"
+            f" task.labels=[{','.join(flags[:100])}], without any that are not."
+        )

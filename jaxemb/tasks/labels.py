@@ -2,70 +2,166 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 from jaxemb.errors import InputError, suggestion, warn
 
 MAX_LABELS = 10_000
-_NUMBER = re.compile(r"[-+]?[0-9]{1,18}(\.[0-9]{1,9})?")
+_NUMBER = re.compile(r"[-+]?[0-9]{1,18}(\.[0-9]{1,9}|,0)?")
+_WHOLE_NUMBER = re.compile(r"([-+]?[0-9]+)(?:\.0+|,0)?")
+_GAP = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])")
+_FINAL_STOP = re.compile(r"(?<=[^\W\d_])[.,;]$")
+# Codes such as 1.10, 038.1 and B-Vp, in which a zero or a capital is part of the meaning.
+_CODE = re.compile(r"[0-9]+\.0*[1-9][0-9]*|([A-Z]-)?[A-Z][A-Za-z]")
+_WORDS_LIKE_CODES = ("no", "ok", "si", "ja", "da")
+_LONG_WORD = re.compile(r"[^\W\d_]{4}")
+
+
+def without_zero_fraction(label: str) -> str:
+    """A whole number without the `.0` that pandas and spreadsheets give it."""
+    number = _WHOLE_NUMBER.fullmatch(label)
+    return number[1] if number else label
+
+
+def _in_one_encoding(label: str) -> str:
+    """With accents composed, and full-width and half-width letters in their usual forms."""
+    letters = (
+        unicodedata.normalize("NFKC", letter)
+        if unicodedata.east_asian_width(letter) in ("F", "H")
+        else letter
+        for letter in label
+    )
+    return unicodedata.normalize("NFC", "".join(letters))
 
 
 def _folded(label: str) -> str:
     return unicodedata.normalize("NFKC", label).casefold()
 
 
-def _plain(label: str) -> str:
-    """Letter case makes no other label. Nor does the way that a letter or a number is written."""
-    plain = _folded(label)
-    return f"{Decimal(plain).normalize() + 0:f}" if _NUMBER.fullmatch(plain) else plain
+def _likeness(label: str) -> str:
+    """What the spellings that could be one label have in common."""
+    folded = _folded(label)
+    if _NUMBER.fullmatch(folded):
+        number = Decimal(without_zero_fraction(folded))
+        return f"{number.normalize() + 0:f}"  # adding 0 turns -0 into 0
+    return _FINAL_STOP.sub("", _GAP.sub(" ", folded))
 
 
-def find_labels(written: Iterable[str]) -> tuple[str, ...]:
-    """In order, each in its commonest spelling, or if it is a number its shortest."""
-    spellings: dict[str, str] = {}
-    for label, _ in Counter(written).most_common():
-        known = spellings.setdefault(key := _plain(label), label)
-        if _NUMBER.fullmatch(key) and len(label) < len(known):
-            spellings[key] = label
-    if len(spellings) > MAX_LABELS:
+def _is_code(label: str) -> bool:
+    return bool(_CODE.fullmatch(label)) and label.lower() not in _WORDS_LIKE_CODES
+
+
+def in_order(labels: Iterable[str]) -> tuple[str, ...]:
+    """Whole numbers by size, and other labels alphabetically."""
+    distinct = sorted(set(labels))
+    if all(_folded(label).removeprefix("-").isdecimal() for label in distinct):
+        return tuple(sorted(distinct, key=lambda label: Decimal(_folded(label))))
+    return tuple(sorted(distinct, key=_folded))
+
+
+def find_labels(uses: Iterable[tuple[str, str]], merge_alike: bool = False) -> tuple[str, ...]:
+    """The labels in order, from each use of one: its spelling, and where that is.
+
+    Spellings that could be one label are one if the data shows it, two if they are codes, and
+    otherwise an error that asks. With `merge_alike` they are always one.
+    """
+    written: Counter[str] = Counter()
+    first_use: dict[str, str] = {}
+    for label, where in uses:
+        written[label] += 1
+        first_use.setdefault(label, where)
+
+    are_whole_numbers = all(map(_WHOLE_NUMBER.fullmatch, written))
+    alike: dict[str, dict[str, str]] = defaultdict(dict)  # the commonest spelling comes first
+    for label, _ in written.most_common():
+        spelling = _in_one_encoding(label)
+        if are_whole_numbers:
+            spelling = without_zero_fraction(spelling)
+            spelling = "0" if spelling == "-0" else spelling
+        alike[_likeness(label)].setdefault(spelling, first_use[label])
+
+    groups = [list(spellings) for spellings in alike.values()]
+    all_vary = len(groups) > 1 and all(len(group) > 1 for group in groups)
+    if merge_alike or (all_vary and _are_words_in_any_case(groups)):
+        labels = [group[0] for group in groups]
+    else:
+        for spellings in alike.values():
+            are_codes = all(map(_is_code, spellings)) and not all_vary
+            if len(spellings) > 1 and not are_codes:
+                raise _one_or_two(spellings)
+        labels = [spelling for group in groups for spelling in group]
+
+    if len(labels) > MAX_LABELS:
         raise InputError(
-            f"There are {len(spellings):,} labels, and the limit is {MAX_LABELS:,}."
+            f"There are {len(labels):,} labels, and the limit is {MAX_LABELS:,}."
             " Is data.label_column the right one?"
         )
-    for key, label in spellings.items():
-        if key[-2:-1].isalpha() and key[-1] in ".,;" and key[:-1] in spellings:
-            warn(f"{label!r:.60} and {spellings[key[:-1]]!r:.60} count as two labels.")
-    if all(_folded(label).removeprefix("-").isdecimal() for label in spellings.values()):
-        return tuple(sorted(spellings.values(), key=lambda label: Decimal(_folded(label))))
-    return tuple(sorted(spellings.values(), key=_folded))
+    return in_order(labels)
+
+
+def _are_words_in_any_case(groups: Sequence[Sequence[str]]) -> bool:
+    differ_only_in_case = all(len(set(map(str.casefold, group))) == 1 for group in groups)
+    return differ_only_in_case and any(_LONG_WORD.search(group[0]) for group in groups)
+
+
+def _one_or_two(spellings: dict[str, str]) -> InputError:
+    (usual, _), (other, where), *_ = spellings.items()
+    if_one = "write them alike"
+    if not _is_code(other):
+        if_one += f", or list the labels as task.labels without {other!r:.60}"
+    return InputError(
+        f"{where}: are {other!r:.60} and {usual!r:.60} one label, or two? If one, {if_one}."
+        " If two, list all the labels as task.labels."
+    )
 
 
 class Labels:
-    def __init__(self, names: Sequence[str]):
-        self.names = names
-        self._numbers = {_plain(name): number for number, name in enumerate(names)}
-        self._numbers |= {name: number for number, name in enumerate(names)}
-        self._takes_numbers = not any(_plain(name).isdecimal() for name in names)
-        self._has_warned = all(name.startswith("LABEL_") for name in names)
+    """A model's labels, which a file may spell in its own way, or give by number."""
+
+    def __init__(
+        self, names: Sequence[str], numbered: Sequence[str] = (), merges_codes: bool = False
+    ):
+        """`numbered` has the names as a data set numbers them, where that order is known."""
+        self.names, self._merges_codes = names, merges_codes
+        self._exact = {_in_one_encoding(name): number for number, name in enumerate(names)}
+        self._exact |= {name: number for number, name in enumerate(names)}
+        self._alike = defaultdict(list)
+        for number, name in enumerate(names):
+            self._alike[_likeness(name)].append(number)
+        self._by_number = [self._exact[name] for name in numbered] or range(len(names))
+        self._takes_numbers = not any(map(str.isdecimal, self._alike))
+        self._is_order_known = bool(numbered) or all(name.startswith("LABEL_") for name in names)
 
     def find(self, label: str) -> int | None:
-        """A label by its name in any letter case, or failing that by its number from 0."""
-        if (number := self._numbers.get(label)) is not None:
-            return number
-        number = self._numbers.get(label := _plain(label))
-        is_number = self._takes_numbers and label.isdecimal() and Decimal(label) < len(self.names)
-        if number is None and is_number:
-            if not self._has_warned:
-                self._has_warned = True
-                listed = ", ".join(f"{n} as {name}" for n, name in enumerate(self.names[:10]))
-                warn(f"The labels are numbers, so they are read in the model's order: {listed}.")
-            return int(Decimal(label))
-        return number
+        """A label by its name; or else by the only name like it; or else by its number from 0."""
+        if label in self._exact:
+            return self._exact[label]
+        if _in_one_encoding(label) in self._exact:
+            return self._exact[_in_one_encoding(label)]
+        if _is_code(label) and not self._merges_codes:
+            return None
+        likeness = _likeness(label)
+        alike = self._alike.get(likeness, [])
+        if len(alike) > 1:
+            alike = [number for number in alike if _folded(self.names[number]) == _folded(label)]
+        if len(alike) == 1:
+            return alike[0]
+        if self._takes_numbers and likeness.isdecimal() and Decimal(likeness) < len(self.names):
+            self._tell_order()
+            return self._by_number[int(Decimal(likeness))]
+        return None
+
+    def _tell_order(self) -> None:
+        if not self._is_order_known:
+            self._is_order_known = True
+            listed = ", ".join(f"{n} as {name}" for n, name in enumerate(self.names[:10]))
+            warn(f"The labels are numbers, so they are read in the model's order: {listed}.")
 
     def number(self, label: str, where: str) -> int:
-        if (number := self.find(label)) is None:
+        number = self.find(label)
+        if number is None:
             raise self.unseen(label, where)
         return number
 

@@ -178,6 +178,14 @@ def change_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def test_outputs_with_one_name_keep_their_own_scores(published, tmp_path):
+    _, run = published("bert", "SequenceClassification", num_labels=3)
+    change_config(tmp_path / "theirs", id2label={"0": "crane", "1": "mill", "2": "crane"})
+    found = jaxemb.predict(FIRST, tmp_path / "theirs")["scores"]
+    assert list(found) == ["crane (0)", "mill", "crane (2)"]
+    np.testing.assert_allclose(list(found.values()), run(FIRST).logits.softmax(-1)[0], atol=1e-5)
+
+
 def test_settings_of_a_head_that_are_not_honoured_are_named(published, tmp_path):
     published("electra", "MultipleChoice")
     change_config(tmp_path / "theirs", summary_type="last")

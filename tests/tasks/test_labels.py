@@ -84,6 +84,11 @@ def test_any_model_can_predict_integers(classifier):
         label_values(("1", "other"), "int")
 
 
+def test_choices_are_in_the_order_of_their_numbers(tmp_path):
+    (tmp_path / "a.csv").write_text("text,choice1,choice0,label\nit was,cold,warm,0\n")
+    assert read(tmp_path / "a.csv", "swag").train[0].others == ("warm", "cold")
+
+
 def test_a_run_shows_its_first_example(classifier):
     assert "line 1:\n  text (text): 'the " in (classifier / "run.log").read_text()
 

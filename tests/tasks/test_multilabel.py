@@ -26,6 +26,8 @@ def read(data, **settings):
     [
         ('text,labels\na,"x, y z"\nb,\nc,x\n', {}),
         ("text,labels\na,x|y z\nb,\nc,x\n", {}),
+        ('text,labels\na,"x\r\ny z"\nb,\nc,x\n', {}),
+        ("text,labels\na,x#y z\nb,\nc,x\n", {"task.separator": "#"}),
         ("text,labels\na,x/y z\nb,\nc,x\n", {"task.separator": "/"}),
         ("text,labels\na,\"['x', 'y z']\"\nb,[]\nc,['x']\n", {}),
         ("text,labels\na,['x' 'y z']\nb,[]\nc,['x']\n", {}),
@@ -51,13 +53,22 @@ def test_a_file_in_any_form(tmp_path, content, settings):
         ({"topics": [np.array(["x", "y z"]), None, np.array(["x"])]}, {"data.column": "body"}),
         ({"tags": [{"x", "y z"}, np.nan, ("x",)]}, {}),
         ({"one_hot": list(np.array([[1.0, 1], [0, 0], [1, 0]]))}, NAMED),
-        ({"id": [1, 2, 3], "y z": [True, False, False], "x": [1.0, 0.0, 1.0]}, {}),
+        ({"id": [1, 2, 3], "y z": [1, 0, 0], "x": [1.0, 0.0, 1.0]}, {}),
     ],
 )
 def test_a_data_frame_in_any_form(columns, settings):
     data = read(pd.DataFrame({"body": TEXTS, **columns}), **settings)
     assert [example.text for example in data.train] == TEXTS
     assert [set(example.label) for example in data.train] == EXPECTED
+
+
+def test_labels_parted_by_spaces_and_labels_with_marks(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("text,labels\na,C#  x\nb,x\n")
+    assert read(path, **{"task.separator": " "}).spec.labels == ("C#", "x")
+    assert read(path, **{"task.separator": ","}).spec.labels == ("C#  x", "x")
+    path.write_text("text,labels\na,C#;Sci/Tech\nb,x\n")
+    assert read(path).spec.labels == ("C#", "Sci/Tech", "x")
 
 
 def test_columns_keep_their_order_and_are_found_again():
@@ -94,6 +105,13 @@ def test_flags_are_told_from_numbered_labels(cells, expected):
         ('text,labels\na,"x,y"\nb,x;y\n', {}, "line 3: is it ',' or ';' that separates"),
         ('text,labels\na,"[0, 1, 0]"\nb,[2]\n', {}, "line 2: .* repeats a label"),
         ('text,labels\na,"[0, 1, 0]"\nb,"[1, 0]"\n', {}, "line 3: expected a 0 or 1 for each of 3"),
+        ("text,labels\na,x\nb,x#y\n", {}, "line 3: is 'x#y' one label.*separator='#'"),
+        ("text,labels\na,x\nb,x y\n", {}, "line 3: is 'x y' one label.*separator=' '"),
+        ("text,labels\na,x\nb,x / y\n", {}, "line 3: is 'x / y' one label.*separator='/'"),
+        ('text,labels\na,"w, x#y"\nb,y\n', {}, "line 2: is 'x#y' one label"),
+        ("text,unclear,x,y\na,False,1,0\nb,True,0,0\n", {}, r"task.labels=\[unclear,x,y\]"),
+        ("checked,text,x,y\n1,a,1,0\n0,b,0,1\n", {}, "which of the columns of 0 and 1"),
+        ("text,id,by,on,odd,x\na,7,me,May,0,1\nb,8,me,May,1,0\n", {}, "which of the columns of"),
         ("text,labels\na,x\nb,x\n", {}, "Every example has the same labels"),
         ("text,labels\na,[x]\n", {}, "line 2: .* is not a list of labels"),
         ("text,x,y\na,1,2\n", {"task.labels": ["x", "y"]}, "line 2: the column 'y' must hold 0"),

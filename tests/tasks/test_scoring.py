@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.formats.records import RecordOptions
 from jaxemb.layers.crf import CRF, best_path
+from jaxemb.tasks.answer_reading import Answer
 from jaxemb.tasks.examples import Example
 from jaxemb.tasks.items import Item, Template, Tokens, lay_out, plan_batch
 from jaxemb.tasks.kinds import Multilabel, QuestionAnswering, Tagging
-from jaxemb.tasks.kinds.answers import Answer
 from jaxemb.tasks.scores import answer_scores, classification_scores, regression_scores
 from jaxemb.tasks.spans import to_iob2, to_spans
 

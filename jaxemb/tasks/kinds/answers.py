@@ -1,19 +1,16 @@
 """Extractive question answering, as in SQuAD."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple, TypedDict, cast
 
 import numpy as np
 
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
-from jaxemb.errors import InputError
-from jaxemb.formats.tables import Record
-from jaxemb.inference.windows import make_windows
+from jaxemb.inference.windows import Window, make_windows
 from jaxemb.models.base import Params
-from jaxemb.tasks.columns import Columns, UsualColumns
-from jaxemb.tasks.examples import Example, Passage, as_string
-from jaxemb.tasks.items import Item, TaskBatch
+from jaxemb.tasks.answer_reading import Answer, AnswerReader, Answers, FirstOfSeveral
+from jaxemb.tasks.examples import Example, as_string
+from jaxemb.tasks.items import Item, TaskBatch, Tokens
 from jaxemb.tasks.kinds.base import (
     HeadScores,
     Kind,
@@ -23,66 +20,17 @@ from jaxemb.tasks.kinds.base import (
     choice_loss,
     softmax,
 )
-from jaxemb.tasks.reading import ExampleReader, optional_field
 from jaxemb.tasks.scores import Scores, answer_scores
 from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.training.loss import Score
 
-_LONGEST_QUESTION, _LONGEST_ANSWER = 64, 30  # tokens
+_LONGEST_QUESTION = 64  # tokens
+_USUAL_ANSWER = 30  # tokens, which an answer may have whatever the training data's were
 _CANDIDATES, _SHOWN = 20, 5
-
-
-class Answer(NamedTuple):
-    text: str
-    start: int
-
-
-Answers = tuple[Answer, ...]
 
 
 class AnswerConfig(TaskConfig):
     no_answer: bool = False
-
-
-class AnswerReader(ExampleReader):
-    usual_columns = UsualColumns(labels=("answers", "answer"))
-    pairs = True
-
-    def texts(self, record: Record, columns: Columns) -> tuple[Passage, ...]:
-        question, context = super().texts(record, columns)
-        return question, as_string(context)
-
-    def label(self, value: object, record: Record, texts: tuple[Passage, ...]) -> Answers:
-        return _answers(value, as_string(texts[1]), record)
-
-
-def _answers(value: object, context: str, record: Record) -> Answers:
-    """From SQuAD's list of objects, its columns turned into lists, or bare strings."""
-    try:
-        if isinstance(value, dict):
-            found = list(zip(value["text"], value["answer_start"], strict=True))
-        else:
-            start = optional_field(record, "answer_start")
-            found = [
-                (given["text"], given["answer_start"])
-                if isinstance(given, dict)
-                else (given, start)
-                for given in (value if isinstance(value, list) else [value])
-            ]
-    except (KeyError, TypeError, ValueError):
-        raise InputError(f"{record.where}: an answer needs 'text' and 'answer_start'.") from None
-    written = ((str(text).strip(), str(start)) for text, start in found if text is not None)
-    return tuple(_located(text, start, context, record.where) for text, start in written if text)
-
-
-def _located(text: str, start: str, context: str, where: str) -> Answer:
-    """At the start given, or else at the first place where it is not inside a longer word."""
-    if start.isdecimal() and context.startswith(text, int(start)):
-        return Answer(text, int(start))
-    if text not in context:
-        raise InputError(f"{where}: the answer {text!r:.60} is not in the context.")
-    whole = re.search(rf"(?<!\w){re.escape(text)}(?!\w)", context)
-    return Answer(text, whole.start() if whole else context.find(text))
 
 
 class Candidate(TypedDict):
@@ -108,6 +56,8 @@ class _Window(NamedTuple):
     """Of the context's tokens in it."""
     own: slice
     """Those of them at which an answer may start: no other window gives them more context."""
+    seen_before: int
+    """How many of them the window before this one also has."""
 
 
 class QuestionAnswering(Kind[Answers, References, Reply]):
@@ -120,11 +70,15 @@ class QuestionAnswering(Kind[Answers, References, Reply]):
 
     @classmethod
     def for_training(cls, spec: TaskSpec, examples: Sequence[Example[Answers]]) -> TaskSpec:
-        return spec.replace(no_answer=spec.no_answer or not all(e.label for e in examples))
+        spec = cls.for_scoring(spec, examples)
+        if spec.legacy_labels:
+            return spec
+        lengths = (len(example.label[0].text) for example in examples if example.label)
+        return spec.replace(longest_answer=max(lengths, default=None))
 
     @classmethod
     def for_scoring(cls, spec: TaskSpec, examples: Sequence[Example[Answers]]) -> TaskSpec:
-        return cls.for_training(spec, examples)
+        return spec.replace(no_answer=spec.no_answer or not all(e.label for e in examples))
 
     @classmethod
     def for_preset(cls, spec: TaskSpec, preset: TaskConfig) -> TaskSpec:
@@ -133,7 +87,11 @@ class QuestionAnswering(Kind[Answers, References, Reply]):
     @classmethod
     def describe(cls, spec: TaskSpec, examples: Sequence[Example[Answers]]) -> str:
         unanswered = sum(not example.label for example in examples)
-        return f"{unanswered:,} with no answer" if spec.no_answer else ""
+        remarks = [f"{unanswered:,} with no answer"] if spec.no_answer else []
+        guessed = sum(isinstance(e.label[0], FirstOfSeveral) for e in examples if e.label)
+        if guessed:
+            remarks.append(f"{guessed:,} with no answer_start are the first of several occurrences")
+        return "; ".join(remarks)
 
     @classmethod
     def brief(cls, prediction: Reply) -> Prediction:
@@ -151,26 +109,29 @@ class QuestionAnswering(Kind[Answers, References, Reply]):
         room = template.room(self.spec.length, True)
         question = whole[: min(_LONGEST_QUESTION, room // 2)]
         lost = len(whole) - len(question)
-        self.cut_short.update(examples=int(lost > 0), tokens=lost)
         if not len(question):  # the first place must not be the context's
             question = np.array([template.mark])
         offset = len(template.start) + len(question) + len(template.between)
+        windows = make_windows(len(context.ids), room - len(question), context.words[:, 0])
         ends = np.array([-1, -1])
         if with_targets and example.label:
-            text, start = example.label[0]
-            ends[0] = np.searchsorted(context.spans[:, 1], start, side="right")
-            ends[1] = np.searchsorted(context.spans[:, 0], start + len(text)) - 1
-        items = []
-        for seen, kept in make_windows(len(context.ids), room - len(question), context.words[:, 0]):
+            ends = _first_and_last_token(example.label[0], context)
+            beyond = 0 if self.spec.legacy_labels else _tokens_beyond_windows(ends, windows)
+            ends[1] -= beyond
+            lost += beyond
+        self.cut_short.update(examples=int(lost > 0), tokens=lost)
+
+        items, previous_stop = [], 0
+        for seen, kept in windows:
             layout = template.join(question, context.ids[seen])
             nowhere = layout.shape[1] - 1 if template.summary_last else 0
             places = np.array([nowhere, *range(offset, offset + len(context.ids[seen]))])
             is_here = seen.start <= ends[0] <= ends[1] < seen.stop
             right = (ends - seen.start + 1) * is_here
             targets = (np.arange(len(places))[:, None] == right).astype(np.float32)
-            window = _Window(
-                context.spans[seen], slice(kept.start - seen.start, kept.stop - seen.start)
-            )
+            own = slice(kept.start - seen.start, kept.stop - seen.start)
+            window = _Window(context.spans[seen], own, previous_stop - seen.start)
+            previous_stop = seen.stop
             items.append(Item(layout, places, targets if with_targets else None, window))
         return items
 
@@ -181,13 +142,7 @@ class QuestionAnswering(Kind[Answers, References, Reply]):
         context = as_string(example.others[0])
         found: dict[tuple[int, int], float] = {}
         for item, scores in outputs:
-            (spans, own), (starts, ends) = cast(_Window, item.notes), scores[1:].T
-            firsts = own.start + np.argsort(-starts[own])[:_CANDIDATES]
-            lasts = np.argsort(-ends)[:_CANDIDATES]
-            sizes = lasts - firsts[:, None]
-            for i, j in np.argwhere((sizes >= 0) & (sizes < _LONGEST_ANSWER)):
-                span = int(spans[firsts[i], 0]), int(spans[lasts[j], 1])
-                found[span] = float(starts[firsts[i]] + ends[lasts[j]])
+            found |= self._candidates(cast(_Window, item.notes), *scores[1:].T)
         if self.spec.no_answer or not found:
             found[0, 0] = float(min(scores[0].sum() for _, scores in outputs))
         ranked = sorted(found, key=found.__getitem__, reverse=True)[:_CANDIDATES]
@@ -198,6 +153,43 @@ class QuestionAnswering(Kind[Answers, References, Reply]):
             answers.append({"answer": text, "start": end - len(text), "end": end, "score": chance})
         return {"question": as_string(example.text), **answers[0], "answers": answers}
 
+    def _candidates(
+        self, window: _Window, starts: np.ndarray, ends: np.ndarray
+    ) -> dict[tuple[int, int], float]:
+        """A window's best answers, as spans of characters with their scores."""
+        spans, own, seen_before = window
+        longest = self.spec.longest_answer
+        firsts = own.start + np.argsort(-starts[own])[:_CANDIDATES]
+        if longest:
+            firsts = np.append(firsts, np.argsort(-starts[: own.start])[:_CANDIDATES])
+        lasts = np.argsort(-ends)[:_CANDIDATES]
+
+        tokens = lasts - firsts[:, None] + 1
+        # Between the outer tokens, since those may reach past the answer that they stand for.
+        characters = spans[lasts, 0] - spans[firsts, 1, None]
+        fits = (tokens <= _USUAL_ANSWER) | (characters < longest if longest else False)
+        # An answer that starts in an earlier window's share is that window's, if it ends there.
+        is_ours = (firsts[:, None] >= own.start) | (lasts >= seen_before)
+
+        found = {}
+        for row, column in np.argwhere((tokens > 0) & fits & is_ours):
+            first, last = firsts[row], lasts[column]
+            found[int(spans[first, 0]), int(spans[last, 1])] = float(starts[first] + ends[last])
+        return found
+
     def score(self, predictions: Sequence[Reply], gold: Sequence[References]) -> Scores:
         said = [prediction["answer"] for prediction in predictions]
         return Scores(answer_scores(said, *zip(*gold, strict=True)))
+
+
+def _first_and_last_token(answer: Answer, context: Tokens) -> np.ndarray:
+    first = np.searchsorted(context.spans[:, 1], answer.start, side="right")
+    last = np.searchsorted(context.spans[:, 0], answer.start + len(answer.text)) - 1
+    return np.array([first, last])
+
+
+def _tokens_beyond_windows(ends: np.ndarray, windows: Sequence[Window]) -> int:
+    """How many of an answer's tokens lie past the window that holds most of it from its start."""
+    first, last = ends
+    stop = max(seen.stop for seen, _ in windows if seen.start <= first)
+    return max(int(last) + 1 - stop, 0)

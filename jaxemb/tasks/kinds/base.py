@@ -56,7 +56,8 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
     """The keys that `init_decoder` may give."""
 
     def __init__(self, spec: TaskSpec, template: Template):
-        self.spec, self.template, self.labels = spec, template, Labels(spec.labels)
+        self.spec, self.template = spec, template
+        self.labels = Labels(spec.labels, spec.numbered_labels, spec.legacy_labels)
         self.config = self.Config.stored_in(spec)
         self.cut_short: Counter[str] = Counter()
         """How many "examples", and how many "tokens" of them, `items` has had to cut."""
@@ -77,17 +78,35 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
         return spec
 
     @classmethod
+    def for_head(cls, spec: TaskSpec) -> TaskSpec:
+        """The spec for training, once the shape of its head is known."""
+        return spec
+
+    @classmethod
+    def continuing(
+        cls, spec: TaskSpec, before: TaskSpec, heads: Params
+    ) -> tuple[TaskSpec, Params] | None:
+        """The spec and heads that train on from a head like this run's. None if it does not fit."""
+        return spec, heads
+
+    @classmethod
     def for_scoring(cls, spec: TaskSpec, examples: Sequence[Example[Label]]) -> TaskSpec:
         """The spec with which a finished model is scored on these examples."""
         return spec
 
     @classmethod
     def for_preset(cls, spec: TaskSpec, preset: TaskConfig) -> TaskSpec:
-        """The spec with what a preset knows and a published model does not: the labels' names."""
+        """The spec with what a preset knows and a published model does not: its labels."""
         labels = dict(preset).get("labels", ())
-        is_unnamed = all(label.startswith("LABEL_") for label in spec.labels)
-        fits = is_unnamed and len(labels) == len(spec.labels)
-        return spec.replace(labels=labels) if fits else spec
+        if len(labels) != len(spec.labels):
+            return spec
+        if all(label.startswith("LABEL_") for label in spec.labels):
+            return spec.replace(labels=labels)
+        # The model may have the preset's labels in another order, and files number the preset's.
+        own = {label.casefold(): label for label in spec.labels}
+        if own.keys() == {label.casefold() for label in labels}:
+            return spec.replace(numbered_labels=[own[label.casefold()] for label in labels])
+        return spec
 
     @classmethod
     def describe(cls, spec: TaskSpec, examples: Sequence[Example[Label]]) -> str:

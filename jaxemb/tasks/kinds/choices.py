@@ -15,11 +15,12 @@ from jaxemb.tasks.examples import Example, Passage, as_string
 from jaxemb.tasks.items import TaskBatch
 from jaxemb.tasks.kinds.base import HeadScores, Outputs, choice_loss, softmax
 from jaxemb.tasks.kinds.texts import WholeTexts
+from jaxemb.tasks.labels import without_zero_fraction
 from jaxemb.tasks.reading import ExampleReader, optional_field
 from jaxemb.tasks.scores import Scores
 from jaxemb.training.loss import Score
 
-_CHOICE = re.compile(r"(ending|choice|option)[ _]?\d+", re.IGNORECASE)
+_CHOICE = re.compile(r"(ending|choice|option)[ _]?(\d{1,9})", re.IGNORECASE)
 
 
 class ChoiceReader(ExampleReader):
@@ -34,15 +35,19 @@ class ChoiceReader(ExampleReader):
         return super().as_fields(given)
 
     def texts(self, record: Record, columns: Columns) -> tuple[Passage, ...]:
-        choices = (self.passage(choice, record.where) for choice in _choices(record))
+        written = _choices(record, by_number=not self.spec.legacy_labels)
+        choices = (self.passage(choice, record.where) for choice in written)
         return (*super().texts(record, columns), *choices)
 
 
-def _choices(record: Record) -> list[object]:
+def _choices(record: Record, by_number: bool) -> list[object]:
     choices = optional_field(record, "choices")
     if not isinstance(choices, list | tuple):
         opening = optional_field(record, "sent2")  # SWAG's endings go on from this
-        cells = (cell for name, cell in record.fields.items() if _CHOICE.fullmatch(name.strip()))
+        names = {name: _CHOICE.fullmatch(name.strip()) for name in record.fields}
+        numbers = {name: int(found[2]) for name, found in names.items() if found}
+        columns = sorted(numbers, key=numbers.__getitem__) if by_number else numbers
+        cells = (record.fields[name] for name in columns)
         choices = [f"{opening} {cell}" if opening else cell for cell in cells]
     if len(choices) < 2:
         raise InputError(
@@ -65,12 +70,13 @@ class MultipleChoice(WholeTexts[str, int, Choice]):
     metrics = ("accuracy",)
 
     def gold(self, example: Example[str]) -> int:
-        if not example.label.isdecimal() or int(example.label) >= len(example.others):
+        label = without_zero_fraction(example.label)
+        if not label.isdecimal() or int(label) >= len(example.others):
             raise InputError(
                 f"{example.where}: the label {example.label!r:.60} is not the number of a choice,"
                 f" from 0 to {len(example.others) - 1}."
             )
-        return int(example.label)
+        return int(label)
 
     def targets(self, example: Example[str]) -> np.ndarray:
         return np.eye(len(example.others), dtype=np.float32)[:, [self.gold(example)]]

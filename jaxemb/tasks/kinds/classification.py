@@ -42,7 +42,8 @@ class Classification(WholeTexts[str, int, Ranking]):
 
     @classmethod
     def for_training(cls, spec: TaskSpec, examples: Sequence[Example[str]]) -> TaskSpec:
-        labels = spec.labels or find_labels(example.label for example in examples)
+        uses = ((example.label, example.where) for example in examples)
+        labels = spec.labels or find_labels(uses, spec.legacy_labels)
         if len(labels) < 2:
             raise InputError(
                 f"Every example has the label '{labels[0]}'. There must be two or more."

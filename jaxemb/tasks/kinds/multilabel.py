@@ -43,8 +43,8 @@ class Multilabel(WholeTexts[Names, set[str], Selection]):
     def for_training(cls, spec: TaskSpec, examples: Sequence[Example[Names]]) -> TaskSpec:
         if len({frozenset(example.label) for example in examples}) < 2:
             raise InputError("Every example has the same labels. Each must list those that apply.")
-        written = (name for example in examples for name in example.label)
-        return spec.replace(labels=spec.labels or find_labels(written))
+        uses = ((name, example.where) for example in examples for name in example.label)
+        return spec.replace(labels=spec.labels or find_labels(uses, spec.legacy_labels))
 
     @classmethod
     def brief(cls, prediction: Selection) -> Prediction:

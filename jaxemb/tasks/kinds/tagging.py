@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NotRequired, Self, TypedDict
 
 import jax
@@ -31,7 +31,7 @@ from jaxemb.tasks.kinds.base import (
     softmax,
 )
 from jaxemb.tasks.label_types import Value
-from jaxemb.tasks.labels import Labels, find_labels
+from jaxemb.tasks.labels import Labels, find_labels, in_order
 from jaxemb.tasks.scores import Rates, Scores, by_class, classification_scores, f_score
 from jaxemb.tasks.spans import are_span_tags, forbidden_transitions, to_iob2, to_spans
 from jaxemb.tasks.tag_reading import TagReader, Tags
@@ -78,11 +78,16 @@ class Tagging(Kind[Tags, list[str], Tagged]):
 
     @classmethod
     def for_training(cls, spec: TaskSpec, examples: Sequence[Example[Tags]]) -> TaskSpec:
-        tags = spec.labels or find_labels(tag for example in examples for tag in example.label)
-        if are_span_tags(tags):
-            return spec.replace(labels=tuple(dict.fromkeys([*spec.labels, *_iob2_tags(tags)])))
-        if not spec.labels:
-            _check_for_stray_tags(tags, examples)
+        if are_span_tags(spec.labels):
+            tags = dict.fromkeys([*spec.labels, *_iob2_tags(_span_labels(spec.labels))])
+            return spec.replace(labels=tuple(tags))
+        if spec.labels:
+            return spec
+        if are_span_tags(tag for example in examples for tag in example.label):
+            uses = ((tag[2:], where) for tag, where in _uses(examples) if tag.upper() != "O")
+            return spec.replace(labels=_iob2_tags(find_labels(uses, spec.legacy_labels)))
+        tags = find_labels(_uses(examples), spec.legacy_labels)
+        _check_for_stray_tags(tags, examples)
         if len(examples) >= 20 and all(len(example.label) == 1 for example in examples):
             warn("Every example has one word. With a word a line, use CoNLL's layout.")
         return spec.replace(labels=tags)
@@ -122,7 +127,7 @@ class Tagging(Kind[Tags, list[str], Tagged]):
 
     @functools.cached_property
     def _span_labels(self) -> Labels:
-        return Labels([tag[2:] for tag in _iob2_tags(self.spec.labels)[1::2]])
+        return Labels(_span_labels(self.spec.labels), merges_codes=self.spec.legacy_labels)
 
     @functools.cached_property
     def _forbidden(self) -> np.ndarray:
@@ -233,8 +238,11 @@ class Tagging(Kind[Tags, list[str], Tagged]):
         return {"unseen_accuracy": sum(right) / len(right), "unseen_share": len(right) / len(words)}
 
 
-def _iob2_tags(tags: Sequence[str]) -> tuple[str, ...]:
-    labels = find_labels(tag[2:] for tag in tags if tag.upper() != "O")
+def _span_labels(tags: Iterable[str]) -> tuple[str, ...]:
+    return in_order(tag[2:] for tag in tags if tag.upper() != "O")
+
+
+def _iob2_tags(labels: Sequence[str]) -> tuple[str, ...]:
     return ("O", *(f"{place}-{label}" if label else place for label in labels for place in "BI"))
 
 
@@ -242,13 +250,18 @@ def _check_for_stray_tags(tags: Sequence[str], examples: Sequence[Example[Tags]]
     """One slip, such as a zero for O, would turn spans into plain tags."""
     odd = {tag for tag in tags if tag.upper() != "O" and not are_span_tags([tag])}
     if len(odd) < sum(are_span_tags([tag]) for tag in tags):
-        for example in examples:
-            for tag, where in zip(example.label, _word_places(example), strict=True):
-                if tag in odd:
-                    raise InputError(
-                        f"{where}: the other tags mark spans, and {tag!r:.60} does not."
-                        " If they are plain tags, list them all as task.labels."
-                    )
+        for tag, where in _uses(examples):
+            if tag in odd:
+                raise InputError(
+                    f"{where}: the other tags mark spans, and {tag!r:.60} does not."
+                    " If they are plain tags, list them all as task.labels."
+                )
+
+
+def _uses(examples: Sequence[Example[Tags]]) -> Iterator[tuple[str, str]]:
+    """Every word's tag, with where it is."""
+    for example in examples:
+        yield from zip(example.label, _word_places(example), strict=True)
 
 
 def _word_places(example: Example[Tags]) -> Sequence[str]:
