@@ -130,6 +130,10 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
         """Each label's weight in the loss, for training on examples with these labels."""
         return None
 
+    def initial_bias(self, gold: Sequence[Gold]) -> np.ndarray | None:
+        """That of a new head's output layer, for training on these labels. None leaves it at 0."""
+        return None
+
     def text_of(self, passage: Passage) -> Text:
         """What the backbone tokenizes."""
         return Text.of(passage)

@@ -60,6 +60,14 @@ class Multilabel(WholeTexts[Names, set[str], Selection]):
         counts = Counter(name for names in gold for name in names)
         return self.config.weights(counts, lambda count: (len(gold) - count) / count or 1)
 
+    def initial_bias(self, gold: Sequence[set[str]]) -> np.ndarray:
+        """Each label's weighted log odds. From 0, a short run learns only that labels are rare."""
+        counts = Counter(name for names in gold for name in names)
+        positives = np.array([counts[name] for name in self.spec.labels])
+        # Half an example on each side keeps the odds finite.
+        odds = (positives + 0.5) / (len(gold) - positives + 0.5)
+        return np.log(odds if self.class_weights is None else odds * self.class_weights)
+
     def gold(self, example: Example[Names]) -> set[str]:
         return {self.spec.labels[self.labels.number(name, example.where)] for name in example.label}
 
