@@ -4,7 +4,9 @@ Left to itself, epath would go through TensorFlow wherever that is installed, re
 while other machines change the folders, and answer "not a folder" when a bucket is out of reach.
 """
 
+import fnmatch
 import functools
+import glob
 import posixpath
 from collections.abc import Iterator, Mapping
 from typing import IO, Any, Self
@@ -20,7 +22,7 @@ def client(scheme: str) -> fsspec.AbstractFileSystem:
     return fsspec.filesystem(scheme, use_listings_cache=False, **options)
 
 
-def is_folder(info: Mapping[str, Any]) -> bool:
+def _is_folder(info: Mapping[str, Any]) -> bool:
     """A cloud console makes a "folder" by storing an object whose name ends in a slash."""
     return info["type"] == "directory" or info["name"].endswith("/")
 
@@ -43,7 +45,7 @@ class BucketPath(PosixGPath):
 
     def is_dir(self) -> bool:
         info = self._info()
-        return info is not None and is_folder(info)
+        return info is not None and _is_folder(info)
 
     def children(self) -> dict[Self, bool]:
         """What the folder holds, and whether each is a folder, from one listing."""
@@ -52,16 +54,38 @@ class BucketPath(PosixGPath):
         for info in self.client.ls(str(self), detail=True):
             key = info["name"].rstrip("/")
             if key != own_key:
-                found[self / posixpath.basename(key)] = is_folder(info)
+                found[self / posixpath.basename(key)] = _is_folder(info)
         return found
 
     def iterdir(self) -> Iterator[Self]:
         return iter(self.children())
 
     def glob(self, pattern: str) -> Iterator[Self]:
-        scheme = str(self).partition("://")[0]
-        keys = self.client.glob(f"{self}/{pattern}")
-        return (type(self)(f"{scheme}://{key}") for key in keys)
+        return iter(self.matching(pattern.split("/")))
+
+    def matching(self, pattern: list[str]) -> dict[Self, bool]:
+        """As `children`, for a glob below this folder, given as a name for each level.
+
+        fsspec's own glob would pass over a folder that it fails to list, and so lose its files.
+        """
+        first, *rest = pattern
+        if rest and not glob.has_magic(first):
+            return (self / first).matching(rest)
+        try:
+            children = self.children()
+        except FileNotFoundError:
+            return {}
+        found = self.matching(rest) if first == "**" and rest else {}
+        for child, is_child_folder in children.items():
+            # As in a shell, a wildcard matches no leading dot.
+            is_hidden = child.name.startswith(".") and not first.startswith(".")
+            if is_hidden or not fnmatch.fnmatchcase(child.name, first):
+                continue
+            if not rest:
+                found[child] = is_child_folder
+            if is_child_folder and (rest or first == "**"):
+                found |= child.matching(pattern if first == "**" else rest)
+        return found
 
     def open(self, mode: str = "r", *, encoding: str | None = None, **options: Any) -> IO[Any]:
         if "b" not in mode:

@@ -7,8 +7,8 @@ import glob
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxemb.storage.buckets import BucketPath, is_folder
-from jaxemb.storage.paths import filesystem, is_remote, locate
+from jaxemb.storage.buckets import BucketPath
+from jaxemb.storage.paths import is_remote, locate
 
 
 class Entry(NamedTuple):
@@ -24,14 +24,10 @@ def matching(pattern: str) -> list[Entry]:
         # On a disk, fsspec's glob would pass over linked folders, and so lose their files.
         names = glob.glob(pattern, recursive=True)  # noqa: PTH207  (patterns may be absolute)
         return sorted(Entry(name, Path(name).is_dir()) for name in names)
-    scheme, store = pattern.partition("://")[0], filesystem(pattern)
-    found = store.glob(pattern.rstrip("/"), detail=True)
-    entries = (
-        Entry(f"{scheme}://{key}", is_folder(info))
-        for key, info in found.items()
-        # As in a shell, a wildcard matches no leading dot.
-        if not key.endswith("/") and key.count("/.") <= pattern.count("/.")
-    )
+    scheme, _, key = pattern.partition("://")
+    bucket, _, below = key.rstrip("/").partition("/")
+    found = BucketPath(f"{scheme}://{bucket}").matching(below.split("/"))
+    entries = (Entry(str(path), is_folder) for path, is_folder in found.items())
     return sorted(entry for entry in entries if entry.is_folder or not pattern.endswith("/"))
 
 
@@ -40,4 +36,4 @@ def list_folder(name: str) -> list[Entry]:
     if not is_remote(name):
         return sorted(Entry(str(child), child.is_dir()) for child in Path(folder).iterdir())
     children = BucketPath(folder).children()
-    return sorted(Entry(str(child), children[child]) for child in children)
+    return sorted(Entry(str(child), is_folder) for child, is_folder in children.items())

@@ -89,3 +89,20 @@ def test_of_two_jobs_on_one_output_the_first_to_finish_stays(folder, new):
         with new(folder / "out") as quicker:
             file_in(quicker).write_text("quicker")
     assert file_in(folder / "out").read_text() == "quicker"
+
+
+def test_a_glob_does_not_pass_over_a_folder_that_is_out_of_reach(folder, monkeypatch):
+    for name in ("a/1.txt", "b/1.txt"):
+        (folder / name).write_text("We sat.")
+    assert len(find_sources([f"{folder}/*/1.txt"])) == 2
+    store = filesystem(folder)
+    list_folder = store.ls
+
+    def failing_for_b(name, **options):
+        if name.endswith("/b"):
+            raise ConnectionError("out of reach")
+        return list_folder(name, **options)
+
+    monkeypatch.setattr(store, "ls", failing_for_b)
+    with pytest.raises((InputError, ConnectionError), match="out of reach"):
+        find_sources([f"{folder}/*/1.txt"])
