@@ -51,7 +51,10 @@ EXAMPLES = {
         "Parts of speech": "jaxemb probe pos --train train.conllu --eval dev.conllu -m runs/a"
     },
     "fill-mask": {"The likeliest words": f'jaxemb fill-mask "We sat on the [MASK]." -m {_BERT}'},
-    "surprisal": {"A sentence": 'jaxemb surprisal "We sat on the bank." -m openai-community/gpt2'},
+    "surprisal": {
+        "A sentence": 'jaxemb surprisal "We sat on the bank." -m openai-community/gpt2',
+        "Every word of a file": "jaxemb surprisal stimuli.txt -m openai-community/gpt2 -o bits.csv",
+    },
     "score": {"Each line of a file": f"jaxemb score corpus.txt -m {_BERT} -o scores.csv"},
     "distill": {"A word2vec file": f"jaxemb distill corpus.txt -m {_BERT} -o static.txt"},
     "morphemes": {"Two words": "jaxemb morphemes unhappiness riverbanks -m runs/letters"},
