@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from jaxemb.analysis.lexical import Lexicon, analogy_scores, similarity_scores
+from jaxemb.analysis.lexical import MAX_WORDS, Lexicon, analogy_scores, similarity_scores
 from jaxemb.checkpoint.sources import is_vector_file, read_any_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.config import Config, override
@@ -92,9 +92,9 @@ def _lexicon(model: ModelSource, words: list[str], layer: int | None) -> Lexicon
     """Static vectors have words of their own. A contextual model is given those of the test."""
     table: tuple[list[str], Any] | None
     if not isinstance(model, Model) and is_vector_file(model):
-        table = read_static_vectors(os.fspath(model))
+        table = read_static_vectors(os.fspath(model), limit=MAX_WORDS)
     elif not (table := word_table(loaded := as_model(model))):
         return Lexicon.of_words_alone(words, loaded, -1 if layer is None else layer)
     if layer is not None:
         raise ConfigError("'layer' is for contextual models. These words have one vector each.")
-    return Lexicon(*table)
+    return Lexicon(*table, words)
