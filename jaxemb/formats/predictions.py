@@ -20,6 +20,8 @@ _RESULT_COLUMNS = (
     {"text", "clusters"},
     {"answer", "score", "answers"},
     {"text", "bits", "tokens"},
+    {"word", "bits"},
+    {"mask", "word", "score"},
 )
 
 
