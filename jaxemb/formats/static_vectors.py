@@ -3,7 +3,7 @@
 import io
 import itertools
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -38,13 +38,18 @@ class _Entry(NamedTuple):
 
 
 def read_static_vectors(
-    path: str, *, limit: int | None = None, only: Container[str] | None = None
+    path: str,
+    *,
+    limit: int | None = None,
+    only: Container[str] | None = None,
+    form: Callable[[str], str] = str,
 ) -> StaticVectors:
     """GloVe's text, or word2vec's text or binary. The first vector of a repeated word counts.
 
-    It stops after `limit` words, and keeps `only` those that are wanted.
+    It stops after `limit` words, and keeps `only` those that are wanted. Of the words with one
+    `form`, it keeps the first.
     """
-    words: dict[str, None] = {}
+    words: dict[str, str] = {}  # by their forms
     numbers = bytearray()  # which grows in place, so the vectors are never held twice
     dim, repeated, broken = 0, _Tally(), _Tally()
     with reading(path), open_bytes(path) as stream:
@@ -56,10 +61,12 @@ def read_static_vectors(
                 raise InputError(f"{path}, {entry.place}: the numbers are not finite.")
             if _BROKEN in entry.word:
                 broken.add(entry)
-            if entry.word in words:
+            key = form(entry.word)
+            if words.get(key) == entry.word:
                 repeated.add(entry)
+            if key in words:
                 continue
-            words[entry.word] = None
+            words[key] = entry.word
             numbers += entry.vector.tobytes()
             if len(words) == limit:
                 break
@@ -75,7 +82,8 @@ def read_static_vectors(
             f"{path}: {repeated.count:,} word(s) come again, and keep their earliest vector."
             f" The first: {repeated.first}."
         )
-    return StaticVectors(list(words), np.frombuffer(numbers, np.float32).reshape(-1, dim))
+    vectors = np.frombuffer(numbers, np.float32).reshape(-1, dim)
+    return StaticVectors(list(words.values()), vectors)
 
 
 class _Tally:

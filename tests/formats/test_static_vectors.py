@@ -94,6 +94,12 @@ def test_a_repeated_word_is_pointed_out(read):
         assert read(b"a 0.5 1\na 2 3\n") == {"a": [0.5, 1]}
 
 
+def test_the_first_word_of_each_form_is_kept(tmp_path):
+    (tmp_path / "v.txt").write_text("The 1.5\nthe 2.5\nmill 3.5\n")
+    words, vectors = read_static_vectors(str(tmp_path / "v.txt"), form=str.lower)
+    assert (words, vectors.tolist()) == (["The", "mill"], [[1.5], [3.5]])
+
+
 @pytest.mark.parametrize("wanted", [{"limit": 1500}, {"only": {f"w{n}" for n in range(1500)}}])
 def test_only_the_vectors_used_take_memory(tmp_path, wanted):
     vectors = np.random.default_rng(0).normal(size=(5000, 300)).astype(np.float32)

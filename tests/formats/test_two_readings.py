@@ -202,6 +202,30 @@ def test_a_json_array_is_read_in_flat_memory(saved, monkeypatch, indent):
     assert peak < path.stat().st_size / 4
 
 
+TEXTS = ["A naïve café", "+1", "A naïve café"]
+TABLE = pyarrow.table({"text": TEXTS, "label": [1, 0, 1]})
+
+
+@pytest.mark.parametrize(
+    ("table", "options"),
+    [
+        *((TABLE, {"compression": name}) for name in ("none", "gzip", "zstd")),
+        (TABLE, {"row_group_size": 1}),
+        (TABLE.select([1, 0]), {}),
+        (TABLE.rename_columns(["Text ", "label"]), {}),
+        (TABLE.append_column("image", [[b"\xff"] * 3]), {}),
+        *(
+            (TABLE.set_column(0, "text", pyarrow.array(TEXTS).cast(kind)), {})
+            for kind in (pyarrow.binary(), pyarrow.large_string())
+        ),
+        (TABLE.set_column(0, "text", pyarrow.array(TEXTS).dictionary_encode()), {}),
+    ],
+)
+def test_parquet_as_programs_save_it(tmp_path, table, options):
+    pyarrow.parquet.write_table(table, tmp_path / "a.PARQUET", **options)
+    assert texts(tmp_path / "a.PARQUET") == TEXTS
+
+
 def test_parquet_columns(tmp_path):
     frame = pandas.DataFrame({"text": ["a", "b", "c"]}, index=[7, 2, 5])
     frame.to_parquet(tmp_path / "a.parquet")
