@@ -20,6 +20,8 @@ from jaxemb.cluster import sharding
 from jaxemb.cluster.estimates import device_memory
 from jaxemb.cluster.topologies import tpu_mesh
 from jaxemb.layers.span_pruning import IMPOSSIBLE, distance_bucket
+from jaxemb.models import span_ranker
+from jaxemb.tasks import packing as packing_module
 from jaxemb.tasks.examples import Example
 from jaxemb.tasks.items import Item, Template, Tokens
 from jaxemb.tasks.kinds.coreference import Coreference
@@ -233,6 +235,50 @@ def test_the_heads_scores_and_loss_are_those_of_plain_loops():
         right = chances[1:][(owners[chosen] == owners[span]) & (owners[span] > 0)]
         expected_total -= logsumexp(right) if len(right) else chances[0]
     assert (total, weight) == (pytest.approx(expected_total, rel=1e-4), 14)
+
+
+@pytest.mark.slow
+def test_blocks_change_no_cluster(run, monkeypatch):
+    text = " ".join(word for n in range(9) for word in itertools.chain(*story(n)["sentences"]))
+    whole = jaxemb.predict(text, run)
+    assert max(map(len, whole["clusters"])) > 2
+    monkeypatch.setattr(span_ranker, "_BLOCK_SPANS", 50)
+    monkeypatch.setattr(packing_module, "_BLOCK_TOKENS", 3 * 24)
+    assert jaxemb.predict(text, run) == whole
+
+
+@pytest.mark.slow
+def test_blocks_change_neither_the_dropout_nor_the_gradient(monkeypatch):
+    kind, random = kind_with(max_span_words=3, antecedents=4), np.random.default_rng(0)
+    head, words = kind.head(0.1, np.float32), random.normal(size=(2, 16, 8)).astype(np.float32)
+    batch = {"targets": random.integers(0, 3, (2, 16, 3)), "groups": np.ones((2, 16), np.int32)}
+    shapes = jax.eval_shape(head.init, jax.random.key(0), words, batch["groups"])
+    variables = jax.tree.map(lambda x: random.normal(0, 0.2, x.shape).astype(np.float32), shapes)
+
+    def loss_and_gradient():
+        def loss(variables):
+            keys = {"dropout": jax.random.key(1)}
+            ranking = head.apply(variables, words, batch["groups"], False, rngs=keys)
+            return kind.loss(ranking, batch, {}).total
+
+        return jax.tree.leaves(jax.jit(jax.value_and_grad(loss))(variables))
+
+    whole = loss_and_gradient()
+    monkeypatch.setattr(span_ranker, "_BLOCK_SPANS", 12)
+    for found, expected in zip(loss_and_gradient(), whole, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_predicting_for_the_longest_document_needs_under_two_gigabytes(models):
+    """With three pieces a word. The rest of a process takes less than one more gigabyte."""
+    spec = TaskSpec(kind="coreference", length=128)
+    network = Network(TaskModel(spec, {}, bert(models, "bert-tiny")), sharding.make_mesh())
+    params = jax.eval_shape(network.init, jax.random.key(0))
+    ids = jax.ShapeDtypeStruct((network.mesh.size, 2560 * 128), np.int32)
+    batch = dict.fromkeys(("piece_ids", "segment_ids", "type_ids", "places", "groups"), ids)
+    compiled = jax.jit(network._scores_without_dropout).lower(params, batch).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2e9
 
 
 def traced_step(model, length, mesh):
