@@ -101,7 +101,8 @@ def rows(folder, sizes=(20_000, 200_000)):
     generator = random.Random(0)
     words = ["the", "film", "plot", "was", "not", "very", "good", "long", "dull", "and", "it"]
     peaks = []
-    for size in sizes:
+    # The first run fills the compilation cache, and compiling would hide what the rows take.
+    for size in (sizes[0], *sizes):
         table = folder / f"{size}.csv"
         with table.open("w") as file:
             print("text,label", file=file)
@@ -111,7 +112,7 @@ def rows(folder, sizes=(20_000, 200_000)):
         settings = "train.steps=2", "data.holdout=0.1"
         _, peak = finetune(f"{size:,} rows", "classification", folder / "rows", table, *settings)
         peaks.append(peak)
-    print(f"{(peaks[-1] - peaks[0]) / (sizes[-1] - sizes[0]):,.0f} bytes for each further row")
+    print(f"{(peaks[-1] - peaks[1]) / (sizes[-1] - sizes[0]):,.0f} bytes for each further row")
 
 
 def main(folder, name, *sizes):

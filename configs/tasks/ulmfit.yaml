@@ -1,12 +1,13 @@
 # The classifier of ULMFiT (Howard and Ruder 2018). Set init_from to an AWD-LSTM run, best one that
-# was adapted to the task's texts. Any other model will do too, at a lower rate.
+# was adapted to the task's texts. Any other model needs a lower learning rate.
 init_from: null
 task:
   kind: classification
   concat_pooling: true
   head_width: 50
+  dropout: 0.2
 optimizer:
-  learning_rate: 0.01
+  learning_rate: 0.03
   warmup: 0.1  # with the two shares, the slanted triangle
   initial_share: 0.03125
   final_share: 0.03125
@@ -15,5 +16,5 @@ optimizer:
   beta1: 0.7
   beta2: 0.99
 train:
-  batch_size: 64
+  batch_size: 32
   epochs: 16

@@ -93,6 +93,7 @@ class Network(Loss[TaskBatch]):
     def adapt_to_labels(self, gold: Sequence[object]) -> None:
         """Set the class weights and a new head's bias from the training examples' labels."""
         self.kind.class_weights = self.kind.weigh(gold)
+        self._initial_bias = self.kind.initial_bias(gold)
 
     def prepare(self, examples: Sequence[Example], with_targets: bool, keep: bool) -> Prepared:
         """A passage is tokenized once, at its first use, and forgotten after its last."""
