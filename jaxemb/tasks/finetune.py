@@ -35,6 +35,8 @@ from jaxemb.training.settings import ConfigSource, Overrides
 from jaxemb.training.step import Shapes, Trainer
 
 _SHOWN_WEIGHTS = 20
+# These may change on a resume, since the fingerprint shows whether they give the same examples.
+_READING_KEYS = ("data.format", "data.encoding", "data.column", "data.label_column")
 
 
 def finetune(config: ConfigSource, workdir: Name, overrides: Overrides = None) -> Table:
@@ -115,11 +117,11 @@ class _Finetuning:
 def _resume(
     before: FinetuneConfig, settings: FinetuneConfig, data: TaskData, run: RunFolder
 ) -> TaskModel:
-    check_allowed(find_changes(before, settings), run.root)
+    check_allowed(find_changes(before, settings), run.root, free=_READING_KEYS)
     if run.manifest().get("examples") != data.fingerprint():
         raise ConfigError(
-            "The examples have changed since the run began. Put the files back, or start a run in"
-            " another folder with init_from set to this one."
+            "The examples have changed since the run began. Put the files back and read them as"
+            " before, or start a run in another folder with init_from set to this one."
         )
     return as_task_model(read_any_model(run.root), str(run.root))
 

@@ -138,12 +138,14 @@ def _over_words(
     if counts.keys().isdisjoint(rows):
         raise ConfigError(f"{source} has a vector for no word of data.train.")
     spec = spec.replace(window=window.replace(word_width=vectors.shape[1]), static_words=list(rows))
-    return TaskModel(spec, {"static": {"embedding": vectors[list(rows.values())]}}, None)
+    if len(rows) < len(words):  # a table may be large, so it is copied only to drop rows
+        vectors = vectors[list(rows.values())]
+    return TaskModel(spec, {"static": {"embedding": vectors}}, None)
 
 
 def _read_word_vectors(source: str) -> StaticVectors:
     if is_vector_file(source):
-        return read_static_vectors(source)
+        return read_static_vectors(source, form=normal_form)
     if not (table := word_table(load(source))):
         raise ConfigError(
             f"task.method=window starts from one vector for each word, and those of {source}"
