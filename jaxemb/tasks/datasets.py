@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxemb.cache import table_name
+from jaxemb.checkpoint.migrations import label_as_fingerprinted
 from jaxemb.checkpoint.task_spec import LabelType, TaskSpec
 from jaxemb.errors import ConfigError
 from jaxemb.formats.records import RecordOptions
@@ -29,8 +30,12 @@ class TaskData(NamedTuple):
     """What was read, with the first example."""
 
     def fingerprint(self) -> str:
+        def label(example: Example) -> object:
+            is_legacy = self.spec.legacy_labels
+            return label_as_fingerprinted(example.label) if is_legacy else example.label
+
         content = [
-            [[e.text, e.others, e.label, e.predicate, *e.sentence_ends] for e in examples]
+            [[e.text, e.others, label(e), e.predicate, *e.sentence_ends] for e in examples]
             for examples in (self.train, self.held_out)
         ]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()
@@ -46,6 +51,7 @@ def read_task_data(config: FinetuneConfig) -> TaskData:
         raise ConfigError("There are no examples to read. Set data.train=FILE.")
     kind = KINDS[task.kind]
     described = {"kind": task.kind, "hub_class": kind.hub_class, "length": data.length or 512}
+    described["legacy_labels"] = config.legacy.labels
     spec = TaskSpec.parse(described | task.own_settings(), "task")
     reader = kind.Reader(spec, data.options, labelled=True)
     sources = _sources(data.train)

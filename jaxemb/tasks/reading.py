@@ -1,7 +1,6 @@
 """Reading examples from files or from Python values."""
 
 import itertools
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
@@ -11,6 +10,7 @@ from jaxemb.formats.records import RecordOptions, read_records
 from jaxemb.formats.tables import Record, as_text, find_column
 from jaxemb.tasks.columns import Columns, UsualColumns, choose_columns, header_names
 from jaxemb.tasks.examples import Example, Passage, as_string
+from jaxemb.tasks.labels import without_zero_fraction
 
 if TYPE_CHECKING:  # it imports JAX, which reading does not need
     from jaxemb.checkpoint.task_spec import TaskSpec
@@ -178,4 +178,7 @@ def one_label(value: object, where: str, listed: Collection[str] = ()) -> str:
             f"{where}: the label is missing ({label}). Give it one, or remove the row."
             f" If {label} is a label, list them all as task.labels."
         )
-    return re.sub(r"^([-+]?\d+)[.,]0$", r"\1", label)  # as spreadsheets may write a whole number
+    # A written `.0` may be part of a code, such as 250.0, which only all the labels together show.
+    whole = without_zero_fraction(label)
+    is_number = isinstance(value, float) or (whole in listed and label not in listed)
+    return whole if is_number else label

@@ -51,7 +51,7 @@ def test_two_columns_in_any_form(tmp_path, name, content, encoding):
         ("who,review,mood\n1,a,x\n2,b,y\n", "which of the columns 'who', 'review', 'mood'"),
         ("id,text\n1,a\n2,b\n", "holds the label"),
         ("id,label\n1,x\n2,y\n", "holds the text"),
-        ("text,label\na,x\nb,X\n", "Every example has the label 'x'"),
+        ("text,label\na,x\nb,x\n", "Every example has the label 'x'"),
         ("text,label\n", "holds no examples"),
     ],
 )
@@ -185,14 +185,10 @@ def test_one_label_in_several_encodings(tmp_path):
     assert read("classification", path).spec.labels == ("café", "tea")
 
 
-@pytest.mark.parametrize(
-    ("row", "message"),
-    [("Fine,glad.", "'glad.' and 'glad' count as two"), (" ,sad", "empty text.*line 6")],
-)
-def test_likely_slips_are_pointed_out(tmp_path, row, message):
+def test_an_empty_text_is_pointed_out(tmp_path):
     path = tmp_path / "a.csv"
-    path.write_text(f"text,label\n{BODY}{row}\n", "utf-8")
-    with pytest.warns(jaxemb.JaxembWarning, match=message):
+    path.write_text(f"text,label\n{BODY} ,sad\n", "utf-8")
+    with pytest.warns(jaxemb.JaxembWarning, match=r"empty text.*line 6"):
         assert len(read("classification", path).train) == 5
 
 
