@@ -4,11 +4,12 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import flax.linen as nn
 import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import Int
 
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import ConfigError, InputError, warn
@@ -18,9 +19,20 @@ from jaxemb.inference.pooling import Calls
 from jaxemb.inference.requests import Request, joined
 from jaxemb.inference.tokens import Tokens
 from jaxemb.inference.windows import Window, make_windows
-from jaxemb.text.alignment import Alignment, align, overlapping
+from jaxemb.text.alignment import Alignment, align
 from jaxemb.text.subwords import Pieces, Tokenizer
-from jaxemb.text.words import Span, Text
+from jaxemb.text.words import Text
+
+
+class Encoded(NamedTuple):
+    """A text or a pair as pieces, without the special tokens at its ends."""
+
+    text: Text
+    pieces: Pieces
+    ranges: Int[np.ndarray, "words 2"]
+    """Each word's first piece, and one past its last."""
+    second: int | None
+    """For a pair, how many of the pieces are those of its second text."""
 
 
 class PackedRunner:
@@ -40,43 +52,68 @@ class PackedRunner:
     def prepare_words(
         self, requests: Sequence[Request], notes: Counter[str]
     ) -> tuple[Calls, list[Tokens]]:
+        encoded = self.encode(requests, notes)
+        calls = self.packer.lay_out(list(map(self._windows_over, encoded)))
+        tokens = []
+        for text, pieces, ranges, _ in encoded:
+            labels = functools.partial(self._label, pieces.ids)
+            tokens.append(Tokens(text, len(self._before), ranges, pieces.spans, labels))
+        return calls, tokens
+
+    def encode(self, requests: Sequence[Request], notes: Counter[str]) -> list[Encoded]:
         tokenizer, parts = self._tokenizer, [request.parts() for request in requests]
         texts = list(itertools.chain.from_iterable(parts))
         tokenized = tokenizer.tokenize([text.string for text in texts])
         aligned = align([text.spans for text in texts], tokenized, tokenizer.unknown)
         notes["unknown"] += sum(alignment.unknown_words for alignment in aligned)
-        in_turn = iter(aligned)
-        prepared = [
-            self._prepare(own, [next(in_turn) for _ in own], request.masked)
-            for own, request in zip(parts, requests, strict=True)
-        ]
-        calls = self.packer.lay_out([segments for segments, _ in prepared])
-        return calls, [tokens for _, tokens in prepared]
+        in_turn, encoded = iter(aligned), []
+        for own in parts:
+            text, first = joined(own), next(in_turn)
+            if len(own) == 1:
+                encoded.append(Encoded(text, first.pieces, first.ranges, None))
+            else:
+                second = next(in_turn)
+                pieces, ranges = self._join(first, second, len(text.string) - len(own[1].string))
+                encoded.append(Encoded(text, pieces, ranges, len(second.pieces.ids)))
+        return encoded
 
-    def _prepare(
-        self, parts: list[Text], aligned: list[Alignment], masked: Span | None
-    ) -> tuple[list[Segment], Tokens]:
-        text, room = joined(parts), self._room(self._traits.max_length)
-        (pieces, ranges, _), *pair = aligned
-        if pair:
-            shift = len(text.string) - len(parts[1].string)
-            pieces, ranges = self._join(aligned[0], aligned[1], shift)
-        if masked:
-            pieces, ranges = _replace(pieces, ranges, masked, self._tokenizer.mask)
-        count = len(pieces.ids)
+    def _windows_over(self, encoded: Encoded) -> list[Segment]:
+        text, pieces, ranges, second = encoded
+        if not len(ranges):
+            return []
+        count, room = len(pieces.ids), self._room(self._traits.max_length)
         windows = make_windows(count, room, ranges[:, 0], self._traits.causal)
-        segments = self._segments(pieces.ids, windows) if len(ranges) else []
-        if pair and count > room:
+        segments = self._segments(pieces.ids, windows)
+        if second is None:
+            return segments
+        self._check_pair_fits(text, count)
+        types = self._tokenizer.last_types(self._traits.num_types, second)
+        return [segment._replace(last_types=types) for segment in segments]
+
+    def window_with_mask(self, encoded: Encoded, first: int, end: int) -> Segment:
+        """The window around one mask, in the place of the pieces from `first` up to `end`."""
+        ids, second = encoded.pieces.ids, encoded.second
+        following = len(ids) - end
+        if second is not None:
+            self._check_pair_fits(encoded.text, first + 1 + following)
+            if following < second:  # the mask takes the place of pieces of the second text
+                second = following + 1 + max(first - (len(ids) - second), 0)
+        room = self._room(self._traits.max_length) - 1
+        wanted_before = room if self._traits.causal else max(room // 2, room - following)
+        left = ids[max(first - wanted_before, 0) : first].tolist()
+        right = ids[end : end + room - len(left)].tolist()
+        tokens = [*self._before, *left, self._tokenizer.mask, *right, *self._after]
+        position = len(self._before) + len(left)
+        types = self._tokenizer.last_types(self._traits.num_types, second)
+        return Segment(np.array(tokens, np.int32), range(position, position + 1), types)
+
+    def _check_pair_fits(self, text: Text, count: int) -> None:
+        room = self._room(self._traits.max_length)
+        if count > room:
             raise InputError(
                 f"A pair has {count:,} pieces, and this model reads {room:,} at once. Shorten"
                 f" one of its texts. It begins {text.string.strip()!r:.60}."
             )
-        if pair:
-            second = int((pieces.spans[:, 1] > len(parts[0].string)).sum())
-            types = self._tokenizer.last_types(self._traits.num_types, second)
-            segments = [segment._replace(last_types=types) for segment in segments]
-        labels = functools.partial(self._label, pieces.ids)
-        return segments, Tokens(text, len(self._before), ranges, pieces.spans, labels)
 
     def _join(self, first: Alignment, second: Alignment, shift: int) -> tuple[Pieces, np.ndarray]:
         """`shift` is where the second text's characters begin. A marker has none of its own."""
@@ -103,8 +140,18 @@ class PackedRunner:
             )
             for ids in (ids[:room] for ids in whole)
         ]
-        prompt_size = len(self._before) + len(of_prompt[:room]) if prompt else 0
+        prompt_size = self._prompt_size(of_prompt[:room]) if prompt else 0
         return self.packer.lay_out(segments), prompt_size
+
+    def _prompt_size(self, ids: np.ndarray) -> int:
+        """As sentence-transformers counts it, which its models were trained with.
+
+        It takes only one special token off the end. XLNet has two there, so the first piece of the
+        text counts as the prompt's.
+        """
+        tokens = [*self._before, *ids.tolist(), *self._after]
+        ends_in_special = bool(tokens) and tokens[-1] in self._tokenizer.control_ids
+        return len(tokens) - ends_in_special
 
     def _segments(self, ids: np.ndarray, windows: list[Window]) -> list[Segment]:
         """Each window between markers. The outer windows keep the outer markers' vectors."""
@@ -122,17 +169,3 @@ class PackedRunner:
                 f"{notes['unknown']:,} word(s) have no character that the tokenizer keeps,"
                 " and were embedded as its unknown piece."
             )
-
-
-def _replace(
-    pieces: Pieces, ranges: np.ndarray, span: Span, piece: int
-) -> tuple[Pieces, np.ndarray]:
-    """One piece in the place of all that overlap a span. The words among them now share it."""
-    ((first, end),) = overlapping(pieces.spans, [span])
-    if end <= first:
-        return pieces, ranges
-    ids = np.concatenate([pieces.ids[:first], [piece], pieces.ids[end:]])
-    spans = np.concatenate([pieces.spans[:first], [span], pieces.spans[end:]])
-    places = np.arange(len(pieces.ids))
-    moved = np.minimum(places, first) + np.maximum(places - end + 1, 0)
-    return Pieces(ids, spans), np.stack([moved[ranges[:, 0]], moved[ranges[:, 1] - 1] + 1], axis=1)
