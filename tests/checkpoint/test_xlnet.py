@@ -2,6 +2,7 @@
 
 import functools
 import json
+import warnings
 
 import jax
 import numpy as np
@@ -19,6 +20,7 @@ from tests.tiny import ROOT, SAMPLE, assert_trees_close
 FIRST, SECOND = "The river rose, and the miller counted", "his sacks again."
 SIZES = {"d_model": 32, "n_layer": 3, "n_head": 4, "d_inner": 48, "mem_len": 10}
 CHANGED = {"clamp_len": 5, "ff_activation": "gelu_new"}
+WITH_TYPES = ["input_ids", "token_type_ids", "attention_mask"]
 close = functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-4)
 
 
@@ -86,6 +88,40 @@ def test_every_layer_of_packed_texts_and_pairs(make, tokenize):
                     batch.arrays[name][row, :size].tolist()
                     == inputs[their_name][row, -size:].tolist()
                 )
+
+
+def test_doubled_quotes_are_one_piece_for_both_of_their_words(make, tokenize):
+    theirs, ours = make("XLNetModel")
+    text = "said ``the growers'' again''"
+    expected = theirs(**tokenize(text)).last_hidden_state[0, :-2]
+    with warnings.catch_warnings(action="error", category=jaxemb.JaxembWarning):
+        close(ours.embed(text, unit="piece").vectors, expected)
+        words = ours.embed(text)
+    assert words.words[-2:] == ["'", "'"]
+    close(words.vectors[-2:], expected[[-1, -1]])
+
+
+@pytest.mark.parametrize("inputs", [{}, {"model_input_names": WITH_TYPES}], ids=["plain", "types"])
+def test_sentence_vectors_without_the_prompt(make, need, tmp_path, inputs):
+    library = need("sentence_transformers")
+    modules = library.sentence_transformer.modules
+    make("XLNetModel")
+    write(tmp_path / "theirs", {"tokenizer_config.json": inputs})
+    steps = [
+        modules.Transformer(str(tmp_path / "theirs"), max_seq_length=64),
+        modules.Pooling(32, ["mean", "cls", "lasttoken"], include_prompt=False),
+    ]
+    theirs = library.SentenceTransformer(modules=steps, device="cpu")
+    theirs.save(str(tmp_path / "sentences"), create_model_card=False)
+    texts, prompt = [FIRST, SECOND, ""], "the river: "
+    expected = theirs.encode(texts, prompt=prompt)
+    ours = jaxemb.load(tmp_path / "sentences")
+    close(ours.embed_sentences(texts, prompt=prompt), expected)
+
+    ours.save(tmp_path / "saved")
+    jaxemb.load(tmp_path / "saved").save(tmp_path / "again", "huggingface")
+    again = library.SentenceTransformer(str(tmp_path / "again"), device="cpu")
+    close(again.encode(texts, prompt=prompt), expected)
 
 
 @pytest.mark.parametrize("settings", [{}, pytest.param(CHANGED, marks=pytest.mark.slow)], ids=str)
