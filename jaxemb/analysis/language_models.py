@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, cast
 
@@ -11,10 +12,11 @@ from jaxtyping import Float, Int
 
 from jaxemb.analysis.predictions import OutputLayer, states_at
 from jaxemb.cluster import sharding
-from jaxemb.errors import ModelError, warn
+from jaxemb.errors import ModelError
 from jaxemb.inference.model import Model
 from jaxemb.inference.packer import Segment
 from jaxemb.inference.packing import in_chunks
+from jaxemb.inference.tokens import Tokens
 from jaxemb.inference.windows import make_windows
 from jaxemb.inference.word_runner import word_segments
 from jaxemb.layers.basic import apply
@@ -30,16 +32,22 @@ from jaxemb.text.word_vocabulary import WordVocabulary
 from jaxemb.text.words import Text
 
 _CHUNK_TOKENS = 1 << 16
+_WARM_UPS, _WARM_UP_WORDS = 4, 12
+_FULL_STOPS = (".", "。", "।", "۔")
+# By a model's runner, which is replaced whenever its parameters are.
+_chosen_warm_ups: "weakref.WeakKeyDictionary[object, WarmUp]" = weakref.WeakKeyDictionary()
 _apply = sharding.jit(apply, static_argnums=0)
 
 
 class Scored(NamedTuple):
-    """The tokens of one text that were scored."""
+    """One text's tokens, and what the model says of them."""
 
-    ends: Int[np.ndarray, "words"]
-    """For each word of the text, how many of those tokens there are up to its end."""
+    ranges: Int[np.ndarray, "words 2"]
+    """Each word's first token, and one past its last."""
+    spans: Int[np.ndarray, "tokens 2"]
+    """Each token's characters."""
     columns: dict[str, np.ndarray]
-    """A value for each token: "bits", and whatever else the model has to say."""
+    """A value for each token after any prefix: "bits", and whatever else the model has to say."""
 
 
 class LanguageModel(Protocol):
@@ -110,8 +118,8 @@ class _PieceModel:
         bits = np.concatenate([[], *map(self._answer, chunks)])
         ends = np.cumsum([len(text.pieces.ids) - first for text, first in each])
         return [
-            Scored(np.maximum(text.ranges[:, 1] - first, 0), {"bits": own})
-            for (text, first), own in zip(each, np.split(bits, ends[:-1]), strict=True)
+            Scored(text.ranges, text.pieces.spans, {"bits": own})
+            for text, own in zip(aligned, np.split(bits, ends[:-1]), strict=True)
         ]
 
     def _answer(self, questions: Iterable[_Question]) -> Float[np.ndarray, "targets"]:
@@ -201,13 +209,12 @@ class _WordModel(abc.ABC):
         targets = np.array([vocabulary.ids.get(word, vocabulary.UNKNOWN) for word in scored], int)
         columns = self._bits(each, targets) | {"known": targets != vocabulary.UNKNOWN}
         counts = [len(words) - first for words, first in each]
-        return [
-            Scored(
-                np.maximum(np.arange(len(words)) + 1 - first, 0),
-                {name: column[end - count : end] for name, column in columns.items()},
-            )
-            for (words, first), count, end in zip(each, counts, np.cumsum(counts), strict=True)
-        ]
+        results = []
+        for text, count, end in zip(texts, counts, np.cumsum(counts), strict=True):
+            tokens = Tokens.of(text)
+            own_columns = {name: column[end - count : end] for name, column in columns.items()}
+            results.append(Scored(tokens.ranges, tokens.spans, own_columns))
+        return results
 
 
 class Forwards(_WordModel):
@@ -236,37 +243,75 @@ class Forwards(_WordModel):
         return {"bits": self._output.bits(states, np.arange(len(targets)), targets)}
 
 
+class WarmUp(NamedTuple):
+    """The tokens around a text, which each direction of ELMo reads before it."""
+
+    before: list[np.ndarray]
+    after: list[np.ndarray]
+
+
 class BothDirections(_WordModel):
-    """ELMo: each word given those before it, and again given those after it."""
+    """ELMo: each word given those before it, and again given those after it.
+
+    In training its state runs on from sentence to sentence, so a text is scored after another.
+    """
 
     def __init__(self, model: Model):
         super().__init__(model)
         softmax = model._stored.params["heads"]["softmax"]
         self._output = OutputLayer(softmax["embedding"], softmax["bias"])
-        if not model._warm_up:
-            warn(
-                "ELMo starts each text from a zero state, which it has hardly seen in training, so"
-                " its bits can be far too high. Give it an ordinary sentence to read first, with"
-                " load(model, warm_up=SENTENCE) or --warm-up."
-            )
+        if model._warm_up:
+            sentence = self._sentence(model._warm_up)
+            self.warm_up = WarmUp(sentence, sentence)
+            return
+        if model._runner not in _chosen_warm_ups:
+            _chosen_warm_ups[model._runner] = self._choose_warm_up()
+        self.warm_up = _chosen_warm_ups[model._runner]
 
-    def _segment(self, words: list[str], first: int) -> Segment:
-        """It keeps the scored words, and a token on each side of them."""
+    def _sentence(self, words: list[str]) -> list[np.ndarray]:
         begin, end = self._tokens.markers
-        warm_up, spelled = (
-            [begin, *self._tokens.encode(each), end] for each in (self._model._warm_up, words)
-        )
-        warm_up = warm_up if self._model._warm_up else []
-        kept = range(len(warm_up) + first, len(warm_up) + len(spelled))
-        return Segment(np.array([*warm_up, *spelled, *warm_up]), kept)
+        return [begin, *self._tokens.encode(words), end]
+
+    def _choose_warm_up(self) -> WarmUp:
+        """A sentence of the model's commonest words, so that it suits any language.
+
+        From zeros, a few sentences lead to a state that the model never leaves and in which it
+        predicts nothing. So each direction takes the best of several, by the bits of a trial text.
+        """
+        by_frequency = self._vocabulary.words[len(WordVocabulary.MARKERS) :]
+        full_stop = next((word for word in by_frequency if word in _FULL_STOPS), ".")
+        common = by_frequency[: _WARM_UPS * _WARM_UP_WORDS]
+        sentences = [self._sentence([*common[n::_WARM_UPS], full_stop]) for n in range(_WARM_UPS)]
+        # In training, neither direction reads the special token that closes its sentence.
+        candidates = [WarmUp(sentence[:-1], sentence[1:]) for sentence in sentences]
+
+        trial = common[:_WARM_UP_WORDS]
+        segments = [self._segment(trial, 0, candidate) for candidate in candidates]
+        targets = np.array([self._vocabulary.ids[word] for word in trial * _WARM_UPS], int)
+        columns = self._both_ways(segments, targets)
+        forward, backward = (bits.reshape(_WARM_UPS, -1).sum(axis=1) for bits in columns.values())
+        return WarmUp(candidates[forward.argmin()].before, candidates[backward.argmin()].after)
+
+    def _segment(self, words: list[str], first: int, warm_up: WarmUp) -> Segment:
+        """It keeps the scored words, and a token on each side of them."""
+        sentence, start = self._sentence(words), len(warm_up.before)
+        tokens = np.array([*warm_up.before, *sentence, *warm_up.after])
+        return Segment(tokens, range(start + first, start + len(sentence)))
 
     def _bits(
         self, texts: list[tuple[list[str], int]], targets: Int[np.ndarray, "words"]
     ) -> dict[str, np.ndarray]:
-        scored, half = [words[first:] for words, first in texts], self._model.dim // 2
-        self._tokens.warn_of_lost(sum(map(self._tokens.count_lost, scored)))
-        rows = np.arange(len(targets)) + 2 * np.repeat(range(len(texts)), list(map(len, scored)))
-        states = states_at(self._model, [self._segment(*text) for text in texts])
+        lost = sum(self._tokens.count_lost(words[first:]) for words, first in texts)
+        self._tokens.warn_of_lost(lost)
+        segments = [self._segment(words, first, self.warm_up) for words, first in texts]
+        return self._both_ways(segments, targets)
+
+    def _both_ways(
+        self, segments: list[Segment], targets: Int[np.ndarray, "words"]
+    ) -> dict[str, np.ndarray]:
+        counts = [len(segment.kept) - 2 for segment in segments]
+        rows = np.arange(len(targets)) + 2 * np.repeat(range(len(segments)), counts)
+        states, half = states_at(self._model, segments), self._model.dim // 2
         return {
             "bits": self._output.bits(states[:, :half], rows, targets),
             "backward_bits": self._output.bits(states[:, half:], rows + 2, targets),

@@ -1,16 +1,21 @@
 """How surprising a model finds whole texts, and each word of one."""
 
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
+from typing import cast
 
 import numpy as np
+from jaxtyping import Float
 
-from jaxemb.analysis.language_models import language_model
-from jaxemb.errors import ModelError, warn
+from jaxemb.analysis.language_models import Scored, language_model
+from jaxemb.errors import InputError, ModelError, warn
+from jaxemb.formats import memory
 from jaxemb.formats.results import Table
 from jaxemb.inference.model import Input, ModelSource, as_model
 from jaxemb.inference.packing import in_chunks
-from jaxemb.inference.requests import Request, Texts, as_written, requests_of
+from jaxemb.inference.pooling import count_within
+from jaxemb.inference.requests import Request, Texts, each_text, requests_of
 from jaxemb.progress import Progress
+from jaxemb.text.detokenizing import as_written, detokenize
 from jaxemb.text.words import Text
 
 _CHUNK_CHARACTERS = 1 << 17
@@ -40,8 +45,9 @@ def score(
     with Progress("Scoring", total, show=progress) as bar:
         for chunk in in_chunks(requests, lambda request: request, _CHUNK_CHARACTERS):
             wholes, starts = zip(*(_after_prefix(each, separator) for each in chunk), strict=True)
-            for request, (_, columns) in zip(chunk, scorer.score(wholes, starts), strict=True):
-                text = request.text if isinstance(request.text, str) else " ".join(request.text)
+            for request, (_, _, columns) in zip(chunk, scorer.score(wholes, starts), strict=True):
+                given = request.text
+                text = given if isinstance(given, str) else detokenize(given).string
                 bits = columns["bits"]
                 rows.append({"text": text, "bits": float(bits.sum()), "tokens": len(bits)})
                 unknown += int(np.sum(~columns["known"])) if "known" in columns else 0
@@ -54,43 +60,105 @@ def score(
     return rows
 
 
+def _to_score(text: Input) -> Text:
+    """White space at the end belongs to no word, so it is left out."""
+    return as_written(text.rstrip() if isinstance(text, str) else text)
+
+
 def _after_prefix(request: Request, separator: str) -> tuple[Text, int]:
     """The whole that the model reads, and the character at which the prefix ends."""
-    text = as_written(request.text)
-    if not request.pair:
+    text = _to_score(request.text)
+    if not request.pair or not text.words:
         return text, 0
     prefix = as_written(request.pair)
-    is_apart = prefix.string[-1:].isspace() or text.string[:1].isspace() or not text.string
+    is_apart = prefix.string[-1:].isspace() or text.string[:1].isspace()
+    if text.from_words and separator == " " and not is_apart:
+        # The list's first word may be a punctuation mark, which follows the prefix directly.
+        spans = detokenize(prefix.words + text.words).spans
+        (_, prefix_end), (text_start, _) = spans[len(prefix.words) - 1], spans[len(prefix.words)]
+        separator = " " * (text_start - prefix_end)
     before = prefix.string + ("" if is_apart else separator)
     spans = [(start + len(before), end + len(before)) for start, end in text.spans]
     whole = Text(before + text.string, prefix.words + text.words, prefix.spans + spans, False)
     return whole, len(before.rstrip(" "))
 
 
-def surprisal(text: Input, model: ModelSource) -> Table:
+def surprisal(text: Texts, model: ModelSource, *, progress: bool = False) -> Table:
     """Each word's surprisal in bits, given the words before it. ELMo also reads backwards.
 
-    `text` is one text: a string, or a list of words. For many texts, use `score`.
+    `text` is a string, or a list of its words. For a table, a list of word lists or a list of
+    sentences, there is a row for every word of every text, with the text's `line`.
     """
-    loaded, given = as_model(model), as_written(text)
+    texts, is_lone = _one_or_many(text)
+    loaded = as_model(model)
     heads = loaded._stored.params["heads"]
     if not loaded.config.traits().causal and "softmax" not in heads:
         raise ModelError(
             "Surprisal needs GPT-2, GPT-1, an AWD-LSTM, or an ELMo that has its softmax, as one"
             " trained here does." + " With a masked model, use `score`." * ("masked_word" in heads)
         )
-    if phrases := [word for word in given.words if len(word.split()) > 1]:
-        warn(
-            f"A list is read as the words of one text, so {phrases[0]!r:.60} is one word that"
-            " follows those before it. To compare texts, use jaxemb.score(texts, model)."
+    scorer, rows = language_model(loaded), Table()
+    numbered = enumerate(map(_to_score, texts))
+    with Progress("Scoring", len(texts), show=progress) as bar:
+        for chunk in in_chunks(numbered, lambda item: item[1].string, _CHUNK_CHARACTERS):
+            results = scorer.score([each for _, each in chunk], [0] * len(chunk))
+            for (line, each), scored in zip(chunk, results, strict=True):
+                where = {} if is_lone else {"line": line}
+                rows += [where | row for row in _word_rows(each, scored)]
+            bar.advance(len(chunk))
+    return rows
+
+
+def _one_or_many(given: Texts) -> tuple[list[Input], bool]:
+    """The texts, and whether the user gave a lone one."""
+    items = list(each_text(given))
+    if isinstance(given, str) or memory.is_table(given):
+        return items, isinstance(given, str)
+    if not all(isinstance(item, str) for item in items):
+        return items, False
+    strings = cast(list[str], items)
+    words = [string for string in strings if len(string.split()) == 1]
+    sentences = [string for string in strings if len(string.split()) > 1]
+    if words and sentences:
+        raise InputError(
+            f"This list could be the words of one text, such as {words[0]!r:.40}, or several texts,"
+            f" such as {sentences[0]!r:.40}. For one text, give a string. For several, give a"
+            " table, such as [{'text': text} for text in texts]."
         )
-    ((ends, columns),) = language_model(loaded).score([given], [0])
-    # A word takes every token since the last word's, so the words add up to the whole.
-    by_word = {
-        name: np.diff(np.cumsum(column)[ends - 1], prepend=0).astype(column.dtype).tolist()
-        for name, column in columns.items()
+    return (items, False) if sentences else ([strings], True)
+
+
+def _word_rows(text: Text, scored: Scored) -> Iterable[dict[str, object]]:
+    if not text.words:
+        return []
+    words, tokens, shares = _shares(text, scored)
+    columns = {
+        name: np.bincount(words, shares * column[tokens]).astype(column.dtype).tolist()
+        for name, column in scored.columns.items()
     }
-    return Table(
-        {"word": word, **{name: column[index] for name, column in by_word.items()}}
-        for index, word in enumerate(given.words)
+    return (
+        {"word": word, **{name: column[index] for name, column in columns.items()}}
+        for index, word in enumerate(text.words)
     )
+
+
+def _shares(
+    text: Text, scored: Scored
+) -> tuple[np.ndarray, np.ndarray, Float[np.ndarray, "pairs"]]:
+    """Pairs of a word and a token, and the word's share of that token. A token's shares add to 1.
+
+    Words that lie in one token share it by their characters in it.
+    """
+    firsts, ends = scored.ranges.T.copy()
+    # A token of white space goes to the word after it, and the last word takes all that is left.
+    firsts = np.minimum(firsts, [0, *ends[:-1]])
+    ends[-1] = len(scored.spans)
+    counts = ends - firsts
+    words = np.repeat(np.arange(len(counts)), counts)
+    tokens = firsts[words] + count_within(counts)
+
+    word_starts, word_ends = np.array(text.spans)[words].T
+    token_starts, token_ends = scored.spans[tokens].T
+    overlaps = np.minimum(word_ends, token_ends) - np.maximum(word_starts, token_starts)
+    characters = np.maximum(overlaps, 1)
+    return words, tokens, characters / np.bincount(tokens, characters)[tokens]

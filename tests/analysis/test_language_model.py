@@ -1,10 +1,13 @@
 import json
+import warnings
 
+import jax
 import numpy as np
 import pytest
 
 import jaxemb
 from jaxemb.cli.main import app
+from jaxemb.text.characters import spell, spell_markers
 
 
 def test_fill_mask_matches_transformers(models, torch, transformers, tmp_path):
@@ -40,8 +43,57 @@ def test_elmos_score_is_the_sum_of_its_surprisals(models):
     assert (after["bits"], after["tokens"]) == (pytest.approx(sum(each[0][3:]), abs=1e-4), 4)
     with pytest.warns(jaxemb.JaxembWarning, match=r"1 word\(s\) are not in the model's vocab"):
         jaxemb.score(["The zzz"], model)
-    with pytest.warns(jaxemb.JaxembWarning, match=r"use jaxemb\.score"):
-        jaxemb.surprisal(texts, model)
+
+
+def test_elmo_scores_by_default_as_in_running_text(models):
+    model = models("elmo")
+    softmax, length = model._stored.params["heads"]["softmax"], model.config.word_length
+    opening = spell_markers(length)[:1]
+
+    def bits_of_the(tokens):
+        """By the module alone, which reads the tokens from a zero state."""
+        layers = model.module.apply({"params": model.params}, tokens[None]).layers
+        logits = softmax["embedding"] @ layers[-1, 0, -1, : model.dim // 2] + softmax["bias"]
+        return -jax.nn.log_softmax(logits)[model._stored.vocabulary.ids["The"]] / np.log(2)
+
+    sentence = spell(b"The miller counted his sacks again by the river .".split(), length)
+    as_in_training = bits_of_the(np.concatenate([opening, sentence, opening]))
+    with warnings.catch_warnings(action="error", category=jaxemb.JaxembWarning):
+        by_default = jaxemb.surprisal("The river rose.", model)[0]["bits"]
+    assert abs(by_default - as_in_training) < abs(bits_of_the(opening) - as_in_training) / 4
+
+
+def test_surprisal_of_many_texts_has_a_row_for_every_word(models, need):
+    model, texts = models("elmo"), ["The river rose.", "", "It fell"]
+    expected = [
+        pytest.approx({"line": line, **row}, abs=1e-4)
+        for line, text in enumerate(texts)
+        for row in jaxemb.surprisal(text, model)
+    ]
+    assert len(expected) == 6
+    frame = need("pandas").DataFrame({"item": [7, 8, 9], "text": texts})
+    for given in (frame, frame["text"], texts, iter([["The", "river", "rose", "."], [], texts[2]])):
+        assert jaxemb.surprisal(given, model) == expected
+    assert [row["line"] for row in jaxemb.surprisal([{"text": "It"}] * 2, model)] == [0, 1]
+    with pytest.raises(jaxemb.JaxembError, match=r"words of one text.*or several texts"):
+        jaxemb.surprisal(["Yes.", "The river rose."], model)
+
+
+def test_the_commands_read_a_file_that_their_argument_names(runs, models, tmp_path, capsys):
+    def run(command, argument, kind):
+        app([command, str(argument), "-m", str(runs(kind)), "--json"], standalone_mode=False)
+        return json.loads(capsys.readouterr().out)
+
+    for name in ("stimuli.txt", "my stimuli"):
+        (tmp_path / name).write_text("river\nrose\n")
+        rows = run("surprisal", tmp_path / name, "elmo")
+        assert [(row["line"], row["word"]) for row in rows] == [(0, "river"), (1, "rose")]
+    assert run("surprisal", "It rose.", "elmo") == jaxemb.surprisal("It rose.", models("elmo"))
+    with pytest.raises(jaxemb.JaxembError, match=r"No such file.*stimuli.txt"):
+        run("surprisal", tmp_path / "stimul.txt", "elmo")
+    (tmp_path / "cloze.csv").write_text("item,text\n1,The [MASK] rose.\n")
+    expected = jaxemb.fill_mask(["The [MASK] rose."], models("bert"))
+    assert run("fill-mask", tmp_path / "cloze.csv", "bert") == expected
 
 
 def test_a_text_past_the_models_length_is_scored_whole(models):

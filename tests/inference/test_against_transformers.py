@@ -17,6 +17,7 @@ TOKENIZERS = {
     "albert": "albert/albert-base-v2",  # SentencePiece
     "gpt2": "distilbert/distilgpt2",
 }
+LARGE = {"xlm-roberta": "FacebookAI/xlm-roberta-base"}
 TEXTS = ["We sat on the bank.", "Hypatia's naïve co-op is in New York.", "We sat on the sofa."]
 PAIRS = ["It was wet.", "No", "The miller counted his sacks again."]
 masked = pytest.mark.parametrize("both", ["bert", "roberta", "albert"], indirect=True)
@@ -38,7 +39,7 @@ def made():
 def both(request, made, torch, transformers, tmp_path):
     """Random weights under a real tokenizer."""
     if (name := request.param) not in made:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZERS[name])
+        tokenizer = transformers.AutoTokenizer.from_pretrained((TOKENIZERS | LARGE)[name])
         sizes = SMALL | ({} if name == "gpt2" else {"intermediate_size": 48})
         config = transformers.AutoConfig.for_model(name, vocab_size=len(tokenizer), **sizes)
         kind = getattr(transformers, f"AutoModelFor{'Causal' if name == 'gpt2' else 'Masked'}LM")
@@ -161,6 +162,32 @@ def test_causal_scores(both, torch):
     assert by_word == pytest.approx(each_piece("We sat on"), abs=1e-4)
 
 
+@causal
+def test_a_list_of_words_has_the_bits_of_its_string(both):
+    words, string = ["It", "rained", ",", "(", "a", "lot", ")", "."], "It rained, (a lot)."
+    assert jaxemb.surprisal(words, both.ours) == jaxemb.surprisal(string, both.ours)
+    assert jaxemb.score([words], both.ours) == jaxemb.score([string], both.ours)
+    (comma,) = jaxemb.score([[","]], both.ours, prefix=[words[:2]])
+    assert comma["bits"] == pytest.approx(jaxemb.surprisal(string, both.ours)[2]["bits"], abs=1e-4)
+
+
+@causal
+def test_no_word_is_free_and_the_words_add_up_to_the_score(both, torch):
+    def by_word(text):
+        return [row["bits"] for row in jaxemb.surprisal(text, both.ours)]
+
+    ids = torch.tensor([both.tokenizer.bos_token_id, *both.tokenizer("He isn't.\"")["input_ids"]])
+    he, isn, t, point_and_quote = bits(both.theirs(ids[None]).logits[0, :-1], ids[1:])
+    expected = [he, isn + t, point_and_quote / 2, point_and_quote / 2]
+    assert by_word("He isn't.\"") == pytest.approx(expected, abs=1e-4)
+    assert by_word("He isn't.\" \n") == pytest.approx(expected, abs=1e-4)
+    assert by_word(["He", "is", "n't"]) == pytest.approx([he, isn * 2 / 3, isn / 3 + t], abs=1e-4)
+    for text in ["Wait...  what?!\n\nNo ", "\n\t(a)", "水を飲む🙂🙂", "a\u200b b\u00a0", " "]:
+        (row,) = jaxemb.score(text, both.ours)
+        assert all(word > 0 for word in by_word(text))
+        assert sum(by_word(text)) == pytest.approx(row["bits"], abs=1e-4)
+
+
 @masked
 @pytest.mark.parametrize("whole_words", [False, True])
 def test_masked_scores(both, whole_words):
@@ -197,3 +224,38 @@ def test_masks_in_many_texts_with_targets(both):
         assert row["score"] == pytest.approx(chances[row["mask"], piece].item(), rel=1e-4)
     with pytest.raises(jaxemb.JaxembError, match="reads 'Hypatia' as"):
         jaxemb.fill_mask(texts, both.ours, targets=["Hypatia"])
+
+
+@masked
+@pytest.mark.parametrize(
+    "text", ["[MASK] is wet.", "It rained.\n[MASK] fell.", "It is ([MASK]).", "The  [MASK]'s edge"]
+)
+def test_a_target_is_the_piece_that_stands_in_the_masks_place(both, text):
+    inputs = both.tokenizer(text.replace("[MASK]", "water"), return_tensors="pt")
+    ids, position = inputs["input_ids"], inputs.char_to_token(text.index("[MASK]") + 1)
+    piece = ids[0, position].item()
+    ids[0, position] = both.tokenizer.mask_token_id
+    probabilities = both.theirs(ids).logits[0, position].softmax(-1)
+    (row,) = jaxemb.fill_mask(text, both.ours, targets=["water"])
+    assert row["score"] == pytest.approx(probabilities[piece].item(), rel=1e-4)
+    (best,) = jaxemb.fill_mask(text, both.ours, top=1)
+    assert best["score"] == pytest.approx(probabilities.max().item(), rel=1e-4)
+
+
+@masked
+def test_masks_side_by_side_and_in_a_list_of_words(both):
+    assert [row["mask"] for row in jaxemb.fill_mask("A [MASK][MASK]", both.ours, top=1)] == [0, 1]
+    found = jaxemb.fill_mask([["It", "is", "[MASK]", "."]], both.ours)
+    assert found == jaxemb.fill_mask(["It is [MASK]."], both.ours)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("both", ["xlm-roberta"], indirect=True)
+@pytest.mark.parametrize("before", ["私は", ""], ids=["within", "first"])
+def test_a_target_in_text_without_spaces(both, before):
+    ids = both.tokenizer(f"{before}水を飲む", return_tensors="pt")["input_ids"]
+    piece = both.tokenizer.convert_tokens_to_ids("水")
+    logits = both.theirs(ids.where(ids != piece, both.tokenizer.mask_token_id)).logits
+    expected = logits[ids == piece][0].softmax(-1)[piece].item()
+    (row,) = jaxemb.fill_mask(f"{before}<mask>を飲む", both.ours, targets=["水"])
+    assert row["score"] == pytest.approx(expected, rel=1e-4)
