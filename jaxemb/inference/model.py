@@ -63,7 +63,8 @@ def load(
     """Open a Hugging Face name or folder, an ELMo folder or zip, a saved model, or a run.
 
     `dtype` is that of the matrix products. `attention="fused"` uses the kernel of a TPU or GPU.
-    ELMo reads the sentence `warm_up` before each text, in place of starting from a zero state.
+    ELMo reads the sentence `warm_up` before each text. Without one, it embeds from a zero state,
+    and scores after a sentence of its commonest words.
     """
     if not isinstance(dtype, str):
         dtype = jnp.dtype(dtype).name
@@ -252,8 +253,8 @@ class Model:
         A lone string gives a lone vector, and a list of layers (layers, texts, dim). A text that
         is given several times, with different spans, is read once.
 
-        spans: for each text, `(start, end)` in characters, or a word or phrase to find. One string
-            is looked for in every text. A list of words counts as those words joined by spaces.
+        spans: for each text, a word or phrase to find, a word's number, a slice of words, or
+            `(start, end)` in characters. One string, number or slice goes with every text.
         mask: put one mask piece in the span's place, so that the vector is of its context alone.
 
         The other arguments are those of `embed`.

@@ -8,7 +8,7 @@ from typing import TypeVar
 from jaxemb.errors import InputError
 from jaxemb.formats import memory
 from jaxemb.inference.options import Input
-from jaxemb.text.words import Span, Text, word_list
+from jaxemb.text.words import Text, word_list
 
 T = TypeVar("T")
 Texts = str | Iterable[Input]
@@ -51,23 +51,12 @@ def beside(texts: Iterable[T], others: Iterable[object] | str | None, name: str)
         raise InputError(f"There are more {name} than the {count:,} text(s).")
 
 
-def as_written(text: Input) -> Text:
-    """A list of words as the string that a person would write, with no space before the first."""
-    found = Text.of(text)
-    if not found.from_words:
-        return found
-    spans = [(start - 1, end - 1) for start, end in found.spans]
-    return Text(found.string[1:], found.words, spans, from_words=True)
-
-
 @dataclass(frozen=True, slots=True)
 class Request:
     """One input of a model: a text, and perhaps a second that is read with it."""
 
     text: Input
     pair: Input | None = None
-    masked: Span | None = None
-    """Characters of the `joined` parts, whose pieces give way to one mask piece."""
 
     def __len__(self) -> int:
         """In characters."""
@@ -88,7 +77,7 @@ def requests_of(texts: Texts, pairs: Texts | None = None) -> Iterator[Request]:
 
 def lone_texts(requests: Iterable[Request]) -> list[Text]:
     """For a model of whole words."""
-    if any(request.pair is not None or request.masked for request in requests):
+    if any(request.pair is not None for request in requests):
         raise InputError("This model reads one text at a time, and has neither pairs nor a mask.")
     return [Text.of(request.text) for request in requests]
 

@@ -41,10 +41,10 @@ def test_a_repeated_phrase_is_its_first_use_and_warns(models):
         ([(14, 99)], "which has 32 characters"),
         ([(2, 3)], "holds no word"),
         ([(4, 4)], "holds no word"),
-        ([4], "must be .start, end. or a phrase"),
+        ([4.0], "must be .start, end. or a phrase"),
         ([], "more texts than the 0 spans"),
         (["bank", "river"], "more spans than the 1 text"),
-        (7, "Expected a list of spans"),
+        (7.0, "Expected a list of spans"),
         (None, "must be .start, end. or a phrase"),
     ],
 )
