@@ -8,6 +8,7 @@ Such a run resumes as it would have under its own release:
 """
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -80,6 +81,24 @@ class Legacy:
     def trust_ratio_by_row(self) -> bool:
         """LAMB takes its trust ratio for each row of char2vec's matrices."""
         return self.run_format < 3
+
+    @property
+    def labels(self) -> bool:
+        """Labels are read by the earlier rules, which `TaskSpec.legacy_labels` selects.
+
+        Spellings that could be one label are one, a line end parts no labels, an answer whose start
+        is wrong is its first occurrence, and regression targets are not standardised.
+        """
+        return self.run_format < 3
+
+
+def label_as_fingerprinted(label: object) -> object:
+    """Both releases dropped a `.0` from each label as they read it, even from a code."""
+    if isinstance(label, str):
+        return re.sub(r"^([-+]?\d+)[.,]0$", r"\1", label)
+    if isinstance(label, tuple) and all(isinstance(name, str) for name in label):
+        return tuple(map(label_as_fingerprinted, label))
+    return label
 
 
 def id_of_format_1(folder: str) -> str:

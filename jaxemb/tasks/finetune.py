@@ -1,5 +1,6 @@
 """The job of training a model for a task, on the loop that pre-training uses."""
 
+import dataclasses
 import math
 import statistics
 
@@ -7,6 +8,7 @@ import jax
 
 from jaxemb.checkpoint import native
 from jaxemb.checkpoint.arrays import saved_steps
+from jaxemb.checkpoint.migrations import Legacy
 from jaxemb.checkpoint.sentence_folder import write_modules
 from jaxemb.checkpoint.sources import read_any_model
 from jaxemb.checkpoint.stored import TaskModel
@@ -47,11 +49,18 @@ def finetune(config: ConfigSource, workdir: Name, overrides: Overrides = None) -
     """
     settings = FinetuneConfig.read(config, overrides)
     check_writable(workdir)
-    job = _Finetuning(settings, read_task_data(settings))
+    job = _Finetuning(settings, read_task_data(settings.with_legacy(_legacy(settings, workdir))))
     with hosts.together():
         if settings.seeds:
             return job.with_each_seed(workdir)
         return job.run(settings.seed, RunFolder(workdir, "finetune"))
+
+
+def _legacy(settings: FinetuneConfig, workdir: Name) -> Legacy:
+    """Examples are read once for all seeds, as the earliest of their runs read them."""
+    run = RunFolder(workdir, "finetune")
+    runs = [RunFolder(run.root / f"seed-{seed}", "finetune") for seed in settings.all_seeds]
+    return Legacy(min(each.legacy.run_format for each in runs or [run]))
 
 
 class _Finetuning:
@@ -123,7 +132,9 @@ def _resume(
             "The examples have changed since the run began. Put the files back and read them as"
             " before, or start a run in another folder with init_from set to this one."
         )
-    return as_task_model(read_any_model(run.root), str(run.root))
+    model = as_task_model(read_any_model(run.root), str(run.root))
+    spec = model.spec.replace(legacy_labels=data.spec.legacy_labels)
+    return dataclasses.replace(model, spec=spec)
 
 
 def _begin(run: RunFolder, model: TaskModel, data: TaskData) -> None:

@@ -20,6 +20,7 @@ from jaxemb.models.window import WindowConfig
 from jaxemb.tasks.datasets import TaskData
 from jaxemb.tasks.generative import with_markers
 from jaxemb.tasks.kinds import kind_of, with_kind
+from jaxemb.tasks.labels import Labels
 from jaxemb.tasks.network import task_heads
 from jaxemb.tasks.settings import FinetuneConfig
 from jaxemb.tasks.task_config import TaskConfig
@@ -50,15 +51,20 @@ def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
         stored = with_markers(stored)
     spec = with_length(spec, config.data.length, stored)
     shape, heads = _concat_head(spec, task) if task.concat_pooling else _usual_head(spec, stored)
-    spec = spec.replace(**dict(shape))
+    kind = kind_of(spec)
+    spec = kind.for_head(spec.replace(**dict(shape)))
     before = stored.task and with_kind(stored.task)
-    if before and not dict(task).get("labels") and _label_set(before) == _label_set(spec):
+    if before and not dict(task).get("labels") and _has_same_labels(before, spec):
         spec = spec.replace(labels=before.labels)
+    continued = None
     if before and _head_of(before) == _head_of(spec):
-        heads = task_heads(before, stored.params["heads"])
+        continued = kind.continuing(spec, before, task_heads(before, stored.params["heads"]))
+    if continued:
+        spec, heads = continued
     elif before:
         warn(
-            f"The head of {config.init_from} is for another task or other labels. A new one starts."
+            f"The head of {config.init_from} is for another task, other labels or other units."
+            " A new one starts."
         )
     if task.lm_weight and not stored.config.traits().tied_output:
         if "next_piece" not in stored.params["heads"]:
@@ -91,8 +97,12 @@ def _concat_head(spec: TaskSpec, task: TaskConfig) -> tuple[HeadShape, Params]:
     return HeadShape(concat_pooling=True, norm_epsilon=CONCAT_NORM_EPSILON).replace(**hidden), {}
 
 
-def _label_set(spec: TaskSpec) -> set[str]:
-    return {label.casefold() for label in spec.labels}
+def _has_same_labels(before: TaskSpec, spec: TaskSpec) -> bool:
+    """In any order, and in any letter case that does not make another label."""
+    if sorted(map(str.casefold, before.labels)) != sorted(map(str.casefold, spec.labels)):
+        return False
+    numbers = set(map(Labels(before.labels).find, spec.labels))
+    return numbers == set(range(len(before.labels)))
 
 
 def _head_of(spec: TaskSpec) -> dict[str, object]:
