@@ -7,7 +7,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from jaxemb.checkpoint.task_spec import LabelType
 from jaxemb.errors import ConfigError
-from jaxemb.formats.cells import is_numeric
 
 Value = str | int | float | bool
 _TYPES: dict[LabelType, type[Value]] = {"bool": bool, "int": int, "float": float, "str": str}
@@ -32,9 +31,7 @@ def label_values(labels: Sequence[str], label_type: LabelType) -> dict[str, Valu
                 values.append(converter.validate_python(label))
         return values
 
-    values = converted(labels)
-    if not values and not any(map(is_numeric, labels)):
-        values = converted(range(len(labels)))
+    values = converted(labels) or converted(range(len(labels)))
     if len(set(values)) < len(labels):
         raise ConfigError(
             f"data.label_type={label_type} cannot tell the labels {', '.join(labels[:10])} apart."

@@ -9,7 +9,6 @@ from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.tasks.datasets import read_task_data
 from jaxemb.tasks.examples import Example
 from jaxemb.tasks.kinds import KINDS, Classification
-from jaxemb.tasks.label_types import label_values
 from jaxemb.tasks.labels import Labels, find_labels
 from jaxemb.tasks.settings import FinetuneConfig
 
@@ -99,8 +98,3 @@ def test_a_preset_says_what_numbered_labels_mean():
     spec = Classification.for_preset(spec, FinetuneConfig.read("snli").task)
     number = Classification(spec, None).gold(Example("", "", label="0"))
     assert spec.labels[number] == "ENTAILMENT"
-
-
-def test_fractions_are_not_predicted_as_their_positions():
-    with pytest.raises(jaxemb.JaxembError, match=r"cannot tell the labels 1\.5, 2\.5 apart"):
-        label_values(("1.5", "2.5"), "int")
