@@ -9,6 +9,7 @@ from jaxemb.cache import table_name
 from jaxemb.checkpoint.migrations import label_as_fingerprinted
 from jaxemb.checkpoint.task_spec import LabelType, TaskSpec
 from jaxemb.errors import ConfigError
+from jaxemb.formats.layouts import parquet
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.sources import find_sources
 from jaxemb.tasks.examples import Example
@@ -73,6 +74,10 @@ def read_task_data(config: FinetuneConfig) -> TaskData:
 
     # Before any are set aside, so that a rare label is known on both sides.
     is_ordered, spec = bool(spec.labels), kind.for_training(spec, train)
+    if spec.labels and not is_ordered and not spec.legacy_labels:
+        names = parquet.class_names(str(sources[-1]), str(label))
+        if names and not any(map(str.isdecimal, names)):  # or else a number could mean either
+            spec = kind.for_training(spec.replace(labels=names, numbered_labels=names), train)
     declared = [x for x in kind.declared_labels(reader, sources[-1]) if x not in data.skip_labels]
     if spec.labels and not is_ordered and set(spec.labels) <= set(declared):
         spec = spec.replace(labels=declared)

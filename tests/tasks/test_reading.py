@@ -6,7 +6,7 @@ import jaxemb
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.formats.records import RecordOptions
 from jaxemb.tasks.datasets import read_task_data
-from jaxemb.tasks.kinds import Classification, Tagging
+from jaxemb.tasks.kinds import KINDS, Classification, Tagging
 from jaxemb.tasks.settings import FinetuneConfig
 
 ROWS = [("Warm, and clear", "glad"), ('He said "no"', "sad"), ("Café", "glad"), ("Late", "sad")]
@@ -201,3 +201,21 @@ def test_bmes_and_bare_tags_are_scored_by_span(tmp_path, begin, middle, end):
     gold = kind.gold(data.train[0])
     said = {"words": ["word"] * len(gold), "tags": [*gold[:-1], "O"]}
     assert kind.score([said], [gold]).overall["f1"] == 0.5
+
+
+@pytest.mark.filterwarnings("error::jaxemb.errors.JaxembWarning")
+def test_parquet_names_its_classes(need, tmp_path):
+    datasets, path = need("datasets"), tmp_path / "a.parquet"
+    tags = datasets.Sequence(datasets.ClassLabel(names=["O", "B-PER", "I-PER"]))
+    rows = datasets.Dataset.from_dict({"tokens": [["Anna", "left"]], "ner_tags": [[1, 0]]})
+    rows.cast_column("ner_tags", tags).to_parquet(path)
+    data = read("ner", path)
+    assert KINDS["tagging"](data.spec, None).gold(data.train[0]) == ["B-PER", "O"]
+
+    rows = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [1, 0, -1]})
+    rows.cast_column("label", datasets.ClassLabel(names=["sad", "glad"])).to_parquet(path)
+    data = read("classification", path)
+    kind = Classification(data.spec, None)
+    assert data.spec.labels[kind.gold(data.train[0])] == "glad"
+    with pytest.raises(jaxemb.JaxembError, match="row 3: the label '-1'"):
+        kind.gold(data.train[2])

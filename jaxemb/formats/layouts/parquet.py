@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from jaxemb.errors import InputError, JaxembError, first_line
+from jaxemb.formats.decoding import parse_json_object
 from jaxemb.formats.layouts.base import Layout
 from jaxemb.formats.tables import Record
 from jaxemb.storage.paths import Name, open_binary
@@ -34,6 +35,21 @@ def parquet_records(
         raise
     except Exception as error:  # damage also shows up as Python's own errors, such as in decoding
         raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}.") from None
+
+
+def class_names(source: str, column: str) -> tuple[str, ...]:
+    """Hugging Face saves a `ClassLabel` as numbers, and their names in the file's metadata."""
+    if not source.lower().endswith(PARQUET.suffixes):
+        return ()
+    import pyarrow.parquet
+
+    with open_binary(source) as file:
+        metadata = pyarrow.parquet.read_schema(file).metadata or {}
+    described = parse_json_object(metadata.get(b"huggingface", b"{}").decode(), source)
+    match described.get("info", {}).get("features", {}).get(column):
+        case {"names": names} | {"feature": {"names": names}} | [{"names": names}]:
+            return tuple(map(str, names))
+    return ()
 
 
 PARQUET = Layout(
