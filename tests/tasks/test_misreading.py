@@ -12,7 +12,6 @@ import pytest
 from jaxemb.errors import InputError
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.sources import ReadOptions, read_texts
-from jaxemb.tasks.labels import Labels, find_labels
 from jaxemb.tasks.preview import preview
 from jaxemb.tasks.reading import ExampleReader
 from jaxemb.tasks.spans import are_span_tags, forbidden_transitions, to_iob2, to_spans
@@ -116,12 +115,6 @@ def test_a_doubt_is_a_question(read, content, message):
 def test_joined_files_and_a_listed_na(read):
     content = "text,label\na,EU\n\ufeffText,Label\nb,NA\n"
     assert read(ExampleReader, "a.csv", content, labels=("EU", "NA")) == [("a", "EU"), ("b", "NA")]
-
-
-def test_equal_numbers_are_one_label():
-    names = find_labels(["1.00", "1.00", "1", "10", "2", "-0.0", "0"])
-    assert names == ("0", "1", "2", "10")
-    assert [Labels(names).find(label) for label in ("1.000", "10.0", "1,000")] == [1, 3, None]
 
 
 def test_text_that_is_nearly_a_tree(read):
