@@ -36,11 +36,11 @@ class Lexicon:
         self,
         words: Sequence[str],
         vectors: Float[np.ndarray, "words dim"],
-        asked: Iterable[str] = (),
+        asked: Iterable[str],
         key: Callable[[str], str] = without_case,
     ):
         self.words, self.vectors, self._key = words[:MAX_WORDS], vectors[:MAX_WORDS], key
-        self._spellings: dict[str, list[int]] = {without_case(word): [] for word in asked or words}
+        self._spellings: dict[str, list[int]] = {without_case(word): [] for word in asked}
         self._rows: dict[str, int] = {}
         for row, word in enumerate(self.words):
             spellings = self._spellings.get(without_case(word))

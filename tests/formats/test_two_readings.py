@@ -202,6 +202,14 @@ def test_a_json_array_is_read_in_flat_memory(saved, monkeypatch, indent):
     assert peak < path.stat().st_size / 4
 
 
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_dict_of_columns_is_not_one_text(saved, indent):
+    columns = {"text": ["It rained.", "We left."]}
+    with pytest.raises(InputError, match="a column of texts, or the words of one"):
+        texts(saved("a.json", json.dumps(columns, indent=indent)))
+    assert texts(saved("a.json", json.dumps([columns]))) == [columns["text"]]
+
+
 TEXTS = ["A naïve café", "+1", "A naïve café"]
 TABLE = pyarrow.table({"text": TEXTS, "label": [1, 0, 1]})
 

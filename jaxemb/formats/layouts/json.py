@@ -14,7 +14,7 @@ from jaxemb.formats.decoding import (
     read_lines,
 )
 from jaxemb.formats.layouts.base import Layout, Request
-from jaxemb.formats.tables import Record, each_row
+from jaxemb.formats.tables import USUAL_COLUMNS, Record, each_row
 
 _OBJECT_START = re.compile(r'\s*+(\[\s*+)?\{\s*+"(?:[^"\\\n]|\\.)*+"\s*+:')
 _SPACE = re.compile(r"[ \t\r\n]*+")
@@ -43,16 +43,34 @@ def _read(file: TextFile, request: Request) -> Iterator[Record]:
         return
     if _is_one_object(first):
         text = file.whole(" Save it as JSON Lines, an object a line.")
-        yield from _records_of(parse_json_object(text, file.name), file.name, file.name)
+        value = parse_json_object(text, file.name)
+        _check_not_columns(value, request, file.name)
+        yield from _records_of(value, file.name, file.name)
         return
+    is_alone = sum(bool(line.strip()) for line in file.sample) == 1
 
     def parse(entry: tuple[int, str]) -> Iterable[Record]:
         where = f"{file.name}, line {entry[0]}"
-        return _records_of(parse_json_object(entry[1], where), where, file.name)
+        value = parse_json_object(entry[1], where)
+        if is_alone and entry[0] <= len(file.sample):
+            _check_not_columns(value, request, where)
+        return _records_of(value, where, file.name)
 
     lines = (entry for entry in enumerate(file.lines(request.on_bad), 1) if entry[1].strip())
     for records in each_row(parse, lines, request.on_bad):
         yield from records
+
+
+def _check_not_columns(value: dict[str, Any], request: Request, where: str) -> None:
+    """A file of one object may be a dict of columns, whose texts would be taken for words."""
+    for name in [request.column] if request.column else USUAL_COLUMNS:
+        items = value[name] if isinstance(value.get(name), list) else []
+        phrases = sum(isinstance(item, str) and " " in item.strip() for item in items)
+        if 2 * phrases > len(items):
+            raise InputError(
+                f"{where}: is {name!r:.40} a column of texts, or the words of one? Write an object"
+                " for each text, or for one list of words put this object in an array."
+            )
 
 
 class _Window:
