@@ -39,9 +39,10 @@ def open_bytes(path: Name) -> Iterator[io.BufferedReader]:
     """Open a file, and undo any compression. The content tells, not the name."""
     is_stdin = str(path) == STDIN
     with open(sys.stdin.fileno(), "rb", closefd=False) if is_stdin else open_binary(path) as file:
-        file.raw.name = ""  # xopen would trust an extension, which a browser may have made untrue
+        raw: Any = file.raw
+        raw.name = ""  # xopen would trust an extension, which a browser may have made untrue
         unpacked: Any = xopen.xopen(file, "rb", threads=0)
-        with io.BufferedReader(unpacked) as stream:
+        with file if unpacked is file else io.BufferedReader(unpacked) as stream:
             yield stream
 
 

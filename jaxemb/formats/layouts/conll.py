@@ -52,7 +52,7 @@ class _Habits:
 
     def __init__(self, sample: Sequence[str], name: str):
         self.name, self.last_cells = name, {"#"}  # the Penn Treebank tags "#" as itself
-        self.sentences = []
+        self.sentences: list[list[Row]] = []
         for block in blocks(sample, name):
             lines = itertools.dropwhile(lambda line: line[1].startswith("#"), block)
             rows = [Row(n, split_cells(line)) for n, line in lines if not _MARK.match(line)]
