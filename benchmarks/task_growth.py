@@ -2,10 +2,10 @@
 
     python benchmarks/task_growth.py FOLDER coreference   predict and evaluate on one long document
     python benchmarks/task_growth.py FOLDER training      a step of coreference on one document
-    python benchmarks/task_growth.py FOLDER rows          finetune on a table of 60 bytes a row
+    python benchmarks/task_growth.py FOLDER rows          prepare a table of 60 bytes a row
 
-Numbers after these replace the usual sizes. Each job is a command of its own, so its figures
-include starting and compiling. The documents are LitBank's, end to end.
+Numbers after these replace the usual sizes. Each job is a process of its own, so its figures
+include starting, and for coreference compiling. The documents are LitBank's, end to end.
 """
 
 import hashlib
@@ -14,6 +14,7 @@ import json
 import multiprocessing
 import os
 import random
+import resource
 import shutil
 import subprocess
 import sys
@@ -26,14 +27,13 @@ SHORT_WORDS = 300
 
 
 def measure(name, *arguments):
-    """Runs a command, and prints and returns its CPU seconds and its peak memory in bytes."""
+    """Runs a command, and prints its CPU seconds and its peak memory."""
     process = subprocess.Popen(jaxemb_command(*map(str, arguments)), stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{name} failed.")
     seconds, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
     print(f"{name}: {seconds:.1f} CPU-seconds, {peak / 1e9:.2f} GB", flush=True)
-    return seconds, peak
 
 
 def joined(documents, size):
@@ -61,21 +61,20 @@ def write_documents(folder, sizes):
         (folder / f"{size}.jsonl").write_text(json.dumps(joined(documents, size)) + "\n")
 
 
-def prepare_documents(folder, sizes):
-    """In another process, since a command's peak memory starts from that of its parent."""
-    process = multiprocessing.Process(target=write_documents, args=(folder, sizes))
-    process.start()
-    process.join()
+def in_another_process(function, *arguments):
+    """This process must stay small, since a child's peak memory starts from its parent's."""
+    with multiprocessing.Pool(1) as pool:
+        return pool.apply(function, arguments)
 
 
 def finetune(name, preset, run, data, *settings):
     shutil.rmtree(run, ignore_errors=True)
     common = f"init_from={MODEL}", f"data.train={data}", "data.holdout=0"
-    return measure(name, "finetune", preset, "--workdir", run, *common, *settings)
+    measure(name, "finetune", preset, "--workdir", run, *common, *settings)
 
 
 def coreference(folder, sizes=(10_000, 100_000)):
-    prepare_documents(folder, sizes)
+    in_another_process(write_documents, folder, sizes)
     model = folder / "model"
     if not model.exists():
         settings = "train.epochs=2", "optimizer.learning_rate=1e-3"
@@ -91,28 +90,49 @@ def coreference(folder, sizes=(10_000, 100_000)):
 
 
 def training(folder, sizes=(10_000, 100_000)):
-    prepare_documents(folder, sizes)
+    in_another_process(write_documents, folder, sizes)
     for size in sizes:
         name, document = f"A step, {size:,} words", folder / f"{size}.jsonl"
         finetune(name, "coref", folder / "step", document, "train.steps=1")
 
 
-def rows(folder, sizes=(20_000, 200_000)):
+def write_table(path, size):
     generator = random.Random(0)
     words = ["the", "film", "plot", "was", "not", "very", "good", "long", "dull", "and", "it"]
+    with path.open("w") as file:
+        print("text,label", file=file)
+        for _ in range(size):
+            text = " ".join(generator.choices(words, k=25))[:55]
+            print(text, generator.choice(["pos", "neg"]), sep=",", file=file)
+
+
+def prepare_rows(table):
+    """A run's work before it compiles, whose peak memory varies by more than the rows take."""
+    from finetuning import setup
+
+    from jaxemb.tasks.datasets import read_task_data
+    from jaxemb.tasks.settings import FinetuneConfig
+
+    data = {"train": table, "holdout": 0}
+    settings = FinetuneConfig.read("classification", {"init_from": MODEL, "data": data})
+    examples = read_task_data(settings)
+    _, batches = setup(settings, examples)
+    examples.fingerprint()
+    batch, _ = batches(0)
+    digest = hashlib.sha256(b"".join(batch[name].tobytes() for name in sorted(batch)))
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, digest.hexdigest()[:12]
+
+
+def rows(folder, sizes=(20_000, 200_000)):
     peaks = []
-    # The first run fills the compilation cache, and compiling would hide what the rows take.
-    for size in (sizes[0], *sizes):
-        table = folder / f"{size}.csv"
-        with table.open("w") as file:
-            print("text,label", file=file)
-            for _ in range(size):
-                text = " ".join(generator.choices(words, k=25))[:55]
-                print(text, generator.choice(["pos", "neg"]), sep=",", file=file)
-        settings = "train.steps=2", "data.holdout=0.1"
-        _, peak = finetune(f"{size:,} rows", "classification", folder / "rows", table, *settings)
+    for size in sizes:
+        write_table(folder / f"{size}.csv", size)
+        seconds, peak, digest = in_another_process(prepare_rows, folder / f"{size}.csv")
         peaks.append(peak)
-    print(f"{(peaks[-1] - peaks[1]) / (sizes[-1] - sizes[0]):,.0f} bytes for each further row")
+        print(f"{size:,} rows: {seconds:.1f} CPU-seconds, {peak / 1e9:.2f} GB")
+        print(f"  The first batch has the hash {digest}", flush=True)
+    print(f"{(peaks[-1] - peaks[0]) / (sizes[-1] - sizes[0]):,.0f} bytes for each further row")
 
 
 def main(folder, name, *sizes):
