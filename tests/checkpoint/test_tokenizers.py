@@ -1,5 +1,6 @@
 """Tokenizer folders against AutoTokenizer: as read, as stored by jaxemb, and as exported."""
 
+import functools
 import io
 import json
 import pickle
@@ -57,19 +58,20 @@ def unigram(**options):
     return model.getvalue()
 
 
-@pytest.fixture(scope="module")
-def pieces():
+@functools.cache
+def older_tokenizers(**options):
     """For each model type, the files of a tokenizer from before there was tokenizer.json."""
     letters = sorted(set("".join(TEXTS) + "".join(TEXTS).lower()) - set(" \t🙂"))
     words = [*letters, *(f"##{letter}" for letter in letters), "the", "river", "東京"]
     wordpiece = {"vocab.txt": "\n".join([*CONTROL_PIECES, *words, ""])}
-    fairseq = {"sentencepiece.bpe.model": unigram()}
-    ends = {"bos_piece": "[CLS]", "eos_piece": "[SEP]", "pad_id": 0}
+    fairseq = {"sentencepiece.bpe.model": unigram(**options)}
+    ends = {"bos_piece": "[CLS]", "eos_piece": "[SEP]", "pad_id": 0, **options}
     albert = unigram(**ends, unk_id=1, bos_id=2, eos_id=3, control_symbols=["[MASK]"])
     deberta = unigram(**ends, bos_id=1, eos_id=2, unk_id=3, pad_piece="[PAD]", unk_piece="[UNK]")
     xlnet = unigram(
         control_symbols=["<cls>", "<sep>", "<pad>", "<mask>", "<eod>"],
         user_defined_symbols=["<eop>", ".", '"', "-", "€"],
+        **options,
     )
     return {
         **dict.fromkeys(("bert", "distilbert", "electra"), wordpiece),
@@ -83,6 +85,11 @@ def pieces():
         "camembert": fairseq,
         "xlnet": {"spiece.model": xlnet},
     }
+
+
+@pytest.fixture
+def pieces():
+    return older_tokenizers()
 
 
 @pytest.fixture
