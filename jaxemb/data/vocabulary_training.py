@@ -71,8 +71,11 @@ class Sample(NamedTuple):
                 counts = _add(counts, found)
                 progress.advance()
         if not counts:
-            raise ConfigError(f"A vocabulary.sample of {self.share} takes no line. Raise it.")
+            raise self._too_small()
         return counts
+
+    def _too_small(self) -> ConfigError:
+        return ConfigError(f"A vocabulary.sample of {self.share} takes no line. Raise it.")
 
     def count_words(self) -> Counter[str]:
         return count_words(self.count_strings(), self.text.options.pretokenized)
@@ -82,7 +85,11 @@ class Sample(NamedTuple):
 
     def passages(self) -> Iterator[str]:
         """Running text, with its line ends."""
-        return self._texts(self.text.options.passages)
+        passages = self._texts(self.text.options.passages)
+        first = next(passages, None)
+        if first is None:
+            raise self._too_small()
+        return itertools.chain([first], passages)
 
     def _texts(self, read: Reader) -> Iterator[str]:
         drawing = self._drawing(read)

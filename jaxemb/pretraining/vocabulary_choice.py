@@ -74,7 +74,7 @@ def _given_words(
             " words as they are written, so change the text itself if you want that."
         )
     is_ours = path and (loaded.find(path) or locate(path).is_dir())
-    return prepared or (read_vocabulary(path) if path and is_ours else None)
+    return read_vocabulary(path) if path and is_ours else prepared
 
 
 def _learn_words(config: RunConfig, start: StoredModel | None, sample: Sample) -> Vocabulary:
