@@ -165,6 +165,16 @@ class RawText:
             for names in self.options.grouped(shares)
         ]
 
+    def check_is_unchanged(self) -> None:
+        """A file that was written to while it was read may have lost lines in the corpus."""
+        current = RawText(self.sources, self.options).groups
+        for before, now in zip(self.groups, current, strict=True):
+            if before != now:
+                raise InputError(
+                    f"{before.sources[0]} changed during the job. Run the same command again once"
+                    " nothing writes to it."
+                )
+
     def origin(self) -> list[list[Any]]:
         """Names and sizes: enough to notice another corpus, and the same for a copy of this one."""
         return [[name, size] for name, size, _ in describe(self.sources)]

@@ -85,6 +85,7 @@ def prepare_corpus(
         whole_documents = isinstance(vocabulary, Tokenizer) and version >= WHOLE_DOCUMENTS_SINCE
         maker = _Tokenizing(vocabulary, text.options, whole_documents)
         parts = make_parts(maker, text.groups, folder, workers, "Tokenizing")
+        text.check_is_unchanged()
         if not any(part["tokens"] for part in parts):
             raise InputError(
                 f"The tokenizer drops every character of {display_name(text.sources[0])}."

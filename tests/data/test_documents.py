@@ -285,3 +285,18 @@ def test_a_corpus_with_no_token_is_refused(tmp_path):
     (tmp_path / "text").write_text("\u200b\n", "utf-8")
     with pytest.raises(jaxemb.JaxembError, match="drops every character"):
         prepared([tmp_path / "text"], Tokenizer.wordpiece(["a"]), tmp_path / "corpus")
+
+
+def test_a_file_that_shrinks_during_the_job_fails_it(tmp_path, monkeypatch):
+    from jaxemb.data import prepare as preparing
+
+    (text := tmp_path / "in.txt").write_text("We sat on the bank.\n" * 9)
+    make_parts = preparing.make_parts
+
+    def shrink_first(*arguments):
+        text.write_text("We sat on the bank.\n" * 3)
+        return make_parts(*arguments)
+
+    monkeypatch.setattr(preparing, "make_parts", shrink_first)
+    with pytest.raises(ValueError, match="changed during the job"):
+        prepare("elmo-tiny", tmp_path / "corpus", {"data.train": text})
