@@ -27,7 +27,8 @@ from jaxemb.pretraining.settings import Phase, RunConfig
 from jaxemb.training import stacks
 from jaxemb.training.fitting import module_to_train
 from jaxemb.training.loop import Feed
-from jaxemb.training.step import Shapes, Trainer
+from jaxemb.training.optimizers import check_warmup
+from jaxemb.training.step import Shapes, State, Trainer
 
 
 def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
@@ -74,6 +75,16 @@ class Pretrainer(Trainer):
 
         hold = optax.stateless(lambda updates, _: jax.tree.map_with_path(unless_fixed, updates))
         return optax.chain(super()._optimizer, hold)
+
+    def init(self) -> State:
+        """Refuses what it can before the corpus is tokenized, which may take hours."""
+        if not self.config.train.epochs:
+            check_warmup(self.config)
+        for phase, steps in self.config.steps_in_phases(self.config.train.steps):
+            if steps:
+                batch = self.objective.blank_batch(phase.batch_size, phase.length)
+                self.check_batch_fits(batch, phase.length)
+        return super().init()
 
     def choices(self, batch: Shapes) -> str:
         is_fused = getattr(self.objective.module, "attention_kernel", None)
