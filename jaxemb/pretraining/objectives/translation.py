@@ -130,7 +130,8 @@ class Translation(Objective[PairBatch]):
 
 def _static_table(path: str, vocabulary: Vocabulary, shape: tuple[int, int]) -> np.ndarray:
     """Each word's vector, or else its lower case's, or else a random one of the same scale."""
-    known, vectors = read_static_vectors(path)
+    wanted = {form for word in vocabulary.entries for form in (word, word.lower())}
+    known, vectors = read_static_vectors(path, only=wanted)
     if (dim := vectors.shape[1]) != shape[1]:
         raise ConfigError(
             f"{path} has {dim} numbers a word, and model.word_width is {shape[1]}. Set it to {dim}."
