@@ -32,9 +32,10 @@ def unigram_loss(folder):
     pieces, size = len(train.vocabulary), config.train.batch_size
     objective = make_objective(config, pieces, make_mesh())
     steps = (Rows((0,), n, size, range(size), False) for n in range(config.train.eval_batches))
-    asked = [objective.batch(held_out, rows, config.data.length)["targets"] for rows in steps]
+    batches = [objective.batch(held_out, rows, config.data.length) for rows in steps]
+    asked = [batch["targets"][batch["weights"] > 0] for batch in batches]
     counts = 1 + np.bincount(train.tokens(np.arange(train.size)) >> FLAG_BITS, minlength=pieces)
-    return -np.log(counts[np.stack(asked)] / counts.sum()).mean()
+    return -np.log(counts[np.concatenate(asked)] / counts.sum()).mean()
 
 
 def main(folder, *arguments):
