@@ -46,9 +46,9 @@ class AnswerReader(ExampleReader):
             value = _as_saved(value)
 
         answers = []
-        for given, start in _texts_and_starts(value, record):
+        for given, start in _texts_and_starts(value, record, is_legacy):
             text = "" if given is None else str(given).strip()
-            if is_legacy and not (str(start).isdecimal() and context.startswith(text, int(start))):
+            if is_legacy and not _is_exact(text, str(start), context):
                 start = None
             if text:
                 answers.append(_locate(text, _position(start, record.where), context, record.where))
@@ -77,12 +77,14 @@ def _as_list(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
 
 
-def _texts_and_starts(value: object, record: Record) -> list[tuple[object, object]]:
+def _texts_and_starts(
+    value: object, record: Record, is_legacy: bool
+) -> list[tuple[object, object]]:
     """From SQuAD's list of objects, its columns turned into lists, or bare strings."""
     if not isinstance(value, dict) and not any(isinstance(x, dict) for x in _as_list(value)):
         starts = optional_field(record, "answer_start")
         starts = _as_saved(starts) if isinstance(starts, str) else starts
-        if not isinstance(starts, list):
+        if is_legacy or not isinstance(starts, list):
             starts = [starts] * len(_as_list(value))
         value = {"text": value, "answer_start": starts}
 
@@ -97,6 +99,10 @@ def _texts_and_starts(value: object, record: Record) -> list[tuple[object, objec
             )
         found += zip(texts, starts, strict=False)
     return found
+
+
+def _is_exact(text: str, start: str, context: str) -> bool:
+    return start.isdecimal() and context.startswith(text, int(start))
 
 
 def _position(start: object, where: str) -> int | None:

@@ -1,5 +1,6 @@
 """Labels: finding them in the data, and matching what a file says to a model's."""
 
+import functools
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -25,6 +26,7 @@ def without_zero_fraction(label: str) -> str:
     return number[1] if number else label
 
 
+@functools.lru_cache(MAX_LABELS)
 def _in_one_encoding(label: str) -> str:
     """With accents composed, and full-width and half-width letters in their usual forms."""
     letters = (
@@ -40,6 +42,7 @@ def _folded(label: str) -> str:
     return unicodedata.normalize("NFKC", label).casefold()
 
 
+@functools.lru_cache(MAX_LABELS)
 def _likeness(label: str) -> str:
     """What the spellings that could be one label have in common."""
     folded = _folded(label)
@@ -81,6 +84,11 @@ def find_labels(uses: Iterable[tuple[str, str]], merge_alike: bool = False) -> t
             spelling = without_zero_fraction(spelling)
             spelling = "0" if spelling == "-0" else spelling
         alike[_likeness(label)].setdefault(spelling, first_use[label])
+    if len(alike) > MAX_LABELS:
+        raise InputError(
+            f"There are {len(alike):,} labels, and the limit is {MAX_LABELS:,}."
+            " Is data.label_column the right one?"
+        )
 
     groups = [list(spellings) for spellings in alike.values()]
     all_vary = len(groups) > 1 and all(len(group) > 1 for group in groups)
@@ -92,12 +100,6 @@ def find_labels(uses: Iterable[tuple[str, str]], merge_alike: bool = False) -> t
             if len(spellings) > 1 and not are_codes:
                 raise _one_or_two(spellings)
         labels = [spelling for group in groups for spelling in group]
-
-    if len(labels) > MAX_LABELS:
-        raise InputError(
-            f"There are {len(labels):,} labels, and the limit is {MAX_LABELS:,}."
-            " Is data.label_column the right one?"
-        )
     return in_order(labels)
 
 

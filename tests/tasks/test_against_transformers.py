@@ -9,6 +9,7 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint.families import FAMILIES
+from jaxemb.checkpoint.huggingface import write_model
 from jaxemb.cluster import sharding
 from jaxemb.tasks.examples import Example
 from jaxemb.tasks.items import plan_batch
@@ -110,6 +111,20 @@ def test_regression_loss(published):
     expected = run([FIRST, SECOND], labels=[0.5, 3.0]).loss.item()
     examples = [Example("", FIRST, label="0,5"), Example("", SECOND, label="3")]
     assert our_loss(model, examples) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_head_with_no_bias_exports_its_scale_but_no_mean(published, tmp_path):
+    model, run = published("openai-gpt", "SequenceClassification", num_labels=1)
+
+    def export(**units):
+        stored = dataclasses.replace(model._stored, task=model._stored.task.replace(**units))
+        write_model(stored, tmp_path / min(units))
+        return tmp_path / min(units)
+
+    found = jaxemb.predict(FIRST, export(target_scale=1000))["value"]
+    assert found == pytest.approx(1000 * run(FIRST).logits.item(), rel=1e-4)
+    with pytest.raises(jaxemb.JaxembError, match="mean in a head with no bias"):
+        export(target_mean=2000)
 
 
 def test_a_regression_head_with_several_outputs_gives_raw_values(published, tmp_path):

@@ -37,6 +37,11 @@ def test_codes_are_distinct(learnt, preset, cells):
     assert learnt(preset, cells.split()) == cells.split()
 
 
+@PRESETS
+def test_a_code_keeps_its_zero(learnt, preset):
+    assert learnt(preset, ["250.0", "401.9"]) == ["250.0", "401.9"]
+
+
 def test_the_labels_of_spans_are_distinct(learnt):
     assert learnt("ner", ["B-Vp", "S-VP", "o", "b-NP"]) == ["B-Vp", "B-VP", "O", "B-NP"]
     with pytest.raises(jaxemb.JaxembError, match="line 3: are 'per' and 'PER' one label"):

@@ -1,11 +1,13 @@
 """The order of labels, their type, and their weights."""
 
+import json
 from collections import Counter
 
 import pandas as pd
 import pytest
 
 import jaxemb
+from jaxemb.checkpoint.migrations import Legacy
 from jaxemb.tasks.datasets import read_task_data
 from jaxemb.tasks.label_types import label_values
 from jaxemb.tasks.settings import FinetuneConfig
@@ -87,6 +89,46 @@ def test_any_model_can_predict_integers(classifier):
 def test_choices_are_in_the_order_of_their_numbers(tmp_path):
     (tmp_path / "a.csv").write_text("text,choice1,choice0,label\nit was,cold,warm,0\n")
     assert read(tmp_path / "a.csv", "swag").train[0].others == ("warm", "cold")
+
+
+def labelled(cells, column="label"):
+    return [{"text": f"the mill {number}", column: cell} for number, cell in enumerate(cells)]
+
+
+def asked(starts):
+    context = "Anna left the mill, and the clerk saw that Anna came back"
+    answers = ([{"text": "Anna", "answer_start": start}] for start in starts)
+    return [
+        {"question": f"who {n}", "context": context, "answers": each}
+        for n, each in enumerate(answers)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("preset", "rows", "stored_by_592403b"),
+    [
+        (
+            "classification",
+            labelled(["1.1", "1.10", "2.0", "Glad", "glad", "Vp", "VP", "2"]),
+            "f5b4d72f70645ad9",
+        ),
+        ("regression", labelled(f"{n}000.0" for n in range(8)), "fe18ca5da5838a1c"),
+        (
+            "multilabel",
+            labelled(["a#b", "a\nb", "a", "1.0", "b c", "A", "a", "b"], "labels"),
+            "3bd6ccd7a6e11abd",
+        ),
+        ("squad", asked([41, 43, 43.0, 0, "x", 45, 43, 43]), "64362181cadc796b"),
+    ],
+)
+def test_an_earlier_run_reads_the_examples_that_it_stored(
+    tmp_path, preset, rows, stored_by_592403b
+):
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    config = FinetuneConfig.read(preset, {"data.train": tmp_path / "a.json"})
+    data = read_task_data(config.with_legacy(Legacy(run_format=2)))
+    assert data.fingerprint().startswith(stored_by_592403b)
+    assert (data.spec.target_scale, data.spec.longest_answer) == (1, None)
 
 
 def test_a_run_shows_its_first_example(classifier):

@@ -79,8 +79,8 @@ class Tagging(Kind[Tags, list[str], Tagged]):
     @classmethod
     def for_training(cls, spec: TaskSpec, examples: Sequence[Example[Tags]]) -> TaskSpec:
         if are_span_tags(spec.labels):
-            tags = dict.fromkeys([*spec.labels, *_iob2_tags(_span_labels(spec.labels))])
-            return spec.replace(labels=tuple(tags))
+            completed = dict.fromkeys([*spec.labels, *_iob2_tags(_span_labels(spec.labels))])
+            return spec.replace(labels=tuple(completed))
         if spec.labels:
             return spec
         if are_span_tags(tag for example in examples for tag in example.label):
