@@ -1,8 +1,6 @@
 """The arguments that several commands share."""
 
 import os
-import signal
-import sys
 from typing import Annotated, Any
 
 import typer
@@ -72,11 +70,6 @@ Scheduler = Annotated[
         help="A Dask scheduler, whose workers share the work. By default, this machine does it.",
     ),
 ]
-
-
-def tidy_up_on_sigterm() -> None:
-    """Unwind as for Ctrl-C, which stops the workers and frees the folder for a rerun."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 def check_one_host(job: str) -> None:
