@@ -75,8 +75,6 @@ class Lexicon:
 
 def similarity_scores(pairs: Sequence[Pair], lexicon: Lexicon, name: str) -> dict[str, Any]:
     """How well the cosines follow the ratings, over the pairs whose words are both known."""
-    from scipy import stats  # which takes a second to import
-
     known = [pair for pair in pairs if pair.first in lexicon and pair.second in lexicon]
     if not known:
         raise _none_known(name, "pair", [word for pair in pairs for word in pair[:2]], lexicon)
@@ -90,11 +88,17 @@ def similarity_scores(pairs: Sequence[Pair], lexicon: Lexicon, name: str) -> dic
                 f" {what} among them. A correlation needs at least two."
             )
     return {
-        "spearman": float(stats.spearmanr(ratings, cosines).statistic),
-        "pearson": float(stats.pearsonr(ratings, cosines).statistic),
+        "spearman": float(np.corrcoef(_ranks(ratings), _ranks(cosines))[0, 1]),
+        "pearson": float(np.corrcoef(ratings, cosines)[0, 1]),
         "coverage": len(known) / len(pairs),
         "pairs": len(pairs),
     }
+
+
+def _ranks(values: Sequence[float]) -> np.ndarray:
+    """Ties share their mean rank. Importing scipy.stats for this would take a second and 30 MB."""
+    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[groups]
 
 
 def analogy_scores(sections: Sections, lexicon: Lexicon, name: str) -> dict[str, Any]:
