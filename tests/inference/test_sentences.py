@@ -245,7 +245,7 @@ def test_the_command_refuses_mixed_flags_and_other_arrays(embed_file, tmp_path):
         (["a.npy", "--unit", "sentence"], "Leave out --unit"),
         (["a.h5", "--sentences", "--layers", "0"], "Leave out --layers"),
         (["a.h5", "--no-normalize"], "Add --sentences"),
-        (["labels.npy"], "does not hold vectors"),
+        (["labels.npy"], "nothing shows that jaxemb embed wrote it"),
     ]:
         with pytest.raises(jaxemb.JaxembError, match=message):
             embed_file(*arguments)
