@@ -138,6 +138,9 @@ def _read_params(
 
     # In the file's own order of axes, which takes no transposing copy, and suits a CPU.
     params = {link.path: _empty(shapes[link.path].shape, link.transposed) for link in links}
+    # In a model of one layer, a tensor that the first layer lacks has no link at all.
+    unlinked = [path for path in shapes if path.startswith("model/") and path not in params]
+    params |= {path: aligned_empty(shapes[path].shape) for path in unlinked}
     for path in params if family.absent else ():
         if path.endswith("/scale"):
             params[path].fill(1)
