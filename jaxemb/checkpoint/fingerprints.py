@@ -31,4 +31,4 @@ def hash_params(params: Params) -> str:
 
 
 def _hash_block(block: np.ndarray) -> str:
-    return hashlib.sha256(np.ascontiguousarray(block).ravel().view(np.uint8)).hexdigest()
+    return hashlib.sha256(np.ascontiguousarray(block).ravel().view(np.uint8).data).hexdigest()

@@ -145,7 +145,7 @@ def with_library_token_types(model: StoredModel, find: Find) -> StoredModel:
 
     XLNet is the one family whose vectors depend on them for a single text.
     """
-    if model.config.kind != "xlnet" or not find(_MODULES):
+    if model.config.traits().name != "xlnet" or not find(_MODULES):
         return model
     path = find("tokenizer_config.json")
     published = read_json(path) if path else {}
