@@ -200,9 +200,10 @@ def test_byte_bpe_needs_room_for_every_byte(tmp_path):
 
 def test_an_output_that_cannot_be_written_is_refused_before_the_work(tmp_path, monkeypatch):
     monkeypatch.delattr("jaxemb.data.vocabulary_training.train_vocabulary")
-    (tmp_path / "locked").mkdir(mode=0o555)
-    if os.access(tmp_path / "locked", os.W_OK):
-        pytest.skip("This user can write anywhere.")
+    if os.geteuid():
+        (tmp_path / "locked").mkdir(mode=0o555)
+    else:  # root can write into any folder, but not beneath a file
+        (tmp_path / "locked").touch()
     with pytest.raises(jaxemb.JaxembError, match="locked"):
         jaxemb.train_vocabulary(SAMPLE, tmp_path / "locked/v")
 

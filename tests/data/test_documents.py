@@ -300,3 +300,10 @@ def test_a_file_that_shrinks_during_the_job_fails_it(tmp_path, monkeypatch):
     monkeypatch.setattr(preparing, "make_parts", shrink_first)
     with pytest.raises(ValueError, match="changed during the job"):
         prepare("elmo-tiny", tmp_path / "corpus", {"data.train": text})
+
+
+def test_an_epoch_of_pairs_has_a_row_for_each_short_document(tmp_path):
+    (tmp_path / "text").write_text("a a\n\n" * 100)
+    corpus = prepared([tmp_path / "text"], Tokenizer.wordpiece(["a"]), tmp_path / "corpus")
+    trainer = Pretrainer(RunConfig.read(tiny_config("bert")), 6, sharding.make_mesh())
+    assert trainer.objective.count_rows(corpus, 128) == 100

@@ -138,7 +138,8 @@ def test_spans_are_whole_words_and_share_one_fate(numbered):
             assert len(set(batch["piece_ids"][row, span] == MASK)) == 1
             sizes.append(examples.begins_word[row, span].sum())
     assert 3 < np.mean(sizes) < 4.5  # 3.8 as drawn; documents cut some, and some meet
-    assert batch["weights"].sum(axis=1).mean() == pytest.approx(0.15 * 512, rel=0.03)
+    filled = (examples.segment_ids > 0).sum()
+    assert batch["weights"].sum() == pytest.approx(0.15 * filled, rel=0.03)
 
 
 def test_every_piece_is_predicted_once_from_the_one_before(numbered):
