@@ -189,3 +189,20 @@ def test_an_embedding_job_resumes(release, output, copy_of):
     expected = jaxemb.load("backbone").embed(Path("more.txt").read_text().splitlines())
     for found, fresh in zip(jaxemb.read_embeddings(output[0]), expected, strict=True):
         np.testing.assert_allclose(found.vectors, fresh.vectors, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["52fcb53"])
+def test_a_key_for_reading_may_be_added_if_the_examples_stay(release, copy_of):
+    run = copy_of("baseline")
+    with pytest.raises(jaxemb.JaxembError, match="examples have changed"):
+        jaxemb.finetune(
+            run / "config.yaml",
+            run,
+            {
+                "data.column": "label",
+                "data.label_column": "text",
+            },
+        )
+    jaxemb.finetune(run / "config.yaml", run, {"data.format": "csv", "data.column": "text"})
+    assert_ends_as(run, stored(release)["baseline"]["rows"])
