@@ -44,7 +44,8 @@ def stepper(config):
 def test_the_slanted_triangle_is_the_papers():
     steps, cut, ratio = np.arange(200), 20, 32
     share = np.where(steps < cut, steps / cut, 1 - (steps - cut) / (cut * (1 / 0.1 - 1)))
-    rate = make_schedule(FinetuneConfig.read("ulmfit").optimizer, 200)
+    config = FinetuneConfig.read("ulmfit", {"optimizer.learning_rate": 0.01})  # the paper's peak
+    rate = make_schedule(config.optimizer, 200)
     np.testing.assert_allclose(rate(steps), 0.01 * (1 + share * (ratio - 1)) / ratio)
 
 
