@@ -144,6 +144,6 @@ def jaxemb_command(*arguments) -> tuple:
 
 
 def read_sentences(path: Path) -> list:
-    from jaxemb.formats.sources import ReadOptions, read_texts
+    from jaxemb import read_texts
 
-    return list(filter(None, read_texts(str(path), ReadOptions(pretokenized=True))))
+    return list(filter(None, read_texts(path, pretokenized=True)))

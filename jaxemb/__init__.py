@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from jaxemb.analysis.translation import translate as translate
     from jaxemb.errors import JaxembError as JaxembError
     from jaxemb.errors import JaxembWarning as JaxembWarning
+    from jaxemb.formats.inputs import read_texts as read_texts
+    from jaxemb.formats.values import Words as Words
     from jaxemb.formats.vectors import Embedding as Embedding
     from jaxemb.formats.vectors import read_embeddings as read_embeddings
     from jaxemb.inference.model import Model as Model
@@ -50,6 +52,7 @@ _HOMES = {
     "JaxembWarning": "errors",
     "Model": "inference.model",
     "ScalarMix": "layers.scalar_mix",
+    "Words": "formats.values",
     "XLNetMemory": "models.xlnet",
     "batch_to_ids": "text.characters",
     "distill": "analysis.static",
@@ -63,6 +66,7 @@ _HOMES = {
     "pretrain": "pretraining.pretrain",
     "probe": "analysis.probes",
     "read_embeddings": "formats.vectors",
+    "read_texts": "formats.inputs",
     "score": "analysis.scoring",
     "senses": "analysis.senses",
     "static_neighbors": "analysis.nearest_words",

@@ -1,6 +1,6 @@
 """Where jaxemb keeps what it can make again, and the cap on that folder's size.
 
-An entry is a file or a folder right under one of the `_KINDS`. Each process lists the entries
+An entry is a file right under one of the `_KINDS`. Each process lists the entries
 that it uses in a file under `in-use/`, and holds a lock on that file, which the system frees
 however the process ends. So a list that can be locked is that of a dead process.
 """
@@ -12,7 +12,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import NamedTuple
 
 import filelock
@@ -24,9 +24,8 @@ _USUAL_GIGABYTES = 20
 _KINDS = {
     "compiled": re.compile(r".+-[0-9a-f]{64}-(cache|atime)"),
     "features": re.compile(r"[0-9a-f]{32}\.npy"),
-    "tables": re.compile(r"[0-9a-f]{32}"),
 }
-_STAGED = re.compile(r"\.([0-9a-f]{32}(\.npy)?)\.\w+\.tmp")  # the entry named, while it is written
+_STAGED = re.compile(r"\.([0-9a-f]{32}\.npy)\.\w+\.tmp")  # the entry named, while it is written
 _IN_USE = "in-use"
 
 
@@ -42,13 +41,6 @@ class _Entry(NamedTuple):
 def cache_folder(*parts: str) -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxemb")
     return Path(os.environ.get("JAXEMB_CACHE") or usual, *parts).expanduser().absolute()
-
-
-def table_name(source: str | os.PathLike[str]) -> str | None:
-    """What messages call a file that stands for a table in memory, as in "the DataFrame"."""
-    path = PurePath(source)
-    is_table = path.parent.parent.name == "tables" and _KINDS["tables"].fullmatch(path.parent.name)
-    return f"the {path.stem}" if is_table else None
 
 
 def size_limit() -> float:

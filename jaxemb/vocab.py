@@ -15,8 +15,7 @@ from jaxemb.data import vocabulary_training
 from jaxemb.data.lines import CorpusOptions, RawText
 from jaxemb.data.vocabulary_training import Algorithm, Recipe, Sample, Trained, count_words
 from jaxemb.errors import InputError, check_choice
-from jaxemb.formats.memory import Data, InMemory, as_sources, is_table, texts_of
-from jaxemb.formats.sources import find_sources
+from jaxemb.formats.inputs import Data, Texts, each_text, find_inputs, is_lone
 from jaxemb.storage.paths import Name, locate
 from jaxemb.storage.writing import check_unused, new_folder, write_files
 from jaxemb.text.vocabulary import Vocabulary
@@ -55,7 +54,7 @@ def train_vocabulary(
         "pretokenized": pretokenized,
     }
     options = CorpusOptions.parse(reading, "train_vocabulary")
-    text = RawText(find_sources(as_sources(corpus)), options)
+    text = RawText(find_inputs(corpus, "files"), options)
     check_unused(output)
     with text.workers() as workers:
         text.check(workers)
@@ -89,7 +88,7 @@ def _batches(items: Iterable[T]) -> Iterator[list[T]]:
 
 
 def tokenize(
-    texts: str | Iterable[str | Sequence[str]] | InMemory,
+    texts: Texts,
     model: Name | Loaded,
     *,
     sample: float | None = None,
@@ -103,10 +102,9 @@ def tokenize(
     For a sentencepiece vocabulary, `sample` draws a segmentation with that parameter instead of
     taking the best, and `nbest` makes each result a list of the best segmentations.
     """
-    given: Any = [texts] if isinstance(texts, str) else texts
-    given = texts_of(given) if is_table(given) else given
+    given = each_text(texts)
     results = list(tokenize_lazily(given, os.fspath(name_of(model)), sample, nbest, seed))
-    return results[0] if isinstance(texts, str) else results
+    return results[0] if is_lone(texts) else results
 
 
 def tokenize_lazily(

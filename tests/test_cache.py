@@ -8,7 +8,7 @@ from jaxemb import cache
 from jaxemb.errors import ConfigError
 
 COMPILED, FEATURES = f"compiled/jit_step-{'a' * 64}-cache", f"features/{'b' * 32}.npy"
-TABLE = f"tables/{'c' * 32}/DataFrame.jsonl"
+OLDEST = f"features/{'c' * 32}.npy"
 
 
 @pytest.fixture
@@ -16,31 +16,30 @@ def left(tmp_path, monkeypatch):
     """Fills a cache with three entries of 1,000 bytes, the oldest first, and says which remain."""
     monkeypatch.setenv("JAXEMB_CACHE", str(tmp_path))
     monkeypatch.setenv("JAXEMB_CACHE_GB", "0.000003")
-    names = [TABLE, COMPILED, FEATURES]
+    names = [OLDEST, COMPILED, FEATURES]
     for age, path in enumerate(tmp_path / name for name in names):
-        path.parent.mkdir(parents=True)
+        path.parent.mkdir(exist_ok=True)
         path.write_bytes(bytes(1000))
-        for each in (path, path.parent):
-            os.utime(each, (age, age))
+        os.utime(path, (age, age))
     return lambda: [name for name in names if (tmp_path / name).exists()]
 
 
 def test_the_least_recently_used_make_room(left):
     cache.trim()
-    assert left() == [TABLE, COMPILED, FEATURES]
+    assert left() == [OLDEST, COMPILED, FEATURES]
     cache.use_entry("features", f"{'d' * 32}.npy", size=1500)
     assert left() == [FEATURES]
 
 
 def test_what_a_live_process_uses_stays_until_it_dies(left, monkeypatch):
-    program = f"from jaxemb.cache import *; use_entry('tables', '{'c' * 32}'); print(); input()"
+    program = f"from jaxemb.cache import *; use_entry(*{OLDEST.split('/')}); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-u", "-c", program], **pipes) as user:
         user.stdout.readline()
         cache.trim(room=1000)
-        assert left() == [TABLE, FEATURES]
+        assert left() == [OLDEST, FEATURES]
         cache.trim(room=10_000)
-        assert left() == [TABLE]
+        assert left() == [OLDEST]
         user.kill()
     monkeypatch.setenv("JAXEMB_CACHE_GB", "0")
     cache.trim()
@@ -52,7 +51,7 @@ def test_leftovers_go_and_other_peoples_files_stay(left, tmp_path, monkeypatch):
     live, dead = (writing.with_name(f".{letter * 32}.npy.x1_y.tmp") for letter in "de")
     for folder in (live, dead):
         folder.mkdir()
-    (theirs := tmp_path / "tables" / "results.csv").write_text("mine")
+    (theirs := tmp_path / "features" / "results.csv").write_text("mine")
     cache.trim()
     assert live.exists() and not dead.exists() and len(left()) == 3
     monkeypatch.setenv("JAXEMB_CACHE_GB", "0")

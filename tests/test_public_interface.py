@@ -1,7 +1,11 @@
-"""What programs may rely on. A line may be added to public_interface.txt, but none taken away."""
+"""What programs may rely on: the names that the docs show, and the commands, keys and presets.
+
+A line leaves public_interface.txt only with an upgrade step in CHANGELOG.md.
+"""
 
 import configparser
 import inspect
+import re
 from pathlib import Path
 
 import pydantic
@@ -67,8 +71,17 @@ def command_names(command, name):
         yield from command_names(below, f"{name} {word}")
 
 
+def is_documented(line, words):
+    """Of a line such as `Model.embed(1: texts)`, by its names and not its default."""
+    names = re.findall(r"[A-Za-z]\w*", line.partition("=")[0].replace("__call__", ""))
+    return words.issuperset(names[1:])
+
+
 def interface():
-    yield from python_names()
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    manual = "".join(page.read_text("utf-8") for page in pages if page.name != "development.md")
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))))
+    yield from (line for line in python_names() if is_documented(line, words))
     yield from command_names(typer.main.get_command(app), "jaxemb")
     for job, config in (("pretrain", RunConfig), ("finetune", FinetuneConfig)):
         yield from (f"{job} key {key}" for key in _keys(config))

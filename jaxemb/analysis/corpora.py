@@ -1,18 +1,15 @@
 """The corpora that a study reads: files, tables or texts, alone or under names."""
 
 import itertools
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxemb.errors import InputError
-from jaxemb.formats import memory
-from jaxemb.formats.sources import ReadOptions, find_sources, read_texts
-from jaxemb.inference.model import Input
-from jaxemb.text.words import Text
+from jaxemb.formats.inputs import Data, each_text, find_inputs
+from jaxemb.formats.sources import ReadOptions
+from jaxemb.inference.options import Input
 
-Corpus = str | os.PathLike[str] | memory.InMemory | Iterable[Input]
-"""A file, a folder or a glob; a table in memory; or else the texts themselves."""
+Corpus = Data
 Corpora = Corpus | Mapping[Any, Corpus]
 """One corpus, or several to compare, each under its name."""
 
@@ -35,21 +32,10 @@ def corpus_title(name: object) -> str:
     return "The corpus" if name is None else f"The corpus '{name}'"
 
 
-def read_corpus(corpus: Corpus, options: ReadOptions) -> Iterator[Line]:
-    return itertools.starmap(Line, enumerate(_texts(corpus, options)))
+def find_corpus(corpus: Corpus) -> list[str]:
+    """Its sources. A lone string names a file, and the strings of a list are texts."""
+    return find_inputs(corpus, "files" if isinstance(corpus, str) else "texts")
 
 
-def _texts(corpus: Any, options: ReadOptions) -> Iterable[Input]:
-    if isinstance(corpus, str | os.PathLike):
-        return (text for source in find_sources([corpus]) for text in read_texts(source, options))
-    if memory.is_table(corpus):
-        corpus = memory.texts_of(corpus, options.column)
-    elif isinstance(corpus, bytes | Mapping) or not hasattr(corpus, "__iter__"):
-        raise InputError(f"A corpus is a path, a table or a list of texts, not {corpus!r:.80}.")
-    return (checked_text(text, options) for text in corpus)
-
-
-def checked_text(text: Input, options: ReadOptions) -> Input:
-    if isinstance(text, str):
-        return text.split() if options.pretokenized else text
-    return Text.of(text).words
+def read_corpus(sources: list[str], options: ReadOptions) -> Iterator[Line]:
+    return itertools.starmap(Line, enumerate(each_text(sources, options, "files")))

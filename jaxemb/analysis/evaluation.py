@@ -9,7 +9,7 @@ from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.config import Config, override
 from jaxemb.errors import ConfigError, InputError
 from jaxemb.formats.decoding import display_name
-from jaxemb.formats.memory import Data, as_sources
+from jaxemb.formats.inputs import Data, names_to_store
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.sources import find_sources
 from jaxemb.formats.static_vectors import read_static_vectors
@@ -41,7 +41,7 @@ def evaluate(
     `overrides` has dotted keys, such as `data.column`. `task` is "word-similarity", "analogies",
     or a fine-tuning preset, for files in that data set's layout.
     """
-    names = as_sources(data)
+    names = names_to_store(data, "data.eval")
     if not (sources := find_sources(names)):
         raise InputError("There is nothing to evaluate on: the list is empty.")
     if is_test_kind(task):

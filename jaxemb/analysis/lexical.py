@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 
 from jaxemb.analysis.uses import unit_length
 from jaxemb.errors import InputError
+from jaxemb.formats.values import Words
 from jaxemb.formats.word_tests import Analogy, Pair, Sections
 from jaxemb.inference.model import Model
 from jaxemb.progress import Progress
@@ -53,7 +54,7 @@ class Lexicon:
         """Each word as a text of its own, as written. One with an unknown piece has no vector."""
         distinct, vocabulary = list(dict.fromkeys(words)), model._stored.vocabulary
         unknown = vocabulary.entries[vocabulary.unknown] if vocabulary else None
-        results = model.stream(([word] for word in distinct), layers=layer, unit="piece")
+        results = model.stream((Words([word]) for word in distinct), layers=layer, unit="piece")
         known = {
             word: result.vectors.mean(axis=0)
             for word, result in zip(distinct, results, strict=True)

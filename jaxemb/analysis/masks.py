@@ -11,11 +11,12 @@ from jaxemb.analysis.language_models import masked_word_layer
 from jaxemb.analysis.predictions import States, states_at
 from jaxemb.analysis.uses import check_positive
 from jaxemb.errors import InputError
+from jaxemb.formats.inputs import Texts, each_text, is_lone
+from jaxemb.formats.memory import index_of
 from jaxemb.formats.results import Table
 from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.inference.packer import Segment
 from jaxemb.inference.packing import in_chunks
-from jaxemb.inference.requests import Texts, each_text
 from jaxemb.text.alignment import overlapping
 from jaxemb.text.detokenizing import as_written
 from jaxemb.text.subwords import Tokenizer
@@ -55,7 +56,7 @@ def fill_mask(
     for line, each in enumerate(each_text(text)):
         parts = _MASK.split(as_written(each).string)
         if len(parts) == 1:
-            which = "the text" if isinstance(text, str) else f"text {line}"
+            which = "the text" if is_lone(text) else f"text {line}"
             raise InputError(f"Write [MASK] in {which}, in the place of the word to guess.")
         masks += [_Mask(line, parts, number) for number in range(len(parts) - 1)]
 
@@ -63,12 +64,12 @@ def fill_mask(
     for chunk in in_chunks(masks, lambda mask: "".join(mask.parts), _CHUNK_CHARACTERS):
         found = guesser.of_targets(chunk, words) if words else guesser.likeliest(chunk, top)
         for mask, guesses in zip(chunk, found, strict=True):
-            where = {} if isinstance(text, str) else {"line": mask.line}
+            where = {} if is_lone(text) else {"line": mask.line}
             rows += [
                 {**where, "mask": mask.number, "word": word, "score": probability}
                 for word, probability in sorted(guesses, key=lambda guess: -guess[1])
             ]
-    return rows
+    return rows.with_index(index_of(text))
 
 
 def _checked_targets(targets: Iterable[str]) -> list[str]:

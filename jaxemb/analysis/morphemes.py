@@ -1,33 +1,30 @@
 """Where Char2vec would split a word."""
 
 import functools
-from collections.abc import Iterable
 
 import numpy as np
 
 from jaxemb.analysis.uses import check_positive
 from jaxemb.cluster import sharding
 from jaxemb.errors import InputError, ModelError
+from jaxemb.formats.inputs import Texts, each_text
 from jaxemb.formats.results import Table
 from jaxemb.inference.model import ModelSource, as_model
 from jaxemb.models.registry import architecture_of, word_tokens
 from jaxemb.text.characters import utf8
-from jaxemb.text.words import Text
 
 _WORDS_AT_ONCE = 64
 
 
-def morphemes(words: str | Iterable[str], model: ModelSource, *, top: int = 3) -> Table:
+def morphemes(words: Texts, model: ModelSource, *, top: int = 3) -> Table:
     """For each word, its `top` likeliest splits into a `prefix` and a `suffix`.
 
     A split's `weight` is the share of the model's attention that it gets. The two ends of the word
     have a share too, so a word whose splits all weigh little is taken whole.
     """
     check_positive(top=top)
-    given, loaded = (
-        [words] if isinstance(words, str) else Text.of(list(words)).words,
-        as_model(model),
-    )
+    given = [word for text in each_text(words) for word in _words_of(text)]
+    loaded = as_model(model)
     if not (weigh := architecture_of(loaded.config).split_weights):
         raise ModelError("This model does not split words. Train one with the preset char2vec.")
     tokens, rows = word_tokens(loaded.config, loaded._stored.vocabulary), Table()
@@ -44,3 +41,7 @@ def morphemes(words: str | Iterable[str], model: ModelSource, *, top: int = 3) -
                 for weight, at in sorted(splits, reverse=True)[:top]
             ]
     return rows
+
+
+def _words_of(text: str | list[str]) -> list[str]:
+    return [text] if isinstance(text, str) else text

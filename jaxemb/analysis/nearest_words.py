@@ -9,6 +9,7 @@ from jaxemb.analysis.uses import check_positive, unit_length
 from jaxemb.errors import InputError, ModelError, suggestion
 from jaxemb.formats.results import Table
 from jaxemb.formats.static_vectors import read_static_vectors
+from jaxemb.formats.values import Words
 from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.inference.word_table import word_table
 from jaxemb.models.registry import architecture_of, word_tokens
@@ -49,7 +50,7 @@ def _in_a_model(word: str, model: Model, top: int) -> Table:
     if own not in words and tokens.count_lost([own]):
         raise InputError(f"The model has no vector for '{word}'.{suggestion(word, words[:50_000])}")
     if not (senses := architecture_of(model.config).senses):
-        return _nearest(model.embed([[own]])[0].vectors[0], own, words, table, top)
+        return _nearest(model.embed(Words([own])).vectors[0], own, words, table, top)
     each = senses(model.config, stored.params["model"], int(tokens.encode([own])[0]))
     return Table(
         {"sense": sense, **row}

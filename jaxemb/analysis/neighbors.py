@@ -2,7 +2,6 @@
 
 import bisect
 import heapq
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,17 +10,18 @@ import numpy as np
 from jaxemb.analysis import uses
 from jaxemb.analysis.corpora import (
     Corpora,
-    Corpus,
     Line,
     by_name,
-    checked_text,
     corpus_title,
+    find_corpus,
     read_corpus,
 )
 from jaxemb.analysis.passages import Forms, Passage
 from jaxemb.analysis.uses import Use, Uses, Vectors, check_positive, unit_length
 from jaxemb.errors import InputError, suggestion, warn
-from jaxemb.formats.sources import ReadOptions, can_reread, find_sources
+from jaxemb.formats.inputs import each_text
+from jaxemb.formats.memory import MemorySource, index_of
+from jaxemb.formats.sources import ReadOptions, can_reread
 from jaxemb.formats.vectors import holds_vectors, read_embeddings
 from jaxemb.inference.model import Input, Model, ModelSource, as_model
 from jaxemb.text.words import Text
@@ -48,30 +48,30 @@ def neighbors(
     check_positive(top=top)
     uses.check_one_layer(layer)
     forms, options = Forms(word, match_case), ReadOptions.parse(reading, "neighbors")
-    asked = forms.find(Line(0, checked_text(context, options)))
+    (sentence,) = each_text(iter([context]), options)
+    asked = forms.find(Line(0, sentence))
     if not asked.spans:
         nearest = suggestion(forms.forms[0], Text.of(asked.text).words)
         raise InputError(f"{forms} is not a word of the context.{nearest}")
-    corpora = by_name(corpus)
-    stored = {name: _vector_files(texts) for name, texts in corpora.items()}
+    corpora = {name: find_corpus(given) for name, given in by_name(corpus).items()}
     loaded, wanted = as_model(model), None if all_words else forms
     query = unit_length(loaded.embed_spans([asked.text], asked.spans[:1], layers=layer)[0])
     found = Uses()
-    for name, texts in corpora.items():
-        if stored[name]:
-            embedded = _stored(stored[name], wanted, loaded.dim)
+    for name, sources in corpora.items():
+        if _holds_vectors(sources):
+            embedded = _stored(sources, wanted, loaded.dim)
         else:
-            embedded = _embedded(read_corpus(texts, options), wanted, loaded, layer)
+            embedded = _embedded(read_corpus(sources, options), wanted, loaded, layer)
         if not (rows := _nearest(query, embedded, top)):
             warn(f"{corpus_title(name)} has no use of {forms}.")
         found += (Use(uses.corpus_column(name) | row, row.vector) for row in rows)
-    return found
+    return found.with_index(index_of(corpus))
 
 
-def _vector_files(corpus: Corpus) -> list[str]:
-    """Empty unless the corpus is what `jaxemb embed` wrote."""
-    files = find_sources([corpus]) if isinstance(corpus, str | os.PathLike) else []
-    return files if files and can_reread(files[0]) and holds_vectors(files[0]) else []
+def _holds_vectors(sources: list[str]) -> bool:
+    """Whether the corpus is what `jaxemb embed` wrote."""
+    first = sources[0]
+    return not isinstance(first, MemorySource) and can_reread(first) and holds_vectors(first)
 
 
 def _embedded(

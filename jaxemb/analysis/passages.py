@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from jaxemb.analysis.corpora import Line
 from jaxemb.errors import InputError
-from jaxemb.inference.model import Input
+from jaxemb.formats.values import Words
+from jaxemb.inference.options import Input
 from jaxemb.text.phrases import find_phrase, part_clitics
 from jaxemb.text.words import Span, split_sentences, word_spans
 
@@ -80,7 +81,7 @@ class Passage(NamedTuple):
 
     def _part(self, left: int, right: int, spans: list[Span]) -> "Passage":
         string = self.string[left:right]
-        text = string if isinstance(self.text, str) else string.split(" ")
+        text = string if isinstance(self.text, str) else Words(string.split(" "))
         moved = [(start - left, end - left) for start, end in spans]
         return Passage(self.line, text, string, moved)
 

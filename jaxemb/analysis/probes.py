@@ -15,10 +15,11 @@ from jaxemb.analysis.uses import check_positive, unit_length
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.cluster import sharding
 from jaxemb.errors import InputError, check_choice
-from jaxemb.formats.memory import Data, as_sources, is_table
+from jaxemb.formats.inputs import Data, find_inputs, name_inputs
+from jaxemb.formats.memory import is_table
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.results import Table
-from jaxemb.formats.sources import find_sources
+from jaxemb.formats.values import Words
 from jaxemb.formats.word_senses import (
     Mention,
     SenseSentence,
@@ -77,7 +78,7 @@ def probe(
     check_positive(limit=1 if limit is None else limit)
     options = RecordOptions.parse(reading, "probe")
     if kind == "pos":
-        tagged = _read_tagged(train, "train", options)[:limit], _read_tagged(eval, "eval", options)
+        tagged = _read_tagged(train, options)[:limit], _read_tagged(eval, options)
         return _tags(*tagged, as_model(model))
     index = read_sense_index(os.fspath(wordnet or _WORDNET))
     known, unknown = _read_senses(train, "train", options), _read_senses(eval, "eval", options)
@@ -86,7 +87,7 @@ def probe(
 
 def _embedded(model: Model, sentences: Sequence[Sequence[str]]) -> Iterator[np.ndarray]:
     with Progress("Embedding", len(sentences), show=len(sentences) > 100) as progress:
-        for result in model.stream(sentences, layers="all"):
+        for result in model.stream(map(Words, sentences), layers="all"):
             progress.advance()
             yield result.vectors
 
@@ -94,17 +95,17 @@ def _embedded(model: Model, sentences: Sequence[Sequence[str]]) -> Iterator[np.n
 Tagged = list[tuple[Sequence[str], Sequence[str]]]
 
 
-def _read_tagged(data: Data, role: str, options: RecordOptions) -> Tagged:
+def _read_tagged(data: Data, options: RecordOptions) -> Tagged:
     reader = TagReader(TaskSpec(length=512), options, labelled=True)
-    examples = reader.read(find_sources(as_sources(data, role)))
+    examples = reader.read(find_inputs(data, "files"))
     return [(example.text, example.label) for example in examples]
 
 
 def _read_senses(data: Data, role: str, options: RecordOptions) -> list[SenseSentence]:
     if not is_table(data):
-        return [each for name in as_sources(data, role) for each in read_sense_tagged(name)]
+        return [each for name in name_inputs(data, "files") for each in read_sense_tagged(name)]
     sentences = []
-    for words, tags in _read_tagged(data, role, options):
+    for words, tags in _read_tagged(data, options):
         sentences.append(sentence := SenseSentence([], []))
         for word, tag in zip(words, tags, strict=True):
             sentence.add(word, entry_of(tag) if "%" in tag else None, [tag])

@@ -1,6 +1,6 @@
 """How surprising a model finds whole texts, and each word of one."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from typing import cast
 
 import numpy as np
@@ -8,12 +8,13 @@ from jaxtyping import Float
 
 from jaxemb.analysis.language_models import Scored, language_model
 from jaxemb.errors import InputError, ModelError, warn
-from jaxemb.formats import memory
+from jaxemb.formats.inputs import Texts, count_of, each_text, find_inputs, is_lone
+from jaxemb.formats.memory import MemorySource, index_of, is_table
 from jaxemb.formats.results import Table
 from jaxemb.inference.model import Input, ModelSource, as_model
 from jaxemb.inference.packing import in_chunks
 from jaxemb.inference.pooling import count_within
-from jaxemb.inference.requests import Request, Texts, each_text, requests_of
+from jaxemb.inference.requests import Request, requests_of
 from jaxemb.progress import Progress
 from jaxemb.text.detokenizing import as_written, detokenize
 from jaxemb.text.words import Text
@@ -39,10 +40,10 @@ def score(
     separator: what joins a prefix to its text, unless there is white space there already.
     whole_words: a masked model also has the rest of a piece's word hidden from it.
     """
-    requests = requests_of(texts, prefix)
+    # A tuple could be (prefix, text) or (text, prefix), so it is refused.
+    requests = requests_of(each_text(texts), prefix)
     scorer, rows, unknown = language_model(as_model(model), whole_words), Table(), 0
-    total = len(texts) if isinstance(texts, Sized) and not isinstance(texts, str) else None
-    with Progress("Scoring", total, show=progress) as bar:
+    with Progress("Scoring", count_of(texts), show=progress) as bar:
         for chunk in in_chunks(requests, lambda request: request, _CHUNK_CHARACTERS):
             wholes, starts = zip(*(_after_prefix(each, separator) for each in chunk), strict=True)
             for request, (_, _, columns) in zip(chunk, scorer.score(wholes, starts), strict=True):
@@ -57,7 +58,7 @@ def score(
             f"{unknown:,} word(s) are not in the model's vocabulary, and were scored as its unknown"
             " word, which it may find quite likely. `surprisal` shows which they are."
         )
-    return rows
+    return rows.with_index(index_of(texts))
 
 
 def _to_score(text: Input) -> Text:
@@ -86,10 +87,10 @@ def _after_prefix(request: Request, separator: str) -> tuple[Text, int]:
 def surprisal(text: Texts, model: ModelSource, *, progress: bool = False) -> Table:
     """Each word's surprisal in bits, given the words before it. ELMo also reads backwards.
 
-    `text` is a string, or a list of its words. For a table, a list of word lists or a list of
+    `text` is a string, or a list of its words. For a table, files, and lists of word lists or of
     sentences, there is a row for every word of every text, with the text's `line`.
     """
-    texts, is_lone = _one_or_many(text)
+    texts, is_one = _one_or_many(text)
     loaded = as_model(model)
     heads = loaded._stored.params["heads"]
     if not loaded.config.traits().causal and "softmax" not in heads:
@@ -103,18 +104,20 @@ def surprisal(text: Texts, model: ModelSource, *, progress: bool = False) -> Tab
         for chunk in in_chunks(numbered, lambda item: item[1].string, _CHUNK_CHARACTERS):
             results = scorer.score([each for _, each in chunk], [0] * len(chunk))
             for (line, each), scored in zip(chunk, results, strict=True):
-                where = {} if is_lone else {"line": line}
+                where = {} if is_one else {"line": line}
                 rows += [where | row for row in _word_rows(each, scored)]
             bar.advance(len(chunk))
-    return rows
+    return rows.with_index(index_of(text))
 
 
 def _one_or_many(given: Texts) -> tuple[list[Input], bool]:
     """The texts, and whether the user gave a lone one."""
-    items = list(each_text(given))
-    if isinstance(given, str) or memory.is_table(given):
-        return items, isinstance(given, str)
-    if not all(isinstance(item, str) for item in items):
+    sources = find_inputs(given, "texts")
+    items: list[Input] = list(each_text(sources, strings="files"))
+    if is_lone(given):
+        return items, True
+    is_list = isinstance(sources[0], MemorySource) and not is_table(sources[0].content)
+    if not is_list or index_of(given) is not None or not all(isinstance(x, str) for x in items):
         return items, False
     strings = cast(list[str], items)
     words = [string for string in strings if len(string.split()) == 1]

@@ -10,10 +10,11 @@ import numpy as np
 
 from jaxemb.analysis import pictures, sense_pictures, uses
 from jaxemb.analysis.change import Sample, measure_change
-from jaxemb.analysis.corpora import Corpora, Line, by_name, corpus_title, read_corpus
+from jaxemb.analysis.corpora import Corpora, Line, by_name, corpus_title, find_corpus, read_corpus
 from jaxemb.analysis.passages import Forms, Passage, first_distinct, random_distinct
 from jaxemb.analysis.uses import Use, Uses, Vectors, corpus_column, unit_length
 from jaxemb.errors import InputError, needs_extra, warn
+from jaxemb.formats.memory import index_of
 from jaxemb.formats.results import Table
 from jaxemb.formats.sources import ReadOptions
 from jaxemb.inference.model import ModelSource, as_model
@@ -125,7 +126,8 @@ def senses(
     if not isinstance(seed, int | np.integer):
         raise InputError(f"seed must be a whole number, not {seed!r}.")
     forms, options = Forms(word, match_case), ReadOptions.parse(reading, "senses")
-    corpora = {name: read_corpus(texts, options) for name, texts in by_name(corpus).items()}
+    sources = {name: find_corpus(given) for name, given in by_name(corpus).items()}
+    corpora = {name: read_corpus(found, options) for name, found in sources.items()}
     chosen = {name: _choose(name, lines, forms, limit, seed) for name, lines in corpora.items()}
     sentences = list(itertools.chain.from_iterable(chosen.values()))
     if len(sentences) < max(_LEAST_USES, count or 0):
@@ -152,7 +154,8 @@ def senses(
         )
     )
     order = {name: number for number, name in enumerate(chosen)}
-    return Senses(sorted(rows, key=lambda r: (order[r.get("corpus")], r["sense"], -r["score"])))
+    found = Senses(sorted(rows, key=lambda r: (order[r.get("corpus")], r["sense"], -r["score"])))
+    return found.with_index(index_of(corpus))
 
 
 def _choose(

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxemb.analysis import uses
-from jaxemb.analysis.corpora import Corpus, Line, read_corpus
+from jaxemb.analysis.corpora import Corpus, Line, find_corpus, read_corpus
 from jaxemb.errors import InputError
-from jaxemb.formats.sources import ReadOptions, can_reread, find_sources
+from jaxemb.formats.sources import ReadOptions, can_reread
 from jaxemb.formats.static_vectors import StaticVectors, write_static_vectors
 from jaxemb.inference.model import ModelSource, as_model
 from jaxemb.storage.writing import check_unused
@@ -36,18 +36,17 @@ def distill(
     uses.check_one_layer(layer)
     options = ReadOptions.parse(reading, "distill")
     check_unused(output)
-    if not isinstance(corpus, str | os.PathLike):
-        corpus = [line.text for line in read_corpus(corpus, options)]
-    elif not all(map(can_reread, find_sources([corpus]))):
+    sources = find_corpus(list(corpus) if isinstance(corpus, Iterator) else corpus)
+    if not all(map(can_reread, sources)):
         raise InputError("The corpus is read twice, so it cannot be a pipe.")
-    counts = Counter(w for line in read_corpus(corpus, options) for w in _words(line))
+    counts = Counter(w for line in read_corpus(sources, options) for w in _words(line))
     del counts[""]
     rows = {word: row for row, (word, _) in enumerate(counts.most_common(size))}
     if not rows:
         raise InputError("The corpus has no words.")
     loaded = as_model(model)
     sums, seen = np.zeros((len(rows), loaded.dim), np.float32), Counter[str]()
-    for line, vectors in uses.embed_lines(loaded, _needed(corpus, options, rows, seen), layer):
+    for line, vectors in uses.embed_lines(loaded, _needed(sources, options, rows, seen), layer):
         for word, vector in zip(_words(line), vectors, strict=True):
             if word in rows:
                 sums[rows[word]] += vector
@@ -61,9 +60,9 @@ def _words(line: Line) -> list[str]:
 
 
 def _needed(
-    corpus: Corpus, options: ReadOptions, wanted: Iterable[str], seen: Counter[str]
+    sources: list[str], options: ReadOptions, wanted: Iterable[str], seen: Counter[str]
 ) -> Iterator[Line]:
-    for line in read_corpus(corpus, options):
+    for line in read_corpus(sources, options):
         words = [word for word in _words(line) if word in wanted]
         if any(seen[word] < _ENOUGH_USES for word in words):
             seen.update(words)

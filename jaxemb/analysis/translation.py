@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxemb.cluster import sharding
 from jaxemb.errors import InputError, ModelError
+from jaxemb.formats.inputs import Texts, each_text, is_lone
 from jaxemb.inference.model import ModelSource, as_model
-from jaxemb.inference.requests import Texts, each_text
 from jaxemb.models.base import Ids, Params, Traits
 from jaxemb.models.decoder import DECODER_HEADS, Sentences, Source, decode, decoder_for
 from jaxemb.models.registry import layers_at, word_tokens
@@ -57,4 +57,4 @@ def translate(texts: Texts, model: ModelSource) -> list[Any]:
         found = _translate(loaded.module, stored.config.traits(), params, word_ids, segment_ids)
         for number, ids, is_word in zip(numbers, *jax.device_get(found), strict=False):
             results[number] = [target.entries[index] for index in ids[is_word > 0]]
-    return results[0] if isinstance(texts, str) else results
+    return results[0] if is_lone(texts) else results

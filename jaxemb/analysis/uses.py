@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jaxemb.analysis.corpora import Line
 from jaxemb.analysis.passages import Passage
 from jaxemb.errors import InputError
-from jaxemb.formats.results import Table
+from jaxemb.formats.results import Row, Table
 from jaxemb.inference.model import Model
 from jaxemb.inference.packing import in_chunks
 from jaxemb.progress import Progress
@@ -20,7 +20,7 @@ Vectors = Float[np.ndarray, "uses dim"]
 _CHUNK_CHARACTERS = 1 << 16
 
 
-class Use(dict[str, Any]):
+class Use(Row):
     """A row that carries its vector, so that the two stay together when rows are rearranged."""
 
     def __init__(self, columns: dict[str, Any], vector: np.ndarray):

@@ -167,3 +167,14 @@ def todays_name(name: str, names: Mapping["StoredModel", str]) -> str:
         if name == f"loaded:{digest.hexdigest()[:16]}":
             return new_name
     return name
+
+
+_CACHED_TABLE = re.compile(r".*/tables/([0-9a-f]{16})[0-9a-f]{16}/(.+)\.jsonl")
+
+
+def with_tables_by_hash(setting: object) -> object:
+    """Release 592403b named a table in memory by its copy in the cache, under the same hash."""
+    if isinstance(setting, list):
+        return list(map(with_tables_by_hash, setting))
+    cached = _CACHED_TABLE.fullmatch(setting) if isinstance(setting, str) else None
+    return f"<the {cached[2]}, {cached[1]}>" if cached else setting

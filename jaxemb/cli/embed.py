@@ -17,6 +17,7 @@ from jaxemb.inference.options import (
     Pooling,
     SentenceOptions,
     Unit,
+    embed_options,
 )
 
 if TYPE_CHECKING:
@@ -68,19 +69,25 @@ def embed(
         ),
     ] = None,
     layers: Annotated[
-        str,
+        str | None,
         typer.Option(
-            help="A layer, a list such as 0,4,8, or all. 0 is the input layer, and -1 the last."
+            "--layers",
+            "--layer",
+            help="A layer, a list such as 0,4,8, or all. 0 is the input layer, and the default is"
+            " -1, the last.",
         ),
-    ] = "-1",
+    ] = None,
     combine: Annotated[
         Combine | None,
         typer.Option(help="Fold several layers into one vector. Without it, each is kept."),
     ] = None,
     pooling: Annotated[
-        Pooling,
-        typer.Option(help="How the vectors of subword pieces become that of a word or sentence."),
-    ] = "mean",
+        Pooling | None,
+        typer.Option(
+            help="How the vectors of subword pieces become that of a word or sentence. The default"
+            " is mean, or for --unit sentence, a sentence model's own way."
+        ),
+    ] = None,
     unit: Annotated[
         Unit,
         typer.Option(
@@ -145,7 +152,9 @@ def embed(
         format=format, column=column, encoding=encoding, pretokenized=pretokenized
     )
     options = _choose(
-        EmbedOptions(_parse_layers(layers), combine, pooling, unit),
+        embed_options(
+            None if layers is None else _parse_layers(layers), None, combine, pooling, unit
+        ),
         SentenceOptions(normalize, prompt),
         sentences or (output or "").lower().endswith(".npy"),
     )

@@ -37,7 +37,7 @@ def fill_mask(
     """Guess a masked word."""
     give = _destination(output, as_json)
     reading = arguments.reading(format, column, encoding, False)
-    texts = _read([text], reading) if _names_files(text) else text
+    texts = jaxemb.read_texts(text, **reading) if _names_files(text) else text
     give(jaxemb.fill_mask(texts, model, top=top, targets=target))
 
 
@@ -60,7 +60,7 @@ def surprisal(
     given: Any = text.split() if pretokenized else text
     if is_file:
         # As a table, since a plain list of texts of one word each is the words of one text.
-        texts = _read([text], arguments.reading(format, column, encoding, pretokenized))
+        texts = jaxemb.read_texts(text, **arguments.reading(format, column, encoding, pretokenized))
         given = [{"text": each} for each in texts]
     give(jaxemb.surprisal(given, jaxemb.load(model, warm_up=warm_up), progress=is_file))
 
@@ -84,7 +84,7 @@ def score(
 ) -> None:
     """Give each text its bits under a causal or masked model, or ELMo. Fewer is likelier."""
     give = _destination(output, as_json)
-    texts = _read(inputs, arguments.reading(format, column, encoding, pretokenized))
+    texts = jaxemb.read_texts(inputs, **arguments.reading(format, column, encoding, pretokenized))
     loaded = jaxemb.load(model, warm_up=warm_up)
     give(jaxemb.score(texts, loaded, prefix=prefix, whole_words=whole_words, progress=True))
 
@@ -99,13 +99,6 @@ def _names_files(argument: str) -> bool:
     suffixes = PurePath(argument.lower()).suffixes[-2:]  # the last may be a compression's
     looks_like_a_file = argument == STDIN or is_remote(argument) or not known.isdisjoint(suffixes)
     return looks_like_a_file or os.path.lexists(argument)
-
-
-def _read(names: list[str], reading: dict[str, Any]) -> list[str | list[str]]:
-    from jaxemb.formats.sources import ReadOptions, find_sources, read_texts
-
-    options = ReadOptions(**reading)
-    return [text for source in find_sources(names) for text in read_texts(source, options)]
 
 
 def _destination(output: str | None, as_json: bool) -> Callable[[list[dict[str, Any]]], None]:

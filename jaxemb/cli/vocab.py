@@ -69,13 +69,14 @@ def tokenize(
     encoding: arguments.Encoding = None,
 ) -> None:
     """Print each line's pieces."""
-    from jaxemb.formats.sources import ReadOptions, find_sources, read_texts
+    from jaxemb.formats.inputs import each_text
+    from jaxemb.formats.sources import ReadOptions
     from jaxemb.vocab import tokenize_lazily
 
     options = ReadOptions(
         format=format, column=column, encoding=encoding, pretokenized=pretokenized
     )
-    texts = (text for source in find_sources(inputs) for text in read_texts(source, options))
+    texts = each_text(inputs, options, "files")
     for result in tokenize_lazily(texts, model, sample, nbest, seed):
         line = "\t".join(map(" ".join, result)) if nbest else " ".join(result)
         sys.stdout.buffer.write(f"{line}\n".encode("utf-8", "backslashreplace"))

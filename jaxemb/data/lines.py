@@ -10,6 +10,7 @@ from jaxemb.cluster.workers import Workers, all_cores
 from jaxemb.data.corpus import MANIFEST
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import OnBadRow, display_name
+from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.sources import (
     ReadOptions,
     can_reread,
@@ -182,7 +183,9 @@ class RawText:
     @contextlib.contextmanager
     def workers(self, scheduler: str | None = None) -> Iterator[Workers]:
         is_large = sum(group.size for group in self.groups) >= _LEAST_PARALLEL_BYTES
-        with Workers(scheduler, all_cores() if is_large else 1) as workers:
+        # Other processes would each need a copy of a table in memory.
+        in_memory = any(isinstance(source, MemorySource) for source in self.sources)
+        with Workers(scheduler, all_cores() if is_large and not in_memory else 1) as workers:
             yield workers
 
     def check(self, workers: Workers) -> None:

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import webencodings
 import xopen
 
-from jaxemb.cache import table_name
 from jaxemb.errors import InputError, JaxembError, first_line
 from jaxemb.storage.paths import Name, open_binary, storage_failure
 
@@ -31,7 +30,7 @@ T = TypeVar("T")
 
 
 def display_name(path: Name) -> str:
-    return "standard input" if str(path) == STDIN else table_name(str(path)) or str(path)
+    return "standard input" if str(path) == STDIN else str(path)
 
 
 @contextlib.contextmanager

@@ -1,48 +1,156 @@
-"""Tables in memory: DataFrames, lists of dicts, Hugging Face data sets and Arrow tables.
+"""Inputs that are in memory: lists, DataFrames, Hugging Face data sets and Arrow tables.
 
-A job that reads files is given a table as a file of JSON Lines in the cache, under a hash of its
-content. So worker processes can read it, and a run that goes on can tell whether it has changed.
-None of those libraries is imported here: whoever made the table has done that.
+They are read where they are, and never copied to a disk. None of those libraries is imported
+here: whoever made the table has done that.
 """
 
 import datetime
 import decimal
 import enum
+import functools
 import hashlib
-import itertools
 import json
 import math
 import os
-import shutil
+import re
 import sys
 import uuid
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Self
 
-from jaxemb.cache import cache_folder, table_name, use_entry
-from jaxemb.errors import InputError, suggestion
-from jaxemb.formats.tables import USUAL_COLUMNS, as_text, find_column
-from jaxemb.storage.paths import Name
-from jaxemb.storage.writing import staged, writing
-
-
-class _HasRows(Protocol):
-    """DataFrames, data sets and Arrow tables have this much in common."""
-
-    def __getitem__(self, key: Any, /) -> Any: ...
-    def take(self, *arguments: Any, **options: Any) -> Any: ...
-
-
-InMemory = _HasRows | Sequence[Mapping[str, Any]]
-Data = Name | InMemory | Sequence[Name | InMemory]
-"""What a user may give wherever files are read."""
-
-Row = dict[str, Any]
+from jaxemb.errors import InputError
+from jaxemb.formats.layouts.base import Request
+from jaxemb.formats.tables import Record
+from jaxemb.formats.values import as_input
 
 _BATCH_ROWS = 1024
-_TABLES, _SUFFIX, _CLASSES = "tables", ".jsonl", "classes.json"
 _WRITTEN_AS_TEXT = (datetime.date, datetime.time, decimal.Decimal, uuid.UUID, os.PathLike)
+_HASHED_NAME = re.compile(r"<the [^,]+, [0-9a-f]{16}>")
+
+
+class MemorySource(str):
+    """A table or a list, under a name, so that it can go wherever the name of a file goes."""
+
+    content: Any
+    description: str
+    """What messages call it, such as "DataFrame in data.train"."""
+
+    def __new__(cls, content: Any, role: str = "", name: str | None = None) -> Self:
+        kind = _kind_of(content) or "list"
+        description = f"{kind} in {role}" if role else kind
+        source = super().__new__(cls, name or f"the {description}")
+        source.content, source.description = content, description
+        return source
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def with_hash(self, role: str) -> "MemorySource":
+        """The same under a name that a config can hold, which tells if the content has changed."""
+        if _HASHED_NAME.fullmatch(self):
+            return self
+        content = self.content if is_table(self.content) else list(self.content)
+        digest, size = MemorySource(content, role)._summary
+        if not size:
+            raise InputError(f"The {self.description} in {role} has no rows.")
+        hashed = MemorySource(content, role, f"<the {self.description} in {role}, {digest[:16]}>")
+        hashed._summary = digest, size
+        return _HASHED.setdefault(str(hashed), hashed)
+
+    @property
+    def size(self) -> int:
+        """In bytes, as JSON Lines."""
+        return self._summary[1]
+
+    @functools.cached_property
+    def _summary(self) -> tuple[str, int]:
+        """The hash and the size of the rows as JSON Lines. Stored runs hold both."""
+        digest = hashlib.sha256(f"{self.description}{json.dumps(self.classes)}".encode())
+        size = 0
+        for item in self.items():
+            row = json.dumps(item if isinstance(item, dict) else _plain(item), ensure_ascii=False)
+            line = f"{row}\n".encode(errors="backslashreplace")
+            digest.update(line)
+            size += len(line)
+        return digest.hexdigest(), size
+
+    @functools.cached_property
+    def classes(self) -> dict[str, list[str]]:
+        return _classes_of(self.content)
+
+    def where(self, number: int) -> str:
+        """Rows count from 0, as `iloc` counts them."""
+        return f"the {self.description}, {'row' if is_table(self.content) else 'item'} {number}"
+
+    def items(self) -> Iterator[Any]:
+        """Each row as a dict in JSON's types, and any other item of a list as it is."""
+        for number, item in enumerate(_items_of(self.content, self)):
+            yield self._row(item, item, number) if isinstance(item, Mapping) else item
+
+    def records(self, request: Request) -> Iterator[Record]:
+        """As a layout reads a file. A bare text or pair has the columns that are asked for."""
+        text_column, pair_column = request.column or "text", request.pair_column or "text_pair"
+        unused: set[Any] | None = None
+        lone_column = None
+        for number, item in enumerate(_items_of(self.content, self)):
+            where = self.where(number)
+            if not isinstance(item, Mapping):
+                text, pair = as_input(item, where, pairs=isinstance(item, tuple) or None)
+                second = {} if pair is None else {pair_column: pair}
+                yield Record(where, {text_column: text, **second})
+                continue
+            if unused is None:
+                names = list(map(str, item))
+                # There is no header to be in doubt about, so a lone column is the text by any name.
+                lone_column = names[0] if len(names) == 1 and not request.needs_columns else None
+                used = names if lone_column else request.choose(names)
+                unused = {column for column in item if str(column) not in used}
+            fields = self._row(item, [column for column in item if column not in unused], number)
+            if lone_column in fields:
+                fields = {text_column: fields[lone_column]}
+            yield Record(where, fields)
+
+    def _row(self, row: Mapping[Any, Any], columns: Iterable[Any], number: int) -> dict[str, Any]:
+        """A missing value is None, and a `ClassLabel` is its name."""
+        try:
+            cells = {str(column): _plain(row[column]) for column in columns}
+        except RecursionError:
+            raise InputError(f"{self.where(number)}: a cell is nested too deeply.") from None
+        for column in cells.keys() & self.classes.keys():
+            cells[column] = _named(cells[column], self.classes[column])
+        return cells
+
+
+# A config that is copied keeps only the names, so the sources are found again by those.
+_HASHED: weakref.WeakValueDictionary[str, MemorySource] = weakref.WeakValueDictionary()
+
+
+def source_named(name: str) -> str:
+    """The table that a config holds under this name, or else the name itself."""
+    return _HASHED.get(name, name)
+
+
+def check_still_there(name: str) -> None:
+    if _HASHED_NAME.fullmatch(name) and not isinstance(name, MemorySource):
+        raise InputError(
+            f"{name} stands for a table that was given from Python, and is no longer in memory."
+            " Give that table again."
+        )
+
+
+def class_names(source: str, column: str) -> tuple[str, ...]:
+    """In order, the names of a column that is a `ClassLabel`. For any other, none."""
+    return tuple(source.classes.get(column, ())) if isinstance(source, MemorySource) else ()
+
+
+def is_table(value: object) -> bool:
+    return _kind_of(value) is not None
+
+
+def index_of(given: object) -> Any:
+    """The index of a pandas DataFrame or Series. None for anything else."""
+    return given.index if _is_a(given, "pandas", "DataFrame", "Series") else None  # type: ignore[attr-defined]
 
 
 def _is_a(value: object, library: str, *classes: str) -> bool:
@@ -61,52 +169,10 @@ def _kind_of(value: object) -> str | None:
     return "list of dicts" if is_list else None
 
 
-def is_table(value: object) -> bool:
-    return _kind_of(value) is not None
-
-
-def rows_of(table: Any) -> Iterator[Row]:
-    """Each row, in JSON's types. A missing value is None, and a `ClassLabel` is its name."""
-    name, classes = f"the {_kind_of(table)}", _classes_of(table)
-    for number, row in enumerate(_raw_rows(table, name)):
-        try:
-            cells = {str(column): _plain(cell) for column, cell in row.items()}
-        except RecursionError:
-            raise InputError(f"{name}, row {number}: a cell is nested too deeply.") from None
-        yield cells | {c: _named(cells[c], names) for c, names in classes.items() if c in cells}
-
-
-def texts_of(table: Any, column: str | None = None) -> Iterator[str | list[str]]:
-    """Each row's text: from the column named, or one with a usual name, or the only one."""
-    name = f"the {_kind_of(table)}"
-    rows = _raw_rows(table, name)
-    if (first := next(rows, None)) is None:
-        return
-    key = list(first)[_text_column(list(map(str, first)), column, name)]
-    for number, row in enumerate(itertools.chain([first], rows)):
-        if key not in row:
-            raise InputError(f"{name}, row {number}: there is no '{key}'.")
-        yield as_text(_plain(row[key]), f"{name}, row {number}")
-
-
-def _text_column(names: list[str], column: str | None, table: str) -> int:
-    found = find_column(names, USUAL_COLUMNS if column is None else [str(column)])
-    if len(found) == 1 or (column is None and len(names) == 1):
-        return found[0] if found else 0
-    listed = ", ".join(f"{name!r:.40}" for name in names[:20])
-    if column is not None and not found:
-        raise InputError(
-            f"{table}: no column '{column}' among {listed}.{suggestion(str(column), names)}"
-        )
-    raise InputError(
-        f"{table}: which of the columns {listed} holds the text? Name that column 'text', or give"
-        " a list of its cells."
-    )
-
-
-def _raw_rows(table: Any, name: str) -> Iterator[Mapping[Any, Any]]:
+def _items_of(table: Any, name: str) -> Iterator[Any]:
     if _is_a(table, "pandas", "DataFrame"):
-        _check_distinct(columns := list(table.columns), name)
+        columns = list(table.columns)
+        _check_distinct(columns, name)
         for cells in table.itertuples(index=False, name=None):
             yield dict(zip(columns, cells, strict=True))
     elif _is_a(table, "polars", "DataFrame"):
@@ -119,10 +185,7 @@ def _raw_rows(table: Any, name: str) -> Iterator[Mapping[Any, Any]]:
         # A format only changes the cells' types, and may hide columns. A transform makes the rows.
         if _is_a(table, "datasets", "Dataset") and table.format["type"] != "custom":
             table = table.with_format(None)
-        for number, row in enumerate(table):
-            if not isinstance(row, Mapping):
-                raise InputError(f"{name}, row {number}: expected a dict, not {row!r:.60}.")
-            yield row
+        yield from table
 
 
 def _check_distinct(columns: Iterable[object], table: str) -> None:
@@ -173,65 +236,3 @@ def _named(cell: Any, names: Sequence[str]) -> Any:
     if not isinstance(cell, int) or cell >= len(names):
         return cell
     return names[cell] if cell >= 0 else None  # test sets hide their labels as -1
-
-
-def as_sources(value: object, role: str = "") -> list[str]:
-    """Names, paths and tables, alone or in a list, as names that `find_sources` takes.
-
-    `role`, such as "data.eval", tells a table from others in messages.
-    """
-    is_one = isinstance(value, str | bytes | os.PathLike | Mapping) or is_table(value)
-    is_one = is_one or _is_a(value, "pandas", "Series") or not isinstance(value, Iterable)
-    return [_as_source(each, role) for each in ([value] if is_one else value)]  # type: ignore[attr-defined]
-
-
-def _as_source(value: object, role: str) -> str:
-    if isinstance(value, str | os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, int):  # a folder such as 2024
-        return str(value)
-    if is_table(value):
-        return _store(value, f"{_kind_of(value)} in {role}" if role else f"{_kind_of(value)}")
-    cure = ""
-    if isinstance(value, Mapping):
-        cure = " If it holds splits, choose one. If it holds columns, make it a DataFrame."
-    elif _is_a(value, "pandas", "Series"):
-        cure = " Make it a table, as in column.to_frame('text')."
-    raise InputError(
-        "Expected a file's name, a DataFrame, a list of dicts or a Dataset, not"
-        f" {type(value).__name__}.{cure}"
-    )
-
-
-def _store(table: object, name: str) -> str:
-    """The file's name says what the table was, and its folder's is the hash."""
-    classes = json.dumps(_classes_of(table))
-    digest, file = hashlib.sha256(f"{name}{classes}".encode()), f"{name}{_SUFFIX}"
-    with writing(cache_folder(_TABLES)):
-        # The hash is known only once the rows have been read, which an iterable allows only once.
-        draft = use_entry(_TABLES, uuid.uuid4().hex)
-        with staged(draft) as folder:
-            folder.mkdir()
-            (folder / _CLASSES).write_text(classes)
-            with (folder / file).open("wb") as lines:
-                for row in rows_of(table):
-                    text = json.dumps(row, ensure_ascii=False)
-                    digest.update(line := f"{text}\n".encode(errors="backslashreplace"))
-                    lines.write(line)
-                if not lines.tell():
-                    raise InputError(f"The {name} has no rows.")
-        path = use_entry(_TABLES, digest.hexdigest()[:32])
-        try:
-            draft.rename(path)
-        except OSError:  # it is there already
-            if not (path / file).exists():
-                raise
-            shutil.rmtree(draft)
-    return str(path / file)
-
-
-def class_names(source: str, column: str) -> tuple[str, ...]:
-    """In order, the names of a column that was a `ClassLabel`. For any other, none."""
-    if not table_name(source):
-        return ()
-    return tuple(json.loads(Path(source).with_name(_CLASSES).read_bytes()).get(column, ()))

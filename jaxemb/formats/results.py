@@ -2,7 +2,7 @@
 
 import html
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import regex
 
@@ -61,6 +61,13 @@ def data_frame(data: Any, **options: Any) -> Any:
     return pandas.DataFrame(data, **options)
 
 
+class Row(dict[str, Any]):
+    """A row that knows which row of the user's DataFrame it came from, even once it is moved."""
+
+    origin: tuple[Any, int] | None = None
+    """That DataFrame's index, and a position in it."""
+
+
 class Table(list[dict[str, Any]]):
     """A list of rows, each a dict."""
 
@@ -69,7 +76,22 @@ class Table(list[dict[str, Any]]):
         return type(self)(found) if isinstance(index, slice) else found
 
     def to_pandas(self) -> Any:
-        return data_frame(list(self))
+        """Results for a DataFrame or a Series have its index."""
+        frame = data_frame(list(self))
+        origins = [row.origin for row in self if isinstance(row, Row) and row.origin]
+        if origins and len(origins) == len(self):
+            indexes, positions = zip(*origins, strict=True)
+            if all(index is indexes[0] for index in indexes):
+                frame.index = indexes[0].take(list(positions))
+        return frame
+
+    def with_index(self, index: Any) -> Self:
+        """Tie the rows to those of a DataFrame: by their `line`, or else one to one."""
+        if index is not None:
+            for position, row in enumerate(self):
+                self[position] = tied = row if isinstance(row, Row) else Row(row)
+                tied.origin = index, row.get("line", position)
+        return self
 
     def _repr_html_(self) -> str:
         names = list(self[0]) if self else []

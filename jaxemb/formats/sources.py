@@ -10,20 +10,29 @@ from typing import Any
 
 from pydantic import field_validator
 
-from jaxemb.cache import table_name
 from jaxemb.config import Config
 from jaxemb.errors import InputError, suggestion
 from jaxemb.formats import tfds
-from jaxemb.formats.decoding import STDIN, OnBadRow, TextFile, reading, refuse
+from jaxemb.formats.decoding import STDIN, OnBadRow, TextFile, display_name, reading, refuse
 from jaxemb.formats.layouts import choose_layout, named_layout
 from jaxemb.formats.layouts.base import Layout, Request
-from jaxemb.formats.layouts.json import IN_MEMORY
-from jaxemb.formats.tables import USUAL_COLUMNS, Record, choose_column, each_row, text_of
+from jaxemb.formats.memory import MemorySource, check_still_there
+from jaxemb.formats.tables import (
+    USUAL_COLUMNS,
+    Record,
+    choose_column,
+    each_row,
+    find_column,
+    text_of,
+)
 from jaxemb.formats.tfds_building import INFO
+from jaxemb.formats.values import Words
 from jaxemb.storage.listing import Entry, list_folder, matching
 from jaxemb.storage.paths import Name, absolute, filesystem, is_remote, locate
 
 _DATA_SET = Layout("tfds", lambda file, request: tfds.tfds_records(file.path, request.choose))
+_IN_MEMORY = Layout("memory", lambda file, request: iter(()))
+_SECOND_TEXT = "text_pair"
 
 
 class ReadOptions(Config):
@@ -47,7 +56,12 @@ class ReadOptions(Config):
 def find_sources(names: Iterable[Name]) -> list[str]:
     """Expand folders and globs, in a fixed order. A name that leads to nothing is an error."""
     sources: list[str] = []
-    for name in (os.path.expanduser(name) for name in names):  # noqa: PTH111  (keeps gs://)
+    for given in names:
+        if isinstance(given, MemorySource):
+            sources.append(given)
+            continue
+        name = os.path.expanduser(given)  # noqa: PTH111  (keeps gs://)
+        check_still_there(name)
         sources += [name] if name == STDIN or name.startswith(tfds.PREFIX) else _expand(name)
     return sources
 
@@ -78,6 +92,11 @@ def _is_hidden(name: str) -> bool:
 
 
 def _nothing_at(name: str) -> InputError:
+    if len(name.split()) > 2 and not PurePath(name).suffix.removeprefix(".").isalnum():
+        return InputError(
+            f"No such file: {name!r:.80}. Here a string names a file. Give texts as a table,"
+            " such as [{'text': ...}]."
+        )
     path = locate(name)
     if name and path.is_dir():
         return InputError(f"The folder {name} has no files.")
@@ -87,12 +106,15 @@ def _nothing_at(name: str) -> InputError:
 
 def can_reread(source: str) -> bool:
     """False for standard input and other pipes."""
+    if isinstance(source, MemorySource):
+        return True
     return source != STDIN and not (Path(source).is_fifo() or Path(source).is_char_device())
 
 
 def divide(source: str) -> list[str]:
     """Sources that hold the same texts, under names that work from any current folder."""
-    if is_remote(source):  # asking about each file is slow, so only tfds:gs://... is divided
+    # Asking about each file in a bucket is slow, so there only tfds:gs://... is divided.
+    if is_remote(source) or isinstance(source, MemorySource):
         return [source]
     return tfds.divide(source) if _is_data_set(source) else [str(absolute(source))]
 
@@ -104,6 +126,8 @@ def describe(sources: Iterable[str]) -> list[list[Any]]:
 
 
 def _describe(source: str) -> list[Any]:
+    if isinstance(source, MemorySource):
+        return [f"{source.description}.jsonl", source.size, str(source)]
     name = PurePath(source).name
     with reading(source):
         if _is_data_set(source):
@@ -125,11 +149,12 @@ def open_records(
     source: str, options: ReadOptions, request: Request
 ) -> Iterator[tuple[Layout, Iterator[Record]]]:
     """A source's layout, and its records. All reading of texts and examples goes through here."""
+    if isinstance(source, MemorySource):
+        yield _IN_MEMORY, source.records(request)
+        return
     with TextFile(source, options.encoding) as file:
         if _is_data_set(source):
             layout = _DATA_SET
-        elif table_name(source):
-            layout = IN_MEMORY
         elif options.format:
             layout, variant = named_layout(options.format)
             request = dataclasses.replace(request, variant=variant)
@@ -138,11 +163,14 @@ def open_records(
         yield layout, layout.read(file, request)
 
 
-def read_texts(source: str, options: ReadOptions) -> Iterator[str | list[str]]:
+def texts_in(source: str, options: ReadOptions) -> Iterator[str | Words]:
     """One text for each line, row or sentence of a source: a string, or a list of words."""
     with _open_texts(source, options, refuse) as (_, texts):
         for text in texts:
-            yield text.split() if options.pretokenized and isinstance(text, str) else text
+            if isinstance(text, list):
+                yield Words(text)
+            else:
+                yield Words(text.split()) if options.pretokenized else text
 
 
 def read_corpus_lines(
@@ -168,7 +196,17 @@ def _open_texts(
     column = options.column
 
     def text_column(names: list[str]) -> list[str]:
-        return [names[choose_column(names, column, source)]]
+        if not column and find_column(names, [_SECOND_TEXT]):
+            raise InputError(
+                f"{display_name(source)} holds pairs, and one text is read from each row. Name its"
+                " column with --column (in Python, jaxemb.read_texts(data, column=NAME))."
+            )
+        return [names[choose_column(names, column, display_name(source))]]
+
+    def text(record: Record) -> str | list[str]:
+        if _SECOND_TEXT in record.fields:
+            text_column(list(record.fields))
+        return text_of(record, column)
 
     known = [column] if column else USUAL_COLUMNS
     request = Request(
@@ -176,6 +214,6 @@ def _open_texts(
     )
     with open_records(source, options, request) as (layout, records):
         if layout.is_table:
-            yield layout, each_row(lambda record: text_of(record, column), records, on_bad)
+            yield layout, each_row(text, records, on_bad)
         else:
             yield layout, (record.fields["text"] for record in records)

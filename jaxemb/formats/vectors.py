@@ -74,9 +74,13 @@ class Embedding:
 class Embeddings(list[Embedding]):
     """The results for many texts."""
 
+    def __init__(self, results: Iterable[Embedding] = (), index: Any = None):
+        super().__init__(results)
+        self._index = index  # of the DataFrame or Series that held the texts
+
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)
-        return Embeddings(found) if isinstance(index, slice) else found
+        return Embeddings(found, self._index) if isinstance(index, slice) else found
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each word: its text's `line`, `word`, `start`, `end` and `vector`.
@@ -95,6 +99,8 @@ class Embeddings(list[Embedding]):
             )
         ]
         frame = data_frame(rows, columns=["line", "word", "start", "end", "vector"])
+        if self._index is not None:
+            frame.index = self._index.take(frame["line"].tolist())
         return frame.astype({"start": "Int64", "end": "Int64"})
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import display_name
-from jaxemb.formats.sources import ReadOptions, read_texts
+from jaxemb.formats.sources import ReadOptions, texts_in
 from jaxemb.formats.vectors import Embedding
-from jaxemb.inference.options import Attention, Options, SentenceOptions
+from jaxemb.inference.options import Attention, Options, SentenceOptions, SentenceUnit
 
 if TYPE_CHECKING:
     from jaxemb.checkpoint.stored import StoredModel
@@ -34,7 +34,7 @@ class Embedder:
         return isinstance(self.options, SentenceOptions)
 
     def texts(self, source: str) -> Iterator[str | list[str]]:
-        texts = read_texts(source, self.reading)
+        texts = texts_in(source, self.reading)
         first = next(texts, None)
         if first is None:
             raise InputError(f"{display_name(source)} is empty.")
@@ -77,17 +77,19 @@ class Embedder:
 
     def fingerprint(self, model: "StoredModel") -> str:
         """Of all in the model that decides this job's vectors."""
-        from jaxemb.inference.sentence_vectors import modules_of
-
-        return model.fingerprint() + (modules_of(model).fingerprint() if self.sentences else "")
+        return model.fingerprint() + self._fingerprint_of_modules(model)
 
     def released_identity(self, model: "StoredModel") -> dict[str, object]:
         """The parts of `identity` that an earlier release wrote otherwise for the same job."""
         from jaxemb.checkpoint.migrations import sampled_fingerprint
+
+        return {"model": sampled_fingerprint(model) + self._fingerprint_of_modules(model)}
+
+    def _fingerprint_of_modules(self, model: "StoredModel") -> str:
         from jaxemb.inference.sentence_vectors import modules_of
 
-        modules = modules_of(model).fingerprint() if self.sentences else ""
-        return {"model": sampled_fingerprint(model) + modules}
+        gives_own_vector = isinstance(self.options, SentenceUnit) and model.sentence_modules()
+        return modules_of(model).fingerprint() if self.sentences or gives_own_vector else ""
 
     def identity(self, fingerprint: str) -> dict[str, object]:
         """What must be the same, besides the inputs, for a job to go on from another's results."""

@@ -4,19 +4,24 @@ import dataclasses
 import html
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sized
-from typing import Literal, TypedDict, Unpack, get_args, overload
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, TypedDict, Unpack, get_args, overload
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict
 
+from jaxemb.checkpoint.label_types import label_values
 from jaxemb.checkpoint.sources import ModelFormat, read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
-from jaxemb.errors import InputError, check_choice, warn
+from jaxemb.errors import InputError, check_choice
+from jaxemb.formats.inputs import Texts, count_of, is_lone
+from jaxemb.formats.memory import index_of
 from jaxemb.formats.results import Table
+from jaxemb.formats.values import Words
 from jaxemb.formats.vectors import Embedding, Embeddings
 from jaxemb.inference.attention_maps import AttentionMap, attention_maps
 from jaxemb.inference.chunks import run_job
@@ -24,17 +29,18 @@ from jaxemb.inference.inputs import Inputs, make_inputs, tokens_of
 from jaxemb.inference.options import (
     Attention,
     Combine,
-    EmbedOptions,
     Input,
     Layers,
     Options,
     Pooling,
     SentenceOptions,
+    SentenceUnit,
     Unit,
+    embed_options,
 )
-from jaxemb.inference.requests import Texts, requests_of
+from jaxemb.inference.requests import requests_of
 from jaxemb.inference.runners import RUNNERS, Runner
-from jaxemb.inference.sentence_vectors import SentenceVectors, differs_from_pooling
+from jaxemb.inference.sentence_vectors import SentenceRows, SentenceVectors
 from jaxemb.inference.span_vectors import SpanVectors, Target
 from jaxemb.inference.word_table import export_word_table
 from jaxemb.inference.word_vectors import WordVectors
@@ -45,9 +51,10 @@ from jaxemb.text.words import Text
 
 
 class _EmbedKeywords(TypedDict, total=False):
-    layers: Layers
+    layers: Layers | None
+    layer: int | None
     combine: Combine | None
-    pooling: Pooling
+    pooling: Pooling | None
     unit: Unit
     pairs: Texts | None
     progress: bool
@@ -83,21 +90,31 @@ class Model:
         attention: str = "reference",
         warm_up: Input = "",
     ):
-        self._stored, self._dtype, self._warm_up = stored, dtype, Text.of(warm_up).words
+        self._current, self._dtype, self._warm_up = stored, dtype, Text.of(warm_up).words
         self._params: Params | None = None
-        self._has_warned_of_modules = False
+        self._unchanged: dict[tuple[str, ...], jax.Array] = {}
         self._mesh = sharding.make_mesh(jax.local_devices())
         fused_on = self._mesh if attention == "fused" else None
         self._inference_module = build_module(stored.config, dtype, fused_on=fused_on)
-        self._runner = self._new_runner()
+        self._current_runner = self._new_runner()
+
+    @property
+    def _stored(self) -> StoredModel:
+        self._take_in_edits()
+        return self._current
+
+    @property
+    def _runner(self) -> Runner:
+        self._take_in_edits()
+        return self._current_runner
 
     def _new_runner(self) -> Runner:
         kind = RUNNERS[architecture_of(self.config).runner]
-        return kind(self._inference_module, self._stored, self._mesh, self._warm_up)
+        return kind(self._inference_module, self._current, self._mesh, self._warm_up)
 
     @property
     def config(self) -> ModelConfig:
-        return self._stored.config
+        return self._current.config
 
     @property
     def dim(self) -> int:
@@ -110,29 +127,57 @@ class Model:
         return self.config.traits().depth + 1
 
     @property
+    def labels(self) -> list[Any]:
+        """Those of a model with a task's head, in the order of its scores. For any other, none."""
+        task = self._current.task
+        return list(label_values(task.labels, task.label_type).values()) if task else []
+
+    @property
     def module(self) -> nn.Module:
         """The Linen module, for `module.apply({"params": model.params}, ...)`."""
         return build_module(self.config, self._dtype)
 
     @property
     def params(self) -> Params:
-        """The module's parameters. Assign new ones to embed with them, or to save them."""
+        """The module's parameters. Edit them, or assign new ones, to embed with or save those."""
         if self._params is None:
             # Under the user's jit, device_put would give a tracer, which must not be kept.
             with jax.ensure_compile_time_eval():
-                self._params = jax.device_put(self._stored.params["model"])
+                self._params = jax.device_put(self._current.params["model"])
+            self._unchanged = flatten_dict(self._params)
         return self._params
 
     @params.setter
     def params(self, params: Params) -> None:
-        if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, self._stored.params["model"]):
+        self._use(params)
+        self._params = None
+
+    def _use(self, params: Params) -> None:
+        if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, self._current.params["model"]):
             raise InputError("New parameters must have the names and shapes of model.params.")
         on_host = jax.tree.map(lambda leaf: np.array(leaf, np.float32), params)
-        self._stored = dataclasses.replace(
-            self._stored, params={**self._stored.params, "model": on_host}
+        self._current = dataclasses.replace(
+            self._current, params={**self._current.params, "model": on_host}
         )
-        self._params = None
-        self._runner = self._new_runner()
+        self._current_runner = self._new_runner()
+
+    def _take_in_edits(self) -> None:
+        """`params` is a plain dict, so the user may have changed it in place."""
+        if self._params is None:
+            return
+        leaves = flatten_dict(self._params)
+        in_use = flatten_dict(self._current.params["model"])
+        is_same = leaves.keys() == in_use.keys() and all(
+            leaf is self._unchanged.get(path)
+            or np.array_equal(np.asarray(leaf, np.float32), in_use[path])
+            for path, leaf in leaves.items()
+        )
+        if not is_same:
+            self._use(self._params)
+        # A JAX array cannot change, but a NumPy array must be compared again each time.
+        self._unchanged = {
+            path: leaf for path, leaf in leaves.items() if isinstance(leaf, jax.Array)
+        }
 
     def __repr__(self) -> str:
         size = count_params(self._stored.params["model"])
@@ -161,52 +206,54 @@ class Model:
             write_model(self._stored, path, format)
 
     @overload
-    def embed(self, texts: str, **options: Unpack[_EmbedKeywords]) -> Embedding: ...  # type: ignore[overload-overlap]
+    def embed(self, texts: str | Words, **options: Unpack[_EmbedKeywords]) -> Embedding: ...  # type: ignore[overload-overlap]
     @overload
-    def embed(self, texts: Iterable[Input], **options: Unpack[_EmbedKeywords]) -> Embeddings: ...
+    def embed(self, texts: Texts, **options: Unpack[_EmbedKeywords]) -> Embeddings: ...
     def embed(
         self,
         texts: Texts,
         *,
-        layers: Layers = -1,
+        layers: Layers | None = None,
+        layer: int | None = None,
         combine: Combine | None = None,
-        pooling: Pooling = "mean",
+        pooling: Pooling | None = None,
         unit: Unit = "word",
         pairs: Texts | None = None,
         progress: bool = False,
     ) -> Embedding | Embeddings:
-        """One result for each text, which is a string or a list of words.
+        """One result for each text, which is a string, a list of words, or a tuple of two texts.
 
-        A lone string gives a lone result. A DataFrame or other table gives its column of texts.
+        A lone string gives a lone result. A table, or a file as a `Path`, gives its texts.
 
         layers: a number gives vectors of shape (rows, dim); a list or "all" gives
-            (layers, rows, dim). Layer 0 is the input layer.
+            (layers, rows, dim). Layer 0 is the input layer, and the default is the last.
+        layer: the same for one layer, under the name that every other call has.
         combine: folds several layers into (rows, dim).
-        pooling: how the vectors of pieces become one for a word or a sentence.
-        unit: what a row is.
+        pooling: how the vectors of pieces become one for a word or a sentence. By default, "mean".
+        unit: what a row is. For "sentence", a sentence-transformers model gives its own vector,
+            unless `pooling` or `layers` is given.
         pairs: a second text for each, which the model reads with it. The result's words and spans
             are those of the two joined by a space.
         """
-        chunks = embed_chunks(
-            self, texts, EmbedOptions(layers, combine, pooling, unit), pairs=pairs
-        )
-        results = Embeddings(_collect(chunks, texts, progress))
-        return results[0] if isinstance(texts, str) else results
+        options = embed_options(layers, layer, combine, pooling, unit)
+        chunks = embed_chunks(self, texts, options, pairs=pairs)
+        results = Embeddings(_collect(chunks, texts, progress), index_of(texts))
+        return results[0] if is_lone(texts) else results
 
     def stream(
         self,
         texts: Texts,
         *,
-        layers: Layers = -1,
+        layers: Layers | None = None,
+        layer: int | None = None,
         combine: Combine | None = None,
-        pooling: Pooling = "mean",
+        pooling: Pooling | None = None,
         unit: Unit = "word",
         pairs: Texts | None = None,
     ) -> Iterator[Embedding]:
         """As `embed`, but yields the results in order, in memory that does not grow."""
-        chunks = embed_chunks(
-            self, texts, EmbedOptions(layers, combine, pooling, unit), pairs=pairs
-        )
+        options = embed_options(layers, layer, combine, pooling, unit)
+        chunks = embed_chunks(self, texts, options, pairs=pairs)
         return (result for chunk in chunks for result in chunk)
 
     def embed_sentences(
@@ -234,16 +281,17 @@ class Model:
             for result in _collect(embed_chunks(self, texts, options), texts, progress)
         ]
         matrix = np.concatenate([np.empty((0, dim), np.float32), *rows])
-        return matrix[0] if isinstance(texts, str) else matrix
+        return matrix[0] if is_lone(texts) else matrix
 
     def embed_spans(
         self,
         texts: Texts,
         spans: Target | Iterable[Target],
         *,
-        layers: Layers = -1,
+        layers: Layers | None = None,
+        layer: int | None = None,
         combine: Combine | None = None,
-        pooling: Pooling = "mean",
+        pooling: Pooling | None = None,
         mask: bool = False,
         pairs: Texts | None = None,
         progress: bool = False,
@@ -259,12 +307,12 @@ class Model:
 
         The other arguments are those of `embed`.
         """
-        options = EmbedOptions(layers, combine, pooling)
+        options = embed_options(layers, layer, combine, pooling)
         job = SpanVectors(self._runner, self.config.traits(), options)
         distinct = job.find(texts, pairs, spans, mask)
         chunks = run_job(job, distinct, self.dim, self._mesh)
         vectors = job.gather(_collect(chunks, distinct, progress), self.dim)
-        return vectors[..., 0, :] if isinstance(texts, str) else vectors
+        return vectors[..., 0, :] if is_lone(texts) else vectors
 
     def inputs(
         self, texts: Texts, pairs: Texts | None = None, *, length: int | None = None
@@ -288,9 +336,9 @@ class Model:
         return architecture_of(self.config).input_vectors(self.module, self.params, tokens)
 
     @overload
-    def attention(self, text: str, pair: Input | None = None) -> AttentionMap: ...  # type: ignore[overload-overlap]
+    def attention(self, text: str | Words, pair: Input | None = None) -> AttentionMap: ...  # type: ignore[overload-overlap]
     @overload
-    def attention(self, text: Iterable[Input], pair: Texts | None = None) -> list[AttentionMap]: ...
+    def attention(self, text: Texts, pair: Texts | None = None) -> list[AttentionMap]: ...
     def attention(
         self, text: Texts, pair: Texts | None = None
     ) -> AttentionMap | list[AttentionMap]:
@@ -300,23 +348,15 @@ class Model:
         """
         requests = list(requests_of(text, pair))
         maps = attention_maps(self._stored, self.module, self.params, requests)
-        return maps[0] if isinstance(text, str) else maps
+        return maps[0] if is_lone(text) else maps
 
     def _vectors(self, options: Options) -> WordVectors | SentenceVectors:
         """Checks the options against the model."""
         if isinstance(options, SentenceOptions):
             return SentenceVectors(self._runner, self._stored, options)
+        if isinstance(options, SentenceUnit) and self._stored.sentence_modules():
+            return SentenceRows(self._runner, self._stored, SentenceOptions())
         return WordVectors(self._runner, self.config.traits(), options)
-
-    def _warn_of_modules(self, options: Options) -> None:
-        if not isinstance(options, EmbedOptions) or options.unit != "sentence":
-            return
-        if not self._has_warned_of_modules and differs_from_pooling(self._stored, options.pooling):
-            self._has_warned_of_modules = True
-            warn(
-                "The unit 'sentence' only pools the pieces. This is a sentence-transformers model,"
-                " and its own vectors are different. For those, use embed_sentences or --sentences."
-            )
 
 
 ModelSource = str | os.PathLike[str] | Model
@@ -335,16 +375,13 @@ def embed_chunks(
 ) -> Iterator[list[Embedding]]:
     """As `run_job`, for the vectors that the options ask for."""
     job, requests = model._vectors(options), requests_of(texts, pairs)
-    if notes is None:
-        model._warn_of_modules(options)
     return run_job(job, requests, model.dim, model._mesh, notes)
 
 
 def _collect(
     chunks: Iterable[list[Embedding]], texts: object, progress: bool
 ) -> Iterator[Embedding]:
-    total = len(texts) if isinstance(texts, Sized) and not isinstance(texts, str) else None
-    with Progress("Embedding", total, show=progress) as bar:
+    with Progress("Embedding", count_of(texts), show=progress) as bar:
         for chunk in chunks:
             yield from chunk
             bar.advance(len(chunk))

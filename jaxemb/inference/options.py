@@ -55,6 +55,27 @@ class EmbedOptions:
         return [number % count for number in numbers]
 
 
+class SentenceUnit(EmbedOptions):
+    """The unit "sentence" with nothing else chosen, so a sentence model gives its own vector."""
+
+
+def embed_options(
+    layers: Layers | None = None,
+    layer: int | None = None,
+    combine: Combine | None = None,
+    pooling: Pooling | None = None,
+    unit: Unit = "word",
+) -> EmbedOptions:
+    """From a user's arguments, of which None are those not given."""
+    if layers is not None and layer is not None:
+        raise InputError("Give layer or layers, not both.")
+    layers = layer if layers is None else layers
+    if unit == "sentence" and layers is None and pooling is None:
+        return SentenceUnit(combine=combine, unit=unit)
+    layers = -1 if layers is None else layers
+    return EmbedOptions(layers, combine, "mean" if pooling is None else pooling, unit)
+
+
 @dataclass(frozen=True)
 class SentenceOptions:
     """None leaves a choice to the model's folder."""

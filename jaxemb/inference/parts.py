@@ -76,7 +76,6 @@ def embed_in_parts(
         embedder = dataclasses.replace(embedder, model=str(absolute(embedder.model)))
     model = Model(read_model(embedder.model))
     vectors = model._vectors(embedder.options)
-    model._warn_of_modules(embedder.options)
     maker = _Embedding(embedder, embedder.fingerprint(model._stored))
     job = {"format": PARTS_VERSION, **embedder.identity(maker.fingerprint)}
     released = embedder.released_identity(model._stored)

@@ -1,38 +1,17 @@
-"""What a user hands to a model: texts, pairs of texts, and tables of them."""
+"""What a user hands to a model: texts, and pairs of texts."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
 from jaxemb.errors import InputError
-from jaxemb.formats import memory
+from jaxemb.formats.inputs import Texts, each_text, is_lone, read_inputs
 from jaxemb.inference.options import Input
-from jaxemb.text.words import Text, word_list
+from jaxemb.text.words import Text
 
 T = TypeVar("T")
-Texts = str | Iterable[Input]
-"""One string, many texts, or a table that has a column of them."""
 
 _EXHAUSTED = object()
-
-
-def each_text(texts: Texts) -> Iterator[Input]:
-    """Strings and lists of words. The argument is checked at once, and each text as it comes."""
-    if memory.is_table(texts):
-        return memory.texts_of(texts)
-    if isinstance(texts, bytes | dict) or not hasattr(texts, "__iter__"):
-        raise InputError(f"Expected a string or a list of texts, not {texts!r:.80}.")
-    given = [texts] if isinstance(texts, str) else texts
-    if not isinstance(given, list):
-        return map(_checked, given)
-    # A long list of words may be repeated for each of its spans.
-    runs = (list(run) for _, run in itertools.groupby(given, id))
-    return (text for run in runs for text in [_checked(run[0])] * len(run))
-
-
-def _checked(text: Input) -> Input:
-    return text if isinstance(text, str) else word_list(text)
 
 
 def beside(texts: Iterable[T], others: Iterable[object] | str | None, name: str) -> Iterator[tuple]:
@@ -71,8 +50,12 @@ def _characters(text: Input) -> int:
 
 
 def requests_of(texts: Texts, pairs: Texts | None = None) -> Iterator[Request]:
-    seconds = pairs if pairs is None or isinstance(pairs, str) else each_text(pairs)
-    return (Request(*both) for both in beside(each_text(texts), seconds, "pairs"))
+    if pairs is None:
+        return (Request(text, pair) for text, pair in read_inputs(texts))
+    if is_lone(pairs):
+        (pair,) = each_text(pairs)
+        return (Request(text, pair) for text in each_text(texts))
+    return (Request(*both) for both in beside(each_text(texts), each_text(pairs), "pairs"))
 
 
 def lone_texts(requests: Iterable[Request]) -> list[Text]:

@@ -10,7 +10,7 @@ from jaxemb.checkpoint.sentence_modules import Matrix, Normalize, SentenceModule
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import InputError, ModelError, warn
 from jaxemb.formats.vectors import Embedding
-from jaxemb.inference.options import Input, Pooling, SentenceOptions
+from jaxemb.inference.options import Input, SentenceOptions
 from jaxemb.inference.pipeline import Work
 from jaxemb.inference.pooling import Pooler
 from jaxemb.inference.reducing import Vectors
@@ -25,21 +25,9 @@ def modules_of(model: StoredModel) -> SentenceModules:
     if isinstance(modules, Unsupported):
         raise ModelError(
             f"{modules.reason} So jaxemb cannot give this model's sentence vectors. It can still"
-            " give word vectors, and pool those with the unit 'sentence'."
+            " give word vectors, and pool those with the unit 'sentence' and a pooling."
         )
     return modules or SentenceModules(model.config.traits().max_length)
-
-
-def differs_from_pooling(model: StoredModel, pooling: Pooling) -> bool:
-    """Whether the model is known to have a sentence vector other than its pooled pieces."""
-    try:
-        modules = model.sentence_modules()
-    except ModelError:  # the hub is out of reach, which must not stop a cached model
-        return False
-    if not isinstance(modules, SentenceModules):
-        return modules is not None
-    adds = modules.steps or modules.truncate_dim or modules.lowercase or _prompt(modules, None)
-    return bool(adds) or modules.modes != (pooling,)
 
 
 def _prompt(modules: SentenceModules, given: str | None) -> str:
@@ -59,12 +47,6 @@ def _lower(text: str) -> str:
     return text.replace("Σ", "σ").lower()
 
 
-def _embedding(text: Input, vector: np.ndarray, line: int) -> Embedding:
-    if isinstance(text, str):
-        return Embedding([text], [(0, len(text))], vector[None], line)
-    return Embedding([" ".join(text)], None, vector[None], line)
-
-
 class SentenceVectors:
     def __init__(self, runner: Runner, model: StoredModel, options: SentenceOptions):
         self._runner, self._normalize = runner, options.normalize
@@ -78,6 +60,11 @@ class SentenceVectors:
         self.dim = self._after_pooling(np.zeros((0, len(modules.modes) * traits.dim))).shape[1]
 
     def prepare(self, requests: Sequence[Request], first_line: int, notes: Counter[str]) -> Work:
+        if any(request.pair is not None for request in requests):
+            raise InputError(
+                "A sentence vector is of one text, not of a pair. Embed each text by itself, or"
+                " pool the pair's pieces with unit='sentence' and pooling='mean'."
+            )
         modules, prompt = self._modules, self._prompt
         texts = inputs = [request.text for request in requests]
         if modules.lowercase:
@@ -91,9 +78,14 @@ class SentenceVectors:
 
         def present(vectors: Vectors) -> list[Embedding]:
             rows = enumerate(zip(inputs, self._after_pooling(vectors[0]), strict=True), first_line)
-            return [_embedding(text, vector, line) for line, (text, vector) in rows]
+            return [self._embedding(text, vector, line) for line, (text, vector) in rows]
 
         return Work(Pooler(calls, ranges, modules.modes), present)
+
+    def _embedding(self, text: Input, vector: np.ndarray, line: int) -> Embedding:
+        if isinstance(text, str):
+            return Embedding([text], [(0, len(text))], vector[None], line)
+        return Embedding([" ".join(text)], None, vector[None], line)
 
     def _after_pooling(self, matrix: Matrix) -> Matrix:
         for step in self._steps:
@@ -107,5 +99,14 @@ class SentenceVectors:
             warn(
                 f"{notes['too long']:,} text(s) were cut to the {self._modules.max_length:,} pieces"
                 " that this model reads for a sentence vector. To have all of a text count, split"
-                " it, or pool its words with the unit 'sentence'."
+                " it, or pool its pieces with unit='sentence' and pooling='mean'."
             )
+
+
+class SentenceRows(SentenceVectors):
+    """The same vectors for the unit "sentence", where a blank text has no row, as in any unit."""
+
+    def _embedding(self, text: Input, vector: np.ndarray, line: int) -> Embedding:
+        if text and not (isinstance(text, str) and text.isspace()):
+            return super()._embedding(text, vector, line)
+        return Embedding([], [] if isinstance(text, str) else None, vector[None][:0], line)

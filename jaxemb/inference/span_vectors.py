@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxemb.errors import InputError, warn
+from jaxemb.formats.inputs import Texts
 from jaxemb.formats.vectors import Embedding
 from jaxemb.inference.options import EmbedOptions
 from jaxemb.inference.packed_runner import PackedRunner
@@ -17,7 +18,7 @@ from jaxemb.inference.packing import in_chunks
 from jaxemb.inference.pipeline import Work
 from jaxemb.inference.pooling import Pooler
 from jaxemb.inference.reducing import Vectors
-from jaxemb.inference.requests import Request, Texts, beside, requests_of
+from jaxemb.inference.requests import Request, beside, requests_of
 from jaxemb.inference.runners import Runner
 from jaxemb.inference.span_finding import SpanFinder, one_for_each
 from jaxemb.inference.span_finding import Target as Target

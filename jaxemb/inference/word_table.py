@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxemb.errors import ModelError
 from jaxemb.formats.static_vectors import StaticVectors, write_static_vectors
+from jaxemb.formats.values import Words
 from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import check_unused
 from jaxemb.text.word_vocabulary import WordVocabulary
@@ -22,7 +23,7 @@ def word_table(model: "Model") -> StaticVectors | None:
         return None
     words = cast(WordVocabulary, model._stored.vocabulary).words[len(WordVocabulary.MARKERS) :]
     starts = range(0, len(words), _WORDS_IN_A_TEXT)
-    texts = (words[start : start + _WORDS_IN_A_TEXT] for start in starts)
+    texts = (Words(words[start : start + _WORDS_IN_A_TEXT]) for start in starts)
     vectors = np.empty((len(words), model.dim), np.float32)
     for start, result in zip(starts, model.stream(texts, layers=0), strict=True):
         vectors[start : start + _WORDS_IN_A_TEXT] = result.vectors

@@ -21,6 +21,10 @@ _PAIRS = (
     ("text1", "text2"),
     ("text_a", "text_b"),
 )
+_QUERY_PAIRS = (("query", "text"), ("query", "passage"), ("query", "document"))
+_IN_A_PAIR = {name for pair in _PAIRS + _QUERY_PAIRS for name in pair} - {"text", "sentence"} | {
+    "claim"
+}
 
 
 class UsualColumns(NamedTuple):
@@ -51,10 +55,12 @@ def choose_columns(
     *,
     pairs: bool | None,
     labelled: bool,
+    queries: bool = True,
 ) -> Columns:
     """As the options say; else as in training; else by the usual names; else by what is left.
 
     `pairs` says whether there must be a second text. With None, there may be one.
+    With `queries`, a column named "query" makes a pair with the text.
     """
     names, where = list(sample[0].fields), sample[0].where
     if not all(isinstance(name, str) for name in names):
@@ -72,7 +78,9 @@ def choose_columns(
     if pair and not may_pair:
         raise InputError(f"{where}: this model reads one text, so it has no use for '{pair}'.")
     if may_pair and not (text or pair):
-        both = ((found(a), found(b)) for a, b in [(trained.column, trained.pair_column), *_PAIRS])
+        usual_pairs = _PAIRS + _QUERY_PAIRS if queries else _PAIRS
+        known = [(trained.column, trained.pair_column), *usual_pairs]
+        both = ((found(first), found(second)) for first, second in known)
         text, pair = next(filter(all, both), (None, None))
     text = text or found(trained.column, *usual.texts)
     label = None
@@ -114,6 +122,22 @@ def choose_columns(
             )
     assert text
     return Columns(text, pair, label)
+
+
+def check_no_second_text(sample: Sequence[Record], columns: Columns, any_prose: bool) -> None:
+    """Ask about an unused column with the name of a pair's text, or with `any_prose` its looks."""
+    for name in sample[0].fields:
+        if name in columns:
+            continue
+        cells = [record.fields.get(name) for record in sample]
+        strings = [cell for cell in cells if isinstance(cell, str) and cell.strip()]
+        is_prose = 2 * sum(len(cell.split()) > 1 for cell in strings) > len(cells)
+        if (strings and name.strip().casefold() in _IN_A_PAIR) or (any_prose and is_prose):
+            raise InputError(
+                f"{sample[0].where}: are '{name}' and '{columns.text}' a pair of texts? If so, name"
+                " the first with --column and the second with --pair-column. If not, name only the"
+                " text with --column. (In Python or a config, data.column and data.pair_column.)"
+            )
 
 
 def _are_labels(cells: list[str], texts: list[str]) -> bool:

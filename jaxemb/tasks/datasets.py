@@ -2,19 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxemb.cache import table_name
+from jaxemb.checkpoint.label_types import label_values, type_of_labels
 from jaxemb.checkpoint.migrations import label_as_fingerprinted
 from jaxemb.checkpoint.task_spec import LabelType, TaskSpec
 from jaxemb.errors import ConfigError
+from jaxemb.formats.inputs import find_inputs
 from jaxemb.formats.layouts import parquet
+from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.records import RecordOptions
-from jaxemb.formats.sources import find_sources
 from jaxemb.tasks.examples import Example
 from jaxemb.tasks.kinds import KINDS
-from jaxemb.tasks.label_types import label_values, type_of_labels
 from jaxemb.tasks.preview import preview
 from jaxemb.tasks.reading import ExampleReader, sample_of
 from jaxemb.tasks.settings import FinetuneConfig
@@ -42,10 +41,6 @@ class TaskData(NamedTuple):
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
-def _sources(given: str | Sequence[str]) -> list[str]:
-    return find_sources([given] if isinstance(given, str) else given)
-
-
 def read_task_data(config: FinetuneConfig) -> TaskData:
     task, data = config.task, config.data
     if not data.train:
@@ -55,7 +50,7 @@ def read_task_data(config: FinetuneConfig) -> TaskData:
     described["legacy_labels"] = config.legacy.labels
     spec = TaskSpec.parse(described | task.own_settings(), "task")
     reader = kind.Reader(spec, data.options, labelled=True)
-    sources = _sources(data.train)
+    sources = find_inputs(data.train, "files")
     train = list(reader.read(sources))
     assert reader.columns
     text, pair, label = reader.columns
@@ -88,7 +83,7 @@ def read_task_data(config: FinetuneConfig) -> TaskData:
     if remark := kind.describe(spec, train):
         summary += f" ({remark})"
     if data.eval:
-        held_out = list(kind.Reader(spec, data.options, True).read(_sources(data.eval)))
+        held_out = list(kind.Reader(spec, data.options, True).read(find_inputs(data.eval, "files")))
     else:
         train, held_out = _split(train, data.holdout * (len(train) >= _LEAST_FOR_HOLDOUT))
     train = train[: data.limit]
@@ -101,7 +96,7 @@ def read_task_data(config: FinetuneConfig) -> TaskData:
 
 def _label_type(reader: ExampleReader, sources: list[str]) -> LabelType:
     """That of the cells of a table in memory. A file's labels are text."""
-    if not all(map(table_name, sources)):
+    if not all(isinstance(source, MemorySource) for source in sources):
         return "str"
     assert reader.columns
     records = sample_of(reader.records(sources[-1])[0])

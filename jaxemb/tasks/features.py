@@ -12,6 +12,7 @@ from jaxtyping import Float
 from jaxemb.cache import cache_folder, use_entry
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import InputError
+from jaxemb.formats.values import Words
 from jaxemb.inference.model import Model
 from jaxemb.inference.options import EmbedOptions
 from jaxemb.models.bilstm import BiLSTMConfig
@@ -57,8 +58,9 @@ class Features:
 
     def _fill(self, table: Layers, inputs: list[str | list[str]], show: bool) -> Layers:
         row = self._blank
+        texts = (text if isinstance(text, str) else Words(text) for text in inputs)
         with Progress("Embedding", len(inputs), show=show) as progress:
-            for result in self._model.stream(inputs, layers=self._layers, pooling=self._pooling):
+            for result in self._model.stream(texts, layers=self._layers, pooling=self._pooling):
                 vectors = result.vectors.swapaxes(0, 1)
                 table[row : row + len(vectors)] = vectors.clip(-_HALF_MAX, _HALF_MAX)
                 row += len(vectors)

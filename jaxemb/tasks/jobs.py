@@ -1,16 +1,17 @@
 """The jobs that use a finished model: `evaluate` and `predict`."""
 
-import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, cast
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from jaxemb.checkpoint.sources import read_any_model
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config, override
 from jaxemb.errors import ConfigError, InputError
-from jaxemb.formats.memory import Data, as_sources, is_table, rows_of
+from jaxemb.formats.inputs import Data, Texts, find_inputs, is_lone, names_to_store
+from jaxemb.formats.memory import MemorySource, index_of
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.results import Table
 from jaxemb.formats.sources import can_reread, find_sources
@@ -56,16 +57,17 @@ def _named(spec: TaskSpec, names: tuple[str, ...]) -> TaskSpec:
     return spec.replace(labels=names) if is_numbered and set(names) != set(numbers) else spec
 
 
+# So that calling `predict` on a loaded model again compiles nothing. An entry goes with its model.
+_KEPT: weakref.WeakKeyDictionary[Model, tuple[StoredModel, TaskSpec, Predictor]]
+_KEPT = weakref.WeakKeyDictionary()
+
+
 def _predictor(given: ModelSource, model: TaskModel, spec: TaskSpec) -> Predictor:
     if not isinstance(given, Model):
         return Predictor(model, spec, "float32")
-    return _kept_predictor(given._stored, spec, given._dtype)
-
-
-@functools.lru_cache(1)
-def _kept_predictor(stored: StoredModel, spec: TaskSpec, dtype: str) -> Predictor:
-    """So that calling `predict` on a loaded model again compiles nothing."""
-    return Predictor(as_task_model(stored, ""), spec, dtype)
+    if given not in _KEPT or _KEPT[given][:2] != (given._stored, spec):
+        _KEPT[given] = given._stored, spec, Predictor(model, spec, given._dtype)
+    return _KEPT[given][2]
 
 
 def evaluate(
@@ -80,7 +82,7 @@ def evaluate(
     `overrides` has dotted keys, such as `data.column`. `task` names a fine-tuning preset, for
     files in that data set's layout.
     """
-    names = as_sources(data)
+    names = names_to_store(data, "data.eval")
     if not (sources := find_sources(names)):
         raise InputError("There is nothing to evaluate on: the list is empty.")
     stored, name = _open(model)
@@ -97,7 +99,7 @@ def evaluate(
 
 
 def predict(
-    inputs: Data | Mapping[str, object] | Iterable[object],
+    inputs: Texts | Mapping[str, object],
     model: ModelSource,
     overrides: Overrides = None,
     *,
@@ -108,20 +110,26 @@ def predict(
     An input is a string, a list of words, a tuple of two texts, or a mapping with the fields that
     a row of a file would have. A lone string, pair or mapping gives a lone result.
     """
-    if isinstance(inputs, os.PathLike):
-        return Table(predict_files(find_sources([inputs]), model, overrides, task))
-    if is_table(inputs) and not isinstance(inputs, list | tuple):  # which may mix other inputs in
-        inputs = rows_of(inputs)
-    if isinstance(inputs, bytes) or not hasattr(inputs, "__iter__"):
-        raise InputError(f"Expected a text or a list of inputs, not {inputs!r:.80}.")
+    is_tuple = isinstance(inputs, tuple) and list(map(type, inputs)) == [str, str]
+    sources = find_inputs([inputs] if isinstance(inputs, Mapping) else inputs, "texts")
+    in_memory = [source for source in sources if isinstance(source, MemorySource)]
+    if not in_memory:
+        return Table(predict_files(sources, model, overrides, task))
+    if len(in_memory) < len(sources):
+        raise InputError("Give files or tables, but not both in one list.")
     found = as_task_model(*_open(model))
     spec, options = _settle(found, task, overrides)
-    is_pair = isinstance(inputs, tuple) and list(map(type, inputs)) == [str, str]
     reader = kind_of(spec).Reader(spec, options, labelled=False)
-    is_one = isinstance(inputs, str | Mapping) or (is_pair and reader.pairs is not False)
-    examples = list(reader.convert([inputs] if is_one else cast(Iterable[object], inputs)))
+    is_pair = is_tuple and reader.pairs is not False
+    examples = [
+        example
+        for source in ([MemorySource([inputs])] if is_pair else in_memory)
+        for example in reader.convert(source)
+    ]
     predictions = Table(map(dict, _predictor(model, found, spec).predict(examples, len(examples))))
-    return predictions[0] if is_one else predictions
+    if is_pair or is_lone(inputs) or isinstance(inputs, Mapping):
+        return predictions[0]
+    return predictions.with_index(index_of(inputs))
 
 
 def predict_files(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import jax
 
+from jaxemb.checkpoint.label_types import label_values
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.cluster import sharding
@@ -14,7 +15,6 @@ from jaxemb.progress import Progress
 from jaxemb.tasks.examples import Example, as_string
 from jaxemb.tasks.kinds import with_kind
 from jaxemb.tasks.kinds.base import Prediction
-from jaxemb.tasks.label_types import label_values
 from jaxemb.tasks.network import Network, layer_weights, task_heads
 from jaxemb.training.settings import LoopConfig
 

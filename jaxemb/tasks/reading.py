@@ -1,14 +1,22 @@
 """Reading examples from files or from Python values."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from jaxemb.errors import InputError, warn
 from jaxemb.formats.decoding import display_name, take_sample
+from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.records import RecordOptions, read_records
 from jaxemb.formats.tables import Record, as_text, find_column
-from jaxemb.tasks.columns import Columns, UsualColumns, choose_columns, header_names
+from jaxemb.formats.values import as_input
+from jaxemb.tasks.columns import (
+    Columns,
+    UsualColumns,
+    check_no_second_text,
+    choose_columns,
+    header_names,
+)
 from jaxemb.tasks.examples import Example, Passage, as_string
 from jaxemb.tasks.labels import without_zero_fraction
 
@@ -56,25 +64,42 @@ class ExampleReader:
             if not count:
                 raise InputError(f"{display_name(source)} holds no examples.")
 
-    def convert(self, inputs: Iterable[object]) -> Iterator[Example]:
-        """Inputs that follow one another with the same fields are rows of one table."""
+    def convert(self, source: MemorySource) -> Iterator[Example]:
+        """Items that follow one another with the same fields are rows of one table."""
+        items = list(source.items())
+        self._check_not_pairs_in_lists(items)
 
         def as_record(entry: tuple[int, object]) -> tuple[Record, bool]:
-            number, given = entry
-            fields = dict(given) if isinstance(given, Mapping) else self.as_fields(given)
-            return Record(f"Input {number}", fields), isinstance(given, Mapping)
+            number, item = entry
+            where = source.where(number)
+            if isinstance(item, dict):
+                return Record(where, item), True
+            return Record(where, self.as_fields(item, where)), False
 
-        rows = map(as_record, enumerate(inputs))
+        rows = map(as_record, enumerate(items))
         for (_, is_row), run in itertools.groupby(rows, lambda row: (list(row[0].fields), row[1])):
             options = self.options if is_row else RecordOptions()
             yield from self._examples((record for record, _ in run), options)
 
-    def as_fields(self, given: object) -> dict[str, object]:
+    def _check_not_pairs_in_lists(self, items: Sequence[object]) -> None:
+        """sentence-transformers takes a pair as a list, and a published model may read either."""
+        are_twos = all(type(item) is list and len(item) == 2 for item in items)
+        if self.pairs is None and items and are_twos:
+            raise InputError(
+                f"Is {items[0]!r:.80} a pair of texts, or one text of two words? Give a pair as a"
+                " tuple, and such words as jaxemb.Words([...])."
+            )
+
+    def as_fields(self, given: object, where: str) -> dict[str, object]:
         """The fields that a bare Python value stands for: a string, a list of words, or a pair."""
-        may_be_pair = self.pairs or (self.pairs is None and isinstance(given, tuple))
-        if may_be_pair and isinstance(given, tuple | list) and len(given) == 2:
-            return {"text": given[0], "text_pair": given[1]}
-        return {"text": list(given) if isinstance(given, tuple) else given}
+        is_nested = isinstance(given, list) and any(isinstance(part, list) for part in given)
+        if self.reads_documents and is_nested:
+            return {"text": given}
+        pairs = self.pairs
+        if pairs is None and isinstance(given, tuple):
+            pairs = True
+        text, pair = as_input(given, where, pairs)
+        return {"text": text} if pair is None else {"text": text, "text_pair": pair}
 
     def records(self, source: str) -> tuple[Iterator[Record], RecordOptions]:
         """A file's records, and the options that are left for choosing among their fields."""
@@ -93,7 +118,15 @@ class ExampleReader:
 
     def choose_columns(self, sample: Sequence[Record], options: RecordOptions) -> Columns:
         names = options, self.spec.columns, self.usual_columns
-        return choose_columns(sample, *names, pairs=self.pairs, labelled=self.labelled)
+        is_new = not self.spec.legacy_labels  # a run that a release began keeps its columns
+        columns = choose_columns(
+            sample, *names, pairs=self.pairs, labelled=self.labelled, queries=is_new
+        )
+        if is_new and self.pairs is None and not (columns.pair or options.column):
+            # A published model with one score is most often a reranker, which needs both texts.
+            is_reranker = self.spec.kind == "regression" and not self.labelled
+            check_no_second_text(sample, columns, any_prose=is_reranker)
+        return columns
 
     def texts(self, record: Record, columns: Columns) -> tuple[Passage, ...]:
         """The example's text, and then any others."""
@@ -132,6 +165,9 @@ class ExampleReader:
         if not sample:
             return
         self.columns = columns = self.choose_columns(sample, options)
+        is_checked = self.labelled and not self.spec.legacy_labels
+        if is_checked:
+            _check_not_units(sample, columns)
         for record in itertools.chain(sample, records):
             example = self.example(record, columns)
             if isinstance(example.label, str) and example.label in options.skip_labels:
@@ -141,13 +177,30 @@ class ExampleReader:
             if self.labelled and not all(map(str.strip, texts)):
                 blank.append(example.where)
             yield example
-        if self.labelled and as_string(example.text).strip().casefold() in _TOTALS:
-            warn(f"{example.where} looks like a row of totals, and is read as an example.")
+        if is_checked and as_string(example.text).strip().casefold() in _TOTALS:
+            raise InputError(
+                f"{example.where} looks like a row of totals. Delete it, or if it is an example,"
+                " move it up."
+            )
         if blank:
             warn(f"{len(blank):,} row(s) have a label but an empty text. The first: {blank[0]}.")
         if skipped:
             marks = " or ".join(map(repr, options.skip_labels))
             warn(f"{skipped:,} row(s) are marked {marks} for no label, and were left out.")
+
+
+def _check_not_units(sample: Sequence[Record], columns: Columns) -> None:
+    """A spreadsheet may give each column's unit under its name, which would become a label."""
+    first, *others = sample
+    label = first.fields.get(str(columns.label))
+    has_text = first.fields.get(columns.text) not in (None, "")
+    if has_text or not others or not isinstance(label, str) or not label.strip():
+        return
+    if all(record.fields.get(str(columns.label)) != label for record in others):
+        raise InputError(
+            f"{first.where} has no text, and a label that the next rows do not have,"
+            f" {label!r:.40}. If it is a row of units, delete it. If not, move it down."
+        )
 
 
 def required_field(record: Record, name: str) -> object:

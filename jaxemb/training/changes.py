@@ -4,12 +4,11 @@ import importlib.metadata
 import itertools
 import platform
 from collections.abc import Mapping, Sequence
-from pathlib import PurePath
 from typing import Any
 
 from flax.traverse_util import flatten_dict
 
-from jaxemb.cache import table_name
+from jaxemb.checkpoint import migrations
 from jaxemb.config import override
 from jaxemb.errors import ConfigError
 from jaxemb.training.optimizers import decay_start, make_schedule
@@ -26,19 +25,13 @@ _PACKAGES = ("jaxemb", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkp
 
 def find_changes(before: JobConfig, now: JobConfig) -> Changes:
     old, new = (
-        {key: _portable(value) for key, value in flatten_dict(settings, sep=".").items()}
+        {
+            key: migrations.with_tables_by_hash(value)
+            for key, value in flatten_dict(settings, sep=".").items()
+        }
         for settings in (before.model_dump(mode="json"), now.model_dump(mode="json"))
     )
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
-
-
-def _portable(value: object) -> object:
-    """A table from memory is known by its hash, wherever this machine has its cache."""
-    if isinstance(value, list):
-        return list(map(_portable, value))
-    if isinstance(value, str) and (name := table_name(value)):
-        return f"<{name}, {PurePath(value).parent.name[:16]}>"
-    return value
 
 
 def check_allowed(changes: Changes, folder: object, free: Sequence[str] = ()) -> None:

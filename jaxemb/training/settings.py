@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
+    PlainValidator,
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
@@ -19,7 +19,8 @@ from jaxemb.checkpoint.migrations import Legacy
 from jaxemb.config import Config, override, parse_yaml, preset_names, read_preset, with_preset
 from jaxemb.errors import ConfigError
 from jaxemb.formats.decoding import read_lines
-from jaxemb.formats.memory import as_sources, is_table
+from jaxemb.formats.inputs import names_to_store
+from jaxemb.formats.memory import is_table
 from jaxemb.storage.paths import Name, locate
 
 _MAX_CONFIG_CHARACTERS = 200_000
@@ -36,12 +37,12 @@ Names = str | tuple[str, ...]
 BatchSize = Annotated[int, Field(ge=1, le=1_048_576)]
 
 
-def _with_tables_stored(value: object, info: ValidationInfo) -> object:
-    names = as_sources(value, f"data.{info.field_name}")
-    return names[0] if isinstance(value, str | os.PathLike) or is_table(value) else names
+def _as_names(value: object, info: ValidationInfo) -> Names:
+    names = names_to_store(value, f"data.{info.field_name}")
+    return names[0] if isinstance(value, str | os.PathLike) or is_table(value) else tuple(names)
 
 
-Sources = Annotated[Names, BeforeValidator(_with_tables_stored)]
+Sources = Annotated[Names, PlainValidator(_as_names)]
 """The type of a key under `data` that takes files, and so also tables in memory."""
 
 

@@ -12,7 +12,7 @@ from jaxemb.errors import InputError, JaxembError, JaxembWarning
 from jaxemb.formats import decoding, layouts
 from jaxemb.formats.layouts.base import Layout
 from jaxemb.formats.records import RecordOptions, read_records
-from jaxemb.formats.sources import ReadOptions, read_corpus_lines, read_texts
+from jaxemb.formats.sources import ReadOptions, read_corpus_lines, texts_in
 from jaxemb.formats.tables import Record
 
 
@@ -21,7 +21,7 @@ def read(tmp_path):
     def run(name, content=None, **options):
         if content is not None:
             (tmp_path / name).write_text(content, "utf-8")
-        return list(read_texts(str(tmp_path / name), ReadOptions(**options)))
+        return list(texts_in(str(tmp_path / name), ReadOptions(**options)))
 
     return run
 

@@ -13,14 +13,18 @@ import pytest
 import jaxemb
 from jaxemb.checkpoint.sources import read_model
 from jaxemb.errors import ConfigError, InputError, ModelError
-from jaxemb.formats.memory import as_sources, class_names, is_table, rows_of, texts_of
-from jaxemb.formats.sources import ReadOptions, find_sources, read_texts
+from jaxemb.formats.inputs import names_to_store
+from jaxemb.formats.memory import MemorySource, class_names, is_table
 from jaxemb.pretraining.settings import RunConfig
 from tests.tiny import SAMPLE, assert_trees_close, contents, losses, train
 
 TEXTS = ["text", 'a "b",\r\nc\u2028d', "", " é ", "007"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 LINES = [{"text": line} for line in Path(SAMPLE).read_text("utf-8").splitlines() if line]
+
+
+def rows_of(table):
+    return list(MemorySource(table).items())
 
 
 @pytest.fixture(params=["list", "pandas", "arrow", "datasets"])
@@ -33,10 +37,10 @@ def table(request, need):
 
 
 def test_a_table_is_read_as_it_is(table):
-    (source,) = find_sources(as_sources(table))
-    assert list(read_texts(source, ReadOptions())) == list(texts_of(table)) == TEXTS
-    assert list(rows_of(table)) == ROWS
-    assert as_sources([table, Path("a.txt")]) == [source, "a.txt"]
+    assert jaxemb.read_texts(table) == TEXTS
+    assert rows_of(table) == ROWS
+    (name,) = names_to_store(table, "data.train")
+    assert names_to_store([table, Path("a.txt")], "data.train") == [name, "a.txt"]
 
 
 @pytest.mark.parametrize("value", ["a", ["a"], [["a"]], [], {"text": "a"}, pd.Series(["a"]), None])
@@ -65,7 +69,7 @@ def test_cells_keep_their_types():
         "7": [None, ["x", "y"]],
         "other": ["2024-01-31", {"type": "object"}],
     }
-    rows = list(map(json.loads, Path(as_sources(frame)[0]).read_text().splitlines()))
+    rows = rows_of(frame)
     assert repr({name: [row[name] for row in rows] for name in rows[0]}) == repr(expected)
 
 
@@ -75,8 +79,8 @@ def test_class_labels_are_their_names(need):
     features = datasets.Features({"label": names, "tags": datasets.List(names)})
     table = datasets.Dataset.from_dict({"label": [1, -1], "tags": [[0, 1], []]}, features)
     expected = [{"label": "maybe", "tags": ["no", "maybe"]}, {"label": None, "tags": []}]
-    assert list(rows_of(table)) == list(rows_of(table.with_format("pandas"))) == expected
-    assert class_names(as_sources(table)[0], "label") == ("no", "maybe")
+    assert rows_of(table) == rows_of(table.with_format("pandas")) == expected
+    assert class_names(MemorySource(table), "label") == ("no", "maybe")
     with pytest.raises(ConfigError, match=r"data\.train: .*splits, choose one"):
         RunConfig.read("bert-tiny", {"data.train": datasets.DatasetDict(train=table)})
 
@@ -86,14 +90,14 @@ def test_class_labels_are_their_names(need):
     [
         (pd.DataFrame({"a": ["x"], "b": ["y"]}), "which of the columns 'a', 'b'"),
         (pd.DataFrame([["x", "y"]], columns=["text", "text"]), "two columns are named 'text'"),
-        (pd.DataFrame({"text": ["x", 4]}), "the DataFrame, row 1: expected a string"),
-        ([{"text": "x"}, "y"], "the list of dicts, row 1: expected a dict"),
+        (pd.DataFrame({"text": ["x", 4]}), "the DataFrame in data, row 1: expected a string"),
+        ([{"text": "x"}, {"label": "y"}], "the list of dicts in data, row 1: which of the columns"),
         (pd.DataFrame({"text": []}), "has no rows"),
     ],
 )
 def test_mistakes_name_the_table_and_the_row(table, message):
     with pytest.raises(InputError, match=message):
-        list(read_texts(as_sources(table)[0], ReadOptions()))
+        jaxemb.read_texts(names_to_store(table, "data"))
 
 
 def test_vocabularies_take_tables_and_loaded_models(tmp_path, runs, models):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import MAX_LINE_CHARACTERS
-from jaxemb.formats.sources import ReadOptions, find_sources, read_corpus_lines, read_texts
+from jaxemb.formats.sources import ReadOptions, find_sources, read_corpus_lines, texts_in
 
 LINES = ["A naïve café.", "", "one\u2028line\x0cstill\x85", "東京"]
 
@@ -26,7 +26,7 @@ def read(tmp_path_factory):
 
     def run(name, content, **options):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_texts(str(folder / name), ReadOptions(**options)))
+        return list(texts_in(str(folder / name), ReadOptions(**options)))
 
     return run
 
@@ -175,7 +175,7 @@ def test_links_are_followed_and_names_stay_as_given(tmp_path, monkeypatch):
 
     Path("texts/broken").symlink_to("gone")
     with pytest.raises(InputError, match="Cannot read texts/broken"):
-        list(read_texts(find_sources(["texts"])[0], ReadOptions()))
+        list(texts_in(find_sources(["texts"])[0], ReadOptions()))
 
 
 def test_rows_are_documents(tmp_path):

@@ -15,7 +15,7 @@ from jaxemb.cli.main import app
 from jaxemb.errors import InputError
 from jaxemb.formats import tfds as reading
 from jaxemb.formats import tfds_building
-from jaxemb.formats.sources import ReadOptions, find_sources, read_texts
+from jaxemb.formats.sources import ReadOptions, find_sources, texts_in
 from jaxemb.formats.tfds import divide, tfds_records
 from tests.tiny import SAMPLE
 
@@ -82,7 +82,7 @@ def bucket(tmp_path, monkeypatch):
 
 
 def texts(*sources):
-    return [text for source in sources for text in read_texts(source, ReadOptions())]
+    return [text for source in sources for text in texts_in(source, ReadOptions())]
 
 
 def build(data_dir, file_format="array_record"):

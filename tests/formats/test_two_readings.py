@@ -16,7 +16,7 @@ from jaxemb.formats import decoding
 from jaxemb.formats.layouts import json as json_layout
 from jaxemb.formats.predictions import prediction_writer
 from jaxemb.formats.records import RecordOptions, read_records
-from jaxemb.formats.sources import ReadOptions, read_texts
+from jaxemb.formats.sources import ReadOptions, texts_in
 
 pytestmark = pytest.mark.filterwarnings("error::jaxemb.errors.JaxembWarning")
 
@@ -31,7 +31,7 @@ def saved(tmp_path):
 
 
 def texts(path, **options):
-    return list(read_texts(str(path), ReadOptions(**options)))
+    return list(texts_in(str(path), ReadOptions(**options)))
 
 
 def examples(path, tags=False, predicates=False, **options):

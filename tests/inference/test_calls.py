@@ -107,3 +107,22 @@ def test_tables_go_in_and_come_out(models, need):
     assert model.embed([["Yes"]], layers="all").to_pandas()["start"].isna().all()
     with pytest.raises(jaxemb.JaxembError, match="column"):
         model.embed(frame.rename(columns={"text": "a"}).assign(b=["x", "y"]))
+
+
+def test_parameters_that_are_edited_in_place_are_used(runs, tmp_path):
+    model = jaxemb.load(runs("bert"))
+    before = model.embed("the bank").vectors
+    table = model.params["embeddings"]["pieces"]
+    original = table["embedding"]
+
+    table["embedding"] = np.array(original)[::-1].copy()
+    edited = model.embed("the bank").vectors
+    assert np.abs(edited - before).max() > 0.01
+    model.save(tmp_path / "edited")
+    np.testing.assert_allclose(jaxemb.load(tmp_path / "edited").embed("the bank").vectors, edited)
+
+    table["embedding"][:] = original
+    np.testing.assert_allclose(model.embed("the bank").vectors, before)
+    del table["embedding"]
+    with pytest.raises(jaxemb.JaxembError, match="names and shapes"):
+        model.embed("the bank")

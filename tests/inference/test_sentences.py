@@ -1,4 +1,3 @@
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -164,8 +163,9 @@ def test_the_hub_is_asked_for_modules_only_when_needed(sentence_folder, monkeypa
     model = jaxemb.load("owner/name")
     model.embed("the bank")
     assert "modules.json" not in asked
-    with warnings.catch_warnings(action="error", category=jaxemb.JaxembWarning):
-        pooled = model.embed("the bank", unit="sentence").vectors[0]
+    pooled = model.embed("the bank", unit="sentence", pooling="mean").vectors[0]
+    with pytest.raises(ModelError, match="could not be downloaded"):
+        model.embed("the bank", unit="sentence")
     with pytest.raises(ModelError, match="could not be downloaded"):
         model.embed_sentences("the bank")
     is_offline = False
@@ -178,15 +178,15 @@ def test_a_misspelt_prompt_is_not_taken_for_text(sentence_folder):
         model.embed_sentences(["a"], prompt="qeury")
 
 
-def test_the_sentence_unit_keeps_its_meaning_and_warns_once(sentence_folder, models):
-    expected = models("bert").embed("the bank", unit="sentence").vectors
-    model = jaxemb.load(sentence_folder(["Pooling"], {"pooling_mode": "cls"}))
+def test_the_sentence_unit_is_a_sentence_models_own_vector(sentence_folder, models):
+    mean = models("bert").embed("the bank", unit="sentence").vectors
+    model = jaxemb.load(sentence_folder(["Pooling", "Normalize"], {"pooling_mode": "cls"}))
     assert model._stored.fingerprint() == jaxemb.load(sentence_folder())._stored.fingerprint()
-    with warnings.catch_warnings(action="error", category=jaxemb.JaxembWarning):
-        model.embed("the bank", unit="sentence", pooling="first")  # the folder's own vector
-        with pytest.warns(jaxemb.JaxembWarning, match="use embed_sentences"):
-            close(model.embed("the bank", unit="sentence").vectors, expected)
-        close(model.embed("the bank", unit="sentence").vectors, expected)
+    own, blank = model.embed(["the bank", " "], unit="sentence")
+    close(own.vectors, model.embed_sentences(["the bank"]))
+    assert blank.vectors.shape == (0, model.dim)
+    close(model.embed("the bank", unit="sentence", pooling="mean").vectors, mean)
+    close(model.embed("the bank", unit="sentence", layer=-1).vectors, mean)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import InputError
 from jaxemb.formats.layouts import sentences
 from jaxemb.formats.records import RecordOptions
-from jaxemb.formats.sources import find_sources, read_texts
+from jaxemb.formats.sources import find_sources
 from jaxemb.tasks.cluster_reading import ClusterReader
 
 CONLL = """\

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 import jaxemb
+from jaxemb.checkpoint.label_types import label_values
 from jaxemb.checkpoint.migrations import Legacy
 from jaxemb.tasks.datasets import read_task_data
-from jaxemb.tasks.label_types import label_values
 from jaxemb.tasks.settings import FinetuneConfig
 
 TEXTS = ["the mill was cold", "the boat was warm", "the path was clear"]

@@ -11,7 +11,7 @@ import pytest
 
 from jaxemb.errors import InputError
 from jaxemb.formats.records import RecordOptions
-from jaxemb.formats.sources import ReadOptions, read_texts
+from jaxemb.formats.sources import ReadOptions, texts_in
 from jaxemb.tasks.preview import preview
 from jaxemb.tasks.reading import ExampleReader
 from jaxemb.tasks.spans import are_span_tags, forbidden_transitions, to_iob2, to_spans
@@ -196,7 +196,7 @@ def test_random_tables(read, tmp_path):
             return lambda: read(ExampleReader, name, content), rows
         (tmp_path / name).write_text(content, "utf-8", newline="")
         options = ReadOptions(column=rng.choice([None, header[0]]))
-        return lambda: list(read_texts(str(tmp_path / name), options)), [text for text, _ in rows]
+        return lambda: list(texts_in(str(tmp_path / name), options)), [text for text, _ in rows]
 
     assert share_read(case) > 0.6
 

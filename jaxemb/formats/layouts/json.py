@@ -8,10 +8,8 @@ from typing import Any
 from jaxemb.errors import InputError, first_line
 from jaxemb.formats.decoding import (
     MAX_LINE_CHARACTERS,
-    MAX_WHOLE_BYTES,
     TextFile,
     parse_json_object,
-    read_lines,
 )
 from jaxemb.formats.layouts.base import Layout, Request
 from jaxemb.formats.tables import USUAL_COLUMNS, Record, each_row
@@ -163,13 +161,4 @@ def _questions(articles: list[Any], name: str) -> Iterator[Record]:
         ) from None
 
 
-def _read_stored_table(file: TextFile, request: Request) -> Iterator[Record]:
-    """Rows count from 0, as in the user's table. One may be long, since it may hold vectors."""
-    for number, line in enumerate(read_lines(file.path, "utf-8", MAX_WHOLE_BYTES)):
-        where = f"{file.name}, row {number}"
-        yield Record(where, parse_json_object(line, where))
-
-
 JSON = Layout("jsonl", _read, (".jsonl", ".ndjson", ".json"), _claims)
-IN_MEMORY = Layout("memory", _read_stored_table)
-"""The file in which `formats.memory` hands on a DataFrame or the like."""

@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
+from jaxemb.checkpoint.label_types import Value
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.formats import memory, tfds
 from jaxemb.layers.basic import Numbers
@@ -20,7 +21,6 @@ from jaxemb.models.task_head import TaskHead
 from jaxemb.tasks.class_weights import Weights
 from jaxemb.tasks.examples import Example, Label, Passage
 from jaxemb.tasks.items import Item, TaskBatch, Template, Tokens
-from jaxemb.tasks.label_types import Value
 from jaxemb.tasks.labels import Labels
 from jaxemb.tasks.packing import Packing, SharedRows
 from jaxemb.tasks.reading import ExampleReader

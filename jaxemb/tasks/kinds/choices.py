@@ -29,10 +29,10 @@ class ChoiceReader(ExampleReader):
     )
     pairs = False  # the choices have fields of their own
 
-    def as_fields(self, given: object) -> dict[str, object]:
+    def as_fields(self, given: object, where: str) -> dict[str, object]:
         if isinstance(given, tuple | list) and len(given) == 2:
             return {"text": given[0], "choices": given[1]}
-        return super().as_fields(given)
+        return super().as_fields(given, where)
 
     def texts(self, record: Record, columns: Columns) -> tuple[Passage, ...]:
         written = _choices(record, by_number=not self.spec.legacy_labels)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from jaxemb.checkpoint.label_types import Value
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.errors import InputError
 from jaxemb.models.base import Params
@@ -14,7 +15,6 @@ from jaxemb.tasks.examples import Example
 from jaxemb.tasks.items import TaskBatch
 from jaxemb.tasks.kinds.base import HeadScores, Outputs, Prediction, class_loss, softmax
 from jaxemb.tasks.kinds.texts import Texts, WholeTexts, texts_of
-from jaxemb.tasks.label_types import Value
 from jaxemb.tasks.labels import find_labels
 from jaxemb.tasks.reading import ExampleReader
 from jaxemb.tasks.scores import Scores, classification_scores

@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 import optax
 
+from jaxemb.checkpoint.label_types import Value
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.errors import InputError
 from jaxemb.models.base import Params
@@ -16,7 +17,6 @@ from jaxemb.tasks.items import TaskBatch
 from jaxemb.tasks.kinds.base import HeadScores, Outputs, Prediction
 from jaxemb.tasks.kinds.texts import Texts, WholeTexts, texts_of
 from jaxemb.tasks.label_lists import LabelListReader, MultilabelConfig, Names
-from jaxemb.tasks.label_types import Value
 from jaxemb.tasks.labels import find_labels
 from jaxemb.tasks.reading import ExampleReader
 from jaxemb.tasks.scores import Scores, by_class, f_score

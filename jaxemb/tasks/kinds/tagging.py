@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import model_validator
 
+from jaxemb.checkpoint.label_types import Value
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.errors import ConfigError, InputError, warn
 from jaxemb.inference.windows import make_windows
@@ -30,7 +31,6 @@ from jaxemb.tasks.kinds.base import (
     class_loss,
     softmax,
 )
-from jaxemb.tasks.label_types import Value
 from jaxemb.tasks.labels import Labels, find_labels, in_order
 from jaxemb.tasks.scores import Rates, Scores, by_class, classification_scores, f_score
 from jaxemb.tasks.spans import are_span_tags, forbidden_transitions, to_iob2, to_spans

@@ -1,0 +1,159 @@
+"""The one way in: from whatever a user gives to texts or pairs.
+
+`find_inputs` tells what was given, and every call and command goes through it. What it finds are
+sources, which are files or stand for something in memory, and `read_inputs` reads those.
+"""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
+from pathlib import PurePath
+from typing import Any, Literal
+
+from jaxemb.errors import InputError
+from jaxemb.formats.memory import MemorySource, is_table, source_named
+from jaxemb.formats.sources import ReadOptions, find_sources, texts_in
+from jaxemb.formats.values import Input, Words, as_input
+
+Texts = str | os.PathLike[str] | Iterable[Any]
+"""A string; a list of strings, word lists or pairs; a table; or files, each as a `Path`."""
+Data = Texts
+"""The same, for a call that reads a string as the name of a file."""
+
+Strings = Literal["texts", "files"]
+
+
+def find_inputs(given: Texts, strings: Strings) -> list[str]:
+    """The sources that a user's argument stands for. `strings` says what a string in it is."""
+    return find_sources(name_inputs(given, strings))
+
+
+def name_inputs(given: object, strings: Strings) -> list[str]:
+    """As `find_inputs`, but files, folders and globs keep their names, and need not exist yet."""
+    if is_table(given):
+        return [MemorySource(given)]
+    is_name = isinstance(given, int) and strings == "files"
+    items = [given] if is_name or isinstance(given, str | os.PathLike) else given
+    if isinstance(items, bytes | Mapping | Set) or not isinstance(items, Iterable):
+        raise _not_an_input(given)
+    if strings == "files" and not isinstance(items, Sized):
+        items = list(items)
+    if isinstance(items, list | tuple) and not isinstance(items, Words):
+        if all(_is_source(item, strings) for item in items) and (items or strings == "files"):
+            return [_source(item) for item in items]
+        _check_not_file_names(items)
+    elif strings == "texts" and not isinstance(items, Sized):
+        return _from_iterator(iter(items))
+    return [MemorySource([items] if isinstance(items, Words) else items)]
+
+
+def names_to_store(given: object, role: str) -> list[str]:
+    """As `name_inputs`, for a config. `role`, such as "data.eval", tells its tables apart."""
+    names = name_inputs(given, "files")
+    return [name.with_hash(role) if isinstance(name, MemorySource) else name for name in names]
+
+
+def _from_iterator(items: Iterator[object]) -> list[str]:
+    """Paths, as from `Path.glob`, or else texts, which are left to be read as they come."""
+    first = list(itertools.islice(items, 1))
+    if first and isinstance(first[0], os.PathLike):
+        return name_inputs([*first, *items], "texts")
+    return [MemorySource(itertools.chain(first, items))]
+
+
+def _is_source(item: object, strings: Strings) -> bool:
+    if isinstance(item, os.PathLike | MemorySource) or is_table(item):
+        return True
+    return strings == "files" and isinstance(item, str | int)  # a folder may be called 2024
+
+
+def _source(item: Any) -> str:
+    if isinstance(item, MemorySource):
+        return item
+    if is_table(item):
+        return MemorySource(item)
+    return source_named(str(item) if isinstance(item, int) else os.fspath(item))
+
+
+def _check_not_file_names(items: Sequence[object]) -> None:
+    if items and all(map(_names_a_file, items)):
+        raise InputError(
+            f"Is {items[0]!r:.80} a text, or the file of that name? Give a file as"
+            f" pathlib.Path({items[0]!r:.80}), and such a text as a row: [{{'text': ...}}]."
+        )
+
+
+def _names_a_file(item: object) -> bool:
+    """Without an extension, a word such as "data" is only a word."""
+    is_name = isinstance(item, str) and len(item) < 4096 and PurePath(item).suffix
+    return bool(is_name) and os.path.isfile(str(item))  # noqa: PTH113  (never raises)
+
+
+def _not_an_input(given: object) -> InputError:
+    hint = ""
+    if isinstance(given, Mapping):
+        hint = " If it holds splits, choose one. If it holds columns, make it a DataFrame."
+    elif isinstance(given, Set):
+        hint = " A set has no order that the results could follow: make it a list."
+    return InputError(
+        f"Expected a string, a list of texts, a table or a file, not {type(given).__name__}.{hint}"
+    )
+
+
+def read_inputs(
+    given: Texts,
+    options: ReadOptions = ReadOptions(),  # noqa: B008  (it is frozen)
+    strings: Strings = "texts",
+    pairs: bool | None = None,
+) -> Iterator[Input]:
+    """Each text or pair. The argument is checked at once, and each of its texts as it comes.
+
+    With `pairs=False`, a pair is refused.
+    """
+    sources = find_inputs(given, strings)
+    return (each for source in sources for each in _inputs_in(source, options, pairs))
+
+
+def _inputs_in(source: str, options: ReadOptions, pairs: bool | None) -> Iterator[Input]:
+    if not isinstance(source, MemorySource) or is_table(source.content):
+        yield from map(Input, texts_in(source, options))
+        return
+    previous: object = object()
+    for number, item in enumerate(source.content):
+        # `embed_spans` is given one long list of words again for each span, and checks it once.
+        if item is not previous or not isinstance(source.content, list):
+            found = as_input(item, source.where(number), pairs)
+            if options.pretokenized and isinstance(found.text, str):
+                found = found._replace(text=Words(found.text.split()))
+        previous = item
+        yield found
+
+
+def each_text(
+    given: Texts,
+    options: ReadOptions = ReadOptions(),  # noqa: B008
+    strings: Strings = "texts",
+) -> Iterator[str | Words]:
+    """For a call that reads one text at a time."""
+    return (each.text for each in read_inputs(given, options, strings, pairs=False))
+
+
+def read_texts(data: Data, **reading: Any) -> list[str | Words]:
+    """The texts of files or of a table, for any call that takes texts.
+
+    `reading` is `format`, `column`, `encoding` and `pretokenized`.
+    """
+    return list(each_text(data, ReadOptions.parse(reading, "read_texts"), "files"))
+
+
+def is_lone(given: object) -> bool:
+    """Whether it is one text, and so gets one result where a list of texts gets a list."""
+    return isinstance(given, str | Words)
+
+
+def count_of(given: object) -> int | None:
+    """How many texts there are, if that is known without reading them."""
+    if is_lone(given) or not isinstance(given, Sized):
+        return None
+    is_list = isinstance(given, list | tuple)
+    return None if is_list and given and _is_source(given[0], "texts") else len(given)  # type: ignore[index]

@@ -1,0 +1,75 @@
+"""What one Python value stands for: a string, a list of words, or a pair of those."""
+
+import re
+from collections.abc import Iterable, Mapping, Set
+from typing import NamedTuple
+
+from jaxemb.errors import InputError
+
+_INNER_SPACE = re.compile(r"\S[ \t\r\n]+\S")
+
+
+class Words(list[str]):
+    """The words of one text, taken as they are: `Words(["New York", "sleeps"])`.
+
+    A plain list serves as well, unless one of its words holds a space.
+    """
+
+
+class Input(NamedTuple):
+    """A text, and perhaps a second one that a model reads with it."""
+
+    text: str | Words
+    pair: str | Words | None = None
+
+
+def as_input(value: object, where: str, pairs: bool | None = None) -> Input:
+    """A tuple of two is a pair, and a list is the words of one text.
+
+    `pairs` is true if the caller knows that it reads pairs, and false if it cannot read them.
+    """
+    if isinstance(value, Words) or not isinstance(value, tuple | list) or len(value) != 2:
+        return Input(as_single_text(value, where))
+    if isinstance(value, list) and not pairs:
+        return Input(as_single_text(value, where))
+    if pairs is False:
+        raise InputError(
+            f"{where} is a pair, {value!r:.60}, where one text is read at a time. Give the two"
+            " texts apart, or if these are the words of one text, give them as a list."
+        )
+    if pairs is None and all(map(_is_one_word, value)):
+        raise InputError(
+            f"{where}: is {value!r:.60} a pair of texts, or one text of two words? Give words as"
+            " a list, and the second texts of pairs as pairs=[...]."
+        )
+    first, second = value
+    return Input(as_single_text(first, where), as_single_text(second, where))
+
+
+def as_single_text(value: object, where: str) -> str | Words:
+    if isinstance(value, str | Words):
+        return value
+    words = _strings_in(value)
+    if words is None:
+        raise InputError(
+            f"{where}: a text must be a string or a list of strings, not {value!r:.80}."
+        )
+    phrase = next(filter(_INNER_SPACE.search, words), None)
+    if phrase is not None:
+        raise InputError(
+            f"{where}: a list stands for the words of one text, but {phrase!r:.60} holds a space."
+            " Give a pair as a tuple, and several texts one after another. If that is one word,"
+            " give the list as jaxemb.Words([...])."
+        )
+    return words
+
+
+def _strings_in(value: object) -> Words | None:
+    if isinstance(value, bytes | Mapping | Set) or not isinstance(value, Iterable):
+        return None
+    words = Words(value)
+    return words if all(isinstance(word, str) for word in words) else None
+
+
+def _is_one_word(value: object) -> bool:
+    return isinstance(value, str) and len(value.split()) == 1
