@@ -19,7 +19,7 @@ import numpy as np
 import jaxemb
 from jaxemb.analysis import evaluation, nearest_words  # noqa: F401  (imported before the count)
 from jaxemb.analysis.lexical import MAX_WORDS
-from jaxemb.formats.sources import ReadOptions, read_texts
+from jaxemb.formats.sources import ReadOptions, texts_in
 
 DIM = 300
 
@@ -52,7 +52,7 @@ def write_array(path: Path, megabytes: int) -> None:
 
 
 def count_texts(path: Path) -> int:
-    return sum(1 for _ in read_texts(str(path), ReadOptions()))
+    return sum(1 for _ in texts_in(str(path), ReadOptions()))
 
 
 def report(name: str, job: Callable[..., object], *arguments: object) -> None:

@@ -22,9 +22,13 @@ from jaxemb.errors import InputError, suggestion, warn
 from jaxemb.formats.inputs import each_text
 from jaxemb.formats.memory import MemorySource, index_of
 from jaxemb.formats.sources import ReadOptions, can_reread
-from jaxemb.formats.vectors import holds_vectors, read_embeddings
+from jaxemb.formats.values import Words
+from jaxemb.formats.vectors import Embedding, holds_vectors, read_embeddings
 from jaxemb.inference.model import Input, Model, ModelSource, as_model
 from jaxemb.text.words import Text
+
+# Above that of a model's neighbouring layers, and below that of its vectors in half precision.
+_LEAST_COSINE_WITH_ITSELF = 0.995
 
 
 def neighbors(
@@ -59,7 +63,8 @@ def neighbors(
     found = Uses()
     for name, sources in corpora.items():
         if _holds_vectors(sources):
-            embedded = _stored(sources, wanted, loaded.dim)
+            _check_made_by(loaded, layer, sources)
+            embedded = _stored(sources, wanted)
         else:
             embedded = _embedded(read_corpus(sources, options), wanted, loaded, layer)
         if not (rows := _nearest(query, embedded, top)):
@@ -74,6 +79,39 @@ def _holds_vectors(sources: list[str]) -> bool:
     return not isinstance(first, MemorySource) and can_reread(first) and holds_vectors(first)
 
 
+def _check_made_by(model: Model, layer: int, files: list[str]) -> None:
+    """A file does not say which model made it, so its first text is embedded again."""
+    first = next((result for result in read_embeddings(*files) if result.words), None)
+    if first is None:
+        return
+    if first.vectors.shape[1:] != (model.dim,):
+        raise InputError(
+            f"{files[0]} holds vectors of shape {first.vectors.shape}. Searching needs one"
+            f" layer of this model, with {model.dim} numbers for each word."
+        )
+    fresh = model.embed([{"text": _text_of(first)}], layer=layer)[0]
+    if fresh.words == first.words:
+        cosines = (unit_length(fresh.vectors) * unit_length(first.vectors)).sum(axis=-1)
+        is_same = np.isclose(fresh.vectors, first.vectors).all(axis=-1)  # which zeros can be
+        if np.median(np.where(is_same, 1, cosines)) >= _LEAST_COSINE_WITH_ITSELF:
+            return
+    raise InputError(
+        f"{files[0]} does not hold this model's word vectors of layer {layer}. Search it with the"
+        " model and the layer that embedded it, or embed the corpus again."
+    )
+
+
+def _text_of(result: Embedding) -> str | Words:
+    """The text that was embedded, with spaces for whatever stood between its words."""
+    if result.spans is None:
+        return Words(result.words)
+    parts, previous_end = [], 0
+    for word, (start, end) in zip(result.words, result.spans, strict=True):
+        parts.append(" " * (start - previous_end) + word)
+        previous_end = end
+    return "".join(parts)
+
+
 def _embedded(
     lines: Iterable[Line], forms: Forms | None, model: Model, layer: int
 ) -> Iterator[tuple[Passage, Vectors]]:
@@ -83,14 +121,9 @@ def _embedded(
     return ((Passage.of_every_word(line), vectors) for line, vectors in embedded)
 
 
-def _stored(files: list[str], forms: Forms | None, dim: int) -> Iterator[tuple[Passage, Vectors]]:
+def _stored(files: list[str], forms: Forms | None) -> Iterator[tuple[Passage, Vectors]]:
     """A file has only whole words' vectors, so a use gets the mean of those that it touches."""
     for result in read_embeddings(*files):
-        if result.vectors.shape[1:] != (dim,):
-            raise InputError(
-                f"{files[0]} holds vectors of shape {result.vectors.shape}. Searching needs one"
-                f" layer of this model, with {dim} numbers for each word."
-            )
         line = Line(result.line, result.words)
         if not forms:
             yield Passage.of_every_word(line), result.vectors

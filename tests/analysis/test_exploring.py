@@ -51,6 +51,8 @@ def test_stored_vectors_give_the_same_neighbors(runs, models, tmp_path):
         for corpus in (tmp_path / "v.parquet", SAMPLE)
     )
     assert [r["score"] for r in stored] == pytest.approx([r["score"] for r in fresh], abs=1e-5)
+    with pytest.raises(jaxemb.JaxembError, match="this model's word vectors of layer 1"):
+        jaxemb.neighbors("play", "a play", tmp_path / "v.parquet", models("xlnet"), layer=1)
     with pytest.raises(jaxemb.JaxembError, match="'plays' is not a word of the context"):
         jaxemb.neighbors("plays", "a play", SAMPLE, models("bert"))
 
@@ -64,7 +66,7 @@ def test_the_neighbors_command(runs, command):
 
 @pytest.mark.parametrize("name", ["vectors.txt", "vectors.bin"])
 def test_gensim_loads_distilled_vectors(models, need, tmp_path, name):
-    texts = [["the", "bank"], ["the", "café", "New York"], ["bank", "the"]]
+    texts = [["the", "bank"], jaxemb.Words(["the", "café", "New York"]), ["bank", "the"]]
     jaxemb.distill(texts, models("bert"), tmp_path / name)
     theirs = need("gensim.models").KeyedVectors.load_word2vec_format(
         tmp_path / name, binary=name.endswith("bin")
