@@ -66,7 +66,9 @@ class Multilabel(WholeTexts[Names, set[str], Selection]):
         positives = np.array([counts[name] for name in self.spec.labels])
         # Half an example on each side keeps the odds finite.
         odds = (positives + 0.5) / (len(gold) - positives + 0.5)
-        return np.log(odds if self.class_weights is None else odds * self.class_weights)
+        log_odds = np.log(odds if self.class_weights is None else odds * self.class_weights)
+        # A label with nearly even odds gains nothing from them, and a weak model learns it later.
+        return np.where(np.abs(log_odds) > 1, log_odds, 0)
 
     def gold(self, example: Example[Names]) -> set[str]:
         return {self.spec.labels[self.labels.number(name, example.where)] for name in example.label}
