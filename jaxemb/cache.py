@@ -1,6 +1,6 @@
 """Where jaxemb keeps what it can make again, and the cap on that folder's size.
 
-An entry is a file right under one of the `_KINDS`. Each process lists the entries
+An entry is a file or a folder right under one of the `_KINDS`. Each process lists the entries
 that it uses in a file under `in-use/`, and holds a lock on that file, which the system frees
 however the process ends. So a list that can be locked is that of a dead process.
 """
@@ -24,6 +24,7 @@ _USUAL_GIGABYTES = 20
 _KINDS = {
     "compiled": re.compile(r".+-[0-9a-f]{64}-(cache|atime)"),
     "features": re.compile(r"[0-9a-f]{32}\.npy"),
+    "tables": re.compile(r"[0-9a-f]{32}"),  # which only release 592403b wrote
 }
 _STAGED = re.compile(r"\.([0-9a-f]{32}\.npy)\.\w+\.tmp")  # the entry named, while it is written
 _IN_USE = "in-use"

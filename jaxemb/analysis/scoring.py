@@ -1,5 +1,6 @@
 """How surprising a model finds whole texts, and each word of one."""
 
+import re
 from collections.abc import Iterable
 from typing import cast
 
@@ -20,6 +21,8 @@ from jaxemb.text.detokenizing import as_written, detokenize
 from jaxemb.text.words import Text
 
 _CHUNK_CHARACTERS = 1 << 17
+# Several words, or in a script without spaces, several characters and then a full stop.
+_SENTENCE = re.compile(r"\S\s+\S|\w\w[。！？]")
 
 
 def score(
@@ -117,11 +120,11 @@ def _one_or_many(given: Texts) -> tuple[list[Input], bool]:
     if is_lone(given):
         return items, True
     is_list = isinstance(sources[0], MemorySource) and not is_table(sources[0].content)
-    if not is_list or index_of(given) is not None or not all(isinstance(x, str) for x in items):
+    if not is_list or not all(isinstance(x, str) for x in items):
         return items, False
     strings = cast(list[str], items)
-    words = [string for string in strings if len(string.split()) == 1]
-    sentences = [string for string in strings if len(string.split()) > 1]
+    sentences = list(filter(_SENTENCE.search, strings))
+    words = [string for string in strings if string.strip() and not _SENTENCE.search(string)]
     if words and sentences:
         raise InputError(
             f"This list could be the words of one text, such as {words[0]!r:.40}, or several texts,"

@@ -52,6 +52,10 @@ def _read_manifest(folder: epath.Path) -> _Manifest:
     return _Manifest.parse(read_manifest(path, FORMAT_VERSION), str(path))
 
 
+def read_task(folder: epath.Path) -> TaskSpec | None:
+    return _read_manifest(folder).task
+
+
 def read_description(folder: epath.Path) -> tuple[ModelConfig, Vocabulary | None]:
     config = _read_manifest(folder).model
     if config is None:
@@ -116,7 +120,7 @@ def read_baseline(path: epath.Path) -> TaskModel | None:
 def read_model(path: epath.Path) -> StoredModel:
     """Read a saved model, a checkpoint, or a run: its newest checkpoint, or for a task its best."""
     config, vocabulary = read_description(root_of(path))
-    task = _read_manifest(root_of(path)).task
+    task = read_task(root_of(path))
     params = _read_params(path, best=bool(task))
     found = flatten_dict(params.get("model", {}), sep="/")
     expected = flatten_dict(param_shapes(config)["model"], sep="/")

@@ -6,12 +6,12 @@ sources, which are files or stand for something in memory, and `read_inputs` rea
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
-from pathlib import PurePath
+import re
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from typing import Any, Literal
 
 from jaxemb.errors import InputError
-from jaxemb.formats.memory import MemorySource, is_table, source_named
+from jaxemb.formats.memory import MemorySource, index_of, is_table, source_named
 from jaxemb.formats.sources import ReadOptions, find_sources, texts_in
 from jaxemb.formats.values import Input, Words, as_input
 
@@ -21,6 +21,8 @@ Data = Texts
 """The same, for a call that reads a string as the name of a file."""
 
 Strings = Literal["texts", "files"]
+
+_LIKE_A_FILE_NAME = re.compile(r".{0,4096}\w(\.\w+|/)")
 
 
 def find_inputs(given: Texts, strings: Strings) -> list[str]:
@@ -32,19 +34,21 @@ def name_inputs(given: object, strings: Strings) -> list[str]:
     """As `find_inputs`, but files, folders and globs keep their names, and need not exist yet."""
     if is_table(given):
         return [MemorySource(given)]
-    is_name = isinstance(given, int) and strings == "files"
-    items = [given] if is_name or isinstance(given, str | os.PathLike) else given
+    is_folder_number = isinstance(given, int) and strings == "files"
+    is_one = is_folder_number or isinstance(given, str | Words | os.PathLike)
+    items = [given] if is_one else given
     if isinstance(items, bytes | Mapping | Set) or not isinstance(items, Iterable):
         raise _not_an_input(given)
-    if strings == "files" and not isinstance(items, Sized):
+    is_column = index_of(items) is not None  # a Series holds texts, wherever it is given
+    if strings == "files" and not is_column:
         items = list(items)
-    if isinstance(items, list | tuple) and not isinstance(items, Words):
-        if all(_is_source(item, strings) for item in items) and (items or strings == "files"):
-            return [_source(item) for item in items]
-        _check_not_file_names(items)
-    elif strings == "texts" and not isinstance(items, Sized):
+    if not isinstance(items, Sized):
         return _from_iterator(iter(items))
-    return [MemorySource([items] if isinstance(items, Words) else items)]
+    are_sources = not is_column and all(_is_source(item, strings) for item in items)
+    if are_sources and (len(items) or strings == "files"):
+        return [_source(item) for item in items]
+    _check_not_file_names(items)
+    return [MemorySource(items)]
 
 
 def names_to_store(given: object, role: str) -> list[str]:
@@ -75,18 +79,20 @@ def _source(item: Any) -> str:
     return source_named(str(item) if isinstance(item, int) else os.fspath(item))
 
 
-def _check_not_file_names(items: Sequence[object]) -> None:
-    if items and all(map(_names_a_file, items)):
+def _check_not_file_names(items: Iterable[object]) -> None:
+    first = next(iter(items), None)
+    if _names_a_file(first) and all(map(_names_a_file, items)):
         raise InputError(
-            f"Is {items[0]!r:.80} a text, or the file of that name? Give a file as"
-            f" pathlib.Path({items[0]!r:.80}), and such a text as a row: [{{'text': ...}}]."
+            f"Is {first!r:.80} a text, or the file of that name? Give a file as"
+            f" pathlib.Path({first!r:.80}), and such a text as a row: [{{'text': ...}}]."
         )
 
 
 def _names_a_file(item: object) -> bool:
-    """Without an extension, a word such as "data" is only a word."""
-    is_name = isinstance(item, str) and len(item) < 4096 and PurePath(item).suffix
-    return bool(is_name) and os.path.isfile(str(item))  # noqa: PTH113  (never raises)
+    """With neither an extension nor a last slash, a word such as "data" is only a word."""
+    if not isinstance(item, str) or not _LIKE_A_FILE_NAME.fullmatch(item):
+        return False
+    return os.path.exists(os.path.expanduser(item))  # noqa: PTH110, PTH111  (these never raise)
 
 
 def _not_an_input(given: object) -> InputError:

@@ -22,7 +22,7 @@ from typing import Any, Self
 from jaxemb.errors import InputError
 from jaxemb.formats.layouts.base import Request
 from jaxemb.formats.tables import Record
-from jaxemb.formats.values import as_input
+from jaxemb.formats.values import Words, as_input
 
 _BATCH_ROWS = 1024
 _WRITTEN_AS_TEXT = (datetime.date, datetime.time, decimal.Decimal, uuid.UUID, os.PathLike)
@@ -107,7 +107,7 @@ class MemorySource(str):
                 used = names if lone_column else request.choose(names)
                 unused = {column for column in item if str(column) not in used}
             fields = self._row(item, [column for column in item if column not in unused], number)
-            if lone_column in fields:
+            if list(fields) == [lone_column]:
                 fields = {text_column: fields[lone_column]}
             yield Record(where, fields)
 
@@ -202,7 +202,7 @@ def _plain(cell: Any) -> Any:
         return _plain(cell.value)
     if hasattr(cell, "tolist"):  # NumPy's and torch's arrays and numbers
         cell = cell.tolist()
-    if cell is None or isinstance(cell, str | int):
+    if cell is None or isinstance(cell, str | int | Words):
         return cell
     if isinstance(cell, float):
         return None if math.isnan(cell) else cell

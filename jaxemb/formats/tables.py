@@ -6,8 +6,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from jaxemb.errors import InputError, suggestion
 from jaxemb.formats.decoding import MAX_LINE_CHARACTERS, OnBadRow
+from jaxemb.formats.values import Words
 
 USUAL_COLUMNS = ("text", "sentence")
+
+_LONGEST_COMPOUND = 4  # parts, as in Vietnamese
 
 T = TypeVar("T")
 Raw = TypeVar("Raw")
@@ -60,6 +63,8 @@ def no_column(names: Sequence[str], column: str | None, source: str) -> InputErr
 def as_text(value: object, source: str) -> str | list[str]:
     """A cell as a string or a word list. A missing value is an empty text."""
     if isinstance(value, list) and all(isinstance(word, str) for word in value):
+        if not isinstance(value, Words):
+            _check_not_texts(value, source)
         return value
     if isinstance(value, bytes):
         try:
@@ -71,6 +76,16 @@ def as_text(value: object, source: str) -> str | list[str]:
     if len(value or "") > MAX_LINE_CHARACTERS:
         raise InputError(f"{source}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters.")
     return value or ""
+
+
+def _check_not_texts(words: list[str], source: str) -> None:
+    """A file may have a word with a space, such as "New York", but not mostly sentences."""
+    sizes = [len(word.split()) for word in words if " " in word]
+    if sizes and 2 * len(sizes) >= len(words) and max(sizes) > _LONGEST_COMPOUND:
+        raise InputError(
+            f"{source}: a list stands for the words of one text, but {words!r:.80} holds sentences."
+            " Give each text a row of its own, and a pair the columns text and text_pair."
+        )
 
 
 def each_row(read: Callable[[Raw], T], rows: Iterable[Raw], on_bad: OnBadRow) -> Iterator[T]:

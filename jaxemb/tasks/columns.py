@@ -55,7 +55,7 @@ def choose_columns(
     *,
     pairs: bool | None,
     labelled: bool,
-    queries: bool = True,
+    queries: bool = False,
 ) -> Columns:
     """As the options say; else as in training; else by the usual names; else by what is left.
 
@@ -83,6 +83,11 @@ def choose_columns(
         both = ((found(first), found(second)) for first, second in known)
         text, pair = next(filter(all, both), (None, None))
     text = text or found(trained.column, *usual.texts)
+    if pair and text == pair:
+        raise InputError(
+            f"{where}: '{pair}' cannot be both texts of a pair. Name the first with --column (in a"
+            " config, data.column)."
+        )
     label = None
     if labelled:
         label = given(options.label_column) or found(trained.label_column, *usual.labels)
@@ -124,15 +129,16 @@ def choose_columns(
     return Columns(text, pair, label)
 
 
-def check_no_second_text(sample: Sequence[Record], columns: Columns, any_prose: bool) -> None:
-    """Ask about an unused column with the name of a pair's text, or with `any_prose` its looks."""
+def check_no_second_text(sample: Sequence[Record], columns: Columns, any_name: bool) -> None:
+    """Ask about an unused column of strings: any, or only one named as a pair's text is."""
     for name in sample[0].fields:
         if name in columns:
             continue
         cells = [record.fields.get(name) for record in sample]
-        strings = [cell for cell in cells if isinstance(cell, str) and cell.strip()]
-        is_prose = 2 * sum(len(cell.split()) > 1 for cell in strings) > len(cells)
-        if (strings and name.strip().casefold() in _IN_A_PAIR) or (any_prose and is_prose):
+        has_strings = any(
+            isinstance(cell, str) and cell.strip() and not is_numeric(cell) for cell in cells
+        )
+        if has_strings and (any_name or name.strip().casefold() in _IN_A_PAIR):
             raise InputError(
                 f"{sample[0].where}: are '{name}' and '{columns.text}' a pair of texts? If so, name"
                 " the first with --column and the second with --pair-column. If not, name only the"

@@ -41,7 +41,8 @@ class TaskData(NamedTuple):
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
-def read_task_data(config: FinetuneConfig) -> TaskData:
+def read_task_data(config: FinetuneConfig, begun: TaskSpec | None = None) -> TaskData:
+    """`begun` is that of a run that an earlier release began, whose columns are not in doubt."""
     task, data = config.task, config.data
     if not data.train:
         raise ConfigError("There are no examples to read. Set data.train=FILE.")
@@ -49,6 +50,8 @@ def read_task_data(config: FinetuneConfig) -> TaskData:
     described = {"kind": task.kind, "hub_class": kind.hub_class, "length": data.length or 512}
     described["legacy_labels"] = config.legacy.labels
     spec = TaskSpec.parse(described | task.own_settings(), "task")
+    if begun:
+        spec = spec.replace(columns=begun.columns)
     reader = kind.Reader(spec, data.options, labelled=True)
     sources = find_inputs(data.train, "files")
     train = list(reader.read(sources))

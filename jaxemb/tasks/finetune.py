@@ -49,18 +49,20 @@ def finetune(config: ConfigSource, workdir: Name, overrides: Overrides = None) -
     """
     settings = FinetuneConfig.read(config, overrides)
     check_writable(workdir)
-    job = _Finetuning(settings, read_task_data(settings.with_legacy(_legacy(settings, workdir))))
+    job = _Finetuning(settings, _read_examples(settings, workdir))
     with hosts.together():
         if settings.seeds:
             return job.with_each_seed(workdir)
         return job.run(settings.seed, RunFolder(workdir, "finetune"))
 
 
-def _legacy(settings: FinetuneConfig, workdir: Name) -> Legacy:
-    """Examples are read once for all seeds, as the earliest of their runs read them."""
-    run = RunFolder(workdir, "finetune")
-    runs = [RunFolder(run.root / f"seed-{seed}", "finetune") for seed in settings.all_seeds]
-    return Legacy(min(each.legacy.run_format for each in runs or [run]))
+def _read_examples(settings: FinetuneConfig, workdir: Name) -> TaskData:
+    """Once for all seeds, as the earliest of their runs read them."""
+    parent = RunFolder(workdir, "finetune")
+    runs = [RunFolder(parent.root / f"seed-{seed}", "finetune") for seed in settings.all_seeds]
+    earliest = min(runs or [parent], key=lambda run: run.legacy.run_format)
+    begun = native.read_task(earliest.root) if earliest.legacy != Legacy() else None
+    return read_task_data(settings.with_legacy(earliest.legacy), begun)
 
 
 class _Finetuning:

@@ -110,7 +110,7 @@ def predict(
     An input is a string, a list of words, a tuple of two texts, or a mapping with the fields that
     a row of a file would have. A lone string, pair or mapping gives a lone result.
     """
-    is_tuple = isinstance(inputs, tuple) and list(map(type, inputs)) == [str, str]
+    is_tuple = isinstance(inputs, tuple) and [isinstance(x, str) for x in inputs] == [True] * 2
     sources = find_inputs([inputs] if isinstance(inputs, Mapping) else inputs, "texts")
     in_memory = [source for source in sources if isinstance(source, MemorySource)]
     if not in_memory:

@@ -55,6 +55,11 @@ class ExampleReader:
         """Whether there must be a column for a second text. With None, there may be one."""
         return self.spec.pairs
 
+    @property
+    def _may_rerank(self) -> bool:
+        """A published model with one score is most often a reranker, which needs both texts."""
+        return self.pairs is None and self.spec.kind == "regression" and not self.labelled
+
     def read(self, sources: Iterable[str]) -> Iterator[Example]:
         for source in sources:
             count = 0
@@ -89,6 +94,12 @@ class ExampleReader:
                 f"Is {items[0]!r:.80} a pair of texts, or one text of two words? Give a pair as a"
                 " tuple, and such words as jaxemb.Words([...])."
             )
+        are_texts = all(isinstance(item, str | list) for item in items)
+        if self._may_rerank and len(items) == 2 and are_texts:
+            raise InputError(
+                f"Is {items!r:.80} a pair of texts, or two inputs? Give a pair as a tuple, and"
+                " single texts as rows: [{'text': ...}, {'text': ...}]."
+            )
 
     def as_fields(self, given: object, where: str) -> dict[str, object]:
         """The fields that a bare Python value stands for: a string, a list of words, or a pair."""
@@ -118,14 +129,12 @@ class ExampleReader:
 
     def choose_columns(self, sample: Sequence[Record], options: RecordOptions) -> Columns:
         names = options, self.spec.columns, self.usual_columns
-        is_new = not self.spec.legacy_labels  # a run that a release began keeps its columns
         columns = choose_columns(
-            sample, *names, pairs=self.pairs, labelled=self.labelled, queries=is_new
+            sample, *names, pairs=self.pairs, labelled=self.labelled, queries=self._may_rerank
         )
-        if is_new and self.pairs is None and not (columns.pair or options.column):
-            # A published model with one score is most often a reranker, which needs both texts.
-            is_reranker = self.spec.kind == "regression" and not self.labelled
-            check_no_second_text(sample, columns, any_prose=is_reranker)
+        is_settled = columns.pair or options.column or self.spec.legacy_labels
+        if self.pairs is None and not is_settled:
+            check_no_second_text(sample, columns, any_name=self._may_rerank)
         return columns
 
     def texts(self, record: Record, columns: Columns) -> tuple[Passage, ...]:

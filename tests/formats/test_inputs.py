@@ -60,6 +60,7 @@ INPUTS = {
 MISTAKES = {
     "pairs in lists": (lambda: list(map(list, PAIRS)), "holds a space"),
     "sentences as words": (lambda: [TEXTS], "holds a space"),
+    "pairs in cells": (lambda: pd.DataFrame({"text": PAIRS}), "holds sentences"),
     "two columns": (lambda: pd.DataFrame(PAIRS, columns=["a", "b"]), "which of the columns"),
     "set": (lambda: set(TEXTS), "no order"),
     "bytes": (lambda: b"we sat", "not bytes"),
@@ -167,7 +168,7 @@ def test_every_job_reads_every_kind_of_corpus(any_model):
 
     expected = vocabulary(rows(TEXTS), "plain")
     for kind, make in INPUTS.items():
-        if kind in ("tuple", "generator"):
+        if kind in ("tuple", "generator", "array"):
             with pytest.raises(InputError, match="Here a string names a file"):
                 vocabulary(make(TEXTS), kind)
         else:
@@ -203,11 +204,18 @@ def test_a_table_of_pairs_is_not_read_as_its_first_texts(models):
 
 def test_a_query_is_never_dropped_in_training(runs):
     table = [{"query": "which bank", **row} for row in LABELLED]
-    model = finetuned(runs, "pairs", table)
-    assert jaxemb.predict(table, model)[0]["text_pair"] == TEXTS[0]
-    table = [{"question": "which bank", **row} for row in LABELLED]
-    with pytest.raises(InputError, match="are 'question' and 'text' a pair"):
-        finetuned(runs, "asked", table)
+    with pytest.raises(InputError, match="are 'query' and 'text' a pair"):
+        finetuned(runs, "run", table)
+    with pytest.raises(InputError, match="'text' cannot be both texts"):
+        finetuned(runs, "run", table, **{"data.pair_column": "text"})
+
+
+def test_a_column_of_words_is_one_text_for_surprisal(models):
+    words, model = TEXTS[0].split(), models("elmo")
+    found = jaxemb.surprisal(pd.Series(words, INDEX), model)
+    assert found == jaxemb.surprisal(words, model)
+    assert list(found.to_pandas().index) == INDEX
+    assert {row["line"] for row in jaxemb.surprisal(["我喜欢猫。"] * 2, model)} == {0, 1}
 
 
 @pytest.mark.hub
@@ -221,7 +229,12 @@ def test_a_reranker_gets_its_pair_or_says_why_not():
     published = 8.607  # by the model's card
     for given in ([(query, passage)], pd.DataFrame({"query": [query], "text": [passage]})):
         assert jaxemb.predict(given, model)[0]["value"] == pytest.approx(published, abs=1e-3)
-    for given in ([[query, passage]], [["柏林人口", "三百万"]], [{"q": query, "text": passage}]):
+    for given in (
+        [[query, passage]],
+        [["柏林人口", "三百万"]],
+        [{"q": "Berlin", "text": passage}],
+        [query, passage],
+    ):
         with pytest.raises(InputError, match="a pair of texts"):
             jaxemb.predict(given, model)
 

@@ -163,9 +163,15 @@ def test_a_first_row_with_a_rare_label_is_asked_about(saved, first):
     assert len(examples(path, label_column="rare")) == 3
 
 
-@pytest.mark.parametrize("first", ["text,sentiment", "Tweet,Category", "text,is_fine"])
+@pytest.mark.parametrize(
+    "first", ["text,sentiment", "Tweet,Category", "text,is_fine", "text,airline_sentiment"]
+)
 def test_common_names_make_a_header(saved, first):
     assert len(examples(saved("a.csv", first + BELOW))) == 3
+
+
+def test_a_name_over_truth_values_is_a_header(saved):
+    assert len(examples(saved("a.csv", "text,spam\nBuy now.,True\nHello.,False\n"))) == 2
 
 
 def test_predictions_stay_text_and_come_back_whole(saved, tmp_path):

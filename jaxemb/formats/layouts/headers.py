@@ -17,8 +17,10 @@ _COMMON_NAME = re.compile(
     r"|segment|word|token|input|output|source|author|user|date|url|name|id|idx|index|label"
     r"|class(ification)?|role|categor(y|ie)|tag|ner|target|sentiment|polarity|emotion|mood|topic"
     r"|intent|genre|stance|type|lang(uage)?|rating|score|star|gold|annotation|y)s? ?\d?"
-    r"|\w+[ _](id|text|label|name|tag|type|class|score)s?|(is|has|text|label)_\w+"
+    r"|\w+[ _](id|text|label|name|tag|type|class|score|sentiment|category|topic|rating)s?"
+    r"|(is|has|text|label)_\w+"
 )
+_TRUTH_VALUES = {"true", "false"}
 _BY_NUMBER = "give the columns' numbers, as in --column 1 (in a config, data.column=1)"
 
 
@@ -172,7 +174,9 @@ def _heads_numbers(sample: Sequence[Row], index: int) -> bool:
 
 
 def _stands_apart(cell: str, below: Sequence[str]) -> bool:
-    """A word over numbers, or a number over words, does not belong to its column."""
+    """A word over numbers or truth values, or a number over words, is not of its column."""
+    if below and set(below) <= _TRUTH_VALUES:
+        return cell not in _TRUTH_VALUES
     return bool(below) and all(is_numeric(other) != is_numeric(cell) for other in below)
 
 
