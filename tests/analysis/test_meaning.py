@@ -165,7 +165,7 @@ def test_any_text_gives_well_formed_files(models, tmp_path, corpora):
         (["bank", " "], BANKS, "a word, a phrase or a list"),
         ("bank", {}, "give each a name"),
         ("bank", {"a": BANKS, "b": ["a heron"]}, "The corpus 'b' has no use of 'bank'"),
-        ("bank", {"a": {"b": BANKS}}, "A corpus is a path, a table or a list"),
+        ("bank", {"a": {"b": BANKS}}, "a table or a file, not dict"),
         ("bank", [*BANKS, None], "must be a string"),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 
 from jaxemb import JaxembError
 from jaxemb.formats import word_tests
-from jaxemb.formats.memory import as_sources
+from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.word_tests import read_word_test, recognize
 
@@ -63,7 +63,7 @@ def test_pairs_in_tables(tmp_path):
     TABLE.to_parquet(tmp_path / "a.parquet")
     TABLE.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
     TABLE.to_excel(tmp_path / "a.xlsx", index=False)
-    for source in [*map(str, tmp_path.iterdir()), *as_sources(TABLE)]:
+    for source in [*map(str, tmp_path.iterdir()), MemorySource(TABLE)]:
         assert read(source) == PAIRS
         assert recognize(source, RecordOptions()) == "word-similarity"
 

@@ -100,7 +100,12 @@ def test_a_word_with_no_piece_is_the_unknown_piece(models, odd):
 @pytest.mark.filterwarnings("ignore::jaxemb.JaxembWarning")
 @pytest.mark.parametrize("name", ["bert", "elmo"])
 @settings(max_examples=60)
-@given(st.lists(st.text(st.characters(exclude_categories=())) | st.lists(st.text()), max_size=4))
+@given(
+    st.lists(
+        st.text(st.characters(exclude_categories=())) | st.lists(st.text()).map(jaxemb.Words),
+        max_size=4,
+    )
+)
 def test_one_finite_row_per_word_for_any_unicode(models, name, texts):
     for text, result in zip(texts, models(name).embed(texts), strict=True):
         assert "".join(result.words) == "".join(text.split() if isinstance(text, str) else text)

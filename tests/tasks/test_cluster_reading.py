@@ -9,7 +9,7 @@ from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import InputError
 from jaxemb.formats.layouts import sentences
 from jaxemb.formats.records import RecordOptions
-from jaxemb.formats.sources import find_sources
+from jaxemb.formats.sources import find_sources, texts_in
 from jaxemb.tasks.cluster_reading import ClusterReader
 
 CONLL = """\
@@ -176,7 +176,7 @@ def test_a_document_past_the_limit_is_refused(read, monkeypatch, text, name):
 
 def test_other_jobs_read_its_sentences(tmp_path):
     (tmp_path / "a").write_text(CONLL)
-    assert list(read_texts(str(tmp_path / "a"), RecordOptions(format="conll2012"))) == SENTENCES
+    assert list(texts_in(str(tmp_path / "a"), RecordOptions(format="conll2012"))) == SENTENCES
 
 
 @pytest.mark.parametrize("labelled", [True, False])

@@ -20,7 +20,7 @@ from jaxemb.tasks.tag_reading import TagReader
 
 def make_reader(reader, labelled=True, labels=(), **options):
     spec = types.SimpleNamespace(
-        columns=RecordOptions(), labels=labels, pairs=False, predicates=False
+        columns=RecordOptions(), labels=labels, pairs=False, predicates=False, legacy_labels=False
     )
     return reader(spec, RecordOptions(**options), labelled)
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jaxemb
-from jaxemb.formats.memory import as_sources
+from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.records import RecordOptions
 from jaxemb.tasks.datasets import read_task_data
 from jaxemb.tasks.kinds import Multilabel
@@ -77,7 +77,7 @@ def test_columns_keep_their_order_and_are_found_again():
     assert spec.labels == ("z", "never", "a")
 
     def again(table, labelled=True):
-        return list(Multilabel.Reader(spec, RecordOptions(), labelled).read(as_sources(table)))
+        return list(Multilabel.Reader(spec, RecordOptions(), labelled).read([MemorySource(table)]))
 
     assert [example.label for example in again(frame.iloc[:, ::-1])] == [("z",), ("a",), ()]
     assert [example.text for example in again(frame, labelled=False)] == TEXTS
