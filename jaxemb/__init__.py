@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from jaxemb.analysis.translation import translate as translate
     from jaxemb.errors import JaxembError as JaxembError
     from jaxemb.errors import JaxembWarning as JaxembWarning
+    from jaxemb.formats.embeddings import Embedding as Embedding
     from jaxemb.formats.inputs import read_texts as read_texts
     from jaxemb.formats.values import Words as Words
-    from jaxemb.formats.vectors import Embedding as Embedding
     from jaxemb.formats.vectors import read_embeddings as read_embeddings
     from jaxemb.inference.model import Model as Model
     from jaxemb.inference.model import load as load
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Elmo": "models.elmo",
     "ElmoConfig": "models.elmo",
-    "Embedding": "formats.vectors",
+    "Embedding": "formats.embeddings",
     "Encoder": "models.encoder",
     "EncoderConfig": "models.encoder_config",
     "JaxembError": "errors",

@@ -17,8 +17,8 @@ from jaxemb.analysis.senses import Senses
 from jaxemb.analysis.uses import Uses
 from jaxemb.cli.main import app
 from jaxemb.config import _keys, preset_names
+from jaxemb.formats.embeddings import Embeddings
 from jaxemb.formats.results import Table
-from jaxemb.formats.vectors import Embeddings
 from jaxemb.inference.attention_maps import AttentionMap
 from jaxemb.inference.inputs import Inputs
 from jaxemb.pretraining.settings import RunConfig

@@ -19,11 +19,12 @@ from jaxemb.analysis.corpora import (
 from jaxemb.analysis.passages import Forms, Passage
 from jaxemb.analysis.uses import Use, Uses, Vectors, check_positive, unit_length
 from jaxemb.errors import InputError, suggestion, warn
+from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.inputs import each_text
 from jaxemb.formats.memory import MemorySource, index_of
 from jaxemb.formats.sources import ReadOptions, can_reread
 from jaxemb.formats.values import Words
-from jaxemb.formats.vectors import Embedding, holds_vectors, read_embeddings
+from jaxemb.formats.vectors import holds_vectors, read_embeddings
 from jaxemb.inference.model import Input, Model, ModelSource, as_model
 from jaxemb.text.words import Text
 

@@ -21,7 +21,7 @@ from jaxemb.inference.options import (
 )
 
 if TYPE_CHECKING:
-    from jaxemb.formats.vectors import Embedding
+    from jaxemb.formats.embeddings import Embedding
 
 _SHOWN_TEXTS, _SHOWN_ROWS, _SHOWN_NUMBERS = 5, 30, 6
 

@@ -107,7 +107,7 @@ class MemorySource(str):
                 used = names if lone_column else request.choose(names)
                 unused = {column for column in item if str(column) not in used}
             fields = self._row(item, [column for column in item if column not in unused], number)
-            if list(fields) == [lone_column]:
+            if lone_column and list(fields) == [lone_column]:
                 fields = {text_column: fields[lone_column]}
             yield Record(where, fields)
 

@@ -7,24 +7,22 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import orjson
 
 from jaxemb.errors import InputError, first_line
+from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.manifests import read_manifest
 from jaxemb.formats.predictions import json_text
-from jaxemb.formats.results import Table, data_frame
 from jaxemb.formats.sources import find_sources
 from jaxemb.storage.parts import check_finished
 from jaxemb.storage.paths import Name, locate, open_binary, storage_errors
 from jaxemb.storage.writing import folder_contents
 
 if TYPE_CHECKING:
-    import pandas
     import pyarrow
 
 PARTS_VERSION = 1
@@ -33,75 +31,6 @@ _ROW_GROUP_BYTES = 16 << 20
 # A .npy file has no field for its maker, but its header may be padded to any multiple of 64
 # bytes. NumPy needs 128 for a matrix, so this length marks ours, and every reader accepts it.
 _NPY_HEADER_BYTES = 448
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Embedding:
-    """The vectors of one text."""
-
-    words: list[str]
-    """A label for each row: the words, the pieces, or the whole text, as `unit` chose."""
-    spans: list[tuple[int, int]] | None
-    """Each row's character offsets in the text. None if the text was a word list."""
-    vectors: np.ndarray
-    """(rows, dim), or (layers, rows, dim) for a list of layers."""
-    line: int
-    """The text's place among the inputs, from 0."""
-
-    def __repr__(self) -> str:
-        shown = ", ".join(
-            [*(f"{word!r:.40}" for word in self.words[:12]), "..."][: len(self.words)]
-        )
-        return f"Embedding(words=[{shown}], vectors={self.vectors.dtype}{list(self.vectors.shape)})"
-
-    def to_pandas(self) -> "pandas.DataFrame":
-        """A row for each word, and a column for each number. Layers follow one another."""
-        rows = self.vectors.reshape(-1, self.vectors.shape[-1])
-        frame = data_frame(rows, index=self.words * (len(rows) // max(len(self.words), 1)))
-        if self.vectors.ndim == 3:
-            frame.index = [np.repeat(range(len(self.vectors)), len(self.words)), frame.index]
-        return frame
-
-    def _repr_html_(self) -> str:
-        rows = self.vectors[-1] if self.vectors.ndim == 3 else self.vectors
-        shown = Table(
-            {"word": word, f"vectors, {self.vectors.shape}": [*vector[:6].tolist(), "…"]}
-            for word, vector in zip(self.words, rows, strict=True)
-        )
-        return shown._repr_html_()
-
-
-class Embeddings(list[Embedding]):
-    """The results for many texts."""
-
-    def __init__(self, results: Iterable[Embedding] = (), index: Any = None):
-        super().__init__(results)
-        self._index = index  # of the DataFrame or Series that held the texts
-
-    def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return Embeddings(found, self._index) if isinstance(index, slice) else found
-
-    def to_pandas(self) -> "pandas.DataFrame":
-        """A row for each word: its text's `line`, `word`, `start`, `end` and `vector`.
-
-        With a list of layers, a vector is (layers, dim). A list of words has no offsets.
-        """
-        no_span: Any = (None, None)
-        rows = [
-            (result.line, word, *span, vector)
-            for result in self
-            for word, span, vector in zip(
-                result.words,
-                result.spans or [no_span] * len(result.words),
-                np.moveaxis(result.vectors, -2, 0),
-                strict=True,
-            )
-        ]
-        frame = data_frame(rows, columns=["line", "word", "start", "end", "vector"])
-        if self._index is not None:
-            frame.index = self._index.take(frame["line"].tolist())
-        return frame.astype({"start": "Int64", "end": "Int64"})
 
 
 def from_stored(

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import display_name
+from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.sources import ReadOptions, texts_in
-from jaxemb.formats.vectors import Embedding
 from jaxemb.inference.options import Attention, Options, SentenceOptions, SentenceUnit
 
 if TYPE_CHECKING:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from etils import epath
 
 from jaxemb.errors import InputError
+from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.sources import can_reread, describe, find_sources
-from jaxemb.formats.vectors import Embedding, is_from_embed, vector_format
+from jaxemb.formats.vectors import is_from_embed, vector_format
 from jaxemb.inference.embedder import Embedder
 from jaxemb.inference.journal import Journal
 from jaxemb.progress import Progress, say

@@ -13,8 +13,9 @@ import numpy as np
 from etils import epath
 
 from jaxemb.errors import InputError
+from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.manifests import manifest, read_manifest
-from jaxemb.formats.vectors import Embedding, from_stored
+from jaxemb.formats.vectors import from_stored
 from jaxemb.storage.claims import CLAIM, LOCK, Claim
 from jaxemb.storage.paths import open_binary, remove_if_empty
 from jaxemb.storage.writing import clear_claimed, remove_staged, staged, write_files

@@ -18,11 +18,11 @@ from jaxemb.checkpoint.sources import ModelFormat, read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cluster import sharding
 from jaxemb.errors import InputError, check_choice
+from jaxemb.formats.embeddings import Embedding, Embeddings
 from jaxemb.formats.inputs import Texts, count_of, is_lone
 from jaxemb.formats.memory import index_of
 from jaxemb.formats.results import Table
 from jaxemb.formats.values import Words
-from jaxemb.formats.vectors import Embedding, Embeddings
 from jaxemb.inference.attention_maps import AttentionMap, attention_maps
 from jaxemb.inference.chunks import run_job
 from jaxemb.inference.inputs import Inputs, make_inputs, tokens_of

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from jax.sharding import Mesh
 
 from jaxemb.cluster import sharding
-from jaxemb.formats.vectors import Embedding
+from jaxemb.formats.embeddings import Embedding
 from jaxemb.inference.pooling import Pooler
 from jaxemb.inference.reducing import Vectors
 

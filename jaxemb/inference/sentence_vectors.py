@@ -9,7 +9,7 @@ import numpy as np
 from jaxemb.checkpoint.sentence_modules import Matrix, Normalize, SentenceModules, Unsupported
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import InputError, ModelError, warn
-from jaxemb.formats.vectors import Embedding
+from jaxemb.formats.embeddings import Embedding
 from jaxemb.inference.options import Input, SentenceOptions
 from jaxemb.inference.pipeline import Work
 from jaxemb.inference.pooling import Pooler

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxemb.errors import InputError, warn
+from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.inputs import Texts
-from jaxemb.formats.vectors import Embedding
 from jaxemb.inference.options import EmbedOptions
 from jaxemb.inference.packed_runner import PackedRunner
 from jaxemb.inference.packer import Segment

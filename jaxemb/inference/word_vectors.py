@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxemb.formats.vectors import Embedding
+from jaxemb.formats.embeddings import Embedding
 from jaxemb.inference.options import EmbedOptions
 from jaxemb.inference.pipeline import Work
 from jaxemb.inference.pooling import Pooler, Ranges

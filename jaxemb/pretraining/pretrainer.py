@@ -83,7 +83,10 @@ class Pretrainer(Trainer):
         for phase, steps in self.config.steps_in_phases(self.config.train.steps):
             if steps:
                 batch = self.objective.blank_batch(phase.batch_size, phase.length)
-                self.check_batch_fits(batch, phase.length)
+                later = "the sizes in train.phases (train.phases=[] has no later phase)"
+                self.check_batch_fits(
+                    batch, phase.length, later if phase.number else "train.batch_size"
+                )
         return super().init()
 
     def choices(self, batch: Shapes) -> str:

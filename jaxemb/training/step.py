@@ -113,8 +113,11 @@ class Trainer:
                 f" {remedy}"
             )
 
-    def check_batch_fits(self, batch: Shapes, length: int) -> None:
-        """Refuse a batch of these shapes, in rows of `length`, if it cannot fit the devices."""
+    def check_batch_fits(self, batch: Shapes, length: int, key: str = "train.batch_size") -> None:
+        """Refuse a batch of these shapes, in rows of `length`, if it cannot fit the devices.
+
+        `key` is the setting that gave its size.
+        """
         train, capacity = self.config.train, memory_capacity(self.mesh)
         self._check_state_fits()
         microbatches = self.mesh.size * train.accumulation
@@ -131,9 +134,9 @@ class Trainer:
             needed = device_memory(self.trace(batch).lower().compile())
         if needed > capacity:
             raise ConfigError(
-                f"A batch of this size takes about {needed / 2**30:,.0f} GiB on each device, which"
-                f" has {capacity / 2**30:,.0f}. Lower train.batch_size ({train.batch_size:,}), or"
-                " take the same batch in microbatches with a higher train.accumulation."
+                f"A batch in rows of {length:,} takes about {needed / 2**30:,.0f} GiB on each"
+                f" device, which has {capacity / 2**30:,.0f}. Lower {key}, or take the same batch"
+                " in microbatches with a higher train.accumulation."
             )
 
     @functools.cached_property

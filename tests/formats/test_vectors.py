@@ -6,7 +6,8 @@ import pyarrow.parquet
 import pytest
 
 import jaxemb
-from jaxemb.formats.vectors import Embedding, holds_vectors, is_from_embed, vector_format
+from jaxemb.formats.embeddings import Embedding
+from jaxemb.formats.vectors import holds_vectors, is_from_embed, vector_format
 from jaxemb.storage.writing import staged
 
 

@@ -26,7 +26,8 @@ def small_machine(runs, monkeypatch):
     ids=["at once", "in a later phase"],
 )
 def test_pretraining_refuses_a_huge_batch(small_machine, tmp_path, settings):
-    with pytest.raises(jaxemb.JaxembError, match=r"GiB on each device.*train\.accumulation"):
+    (key,) = settings
+    with pytest.raises(jaxemb.JaxembError, match=rf"GiB on each device.*{key}.*\.accumulation"):
         train("bert", tmp_path, settings)
     assert not (tmp_path / "corpus").exists()
 

@@ -1,0 +1,81 @@
+"""What `embed` gives: the vectors of one text, and a list of those."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxemb.formats.results import Table, data_frame
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Embedding:
+    """The vectors of one text."""
+
+    words: list[str]
+    """A label for each row: the words, the pieces, or the whole text, as `unit` chose."""
+    spans: list[tuple[int, int]] | None
+    """Each row's character offsets in the text. None if the text was a word list."""
+    vectors: np.ndarray
+    """(rows, dim), or (layers, rows, dim) for a list of layers."""
+    line: int
+    """The text's place among the inputs, from 0."""
+
+    def __repr__(self) -> str:
+        shown = ", ".join(
+            [*(f"{word!r:.40}" for word in self.words[:12]), "..."][: len(self.words)]
+        )
+        return f"Embedding(words=[{shown}], vectors={self.vectors.dtype}{list(self.vectors.shape)})"
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each word, and a column for each number. Layers follow one another."""
+        rows = self.vectors.reshape(-1, self.vectors.shape[-1])
+        frame = data_frame(rows, index=self.words * (len(rows) // max(len(self.words), 1)))
+        if self.vectors.ndim == 3:
+            frame.index = [np.repeat(range(len(self.vectors)), len(self.words)), frame.index]
+        return frame
+
+    def _repr_html_(self) -> str:
+        rows = self.vectors[-1] if self.vectors.ndim == 3 else self.vectors
+        shown = Table(
+            {"word": word, f"vectors, {self.vectors.shape}": [*vector[:6].tolist(), "…"]}
+            for word, vector in zip(self.words, rows, strict=True)
+        )
+        return shown._repr_html_()
+
+
+class Embeddings(list[Embedding]):
+    """The results for many texts."""
+
+    def __init__(self, results: Iterable[Embedding] = (), index: Any = None):
+        super().__init__(results)
+        self._index = index  # of the DataFrame or Series that held the texts
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Embeddings(found, self._index) if isinstance(index, slice) else found
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each word: its text's `line`, `word`, `start`, `end` and `vector`.
+
+        With a list of layers, a vector is (layers, dim). A list of words has no offsets.
+        """
+        no_span: Any = (None, None)
+        rows = [
+            (result.line, word, *span, vector)
+            for result in self
+            for word, span, vector in zip(
+                result.words,
+                result.spans or [no_span] * len(result.words),
+                np.moveaxis(result.vectors, -2, 0),
+                strict=True,
+            )
+        ]
+        frame = data_frame(rows, columns=["line", "word", "start", "end", "vector"])
+        if self._index is not None:
+            frame.index = self._index.take(frame["line"].tolist())
+        return frame.astype({"start": "Int64", "end": "Int64"})
