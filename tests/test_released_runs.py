@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict
 
 import jaxemb
 from jaxemb.checkpoint.migrations import Legacy
@@ -140,9 +141,8 @@ def test_its_model_embeds_as_it_did(release, name, copy_of):
 def test_its_task_model_scores_as_it_did(release, name, copy_of):
     record = stored(release)[name]
     scores = jaxemb.evaluate(record["overrides"]["data.train"], name)
-    assert {key: scores[key] for key in record["scores"]} == pytest.approx(
-        record["scores"], rel=1e-4, abs=1e-4
-    )
+    found, expected = flatten_dict(scores), flatten_dict(record["scores"])
+    assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-4, abs=1e-4)
 
 
 @runs_where(lambda name, record: record["overrides"].get("init_from", "no need") is not None)

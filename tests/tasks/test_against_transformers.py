@@ -241,6 +241,7 @@ def test_a_fine_tuned_model_has_the_same_scores_in_transformers(
     start, _ = published(family, "MaskedLM", **pooling)
     settings = {"init_from": tmp_path / "theirs", "train.steps": 3, "train.batch_size": 4}
     settings |= {"task.class_weights": {"wet": 2}, "task.threshold": 0.3}
+    settings |= {"optimizer.learning_rate": 3e-5}  # so that the head stays near where it began
     data = {"train": examples("multilabel"), "holdout": 0}
     jaxemb.finetune("multilabel", tmp_path / "run", settings | {"data": data})
     model = jaxemb.load(tmp_path / "run")

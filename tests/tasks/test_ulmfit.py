@@ -45,10 +45,10 @@ def test_the_preset_serves_other_kinds(runs, tmp_path, kind, labels):
     rows = [{"text": "the of", "label": labels[0]}, {"text": "and was", "label": labels[1]}] * 4
     settings = {"init_from": runs("awd-lstm"), "data": {"train": rows, "holdout": 0}}
     quick = {"task": {"kind": kind, "dropout": 0}, "train": {"steps": 20, "batch_size": 8}}
-    first, last = losses(
+    first, _, last = losses(
         jaxemb.finetune("ulmfit", tmp_path, settings | quick | {"train.log_every": 10})
-    )[-2:]
-    assert last < first / 2
+    )
+    assert last < first / 20
 
 
 @pytest.mark.slow
