@@ -1,7 +1,8 @@
 """The one way in: from whatever a user gives to texts or pairs.
 
-`find_inputs` tells what was given, and every call and command goes through it. What it finds are
-sources, which are files or stand for something in memory, and `read_inputs` reads those.
+`name_inputs` tells what was given to a call. What it finds are sources, which are files or stand
+for something in memory, and `read_inputs` reads those. A command is given only files, so some
+commands begin at `find_sources`.
 """
 
 import itertools
