@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import shutil
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +18,7 @@ from jaxemb.pretraining.settings import RunConfig
 from jaxemb.tasks.settings import FinetuneConfig
 from jaxemb.training.changes import find_changes
 from jaxemb.training.run_folder import RunFolder, read_run_config
+from tests.released import first_command, stored, unpack
 from tests.tiny import assert_trees_close
 
 TEXT = "The old miller saw a boat."
@@ -27,16 +27,6 @@ SETTINGS = {"pretrain": RunConfig, "finetune": FinetuneConfig}
 COMPARED = ("step", "loss", "learning_rate", "gradient_norm")
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxemb.JaxembWarning")
-
-
-def archive(release):
-    return tarfile.open(Path(__file__).parent / f"fixtures/runs/{release}.tar.xz")
-
-
-@functools.cache
-def stored(release, name="runs.json"):
-    with archive(release) as files:
-        return json.load(files.extractfile(name))
 
 
 def runs_where(is_wanted=lambda name, record: True):
@@ -51,16 +41,7 @@ def runs_where(is_wanted=lambda name, record: True):
 
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
-    @functools.cache
-    def unpack(release):
-        folder = tmp_path_factory.mktemp(release)
-        with archive(release) as files:
-            files.extractall(folder, filter="data")
-        for config in (*folder.rglob("config.yaml"), *folder.rglob("job.json")):
-            config.write_text(config.read_text().replace("/HERE", str(folder)))
-        return folder
-
-    return unpack
+    return functools.cache(lambda release: unpack(release, tmp_path_factory.mktemp(release)))
 
 
 @pytest.fixture
@@ -68,15 +49,6 @@ def copy_of(unpacked, release, monkeypatch, tmp_path):
     """Goes to the release's folder. Gives copies of its runs, which a test may change."""
     monkeypatch.chdir(unpacked(release))
     return lambda name: shutil.copytree(name, tmp_path / name)
-
-
-def first_command(record, run, need):
-    overrides = dict(record["overrides"])
-    if isinstance(overrides["data.train"], dict):
-        overrides["data.train"] = need("pandas").read_csv(overrides["data.train"]["DataFrame"])
-    if isinstance(overrides.get("init_from"), dict):
-        overrides["init_from"] = jaxemb.load(overrides["init_from"]["Model"])
-    return getattr(jaxemb, record["job"])(record["preset"], run, overrides)
 
 
 def assert_ends_as(run, expected_rows):
@@ -90,9 +62,9 @@ def assert_ends_as(run, expected_rows):
 
 
 @runs_where()
-def test_it_resumes_by_the_command_that_began_it(release, name, copy_of, need):
+def test_it_resumes_by_the_command_that_began_it(release, name, copy_of):
     record, run = stored(release)[name], copy_of(name)
-    first_command(record, run, need)
+    first_command(record, run)
     assert_ends_as(run, record["rows"])
     assert json.loads((run / "run.json").read_text())["format_version"] == FORMATS[release]
 
@@ -124,9 +96,9 @@ def test_every_config_is_read_as_it_was_written(release, unpacked):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("release", ["592403b"])
-def test_a_set_of_seeds_resumes(release, copy_of, need):
+def test_a_set_of_seeds_resumes(release, copy_of):
     record, run = stored(release)["seeds"], copy_of("seeds")
-    first_command(record, run, need)
+    first_command(record, run)
     assert_ends_as(run / "seed-0", record["rows"])
     assert_ends_as(run / "seed-1", record["second_seed"])
 

@@ -1,0 +1,38 @@
+"""The archives of runs that each release began. See fixtures/runs/make.py."""
+
+import functools
+import json
+import tarfile
+from pathlib import Path
+
+import jaxemb
+
+
+def archive(release):
+    return tarfile.open(Path(__file__).parent / f"fixtures/runs/{release}.tar.xz")
+
+
+@functools.cache
+def stored(release, name="runs.json"):
+    with archive(release) as files:
+        return json.load(files.extractfile(name))
+
+
+def unpack(release, folder):
+    with archive(release) as files:
+        files.extractall(folder, filter="data")
+    for config in (*folder.rglob("config.yaml"), *folder.rglob("job.json")):
+        config.write_text(config.read_text().replace("/HERE", str(folder)))
+    return folder
+
+
+def first_command(record, run):
+    """Give the command that began a run again, with `run` for its folder."""
+    overrides = dict(record["overrides"])
+    if isinstance(overrides["data.train"], dict):
+        import pandas
+
+        overrides["data.train"] = pandas.read_csv(overrides["data.train"]["DataFrame"])
+    if isinstance(overrides.get("init_from"), dict):
+        overrides["init_from"] = jaxemb.load(overrides["init_from"]["Model"])
+    return getattr(jaxemb, record["job"])(record["preset"], run, overrides)
