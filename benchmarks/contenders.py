@@ -126,7 +126,7 @@ def matmul(dtype):
     import jax
     import jax.numpy as jnp
 
-    from jaxemb.cluster import sharding
+    from jaxemb.devices import sharding
 
     product = sharding.jit(lambda a, b: jnp.dot(a, b, precision="highest"))
     scale = 1 if jax.default_backend() == "cpu" else 16

@@ -19,9 +19,9 @@ import jaxemb
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import parse_assignments
 from jaxemb.formats.records import RecordOptions
-from jaxemb.tasks.cluster_reading import ClusterReader
-from jaxemb.tasks.cluster_scores import coreference_scores
+from jaxemb.tasks.data.cluster_reading import ClusterReader
 from jaxemb.tasks.kinds.coreference import in_characters
+from jaxemb.tasks.metrics.cluster_scores import coreference_scores
 
 SETTINGS = {
     "init_from": "distilbert/distilbert-base-uncased",

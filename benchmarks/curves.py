@@ -9,8 +9,8 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
-from jaxemb.data.corpus import FLAG_BITS, Corpus
-from jaxemb.training.metrics import read_metrics
+from jaxemb.pretraining.corpus.prepared import FLAG_BITS, Corpus
+from jaxemb.training.monitoring.metrics import read_metrics
 
 
 def unigram_entropy(corpus):

@@ -16,8 +16,8 @@ BATCH = 32
 
 
 def read(model, file, examples, dtype):
-    from jaxemb.tasks.datasets import read_task_data
-    from jaxemb.tasks.settings import FinetuneConfig
+    from jaxemb.tasks.data.datasets import read_task_data
+    from jaxemb.tasks.finetune_config import FinetuneConfig
 
     data = {"train": file, "holdout": 0, "limit": examples}
     settings = FinetuneConfig.read("mrpc", {"init_from": model, "data": data, "train.dtype": dtype})
@@ -25,7 +25,7 @@ def read(model, file, examples, dtype):
 
 
 def setup(settings, data):
-    from jaxemb.cluster import sharding
+    from jaxemb.devices import sharding
     from jaxemb.tasks.finetune import TaskBatches
     from jaxemb.tasks.network import Network
     from jaxemb.tasks.start import starting_model

@@ -45,7 +45,7 @@ def sentences(count: int) -> list[list[str]]:
 
 def wordpiece(size: int):
     """Common words are one piece each, and the others are several, as in English."""
-    from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer
+    from jaxemb.text.tokenizers import CONTROL_PIECES, Tokenizer
 
     pieces = [*CONTROL_PIECES, ".", *(f"##{syllable}" for syllable in SYLLABLES), *lexicon()]
     return Tokenizer.wordpiece(pieces[:size])
@@ -70,9 +70,9 @@ def random_params(config, heads=()):
 
 def write_random_model(preset: str, settings: dict, path) -> None:
     """In the format that the model was published in, which its peers read too."""
-    from jaxemb.checkpoint.sources import write_model
+    from jaxemb.checkpoint.model_files import write_model
     from jaxemb.checkpoint.stored import StoredModel
-    from jaxemb.pretraining.settings import RunConfig
+    from jaxemb.pretraining.run_config import RunConfig
 
     config = RunConfig.read(preset, settings).model
     if size := config.traits().vocab_size:

@@ -23,7 +23,7 @@ from generated import BERT, ELMO, WORD2VEC, Inputs
 from rich.console import Console
 from rich.table import Table
 
-from jaxemb.cache import cache_folder
+from jaxemb.storage.cache import cache_folder
 
 
 class Case(NamedTuple):

@@ -59,7 +59,7 @@ def gradient(preset, inputs, dtype):
     """As the real training step finds it, without dropout."""
     import jax
 
-    from jaxemb.pretraining.settings import RunConfig
+    from jaxemb.pretraining.run_config import RunConfig
 
     no_dropout = {f"model.{name}": 0 for name in RunConfig.read(preset).model.dropouts()}
     settings = BARE_STEP | SMALL[preset] | no_dropout | {"train.dtype": dtype}
@@ -90,9 +90,9 @@ def attention(inputs):
     """
     import jax
 
-    from jaxemb.cluster import sharding
+    from jaxemb.devices import sharding
     from jaxemb.models.registry import build_module, layers_at
-    from jaxemb.pretraining.settings import RunConfig
+    from jaxemb.pretraining.run_config import RunConfig
 
     device, random = jax_device(inputs), np.random.default_rng(0)
     fused_on = None if inputs.rehearse else sharding.make_mesh(jax.devices()[:1])

@@ -52,7 +52,7 @@ def timed(contender, device, task, amount, unit, flops=0, compile_ahead=lambda: 
 
     The task returns numbers that it has fetched from the device, so the device has finished.
     """
-    from jaxemb.cluster.chips import find_chip
+    from jaxemb.devices.chips import find_chip
 
     def seconds_of(function) -> tuple[float, object]:
         started = time.perf_counter()

@@ -15,7 +15,7 @@ import numpy as np
 from harness import DATA
 
 import jaxemb
-from jaxemb.layers.arrangement import Arrangement
+from jaxemb.layers.execution import Arrangement
 
 WORDS = {"data.pretokenized": True, "data.split_sentences": False, "model.word_length": 24}
 WINDOW = 50

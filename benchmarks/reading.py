@@ -17,8 +17,9 @@ from pathlib import Path
 import numpy as np
 
 import jaxemb
-from jaxemb.analysis import evaluation, nearest_words  # noqa: F401  (imported before the count)
-from jaxemb.analysis.lexical import MAX_WORDS
+from jaxemb.analysis.evaluation import evaluate  # noqa: F401  (imported before the count)
+from jaxemb.analysis.evaluation.lexical import MAX_WORDS
+from jaxemb.analysis.static import nearest_words  # noqa: F401
 from jaxemb.formats.sources import ReadOptions, texts_in
 
 DIM = 300

@@ -11,10 +11,10 @@ from pathlib import Path
 from harness import DATA
 
 import jaxemb
-from jaxemb.tasks.datasets import read_task_data
-from jaxemb.tasks.scores import answer_scores, f_score
-from jaxemb.tasks.settings import FinetuneConfig
-from jaxemb.tasks.spans import to_spans
+from jaxemb.tasks.data.datasets import read_task_data
+from jaxemb.tasks.finetune_config import FinetuneConfig
+from jaxemb.tasks.metrics.scores import answer_scores, f_score
+from jaxemb.tasks.metrics.tag_schemes import to_spans
 from jaxemb.text.words import split_sentences
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"

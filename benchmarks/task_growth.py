@@ -110,8 +110,8 @@ def prepare_rows(table):
     """A run's work before it compiles, whose peak memory varies by more than the rows take."""
     from finetuning import setup
 
-    from jaxemb.tasks.datasets import read_task_data
-    from jaxemb.tasks.settings import FinetuneConfig
+    from jaxemb.tasks.data.datasets import read_task_data
+    from jaxemb.tasks.finetune_config import FinetuneConfig
 
     data = {"train": table, "holdout": 0}
     settings = FinetuneConfig.read("classification", {"init_from": MODEL, "data": data})

@@ -33,11 +33,11 @@ FUSED = {"train.attention": "fused", "model.attention_dropout": 0}
 
 
 def setup(corpus, settings, preset="bert-base"):
-    from jaxemb.cluster import sharding
-    from jaxemb.data.corpus import Corpus
-    from jaxemb.data.sampling import Rows
-    from jaxemb.pretraining.plan import planned_trainer
-    from jaxemb.pretraining.settings import RunConfig
+    from jaxemb.devices import sharding
+    from jaxemb.planning.plan import planned_trainer
+    from jaxemb.pretraining.corpus.prepared import Corpus
+    from jaxemb.pretraining.data.sampling import Rows
+    from jaxemb.pretraining.run_config import RunConfig
 
     trainer = planned_trainer(RunConfig.read(preset, settings), sharding.make_mesh())
     size, opened = trainer.config.train.batch_size, Corpus(corpus)

@@ -9,7 +9,7 @@ import numpy as np
 from harness import DATA, read_sentences
 
 import jaxemb
-from jaxemb.analysis.language_models import BothDirections, WarmUp
+from jaxemb.analysis.language_models.likelihood import BothDirections, WarmUp
 from jaxemb.text.words import Text, split_sentences
 
 WARM_UP = "The town lies on the river , and it is known for its old stone bridge ."

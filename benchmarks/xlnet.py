@@ -10,12 +10,12 @@ import numpy as np
 from harness import DATA
 
 import jaxemb
-from jaxemb.cluster.sharding import make_mesh
 from jaxemb.config import parse_assignments
-from jaxemb.data.corpus import FLAG_BITS, Corpus
-from jaxemb.data.sampling import Rows
+from jaxemb.devices.sharding import make_mesh
+from jaxemb.pretraining.corpus.prepared import FLAG_BITS, Corpus
+from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.pretrainer import make_objective
-from jaxemb.pretraining.settings import RunConfig
+from jaxemb.pretraining.run_config import RunConfig
 
 SETTINGS = {
     "data.train": DATA / "wikitext2/wiki.train.shuffled.tokens.gz",

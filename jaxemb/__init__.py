@@ -10,25 +10,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxemb.analysis.evaluation import evaluate as evaluate
-    from jaxemb.analysis.masks import fill_mask as fill_mask
-    from jaxemb.analysis.morphemes import morphemes as morphemes
-    from jaxemb.analysis.nearest_words import static_neighbors as static_neighbors
-    from jaxemb.analysis.neighbors import neighbors as neighbors
-    from jaxemb.analysis.probes import probe as probe
-    from jaxemb.analysis.scoring import score as score
-    from jaxemb.analysis.scoring import surprisal as surprisal
-    from jaxemb.analysis.senses import senses as senses
-    from jaxemb.analysis.static import distill as distill
-    from jaxemb.analysis.translation import translate as translate
+    from jaxemb.analysis.evaluation.evaluate import evaluate as evaluate
+    from jaxemb.analysis.evaluation.probes import probe as probe
+    from jaxemb.analysis.language_models.fill_mask import fill_mask as fill_mask
+    from jaxemb.analysis.language_models.scoring import score as score
+    from jaxemb.analysis.language_models.scoring import surprisal as surprisal
+    from jaxemb.analysis.language_models.translate import translate as translate
+    from jaxemb.analysis.senses.clustering import senses as senses
+    from jaxemb.analysis.senses.neighbors import neighbors as neighbors
+    from jaxemb.analysis.static.distill import distill as distill
+    from jaxemb.analysis.static.morphemes import morphemes as morphemes
+    from jaxemb.analysis.static.nearest_words import static_neighbors as static_neighbors
     from jaxemb.errors import JaxembError as JaxembError
     from jaxemb.errors import JaxembWarning as JaxembWarning
     from jaxemb.formats.embeddings import Embedding as Embedding
     from jaxemb.formats.inputs import read_texts as read_texts
     from jaxemb.formats.values import Words as Words
-    from jaxemb.formats.vectors import read_embeddings as read_embeddings
+    from jaxemb.formats.writers.vector_files import read_embeddings as read_embeddings
     from jaxemb.inference.model import Model as Model
     from jaxemb.inference.model import load as load
+    from jaxemb.jobs.vocabularies import tokenize as tokenize
+    from jaxemb.jobs.vocabularies import train_vocabulary as train_vocabulary
     from jaxemb.layers.scalar_mix import ScalarMix as ScalarMix
     from jaxemb.models.elmo import Elmo as Elmo
     from jaxemb.models.elmo import ElmoConfig as ElmoConfig
@@ -37,10 +39,8 @@ if TYPE_CHECKING:
     from jaxemb.models.xlnet import XLNetMemory as XLNetMemory
     from jaxemb.pretraining.pretrain import pretrain as pretrain
     from jaxemb.tasks.finetune import finetune as finetune
-    from jaxemb.tasks.jobs import predict as predict
+    from jaxemb.tasks.predict import predict as predict
     from jaxemb.text.characters import batch_to_ids as batch_to_ids
-    from jaxemb.vocab import tokenize as tokenize
-    from jaxemb.vocab import train_vocabulary as train_vocabulary
 
 _HOMES = {
     "Elmo": "models.elmo",
@@ -55,25 +55,25 @@ _HOMES = {
     "Words": "formats.values",
     "XLNetMemory": "models.xlnet",
     "batch_to_ids": "text.characters",
-    "distill": "analysis.static",
-    "evaluate": "analysis.evaluation",
-    "fill_mask": "analysis.masks",
+    "distill": "analysis.static.distill",
+    "evaluate": "analysis.evaluation.evaluate",
+    "fill_mask": "analysis.language_models.fill_mask",
     "finetune": "tasks.finetune",
     "load": "inference.model",
-    "morphemes": "analysis.morphemes",
-    "neighbors": "analysis.neighbors",
-    "predict": "tasks.jobs",
+    "morphemes": "analysis.static.morphemes",
+    "neighbors": "analysis.senses.neighbors",
+    "predict": "tasks.predict",
     "pretrain": "pretraining.pretrain",
-    "probe": "analysis.probes",
-    "read_embeddings": "formats.vectors",
+    "probe": "analysis.evaluation.probes",
+    "read_embeddings": "formats.writers.vector_files",
     "read_texts": "formats.inputs",
-    "score": "analysis.scoring",
-    "senses": "analysis.senses",
-    "static_neighbors": "analysis.nearest_words",
-    "surprisal": "analysis.scoring",
-    "tokenize": "vocab",
-    "train_vocabulary": "vocab",
-    "translate": "analysis.translation",
+    "score": "analysis.language_models.scoring",
+    "senses": "analysis.senses.clustering",
+    "static_neighbors": "analysis.static.nearest_words",
+    "surprisal": "analysis.language_models.scoring",
+    "tokenize": "jobs.vocabularies",
+    "train_vocabulary": "jobs.vocabularies",
+    "translate": "analysis.language_models.translate",
 }
 __all__ = list(_HOMES)
 

@@ -22,7 +22,7 @@ import jax
 import pytest
 
 import jaxemb
-from jaxemb.cluster import sharding
+from jaxemb.devices import sharding
 from tests.tiny import ROOT, tiny_config
 
 jax.config.update("jax_num_cpu_devices", 4)

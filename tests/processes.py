@@ -9,7 +9,7 @@ import time
 import yaml
 
 from jaxemb.config import override
-from jaxemb.training.metrics import read_metrics
+from jaxemb.training.monitoring.metrics import read_metrics
 from tests.tiny import tiny_config
 
 JAXEMB = [sys.executable, "-m", "jaxemb"]

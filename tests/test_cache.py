@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from jaxemb import cache
 from jaxemb.errors import ConfigError
+from jaxemb.storage import cache
 
 COMPILED, FEATURES = f"compiled/jit_step-{'a' * 64}-cache", f"features/{'b' * 32}.npy"
 OLDEST = f"features/{'c' * 32}.npy"
@@ -32,7 +32,7 @@ def test_the_least_recently_used_make_room(left):
 
 
 def test_what_a_live_process_uses_stays_until_it_dies(left, monkeypatch):
-    program = f"from jaxemb.cache import *; use_entry(*{OLDEST.split('/')}); print(); input()"
+    program = f"from jaxemb.storage.cache import *; use_entry(*{entry}); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-u", "-c", program], **pipes) as user:
         user.stdout.readline()

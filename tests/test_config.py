@@ -5,8 +5,8 @@ import jaxemb
 from jaxemb.config import parse_assignments, preset_names
 from jaxemb.errors import ConfigError
 from jaxemb.models.registry import count_params, param_shapes
-from jaxemb.pretraining.settings import RunConfig
-from jaxemb.tasks.settings import FinetuneConfig
+from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.tasks.finetune_config import FinetuneConfig
 from tests.tiny import ROOT
 
 

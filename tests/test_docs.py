@@ -11,7 +11,7 @@ import pytest
 import jaxemb
 from jaxemb.cli.main import app
 from jaxemb.config import override
-from jaxemb.training.settings import JobConfig
+from jaxemb.training.job_config import JobConfig
 from tests.tiny import PAIRS, ROOT, SAMPLE
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,12 +9,12 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint import fingerprints, loaded
-from jaxemb.checkpoint.sources import read_model, write_model
+from jaxemb.checkpoint.model_files import read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cli.main import app
 from jaxemb.errors import ConfigError, InputError
-from jaxemb.inference.journal import Journal
-from jaxemb.models.bilstm import BiLSTMConfig
+from jaxemb.jobs.journal import Journal
+from jaxemb.models.heads.bilstm import BiLSTMConfig
 from jaxemb.tasks.features import Features
 from jaxemb.text.words import Text
 from tests.tiny import SAMPLE, train

@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 import jaxemb
-from jaxemb.checkpoint.sources import read_model
-from jaxemb.training.metrics import read_metrics
+from jaxemb.checkpoint.model_files import read_model
+from jaxemb.training.monitoring.metrics import read_metrics
 from tests.processes import JAXEMB, free_port, last_step, pretrain_arguments, start_host, wait_until
 from tests.tiny import ROOT, SAMPLE, assert_trees_close, contents, losses, steps_kept, tiny_config
 

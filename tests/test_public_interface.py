@@ -12,18 +12,18 @@ import pydantic
 import typer
 
 import jaxemb
-from jaxemb.analysis.probes import Probe
-from jaxemb.analysis.senses import Senses
-from jaxemb.analysis.uses import Uses
+from jaxemb.analysis.evaluation.probes import Probe
+from jaxemb.analysis.senses.clustering import Senses
+from jaxemb.analysis.senses.uses import Uses
+from jaxemb.batching.padding import Inputs
 from jaxemb.cli.main import app
 from jaxemb.config import _keys, preset_names
 from jaxemb.formats.embeddings import Embeddings
 from jaxemb.formats.results import Table
 from jaxemb.inference.attention_maps import AttentionMap
-from jaxemb.inference.inputs import Inputs
-from jaxemb.pretraining.settings import RunConfig
+from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.seeds import Seeds
-from jaxemb.tasks.settings import FinetuneConfig
 from tests.tiny import ROOT
 
 

@@ -12,10 +12,10 @@ from flax.traverse_util import flatten_dict
 
 import jaxemb
 from jaxemb.checkpoint.migrations import Legacy
-from jaxemb.checkpoint.sources import read_model
+from jaxemb.checkpoint.model_files import read_model
 from jaxemb.cli.main import app
-from jaxemb.pretraining.settings import RunConfig
-from jaxemb.tasks.settings import FinetuneConfig
+from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.training.changes import find_changes
 from jaxemb.training.run_folder import RunFolder, read_run_config
 from tests.released import first_command, stored, unpack

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import jaxemb
 from jaxemb.pretraining.preparation import prepare
-from jaxemb.text.merges import letters, merge_pairs
+from jaxemb.text.vocabularies.merges import letters, merge_pairs
 from tests.tiny import SAMPLE, losses, tiny_config
 
 LINES = [line for line in Path(SAMPLE).read_text().splitlines() if line]
@@ -199,7 +199,7 @@ def test_byte_bpe_needs_room_for_every_byte(tmp_path):
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_the_work(tmp_path, monkeypatch):
-    monkeypatch.delattr("jaxemb.data.vocabulary_training.train_vocabulary")
+    monkeypatch.delattr("jaxemb.pretraining.corpus.vocabulary_training.train_vocabulary")
     if os.geteuid():
         (tmp_path / "locked").mkdir(mode=0o555)
     else:  # root can write into any folder, but not beneath a file

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 import jaxemb
-from jaxemb.cluster.workers import Workers
 from jaxemb.config import override
-from jaxemb.data.lines import CorpusOptions, RawText
-from jaxemb.data.prepare import prepare_corpus
+from jaxemb.devices.workers import Workers
+from jaxemb.pretraining.corpus.prepare import prepare_corpus
+from jaxemb.pretraining.corpus.raw_text import CorpusOptions, RawText
 from jaxemb.storage.paths import locate
 
 ROOT = Path(__file__).parent.parent

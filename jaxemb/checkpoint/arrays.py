@@ -14,7 +14,7 @@ import numpy as np
 from etils import epath
 
 from jaxemb.checkpoint import orbax_logs
-from jaxemb.cluster import hosts
+from jaxemb.devices import hosts
 from jaxemb.errors import ModelError, TrainingError, first_line, warn
 from jaxemb.storage.paths import Name, absolute, filesystem, is_remote, storage_failure
 from jaxemb.storage.writing import writing

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
 
 _BLOCK_BYTES = 1 << 23
 

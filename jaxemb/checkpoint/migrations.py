@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxemb.text.vocabulary import fingerprint
+from jaxemb.text.vocabularies.vocabulary import fingerprint
 from jaxemb.yaml_settings import Unquoted
 
 if TYPE_CHECKING:

@@ -12,17 +12,17 @@ import jax
 from etils import epath
 from flax.traverse_util import flatten_dict
 
-from jaxemb.checkpoint.sentence_folder import write_modules
+from jaxemb.checkpoint.huggingface.sentence_folder import write_modules
 from jaxemb.checkpoint.stored import StoredModel, TaskModel, check_shape
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config, override
 from jaxemb.errors import ModelError
 from jaxemb.formats.manifests import manifest, read_files, read_manifest
-from jaxemb.models.base import ModelConfig, Params
+from jaxemb.models.architecture import ModelConfig, Params
 from jaxemb.models.registry import AnyConfig, architecture_of, param_shapes
 from jaxemb.storage.paths import Name, absolute
 from jaxemb.storage.writing import new_folder, write_files
-from jaxemb.text.vocabulary import UNITS, VOCABULARY_FILES, Vocabulary
+from jaxemb.text.vocabularies.vocabulary import UNITS, VOCABULARY_FILES, Vocabulary
 
 FORMAT_VERSION = 1
 MANIFEST = "model.json"

@@ -9,8 +9,8 @@ from jaxemb.checkpoint.fingerprints import hash_json, hash_params
 from jaxemb.checkpoint.sentence_modules import FindModules
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ModelError
-from jaxemb.models.base import ModelConfig, Params
-from jaxemb.text.vocabulary import Vocabulary, tokenizer_fingerprint
+from jaxemb.models.architecture import ModelConfig, Params
+from jaxemb.text.vocabularies.vocabulary import Vocabulary, tokenizer_fingerprint
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,9 +6,9 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_valida
 
 from jaxemb.checkpoint import migrations
 from jaxemb.formats.records import RecordOptions
-from jaxemb.models.bilstm import BiLSTMConfig
-from jaxemb.models.task_head import HeadShape
-from jaxemb.models.window import WindowConfig
+from jaxemb.models.heads.bilstm import BiLSTMConfig
+from jaxemb.models.heads.task_head import HeadShape
+from jaxemb.models.heads.window import WindowConfig
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 LabelType = Literal["str", "int", "float", "bool"]

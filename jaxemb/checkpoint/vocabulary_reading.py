@@ -1,16 +1,17 @@
 """Reading just the vocabulary of whatever a user names. No JAX."""
 
-from jaxemb.checkpoint import hub, loaded
+from jaxemb.checkpoint import loaded
+from jaxemb.checkpoint.huggingface import hub
 from jaxemb.errors import ModelError
 from jaxemb.formats.decoding import read_text
 from jaxemb.formats.manifests import read_files
 from jaxemb.storage.paths import Name, locate
 from jaxemb.storage.writing import check_uploaded
-from jaxemb.text.subwords import Tokenizer
-from jaxemb.text.subwords.building import SentencePieces
-from jaxemb.text.subwords.reading import PUBLISHED_FILES, read_published
-from jaxemb.text.vocabulary import Vocabulary, kind_of_list
-from jaxemb.text.word_vocabulary import TARGET_FILE
+from jaxemb.text.tokenizers import Tokenizer
+from jaxemb.text.tokenizers.building import SentencePieces
+from jaxemb.text.tokenizers.loading import PUBLISHED_FILES, read_published
+from jaxemb.text.vocabularies.vocabulary import Vocabulary, kind_of_list
+from jaxemb.text.vocabularies.word_level import TARGET_FILE
 
 
 def read_vocabulary(
@@ -31,7 +32,7 @@ def read_vocabulary(
         path = locate(hub.fetch(name, weights=False))
     check_uploaded(path)
     if path.suffix == ".model" and not path.is_dir():
-        from jaxemb.text import sentence_pieces
+        from jaxemb.text.vocabularies import sentence_pieces
 
         return sentence_pieces.to_tokenizer(path.read_bytes(), name, lowercase, strip_accents)
     if not path.is_dir():
@@ -51,7 +52,7 @@ def read_tokenizer(
     """The tokenizer of a Hugging Face folder."""
 
     def open_model(name: str) -> SentencePieces | None:
-        from jaxemb.text import sentence_pieces
+        from jaxemb.text.vocabularies import sentence_pieces
 
         path = locate(folder) / name
         return sentence_pieces.parse(path.read_bytes(), str(path)) if path.exists() else None

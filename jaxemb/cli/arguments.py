@@ -79,7 +79,7 @@ def check_one_host(job: str) -> None:
         return
     count = os.environ.get("JAXEMB_NUM_PROCESSES", "1")
     if coordinator == "auto":  # only JAX can tell the size of a TPU slice
-        from jaxemb.cluster import hosts
+        from jaxemb.devices import hosts
 
         with hosts.together():
             count = str(len(hosts.gather("")))

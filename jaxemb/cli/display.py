@@ -50,7 +50,7 @@ def _label(use: Mapping[str, Any]) -> str:
 
 
 def print_json(value: object) -> None:
-    from jaxemb.formats.predictions import json_text
+    from jaxemb.formats.writers.prediction_files import json_text
 
     sys.stdout.buffer.write(json_text(value) + b"\n")
 

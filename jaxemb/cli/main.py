@@ -9,11 +9,19 @@ from typing import Annotated, Any
 import typer
 
 import jaxemb
-from jaxemb.cache import cache_folder, trim
-from jaxemb.cli import analysis, arguments, embed, language, tasks, train, vocab
-from jaxemb.cli.examples import epilog
+from jaxemb.cli import (
+    analysis_commands,
+    arguments,
+    embed_commands,
+    language_commands,
+    task_commands,
+    train_commands,
+    vocab_commands,
+)
+from jaxemb.cli.help_examples import epilog
 from jaxemb.cli.stopping import stopping_on_signals
 from jaxemb.errors import JaxembError, JaxembWarning, printable
+from jaxemb.storage.cache import cache_folder, trim
 
 _ONE_HOST_COMMANDS = ("prepare", "distill", "export", "vocab")
 
@@ -26,30 +34,30 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (
-    embed.embed,
-    train.pretrain,
-    train.prepare,
-    train.plan,
-    train.profile,
-    tasks.finetune,
-    tasks.evaluate,
-    tasks.predict,
-    analysis.neighbors,
-    analysis.senses,
-    analysis.probe,
-    language.fill_mask,
-    language.surprisal,
-    language.score,
-    analysis.distill,
-    analysis.morphemes,
-    embed.export,
-    vocab.tokenize,
+    embed_commands.embed,
+    train_commands.pretrain,
+    train_commands.prepare,
+    train_commands.plan,
+    train_commands.profile,
+    task_commands.finetune,
+    task_commands.evaluate,
+    task_commands.predict,
+    analysis_commands.neighbors,
+    analysis_commands.senses,
+    analysis_commands.probe,
+    language_commands.fill_mask,
+    language_commands.surprisal,
+    language_commands.score,
+    analysis_commands.distill,
+    analysis_commands.morphemes,
+    embed_commands.export,
+    vocab_commands.tokenize,
 ):
     name = command.__name__.replace("_", "-")
     # Left to itself, the list of commands would cut a long first sentence short.
     summary = re.split(r"(?<=[.?])\s", command.__doc__ or "")[0]
     app.command(name, short_help=summary, epilog=epilog(name))(command)
-app.add_typer(vocab.app, name="vocab", epilog=epilog("vocab"))
+app.add_typer(vocab_commands.app, name="vocab", epilog=epilog("vocab"))
 
 
 def _print_version(asked: bool) -> None:

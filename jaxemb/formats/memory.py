@@ -20,8 +20,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from jaxemb.errors import InputError
-from jaxemb.formats.layouts.base import Request
-from jaxemb.formats.tables import Record
+from jaxemb.formats.fields import Record
+from jaxemb.formats.readers.layout import Request
 from jaxemb.formats.values import Words, as_input
 
 _BATCH_ROWS = 1024

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from jaxemb.formats.layouts.base import Request
+from jaxemb.formats.fields import Record
+from jaxemb.formats.readers.layout import Request
 from jaxemb.formats.sources import ReadOptions, open_records
-from jaxemb.formats.tables import Record
 
 
 class RecordOptions(ReadOptions):

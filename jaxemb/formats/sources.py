@@ -12,12 +12,8 @@ from pydantic import field_validator
 
 from jaxemb.config import Config
 from jaxemb.errors import InputError, suggestion
-from jaxemb.formats import tfds
 from jaxemb.formats.decoding import STDIN, OnBadRow, TextFile, display_name, reading, refuse
-from jaxemb.formats.layouts import choose_layout, named_layout
-from jaxemb.formats.layouts.base import Layout, Request
-from jaxemb.formats.memory import MemorySource, check_still_there
-from jaxemb.formats.tables import (
+from jaxemb.formats.fields import (
     USUAL_COLUMNS,
     Record,
     choose_column,
@@ -25,7 +21,10 @@ from jaxemb.formats.tables import (
     find_column,
     text_of,
 )
-from jaxemb.formats.tfds_building import INFO
+from jaxemb.formats.memory import MemorySource, check_still_there
+from jaxemb.formats.readers import choose_layout, named_layout, tfds
+from jaxemb.formats.readers.layout import Layout, Request
+from jaxemb.formats.readers.tfds_building import INFO
 from jaxemb.formats.values import Words
 from jaxemb.storage.listing import Entry, list_folder, matching
 from jaxemb.storage.paths import Name, absolute, filesystem, is_remote, locate

@@ -14,17 +14,17 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float
 
+from jaxemb.batching.packing import Shape, fill_rows
+from jaxemb.batching.padding import make_inputs, tokens_of
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.cluster import sharding
+from jaxemb.devices import sharding
 from jaxemb.errors import InputError, ModelError
 from jaxemb.formats.figures import as_png, new_figure
 from jaxemb.formats.results import visible
-from jaxemb.inference.inputs import make_inputs, tokens_of
-from jaxemb.inference.packer import Segment, fill
-from jaxemb.inference.packing import Shape, fill_rows
 from jaxemb.inference.requests import Request
+from jaxemb.inference.runner import Segment, fill
 from jaxemb.layers.attention import ATTENTION_WEIGHTS
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,9 +6,9 @@ from typing import Protocol
 
 from jax.sharding import Mesh
 
-from jaxemb.cluster import sharding
+from jaxemb.batching.packing import in_chunks
+from jaxemb.devices import sharding
 from jaxemb.formats.embeddings import Embedding
-from jaxemb.inference.packing import in_chunks
 from jaxemb.inference.pipeline import Work, run_chunks
 from jaxemb.inference.requests import Request
 

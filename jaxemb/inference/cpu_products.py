@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax.linen.module import InterceptorContext
 
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts, clip, update_cell
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
 
 _FEW_ROWS, _FEW_LANES = 64, 16
 

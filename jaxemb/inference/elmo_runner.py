@@ -11,17 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from jaxemb.batching.packing import Place, pack_lanes
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.cluster import sharding
+from jaxemb.devices import sharding
 from jaxemb.inference.cpu_products import advance_columns, swap_kernels
-from jaxemb.inference.packer import Packer
-from jaxemb.inference.packing import Place, pack_lanes
+from jaxemb.inference.device_pooling import Outputs
 from jaxemb.inference.pooling import Calls, count_within
-from jaxemb.inference.reducing import Outputs
+from jaxemb.inference.runner import Packer
 from jaxemb.inference.word_runner import WholeWords
 from jaxemb.layers.char_cnn import CharCNN
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
 from jaxemb.models.elmo import DIRECTIONS, Elmo, token_layer
 from jaxemb.text.characters import PAD, count_cut, spell, spell_markers, utf8, warn_of_cut_words
 

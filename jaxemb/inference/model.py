@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from jaxemb.batching.padding import Inputs, make_inputs, tokens_of
 from jaxemb.checkpoint.label_types import label_values
-from jaxemb.checkpoint.sources import ModelFormat, read_model, write_model
+from jaxemb.checkpoint.model_files import ModelFormat, read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.cluster import sharding
+from jaxemb.devices import sharding
 from jaxemb.errors import InputError, check_choice
 from jaxemb.formats.embeddings import Embedding, Embeddings
 from jaxemb.formats.inputs import Texts, count_of, is_lone
@@ -25,7 +26,7 @@ from jaxemb.formats.results import Table
 from jaxemb.formats.values import Words
 from jaxemb.inference.attention_maps import AttentionMap, attention_maps
 from jaxemb.inference.chunks import run_job
-from jaxemb.inference.inputs import Inputs, make_inputs, tokens_of
+from jaxemb.inference.embed import WordVectors
 from jaxemb.inference.options import (
     Attention,
     Combine,
@@ -43,8 +44,7 @@ from jaxemb.inference.runners import RUNNERS, Runner
 from jaxemb.inference.sentence_vectors import SentenceRows, SentenceVectors
 from jaxemb.inference.span_vectors import SpanVectors, Target
 from jaxemb.inference.word_table import export_word_table
-from jaxemb.inference.word_vectors import WordVectors
-from jaxemb.models.base import ModelConfig, Params
+from jaxemb.models.architecture import ModelConfig, Params
 from jaxemb.models.registry import architecture_of, build_module, count_params
 from jaxemb.progress import Progress
 from jaxemb.text.words import Text

@@ -11,16 +11,16 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Int
 
+from jaxemb.batching.windows import Window, make_windows
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import ConfigError, InputError, warn
 from jaxemb.inference.options import Input
-from jaxemb.inference.packer import Packer, Segment
 from jaxemb.inference.pooling import Calls
 from jaxemb.inference.requests import Request, joined
+from jaxemb.inference.runner import Packer, Segment
 from jaxemb.inference.tokens import Tokens
-from jaxemb.inference.windows import Window, make_windows
 from jaxemb.text.alignment import Alignment, align
-from jaxemb.text.subwords import Pieces, Tokenizer
+from jaxemb.text.tokenizers import Pieces, Tokenizer
 from jaxemb.text.words import Text
 
 

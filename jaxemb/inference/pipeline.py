@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeVar
 
 from jax.sharding import Mesh
 
-from jaxemb.cluster import sharding
+from jaxemb.devices import sharding
 from jaxemb.formats.embeddings import Embedding
+from jaxemb.inference.device_pooling import Vectors
 from jaxemb.inference.pooling import Pooler
-from jaxemb.inference.reducing import Vectors
 
 T = TypeVar("T")
 Results = Callable[[], list[Embedding]]

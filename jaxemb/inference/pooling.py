@@ -16,9 +16,8 @@ from jax.sharding import Mesh
 from jaxtyping import Bool, Int
 
 from jaxemb.checkpoint.sentence_modules import Mode
-from jaxemb.cluster import sharding
-from jaxemb.inference.options import Combine
-from jaxemb.inference.reducing import (
+from jaxemb.devices import sharding
+from jaxemb.inference.device_pooling import (
     Outputs,
     Parts,
     Vectors,
@@ -26,6 +25,7 @@ from jaxemb.inference.reducing import (
     reduce_on_devices,
     reduce_on_host,
 )
+from jaxemb.inference.options import Combine
 
 Ranges = Int[np.ndarray, "rows 2"]
 Places = Int[np.ndarray, "3 tokens"]

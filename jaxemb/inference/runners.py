@@ -11,9 +11,9 @@ from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.inference.elmo_runner import ElmoRunner
 from jaxemb.inference.options import Input
 from jaxemb.inference.packed_runner import PackedRunner
-from jaxemb.inference.packer import Packer
 from jaxemb.inference.pooling import Calls
 from jaxemb.inference.requests import Request
+from jaxemb.inference.runner import Packer
 from jaxemb.inference.tokens import Tokens
 from jaxemb.inference.word_runner import WordRunner
 

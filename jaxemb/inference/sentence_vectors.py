@@ -10,10 +10,10 @@ from jaxemb.checkpoint.sentence_modules import Matrix, Normalize, SentenceModule
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import InputError, ModelError, warn
 from jaxemb.formats.embeddings import Embedding
+from jaxemb.inference.device_pooling import Vectors
 from jaxemb.inference.options import Input, SentenceOptions
 from jaxemb.inference.pipeline import Work
 from jaxemb.inference.pooling import Pooler
-from jaxemb.inference.reducing import Vectors
 from jaxemb.inference.requests import Request
 from jaxemb.inference.runners import Runner
 

@@ -8,22 +8,22 @@ from typing import NamedTuple, cast
 import numpy as np
 from jaxtyping import Int
 
+from jaxemb.batching.packing import in_chunks
 from jaxemb.errors import InputError, warn
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.inputs import Texts
+from jaxemb.inference.device_pooling import Vectors
 from jaxemb.inference.options import EmbedOptions
 from jaxemb.inference.packed_runner import PackedRunner
-from jaxemb.inference.packer import Segment
-from jaxemb.inference.packing import in_chunks
 from jaxemb.inference.pipeline import Work
 from jaxemb.inference.pooling import Pooler
-from jaxemb.inference.reducing import Vectors
 from jaxemb.inference.requests import Request, beside, requests_of
+from jaxemb.inference.runner import Segment
 from jaxemb.inference.runners import Runner
-from jaxemb.inference.span_finding import SpanFinder, one_for_each
-from jaxemb.inference.span_finding import Target as Target
-from jaxemb.models.base import Traits
+from jaxemb.models.architecture import Traits
 from jaxemb.text.alignment import overlapping
+from jaxemb.text.span_finding import SpanFinder, one_for_each
+from jaxemb.text.span_finding import Target as Target
 from jaxemb.text.words import Span
 
 _CHUNK_CHARACTERS = 1 << 16

@@ -9,14 +9,14 @@ import flax.linen as nn
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxemb.batching.windows import make_windows
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import ConfigError
 from jaxemb.inference.options import Input
-from jaxemb.inference.packer import Packer, Segment
 from jaxemb.inference.pooling import Calls
 from jaxemb.inference.requests import Request, lone_texts
+from jaxemb.inference.runner import Packer, Segment
 from jaxemb.inference.tokens import Tokens
-from jaxemb.inference.windows import make_windows
 from jaxemb.models.registry import word_tokens
 from jaxemb.text.words import Text, split_words
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from jaxemb.errors import ModelError
-from jaxemb.formats.static_vectors import StaticVectors, write_static_vectors
 from jaxemb.formats.values import Words
+from jaxemb.formats.writers.static_vectors import StaticVectors, write_static_vectors
 from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import check_unused
-from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.text.vocabularies.word_level import WordVocabulary
 
 if TYPE_CHECKING:
     from jaxemb.inference.model import Model

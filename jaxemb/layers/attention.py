@@ -14,9 +14,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxemb.errors import ConfigError
-from jaxemb.layers.arrangement import arrangement
 from jaxemb.layers.basic import Dense, apply, bert_init, einsum, has_bfloat16
 from jaxemb.layers.dropout import drop
+from jaxemb.layers.execution import arrangement
 from jaxemb.layers.positions import Bias, Distances, Heads, Positions
 
 Segments = Int[Array, "batch length"]

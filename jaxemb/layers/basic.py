@@ -13,7 +13,7 @@ from jax.lax import Precision
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxemb.layers.arrangement import arrangement
+from jaxemb.layers.execution import arrangement
 
 Numbers = jax.Array | np.ndarray
 """A batch is made of NumPy arrays, which are JAX's inside a compiled step."""

@@ -8,11 +8,11 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxemb.layers.arrangement import arrangement
 from jaxemb.layers.basic import uniform_init
 from jaxemb.layers.dropout import dropout, variational_dropout
+from jaxemb.layers.execution import arrangement
 from jaxemb.layers.lstm import LSTMState, PlainLSTM
-from jaxemb.models.base import (
+from jaxemb.models.architecture import (
     Architecture,
     Depth,
     Dropout,
@@ -25,11 +25,11 @@ from jaxemb.models.base import (
     Width,
 )
 from jaxemb.models.growing import with_rows_by_word
-from jaxemb.models.heads import tied_head
+from jaxemb.models.heads.pretraining_heads import tied_head
 from jaxemb.models.word2vec import rows_of_words
-from jaxemb.models.word_tokens import WordIds
-from jaxemb.text.vocabulary import Vocabulary
-from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.text.vocabularies.vocabulary import Vocabulary
+from jaxemb.text.vocabularies.word_level import WordVocabulary
+from jaxemb.text.vocabularies.word_tokens import WordIds
 
 StackState = tuple[LSTMState, ...]
 """One for each LSTM, from the lowest."""

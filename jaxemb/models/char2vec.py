@@ -10,12 +10,20 @@ from pydantic import Field
 
 from jaxemb.layers.basic import Dense, einsum, small_lookup
 from jaxemb.layers.lstm import PlainLSTM
-from jaxemb.models.base import Architecture, Layers, ModelConfig, Params, States, Traits, Width
+from jaxemb.models.architecture import (
+    Architecture,
+    Layers,
+    ModelConfig,
+    Params,
+    States,
+    Traits,
+    Width,
+)
 from jaxemb.models.growing import with_rows_by_word
-from jaxemb.models.heads import context_table
+from jaxemb.models.heads.pretraining_heads import context_table
 from jaxemb.models.word2vec import WordsOutput
-from jaxemb.models.word_tokens import Spellings
 from jaxemb.text.characters import END_WORD, NUM_CHARACTERS, PAD, WORD_LENGTH
+from jaxemb.text.vocabularies.word_tokens import Spellings
 
 Characters = Int[Array, "... characters"]
 

@@ -10,7 +10,7 @@ from pydantic import model_validator
 
 from jaxemb.layers.dropout import dropout
 from jaxemb.layers.lstm import PlainLSTM
-from jaxemb.models.base import (
+from jaxemb.models.architecture import (
     Architecture,
     Depth,
     Dropout,
@@ -23,12 +23,12 @@ from jaxemb.models.base import (
     Traits,
     Width,
 )
-from jaxemb.models.decoder import DECODER_HEADS
 from jaxemb.models.growing import with_new_words, with_rows_by_word
+from jaxemb.models.heads.decoder import DECODER_HEADS
 from jaxemb.models.word2vec import WordsOutput, rows_of_words
-from jaxemb.models.word_tokens import WordIds
-from jaxemb.text.vocabulary import Vocabulary
-from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.text.vocabularies.vocabulary import Vocabulary
+from jaxemb.text.vocabularies.word_level import WordVocabulary
+from jaxemb.text.vocabularies.word_tokens import WordIds
 
 
 class CoveConfig(ModelConfig):

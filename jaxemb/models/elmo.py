@@ -10,16 +10,24 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 from pydantic import Field, PositiveFloat
 
-from jaxemb.layers.arrangement import arrangement, recomputing
 from jaxemb.layers.char_cnn import CharCNN
 from jaxemb.layers.dropout import dropout
+from jaxemb.layers.execution import arrangement, recomputing
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, restarts_of
 from jaxemb.layers.scalar_mix import ScalarMix
-from jaxemb.models.base import Architecture, Depth, Dropout, ModelConfig, Params, Traits, Width
+from jaxemb.models.architecture import (
+    Architecture,
+    Depth,
+    Dropout,
+    ModelConfig,
+    Params,
+    Traits,
+    Width,
+)
 from jaxemb.models.growing import with_new_words
-from jaxemb.models.heads import WordSoftmax
-from jaxemb.models.word_tokens import Spellings
+from jaxemb.models.heads.pretraining_heads import WordSoftmax
 from jaxemb.text.characters import NUM_CHARACTERS, WORD_LENGTH, spell_markers
+from jaxemb.text.vocabularies.word_tokens import Spellings
 
 DIRECTIONS = ("forward", "backward")
 ElmoState = dict[str, LSTMState]

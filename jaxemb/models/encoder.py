@@ -15,16 +15,16 @@ from jaxtyping import Array, Int
 
 from jaxemb.errors import ConfigError, InputError
 from jaxemb.layers import positions
-from jaxemb.layers.arrangement import arrangement, recomputing
 from jaxemb.layers.attention import Kernel, SelfAttention, fused_kernel
 from jaxemb.layers.basic import ACTIVATIONS, Dense, bert_init, layer_norm
 from jaxemb.layers.convolution import Convolution, ConvolutionWeights
 from jaxemb.layers.dropout import dropout
+from jaxemb.layers.execution import arrangement, recomputing
 from jaxemb.models import growing
-from jaxemb.models.base import Architecture, Ids, Layers, Params, Stage, States
+from jaxemb.models.architecture import Architecture, Ids, Layers, Params, Stage, States
 from jaxemb.models.encoder_config import EncoderConfig
-from jaxemb.models.heads import PIECE_HEADS
-from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.models.heads.pretraining_heads import PIECE_HEADS
+from jaxemb.text.vocabularies.vocabulary import Vocabulary
 
 Pieces = Ids | States
 """The ids of pieces, or vectors that take the place of their rows in the table."""

@@ -4,7 +4,15 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from jaxemb.models.base import Depth, Dropout, HeadStyle, ModelConfig, TableRows, Traits, Width
+from jaxemb.models.architecture import (
+    Depth,
+    Dropout,
+    HeadStyle,
+    ModelConfig,
+    TableRows,
+    Traits,
+    Width,
+)
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 

@@ -6,10 +6,10 @@ from typing import cast
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxemb.models.base import ModelConfig, Params
-from jaxemb.text.subwords import Tokenizer
-from jaxemb.text.vocabulary import Vocabulary
-from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.models.architecture import ModelConfig, Params
+from jaxemb.text.tokenizers import Tokenizer
+from jaxemb.text.vocabularies.vocabulary import Vocabulary
+from jaxemb.text.vocabularies.word_level import WordVocabulary
 
 _BY_PIECE = (
     "pieces/embedding",

@@ -16,7 +16,7 @@ from pydantic import Field
 
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers, einsum
-from jaxemb.models.base import (
+from jaxemb.models.architecture import (
     Architecture,
     Ids,
     Layers,
@@ -28,8 +28,8 @@ from jaxemb.models.base import (
     Width,
 )
 from jaxemb.models.word2vec import WordsOutput, is_word, rows_of_words, small_uniform, word_ids
-from jaxemb.text.vocabulary import Vocabulary, fingerprint
-from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.text.vocabularies.vocabulary import Vocabulary, fingerprint
+from jaxemb.text.vocabularies.word_level import WordVocabulary
 
 _SUBSAMPLED_WORDS = 300
 

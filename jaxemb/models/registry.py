@@ -10,21 +10,21 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxemb.cluster import sharding
 from jaxemb.config import OneOf
+from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers
+from jaxemb.models.architecture import Architecture, Layers, ModelConfig, Params
 from jaxemb.models.awd_lstm import AWD_LSTM
-from jaxemb.models.base import Architecture, Layers, ModelConfig, Params
 from jaxemb.models.char2vec import CHAR2VEC
 from jaxemb.models.cove import COVE
 from jaxemb.models.elmo import ELMO
 from jaxemb.models.encoder import ENCODER
 from jaxemb.models.multi_sense import MULTI_SENSE
 from jaxemb.models.word2vec import WORD2VEC
-from jaxemb.models.word_tokens import WordTokens
 from jaxemb.models.xlnet import XLNET
-from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.text.vocabularies.vocabulary import Vocabulary
+from jaxemb.text.vocabularies.word_tokens import WordTokens
 
 ARCHITECTURES: dict[str, Architecture] = {
     "encoder": ENCODER,

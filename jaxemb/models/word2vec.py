@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxemb.models.base import (
+from jaxemb.models.architecture import (
     Architecture,
     Ids,
     Layers,
@@ -20,10 +20,10 @@ from jaxemb.models.base import (
     Width,
 )
 from jaxemb.models.growing import with_rows_by_word
-from jaxemb.models.heads import context_table
-from jaxemb.models.word_tokens import WordIds
-from jaxemb.text.vocabulary import Vocabulary
-from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.models.heads.pretraining_heads import context_table
+from jaxemb.text.vocabularies.vocabulary import Vocabulary
+from jaxemb.text.vocabularies.word_level import WordVocabulary
+from jaxemb.text.vocabularies.word_tokens import WordIds
 
 
 class Word2VecConfig(ModelConfig):

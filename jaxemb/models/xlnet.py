@@ -18,11 +18,11 @@ from jaxtyping import Array, Float, Int
 from pydantic import Field, PositiveInt, model_validator
 
 from jaxemb.errors import ConfigError, InputError
-from jaxemb.layers.arrangement import arrangement, recomputing
 from jaxemb.layers.basic import ACTIVATIONS, Dense, Numbers, bert_init, layer_norm
 from jaxemb.layers.dropout import dropout
+from jaxemb.layers.execution import arrangement, recomputing
 from jaxemb.layers.relative_attention import Relations, RelativeAttention, distance_sinusoids
-from jaxemb.models.base import (
+from jaxemb.models.architecture import (
     NO_LIMIT,
     Architecture,
     Depth,
@@ -39,7 +39,7 @@ from jaxemb.models.base import (
 )
 from jaxemb.models.encoder_config import Activation
 from jaxemb.models.growing import with_new_pieces
-from jaxemb.models.heads import tied_head
+from jaxemb.models.heads.pretraining_heads import tied_head
 
 Targets = Int[Array, "batch targets"]
 

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.cluster import sharding
+from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError, warn
-from jaxemb.models.base import ModelConfig, Params
+from jaxemb.models.architecture import ModelConfig, Params
 from jaxemb.models.registry import architecture_of, kind_of
-from jaxemb.pretraining.settings import RunConfig
-from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.text.vocabularies.vocabulary import Vocabulary
 
 
 def grown(architecture: ModelConfig, config: RunConfig) -> ModelConfig:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxemb.models.decoder import Sentences
+from jaxemb.models.heads.decoder import Sentences
 from jaxemb.training.loss import Score
 
 _ORDERS = (1, 2, 3, 4)

@@ -2,16 +2,16 @@
 
 import functools
 
-from jaxemb.checkpoint.sources import read_model
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.prepare import ToLearn, prepare_corpus
+from jaxemb.checkpoint.model_files import read_model
 from jaxemb.errors import ConfigError
 from jaxemb.pretraining import vocabulary_choice
-from jaxemb.pretraining.corpora import training_corpora
-from jaxemb.pretraining.settings import RunConfig
-from jaxemb.storage.parts import PartsFolder
+from jaxemb.pretraining.corpus.prepare import ToLearn, prepare_corpus
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.pretraining.run_corpora import training_corpora
 from jaxemb.storage.paths import Name
-from jaxemb.training.settings import ConfigSource, Overrides
+from jaxemb.storage.resumable import PartsFolder
+from jaxemb.training.job_config import ConfigSource, Overrides
 
 
 def prepare(

@@ -9,36 +9,36 @@ from etils import epath
 
 from jaxemb.checkpoint import native
 from jaxemb.checkpoint.arrays import saved_steps
-from jaxemb.checkpoint.sentence_folder import write_modules
-from jaxemb.checkpoint.sources import read_model
+from jaxemb.checkpoint.huggingface.sentence_folder import write_modules
+from jaxemb.checkpoint.model_files import read_model
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.cluster import hosts, sharding
 from jaxemb.config import override
+from jaxemb.devices import hosts, sharding
 from jaxemb.errors import ConfigError, ModelError, warn
+from jaxemb.formats.fields import is_number
 from jaxemb.formats.results import Table
-from jaxemb.formats.tables import is_number
 from jaxemb.pretraining import adapting, vocabulary_choice
-from jaxemb.pretraining.corpora import (
+from jaxemb.pretraining.held_out import Evaluator
+from jaxemb.pretraining.objectives import OBJECTIVES
+from jaxemb.pretraining.pretrainer import Pretrainer, make_objective
+from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.pretraining.run_corpora import (
     NamedCorpus,
     Stamp,
     all_text,
     held_out_corpora,
     training_corpora,
 )
-from jaxemb.pretraining.evaluation import Evaluator
-from jaxemb.pretraining.objectives import OBJECTIVES
-from jaxemb.pretraining.pretrainer import Pretrainer, make_objective
-from jaxemb.pretraining.settings import RunConfig
 from jaxemb.progress import say
 from jaxemb.storage.paths import Name, locate
 from jaxemb.storage.writing import check_writable, writing
-from jaxemb.text.vocabulary import Vocabulary, with_summary
+from jaxemb.text.vocabularies.vocabulary import Vocabulary, with_summary
 from jaxemb.training import run_folder
 from jaxemb.training.changes import Changes, check_allowed, find_changes
+from jaxemb.training.job_config import ConfigSource, Overrides
 from jaxemb.training.loop import Feed, Loop
-from jaxemb.training.metrics import read_metrics
+from jaxemb.training.monitoring.metrics import read_metrics
 from jaxemb.training.run_folder import RunFolder
-from jaxemb.training.settings import ConfigSource, Overrides
 from jaxemb.training.step import State
 
 

@@ -12,21 +12,22 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from jaxemb.cluster import sharding
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.mixing import share_rows, whole_rows
-from jaxemb.data.sampling import Batch, Rows
+from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError
 from jaxemb.layers.attention import FUSED_LENGTH_STEP
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
 from jaxemb.models.registry import architecture_of
-from jaxemb.pretraining.evaluation import Evaluator
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.mixing import share_rows, whole_rows
+from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.pretraining.held_out import Evaluator
 from jaxemb.pretraining.objectives import objective_of
-from jaxemb.pretraining.objectives.base import Objective, Setup
-from jaxemb.pretraining.settings import Phase, RunConfig
+from jaxemb.pretraining.objectives.objective import Objective, Setup
+from jaxemb.pretraining.run_config import Phase, RunConfig
 from jaxemb.training import stacks
-from jaxemb.training.fitting import module_to_train
+from jaxemb.training.fastest_step import module_to_train
 from jaxemb.training.loop import Feed
+from jaxemb.training.loss import Batch
 from jaxemb.training.optimizers import check_warmup
 from jaxemb.training.step import Shapes, State, Trainer
 

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from jaxemb.checkpoint import loaded
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
-from jaxemb.cluster.workers import Workers
-from jaxemb.data.lines import RawText
-from jaxemb.data.new_words import with_added_words
-from jaxemb.data.pairs import PairOptions
-from jaxemb.data.vocabulary_training import Recipe, Sample, train_vocabulary
+from jaxemb.devices.workers import Workers
 from jaxemb.errors import ConfigError, InputError, warn
 from jaxemb.formats.decoding import read_lines
 from jaxemb.models.registry import architecture_of
-from jaxemb.pretraining.corpora import NamedCorpus
+from jaxemb.pretraining.corpus.new_words import with_added_words
+from jaxemb.pretraining.corpus.raw_text import RawText
+from jaxemb.pretraining.corpus.translations import PairOptions
+from jaxemb.pretraining.corpus.vocabulary_training import Recipe, Sample, train_vocabulary
 from jaxemb.pretraining.objectives import objective_of
-from jaxemb.pretraining.settings import RunConfig, VocabularyConfig
+from jaxemb.pretraining.run_config import RunConfig, VocabularyConfig
+from jaxemb.pretraining.run_corpora import NamedCorpus
 from jaxemb.storage.paths import locate
-from jaxemb.text.vocabulary import Vocabulary, encoding_fingerprint
-from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.text.vocabularies.vocabulary import Vocabulary, encoding_fingerprint
+from jaxemb.text.vocabularies.word_level import WordVocabulary
 
 
 def _given_pieces(

@@ -13,8 +13,8 @@ from pathlib import Path
 from etils import epath
 
 from jaxemb.errors import InputError
-from jaxemb.storage.claims import CLAIM, LOCK, Claim
 from jaxemb.storage.listing import list_folder
+from jaxemb.storage.locks import CLAIM, LOCK, Claim
 from jaxemb.storage.paths import (
     Name,
     filesystem,

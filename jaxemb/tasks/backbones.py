@@ -13,23 +13,23 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from jaxemb.batching.packing import in_chunks
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.errors import ConfigError
-from jaxemb.inference.packing import in_chunks
 from jaxemb.layers.basic import apply
 from jaxemb.layers.scalar_mix import ScalarMix
-from jaxemb.models import bilstm, window
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
+from jaxemb.models.heads import bilstm, window
 from jaxemb.models.registry import architecture_of, init_model, layers_at, word_tokens
-from jaxemb.models.word_tokens import Spellings, WordTokens
 from jaxemb.tasks.features import Features
 from jaxemb.tasks.items import TaskBatch, Template, Tokens
 from jaxemb.text.alignment import align
-from jaxemb.text.subwords import Tokenizer
+from jaxemb.text.tokenizers import Tokenizer
+from jaxemb.text.vocabularies.word_tokens import Spellings, WordTokens
 from jaxemb.text.words import Text, normal_form
-from jaxemb.training.fitting import module_to_train
+from jaxemb.training.fastest_step import module_to_train
+from jaxemb.training.job_config import LoopConfig
 from jaxemb.training.loss import Keys, dropout_arguments
-from jaxemb.training.settings import LoopConfig
 
 Lookup = Callable[[np.ndarray], dict[str, np.ndarray]]
 """From the token ids of a batch to the backbone's inputs."""

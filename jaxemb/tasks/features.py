@@ -9,14 +9,14 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from jaxemb.cache import cache_folder, use_entry
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import InputError
 from jaxemb.formats.values import Words
 from jaxemb.inference.model import Model
 from jaxemb.inference.options import EmbedOptions
-from jaxemb.models.bilstm import BiLSTMConfig
+from jaxemb.models.heads.bilstm import BiLSTMConfig
 from jaxemb.progress import Progress
+from jaxemb.storage.cache import cache_folder, use_entry
 from jaxemb.storage.writing import staged, writing
 from jaxemb.text.words import Text
 

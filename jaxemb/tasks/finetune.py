@@ -8,32 +8,32 @@ import jax
 
 from jaxemb.checkpoint import native
 from jaxemb.checkpoint.arrays import saved_steps
+from jaxemb.checkpoint.huggingface.sentence_folder import write_modules
 from jaxemb.checkpoint.migrations import Legacy
-from jaxemb.checkpoint.sentence_folder import write_modules
-from jaxemb.checkpoint.sources import read_any_model
+from jaxemb.checkpoint.model_files import read_any_model
 from jaxemb.checkpoint.stored import TaskModel
-from jaxemb.cluster import hosts, sharding
 from jaxemb.config import override
-from jaxemb.data.sampling import Rows
+from jaxemb.devices import hosts, sharding
 from jaxemb.errors import ConfigError, TrainingError, check_choice
 from jaxemb.formats.results import Table
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
+from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.progress import Progress, say
 from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import check_writable
-from jaxemb.tasks.datasets import TaskData, read_task_data
+from jaxemb.tasks.data.datasets import TaskData, read_task_data
+from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.items import TaskBatch
 from jaxemb.tasks.network import Network, Prepared, find_mixes, layer_weights
 from jaxemb.tasks.predictor import as_task_model
 from jaxemb.tasks.recipe import resolve_defaults
 from jaxemb.tasks.seeds import Seeds, check_comparable, run_seeds
-from jaxemb.tasks.settings import FinetuneConfig
 from jaxemb.tasks.start import starting_model
 from jaxemb.training.changes import check_allowed, find_changes
+from jaxemb.training.job_config import ConfigSource, Overrides
 from jaxemb.training.loop import Feed, Loop
-from jaxemb.training.metrics import read_metrics
+from jaxemb.training.monitoring.metrics import read_metrics
 from jaxemb.training.run_folder import RunFolder, read_run_config
-from jaxemb.training.settings import ConfigSource, Overrides
 from jaxemb.training.step import Shapes, Trainer
 
 _SHOWN_WEIGHTS = 20

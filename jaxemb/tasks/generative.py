@@ -9,11 +9,11 @@ from jax.typing import DTypeLike
 
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import ConfigError
-from jaxemb.models.base import ModelConfig, Params, States
-from jaxemb.models.heads import output_table, tied_logits
+from jaxemb.models.architecture import ModelConfig, Params, States
+from jaxemb.models.heads.pretraining_heads import output_table, tied_logits
 from jaxemb.models.registry import architecture_of, init_head
 from jaxemb.tasks.items import TaskBatch
-from jaxemb.text.subwords import Tokenizer
+from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.training.loss import Score, classify
 
 _MARKERS = ("<start>", "<delimiter>", "<classify>")

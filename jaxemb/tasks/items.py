@@ -6,7 +6,7 @@ from typing import NamedTuple, NotRequired, TypedDict
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from jaxemb.inference.packing import Place, fill_rows
+from jaxemb.batching.packing import Place, fill_rows
 
 _LENGTHS = (32, 64, 128, 256, 384, 512)
 

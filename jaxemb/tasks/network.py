@@ -12,24 +12,24 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
+from jaxemb.batching.packing import Place
 from jaxemb.checkpoint.stored import TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
-from jaxemb.cluster import sharding
+from jaxemb.devices import sharding
 from jaxemb.errors import warn
-from jaxemb.inference.packing import Place
-from jaxemb.models.base import Params, States
+from jaxemb.models.architecture import Params, States
 from jaxemb.progress import Progress
 from jaxemb.tasks.backbones import BACKBONE_HEADS, Lookup, make_backbone
-from jaxemb.tasks.examples import Example, Passage
+from jaxemb.tasks.data.examples import Example, Passage
+from jaxemb.tasks.data.item_list import ItemList
 from jaxemb.tasks.generative import NextPieceLoss
-from jaxemb.tasks.item_list import ItemList
 from jaxemb.tasks.items import Item, TaskBatch, Tokens
 from jaxemb.tasks.kinds import kind_of
-from jaxemb.tasks.kinds.base import Prediction, softmax
-from jaxemb.tasks.packing import Packing
+from jaxemb.tasks.kinds.kind import Prediction, softmax
+from jaxemb.tasks.row_layouts import Packing
 from jaxemb.text.words import Text
+from jaxemb.training.job_config import LoopConfig
 from jaxemb.training.loss import Carry, Keys, Loss, Outcome, dropout_arguments
-from jaxemb.training.settings import LoopConfig
 
 _FLOAT32 = LoopConfig()
 

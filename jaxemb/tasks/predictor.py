@@ -5,18 +5,18 @@ from collections.abc import Iterable, Iterator
 
 import jax
 
+from jaxemb.batching.packing import in_chunks
 from jaxemb.checkpoint.label_types import label_values
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
-from jaxemb.cluster import sharding
+from jaxemb.devices import sharding
 from jaxemb.errors import ModelError
-from jaxemb.inference.packing import in_chunks
 from jaxemb.progress import Progress
-from jaxemb.tasks.examples import Example, as_string
+from jaxemb.tasks.data.examples import Example, as_string
 from jaxemb.tasks.kinds import with_kind
-from jaxemb.tasks.kinds.base import Prediction
+from jaxemb.tasks.kinds.kind import Prediction
 from jaxemb.tasks.network import Network, layer_weights, task_heads
-from jaxemb.training.settings import LoopConfig
+from jaxemb.training.job_config import LoopConfig
 
 _CHUNK_CHARACTERS = 1 << 17  # for each device
 

@@ -3,7 +3,7 @@
 import math
 
 from jaxemb.checkpoint.stored import TaskModel
-from jaxemb.tasks.settings import FinetuneConfig
+from jaxemb.tasks.finetune_config import FinetuneConfig
 
 # A few epochs of a small table end before a new head has learnt anything.
 _LEAST_STEPS, _MOST_EPOCHS = 200, 100

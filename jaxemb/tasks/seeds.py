@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxemb.cluster import hosts
+from jaxemb.devices import hosts
 from jaxemb.errors import ConfigError
 from jaxemb.formats.results import Table, cell_text, html_table
 from jaxemb.progress import say

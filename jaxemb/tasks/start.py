@@ -6,23 +6,23 @@ from collections.abc import Callable
 
 from jaxemb.checkpoint.families import family_for
 from jaxemb.checkpoint.families.family import HeadNames
-from jaxemb.checkpoint.sources import is_vector_file, read_model
+from jaxemb.checkpoint.huggingface.head_tensors import pretrained_layers
+from jaxemb.checkpoint.model_files import is_vector_file, read_model
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
-from jaxemb.checkpoint.task_heads import pretrained_layers
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ConfigError, warn
-from jaxemb.formats.static_vectors import StaticVectors, read_static_vectors
+from jaxemb.formats.writers.static_vectors import StaticVectors, read_static_vectors
 from jaxemb.inference.model import load
 from jaxemb.inference.word_table import word_table
-from jaxemb.models.base import NO_LIMIT, Params
-from jaxemb.models.task_head import CONCAT_NORM_EPSILON, HeadShape
-from jaxemb.models.window import WindowConfig
-from jaxemb.tasks.datasets import TaskData
+from jaxemb.models.architecture import NO_LIMIT, Params
+from jaxemb.models.heads.task_head import CONCAT_NORM_EPSILON, HeadShape
+from jaxemb.models.heads.window import WindowConfig
+from jaxemb.tasks.data.datasets import TaskData
+from jaxemb.tasks.data.labels import Labels
+from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.generative import with_markers
 from jaxemb.tasks.kinds import kind_of, with_kind
-from jaxemb.tasks.labels import Labels
 from jaxemb.tasks.network import task_heads
-from jaxemb.tasks.settings import FinetuneConfig
 from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.text.words import Text, normal_form
 

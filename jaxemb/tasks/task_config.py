@@ -7,9 +7,9 @@ from pydantic import NonNegativeFloat, model_validator
 from jaxemb.checkpoint import migrations
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config
-from jaxemb.models.base import Dropout, Width
-from jaxemb.models.bilstm import BiLSTMConfig
-from jaxemb.models.window import WindowConfig
+from jaxemb.models.architecture import Dropout, Width
+from jaxemb.models.heads.bilstm import BiLSTMConfig
+from jaxemb.models.heads.window import WindowConfig
 
 
 class TaskConfig(Config):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jaxemb.text.subwords import Pieces
+from jaxemb.text.tokenizers import Pieces
 from jaxemb.text.words import Span
 
 

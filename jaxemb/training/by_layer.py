@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxemb.training import stacks
-from jaxemb.training.settings import OptimizerConfig, in_steps
+from jaxemb.training.job_config import OptimizerConfig, in_steps
 
 
 def _depths(params: Any) -> tuple[Any, int]:

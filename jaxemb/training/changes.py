@@ -11,8 +11,8 @@ from flax.traverse_util import flatten_dict
 from jaxemb.checkpoint import migrations
 from jaxemb.config import override
 from jaxemb.errors import ConfigError
+from jaxemb.training.job_config import JobConfig
 from jaxemb.training.optimizers import decay_start, make_schedule
-from jaxemb.training.settings import JobConfig
 
 Changes = dict[str, tuple[object, object]]
 """Each dotted key's old value and new."""

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jaxtyping import Array, PyTree
 
-from jaxemb.data.sampling import Batch
-from jaxemb.models.base import Params
-from jaxemb.training.loss import Carry, Keys, Outcome, Score
+from jaxemb.models.architecture import Params
+from jaxemb.training.loss import Batch, Carry, Keys, Outcome, Score
 
 Forward = Callable[[Params, Carry, Batch, Keys], Outcome]
 

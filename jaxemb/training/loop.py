@@ -14,22 +14,22 @@ import jax
 import numpy as np
 
 from jaxemb.checkpoint.arrays import Checkpointer, saved_steps
-from jaxemb.cluster import hosts, sharding
-from jaxemb.cluster.chips import peak_memory
-from jaxemb.data.sampling import Batch
+from jaxemb.devices import hosts, sharding
+from jaxemb.devices.chips import peak_memory
 from jaxemb.errors import TrainingError, first_line, warn
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
 from jaxemb.models.registry import count_params
 from jaxemb.progress import Progress, say
 from jaxemb.training.changes import Changes, find_changes, in_force_at, listed, side_effects
-from jaxemb.training.divergence import PATIENCE, LossWatch
-from jaxemb.training.metrics import MetricsLog, read_metrics
+from jaxemb.training.job_config import JobConfig
+from jaxemb.training.loss import Batch
+from jaxemb.training.monitoring.divergence import PATIENCE, LossWatch
+from jaxemb.training.monitoring.metrics import MetricsLog, read_metrics
+from jaxemb.training.monitoring.pace import Pace, Profiler
+from jaxemb.training.monitoring.tracking import tracker
 from jaxemb.training.optimizers import check_warmup, decay_start, make_schedule
-from jaxemb.training.pace import Pace, Profiler
 from jaxemb.training.run_folder import RunFolder, checkpoint_items
-from jaxemb.training.settings import JobConfig
 from jaxemb.training.step import Report, State, Trainer
-from jaxemb.training.tracking import tracker
 
 MAX_BAD_STEPS = 10
 # Enough batches are made ahead that training need not wait while a bucket is read.

@@ -1,6 +1,7 @@
 """What the training step needs from whatever it trains."""
 
 import abc
+from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxemb.data.sampling import Batch
 from jaxemb.layers.basic import Numbers
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
 
+Batch = Mapping[str, Any]
+"""Arrays whose first axis is the rows of the batch."""
 Carry = Any
 """A tree of arrays by row, whose form is each objective's own."""
 

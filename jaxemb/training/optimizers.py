@@ -10,7 +10,7 @@ from jaxemb.checkpoint.migrations import Legacy
 from jaxemb.errors import ConfigError
 from jaxemb.training import stacks
 from jaxemb.training.by_layer import adam_from_first_steps, by_layer
-from jaxemb.training.settings import JobConfig, OptimizerConfig, in_steps
+from jaxemb.training.job_config import JobConfig, OptimizerConfig, in_steps
 
 
 def check_warmup(config: JobConfig) -> None:

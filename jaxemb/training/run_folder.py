@@ -18,23 +18,23 @@ from etils import epath
 
 from jaxemb.checkpoint import arrays, native
 from jaxemb.checkpoint.fingerprints import hash_params
+from jaxemb.checkpoint.huggingface.sentence_folder import SENTENCE_FILES
 from jaxemb.checkpoint.migrations import RUN_FORMAT, Legacy, id_of_format_1
-from jaxemb.checkpoint.sentence_folder import SENTENCE_FILES
-from jaxemb.cluster import hosts
 from jaxemb.config import parse_yaml
+from jaxemb.devices import hosts
 from jaxemb.errors import LOG, ConfigError, JaxembError, TrainingError
 from jaxemb.formats.decoding import read_text
 from jaxemb.formats.manifests import manifest, read_manifest
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
 from jaxemb.progress import say
-from jaxemb.storage.claims import Claim
+from jaxemb.storage.locks import Claim
 from jaxemb.storage.mirror import mirrored
 from jaxemb.storage.paths import Name, absolute, is_remote, locate
 from jaxemb.storage.writing import remove_staged, write_files, writing
-from jaxemb.text.vocabulary import VOCABULARY_FILES
+from jaxemb.text.vocabularies.vocabulary import VOCABULARY_FILES
 from jaxemb.training.changes import Changes, versions
-from jaxemb.training.metrics import METRICS, TENSORBOARD, read_rows
-from jaxemb.training.settings import JobConfig
+from jaxemb.training.job_config import JobConfig
+from jaxemb.training.monitoring.metrics import METRICS, TENSORBOARD, read_rows
 from jaxemb.training.step import State
 
 Settings = TypeVar("Settings", bound=JobConfig)

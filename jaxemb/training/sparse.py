@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxemb.layers.basic import Numbers
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
 
 Tree = TypeVar("Tree")
 

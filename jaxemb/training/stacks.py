@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxemb.layers.arrangement import MOST_UNROLLED
-from jaxemb.models.base import Params
+from jaxemb.layers.execution import MOST_UNROLLED
+from jaxemb.models.architecture import Params
 
 Tree = TypeVar("Tree")
 _STACKS = {"layers", "forward", "backward"}  # the names under which models keep them

@@ -13,21 +13,19 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxemb.cluster import sharding
-from jaxemb.cluster.chips import memory_capacity
-from jaxemb.cluster.estimates import device_memory
-from jaxemb.data.sampling import Batch
+from jaxemb.devices import sharding
+from jaxemb.devices.chips import device_memory, memory_capacity
 from jaxemb.errors import ConfigError
-from jaxemb.layers.arrangement import Arrangement, arranged
 from jaxemb.layers.basic import Numbers
-from jaxemb.models.base import Params
+from jaxemb.layers.execution import Arrangement, arranged
+from jaxemb.models.architecture import Params
 from jaxemb.models.registry import count_params
 from jaxemb.training import stacks
-from jaxemb.training.fitting import bytes_on_a_device, fastest_arrangement, kept_for_gradient
+from jaxemb.training.fastest_step import bytes_on_a_device, fastest_arrangement, kept_for_gradient
 from jaxemb.training.gradients import Differentiated
-from jaxemb.training.loss import Carry, Keys, Loss, Outcome
+from jaxemb.training.job_config import JobConfig
+from jaxemb.training.loss import Batch, Carry, Keys, Loss, Outcome
 from jaxemb.training.optimizers import make_optimizer, rests_without_gradient
-from jaxemb.training.settings import JobConfig
 from jaxemb.training.sparse import UsedRows
 
 Report = dict[str, Array]

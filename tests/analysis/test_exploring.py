@@ -9,10 +9,10 @@ import pytest
 
 import jaxemb
 from jaxemb.formats.sources import ReadOptions
-from jaxemb.formats.static_vectors import read_static_vectors
-from jaxemb.inference.embedder import Embedder
-from jaxemb.inference.job import EmbedJob
+from jaxemb.formats.writers.static_vectors import read_static_vectors
 from jaxemb.inference.options import EmbedOptions
+from jaxemb.jobs.embed_file import EmbedJob
+from jaxemb.jobs.embedder import Embedder
 from jaxemb.text.words import split_sentences
 from tests.tiny import SAMPLE
 

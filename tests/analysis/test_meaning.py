@@ -11,11 +11,11 @@ from scipy.spatial.distance import cdist, cosine, jensenshannon
 from scipy.stats import binomtest, hypergeom
 
 import jaxemb
-from jaxemb.analysis.change import Sample, measure_change
 from jaxemb.analysis.corpora import Line
-from jaxemb.analysis.passages import Forms, random_distinct
+from jaxemb.analysis.senses.change import Sample, measure_change
+from jaxemb.analysis.senses.passages import Forms, random_distinct
 from jaxemb.cli.main import app
-from jaxemb.formats.static_vectors import read_static_vectors
+from jaxemb.formats.writers.static_vectors import read_static_vectors
 from tests.analysis.test_exploring import SENTENCES, Tags, unit
 
 BANKS = [sentence for sentence in SENTENCES if "bank" in sentence.split()]

@@ -3,7 +3,7 @@ import pandas
 import pytest
 
 import jaxemb
-from jaxemb.formats.word_senses import read_sense_tagged
+from jaxemb.formats.readers.word_senses import read_sense_tagged
 
 INDEX = "bank%1:17:01:: 1 1 25\nbank%1:14:00:: 2 2 20\nmill%1:06:01:: 3 2 1\nmill%1:06:00:: 4 1 9\n"
 USES = {"the river runs past the _": "1:17:01::", "_ loan": "1:14:00::"}

@@ -9,12 +9,12 @@ import pytest
 from scipy import stats
 
 import jaxemb
-from jaxemb.analysis import lexical
-from jaxemb.checkpoint.sources import read_model
+from jaxemb.analysis.evaluation import lexical
+from jaxemb.checkpoint.model_files import read_model
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.cli.main import app
-from jaxemb.formats.static_vectors import StaticVectors, write_static_vectors
-from jaxemb.formats.word_tests import Analogy
+from jaxemb.formats.readers.word_tests import Analogy
+from jaxemb.formats.writers.static_vectors import StaticVectors, write_static_vectors
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:gensim")  # it divides by zero
 
@@ -209,7 +209,7 @@ def test_which_score_is_chosen(runs, tmp_path, monkeypatch):
         read_model(runs("bert")), task=TaskSpec(kind="regression", length=32)
     )
     with_head = jaxemb.Model(stored)
-    monkeypatch.setattr("jaxemb.tasks.jobs.evaluate", lambda *_, **__: {"handed on": True})
+    monkeypatch.setattr("jaxemb.tasks.predict.evaluate", lambda *_, **__: {"handed on": True})
     assert "spearman" in jaxemb.evaluate(pairs, runs("bert"))
     assert "handed on" in jaxemb.evaluate(pairs, runs("bert"), {"data.format": "text"})
     assert "handed on" in jaxemb.evaluate(pairs, runs("bert"), {"data.column": 1})

@@ -13,9 +13,9 @@ from jaxemb.checkpoint.arrays import saved_steps
 from jaxemb.cli.main import app
 from jaxemb.formats.sources import find_sources
 from jaxemb.pretraining.preparation import prepare
-from jaxemb.storage.claims import Claim
+from jaxemb.storage.locks import Claim
 from jaxemb.storage.paths import filesystem
-from jaxemb.training.metrics import read_metrics
+from jaxemb.training.monitoring.metrics import read_metrics
 from tests.tiny import ROOT, SAMPLE, losses, tiny_config, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.bucket]

@@ -7,7 +7,7 @@ import pytest
 
 from jaxemb.errors import InputError
 from jaxemb.formats.sources import find_sources
-from jaxemb.storage.claims import CLAIM
+from jaxemb.storage.locks import CLAIM
 from jaxemb.storage.mirror import mirrored
 from jaxemb.storage.paths import filesystem, on_this_machine
 from jaxemb.storage.writing import check_unused, new_file, new_folder

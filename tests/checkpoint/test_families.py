@@ -13,14 +13,14 @@ from flax.traverse_util import unflatten_dict
 
 import jaxemb
 from jaxemb.checkpoint.families import FAMILIES
-from jaxemb.checkpoint.sources import read_model
-from jaxemb.cluster import sharding
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.sampling import Rows
+from jaxemb.checkpoint.model_files import read_model
+from jaxemb.devices import sharding
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.pretrainer import make_objective
-from jaxemb.pretraining.settings import RunConfig
+from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.storage.paths import locate
-from jaxemb.text.subwords import Tokenizer
+from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.words import Text
 from jaxemb.training.run_folder import read_run_config
 from tests.tiny import SAMPLE, assert_trees_close

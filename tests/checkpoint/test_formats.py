@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 import jaxemb
-from jaxemb.checkpoint.sources import read_model
+from jaxemb.checkpoint.model_files import read_model
 from tests.tiny import assert_trees_close
 
 TEXT = "The naïve ferryman sat on the bank."

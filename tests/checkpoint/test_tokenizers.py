@@ -10,11 +10,11 @@ import pytest
 import sentencepiece
 import tokenizers
 
-from jaxemb.checkpoint import hub
+from jaxemb.checkpoint.huggingface import hub
 from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.errors import JaxembWarning, ModelError
 from jaxemb.text.alignment import align
-from jaxemb.text.subwords import CONTROL_PIECES
+from jaxemb.text.tokenizers import CONTROL_PIECES
 from jaxemb.text.words import Text
 
 CORPUS = [
@@ -188,7 +188,7 @@ def test_a_folder_gives_the_ids_of_transformers(make, agree, tmp_path, model_typ
 
 def test_every_family_has_a_tokenizer_class():
     from jaxemb.checkpoint.families import FAMILIES
-    from jaxemb.text.subwords import classes
+    from jaxemb.text.tokenizers import classes
 
     assert set(FAMILIES) <= {*classes.BY_MODEL_TYPE, *classes.ALWAYS_PLAIN}
     assert set(classes.BY_MODEL_TYPE) == {model_type for model_type, _ in CASES}

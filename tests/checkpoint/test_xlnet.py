@@ -10,9 +10,9 @@ import pytest
 
 import jaxemb
 from jaxemb.layers.basic import apply
-from jaxemb.models.heads import TiedHead, piece_table
+from jaxemb.models.heads.pretraining_heads import TiedHead, piece_table
 from jaxemb.models.xlnet import XLNetMemory
-from jaxemb.tasks.examples import Example
+from jaxemb.tasks.data.examples import Example
 from tests.checkpoint.test_tokenizers import unigram, write
 from tests.tasks.test_against_transformers import change_config, our_loss
 from tests.tiny import ROOT, SAMPLE, assert_trees_close

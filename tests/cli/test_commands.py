@@ -13,7 +13,7 @@ import typer
 
 import jaxemb
 from jaxemb.cli import display
-from jaxemb.cli.examples import EXAMPLES
+from jaxemb.cli.help_examples import EXAMPLES
 from jaxemb.cli.main import app, main
 from jaxemb.errors import LOG, warn
 from jaxemb.progress import Progress, say

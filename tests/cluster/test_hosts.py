@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxemb.cluster import hosts
+from jaxemb.devices import hosts
 from jaxemb.training.loop import Loop
 from tests.tiny import steps_kept, train
 

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxemb.cluster.pricing import Program
+from jaxemb.planning.tpu_cost import Program
 
 PROGRAM = """
 %rows (p: f32[1000,8]) -> f32[4,8] {

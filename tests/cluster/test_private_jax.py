@@ -7,8 +7,8 @@ import re
 import jax
 import pytest
 
-from jaxemb.cluster import private_jax
-from jaxemb.cluster.topologies import tpu_compiler
+from jaxemb.devices import private_jax
+from jaxemb.planning.topologies import tpu_compiler
 from tests.tiny import ROOT
 
 

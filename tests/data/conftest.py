@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer
+from jaxemb.text.tokenizers import CONTROL_PIECES, Tokenizer
 from tests.tiny import prepared
 
 

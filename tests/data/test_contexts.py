@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from jaxemb.data.contexts import Contexts, count_words, survival
-from jaxemb.data.sampling import Rows
-from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.pretraining.data.contexts import Contexts, count_words, survival
+from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.text.vocabularies.word_level import WordVocabulary
 from tests.tiny import prepared
 
 

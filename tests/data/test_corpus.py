@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxemb.data import lines, paged, streams
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.sampling import Rows
 from jaxemb.errors import InputError
-from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.pretraining.corpus import paged, raw_text
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data import streams
+from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.text.vocabularies.word_level import WordVocabulary
 from jaxemb.text.words import split_sentences, split_words
 from tests.tiny import SAMPLE, prepared
 
@@ -21,9 +22,9 @@ SENTENCES = [
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(lines, "BATCH_CHARACTERS", 900)
+    monkeypatch.setattr(raw_text, "BATCH_CHARACTERS", 900)
     for module in ("corpus", "encoding"):
-        monkeypatch.setattr(f"jaxemb.data.{module}.INDEX_STRIDE", 4)
+        monkeypatch.setattr(f"jaxemb.pretraining.data.{module}.INDEX_STRIDE", 4)
 
 
 def words_corpus(folder):
@@ -45,7 +46,7 @@ def test_parts_read_as_one_stream(numbered, tmp_path, small_parts):
 @pytest.mark.parametrize("characters", [900, 6000, 1 << 20])
 def test_boundaries_are_where_the_flags_are(tmp_path, monkeypatch, characters, cache_bytes):
     monkeypatch.setattr(paged, "_LEAST_CACHE_BYTES", cache_bytes)
-    monkeypatch.setattr(lines, "BATCH_CHARACTERS", characters)
+    monkeypatch.setattr(raw_text, "BATCH_CHARACTERS", characters)
     sizes = np.random.default_rng(0).integers(0, 4, 4000)
     (tmp_path / "text").write_text("".join("a " * size + "\n" for size in sizes))
     corpus = prepared([tmp_path / "text"], WordVocabulary("a"), tmp_path / "corpus")

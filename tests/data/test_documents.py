@@ -15,18 +15,28 @@ from tokenizers import normalizers, pre_tokenizers
 import jaxemb
 from jaxemb.checkpoint.migrations import Legacy
 from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
-from jaxemb.cluster import sharding
-from jaxemb.data import lines, paged
-from jaxemb.data.corpus import BEGINS_DOCUMENT, BEGINS_SENTENCE, BEGINS_WORD, FLAG_BITS, Corpus
-from jaxemb.data.examples import count_packed_rows, next_piece_batch, packed_examples
-from jaxemb.data.held_out_pairs import HeldOutPairs
-from jaxemb.data.permutations import RowShape, permuted_batch
-from jaxemb.data.sampling import Rows
-from jaxemb.pretraining.corpora import training_corpora
+from jaxemb.devices import sharding
+from jaxemb.pretraining.corpus import paged, raw_text
+from jaxemb.pretraining.corpus.prepared import (
+    BEGINS_DOCUMENT,
+    BEGINS_SENTENCE,
+    BEGINS_WORD,
+    FLAG_BITS,
+    Corpus,
+)
+from jaxemb.pretraining.data.encoder_rows import (
+    count_packed_rows,
+    next_piece_batch,
+    packed_examples,
+)
+from jaxemb.pretraining.data.held_out_pairs import HeldOutPairs
+from jaxemb.pretraining.data.permutations import RowShape, permuted_batch
+from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.preparation import prepare
 from jaxemb.pretraining.pretrainer import Pretrainer
-from jaxemb.pretraining.settings import RunConfig
-from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer
+from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.pretraining.run_corpora import training_corpora
+from jaxemb.text.tokenizers import CONTROL_PIECES, Tokenizer
 from tests.tiny import SAMPLE, prepared, tiny_config
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -106,7 +116,7 @@ def test_a_document_has_its_own_ids_and_an_epoch_has_each_once(
     trained, tmp_path, monkeypatch, algorithm, edit, layout
 ):
     # Parts and passages so small that most documents of a text file are cut in several places.
-    monkeypatch.setattr(lines, "BATCH_CHARACTERS", 1500)
+    monkeypatch.setattr(raw_text, "BATCH_CHARACTERS", 1500)
     library = tokenizers.Tokenizer.from_file(str(trained / algorithm / "tokenizer.json"))
     if edit:
         edit(library)
@@ -167,8 +177,8 @@ def test_sentences_are_marked_within_a_document(tmp_path, split, sentences):
 def test_packed_rows_are_the_same_on_any_hosts_and_hold_each_position_once(
     numbered, tmp_path, monkeypatch, length, block_tokens
 ):
-    monkeypatch.setattr(lines, "BATCH_CHARACTERS", 4000)
-    monkeypatch.setattr("jaxemb.data.corpus.INDEX_STRIDE", 8)
+    monkeypatch.setattr(raw_text, "BATCH_CHARACTERS", 4000)
+    monkeypatch.setattr("jaxemb.pretraining.corpus.prepared.INDEX_STRIDE", 8)
     monkeypatch.setattr(paged, "_LEAST_CACHE_BYTES", 0)
     corpus = prepared([numbered.folder.parent / "text"], numbered.vocabulary, tmp_path)
     corpus.block_tokens = block_tokens
@@ -288,7 +298,7 @@ def test_a_corpus_with_no_token_is_refused(tmp_path):
 
 
 def test_a_file_that_shrinks_during_the_job_fails_it(tmp_path, monkeypatch):
-    from jaxemb.data import prepare as preparing
+    from jaxemb.pretraining.corpus import prepare as preparing
 
     (text := tmp_path / "in.txt").write_text("We sat on the bank.\n" * 9)
     make_parts = preparing.make_parts

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxemb.data import paged
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.examples import pair_examples
-from jaxemb.data.mixing import share_rows, whole_rows
-from jaxemb.data.sampling import Rows
 from jaxemb.errors import ConfigError
+from jaxemb.pretraining.corpus import paged
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.encoder_rows import pair_examples
+from jaxemb.pretraining.data.mixing import share_rows, whole_rows
+from jaxemb.pretraining.data.sampling import Rows
 
 weights = st.lists(st.floats(0.01, 100), min_size=2, max_size=4)
 
@@ -59,7 +59,7 @@ def test_an_epoch_in_blocks_has_every_example_once(count, block, size):
 
 
 def test_a_host_reads_few_places_of_a_large_corpus(numbered, monkeypatch):
-    monkeypatch.setattr("jaxemb.data.corpus.BLOCK_TOKENS", 128)
+    monkeypatch.setattr("jaxemb.pretraining.corpus.prepared.BLOCK_TOKENS", 128)
     monkeypatch.setattr(paged, "_LEAST_CACHE_BYTES", 4 * numbered.size - 1)  # too small for all
     fetched, read = [], paged.read_ranges
     monkeypatch.setattr(paged, "read_ranges", lambda ranges: fetched.extend(ranges) or read(ranges))

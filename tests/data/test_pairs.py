@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.data.sampling import Rows
-from jaxemb.pretraining.pair_rows import PairRows
+from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.pretraining.data.translation_rows import PairRows
 from jaxemb.pretraining.preparation import prepare
 
 PAIRS = [("Yes. No.", "Ja. Nein."), ("A boat", "Ein kleines Boot"), ("die", "sterben")]
@@ -71,7 +71,7 @@ def test_every_form_gives_the_same_pairs(read, files, data):
 
 
 def test_several_sources_are_joined_even_if_a_part_ends_within_a_pair(read, monkeypatch):
-    monkeypatch.setattr("jaxemb.data.lines.BATCH_CHARACTERS", 1)
+    monkeypatch.setattr("jaxemb.pretraining.corpus.raw_text.BATCH_CHARACTERS", 1)
     files = {"a.en": EN, "a.de": DE, "b.tsv": table([("source", "target")]), "c.en": EN, "c.de": DE}
     assert one_pass(read(files), 16) == sorted(WORDS * 3)
 

@@ -6,11 +6,11 @@ import pytest
 from xopen import xopen
 
 import jaxemb
-from jaxemb.cluster.workers import Workers
-from jaxemb.data import lines
-from jaxemb.data import prepare as preparing
+from jaxemb.devices.workers import Workers
+from jaxemb.pretraining.corpus import prepare as preparing
+from jaxemb.pretraining.corpus import raw_text
 from jaxemb.pretraining.preparation import prepare
-from jaxemb.storage.parts import PartsFolder
+from jaxemb.storage.resumable import PartsFolder
 from tests.tiny import SAMPLE, contents, tiny_config
 
 PARAGRAPHS = [line for line in Path(SAMPLE).read_text().splitlines() if line]
@@ -40,7 +40,7 @@ def run(kind, text, output, **more):
 
 
 def test_readers_of_one_file_make_the_same_bytes(kind, tmp_path, monkeypatch, made):
-    monkeypatch.setattr(lines, "BATCH_CHARACTERS", 500)
+    monkeypatch.setattr(raw_text, "BATCH_CHARACTERS", 500)
     run(kind, SAMPLE, tmp_path / "one")
     count = len(made)
     monkeypatch.setattr(Workers, "count", 3)

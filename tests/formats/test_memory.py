@@ -11,11 +11,11 @@ import pyarrow as pa
 import pytest
 
 import jaxemb
-from jaxemb.checkpoint.sources import read_model
+from jaxemb.checkpoint.model_files import read_model
 from jaxemb.errors import ConfigError, InputError, ModelError
 from jaxemb.formats.inputs import names_to_store
 from jaxemb.formats.memory import MemorySource, class_names, is_table
-from jaxemb.pretraining.settings import RunConfig
+from jaxemb.pretraining.run_config import RunConfig
 from tests.tiny import SAMPLE, assert_trees_close, contents, losses, train
 
 TEXTS = ["text", 'a "b",\r\nc\u2028d', "", " é ", "007"]

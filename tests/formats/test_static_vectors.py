@@ -5,7 +5,11 @@ import numpy as np
 import pytest
 
 from jaxemb.errors import InputError, JaxembWarning
-from jaxemb.formats.static_vectors import StaticVectors, read_static_vectors, write_static_vectors
+from jaxemb.formats.writers.static_vectors import (
+    StaticVectors,
+    read_static_vectors,
+    write_static_vectors,
+)
 
 ONE, TWO = (np.array(row, "<f4").tobytes() for row in ([0.5, 1], [2, 3]))
 

@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 
 from jaxemb.cli.main import app
 from jaxemb.errors import InputError
-from jaxemb.formats import tfds as reading
-from jaxemb.formats import tfds_building
+from jaxemb.formats.readers import tfds as reading
+from jaxemb.formats.readers import tfds_building
+from jaxemb.formats.readers.tfds import divide, tfds_records
 from jaxemb.formats.sources import ReadOptions, find_sources, texts_in
-from jaxemb.formats.tfds import divide, tfds_records
 from tests.tiny import SAMPLE
 
 tfds = pytest.importorskip("tensorflow_datasets")

@@ -13,10 +13,10 @@ import pytest
 
 from jaxemb.errors import InputError
 from jaxemb.formats import decoding
-from jaxemb.formats.layouts import json as json_layout
-from jaxemb.formats.predictions import prediction_writer
+from jaxemb.formats.readers import json as json_layout
 from jaxemb.formats.records import RecordOptions, read_records
 from jaxemb.formats.sources import ReadOptions, texts_in
+from jaxemb.formats.writers.prediction_files import prediction_writer
 
 pytestmark = pytest.mark.filterwarnings("error::jaxemb.errors.JaxembWarning")
 

@@ -4,10 +4,10 @@ import pandas
 import pytest
 
 from jaxemb import JaxembError
-from jaxemb.formats import word_tests
 from jaxemb.formats.memory import MemorySource
+from jaxemb.formats.readers import word_tests
+from jaxemb.formats.readers.word_tests import read_word_test, recognize
 from jaxemb.formats.records import RecordOptions
-from jaxemb.formats.word_tests import read_word_test, recognize
 
 pytestmark = pytest.mark.filterwarnings("error::jaxemb.errors.JaxembWarning")
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.cluster import sharding
-from jaxemb.inference import elmo_runner, pooling, reducing
-from jaxemb.inference.word_vectors import WordVectors
+from jaxemb.devices import sharding
+from jaxemb.inference import device_pooling, elmo_runner, pooling
+from jaxemb.inference.embed import WordVectors
 from jaxemb.text.words import split_sentences
 from tests.tiny import SAMPLE
 
@@ -71,14 +71,14 @@ def test_sentence_vectors_are_the_cpus(sentence_folder):
 
 @pytest.fixture
 def sent_to_host(monkeypatch):
-    shapes, reduce_parts = [], reducing.reduce_parts
+    shapes, reduce_parts = [], device_pooling.reduce_parts
 
     def record(*arguments):
         reduced = reduce_parts(*arguments)
         shapes.append((arguments[0][0].shape, reduced.shape))
         return reduced
 
-    monkeypatch.setattr(reducing, "reduce_parts", record)
+    monkeypatch.setattr(device_pooling, "reduce_parts", record)
     return shapes
 
 
@@ -106,7 +106,7 @@ def test_pooling_needs_no_exchange_between_devices(use_devices):
 
     places = array(4, 32, dtype=np.int32)
     inputs = [array(8, 48, 16)] * 2, places, places, array(4, 32), np.int32(9)
-    program = reducing.reduce_parts.lower(*inputs, False, "mean").compile().as_text()
+    program = device_pooling.reduce_parts.lower(*inputs, False, "mean").compile().as_text()
     assert "while" in program
     assert not any(name in program for name in ("all-gather", "all-reduce", "collective-permute"))
 

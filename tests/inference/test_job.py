@@ -7,9 +7,9 @@ import jaxemb
 from jaxemb.cli.main import app
 from jaxemb.errors import InputError
 from jaxemb.formats.sources import ReadOptions
-from jaxemb.inference.embedder import Embedder
-from jaxemb.inference.job import EmbedJob
 from jaxemb.inference.options import EmbedOptions, SentenceOptions
+from jaxemb.jobs.embed_file import EmbedJob
+from jaxemb.jobs.embedder import Embedder
 from tests.tiny import SAMPLE
 
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxemb
-from jaxemb.cluster import sharding
-from jaxemb.inference import elmo_runner, packer
+from jaxemb.devices import sharding
+from jaxemb.inference import elmo_runner, runner
 from jaxemb.text.words import split_sentences
 from tests.tiny import SAMPLE
 
@@ -114,7 +114,7 @@ def test_one_finite_row_per_word_for_any_unicode(models, name, texts):
 
 def test_a_handful_of_compilations(model):
     programs = (
-        packer.run_stage,
+        runner.run_stage,
         elmo_runner._read_words,
         elmo_runner._advance_on_cpu,
     )

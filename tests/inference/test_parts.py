@@ -7,20 +7,20 @@ import pytest
 
 import jaxemb
 from jaxemb.formats.sources import ReadOptions
-from jaxemb.inference import parts
-from jaxemb.inference.embedder import Embedder
 from jaxemb.inference.options import EmbedOptions
+from jaxemb.jobs import embed_shards
+from jaxemb.jobs.embedder import Embedder
 from tests.tiny import SAMPLE, contents
 
 
 def test_a_rerun_completes_a_folder_of_parts(runs, models, tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "PART_CHARACTERS", 2000)
+    monkeypatch.setattr(embed_shards, "PART_CHARACTERS", 2000)
     inputs = [str(shutil.copy(SAMPLE, tmp_path / name)) for name in ("a.txt", "b.txt")]
-    made, embed = [], parts.embed_chunks
+    made, embed = [], embed_shards.embed_chunks
 
     def run(output, **options):
         embedder = Embedder(str(runs("bert")), ReadOptions(), EmbedOptions(**options))
-        parts.embed_in_parts(inputs, embedder, str(tmp_path / output), None)
+        embed_shards.embed_in_parts(inputs, embedder, str(tmp_path / output), None)
 
     def fail_once(*arguments):
         made.append(arguments)
@@ -29,7 +29,7 @@ def test_a_rerun_completes_a_folder_of_parts(runs, models, tmp_path, monkeypatch
         return embed(*arguments)
 
     run("whole")
-    monkeypatch.setattr(parts, "embed_chunks", fail_once)
+    monkeypatch.setattr(embed_shards, "embed_chunks", fail_once)
     with pytest.raises(KeyboardInterrupt):
         run("out")
     with pytest.raises(jaxemb.JaxembError, match="not finished"):

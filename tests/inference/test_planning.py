@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxemb.inference.packing import Shape, pack_lanes, pack_rows
-from jaxemb.inference.windows import make_windows
+from jaxemb.batching.packing import Shape, pack_lanes, pack_rows
+from jaxemb.batching.windows import make_windows
 
 SHAPES = [Shape(rows, length, 16 + rows * length) for rows in (1, 4) for length in (16, 64)]
 

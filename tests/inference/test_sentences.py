@@ -5,10 +5,10 @@ import pyarrow.parquet
 import pytest
 
 import jaxemb
-from jaxemb.checkpoint import hub
+from jaxemb.checkpoint.huggingface import hub
 from jaxemb.cli.main import app
 from jaxemb.errors import ModelError
-from jaxemb.inference.embedder import Embedder
+from jaxemb.jobs.embedder import Embedder
 from jaxemb.text.words import split_sentences
 from tests.tiny import SAMPLE
 

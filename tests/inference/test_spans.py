@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.inference.packer import Packer
+from jaxemb.inference.runner import Packer
 from jaxemb.text import phrases
-from jaxemb.text.subwords import Tokenizer
+from jaxemb.text.tokenizers import Tokenizer
 
 WORDS = ["The", "miller's", "river", "rose", "."]
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxemb.cluster import sharding
+from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError
 from jaxemb.layers import attention
 from jaxemb.layers.attention import SelfAttention, fused_kernel, splash_attention

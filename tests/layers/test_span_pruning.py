@@ -4,8 +4,13 @@ import jax
 import numpy as np
 import pytest
 
-from jaxemb.layers import span_pruning
-from jaxemb.layers.span_pruning import IMPOSSIBLE, best_antecedents, best_spans, distance_bucket
+from jaxemb.models.heads import span_pruning
+from jaxemb.models.heads.span_pruning import (
+    IMPOSSIBLE,
+    best_antecedents,
+    best_spans,
+    distance_bucket,
+)
 
 WORDS, WIDTHS, ROOM = 40, 7, 80
 _best_spans = jax.jit(best_spans, static_argnums=2)

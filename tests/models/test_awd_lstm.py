@@ -7,8 +7,8 @@ import pytest
 
 from jaxemb.models.awd_lstm import AwdLstm, AwdLstmConfig
 from jaxemb.models.registry import init_model, param_shapes
-from jaxemb.pretraining.objectives.base import Setup
 from jaxemb.pretraining.objectives.next_word import NextWord, NextWordConfig
+from jaxemb.pretraining.objectives.objective import Setup
 from jaxemb.training import stacks
 from jaxemb.training.loss import Keys
 from tests.tiny import assert_trees_close

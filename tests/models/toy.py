@@ -6,10 +6,10 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxemb.models.base import Architecture, ModelConfig, Traits
+from jaxemb.models.architecture import Architecture, ModelConfig, Traits
 from jaxemb.models.encoder import EncoderOutput
 from jaxemb.models.growing import with_new_pieces
-from jaxemb.models.heads import PIECE_HEADS
+from jaxemb.models.heads.pretraining_heads import PIECE_HEADS
 
 
 class MixerConfig(ModelConfig):

@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.cluster import sharding
-from jaxemb.cluster.estimates import device_memory
-from jaxemb.cluster.topologies import tpu_compiler, tpu_mesh
-from jaxemb.inference import elmo_runner, packer, reducing
-from jaxemb.layers.arrangement import Arrangement, arranged
+from jaxemb.devices import sharding
+from jaxemb.devices.chips import device_memory
+from jaxemb.inference import device_pooling, elmo_runner, runner
 from jaxemb.layers.attention import fused_kernel
+from jaxemb.layers.execution import Arrangement, arranged
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
 from jaxemb.models.elmo import token_layer
 from jaxemb.models.registry import param_shapes
-from jaxemb.pretraining.plan import plan, plan_embedding, planned_trainer
-from jaxemb.pretraining.settings import RunConfig
+from jaxemb.planning.plan import plan, plan_embedding, planned_trainer
+from jaxemb.planning.topologies import tpu_compiler, tpu_mesh
+from jaxemb.pretraining.run_config import RunConfig
 
 GIB = 2**30
 RECIPES = [("bert-large", "v3-128"), ("bert-base", "v5e-8"), ("elmo-original", "v5e-8")]
@@ -50,13 +50,15 @@ def inference_programs(mesh, kernel=None):
     config = jaxemb.EncoderConfig.preset("bert-base")
     encoder = jaxemb.Encoder(config, jnp.bfloat16, attention_kernel=kernel)
     params, ids = weights(param_shapes(config)["model"]), array(32 * mesh.size, 512, dtype=np.int32)
-    run, numbers = packer.run_stage, array(12, dtype=np.int32, where=everywhere)
+    run, numbers = runner.run_stage, array(12, dtype=np.int32, where=everywhere)
     yield run.trace(encoder, "embed", False, {"embeddings": params["embeddings"]}, ids, ids, None)
     states = array(*ids.shape, 768)
     yield run.trace(encoder, "transform", False, {"layers": params["layers"]}, states, ids, numbers)
     slots, longest = array(mesh.size, 14_336, dtype=np.int32), np.int32(9)
     divisors = array(*slots.shape)
-    yield reducing.reduce_parts.trace([states] * 4, slots, slots, divisors, longest, False, "mean")
+    yield device_pooling.reduce_parts.trace(
+        [states] * 4, slots, slots, divisors, longest, False, "mean"
+    )
 
     config, lanes = jaxemb.ElmoConfig.preset("elmo-original"), 1024 * mesh.size
     params, words = param_shapes(config)["model"], array(2 * lanes, 50, dtype=np.int32)

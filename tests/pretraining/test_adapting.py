@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.checkpoint.sources import read_model
+from jaxemb.checkpoint.model_files import read_model
 from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
-from jaxemb.data.new_words import with_added_words
+from jaxemb.pretraining.corpus.new_words import with_added_words
 from tests.tiny import SAMPLE
 
 UNCHANGED = {"data.train": SAMPLE, "data.length": 32, "train.steps": 1, "optimizer.warmup": 1}

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.checkpoint.sources import read_model, write_model
-from jaxemb.cluster import sharding
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.sampling import Rows
-from jaxemb.layers.arrangement import Arrangement, arranged
+from jaxemb.checkpoint.model_files import read_model, write_model
+from jaxemb.devices import sharding
+from jaxemb.layers.execution import Arrangement, arranged
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.pretrainer import make_objective
-from jaxemb.pretraining.settings import RunConfig
+from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.training.run_folder import read_run_config
 from tests.tiny import NO_DROPOUT, losses, tiny_config
 

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.checkpoint.sources import read_model
-from jaxemb.data.sampling import Rows
-from jaxemb.pretraining.objectives.base import Setup
+from jaxemb.checkpoint.model_files import read_model
+from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.objectives.bilm import BiLM, BiLMConfig, NegativeSampler, _sampled_losses
+from jaxemb.pretraining.objectives.objective import Setup
 from tests.tiny import prepared
 
 

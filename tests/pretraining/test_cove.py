@@ -10,19 +10,19 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.checkpoint.sources import read_model
-from jaxemb.cluster import sharding
-from jaxemb.cluster.estimates import device_memory
-from jaxemb.cluster.topologies import tpu_mesh
+from jaxemb.checkpoint.model_files import read_model
+from jaxemb.devices import sharding
+from jaxemb.devices.chips import device_memory
 from jaxemb.models.cove import Cove, CoveConfig
-from jaxemb.models.decoder import Sentences
+from jaxemb.models.heads.decoder import Sentences
 from jaxemb.models.registry import layers_at
+from jaxemb.planning.plan import planned_trainer
+from jaxemb.planning.topologies import tpu_mesh
 from jaxemb.pretraining.bleu import bleu, bleu_counts
-from jaxemb.pretraining.plan import planned_trainer
 from jaxemb.pretraining.preparation import prepare
-from jaxemb.pretraining.settings import RunConfig
+from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.text.words import split_words
-from jaxemb.training.metrics import read_metrics
+from jaxemb.training.monitoring.metrics import read_metrics
 from tests.tiny import PAIRS, ROOT, SAMPLE, assert_trees_close, losses, tiny_config, train
 from tests.torch_lstm import lstm_params
 
@@ -150,7 +150,7 @@ def test_resuming_is_exact(runs, tmp_path):
 def test_four_devices_give_the_same_run(runs, tmp_path, use_devices, monkeypatch):
     expected = read_metrics(runs("cove"))
     use_devices(4)
-    monkeypatch.setattr("jaxemb.cluster.sharding._LEAST_SHARDED_SIZE", 1)
+    monkeypatch.setattr("jaxemb.devices.sharding._LEAST_SHARDED_SIZE", 1)
     settings = {"train.sharding": "fsdp", "train.remat": True, "data.eval": PAIRS}
     found = train("cove", tmp_path, settings)
     assert losses(found) == pytest.approx(losses(expected), abs=1e-4)

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.checkpoint.sources import read_model
-from jaxemb.cluster import sharding
-from jaxemb.pretraining.plan import plan, planned_trainer
-from jaxemb.pretraining.settings import RunConfig
-from jaxemb.training.metrics import read_metrics
+from jaxemb.checkpoint.model_files import read_model
+from jaxemb.devices import sharding
+from jaxemb.planning.plan import plan, planned_trainer
+from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.training.monitoring.metrics import read_metrics
 from tests.pretraining.test_accelerator_targets import compiler  # noqa: F401
 from tests.tiny import SAMPLE, assert_trees_close, losses, train
 
@@ -36,7 +36,7 @@ def test_a_resumed_run_is_identical(runs, tmp_path):
 def test_sharding_and_remat_change_nothing(runs, tmp_path, use_devices, monkeypatch):
     expected = losses(read_metrics(runs(KIND)))
     use_devices(4)
-    monkeypatch.setattr("jaxemb.cluster.sharding._LEAST_SHARDED_SIZE", 1)
+    monkeypatch.setattr("jaxemb.devices.sharding._LEAST_SHARDED_SIZE", 1)
     found = train(KIND, tmp_path, {"train": {"sharding": "fsdp", "remat": True}})
     assert losses(found) == pytest.approx(expected, abs=1e-4)
 

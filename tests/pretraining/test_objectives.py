@@ -8,14 +8,14 @@ import pytest
 from etils import epath
 
 import jaxemb
-from jaxemb.checkpoint.sources import read_model, write_model
+from jaxemb.checkpoint.model_files import read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.cluster import sharding
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.sampling import Rows
+from jaxemb.devices import sharding
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.objectives.masked_lm import encode
 from jaxemb.pretraining.pretrainer import make_objective
-from jaxemb.pretraining.settings import RunConfig
+from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.training.run_folder import read_run_config
 from tests.tiny import SAMPLE, assert_trees_close, losses, tiny_config
 

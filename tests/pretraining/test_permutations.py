@@ -12,20 +12,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxemb
-from jaxemb.checkpoint.sources import read_model
-from jaxemb.cluster import sharding
-from jaxemb.cluster.estimates import device_memory
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.examples import Examples
-from jaxemb.data.permutations import RowShape, choose_targets, permuted_batch
-from jaxemb.data.sampling import Rows
+from jaxemb.checkpoint.model_files import read_model
+from jaxemb.devices import sharding
+from jaxemb.devices.chips import device_memory
 from jaxemb.models.registry import param_shapes
 from jaxemb.models.xlnet import XLNet, XLNetConfig, XLNetMemory
-from jaxemb.pretraining.plan import planned_trainer
+from jaxemb.planning.plan import planned_trainer
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.encoder_rows import Examples
+from jaxemb.pretraining.data.permutations import RowShape, choose_targets, permuted_batch
+from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.pretrainer import make_objective
-from jaxemb.pretraining.settings import RunConfig
-from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer
-from jaxemb.training.metrics import read_metrics
+from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.text.tokenizers import CONTROL_PIECES, Tokenizer
+from jaxemb.training.monitoring.metrics import read_metrics
 from tests.pretraining.test_accelerator_targets import GIB, compiled_step, compiler  # noqa: F401
 from tests.tiny import SAMPLE, assert_trees_close, losses, prepared, tiny_config, train
 
@@ -180,7 +180,7 @@ def test_devices_accumulation_and_bfloat16_give_the_same_losses(tmp_path, use_de
     rough = losses(train("xlnet", tmp_path / "b", plain, {"train.dtype": "bfloat16"}))
     assert rough != expected and rough == pytest.approx(expected, abs=0.02)
     use_devices(4)
-    monkeypatch.setattr("jaxemb.cluster.sharding._LEAST_SHARDED_SIZE", 1)
+    monkeypatch.setattr("jaxemb.devices.sharding._LEAST_SHARDED_SIZE", 1)
     split = {"train": {"sharding": "fsdp", "accumulation": 2, "remat": True}}
     assert losses(train("xlnet", tmp_path / "c", plain, split)) == pytest.approx(expected, abs=1e-4)
 

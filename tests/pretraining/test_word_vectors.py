@@ -9,11 +9,11 @@ from scipy.special import expit
 
 import jaxemb
 from jaxemb.cli.main import app
-from jaxemb.cluster import sharding
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.sampling import Rows
-from jaxemb.pretraining.plan import planned_trainer
-from jaxemb.pretraining.settings import RunConfig
+from jaxemb.devices import sharding
+from jaxemb.planning.plan import planned_trainer
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.text.characters import END_WORD
 from tests.tiny import ROOT, SAMPLE, assert_trees_close, losses, steps_kept, tiny_config, train
 

@@ -2,7 +2,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from jaxemb.errors import InputError
-from jaxemb.storage.claims import Claim
+from jaxemb.storage.locks import Claim
 
 
 def count_winners(folder, jobs=4):

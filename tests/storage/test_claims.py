@@ -4,8 +4,8 @@ import time
 import pytest
 
 from jaxemb.errors import InputError
-from jaxemb.storage import claims
-from jaxemb.storage.claims import CLAIM, Claim
+from jaxemb.storage import locks
+from jaxemb.storage.locks import CLAIM, Claim
 from jaxemb.storage.paths import locate
 from tests.storage.racing import count_winners
 
@@ -39,7 +39,7 @@ def test_a_dead_machines_claim_lapses(folder):
 
 
 def test_a_dead_claim_of_this_machine_needs_no_wait(tmp_path):
-    left_by(claims._this_machine(), tmp_path, 600)
+    left_by(locks._this_machine(), tmp_path, 600)
     started = time.monotonic()
     with Claim(locate(tmp_path)):
         assert time.monotonic() - started < 10
@@ -55,7 +55,7 @@ def test_only_a_claim_that_is_renewed_is_held(folder):
 def test_a_lock_tells_whether_a_claim_of_this_machine_is_held(tmp_path):
     with Claim(locate(tmp_path)):
         assert Claim(locate(tmp_path)).is_held()
-    left_by(claims._this_machine(), tmp_path, 600)
+    left_by(locks._this_machine(), tmp_path, 600)
     assert not Claim(locate(tmp_path)).is_held()
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from jaxemb.errors import InputError
-from jaxemb.storage.parts import PartsFolder
 from jaxemb.storage.paths import locate
+from jaxemb.storage.resumable import PartsFolder
 from jaxemb.storage.writing import check_unused, new_file, new_folder, remove_staged
 
 

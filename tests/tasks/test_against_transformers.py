@@ -9,9 +9,9 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint.families import FAMILIES
-from jaxemb.checkpoint.huggingface import write_model
-from jaxemb.cluster import sharding
-from jaxemb.tasks.examples import Example
+from jaxemb.checkpoint.huggingface.conversion import write_model
+from jaxemb.devices import sharding
+from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.items import plan_batch
 from jaxemb.tasks.network import Network
 from jaxemb.tasks.predictor import as_task_model

@@ -16,17 +16,17 @@ from scipy.special import log_softmax, logsumexp, softmax
 import jaxemb
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
-from jaxemb.cluster import sharding
-from jaxemb.cluster.estimates import device_memory
-from jaxemb.cluster.topologies import tpu_mesh
-from jaxemb.layers.span_pruning import IMPOSSIBLE, distance_bucket
-from jaxemb.models import span_ranker
-from jaxemb.tasks import packing as packing_module
-from jaxemb.tasks.examples import Example
+from jaxemb.devices import sharding
+from jaxemb.devices.chips import device_memory
+from jaxemb.models.heads import span_ranker
+from jaxemb.models.heads.span_pruning import IMPOSSIBLE, distance_bucket
+from jaxemb.planning.topologies import tpu_mesh
+from jaxemb.tasks import row_layouts as packing_module
+from jaxemb.tasks.data.examples import Example
+from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.items import Item, Template, Tokens
 from jaxemb.tasks.kinds.coreference import Coreference
 from jaxemb.tasks.network import Network
-from jaxemb.tasks.settings import FinetuneConfig
 from jaxemb.training.step import Trainer
 from tests.pretraining.test_accelerator_targets import compiler  # noqa: F401  (a fixture)
 from tests.tiny import losses, steps_kept

@@ -10,8 +10,8 @@ import pytest
 import jaxemb
 from jaxemb.checkpoint import arrays
 from jaxemb.config import override, preset_names
-from jaxemb.tasks.jobs import predict_files
-from jaxemb.tasks.settings import FinetuneConfig
+from jaxemb.tasks.finetune_config import FinetuneConfig
+from jaxemb.tasks.predict import predict_files
 from tests.tiny import SAMPLE, assert_trees_close, losses, tiny_config
 
 

@@ -6,11 +6,11 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint.task_spec import TaskSpec
-from jaxemb.tasks.datasets import read_task_data
-from jaxemb.tasks.examples import Example
+from jaxemb.tasks.data.datasets import read_task_data
+from jaxemb.tasks.data.examples import Example
+from jaxemb.tasks.data.labels import Labels, find_labels
+from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.kinds import KINDS, Classification
-from jaxemb.tasks.labels import Labels, find_labels
-from jaxemb.tasks.settings import FinetuneConfig
 
 PRESETS = pytest.mark.parametrize("preset", ["classification", "multilabel", "tagging"])
 

@@ -9,8 +9,8 @@ import pytest
 import jaxemb
 from jaxemb.checkpoint.label_types import label_values
 from jaxemb.checkpoint.migrations import Legacy
-from jaxemb.tasks.datasets import read_task_data
-from jaxemb.tasks.settings import FinetuneConfig
+from jaxemb.tasks.data.datasets import read_task_data
+from jaxemb.tasks.finetune_config import FinetuneConfig
 
 TEXTS = ["the mill was cold", "the boat was warm", "the path was clear"]
 

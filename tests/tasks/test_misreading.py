@@ -12,10 +12,10 @@ import pytest
 from jaxemb.errors import InputError
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.sources import ReadOptions, texts_in
-from jaxemb.tasks.preview import preview
-from jaxemb.tasks.reading import ExampleReader
-from jaxemb.tasks.spans import are_span_tags, forbidden_transitions, to_iob2, to_spans
-from jaxemb.tasks.tag_reading import TagReader
+from jaxemb.tasks.data.example_reading import ExampleReader
+from jaxemb.tasks.data.preview import preview
+from jaxemb.tasks.data.tag_reading import TagReader
+from jaxemb.tasks.metrics.tag_schemes import are_span_tags, forbidden_transitions, to_iob2, to_spans
 
 
 def make_reader(reader, labelled=True, labels=(), **options):

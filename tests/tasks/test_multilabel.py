@@ -7,9 +7,9 @@ import pytest
 import jaxemb
 from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.records import RecordOptions
-from jaxemb.tasks.datasets import read_task_data
+from jaxemb.tasks.data.datasets import read_task_data
+from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.kinds import Multilabel
-from jaxemb.tasks.settings import FinetuneConfig
 
 TEXTS = ["a long text", "be longer", "come at last"]
 EXPECTED = [{"x", "y z"}, set(), {"x"}]

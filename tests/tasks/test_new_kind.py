@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.tasks.columns import UsualColumns
+from jaxemb.tasks.data.columns import UsualColumns
+from jaxemb.tasks.data.example_reading import ExampleReader
+from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.items import Item
 from jaxemb.tasks.kinds import KINDS
-from jaxemb.tasks.kinds.base import Kind, choice_loss
-from jaxemb.tasks.reading import ExampleReader
-from jaxemb.tasks.scores import Scores
-from jaxemb.tasks.settings import FinetuneConfig
+from jaxemb.tasks.kinds.kind import Kind, choice_loss
+from jaxemb.tasks.metrics.scores import Scores
 from jaxemb.tasks.task_config import TaskConfig
 
 

@@ -7,10 +7,10 @@ import pytest
 
 from jaxemb.checkpoint.stored import TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
-from jaxemb.cluster import sharding
+from jaxemb.devices import sharding
 from jaxemb.tasks import backbones
-from jaxemb.tasks.examples import Example
-from jaxemb.tasks.item_list import ItemList
+from jaxemb.tasks.data.examples import Example
+from jaxemb.tasks.data.item_list import ItemList
 from jaxemb.tasks.items import Item
 from jaxemb.tasks.network import Network
 

@@ -5,9 +5,9 @@ import pytest
 import jaxemb
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.formats.records import RecordOptions
-from jaxemb.tasks.datasets import read_task_data
+from jaxemb.tasks.data.datasets import read_task_data
+from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.kinds import KINDS, Classification, Tagging
-from jaxemb.tasks.settings import FinetuneConfig
 
 ROWS = [("Warm, and clear", "glad"), ('He said "no"', "sad"), ("Café", "glad"), ("Late", "sad")]
 BODY = '"Warm, and clear",glad\n"He said ""no""",sad\nCafé,glad\nLate,sad\n'

@@ -8,7 +8,7 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint.task_spec import TaskSpec
-from jaxemb.tasks.examples import Example
+from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.kinds import Regression
 
 TEXTS = ["the mill was cold", "the boat was warm"]

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.formats.records import RecordOptions
-from jaxemb.layers.crf import CRF, best_path
-from jaxemb.tasks.answer_reading import Answer
-from jaxemb.tasks.examples import Example
+from jaxemb.models.heads.crf import CRF, best_path
+from jaxemb.tasks.data.answer_reading import Answer
+from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.items import Item, Template, Tokens, lay_out, plan_batch
 from jaxemb.tasks.kinds import Multilabel, QuestionAnswering, Tagging
-from jaxemb.tasks.scores import answer_scores, classification_scores, regression_scores
-from jaxemb.tasks.spans import to_iob2, to_spans
+from jaxemb.tasks.metrics.scores import answer_scores, classification_scores, regression_scores
+from jaxemb.tasks.metrics.tag_schemes import to_iob2, to_spans
 
 TEMPLATE = Template([1], [2], [2], mark=2, second_type=1)
 

@@ -9,8 +9,8 @@ import pytest
 
 import jaxemb
 from jaxemb.config import override
-from jaxemb.tasks.settings import FinetuneConfig
-from jaxemb.training.metrics import read_metrics
+from jaxemb.tasks.finetune_config import FinetuneConfig
+from jaxemb.training.monitoring.metrics import read_metrics
 from tests.tiny import losses
 
 

@@ -6,7 +6,7 @@ import tokenizers
 
 import jaxemb
 from jaxemb.checkpoint.task_spec import TaskSpec
-from jaxemb.tasks.examples import Example
+from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.kinds import Tagging
 from tests.tasks.test_scoring import TEMPLATE
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.models.task_head import concat_pool
+from jaxemb.models.heads.task_head import concat_pool
 from tests.tiny import losses
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not in the model's vocabulary")

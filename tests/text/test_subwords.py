@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from jaxemb.errors import ModelError
 from jaxemb.text.alignment import align
-from jaxemb.text.subwords import CONTROL_PIECES, Tokenizer
+from jaxemb.text.tokenizers import CONTROL_PIECES, Tokenizer
 from jaxemb.text.words import Text
 
 TOKENIZER = Tokenizer.wordpiece([*CONTROL_PIECES, *"ab[]'", "##a", "##b", "sep", "и", "й"])

@@ -7,18 +7,18 @@ import jax
 import numpy as np
 import pytest
 
-from jaxemb.checkpoint.sources import read_model
-from jaxemb.cluster import sharding
+from jaxemb.checkpoint.model_files import read_model
+from jaxemb.devices import sharding
 from jaxemb.layers import basic
-from jaxemb.pretraining.plan import planned_trainer
-from jaxemb.pretraining.settings import RunConfig
-from jaxemb.training import fitting, step
+from jaxemb.planning.plan import planned_trainer
+from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.training import fastest_step, step
 from tests.tiny import assert_trees_close, losses, train
 
 
 def pretend(patch, platform, memory_gib=16):
-    patch.setattr(fitting, "sharding", types.SimpleNamespace(platform=lambda _: platform))
-    patch.setattr(fitting, "memory_capacity", lambda _: memory_gib * 2**30)
+    patch.setattr(fastest_step, "sharding", types.SimpleNamespace(platform=lambda _: platform))
+    patch.setattr(fastest_step, "memory_capacity", lambda _: memory_gib * 2**30)
 
 
 @pytest.mark.slow
@@ -70,7 +70,7 @@ def test_fused_attention_where_it_suits(monkeypatch, preset, platform, capabilit
     card = types.SimpleNamespace(compute_capability=capability)
     monkeypatch.setattr(sharding, "platform", lambda _: platform)
     monkeypatch.setattr(jax, "local_devices", lambda: [card])
-    module = fitting.module_to_train(config.model, config.train, mesh, [1024])
+    module = fastest_step.module_to_train(config.model, config.train, mesh, [1024])
     assert bool(module.attention_kernel) == is_fused
 
 

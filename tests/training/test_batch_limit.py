@@ -3,10 +3,10 @@
 import pytest
 
 import jaxemb
-from jaxemb.cluster import sharding
-from jaxemb.cluster.estimates import device_memory
-from jaxemb.pretraining.plan import planned_trainer
-from jaxemb.pretraining.settings import RunConfig
+from jaxemb.devices import sharding
+from jaxemb.devices.chips import device_memory
+from jaxemb.planning.plan import planned_trainer
+from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.training import loop, step
 from tests.tiny import ROOT, tiny_config, train
 

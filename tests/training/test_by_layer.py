@@ -10,13 +10,13 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import jaxemb
-from jaxemb.checkpoint.sources import read_model
+from jaxemb.checkpoint.model_files import read_model
 from jaxemb.models.char2vec import Char2VecConfig
 from jaxemb.models.registry import param_shapes
-from jaxemb.tasks.settings import FinetuneConfig
+from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.training import stacks
+from jaxemb.training.job_config import OptimizerConfig
 from jaxemb.training.optimizers import make_optimizer, make_schedule
-from jaxemb.training.settings import OptimizerConfig
 from tests.tiny import ROOT, assert_trees_close
 
 RANDOM = np.random.default_rng(0)

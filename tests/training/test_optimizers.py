@@ -7,16 +7,16 @@ import jaxemb
 from jaxemb.checkpoint.migrations import Legacy
 from jaxemb.config import preset_names
 from jaxemb.models.registry import param_shapes
-from jaxemb.pretraining.settings import RunConfig
-from jaxemb.tasks.settings import FinetuneConfig
+from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.training import stacks
+from jaxemb.training.job_config import OptimizerConfig, in_steps
 from jaxemb.training.optimizers import (
     check_warmup,
     make_optimizer,
     make_schedule,
     rests_without_gradient,
 )
-from jaxemb.training.settings import OptimizerConfig, in_steps
 from tests.tiny import assert_trees_close, tiny_config, train
 
 RANDOM = np.random.default_rng(0)

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.checkpoint.sources import read_model
-from jaxemb.cluster import sharding
+from jaxemb.checkpoint.model_files import read_model
+from jaxemb.devices import sharding
 from jaxemb.pretraining.objectives.masked_lm import MaskedLM
 from jaxemb.pretraining.preparation import prepare
-from jaxemb.storage.claims import Claim
+from jaxemb.storage.locks import Claim
 from jaxemb.storage.paths import locate
 from jaxemb.training.loop import Loop
-from jaxemb.training.metrics import read_metrics
+from jaxemb.training.monitoring.metrics import read_metrics
 from tests.tiny import (
     NO_DROPOUT,
     SAMPLE,
@@ -47,7 +47,7 @@ def test_a_run_learns_and_records(runs, kind):
 def test_four_devices_give_the_same_losses(runs, kind, tmp_path, use_devices, layout, monkeypatch):
     expected = losses(read_metrics(runs(kind)))
     use_devices(4)
-    monkeypatch.setattr("jaxemb.cluster.sharding._LEAST_SHARDED_SIZE", 1)
+    monkeypatch.setattr("jaxemb.devices.sharding._LEAST_SHARDED_SIZE", 1)
     assert losses(train(kind, tmp_path, {"train.sharding": layout})) == pytest.approx(
         expected, abs=1e-4
     )
@@ -141,7 +141,7 @@ def test_damage_is_reported_by_its_first_cause(copy):
 def test_the_best_checkpoint_is_kept(tmp_path, monkeypatch):
     scores = iter([3.0, 1.0, 2.0, 4.0, 5.0, 6.0])
     monkeypatch.setattr(
-        "jaxemb.pretraining.evaluation.Evaluator.__call__", lambda *_, **__: {"loss": next(scores)}
+        "jaxemb.pretraining.held_out.Evaluator.__call__", lambda *_, **__: {"loss": next(scores)}
     )
     train("bert", tmp_path, EVAL, {"train.checkpoint_every": 2, "train.keep_checkpoints": 2})
     assert steps_kept(tmp_path) == [4, 10, 12]
@@ -264,7 +264,7 @@ def test_held_out_text_may_change_when_a_run_goes_on(copy, tmp_path, monkeypatch
         sentences.append(len(corpus.sentences))
         return {"loss": next(scores)}
 
-    monkeypatch.setattr("jaxemb.pretraining.evaluation.Evaluator.__call__", score)
+    monkeypatch.setattr("jaxemb.pretraining.held_out.Evaluator.__call__", score)
     train("bert", folder, {"data.eval": other, "train.steps": 24, "train.keep_checkpoints": 1})
     assert sentences == [9, 9, 9]
     assert steps_kept(folder) == [16, 24]  # the old set's lower losses do not count

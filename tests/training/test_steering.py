@@ -12,17 +12,17 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint import arrays
-from jaxemb.checkpoint.sources import read_model
+from jaxemb.checkpoint.model_files import read_model
 from jaxemb.pretraining.objectives.masked_lm import MaskedLM
 from jaxemb.pretraining.preparation import prepare
-from jaxemb.pretraining.settings import RunConfig
+from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.training.changes import in_force_at
-from jaxemb.training.divergence import LossWatch
+from jaxemb.training.job_config import OptimizerConfig
 from jaxemb.training.loop import Loop
-from jaxemb.training.metrics import read_metrics
+from jaxemb.training.monitoring.divergence import LossWatch
+from jaxemb.training.monitoring.metrics import read_metrics
 from jaxemb.training.optimizers import make_schedule
 from jaxemb.training.run_folder import ask_for_profile
-from jaxemb.training.settings import OptimizerConfig
 from tests.tiny import SAMPLE, assert_trees_close, losses, steps_kept, tiny_config, train
 
 EVAL = {"data.eval": SAMPLE}

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxemb.checkpoint.families.family import Family
 from jaxemb.errors import ModelError
-from jaxemb.models.base import ModelConfig
+from jaxemb.models.architecture import ModelConfig
 
 FAMILIES = {
     found.model_type: found

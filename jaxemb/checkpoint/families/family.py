@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxemb.errors import ModelError, first_line
-from jaxemb.models.base import ModelConfig, Traits
+from jaxemb.models.architecture import ModelConfig, Traits
 from jaxemb.models.encoder_config import EncoderConfig
-from jaxemb.models.task_head import HeadShape
+from jaxemb.models.heads.task_head import HeadShape
 
 _ACTIVATIONS = {
     "gelu_fast": "gelu_tanh",

@@ -3,18 +3,18 @@
 from typing import Annotated
 
 from jaxemb.config import OneOf
-from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig
 from jaxemb.pretraining.objectives.bilm import BiLM
 from jaxemb.pretraining.objectives.causal_lm import CausalLM
-from jaxemb.pretraining.objectives.char2vec import SpelledSkipGram
+from jaxemb.pretraining.objectives.char_skip_gram import SpelledSkipGram
 from jaxemb.pretraining.objectives.distillation import Distillation
 from jaxemb.pretraining.objectives.masked_lm import MaskedLM
-from jaxemb.pretraining.objectives.multi_sense import MultiSenseSkipGram
+from jaxemb.pretraining.objectives.multi_sense_skip_gram import MultiSenseSkipGram
 from jaxemb.pretraining.objectives.next_word import NextWord
+from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig
 from jaxemb.pretraining.objectives.permutation_lm import PermutationLM
 from jaxemb.pretraining.objectives.replaced_tokens import ReplacedTokens
+from jaxemb.pretraining.objectives.skip_gram import BagOfWords, SkipGram
 from jaxemb.pretraining.objectives.translation import Translation
-from jaxemb.pretraining.objectives.word2vec import BagOfWords, SkipGram
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "masked_lm": MaskedLM,

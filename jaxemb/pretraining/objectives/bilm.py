@@ -14,17 +14,17 @@ from jaxtyping import Array, Float, Int
 from pydantic import PositiveInt
 
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.data.batches import WordBatch
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.sampling import Rows
-from jaxemb.data.streams import SentenceStreams, count_steps
 from jaxemb.layers.basic import Numbers, apply
 from jaxemb.layers.dropout import dropout
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
 from jaxemb.models.elmo import DIRECTIONS, Elmo, ElmoState, zero_state
-from jaxemb.models.heads import WordSoftmax, tied_logits
+from jaxemb.models.heads.pretraining_heads import WordSoftmax, tied_logits
 from jaxemb.models.registry import init_params
-from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.batches import WordBatch
+from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.pretraining.data.streams import SentenceStreams, count_steps
+from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup
 from jaxemb.training.loss import Carry, Keys, Outcome, Score, dropout_arguments
 
 

@@ -6,17 +6,17 @@ import jax
 import numpy as np
 
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.data.batches import NextPieceBatch
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.examples import next_piece_batch
-from jaxemb.data.sampling import Rows
 from jaxemb.errors import ConfigError
-from jaxemb.models.base import Params
-from jaxemb.models.heads import output_table, tied_logits
+from jaxemb.models.architecture import Params
+from jaxemb.models.heads.pretraining_heads import output_table, tied_logits
 from jaxemb.models.registry import init_params
-from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup, outcome_of
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.batches import NextPieceBatch
+from jaxemb.pretraining.data.encoder_rows import next_piece_batch
+from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.objectives.masked_lm import encode
-from jaxemb.text.subwords import Tokenizer
+from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup, outcome_of
+from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.training.loss import Carry, Keys, Outcome, classify
 
 

@@ -10,12 +10,11 @@ import optax
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from jaxemb.checkpoint.loaded import ModelName
-from jaxemb.checkpoint.sources import read_model
+from jaxemb.checkpoint.model_files import read_model
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.data.batches import MaskedBatch
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Dense, apply
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
 from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.registry import (
     architecture_of,
@@ -23,9 +22,10 @@ from jaxemb.models.registry import (
     init_params,
     param_shapes,
 )
-from jaxemb.pretraining.objectives.base import Setup, outcome_of
+from jaxemb.pretraining.data.batches import MaskedBatch
 from jaxemb.pretraining.objectives.masked_lm import MaskedPieces, MaskingConfig, encode
-from jaxemb.text.vocabulary import Vocabulary
+from jaxemb.pretraining.objectives.objective import Setup, outcome_of
+from jaxemb.text.vocabularies.vocabulary import Vocabulary
 from jaxemb.training.loss import Carry, Keys, Outcome, Score, classify
 
 

@@ -11,22 +11,10 @@ from jaxtyping import Array
 from pydantic import Field
 
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.data.batches import MaskedBatch, PieceBatch
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.examples import (
-    count_examples,
-    count_packed_rows,
-    overlapping_examples,
-    packed_examples,
-    pair_examples,
-)
-from jaxemb.data.held_out_pairs import HeldOutPairs
-from jaxemb.data.masking import MaskUnit, mask, max_predictions
-from jaxemb.data.sampling import Rows
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers, apply
-from jaxemb.models.base import ModelConfig, Params, States
-from jaxemb.models.heads import (
+from jaxemb.models.architecture import ModelConfig, Params, States
+from jaxemb.models.heads.pretraining_heads import (
     MaskedWordHead,
     PairHead,
     Pooler,
@@ -34,8 +22,20 @@ from jaxemb.models.heads import (
     piece_table,
 )
 from jaxemb.models.registry import init_params, layers_at
-from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup, outcome_of
-from jaxemb.text.subwords import Tokenizer
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.batches import MaskedBatch, PieceBatch
+from jaxemb.pretraining.data.encoder_rows import (
+    count_examples,
+    count_packed_rows,
+    overlapping_examples,
+    packed_examples,
+    pair_examples,
+)
+from jaxemb.pretraining.data.held_out_pairs import HeldOutPairs
+from jaxemb.pretraining.data.masking import MaskUnit, mask, max_predictions
+from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup, outcome_of
+from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.training.loss import Carry, Keys, Outcome, classify
 
 

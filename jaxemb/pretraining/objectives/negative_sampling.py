@@ -12,13 +12,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from pydantic import Field, PositiveFloat
 
-from jaxemb.data.contexts import ContextBatch, Contexts, OverlappingContexts, noise_size
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.sampling import Rows
 from jaxemb.layers.basic import Numbers, einsum
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
 from jaxemb.models.registry import architecture_of, init_params
-from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.contexts import ContextBatch, Contexts, OverlappingContexts, noise_size
+from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup
 from jaxemb.training.loss import Score
 
 Vectors = Float[Array, "rows words width"]

@@ -9,18 +9,18 @@ import numpy as np
 from pydantic import NonNegativeFloat
 
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.data.batches import NextWordBatch
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.sampling import Rows
-from jaxemb.data.streams import SentenceStreams, count_steps
 from jaxemb.layers.basic import apply
+from jaxemb.models.architecture import Ids, Params
 from jaxemb.models.awd_lstm import AwdLstm, Reading, StackState
-from jaxemb.models.base import Ids, Params
-from jaxemb.models.heads import TiedHead
+from jaxemb.models.heads.pretraining_heads import TiedHead
 from jaxemb.models.registry import init_params
-from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.batches import NextWordBatch
+from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.pretraining.data.streams import SentenceStreams, count_steps
+from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup
 from jaxemb.text.characters import WORD_LENGTH
-from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.text.vocabularies.word_level import WordVocabulary
 from jaxemb.training.loss import Carry, Keys, Outcome, Score, classify, dropout_arguments
 
 

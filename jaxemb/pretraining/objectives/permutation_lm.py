@@ -7,18 +7,23 @@ import numpy as np
 from pydantic import Field
 
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.permutations import SHORTEST_ROW, PermutedBatch, RowShape, permuted_batch
-from jaxemb.data.sampling import Rows
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import apply
 from jaxemb.layers.dropout import drop
-from jaxemb.models.base import NO_LIMIT, Params
-from jaxemb.models.heads import TiedHead, piece_table
+from jaxemb.models.architecture import NO_LIMIT, Params
+from jaxemb.models.heads.pretraining_heads import TiedHead, piece_table
 from jaxemb.models.registry import init_params
 from jaxemb.models.xlnet import XLNetConfig, XLNetMemory, XLNetOutput
-from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup, outcome_of
-from jaxemb.text.subwords import Tokenizer
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.permutations import (
+    SHORTEST_ROW,
+    PermutedBatch,
+    RowShape,
+    permuted_batch,
+)
+from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup, outcome_of
+from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.training.loss import Keys, Outcome, classify, dropout_arguments
 
 

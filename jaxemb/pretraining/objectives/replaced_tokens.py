@@ -8,14 +8,14 @@ import optax
 from jaxtyping import Array
 from pydantic import Field, PositiveFloat
 
-from jaxemb.data.batches import MaskedBatch, PieceBatch
 from jaxemb.layers.basic import Numbers, apply
-from jaxemb.models.base import Params
+from jaxemb.models.architecture import Params
 from jaxemb.models.encoder_config import EncoderConfig
-from jaxemb.models.heads import ReplacedHead
+from jaxemb.models.heads.pretraining_heads import ReplacedHead
 from jaxemb.models.registry import init_params
-from jaxemb.pretraining.objectives.base import Setup, outcome_of
+from jaxemb.pretraining.data.batches import MaskedBatch, PieceBatch
 from jaxemb.pretraining.objectives.masked_lm import MaskedPieces, MaskingConfig, encode
+from jaxemb.pretraining.objectives.objective import Setup, outcome_of
 from jaxemb.training.loss import Carry, Keys, Outcome, Score, classify
 
 

@@ -9,13 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.cluster import sharding
-from jaxemb.data.corpus import Corpus
-from jaxemb.data.sampling import Rows
+from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError
-from jaxemb.formats.static_vectors import read_static_vectors
-from jaxemb.models.base import Params
-from jaxemb.models.decoder import (
+from jaxemb.formats.writers.static_vectors import read_static_vectors
+from jaxemb.models.architecture import Params
+from jaxemb.models.heads.decoder import (
     DECODER_HEADS,
     Sentences,
     Source,
@@ -26,11 +24,13 @@ from jaxemb.models.decoder import (
 )
 from jaxemb.models.registry import init_params, layers_at
 from jaxemb.pretraining.bleu import bleu, bleu_counts
-from jaxemb.pretraining.objectives.base import Objective, ObjectiveConfig, Setup
-from jaxemb.pretraining.pair_rows import PairBatch, PairRows
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.pretraining.data.translation_rows import PairBatch, PairRows
+from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup
 from jaxemb.progress import say
-from jaxemb.text.vocabulary import Vocabulary
-from jaxemb.text.word_vocabulary import WordVocabulary
+from jaxemb.text.vocabularies.vocabulary import Vocabulary
+from jaxemb.text.vocabularies.word_level import WordVocabulary
 from jaxemb.training.loss import Carry, Keys, Outcome, Score, classify, dropout_arguments
 
 

@@ -5,13 +5,13 @@ from typing import NamedTuple, TypedDict, cast
 
 import numpy as np
 
+from jaxemb.batching.windows import Window, make_windows
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
-from jaxemb.inference.windows import Window, make_windows
-from jaxemb.models.base import Params
-from jaxemb.tasks.answer_reading import Answer, AnswerReader, Answers, FirstOfSeveral
-from jaxemb.tasks.examples import Example, as_string
+from jaxemb.models.architecture import Params
+from jaxemb.tasks.data.answer_reading import Answer, AnswerReader, Answers, FirstOfSeveral
+from jaxemb.tasks.data.examples import Example, as_string
 from jaxemb.tasks.items import Item, TaskBatch, Tokens
-from jaxemb.tasks.kinds.base import (
+from jaxemb.tasks.kinds.kind import (
     HeadScores,
     Kind,
     Outputs,
@@ -20,7 +20,7 @@ from jaxemb.tasks.kinds.base import (
     choice_loss,
     softmax,
 )
-from jaxemb.tasks.scores import Scores, answer_scores
+from jaxemb.tasks.metrics.scores import Scores, answer_scores
 from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.training.loss import Score
 

@@ -8,16 +8,16 @@ import numpy as np
 
 from jaxemb.checkpoint.task_spec import HubClass
 from jaxemb.errors import InputError
-from jaxemb.formats.tables import Record
-from jaxemb.models.base import Params
-from jaxemb.tasks.columns import Columns, UsualColumns
-from jaxemb.tasks.examples import Example, Passage, as_string
+from jaxemb.formats.fields import Record
+from jaxemb.models.architecture import Params
+from jaxemb.tasks.data.columns import Columns, UsualColumns
+from jaxemb.tasks.data.example_reading import ExampleReader, optional_field
+from jaxemb.tasks.data.examples import Example, Passage, as_string
+from jaxemb.tasks.data.labels import without_zero_fraction
 from jaxemb.tasks.items import TaskBatch
-from jaxemb.tasks.kinds.base import HeadScores, Outputs, choice_loss, softmax
-from jaxemb.tasks.kinds.texts import WholeTexts
-from jaxemb.tasks.labels import without_zero_fraction
-from jaxemb.tasks.reading import ExampleReader, optional_field
-from jaxemb.tasks.scores import Scores
+from jaxemb.tasks.kinds.kind import HeadScores, Outputs, choice_loss, softmax
+from jaxemb.tasks.kinds.whole_texts import WholeTexts
+from jaxemb.tasks.metrics.scores import Scores
 from jaxemb.training.loss import Score
 
 _CHOICE = re.compile(r"(ending|choice|option)[ _]?(\d{1,9})", re.IGNORECASE)

@@ -8,16 +8,16 @@ import numpy as np
 from jaxemb.checkpoint.label_types import Value
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.errors import InputError
-from jaxemb.models.base import Params
-from jaxemb.tasks.class_weights import WeightedConfig, Weights
-from jaxemb.tasks.columns import UsualColumns
-from jaxemb.tasks.examples import Example
+from jaxemb.models.architecture import Params
+from jaxemb.tasks.data.columns import UsualColumns
+from jaxemb.tasks.data.example_reading import ExampleReader
+from jaxemb.tasks.data.examples import Example
+from jaxemb.tasks.data.labels import find_labels
 from jaxemb.tasks.items import TaskBatch
-from jaxemb.tasks.kinds.base import HeadScores, Outputs, Prediction, class_loss, softmax
-from jaxemb.tasks.kinds.texts import Texts, WholeTexts, texts_of
-from jaxemb.tasks.labels import find_labels
-from jaxemb.tasks.reading import ExampleReader
-from jaxemb.tasks.scores import Scores, classification_scores
+from jaxemb.tasks.kinds.class_weights import WeightedConfig, Weights
+from jaxemb.tasks.kinds.kind import HeadScores, Outputs, Prediction, class_loss, softmax
+from jaxemb.tasks.kinds.whole_texts import Texts, WholeTexts, texts_of
+from jaxemb.tasks.metrics.scores import Scores, classification_scores
 from jaxemb.training.loss import Score
 
 

@@ -12,24 +12,24 @@ from jax.typing import DTypeLike
 
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import InputError, warn
-from jaxemb.formats.layouts.sentences import MAX_DOCUMENT_WORDS
-from jaxemb.layers.span_pruning import IMPOSSIBLE
-from jaxemb.models.base import Params
-from jaxemb.models.span_ranker import (
+from jaxemb.formats.readers.conll.sentences import MAX_DOCUMENT_WORDS
+from jaxemb.models.architecture import Params
+from jaxemb.models.heads.span_pruning import IMPOSSIBLE
+from jaxemb.models.heads.span_ranker import (
     Ranking,
     SpanRanker,
     SpanRankerConfig,
     take_by_row,
     with_no_antecedent,
 )
-from jaxemb.tasks.clitics import word_parts
-from jaxemb.tasks.cluster_reading import ClusterReader, Clusters
-from jaxemb.tasks.cluster_scores import coreference_scores
-from jaxemb.tasks.examples import Example, Passage, as_string
+from jaxemb.tasks.data.clitics import word_parts
+from jaxemb.tasks.data.cluster_reading import ClusterReader, Clusters
+from jaxemb.tasks.data.examples import Example, Passage, as_string
 from jaxemb.tasks.items import Item, TaskBatch
-from jaxemb.tasks.kinds.base import Kind, Prediction, Tokenized
-from jaxemb.tasks.packing import DocumentRows, Packing
-from jaxemb.tasks.scores import Scores
+from jaxemb.tasks.kinds.kind import Kind, Prediction, Tokenized
+from jaxemb.tasks.metrics.cluster_scores import coreference_scores
+from jaxemb.tasks.metrics.scores import Scores
+from jaxemb.tasks.row_layouts import DocumentRows, Packing
 from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.text.words import Span, Text
 from jaxemb.training.loss import Score

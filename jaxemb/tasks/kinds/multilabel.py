@@ -10,16 +10,16 @@ import optax
 from jaxemb.checkpoint.label_types import Value
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.errors import InputError
-from jaxemb.models.base import Params
-from jaxemb.tasks.class_weights import Weights
-from jaxemb.tasks.examples import Example
+from jaxemb.models.architecture import Params
+from jaxemb.tasks.data.example_reading import ExampleReader
+from jaxemb.tasks.data.examples import Example
+from jaxemb.tasks.data.label_lists import LabelListReader, MultilabelConfig, Names
+from jaxemb.tasks.data.labels import find_labels
 from jaxemb.tasks.items import TaskBatch
-from jaxemb.tasks.kinds.base import HeadScores, Outputs, Prediction
-from jaxemb.tasks.kinds.texts import Texts, WholeTexts, texts_of
-from jaxemb.tasks.label_lists import LabelListReader, MultilabelConfig, Names
-from jaxemb.tasks.labels import find_labels
-from jaxemb.tasks.reading import ExampleReader
-from jaxemb.tasks.scores import Scores, by_class, f_score
+from jaxemb.tasks.kinds.class_weights import Weights
+from jaxemb.tasks.kinds.kind import HeadScores, Outputs, Prediction
+from jaxemb.tasks.kinds.whole_texts import Texts, WholeTexts, texts_of
+from jaxemb.tasks.metrics.scores import Scores, by_class, f_score
 from jaxemb.training.loss import Score
 
 

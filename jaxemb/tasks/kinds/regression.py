@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.errors import InputError
-from jaxemb.models.base import Params
-from jaxemb.tasks.columns import UsualColumns
-from jaxemb.tasks.examples import Example
+from jaxemb.models.architecture import Params
+from jaxemb.tasks.data.columns import UsualColumns
+from jaxemb.tasks.data.example_reading import ExampleReader
+from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.items import TaskBatch
-from jaxemb.tasks.kinds.base import HeadScores, Outputs, Prediction
-from jaxemb.tasks.kinds.texts import Texts, WholeTexts, texts_of
-from jaxemb.tasks.reading import ExampleReader
-from jaxemb.tasks.scores import Scores, regression_scores
+from jaxemb.tasks.kinds.kind import HeadScores, Outputs, Prediction
+from jaxemb.tasks.kinds.whole_texts import Texts, WholeTexts, texts_of
+from jaxemb.tasks.metrics.scores import Scores, regression_scores
 from jaxemb.training.loss import Score
 
 _LARGEST = 1e30  # an export's float32 weights are this many times those that were trained

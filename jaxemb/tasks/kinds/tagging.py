@@ -11,18 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import model_validator
 
+from jaxemb.batching.windows import make_windows
 from jaxemb.checkpoint.label_types import Value
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.errors import ConfigError, InputError, warn
-from jaxemb.inference.windows import make_windows
 from jaxemb.layers.basic import apply
-from jaxemb.layers.crf import CRF, best_path
-from jaxemb.models.base import Params
-from jaxemb.tasks.class_weights import WeightedConfig, Weights
-from jaxemb.tasks.clitics import one_entity_a_word, word_parts
-from jaxemb.tasks.examples import Example, Passage, as_string
+from jaxemb.models.architecture import Params
+from jaxemb.models.heads.crf import CRF, best_path
+from jaxemb.tasks.data.clitics import one_entity_a_word, word_parts
+from jaxemb.tasks.data.examples import Example, Passage, as_string
+from jaxemb.tasks.data.labels import Labels, find_labels, in_order
+from jaxemb.tasks.data.tag_reading import TagReader, Tags
 from jaxemb.tasks.items import Item, TaskBatch
-from jaxemb.tasks.kinds.base import (
+from jaxemb.tasks.kinds.class_weights import WeightedConfig, Weights
+from jaxemb.tasks.kinds.kind import (
     HeadScores,
     Kind,
     Outputs,
@@ -31,10 +33,8 @@ from jaxemb.tasks.kinds.base import (
     class_loss,
     softmax,
 )
-from jaxemb.tasks.labels import Labels, find_labels, in_order
-from jaxemb.tasks.scores import Rates, Scores, by_class, classification_scores, f_score
-from jaxemb.tasks.spans import are_span_tags, forbidden_transitions, to_iob2, to_spans
-from jaxemb.tasks.tag_reading import TagReader, Tags
+from jaxemb.tasks.metrics.scores import Rates, Scores, by_class, classification_scores, f_score
+from jaxemb.tasks.metrics.tag_schemes import are_span_tags, forbidden_transitions, to_iob2, to_spans
 from jaxemb.text.words import Text, normal_form
 from jaxemb.training.loss import Score
 

@@ -1,0 +1,100 @@
+"""`evaluate`, which chooses how a model is scored. docs/word-scores.md states the rules."""
+
+import os
+from typing import Any
+
+from jaxemb.analysis.evaluation.lexical import MAX_WORDS, Lexicon, analogy_scores, similarity_scores
+from jaxemb.checkpoint.model_files import is_vector_file, read_any_model
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.config import Config, override
+from jaxemb.errors import ConfigError, InputError
+from jaxemb.formats.decoding import display_name
+from jaxemb.formats.inputs import Data, names_to_store
+from jaxemb.formats.readers.word_tests import TestKind, is_test_kind, read_word_test, recognize
+from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.sources import find_sources
+from jaxemb.formats.writers.static_vectors import read_static_vectors
+from jaxemb.inference.model import Model, ModelSource, as_model
+from jaxemb.inference.word_table import word_table
+from jaxemb.tasks import predict
+from jaxemb.training.job_config import Overrides
+
+
+class _WordSettings(Config):
+    data: RecordOptions = RecordOptions()
+    layer: int | None = None
+    """Of a contextual model. By default, the last."""
+
+
+def evaluate(
+    data: Data,
+    model: ModelSource,
+    overrides: Overrides = None,
+    *,
+    task: str | None = None,
+) -> dict[str, Any]:
+    """Score a model, or a word2vec or GloVe file, on files or tables.
+
+    A model with a task's head is scored on that task. Any other is scored on word similarity if
+    the data is rated pairs of words, on analogies if it is those, and else as a language model.
+
+    `overrides` has dotted keys, such as `data.column`. `task` is "word-similarity", "analogies",
+    or a fine-tuning preset, for files in that data set's layout.
+    """
+    names = names_to_store(data, "data.eval")
+    if not (sources := find_sources(names)):
+        raise InputError("There is nothing to evaluate on: the list is empty.")
+    if is_test_kind(task):
+        return _score_words(sources, model, overrides, task)
+    if not task:
+        if is_vector_file(model):
+            return _score_words(sources, model, overrides, None)
+        kind = recognize(sources[0], _reading(overrides))
+        if kind and (headless := _unless_it_has_a_task(model)):
+            return _score_words(sources, headless, overrides, kind)
+    return predict.evaluate(names, model, overrides, task=task)
+
+
+def _reading(overrides: Overrides) -> RecordOptions:
+    """Only the keys for reading a file. Which others are allowed depends on what it holds."""
+    data = override({}, overrides or {}).get("data", {})
+    if isinstance(data, dict):
+        data = {key: data[key] for key in data if key in RecordOptions.model_fields}
+    return _WordSettings.parse({"data": data}, "The settings").data
+
+
+def _unless_it_has_a_task(model: ModelSource) -> Model | None:
+    if isinstance(model, Model):
+        return None if model._stored.task else model
+    stored = read_any_model(model)
+    return Model(stored) if isinstance(stored, StoredModel) and not stored.task else None
+
+
+def _score_words(
+    sources: list[str], model: ModelSource, overrides: Overrides, kind: TestKind | None
+) -> dict[str, Any]:
+    settings = _WordSettings.parse(override({}, overrides or {}), "The settings")
+    name = display_name(sources[0])
+    if len(sources) > 1:
+        raise InputError(
+            f"Word pairs and analogies are scored one file at a time, and {name} is one of"
+            f" {len(sources):,}. Name one."
+        )
+    test = read_word_test(sources[0], settings.data, kind)
+    if isinstance(test, dict):
+        words = [word for section in test.values() for question in section for word in question]
+        return analogy_scores(test, _lexicon(model, words, settings.layer), name)
+    words = [word for pair in test for word in pair[:2]]
+    return similarity_scores(test, _lexicon(model, words, settings.layer), name)
+
+
+def _lexicon(model: ModelSource, words: list[str], layer: int | None) -> Lexicon:
+    """Static vectors have words of their own. A contextual model is given those of the test."""
+    table: tuple[list[str], Any] | None
+    if not isinstance(model, Model) and is_vector_file(model):
+        table = read_static_vectors(os.fspath(model), limit=MAX_WORDS)
+    elif not (table := word_table(loaded := as_model(model))):
+        return Lexicon.of_words_alone(words, loaded, -1 if layer is None else layer)
+    if layer is not None:
+        raise ConfigError("'layer' is for contextual models. These words have one vector each.")
+    return Lexicon(*table, words)

@@ -1,0 +1,221 @@
+"""The ELMo paper's two tests of what each layer knows: parts of speech, and word senses."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxemb.analysis import pictures
+from jaxemb.analysis.senses.uses import check_positive, unit_length
+from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.devices import sharding
+from jaxemb.errors import InputError, check_choice
+from jaxemb.formats.inputs import Data, find_inputs, name_inputs
+from jaxemb.formats.memory import is_table
+from jaxemb.formats.readers.word_senses import (
+    Mention,
+    SenseSentence,
+    entry_of,
+    read_sense_index,
+    read_sense_tagged,
+)
+from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.results import Table
+from jaxemb.formats.values import Words
+from jaxemb.inference.model import Model, ModelSource, as_model
+from jaxemb.layers.basic import Numbers, einsum
+from jaxemb.models.architecture import Params
+from jaxemb.progress import Progress
+from jaxemb.tasks.data.tag_reading import TagReader
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+Kind = Literal["pos", "senses"]
+_WORDNET = "/usr/share/wordnet/index.sense"
+_STEPS, _BATCH = 2000, 256
+
+
+class Probe(Table):
+    """A row for each layer."""
+
+    def plot(self) -> "Figure":
+        """A Matplotlib figure."""
+        if "f1" in self[0]:
+            return pictures.plot_layers(self, "f1", "Word senses")
+        return pictures.plot_layers(self, "accuracy", "A linear tagger")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        pictures.save(path, self.plot)
+
+
+def probe(
+    kind: Kind,
+    train: Data,
+    eval: Data,
+    model: ModelSource,
+    *,
+    limit: int | None = None,
+    wordnet: str | os.PathLike[str] | None = None,
+    **reading: Any,
+) -> Probe:
+    """Score every layer of a frozen model.
+
+    "pos" trains a linear tagger, on the first `limit` sentences. Its baseline is each word's
+    commonest tag. "senses" takes the sense with the nearest centroid, over about `limit` uses of
+    each. Its baseline, and its answer for a word that `train` lacks, is WordNet's first sense.
+
+    `train` and `eval` are files, or tables with a list of words and a list of tags in each row.
+    For "senses", a tag is a WordNet sense key, or else says that its word has none, as "O" does.
+    """
+    check_choice("kind", kind, get_args(Kind))
+    check_positive(limit=1 if limit is None else limit)
+    options = RecordOptions.parse(reading, "probe")
+    if kind == "pos":
+        tagged = _read_tagged(train, options)[:limit], _read_tagged(eval, options)
+        return _tags(*tagged, as_model(model))
+    index = read_sense_index(os.fspath(wordnet or _WORDNET))
+    known, unknown = _read_senses(train, "train", options), _read_senses(eval, "eval", options)
+    return _senses(known, unknown, index, limit, as_model(model))
+
+
+def _embedded(model: Model, sentences: Sequence[Sequence[str]]) -> Iterator[np.ndarray]:
+    with Progress("Embedding", len(sentences), show=len(sentences) > 100) as progress:
+        for result in model.stream(map(Words, sentences), layers="all"):
+            progress.advance()
+            yield result.vectors
+
+
+Tagged = list[tuple[Sequence[str], Sequence[str]]]
+
+
+def _read_tagged(data: Data, options: RecordOptions) -> Tagged:
+    reader = TagReader(TaskSpec(length=512), options, labelled=True)
+    examples = reader.read(find_inputs(data, "files"))
+    return [(example.text, example.label) for example in examples]
+
+
+def _read_senses(data: Data, role: str, options: RecordOptions) -> list[SenseSentence]:
+    if not is_table(data):
+        return [each for name in name_inputs(data, "files") for each in read_sense_tagged(name)]
+    sentences = []
+    for words, tags in _read_tagged(data, options):
+        sentences.append(sentence := SenseSentence([], []))
+        for word, tag in zip(words, tags, strict=True):
+            sentence.add(word, entry_of(tag) if "%" in tag else None, [tag])
+    if not any(sentence.mentions for sentence in sentences):
+        raise InputError(f"No tag in {role} is a WordNet sense key, such as bank%1:17:01::.")
+    return sentences
+
+
+def _word_table(model: Model, sentences: Tagged) -> np.ndarray:
+    """(words, layers, dim), each vector standardised, so that float16 holds any model's."""
+    count = sum(len(words) for words, _ in sentences)
+    table, row = np.empty((count, model.num_layers, model.dim), np.float16), 0
+    for vectors in _embedded(model, [words for words, _ in sentences]):
+        table[row : row + vectors.shape[1]] = unit_length(vectors).swapaxes(0, 1) * model.dim**0.5
+        row += vectors.shape[1]
+    return table
+
+
+def _tags(train: Tagged, held_out: Tagged, model: Model) -> Probe:
+    pairs, wanted = (
+        [pair for words, tags in side for pair in zip(words, tags, strict=True)]
+        for side in (train, held_out)
+    )
+    numbers = {tag: n for n, (tag, _) in enumerate(Counter(t for _, t in pairs).most_common())}
+    usual = {word: numbers[tag] for (word, tag), _ in Counter(pairs).most_common()[::-1]}
+    gold = np.array([numbers.get(tag, -1) for _, tag in wanted])
+    baseline = float(np.mean(gold == [usual.get(word, 0) for word, _ in wanted]))
+    tagger = _fit_linear(_word_table(model, train), np.array([numbers[t] for _, t in pairs]))
+    table = _word_table(model, held_out)
+    parts = np.array_split(table, -(-len(table) // 4096))
+    right = np.vstack([tagger(part) for part in parts]) == gold[:, None]
+    return Probe(
+        {"layer": layer, "accuracy": accuracy, "baseline": baseline}
+        for layer, accuracy in enumerate(right.mean(axis=0).tolist())
+    )
+
+
+def _fit_linear(table: np.ndarray, labels: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """A softmax regression on each layer, all trained at once."""
+    sample = table[:: max(len(table) // 4096, 1)].astype(np.float32)
+    centre, scale = sample.mean(axis=0), 1 / (sample.std(axis=0) + 1e-2)
+    optimizer = optax.adamw(optax.linear_schedule(3e-3, 0, _STEPS), weight_decay=0.3)
+
+    def logits(params: Params, x: Numbers) -> jax.Array:
+        return einsum("nld,ldc->nlc", (x - centre) * scale, params["kernel"]) + params["bias"]
+
+    @sharding.jit
+    def step(
+        params: Params, state: optax.OptState, x: jax.Array, y: jax.Array
+    ) -> tuple[optax.Params, optax.OptState]:
+        def loss(params: Params) -> jax.Array:
+            targets = jnp.broadcast_to(y[:, None], x.shape[:2])
+            return optax.softmax_cross_entropy_with_integer_labels(
+                logits(params, x), targets
+            ).mean()
+
+        updates, state = optimizer.update(jax.grad(loss)(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    shape = (*table.shape[1:], labels.max() + 1)
+    params = {"kernel": jnp.zeros(shape), "bias": jnp.zeros(shape[::2])}
+    state, random = optimizer.init(params), np.random.default_rng(0)
+    for _ in range(_STEPS):
+        rows = random.integers(len(table), size=min(_BATCH, len(table)))
+        params, state = jax.block_until_ready(step(params, state, table[rows], labels[rows]))
+    tag = sharding.jit(lambda params, x: logits(params, x).argmax(axis=-1))
+    return lambda x: np.asarray(tag(params, x))
+
+
+def _mention_vectors(
+    model: Model, sentences: list[SenseSentence]
+) -> Iterator[tuple[Mention, np.ndarray]]:
+    embedded = _embedded(model, [sentence.words for sentence in sentences])
+    for sentence, vectors in zip(sentences, embedded, strict=True):
+        for mention in sentence.mentions:
+            yield mention, unit_length(vectors[:, mention.words].mean(axis=1))
+
+
+def _senses(
+    train: list[SenseSentence],
+    held_out: list[SenseSentence],
+    index: dict[tuple[str, str], list[str]],
+    limit: int | None,
+    model: Model,
+) -> Probe:
+    held_out = [sentence for sentence in held_out if sentence.mentions]
+    choices = (index.get(m.entry, []) for sentence in held_out for m in sentence.mentions)
+    wanted = {key for keys in choices if len(keys) > 1 for key in keys}
+    needed, counts = [], Counter[str]()
+    for words, mentions in train:
+        keys = [key for mention in mentions for key in mention.senses if key in wanted]
+        if any(not limit or counts[key] < limit for key in keys):
+            needed.append(SenseSentence(words, mentions))
+            counts.update(keys)
+    centroids: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((), np.float32))
+    for mention, vector in _mention_vectors(model, needed):
+        for key in wanted.intersection(mention.senses):
+            centroids[key] = centroids[key] + vector
+
+    right, baseline = [], []
+    for mention, vector in _mention_vectors(model, held_out):
+        listed = index.get(mention.entry, [""])
+        answers = [listed[0]] * len(vector)
+        if seen := [key for key in listed if key in centroids]:
+            nearness = (unit_length(np.array([centroids[key] for key in seen])) * vector).sum(-1)
+            answers = [seen[best] for best in nearness.argmax(axis=0)]
+        right.append([answer in mention.senses for answer in answers])
+        baseline.append(listed[0] in mention.senses)
+    # Every mention gets one answer, so precision, recall and F1 are the same.
+    return Probe(
+        {"layer": layer, "f1": f1, "baseline": float(np.mean(baseline))}
+        for layer, f1 in enumerate(np.mean(right, axis=0).tolist())
+    )

@@ -1,0 +1,1 @@
+"""What a language model expects: scores, surprisal, masks and translations."""

@@ -1,0 +1,153 @@
+"""The nearest uses of a word in context."""
+
+import bisect
+import heapq
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxemb.analysis.corpora import (
+    Corpora,
+    Line,
+    by_name,
+    corpus_title,
+    find_corpus,
+    read_corpus,
+)
+from jaxemb.analysis.senses import uses
+from jaxemb.analysis.senses.passages import Forms, Passage
+from jaxemb.analysis.senses.uses import Use, Uses, Vectors, check_positive, unit_length
+from jaxemb.errors import InputError, suggestion, warn
+from jaxemb.formats.embeddings import Embedding
+from jaxemb.formats.inputs import each_text
+from jaxemb.formats.memory import MemorySource, index_of
+from jaxemb.formats.sources import ReadOptions, can_reread
+from jaxemb.formats.values import Words
+from jaxemb.formats.writers.vector_files import holds_vectors, read_embeddings
+from jaxemb.inference.model import Input, Model, ModelSource, as_model
+from jaxemb.text.words import Text
+
+# Above that of a model's neighbouring layers, and below that of its vectors in half precision.
+_LEAST_COSINE_WITH_ITSELF = 0.995
+
+
+def neighbors(
+    word: str | Iterable[str],
+    context: Input,
+    corpus: Corpora,
+    model: ModelSource,
+    *,
+    top: int = 10,
+    layer: int = -1,
+    all_words: bool = False,
+    match_case: bool = False,
+    **reading: Any,
+) -> Uses:
+    """The uses in `corpus` that are nearest, by cosine, to the first use of `word` in `context`.
+
+    word: a word, a phrase, or a list of forms. Unless `all_words`, only its uses are searched.
+    corpus: texts, a table, files of text, or a file that `jaxemb embed` wrote with this model and
+        layer. A dict from names to those gives the `top` uses of each.
+    """
+    check_positive(top=top)
+    uses.check_one_layer(layer)
+    forms, options = Forms(word, match_case), ReadOptions.parse(reading, "neighbors")
+    (sentence,) = each_text(iter([context]), options)
+    asked = forms.find(Line(0, sentence))
+    if not asked.spans:
+        nearest = suggestion(forms.forms[0], Text.of(asked.text).words)
+        raise InputError(f"{forms} is not a word of the context.{nearest}")
+    corpora = {name: find_corpus(given) for name, given in by_name(corpus).items()}
+    loaded, wanted = as_model(model), None if all_words else forms
+    query = unit_length(loaded.embed_spans([asked.text], asked.spans[:1], layers=layer)[0])
+    found = Uses()
+    for name, sources in corpora.items():
+        if _holds_vectors(sources):
+            _check_made_by(loaded, layer, sources)
+            embedded = _stored(sources, wanted)
+        else:
+            embedded = _embedded(read_corpus(sources, options), wanted, loaded, layer)
+        if not (rows := _nearest(query, embedded, top)):
+            warn(f"{corpus_title(name)} has no use of {forms}.")
+        found += (Use(uses.corpus_column(name) | row, row.vector) for row in rows)
+    return found.with_index(index_of(corpus))
+
+
+def _holds_vectors(sources: list[str]) -> bool:
+    """Whether the corpus is what `jaxemb embed` wrote."""
+    first = sources[0]
+    return not isinstance(first, MemorySource) and can_reread(first) and holds_vectors(first)
+
+
+def _check_made_by(model: Model, layer: int, files: list[str]) -> None:
+    """A file does not say which model made it, so its first text is embedded again."""
+    first = next((result for result in read_embeddings(*files) if result.words), None)
+    if first is None:
+        return
+    if first.vectors.shape[1:] != (model.dim,):
+        raise InputError(
+            f"{files[0]} holds vectors of shape {first.vectors.shape}. Searching needs one"
+            f" layer of this model, with {model.dim} numbers for each word."
+        )
+    fresh = model.embed([{"text": _text_of(first)}], layer=layer)[0]
+    if fresh.words == first.words:
+        cosines = (unit_length(fresh.vectors) * unit_length(first.vectors)).sum(axis=-1)
+        is_same = np.isclose(fresh.vectors, first.vectors).all(axis=-1)  # which zeros can be
+        if np.median(np.where(is_same, 1, cosines)) >= _LEAST_COSINE_WITH_ITSELF:
+            return
+    raise InputError(
+        f"{files[0]} does not hold this model's word vectors of layer {layer}. Search it with the"
+        " model and the layer that embedded it, or embed the corpus again."
+    )
+
+
+def _text_of(result: Embedding) -> str | Words:
+    """The text that was embedded, with spaces for whatever stood between its words."""
+    if result.spans is None:
+        return Words(result.words)
+    parts, previous_end = [], 0
+    for word, (start, end) in zip(result.words, result.spans, strict=True):
+        parts.append(" " * (start - previous_end) + word)
+        previous_end = end
+    return "".join(parts)
+
+
+def _embedded(
+    lines: Iterable[Line], forms: Forms | None, model: Model, layer: int
+) -> Iterator[tuple[Passage, Vectors]]:
+    if forms:
+        return uses.embed_uses(model, forms.passages(lines), layer)
+    embedded = uses.embed_lines(model, lines, layer)
+    return ((Passage.of_every_word(line), vectors) for line, vectors in embedded)
+
+
+def _stored(files: list[str], forms: Forms | None) -> Iterator[tuple[Passage, Vectors]]:
+    """A file has only whole words' vectors, so a use gets the mean of those that it touches."""
+    for result in read_embeddings(*files):
+        line = Line(result.line, result.words)
+        if not forms:
+            yield Passage.of_every_word(line), result.vectors
+        elif (passage := forms.find(line)).spans:
+            starts = [start for start, _ in Passage.of_every_word(line).spans]
+            touched = (
+                slice(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, end))
+                for start, end in passage.spans
+            )
+            yield passage, np.array([result.vectors[words].mean(axis=0) for words in touched])
+
+
+def _nearest(query: np.ndarray, embedded: Iterable[tuple[Passage, Vectors]], top: int) -> list[Use]:
+    best: list[tuple[float, int, Use]] = []  # a heap, in which the earlier of equals is the better
+    searched = 0
+    for passage, vectors in embedded:
+        scores = unit_length(vectors) @ query
+        for place in np.argsort(-scores, kind="stable")[:top]:
+            score = float(scores[place])
+            if len(best) == top and score <= best[0][0]:
+                break
+            columns = {"score": score, **uses.describe(passage, passage.spans[place])}
+            entry = score, -(searched + int(place)), Use(columns, vectors[place].copy())
+            (heapq.heappush if len(best) < top else heapq.heappushpop)(best, entry)
+        searched += len(scores)
+    return [row for *_, row in sorted(best, reverse=True)]

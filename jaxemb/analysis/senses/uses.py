@@ -1,0 +1,94 @@
+"""The uses of a word, each with its vector."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxemb.analysis.corpora import Line
+from jaxemb.analysis.senses.passages import Passage
+from jaxemb.batching.packing import in_chunks
+from jaxemb.errors import InputError
+from jaxemb.formats.results import Row, Table
+from jaxemb.inference.model import Model
+from jaxemb.progress import Progress
+from jaxemb.text.words import Span
+
+Vectors = Float[np.ndarray, "uses dim"]
+_CHUNK_CHARACTERS = 1 << 16
+
+
+class Use(Row):
+    """A row that carries its vector, so that the two stay together when rows are rearranged."""
+
+    def __init__(self, columns: dict[str, Any], vector: np.ndarray):
+        super().__init__(columns)
+        self.vector = vector
+
+
+class Uses(Table):
+    """A row for each use."""
+
+    @property
+    def vectors(self) -> Vectors:
+        """The model's vector for each row."""
+        vectors = [row.vector for row in cast(list[Use], self)]
+        return np.array(vectors, np.float32) if vectors else np.empty((0, 0), np.float32)
+
+    def _repr_html_(self) -> str:
+        """A use's place on the map says nothing in a table."""
+        shown = Table({key: row[key] for key in row if key not in ("x", "y")} for row in self)
+        return shown._repr_html_()
+
+
+def describe(passage: Passage, span: Span) -> dict[str, Any]:
+    """The columns that say where a use is."""
+    line, _, text, [(start, end)] = passage.excerpt(span)
+    return {"text": text, "word": text[start:end], "line": line, "start": start, "end": end}
+
+
+def corpus_column(name: object) -> dict[str, Any]:
+    """Only a named corpus has one."""
+    return {} if name is None else {"corpus": name}
+
+
+def embed_uses(
+    model: Model, passages: Iterable[Passage], layer: int, total: int | None = None
+) -> Iterator[tuple[Passage, Vectors]]:
+    """Each passage, with a vector for each of its spans."""
+    with Progress("Embedding", total, show=total is None or total > 100) as progress:
+        for chunk in in_chunks(passages, lambda passage: passage.string, _CHUNK_CHARACTERS):
+            texts = [passage.text for passage in chunk for _ in passage.spans]
+            spans = [span for passage in chunk for span in passage.spans]
+            vectors = model.embed_spans(texts, spans, layers=layer)
+            ends = np.cumsum([len(passage.spans) for passage in chunk])
+            progress.advance(len(chunk))
+            yield from zip(chunk, np.split(vectors, ends[:-1]), strict=True)
+
+
+def embed_lines(model: Model, lines: Iterable[Line], layer: int) -> Iterator[tuple[Line, Vectors]]:
+    """Each line, with a vector for each of its words."""
+    lines, copies = itertools.tee(lines)
+    results = model.stream((line.text for line in copies), layers=layer)
+    with Progress("Embedding", None) as progress:
+        for line, result in zip(lines, results, strict=True):
+            progress.advance()
+            yield line, result.vectors
+
+
+def unit_length(vectors: np.ndarray) -> np.ndarray:
+    vectors = vectors.astype(np.float32, copy=False)
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+def check_positive(**numbers: int) -> None:
+    for name, number in numbers.items():
+        if not isinstance(number, int | np.integer) or number < 1:
+            raise InputError(f"{name} must be a whole number from 1, not {number!r}.")
+
+
+def check_one_layer(layer: int) -> None:
+    if not isinstance(layer, int | np.integer):
+        raise InputError(f"layer must be the number of one layer, not {layer!r}.")

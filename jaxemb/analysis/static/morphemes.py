@@ -1,0 +1,47 @@
+"""Where Char2vec would split a word."""
+
+import functools
+
+import numpy as np
+
+from jaxemb.analysis.senses.uses import check_positive
+from jaxemb.devices import sharding
+from jaxemb.errors import InputError, ModelError
+from jaxemb.formats.inputs import Texts, each_text
+from jaxemb.formats.results import Table
+from jaxemb.inference.model import ModelSource, as_model
+from jaxemb.models.registry import architecture_of, word_tokens
+from jaxemb.text.characters import utf8
+
+_WORDS_AT_ONCE = 64
+
+
+def morphemes(words: Texts, model: ModelSource, *, top: int = 3) -> Table:
+    """For each word, its `top` likeliest splits into a `prefix` and a `suffix`.
+
+    A split's `weight` is the share of the model's attention that it gets. The two ends of the word
+    have a share too, so a word whose splits all weigh little is taken whole.
+    """
+    check_positive(top=top)
+    given = [word for text in each_text(words) for word in _words_of(text)]
+    loaded = as_model(model)
+    if not (weigh := architecture_of(loaded.config).split_weights):
+        raise ModelError("This model does not split words. Train one with the preset char2vec.")
+    tokens, rows = word_tokens(loaded.config, loaded._stored.vocabulary), Table()
+    if long := next((word for word in given if tokens.count_lost([word])), None):
+        raise InputError(f"{long!r:.60} is longer than the model reads (model.word_length).")
+    run = functools.partial(sharding.jit(weigh, static_argnums=0), loaded.module, loaded.params)
+    for start in range(0, len(given), _WORDS_AT_ONCE):
+        some = given[start : start + _WORDS_AT_ONCE]
+        weights = np.asarray(run(tokens.encode(some + [""] * (_WORDS_AT_ONCE - len(some)))))
+        for word, own in zip(some, weights, strict=False):
+            splits = [(float(own[len(utf8(word[:at]))]), at) for at in range(1, len(word))]
+            rows += [
+                {"word": word, "prefix": word[:at], "suffix": word[at:], "weight": weight}
+                for weight, at in sorted(splits, reverse=True)[:top]
+            ]
+    return rows
+
+
+def _words_of(text: str | list[str]) -> list[str]:
+    return [text] if isinstance(text, str) else text

@@ -1,0 +1,1 @@
+"""From tokens to rows: special tokens, pairs, truncation, windows and packing. No JAX."""

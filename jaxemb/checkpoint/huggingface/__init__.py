@@ -1,0 +1,1 @@
+"""Folders of transformers and sentence-transformers, on disk or on the hub."""

@@ -1,0 +1,90 @@
+"""Telling what kind of model a name or a path is, and reading or writing it."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from typing import Literal
+
+from etils import epath
+
+from jaxemb.checkpoint import elmo_hdf5, loaded, native
+from jaxemb.checkpoint.huggingface import conversion, hub
+from jaxemb.checkpoint.huggingface.sentence_folder import (
+    Find,
+    read_modules,
+    with_library_token_types,
+)
+from jaxemb.checkpoint.stored import StoredModel, TaskModel
+from jaxemb.errors import ModelError
+from jaxemb.storage.paths import Name, locate, on_this_machine
+from jaxemb.storage.writing import check_uploaded
+
+ModelFormat = Literal["jaxemb", "huggingface", "bilm"]
+_WRITERS = {
+    "jaxemb": native.write_model,
+    "huggingface": conversion.write_model,
+    "bilm": elmo_hdf5.write_model,
+}
+
+
+def read_model(name: Name) -> StoredModel:
+    if in_memory := loaded.find(name):
+        return in_memory
+    path = locate(name)
+    if not os.fspath(name) or not path.exists():
+        return _from_hub(name)
+    check_uploaded(path)
+    if native.is_native(path):
+        return _with_modules(native.read_model(path), native.root_of(path))
+    if path.is_dir() and (path / conversion.CONFIG).exists():
+        with on_this_machine(path) as folder:
+            model = conversion.read_model(folder, str(name))
+        return _with_modules(with_library_token_types(model, _finder(path)), path)
+    if elmo_hdf5.is_bilm(path):
+        with on_this_machine(path) as copy:
+            return elmo_hdf5.read_model(copy)
+    if not path.is_dir():
+        raise ModelError(f"{name} is a file. Name the model's folder, or the zip of an ELMo model.")
+    raise ModelError(
+        f"{name} is not a model: it has no model.json (jaxemb), config.json (Hugging Face)"
+        " or options.json (ELMo)."
+    )
+
+
+def is_vector_file(source: object) -> bool:
+    """A model is loaded already, or is a folder, a name on the hub, or ELMo's zip."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    path = locate(source)
+    return path.exists() and not path.is_dir() and not elmo_hdf5.is_bilm(path)
+
+
+def _from_hub(name: Name) -> StoredModel:
+    folder = hub.fetch(name, weights=True)
+    model = conversion.read_model(folder, str(name))
+    find, traits = hub.file_getter(str(name), folder), model.config.traits()
+    # Without the hub there are no sentence vectors anyway, and a cached model must still open.
+    with contextlib.suppress(ModelError):
+        model = with_library_token_types(model, find)
+    modules = functools.cache(lambda: read_modules(find, traits, str(name)))
+    return dataclasses.replace(model, sentence_modules=modules)
+
+
+def _finder(folder: epath.Path) -> Find:
+    return lambda file: folder / file if (folder / file).exists() else None
+
+
+def _with_modules(model: StoredModel, folder: epath.Path) -> StoredModel:
+    modules = read_modules(_finder(folder), model.config.traits(), str(folder))
+    return dataclasses.replace(model, sentence_modules=lambda: modules)
+
+
+def read_any_model(name: Name) -> StoredModel | TaskModel:
+    """As `read_model`, but also a task's baseline."""
+    path = locate(name)
+    return (native.read_baseline(path) if native.is_native(path) else None) or read_model(name)
+
+
+def write_model(model: StoredModel, path: Name, format: ModelFormat) -> None:
+    _WRITERS[format](model, path)

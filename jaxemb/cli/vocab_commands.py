@@ -1,0 +1,82 @@
+"""Commands around vocabularies."""
+
+import sys
+from typing import Annotated, Literal
+
+import typer
+
+from jaxemb.cli import arguments
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Train a vocabulary.")
+
+
+@app.command()
+def train(
+    corpus: Annotated[list[str], typer.Argument(help="Files, folders or globs.")],
+    output: arguments.NewFolder,
+    algorithm: Annotated[
+        Literal["wordpiece", "bpe", "byte-bpe", "unigram", "sentencepiece-bpe", "words"],
+        typer.Option(
+            help="words is for ELMo, AWD-LSTM and word2vec; the rest are for Transformers."
+        ),
+    ] = "wordpiece",
+    size: Annotated[int, typer.Option(help="The most entries, control pieces included.")] = 30_000,
+    lowercase: Annotated[
+        bool | None, typer.Option(help="By default, for wordpiece and bpe.")
+    ] = None,
+    strip_accents: Annotated[
+        bool | None, typer.Option(help="By default, when wordpiece or bpe lower-cases.")
+    ] = None,
+    pretokenized: arguments.Pretokenized = False,
+    format: arguments.Format = None,
+    column: arguments.Column = None,
+    encoding: arguments.Encoding = None,
+) -> None:
+    """Train a vocabulary. The same corpus always gives the same bytes."""
+    from jaxemb.jobs.vocabularies import train_vocabulary
+
+    report = train_vocabulary(
+        corpus,
+        output,
+        algorithm=algorithm,
+        size=size,
+        lowercase=lowercase,
+        strip_accents=strip_accents,
+        pretokenized=pretokenized,
+        format=format,
+        column=column,
+        encoding=encoding,
+    )
+    short = f" (the corpus gives no more; {size:,} were asked for)" if report["size"] < size else ""
+    print(f"Entries          {report['size']:,}{short}")
+    print(f"Pieces per word  {report['pieces_per_word']:.3f}")
+    print(f"Unknown rate     {report['unknown_rate']:.3%}")
+
+
+def tokenize(
+    inputs: arguments.Inputs,
+    model: Annotated[str, typer.Option("--model", "-m", help="A model, or a vocabulary.")],
+    sample: Annotated[
+        float | None, typer.Option(help="Draw a segmentation, with this parameter (sentencepiece).")
+    ] = None,
+    nbest: Annotated[
+        int | None, typer.Option(help="Print this many segmentations, between tabs (unigram).")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 2, help="For --sample.")] = 0,
+    pretokenized: arguments.Pretokenized = False,
+    format: arguments.Format = None,
+    column: arguments.Column = None,
+    encoding: arguments.Encoding = None,
+) -> None:
+    """Print each line's pieces."""
+    from jaxemb.formats.inputs import each_text
+    from jaxemb.formats.sources import ReadOptions
+    from jaxemb.jobs.vocabularies import tokenize_lazily
+
+    options = ReadOptions(
+        format=format, column=column, encoding=encoding, pretokenized=pretokenized
+    )
+    texts = each_text(inputs, options, "files")
+    for result in tokenize_lazily(texts, model, sample, nbest, seed):
+        line = "\t".join(map(" ".join, result)) if nbest else " ".join(result)
+        sys.stdout.buffer.write(f"{line}\n".encode("utf-8", "backslashreplace"))

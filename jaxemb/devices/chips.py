@@ -1,0 +1,80 @@
+"""What devices can do: their speed by their makers' figures, and their memory."""
+
+import os
+import resource
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+
+class Chip(NamedTuple):
+    """Figures for one JAX device. On TPU v2, v3 and 7x, that is half of a chip."""
+
+    teraflops: float
+    """Dense bfloat16, or float16 where there is no bfloat16."""
+    memory_gib: float | None = None
+    gigabytes_per_second: float | None = None
+    """Of its memory."""
+    gigahertz: float | None = None
+    """The clock whose cycles the TPU compiler counts."""
+
+
+# By a part of JAX's name for the device. The first that matches counts.
+_CHIPS = {
+    "TPU v2": Chip(23, 8, 350, 0.7),
+    "TPU v3": Chip(61.5, 16, 450, 0.94),
+    "TPU v4": Chip(275, 32, 1200, 1.05),
+    "TPU v5 lite": Chip(197, 16, 819, 1.5),
+    "TPU v5": Chip(459, 95, 2765, 1.75),
+    "TPU v6 lite": Chip(918, 32, 1640, 1.75),
+    "TPU7x": Chip(1153.5, 96, 3690, 2.2),
+    "B200": Chip(2250),
+    "H100 PCIe": Chip(756),
+    "H100 NVL": Chip(835),
+    "H200 NVL": Chip(835),
+    "H100": Chip(989),
+    "H200": Chip(989),
+    "A100": Chip(312),
+    "V100": Chip(125),
+    "L40S": Chip(362),
+    "L40": Chip(181),
+    "NVIDIA L4": Chip(121),
+    "Tesla T4": Chip(65),
+}
+
+
+def find_chip(device_kind: str) -> Chip | None:
+    return next((chip for name, chip in _CHIPS.items() if name in device_kind), None)
+
+
+def memory_capacity(mesh: Mesh) -> int:
+    """Of the least device, in bytes. A CPU reports nothing, and has the machine's memory."""
+    chip = find_chip(mesh.devices.flat[0].device_kind)
+    if chip and chip.memory_gib:  # which also serves for a TPU that is only compiled for
+        return int(chip.memory_gib * 2**30)
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    own = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", machine)
+    if not mesh.is_multi_process:
+        return own
+    # Hosts choose their program by this figure, so they must agree on it.
+    return int(multihost_utils.process_allgather(np.int32(own >> 20)).min()) << 20
+
+
+def peak_memory(devices: Sequence[jax.Device]) -> int:
+    """The most bytes that any of the devices has held. For a CPU, that this process has."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return max((d.memory_stats() or {}).get("peak_bytes_in_use", process) for d in devices)
+
+
+def device_memory(compiled: jax.stages.Compiled) -> int:
+    """The bytes that a compiled program needs on each device."""
+    stats = compiled.memory_analysis()
+    assert stats
+    live = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
+    return live + stats.temp_size_in_bytes + stats.generated_code_size_in_bytes

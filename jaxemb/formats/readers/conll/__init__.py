@@ -1,0 +1,1 @@
+"""The layouts that have a word on each line."""

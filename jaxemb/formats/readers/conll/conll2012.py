@@ -1,0 +1,166 @@
+"""CoNLL-2012's documents, whose last column brackets the mentions of each entity: `(3|(7)`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from jaxemb.errors import InputError
+from jaxemb.formats.decoding import TextFile
+from jaxemb.formats.fields import Record, is_number
+from jaxemb.formats.readers.conll.sentences import (
+    Line,
+    cells_of,
+    check_document_length,
+    split_cells,
+)
+from jaxemb.formats.readers.layout import Layout, Request, Row
+
+_BEGIN = re.compile(r"\s*+# ?begin document\b(.*)", re.IGNORECASE)
+_END = re.compile(r"\s*+# ?end document\b", re.IGNORECASE)
+_TITLE = re.compile(r"\((.*)\);?(?: ?part (\d++))?")
+_BRACKET = re.compile(r"(\(?)(\d++)(\)?)")
+_BRACKETS = re.compile(r"(?:(?:\(\d++\)?+|\d++\))\|?+)++")
+_PART_OF_BRACKET = re.compile(r"\(\d|\d\)")
+_NO_MENTION = ("", "-", "_")
+_ESCAPES = {
+    **{"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"},
+    **{"/.": ".", "/?": "?", "/-": "-"},  # the ends of sentences in transcribed speech
+}
+
+
+def _claims(sample: Sequence[str], request: Request) -> bool:
+    """Also a file that has lost its marks of documents, so that the message can say so."""
+    if not request.documents:
+        return False
+    lasts = (line.split()[-1] for line in sample if line.strip())
+    has_mentions = request.labelled and any(map(_BRACKETS.fullmatch, lasts))
+    return has_mentions or any(map(_BEGIN.match, sample))
+
+
+def _documents(file: TextFile) -> Iterator[tuple[Line, list[list[Line]]]]:
+    """Each document's number of line and heading, and the lines of each of its sentences."""
+    heading: Line | None = None
+    for number, line in enumerate(file.lines(), 1):
+        where = f"{file.name}, line {number}"
+        if begin := _BEGIN.match(line):
+            if heading:
+                raise InputError(
+                    f"{where}: a document begins inside that of line {heading[0]}."
+                    " Put '#end document' before it."
+                )
+            heading, opening, words, characters = (number, begin[1].strip()), where, 0, 0
+            sentences: list[list[Line]] = [[]]
+        elif not heading:
+            if line.strip() and (_END.match(line) or not line.startswith("#")):
+                raise InputError(
+                    f"{where}: this line is in no document. Put '#begin document (NAME); part 0'"
+                    " before each, and '#end document' after it."
+                )
+        elif _END.match(line):
+            yield heading, list(filter(None, sentences))
+            heading = None
+        elif line.strip():
+            sentences[-1].append((number, line))
+            words, characters = words + 1, characters + len(line)
+            check_document_length(words, opening, characters)
+        elif sentences[-1]:
+            sentences.append([])
+    if heading:
+        raise InputError(
+            f"{file.name}, line {heading[0]}: the document that begins here has no"
+            " '#end document'. Was the file cut short?"
+        )
+
+
+def _word_column(lines: Sequence[Line], request: Request, name: str) -> int:
+    """The fourth, after the document, the part and the word's number. Of two, the first."""
+    for given in filter(None, (request.column, request.label_column)):
+        if not is_number(given):
+            raise InputError(f"{name}: CoNLL columns have no names. Give a number, from 1.")
+    if request.column:
+        return int(request.column)
+    number, line = next((line for line in lines if not line[1].startswith("#")), lines[0])
+    cells = split_cells(line)
+    if len(cells) >= 4 and cells[2].strip().isdecimal():
+        return 4
+    if len(cells) <= 2:
+        return 1
+    raise InputError(
+        f"{name}, line {number}: these are not CoNLL-2012's columns, in which the third numbers the"
+        " words. Give the words' column with --column (in a config, data.column)."
+    )
+
+
+def _mention_cell(line: Line, words: int, request: Request, name: str) -> str:
+    """The last cell, or "" if it marks no mention. LitBank's is then empty, after a tab."""
+    cells = split_cells(line[1])
+    column = int(request.label_column or max(len(cells), words + 1))
+    if column > len(cells) + 1 and request.label_column:
+        raise InputError(f"{name}, line {line[0]}: there is no column {column}.")
+    cell = cells[column - 1].strip() if column <= len(cells) else ""
+    if _BRACKETS.fullmatch(cell):
+        return cell
+    ends_empty = not request.label_column and line[1].endswith("\t")
+    if _PART_OF_BRACKET.search(cell) or not (ends_empty or cell in _NO_MENTION):
+        raise InputError(
+            f"{name}, line {line[0]}: expected mentions such as (3, 3), (3)|(7 or -, and found"
+            f" {cell!r:.40}. If they are in another column, give its number with --label-column"
+            " (in a config, data.label_column)."
+        )
+    return ""
+
+
+def _clusters(cells: Sequence[Line], name: str) -> list[list[list[int]]]:
+    """Each entity's mentions, as their first and last words in the document, from 0."""
+    mentions: dict[str, list[list[int]]] = {}
+    unclosed: dict[str, list[int]] = defaultdict(list)
+    for word, (number, cell) in enumerate(cells):
+        for opens, entity, closes in _BRACKET.findall(cell):
+            if opens:
+                mentions.setdefault(entity, [])
+                unclosed[entity].append(word)
+            if closes and not unclosed[entity]:
+                raise InputError(
+                    f"{name}, line {number}: '{entity:.20})' closes a mention that is not open."
+                    f" Put '({entity:.20}' on its first word."
+                )
+            if closes:
+                mentions[entity].append([unclosed[entity].pop(), word])
+    if left := [(words[0], entity) for entity, words in unclosed.items() if words]:
+        word, entity = min(left)
+        raise InputError(
+            f"{name}, line {cells[word][0]}: '({entity:.20}' opens a mention that is never closed."
+            f" Put '{entity:.20})' on its last word."
+        )
+    return list(mentions.values())
+
+
+def _words(sentence: Sequence[Line], column: int, name: str) -> list[str]:
+    rows = [Row(number, split_cells(line)) for number, line in sentence]
+    return [_ESCAPES.get(word, word) for word in cells_of(rows, column, name)]
+
+
+def _read(file: TextFile, request: Request) -> Iterator[Record]:
+    """A record for each document. A job that wants no documents gets one for each sentence."""
+    name = file.name
+    for (number, heading), sentences in _documents(file):
+        column = _word_column(sentences[0], request, name) if sentences else 1
+        if column > 1:  # then no word begins a line, and this is a comment
+            sentences = [[line for line in own if line[1][0] != "#"] for own in sentences]
+            sentences = list(filter(None, sentences))
+        words = [_words(sentence, column, name) for sentence in sentences]
+        if not request.documents:
+            for sentence, text in zip(sentences, words, strict=True):
+                yield Record(f"{name}, line {sentence[0][0]}", {"text": text})
+            continue
+        title, part = found.groups() if (found := _TITLE.match(heading)) else (heading, None)
+        own_name = title if part is None else f"{title}_{int(part[:9])}"
+        fields: dict[str, object] = {"id": own_name, "title": title, "sentences": words}
+        if request.labelled:
+            lines = (line for sentence in sentences for line in sentence)
+            cells = [(line[0], _mention_cell(line, column, request, name)) for line in lines]
+            fields["clusters"] = _clusters(cells, name)
+        yield Record(f"{name}, line {number}", fields)
+
+
+CONLL_2012 = Layout("conll2012", _read, (".conll",), _claims, is_table=False)

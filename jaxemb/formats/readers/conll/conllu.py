@@ -1,0 +1,112 @@
+"""CoNLL-U, the layout of Universal Dependencies and Universal Propositions, and CoNLL-U Plus."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from jaxemb.errors import InputError
+from jaxemb.formats.decoding import TextFile
+from jaxemb.formats.fields import Record, is_number
+from jaxemb.formats.readers.conll.semantic_roles import head_roles, with_roles
+from jaxemb.formats.readers.conll.sentences import (
+    Line,
+    blocks,
+    cells_of,
+    sentence_record,
+    split_cells,
+)
+from jaxemb.formats.readers.layout import Layout, Request, Row
+
+_ID = re.compile(r"\d+([-.]\d+)?")
+_STANDARD = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_DECLARATION = re.compile(r"\s*+#\s*+global\.columns\s*+=(.*)")
+_NAMES_FOR_FORM = ("text", "sentence", "words", "tokens")  # as in tables that are read with it
+
+
+def declares_columns(sample: Sequence[str]) -> bool:
+    """A CoNLL-U Plus file begins with the names of its columns."""
+    return any(map(_DECLARATION.match, sample))
+
+
+def is_conllu(sample: Sequence[str]) -> bool:
+    """Ten columns or more, with a word's number first, and its head's number seventh."""
+    rows = [line.split("\t") for line in sample if line.strip() and not line.startswith("#")]
+    return bool(rows) and all(
+        len(cells) >= 10 and _ID.fullmatch(cells[0]) and re.fullmatch(r"\d+|_", cells[6])
+        for cells in rows
+    )
+
+
+def _words(block: list[Line], declared: Sequence[str], name: str) -> Iterator[Row]:
+    """Syntactic words: "can't" is its two parts, and empty nodes are not words."""
+    columns = declared or _STANDARD
+    for number, line in block:
+        cells = split_cells(line.strip())
+        is_hashtag = columns[0] != "id" and "\t" in line and len(cells) == len(columns)
+        if line.lstrip().startswith("#") and not is_hashtag:
+            continue
+        if declared and len(cells) != len(declared):
+            raise InputError(
+                f"{name}, line {number}: {len(cells)} cell(s), but global.columns declares"
+                f" {len(declared)}."
+            )
+        word_id = cells[columns.index("id")].strip() if "id" in columns else "1"
+        if not _ID.fullmatch(word_id) or (len(cells) < 2 and not declared):
+            raise InputError(
+                f"{name}, line {number}: expected a word's number and then the word."
+                " If the word comes first, use --format conll."
+            )
+        if word_id.isdecimal():
+            yield Row(number, cells)
+
+
+def _column(wanted: str, columns: Sequence[str], flag: str, name: str) -> int:
+    """Its number, from 1."""
+    if is_number(wanted):
+        return int(wanted)
+    if wanted.lower() in columns:
+        return columns.index(wanted.lower()) + 1
+    raise InputError(
+        f"{name} has no column {wanted!r:.40}. Give {flag} a number from 1, or one of"
+        f" {', '.join(columns[:20])}."
+    )
+
+
+def _usual_tags(columns: Sequence[str]) -> str:
+    others = [column for column in columns if column not in ("id", "form")]
+    return others[0] if len(others) == 1 else "upos"
+
+
+def read_conllu(file: TextFile, request: Request) -> Iterator[Record]:
+    name = file.name
+    declared: tuple[str, ...] = ()
+    form = request.column if request.column and request.column not in _NAMES_FOR_FORM else "form"
+    for block in blocks(file.lines(), name):
+        # Files that were joined may each have a declaration of their own.
+        for declaration in filter(None, (_DECLARATION.match(line) for _, line in block)):
+            declared = tuple(declaration[1].lower().split())
+        columns = declared or _STANDARD
+        rows = list(_words(block, declared, name))
+        if not rows:
+            continue
+        sentence = sentence_record(rows, _column(form, columns, "--column", name), request, name)
+        if request.predicates:
+            if declared:
+                raise InputError(
+                    f"{name} is CoNLL-U Plus. Semantic roles are read from the layouts of"
+                    " Universal Propositions 1.0 and CoNLL-2012."
+                )
+            yield from with_roles(sentence, head_roles(rows, name))
+            continue
+        if request.tags and request.labelled:
+            tags = request.label_column or _usual_tags(columns)
+            column = _column(tags, columns, "--label-column", name)
+            sentence.fields["tags"] = cells_of(rows, column, name)
+        yield sentence
+
+
+def _claims(sample: Sequence[str], request: Request) -> bool:
+    """CoNLL-U Plus goes by all of CoNLL's extensions, so that layout claims it and hands it on."""
+    return request.tags and is_conllu(sample) and not declares_columns(sample)
+
+
+CONLLU = Layout("conllu", read_conllu, (".conllu", ".conllup", ".cupt"), _claims, is_table=False)

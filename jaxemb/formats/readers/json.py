@@ -1,0 +1,164 @@
+"""JSON Lines, one JSON array, or a file in SQuAD's layout."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from jaxemb.errors import InputError, first_line
+from jaxemb.formats.decoding import (
+    MAX_LINE_CHARACTERS,
+    TextFile,
+    parse_json_object,
+)
+from jaxemb.formats.fields import USUAL_COLUMNS, Record, each_row
+from jaxemb.formats.readers.layout import Layout, Request
+
+_OBJECT_START = re.compile(r'\s*+(\[\s*+)?\{\s*+"(?:[^"\\\n]|\\.)*+"\s*+:')
+_SPACE = re.compile(r"[ \t\r\n]*+")
+
+
+def _claims(sample: Sequence[str], request: Request) -> bool:
+    if not _OBJECT_START.match("\n".join(sample)):
+        return False
+    lines = [line.strip() for line in sample if line.strip()]
+    objects = sum(line.startswith("{") and line.endswith("}") for line in lines)
+    return request.needs_columns or 2 * objects > len(lines)
+
+
+def _is_one_object(first: str) -> bool:
+    """It is, if it goes on below its first line, or holds SQuAD."""
+    if len(first) > MAX_LINE_CHARACTERS:
+        return '"paragraphs"' in first
+    return first.rstrip().endswith(("{", "[", ","))
+
+
+def _read(file: TextFile, request: Request) -> Iterator[Record]:
+    first = next(filter(str.strip, file.sample), "")
+    if first.lstrip().startswith("["):
+        for where, item in _array_items(file):
+            yield Record(where, item if isinstance(item, dict) else {"text": item})
+        return
+    if _is_one_object(first):
+        text = file.whole(" Save it as JSON Lines, an object a line.")
+        value = parse_json_object(text, file.name)
+        _check_not_columns(value, request, file.name)
+        yield from _records_of(value, file.name, file.name)
+        return
+    is_alone = sum(bool(line.strip()) for line in file.sample) == 1
+
+    def parse(entry: tuple[int, str]) -> Iterable[Record]:
+        where = f"{file.name}, line {entry[0]}"
+        value = parse_json_object(entry[1], where)
+        if is_alone and entry[0] <= len(file.sample):
+            _check_not_columns(value, request, where)
+        return _records_of(value, where, file.name)
+
+    lines = (entry for entry in enumerate(file.lines(request.on_bad), 1) if entry[1].strip())
+    for records in each_row(parse, lines, request.on_bad):
+        yield from records
+
+
+def _check_not_columns(value: dict[str, Any], request: Request, where: str) -> None:
+    """A file of one object may be a dict of columns, whose texts would be taken for words."""
+    for name in [request.column] if request.column else USUAL_COLUMNS:
+        items = value[name] if isinstance(value.get(name), list) else []
+        phrases = sum(isinstance(item, str) and " " in item.strip() for item in items)
+        if 2 * phrases > len(items):
+            raise InputError(
+                f"{where}: is {name!r:.40} a column of texts, or the words of one? Write an object"
+                " for each text, or for one list of words put this object in an array."
+            )
+
+
+class _Window:
+    """The next characters of a file: enough to hold the longest item of an array."""
+
+    def __init__(self, file: TextFile):
+        self._blocks, self._text, self._position = file.blocks(), "", 0
+        self._decoder = json.JSONDecoder()
+        self.holds_the_end = False
+
+    def peek(self) -> str:
+        """The next character that is not white space, or "" at the end of the file."""
+        while True:
+            space = _SPACE.match(self._text, self._position)
+            self._position = space.end() if space else self._position
+            if self.holds_the_end or len(self._text) - self._position > MAX_LINE_CHARACTERS:
+                return self._text[self._position : self._position + 1]
+            self._slide()
+
+    def skip(self, mark: str) -> bool:
+        """Pass the next character, if it is this one."""
+        is_next = self.peek() == mark
+        self._position += is_next
+        return is_next
+
+    def value(self) -> Any:
+        self.peek()
+        value, self._position = self._decoder.raw_decode(self._text, self._position)
+        return value
+
+    def _slide(self) -> None:
+        parts = [self._text[self._position :]]
+        size = len(parts[0])
+        while size < 1.2 * MAX_LINE_CHARACTERS and not self.holds_the_end:
+            block = next(self._blocks, None)
+            self.holds_the_end = block is None
+            parts.append(block or "")
+            size += len(parts[-1])
+        self._text, self._position = "".join(parts), 0
+
+
+def _array_items(file: TextFile) -> Iterator[tuple[str, Any]]:
+    """Each item with its place, in flat memory.
+
+    ijson will not do: it turns half of an emoji into "?", and refuses the NaN that pandas writes.
+    """
+    window, number = _Window(file), 0
+    window.skip("[")
+    while not window.skip("]"):
+        number += 1
+        where = f"{file.name}, item {number}"
+        if number > 1 and not window.skip(","):
+            raise InputError(f"{where}: not valid JSON: expected ',' or ']'. Is it cut short?")
+        try:
+            item = window.value()
+        except InputError:
+            raise
+        except (ValueError, RecursionError) as error:
+            reason = error.msg if isinstance(error, json.JSONDecodeError) else first_line(error)
+            limit = f", or longer than the limit of {MAX_LINE_CHARACTERS:,} characters"
+            raise InputError(
+                f"{where}: not valid JSON ({reason}){'' if window.holds_the_end else limit}."
+            ) from None
+        yield where, item
+    if window.peek():
+        raise InputError(
+            f"{file.name}: more follows the array that it begins with. In JSON Lines each line is"
+            ' an object, such as {"text": ...}.'
+        )
+
+
+def _records_of(value: dict[str, Any], where: str, name: str) -> Iterable[Record]:
+    match value:
+        case {"data": [{"paragraphs": _}, *_] as articles}:
+            return _questions(articles, name)
+    return [Record(where, value)]
+
+
+def _questions(articles: list[Any], name: str) -> Iterator[Record]:
+    try:
+        for article in articles:
+            for paragraph in article["paragraphs"]:
+                shared = {"context": paragraph["context"], "title": article.get("title")}
+                for asked in paragraph["qas"]:
+                    yield Record(f"{name}, question {asked['id']}", {**asked, **shared})
+    except (KeyError, TypeError):
+        raise InputError(
+            f"{name}: in SQuAD's layout, an article has 'paragraphs', a paragraph has 'context'"
+            " and 'qas', and a question has an 'id'."
+        ) from None
+
+
+JSON = Layout("jsonl", _read, (".jsonl", ".ndjson", ".json"), _claims)

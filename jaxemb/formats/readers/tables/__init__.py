@@ -1,0 +1,1 @@
+"""Tables: CSV, TSV, Excel and Parquet."""

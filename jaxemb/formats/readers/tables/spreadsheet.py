@@ -1,0 +1,182 @@
+"""Excel workbooks. A sheet is read as the CSV file that Excel would save it as."""
+
+import contextlib
+import datetime
+import functools
+import io
+import itertools
+import warnings
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+from jaxemb.errors import InputError, JaxembError, first_line, warn
+from jaxemb.formats.decoding import MAX_WHOLE_BYTES, TextFile, open_bytes, reading
+from jaxemb.formats.fields import Record, each_row
+from jaxemb.formats.readers.layout import Layout, Request, Row, format_flag
+from jaxemb.formats.readers.tables.grids import grid_records, sample_of
+from jaxemb.formats.readers.tables.headers import find_header, named_row
+
+_MAX_ROWS = 1 << 20  # Excel's own limit
+
+
+class _Uncomputed(str):
+    """A formula with no value. pandas stores any text that begins with "=" as one."""
+
+
+class _Workbook:
+    """openpyxl gives a cell's formula or its saved value, and so opens a file once for each."""
+
+    def __init__(self, packed: bytes):
+        self._packed = packed
+        self.formulas = self._load(data_only=False)
+
+    @functools.cached_property
+    def values(self) -> Any:
+        return self._load(data_only=True)
+
+    @functools.cached_property
+    def was_computed(self) -> bool:
+        """A library that cannot compute saves a 0 for each formula, and says so with this mark."""
+        settings = zipfile.ZipFile(io.BytesIO(self._packed)).read("xl/workbook.xml")
+        return b'fullCalcOnLoad="1"' not in settings
+
+    def _load(self, data_only: bool) -> Any:
+        import openpyxl
+
+        with warnings.catch_warnings(action="ignore"):  # about styles
+            book = openpyxl.load_workbook(io.BytesIO(self._packed), True, data_only=data_only)
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # some programs state them wrongly, which would hide rows
+        return book
+
+    def cells(self, title: str) -> Iterator[list[str]]:
+        saved_rows = None  # which are read only from the first formula on
+        for number, row in enumerate(self.formulas[title].iter_rows(), 1):
+            if saved_rows is None and any(cell.data_type == "f" for cell in row):
+                saved_rows = self.values[title].iter_rows(min_row=number)
+            saved = next(saved_rows) if saved_rows else row
+            yield [self._cell(*both) for both in zip(row, saved, strict=True)]
+
+    def _cell(self, written: Any, saved: Any) -> str:
+        if written.data_type == "f":
+            is_missing = saved.value is None and saved.data_type == "n"
+            is_placeholder = saved.value == 0 and not self.was_computed
+            if is_missing or is_placeholder or saved.value == "#NAME?":
+                return _Uncomputed(getattr(written.value, "text", written.value))
+        return _as_cell(saved.value)
+
+
+def _read(file: TextFile, request: Request) -> Iterator[Record]:
+    workbook = _open(file)
+    rows = _rows(workbook, _choose_sheet(workbook, request, file.name), file.name)
+    rows = itertools.dropwhile(lambda row: not row.cells, rows)
+    sample = sample_of(rows)
+    header = find_header(sample, request, file.name, "row")
+    # A sheet does not store the empty cells at the end of a row.
+    width = len(header.cells) if header else max((len(row.cells) for row in sample), default=0)
+    below = sample[sample.index(header) + 1 :] if header else sample
+    padded = (
+        Row(number, cells + [""] * (width - len(cells)) if cells or width == 1 else cells)
+        for number, cells in itertools.chain(below, rows)
+    )
+    records = grid_records(header, padded, request, f"{file.name}, row")
+    yield from each_row(_computed, records, request.on_bad)
+
+
+def _computed(record: Record) -> Record:
+    for cell in record.fields.values():
+        if isinstance(cell, _Uncomputed):
+            raise InputError(
+                f"{record.where}: {cell!r:.60} is stored as a formula, and has no saved value. If"
+                " it is one, open the workbook in Excel and save it. If it is a text, store it as"
+                " text, or save the table as CSV."
+            )
+    return record
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except JaxembError:
+        raise
+    except Exception as error:  # openpyxl has no error type of its own
+        raise InputError(
+            f"Cannot read {name} as an Excel workbook: {first_line(error)}. Save it again as"
+            " .xlsx, with no password, or as CSV."
+        ) from None
+
+
+def _open(file: TextFile) -> _Workbook:
+    with reading(file.name), open_bytes(file.path) as stream:
+        packed = stream.read(MAX_WHOLE_BYTES + 1)
+    too_large = InputError(
+        f"{file.name} unpacks to more than the limit of {MAX_WHOLE_BYTES:,} bytes. Save it as CSV."
+    )
+    if len(packed) > MAX_WHOLE_BYTES:
+        raise too_large
+    with _explained(file.name):
+        parts = zipfile.ZipFile(io.BytesIO(packed)).infolist()
+        if sum(part.file_size for part in parts) > MAX_WHOLE_BYTES:
+            raise too_large
+        return _Workbook(packed)
+
+
+def _choose_sheet(workbook: _Workbook, request: Request, name: str) -> str:
+    """The one that is named, or the only one that holds something, or that has a known header."""
+    wanted = request.variant
+    sheets = {sheet.title: sheet for sheet in workbook.formulas.worksheets}
+    if wanted in sheets:
+        return wanted
+    filled = [
+        title
+        for title, sheet in sheets.items()
+        if sheet.sheet_state == "visible" and next(_rows(workbook, title, name), None)
+    ]
+    if not wanted and len(filled) > 1:
+        headed = [title for title in filled if _has_header(_rows(workbook, title, name), request)]
+        if len(headed) == 1:
+            warn(f"{name}: only the sheet {headed[0]!r} has the columns, so only it is read.")
+            return headed[0]
+    if wanted or len(filled) > 1:
+        question = f"no sheet {wanted!r:.40} among" if wanted else "which holds the texts, of"
+        listed = ", ".join(f"{title!r:.40}" for title in filled[:20])
+        raise InputError(
+            f"{name}: {question} the sheets {listed}{'.' if wanted else '?'}"
+            f" Choose with {format_flag('xlsx:NAME')}."
+        )
+    if not filled:
+        raise InputError(f"{name} has no sheet with anything on it.")
+    return filled[0]
+
+
+def _has_header(rows: Iterator[Row], request: Request) -> bool:
+    return not request.is_numbered and named_row(sample_of(rows), request) is not None
+
+
+def _rows(workbook: _Workbook, title: str, name: str) -> Iterator[Row]:
+    """Up to the last one that holds something, each without the empty cells at its end."""
+    last = 0
+    with _explained(name):
+        for number, cells in enumerate(workbook.cells(title), 1):
+            if number > _MAX_ROWS:
+                raise InputError(f"{name} has more than Excel's limit of {_MAX_ROWS:,} rows.")
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield from (Row(empty, []) for empty in range(last + 1, number))
+                yield Row(last := number, cells)
+
+
+def _as_cell(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, str):  # a carriage return is stored in this form
+        return value.replace("_x000D_\n", "\n").replace("_x000D_", "\n")
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return str(value.date())
+    return str(value).removesuffix(".0")
+
+
+XLSX = Layout("xlsx", _read, (".xlsx", ".xlsm"), variants=None)

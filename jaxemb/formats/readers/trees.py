@@ -1,0 +1,40 @@
+"""The Stanford Sentiment Treebank's trees, such as `(3 (2 very) (3 good))`."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from jaxemb.errors import InputError
+from jaxemb.formats.decoding import TextFile
+from jaxemb.formats.fields import Record
+from jaxemb.formats.readers.layout import Layout, Request, format_flag
+
+_LEAF = re.compile(r"\(\d++ ([^()]++)\)")
+_TREE = re.compile(rf"(?=\((\d++) \()(?:{_LEAF.pattern}|\(\d++ (?=\()|\)| )++|\((\d++) [^() ]++\)")
+_BRACKETS = {"-LRB-": "(", "-RRB-": ")"}
+
+
+def _root_label(line: str) -> str | None:
+    """None unless the line is a tree: every bracket has a number, and every word a bracket."""
+    tree = _TREE.fullmatch(line.strip())
+    return tree[1] or tree[3] if tree and line.count("(") == line.count(")") else None
+
+
+def _claims(sample: Sequence[str], request: Request) -> bool:
+    lines = list(filter(str.strip, sample))
+    trees = list(filter(_root_label, lines))
+    return 2 * len(trees) >= len(lines) and any(tree.count("(") > 1 for tree in trees)
+
+
+def _read(file: TextFile, request: Request) -> Iterator[Record]:
+    """The words, and the label at the root."""
+    for number, line in enumerate(file.lines(request.on_bad), 1):
+        where = f"{file.name}, line {number}"
+        if label := _root_label(line):
+            words = [_BRACKETS.get(word, word) for word in _LEAF.findall(line)]
+            yield Record(where, {"text": words, "label": label})
+        elif line.strip():
+            cure = f"If the file is plain text, use {format_flag('text')}."
+            request.on_bad(InputError(f"{where}: not a tree, as other lines are. {cure}"))
+
+
+TREES = Layout("trees", _read, claims=_claims, is_table=False)

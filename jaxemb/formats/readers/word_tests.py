@@ -1,0 +1,245 @@
+"""Tests of word vectors: pairs with people's ratings of their similarity, and analogies."""
+
+import itertools
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, TypeGuard, get_args
+
+from jaxemb.errors import InputError, JaxembWarning, warn
+from jaxemb.formats.decoding import display_name
+from jaxemb.formats.fields import USUAL_COLUMNS, choose_column, find_column, is_number
+from jaxemb.formats.readers.word_lists import (
+    FIRST_WORD_NAMES,
+    SECOND_WORD_NAMES,
+    Row,
+    as_number,
+    read_rows,
+)
+from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.sources import can_reread
+
+TestKind = Literal["word-similarity", "analogies"]
+
+MAX_ROWS, MAX_CHARACTERS = 1_000_000, 50_000_000
+_SAMPLE_ROWS = 100
+_RATING_NAMES = ("simlex999", "human (mean)", "similarity", "relatedness", "score", "rating")
+_SECTION = re.compile(r":(\s.*|\w\S*)?")
+_NAME_COLUMNS = (
+    "Give the columns' names or numbers, as in --column 1 --pair-column 2 --label-column 4 (in"
+    " Python, data.column, data.pair_column and data.label_column)."
+)
+
+
+class Pair(NamedTuple):
+    first: str
+    second: str
+    rating: float
+
+
+class Analogy(NamedTuple):
+    """`a` is to `b` as `c` is to `answer`."""
+
+    a: str
+    b: str
+    c: str
+    answer: str
+
+
+Sections = dict[str, list[Analogy]]
+"""Questions that come before any section's name are under ""."""
+
+
+def is_test_kind(name: str | None) -> TypeGuard[TestKind]:
+    return name in get_args(TestKind)
+
+
+def recognize(source: str, options: RecordOptions) -> TestKind | None:
+    """The kind of test that a file plainly is. None if it could be a corpus."""
+    names_a_text = options.format == "text" or (options.column and not options.pair_column)
+    if names_a_text or not can_reread(source):
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore", category=JaxembWarning):
+            sample = list(itertools.islice(read_rows(source, options), _SAMPLE_ROWS))
+    except InputError:  # the reader for what it is will say what is wrong
+        return None
+    if not sample or (find_column(sample[0].cells, USUAL_COLUMNS) and not _has_rating(sample[0])):
+        return None
+    if any(map(_is_section, sample)) and _are_questions(sample):
+        return "analogies"
+    names = (FIRST_WORD_NAMES, SECOND_WORD_NAMES, _RATING_NAMES)
+    has_header = all(find_column(sample[0].cells, usual) for usual in names)
+    return "word-similarity" if has_header or _most(map(_is_rated_pair, sample)) else None
+
+
+def read_word_test(
+    source: str, options: RecordOptions, kind: TestKind | None
+) -> list[Pair] | Sections:
+    """With no `kind`, rows of four words are analogies, and any others must be rated pairs."""
+    name = display_name(source)
+    rows, characters = [], 0
+    for row in read_rows(source, options):
+        rows.append(row)
+        characters += len(" ".join(row.cells))
+        if len(rows) > MAX_ROWS or characters > MAX_CHARACTERS:
+            raise InputError(
+                f"{row.where}: past the limit of {MAX_ROWS:,} word pairs or analogies, or of"
+                f" {MAX_CHARACTERS:,} characters. Split the file."
+            )
+    if not rows:
+        raise InputError(f"{name} has no word pairs or analogies.")
+    if kind == "analogies" or (not kind and _are_questions(rows[:_SAMPLE_ROWS])):
+        if options.named:
+            raise InputError(f"{name}: analogies are four words a row. Name no column.")
+        return _analogies(rows)
+    return _pairs(rows, options, name)
+
+
+def _most(answers: Iterable[bool]) -> bool:
+    """At least half, since a short file may have as many titles as rows of data."""
+    counts = Counter(answers)
+    return counts[True] >= max(counts[False], 1)
+
+
+def _is_word(cell: str) -> bool:
+    return bool(cell) and as_number(cell) is None
+
+
+def _is_section(row: Row) -> bool:
+    return bool(_SECTION.fullmatch(" ".join(row.cells)))
+
+
+def _are_questions(rows: Iterable[Row]) -> bool:
+    others = itertools.filterfalse(_is_section, rows)
+    return _most(len(row.cells) == 4 and all(map(_is_word, row.cells)) for row in others)
+
+
+def _is_rated_pair(row: Row) -> bool:
+    """Two single words and a number, with at most a row's number before and a tag between."""
+    shape = "".join("w" if _is_word(cell) else "9" for cell in row.cells)
+    has_spaces = any(len(cell.split()) > 1 for cell in row.cells)
+    return not has_spaces and bool(re.fullmatch("9?www?9+(w9*)?", shape))
+
+
+def _analogies(rows: list[Row]) -> Sections:
+    sections: Sections = {}
+    section = ""
+    has_header = find_column(rows[0].cells[:1], FIRST_WORD_NAMES)
+    for row in rows[1:] if has_header else rows:
+        if _is_section(row):
+            section = " ".join(row.cells).removeprefix(":").strip()
+        elif len(row.cells) != 4 or not all(row.cells):
+            raise InputError(
+                f"{row.where}: expected an analogy of four words, or ': NAME' to begin a section,"
+                f" not {_shown(row)}."
+            )
+        else:
+            sections.setdefault(section, []).append(Analogy(*row.cells))
+    return sections
+
+
+def _pairs(rows: list[Row], options: RecordOptions, name: str) -> list[Pair]:
+    header, rows = _part_header(rows, options, name)
+    sample = rows[:_SAMPLE_ROWS]
+    width = Counter(len(row.cells) for row in sample).most_common(1)[0][0]
+    first, second, rating = _choose_columns(header, sample, width, options, name)
+    last = max(first, second, rating)
+    pairs = []
+    for row in rows:
+        cells = row.cells
+        if cells == header:  # files were joined
+            continue
+        # Past the usual end of a row, a cell more is a sign that a word or a number was split.
+        fits = len(cells) == width if last == width - 1 else len(cells) > last
+        number = as_number(cells[rating]) if fits else None
+        if number is None or not (cells[first] and cells[second]):
+            raise InputError(
+                f"{row.where}: expected words in columns {first + 1} and {second + 1} and a number"
+                f" in column {rating + 1}, not {_shown(row)}. Correct the row, or put # before it."
+            )
+        pairs.append(Pair(cells[first], cells[second], number))
+    return pairs
+
+
+def _part_header(rows: list[Row], options: RecordOptions, name: str) -> tuple[list[str], list[Row]]:
+    """The header, if there is one, and the rows from the first pair on."""
+    known = [*FIRST_WORD_NAMES, *(column for column in options.named if not is_number(column))]
+    start = next((i for i, row in enumerate(rows) if _has_rating(row)), None)
+    if start is None or not _most(map(_has_rating, rows[start : start + _SAMPLE_ROWS])):
+        raise InputError(
+            f"{rows[0].where}: expected two words and their rating, or an analogy of four words,"
+            f" not {_shown(rows[0])}. Word vectors are scored on nothing else."
+        )
+    # A header may have numbers in it too: WordSim-353's has one for each judge.
+    for index, row in enumerate(rows[: min(start + 1, len(rows) - 1)]):
+        if find_column(row.cells, known) and sum(map(_is_word, row.cells)) > 2:
+            return row.cells, rows[index + 1 :]
+    above = rows[start - 1].cells if start else []
+    is_as_wide = len(above) == len(rows[start].cells)
+    names_the_rating = find_column(above, _RATING_NAMES)
+    if is_as_wide and not names_the_rating:
+        raise InputError(
+            f"{rows[start - 1].where}: is {_shown(rows[start - 1])} a header, or a pair with no"
+            " rating? Correct the row, put # before it, or name its column with --label-column."
+        )
+    if start > 1 or (start and not names_the_rating):
+        warn(
+            f"{rows[start].where} is the first with a rating, so the {start:,} row(s) above it are"
+            f" taken for a title or header, from {_shown(rows[0])}."
+        )
+    return above if is_as_wide else [], rows[start:]
+
+
+def _has_rating(row: Row) -> bool:
+    return len(row.cells) > 2 and any(as_number(cell) is not None for cell in row.cells)
+
+
+def _choose_columns(
+    header: list[str], sample: Sequence[Row], width: int, options: RecordOptions, name: str
+) -> tuple[int, int, int]:
+    """As the options say; else by the usual names; else two of words, and the one of numbers."""
+    # Between spaces, a name such as "Word 1" makes a header wider than the rows.
+    names = header if len(header) <= max(len(row.cells) for row in sample) else []
+    columns = [[row.cells[i] for row in sample if len(row.cells) > i] for i in range(width)]
+    numbers = [
+        i for i, cells in enumerate(columns) if _most(as_number(c) is not None for c in cells)
+    ]
+
+    def named(given: str | None, usual: Sequence[str]) -> int | None:
+        if given and is_number(given):
+            return int(given) - 1
+        if given:
+            return choose_column(names or [str(i + 1) for i in range(width)], given, name)
+        found = [index for known in usual for index in find_column(names, [known])]
+        if len(found) > 1:
+            listed = " or ".join(f"{names[index]!r:.40}" for index in found[:10])
+            raise InputError(f"{name}: is the column {listed} meant? {_NAME_COLUMNS}")
+        return found[0] if found else None
+
+    first = named(options.column, FIRST_WORD_NAMES)
+    second = named(options.pair_column, SECOND_WORD_NAMES)
+    rating = named(options.label_column, _RATING_NAMES)
+    if first is None or second is None:
+        words = [i for i in range(width) if i not in numbers and _most(map(bool, columns[i]))]
+        end = next((i for i in numbers if words and i > words[0]), width)
+        words = [i for i in words if i < end]
+        if len(words) != 2 or not {first, second} <= {None, *words}:
+            raise InputError(
+                f"{sample[0].where}: which two of {_shown(sample[0])} are the words?"
+                f" {_NAME_COLUMNS}"
+            )
+        first, second = words
+    if rating is None:
+        later = [i for i in numbers if i > max(first, second)]
+        if len(later) != 1:
+            raise InputError(
+                f"{sample[0].where}: which of {_shown(sample[0])} is the rating? {_NAME_COLUMNS}"
+            )
+        (rating,) = later
+    return first, second, rating
+
+
+def _shown(row: Row) -> str:
+    return ", ".join(f"{cell!r:.40}" for cell in row.cells[:10])

@@ -1,0 +1,1 @@
+"""The files that jaxemb writes for its users, and reads back."""

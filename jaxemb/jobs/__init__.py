@@ -1,0 +1,1 @@
+"""The jobs that turn files into files: embedding a corpus, and training a vocabulary."""

@@ -1,0 +1,158 @@
+"""What every architecture has in common, so that the rest of jaxemb need not tell them apart."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple, Self
+
+import flax.linen as nn
+import numpy as np
+from jaxtyping import Array, Float, Int
+from pydantic import Field
+
+from jaxemb.config import Config, read_preset
+from jaxemb.layers.attention import Kernel
+from jaxemb.text.vocabularies.vocabulary import Vocabulary
+from jaxemb.text.vocabularies.word_tokens import WordTokens
+
+Params = dict[str, Any]
+"""Nested dicts of arrays, as Linen has them."""
+Ids = Int[Array, "batch length"]
+States = Float[Array, "batch length width"]
+Layers = Float[Array, "layers batch length width"]
+
+# Limits well above any published model, so that a damaged config cannot exhaust memory.
+Width = Annotated[int, Field(ge=1, le=65_536)]
+Depth = Annotated[int, Field(ge=1, le=512)]
+TableRows = Annotated[int, Field(ge=1, le=10_000_000)]
+Dropout = Annotated[float, Field(ge=0, lt=1)]
+NO_LIMIT = 65_536
+
+
+class HeadStyle(NamedTuple):
+    """How the hidden layers of an architecture's pre-training heads are built."""
+
+    activation: str = "gelu"
+    norm_epsilon: float = 1e-12
+    biases: bool = True
+
+
+class Traits(NamedTuple):
+    """All that the code outside an architecture may know of one of its models."""
+
+    name: str
+    dim: int
+    """The size of a vector from one layer."""
+    depth: int
+    """The number of layers above the input layer, which is layer 0."""
+    max_length: int = NO_LIMIT
+    """The most tokens in one segment, markers included."""
+    causal: bool = False
+    """Whether a token sees only those before it."""
+    num_types: int = 0
+    """How many texts of a segment `type_ids` can tell apart."""
+    dropout: float = 0.0
+    """For a task's head."""
+    vocab_size: int | None = None
+    """The rows of its table, if it has one. A table of pieces is `embeddings/pieces/embedding`."""
+    table_width: int | None = None
+    """Of that table, if it is not `dim`."""
+    tied_output: bool = True
+    """Whether a causal model scores the next piece through that table."""
+    head_style: HeadStyle = HeadStyle()
+    mean_pooling: bool = False
+    """Whether a classifier reads the mean of a text's states, and not the state of one marker."""
+    has_windows: bool = False
+    """Whether some layers see only the tokens nearby."""
+    static: bool = False
+    """Whether it is a model of word vectors: layer 0 of its vocabulary's words can be exported."""
+    summary_last: bool = False
+    """Whether the marker that sums up a text comes after it, as in `A <sep> B <sep> <cls>`."""
+
+
+class ModelConfig(Config):
+    """A subclass has a field `kind`, whose default is the architecture's name."""
+
+    @classmethod
+    def preset(cls, name: str) -> Self:
+        """The architecture of a preset, such as "bert-base" or "elmo-original"."""
+        preset = read_preset(name)
+        settings = preset["model"]
+        if "vocab_size" in cls.model_fields:
+            settings = {"vocab_size": preset["vocabulary"]["size"], **settings}
+        return cls.parse(settings, name)
+
+    @abc.abstractmethod
+    def traits(self) -> Traits: ...
+
+    def flops_per_token(self, length: int) -> float:
+        """Of the matrix products of a training step. Without this, MFU is not reported."""
+        return 0.0
+
+    def meaning(self) -> dict[str, Any]:
+        """Its settings in a form that is the same for two ways of writing one model."""
+        return self.model_dump()
+
+    def dropouts(self) -> dict[str, float]:
+        """The settings that training may change without changing what the parameters mean."""
+        return {name: value for name, value in self if name.endswith("dropout")}
+
+
+class Stage(NamedTuple):
+    """One of the compiled calls that inference runs in turn, each on the output of the last."""
+
+    method: str
+    """The module's. It takes that output, segment ids and `argument`.
+
+    The first stage takes the tokens for that output. One with no argument takes the type ids.
+    """
+    params: Params
+    """Any stack of layers is under "layers", where a CPU transposes its dense kernels."""
+    argument: np.ndarray | None
+    gives: int | None
+    """The layer that its output is, if any."""
+
+
+Head = Callable[[Traits, int], tuple[nn.Module, tuple[Array, ...]]]
+"""From the model's traits and the vocabulary's size, a head's module and an input for it."""
+
+
+def _rows_of_table(module: nn.Module, params: Params, piece_ids: Array) -> Array:
+    return params["embeddings"]["pieces"]["embedding"][piece_ids]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """One record in `registry.ARCHITECTURES`."""
+
+    config: type[ModelConfig]
+    module: Callable[..., nn.Module]
+    """Takes the config, `dtype` and `remat`. Its method `layers_at` is the one that jaxemb calls:
+
+        layers_at(layers, tokens, segment_ids, type_ids, deterministic) -> Layers
+
+    A token sees only its own segment, and segment 0 is padding. Users call the module itself, with
+    the arrays that `inference.inputs` makes for its unit, and perhaps with `input_vectors`.
+    """
+    unit: str
+    """What the vocabulary holds: "pieces", whose ids are the tokens, or "words"."""
+    heads: Mapping[str, Head]
+    objective: str
+    """The one that a config gets if it names none."""
+    adapt: Callable[[Params, Any, Vocabulary | None, Vocabulary], Params]
+    """Fits a model's parameters to a new config, and from its old vocabulary to a new one."""
+    input_vectors: Callable[[nn.Module, Params, Array], Array] = _rows_of_table
+    """From the module, its parameters and tokens, each token's own vector, before any context."""
+    word_tokens: Callable[[Any, Vocabulary | None], WordTokens] | None = None
+    """For a model of words: from the config and the vocabulary, how a word becomes a token."""
+    senses: Callable[[Any, Params, int], np.ndarray] | None = None
+    """From the config, the parameters and a word's id, a vector for each of its senses."""
+    split_weights: Callable[[nn.Module, Params, Array], Array] | None = None
+    """From the module, its parameters and spelled words, a weight for a split after each byte."""
+    runner: str = "packed"
+    """How `embed` runs it: a key of `inference.runners.RUNNERS`."""
+    token_shape: Callable[[Any], tuple[int, ...]] = lambda config: ()
+    stages: Callable[[Any, Params, Sequence[int], bool], list[Stage]] | None = None
+    """Cuts inference for some layers into reusable calls: with the flag, one for each layer."""
+    fused_attention: Callable[[Any, str, str], Kernel] | None = None
+    """From the config, a platform and a dtype, the kernel for the module's `attention_kernel`."""

@@ -1,0 +1,1 @@
+"""What pre-training and tasks put on top of a model."""

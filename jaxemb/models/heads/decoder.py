@@ -1,0 +1,188 @@
+"""An LSTM decoder with attention (Luong et al., 2015), which translates an encoder's states.
+
+Rows are packed: a translation has the segment id of its source, and attends only to that.
+"""
+
+import functools
+from typing import NamedTuple, cast
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxemb.layers.basic import Dense, Numbers, einsum
+from jaxemb.layers.dropout import dropout
+from jaxemb.layers.lstm import LSTMState, PlainLSTM
+from jaxemb.models.architecture import Head, Ids, Params, States, Traits
+from jaxemb.models.heads.pretraining_heads import WordSoftmax, tied_logits
+from jaxemb.text.vocabularies.word_level import WordVocabulary
+
+_STRETCH, _SPARE_WORDS = 2, 10  # a translation of n words is stopped at 2n + 10
+
+Vectors = Float[Array, "batch width"]
+
+
+class Source(NamedTuple):
+    """The encoder's top layer."""
+
+    states: States
+    segment_ids: Ids
+
+    def sizes(self) -> Int[Array, "batch segments"]:
+        """By segment id, with room for an empty one after the last."""
+        count = functools.partial(jnp.bincount, length=self.segment_ids.shape[1] + 2)
+        return jax.vmap(count)(self.segment_ids)
+
+    def means(self) -> Float[Array, "batch segments width"]:
+        sizes = jnp.maximum(self.sizes(), 1)
+        add = functools.partial(jax.ops.segment_sum, num_segments=sizes.shape[1])
+        return jax.vmap(add)(self.states, self.segment_ids) / sizes[..., None]
+
+
+class DecoderState(NamedTuple):
+    lstms: tuple[LSTMState, ...]
+    attended: Vectors
+    """What the next word is predicted from. The next step reads it too."""
+
+
+class Given(NamedTuple):
+    """What one step reads in each row."""
+
+    word: Vectors
+    segment_id: Int[Array, "batch"]
+    begins: Bool[Array, "batch"]
+    source_mean: Vectors
+    """Where a sentence begins, every layer takes this for its previous output."""
+
+
+class Decoder(nn.Module):
+    width: int
+    num_layers: int
+    dropout: float = 0.0
+    dtype: DTypeLike = jnp.float32
+
+    def setup(self) -> None:
+        self.lstm = [PlainLSTM(self.width, self.dtype) for _ in range(self.num_layers)]
+        self.query = Dense(self.width, dtype=self.dtype)
+        self.join = Dense(self.width, dtype=self.dtype)
+
+    def __call__(
+        self, words: States, segment_ids: Ids, source: Source, deterministic: bool = True
+    ) -> States:
+        """From the vector of each word of the true translations, the state for the next."""
+
+        def step(decoder: Decoder, state: DecoderState, given: Given) -> tuple[DecoderState, Array]:
+            state = decoder.step(state, given, source, deterministic)
+            return state, state.attended
+
+        begins = jnp.diff(segment_ids, axis=1, prepend=-1) != 0
+        means = jnp.take_along_axis(source.means(), segment_ids[..., None], axis=1)
+        given = Given(dropout(self, words, self.dropout, deterministic), segment_ids, begins, means)
+        scan = nn.scan(
+            step,
+            variable_broadcast="params",
+            split_rngs={"params": False, "dropout": True},
+            in_axes=1,
+            out_axes=1,
+        )
+        return scan(self, self.start(jnp.zeros_like(means[:, 0])), given)[1]
+
+    @nn.nowrap
+    def start(self, output: Vectors) -> DecoderState:
+        return DecoderState((LSTMState(jnp.zeros_like(output), output),) * self.num_layers, output)
+
+    def step(
+        self, state: DecoderState, given: Given, source: Source, deterministic: bool = True
+    ) -> DecoderState:
+        restart = functools.partial(jnp.where, given.begins[:, None])
+        state = jax.tree.map(restart, self.start(given.source_mean), state)
+
+        x, lstms = jnp.concatenate([given.word, state.attended], axis=-1), []
+        for lstm, before in zip(self.lstm, state.lstms, strict=True):
+            lstms.append(lstm.step(x, before))
+            x = dropout(self, lstms[-1].output, self.dropout, deterministic)
+
+        states, top = source.states.astype(self.dtype), lstms[-1].output
+        scores = einsum("bw,bsw->bs", self.query(top), states, jnp.float32)
+        is_own = source.segment_ids == given.segment_id[:, None]
+        weights = nn.softmax(jnp.where(is_own, scores, -1e30)).astype(self.dtype)
+        context = einsum("bs,bsw->bw", weights, states, jnp.float32)
+        attended = jnp.tanh(self.join(jnp.concatenate([context, top], axis=-1)).astype(jnp.float32))
+        return DecoderState(tuple(lstms), dropout(self, attended, self.dropout, deterministic))
+
+
+def target_vectors(heads: Params, word_ids: Numbers) -> Array:
+    """The decoder reads a word as its row of the softmax, scaled to about 1 in each place."""
+    table = heads["target_softmax"]["embedding"]
+    return table[word_ids] * table.shape[1] ** 0.5
+
+
+def target_logits(heads: Params, attended: Array, dtype: DTypeLike) -> Array:
+    softmax = heads["target_softmax"]
+    return tied_logits(attended, softmax["embedding"], dtype) + softmax["bias"]
+
+
+class Sentences(NamedTuple):
+    """Packed rows of words, without markers. Places of segment 0 hold none."""
+
+    word_ids: Ids
+    segment_ids: Ids
+
+
+class _Search(NamedTuple):
+    place: Int[Array, ""]
+    state: DecoderState
+    word: Int[Array, "batch"]
+    segment_id: Int[Array, "batch"]
+    written: Int[Array, "batch"]
+    """How many words the current sentence has so far."""
+    found: Sentences
+
+
+def decode(decoder: Decoder, heads: Params, source: Source, most_sentences: int) -> Sentences:
+    """Take the likeliest word at each step. A row that ends a sentence goes on to its next.
+
+    A row's segments are numbered from 1 to at most `most_sentences`, with none left out.
+    """
+    (batch, length), sizes, means = source.segment_ids.shape, source.sizes(), source.means()
+    rows, variables = jnp.arange(batch), {"params": heads["translator"]}
+
+    def advance(search: _Search) -> _Search:
+        place, state, word, segment_id, written, found = search
+        size, mean = sizes[rows, segment_id], means[rows, segment_id]
+        given = Given(target_vectors(heads, word), segment_id, written == 0, mean)
+        state = cast(DecoderState, decoder.apply(variables, state, given, source, method="step"))
+        logits = target_logits(heads, state.attended, decoder.dtype)
+        word = logits.at[:, WordVocabulary.BEGIN].set(-jnp.inf).argmax(axis=-1)
+        is_done = size == 0  # the row has no sentence left, and waits for the others
+        ends = (word == WordVocabulary.END) | (written == _STRETCH * size + _SPARE_WORDS) | is_done
+        found = Sentences(
+            found.word_ids.at[:, place].set(word),
+            found.segment_ids.at[:, place].set(segment_id * ~ends),
+        )
+        word, written = jnp.where(ends, WordVocabulary.BEGIN, word), (written + 1) * ~ends
+        return _Search(place + 1, state, word, segment_id + (ends & ~is_done), written, found)
+
+    zeros, room = jnp.zeros(batch, int), _STRETCH * length + (_SPARE_WORDS + 1) * most_sentences
+    state, nothing = decoder.start(means[:, 0]), Sentences(*jnp.zeros((2, batch, room), int))
+    first = _Search(jnp.array(0), state, zeros + WordVocabulary.BEGIN, zeros + 1, zeros, nothing)
+    return jax.lax.while_loop(lambda now: sizes[rows, now.segment_id].any(), advance, first).found
+
+
+def decoder_for(traits: Traits, dtype: DTypeLike = jnp.float32) -> Decoder:
+    """As wide and as deep as the encoder."""
+    return Decoder(traits.dim, traits.depth, traits.dropout, dtype)
+
+
+def _decoder(traits: Traits, _vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:
+    states, ids = jnp.zeros((1, 1, traits.dim)), jnp.ones((1, 1), int)
+    return decoder_for(traits), (states, ids, cast(Array, Source(states, ids)))
+
+
+def _softmax(traits: Traits, vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:
+    return WordSoftmax(vocab_size, traits.dim), (jnp.zeros((1, 1, traits.dim)),)
+
+
+DECODER_HEADS: dict[str, Head] = {"translator": _decoder, "target_softmax": _softmax}

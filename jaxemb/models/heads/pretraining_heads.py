@@ -1,0 +1,183 @@
+"""The small layers that pre-training puts on top of a model."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxemb.layers.basic import ACTIVATIONS, Dense, bert_init, einsum, layer_norm
+from jaxemb.models.architecture import Head, HeadStyle, Params, Traits
+
+_SPAN_PLACES, _SPAN_PLACE_WIDTH = 32, 200
+
+
+def tied_logits(x: Array, table: Array, dtype: DTypeLike) -> Array:
+    operands = x.astype(dtype), table.astype(dtype)
+    return einsum("...w,vw->...v", *operands, preferred_element_type=jnp.float32)
+
+
+def _transform(x: Array, width: int, style: HeadStyle, dtype: DTypeLike) -> Array:
+    x = Dense(width, style.biases, dtype, kernel_init=bert_init, name="dense")(x)
+    norm = layer_norm(style.norm_epsilon, style.biases, name="norm")
+    return norm(ACTIVATIONS[style.activation](x))
+
+
+def piece_table(params: Params) -> Float[Array, "pieces width"]:
+    return params["model"]["embeddings"]["pieces"]["embedding"]
+
+
+def output_table(params: Params) -> Float[Array, "pieces width"]:
+    """What a causal model scores the next piece through: its embeddings, or a table of its own."""
+    own = params["heads"].get("next_piece")
+    return own["embedding"] if own else piece_table(params)
+
+
+class Pooler(nn.Module):
+    """A vector for a whole text, from that of its first piece."""
+
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, states: Float[Array, "batch length width"]) -> Float[Array, "batch width"]:
+        dense = Dense(states.shape[-1], dtype=self.dtype, kernel_init=bert_init, name="dense")
+        return jnp.tanh(dense(states[:, 0]))
+
+
+class PairHead(nn.Module):
+    """Whether the second text of a pair follows the first (0) or not (1)."""
+
+    @nn.compact
+    def __call__(self, pooled: Float[Array, "batch width"]) -> Float[Array, "batch 2"]:
+        return Dense(2, kernel_init=bert_init, name="dense")(pooled)
+
+
+class MaskedWordHead(nn.Module):
+    """Scores for every piece, through the encoder's own embedding table."""
+
+    style: HeadStyle
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(
+        self, states: Float[Array, "... width"], table: Float[Array, "pieces width"]
+    ) -> Float[Array, "... pieces"]:
+        x = _transform(states, table.shape[1], self.style, self.dtype)
+        bias = self.param("bias", nn.initializers.zeros, (len(table),))
+        return tied_logits(x, table, self.dtype) + bias
+
+
+class MaskedWordFeatures(nn.Module):
+    """What `MaskedWordHead` multiplies the table by, from the same parameters."""
+
+    style: HeadStyle
+    table_width: int
+
+    @nn.compact
+    def __call__(self, states: Float[Array, "... width"]) -> Float[Array, "... table_width"]:
+        return _transform(states, self.table_width, self.style, jnp.float32)
+
+
+class TiedHead(nn.Module):
+    """Scores straight through the table of embeddings, with a bias: XLNet's and the AWD-LSTM's."""
+
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(
+        self, states: Float[Array, "... width"], table: Float[Array, "pieces width"]
+    ) -> Float[Array, "... pieces"]:
+        bias = self.param("bias", nn.initializers.zeros, (len(table),))
+        return tied_logits(states, table, self.dtype) + bias
+
+
+class SpanBoundaryHead(nn.Module):
+    """SpanBERT's scores for a hidden piece, from just the two states that flank its span."""
+
+    style: HeadStyle
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(
+        self,
+        flanks: Float[Array, "... two_widths"],
+        offsets: Int[Array, "..."],
+        table: Float[Array, "pieces width"],
+    ) -> Float[Array, "... pieces"]:
+        places = nn.Embed(_SPAN_PLACES, _SPAN_PLACE_WIDTH, embedding_init=bert_init, name="places")
+        x = jnp.concatenate([flanks, places(jnp.minimum(offsets, _SPAN_PLACES - 1))], axis=-1)
+        x = _transform(x, flanks.shape[-1] // 2, self.style, self.dtype)
+        return MaskedWordHead(self.style, self.dtype, name="predict")(x, table)
+
+
+class ReplacedHead(nn.Module):
+    """ELECTRA's score, for each piece, that it was replaced."""
+
+    style: HeadStyle
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, states: Float[Array, "... width"]) -> Float[Array, "..."]:
+        x = Dense(states.shape[-1], dtype=self.dtype, kernel_init=bert_init, name="dense")(states)
+        x = ACTIVATIONS[self.style.activation](x)
+        return Dense(1, kernel_init=bert_init, name="score")(x)[..., 0]
+
+
+class WordSoftmax(nn.Module):
+    """ELMo's scores for the next word."""
+
+    vocab_size: int
+    width: int
+    dtype: DTypeLike = jnp.float32
+
+    def setup(self) -> None:
+        shape = (self.vocab_size, self.width)
+        self.embedding = self.param("embedding", nn.initializers.normal(self.width**-0.5), shape)
+        self.bias = self.param("bias", nn.initializers.zeros, (self.vocab_size,))
+
+    def __call__(self, states: Float[Array, "... width"]) -> Float[Array, "... words"]:
+        return tied_logits(states, self.embedding, self.dtype) + self.bias
+
+
+def _states(traits: Traits) -> Array:
+    return jnp.zeros((1, 1, traits.dim))
+
+
+def _table(traits: Traits) -> Array:
+    return jnp.zeros((traits.vocab_size or 0, traits.table_width or traits.dim))
+
+
+_PLACE = np.zeros((1, 1), np.int32)
+
+
+def context_table(traits: Traits, vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:
+    """word2vec's second table: a vector for each word as another's neighbour."""
+    table = nn.Embed(
+        traits.vocab_size or vocab_size, traits.dim, embedding_init=nn.initializers.zeros
+    )
+    return table, (jnp.asarray(_PLACE),)
+
+
+def tied_head(traits: Traits, _vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:
+    table = _table(traits)
+    return TiedHead(), (table[:1], table)
+
+
+PIECE_HEADS: dict[str, Head] = {
+    "pooler": lambda traits, _: (Pooler(), (_states(traits),)),
+    "pair": lambda traits, _: (PairHead(), (_states(traits)[0],)),
+    "masked_word": lambda traits, _: (
+        MaskedWordHead(traits.head_style),
+        (_states(traits), _table(traits)),
+    ),
+    "span_boundary": lambda traits, _: (
+        SpanBoundaryHead(traits.head_style),
+        (jnp.tile(_states(traits), 2), jnp.asarray(_PLACE), _table(traits)),
+    ),
+    "replaced": lambda traits, _: (ReplacedHead(traits.head_style), (_states(traits),)),
+    "next_piece": lambda traits, _: (
+        nn.Embed(len(_table(traits)), traits.dim, embedding_init=bert_init),
+        (jnp.asarray(_PLACE),),
+    ),
+}
+"""For any architecture that reads pieces."""

@@ -1,0 +1,1 @@
+"""Compiling a job for accelerators without having them, and what the result would cost."""

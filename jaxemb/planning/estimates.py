@@ -1,0 +1,77 @@
+"""A program's memory and time on a TPU, by compiling it. Nothing here is a measurement."""
+
+import collections
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+from jax.sharding import Mesh
+
+from jaxemb.devices.chips import device_memory, find_chip
+from jaxemb.planning.tpu_cost import Operation, Program
+
+_UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_DEAREST = 8
+# What JAX puts in an operation's name for its own transformations and for control flow.
+_NOISE = re.compile(r"jit\(\w*\)|\w+\(|\)|\b(while|body|checkpoint|closed_call|cond)\b")
+
+
+@dataclass(frozen=True)
+class Share:
+    operation: str
+    share: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    memory_bytes: int
+    """On each device."""
+    seconds_at_peak: float
+    """What the model's products alone would take, at the chips' peak."""
+    seconds: float | None = None
+    """None if the program did not fit, and so was not compiled."""
+    mfu: float | None = None
+    exchanged_bytes: int = 0
+    """What each device receives from the others. The time for that is not counted."""
+    share_priced_by_bytes: float = 0.0
+    unpriced_kernels: int = 0
+    dearest: Sequence[Share] = ()
+
+
+def _label(operation: Operation) -> str:
+    """Such as "mlp_in/dot_general, backward"."""
+    names = filter(None, _NOISE.sub("", operation.source).split("/"))
+    return "/".join(list(names)[-2:]) + ", backward" * ("transpose(" in operation.source)
+
+
+def estimate(traced: jax.stages.Traced, mesh: Mesh, flops: float) -> Estimate:
+    """`flops` are those of the model's products, on all devices together."""
+    chip = find_chip(mesh.devices.flat[0].device_kind)
+    assert chip and chip.gigahertz and chip.gigabytes_per_second
+    at_peak = flops / (chip.teraflops * 1e12 * mesh.size)
+    try:
+        compiled = traced.lower().compile()
+    except jax.errors.JaxRuntimeError as error:
+        used = re.search(r"(?:Used |temporaries \()([\d.]+)([BKMGT])|\(size=(\d+)\)", str(error))
+        if "RESOURCE_EXHAUSTED" not in str(error) or not used:
+            raise
+        return Estimate(int(used[3] or float(used[1]) * _UNITS[used[2]]), at_peak)
+
+    bytes_per_cycle = chip.gigabytes_per_second / chip.gigahertz
+    operations = Program(compiled.as_text() or "", bytes_per_cycle).operations()
+    cycles = sum(each.cycles for each in operations)
+    shares = collections.defaultdict[str, float](float)
+    for each in operations:
+        shares[_label(each)] += each.cycles / cycles
+    seconds = cycles / (chip.gigahertz * 1e9)
+    return Estimate(
+        device_memory(compiled),
+        at_peak,
+        seconds,
+        at_peak / seconds,
+        sum(each.exchanged_bytes for each in operations),
+        sum(each.cycles for each in operations if each.priced_by == "bytes") / cycles,
+        sum(each.priced_by == "nothing" for each in operations),
+        [Share(*pair) for pair in sorted(shares.items(), key=lambda pair: -pair[1])[:_DEAREST]],
+    )

@@ -1,0 +1,174 @@
+"""Compiling a job for a TPU slice, on a machine that has none: does it fit, and how long is it?"""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxemb.batching.packing import TOKENS_PER_DEVICE
+from jaxemb.checkpoint.model_files import read_model
+from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
+from jaxemb.config import preset_names
+from jaxemb.devices import sharding
+from jaxemb.devices.chips import memory_capacity
+from jaxemb.errors import ConfigError, warn
+from jaxemb.layers.execution import Arrangement, arranged
+from jaxemb.models.registry import (
+    architecture_of,
+    build_module,
+    count_params,
+    layers_at,
+    param_shapes,
+)
+from jaxemb.planning.estimates import Estimate, estimate
+from jaxemb.planning.topologies import tpu_compiler, tpu_mesh
+from jaxemb.pretraining import adapting, vocabulary_choice
+from jaxemb.pretraining.pretrainer import Pretrainer
+from jaxemb.pretraining.run_config import RunConfig
+
+
+@dataclass(frozen=True)
+class PlannedPhase:
+    steps: int
+    batch_size: int
+    length: int
+    choices: str
+    """The attention and the recomputation that its step has."""
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class Plan:
+    topology: str
+    devices: int
+    parameters: int
+    fits: bool
+    memory_per_device_bytes: int
+    device_memory_bytes: int
+    mfu: float
+    """Over the whole job, as estimated or as the user assumed. 0 where neither is known."""
+    days: float
+    advice: list[str]
+    estimated_step_seconds: float | None
+    estimated_mfu: float | None
+    """These two are for the first phase."""
+    phases: list[PlannedPhase]
+
+
+def planned_trainer(config: RunConfig, mesh: Mesh) -> Pretrainer:
+    """A trainer for a config whose corpus need not exist."""
+    size = config.vocabulary.size
+    for model in config.objective.vocabularies().values():
+        size = len(read_vocabulary(model))
+    if config.init_from:
+        start = read_model(config.init_from)
+        config = adapting.with_architecture(config, adapting.grown(start.config, config))
+    elif not vocabulary_choice.sets_vocab_size(config):
+        config = vocabulary_choice.with_vocab_size(config, size)
+    return Pretrainer(config, size, mesh)
+
+
+def _advice(trainer: Pretrainer, capacity: int) -> list[str]:
+    """Settings that would cut memory, the likeliest cure first."""
+    train, devices = trainer.config.train, trainer.mesh.size
+    advice = []
+    if train.remat is not True:
+        advice.append("train.remat=true recomputes activations instead of keeping them")
+    rows = math.gcd(*(phase.batch_size for phase in trainer.config.phases)) // devices
+    more = next((n for n in range(2 * train.accumulation, rows + 1) if rows % n == 0), None)
+    if more:
+        advice.append(f"train.accumulation={more} takes the same batch in smaller parts")
+    if train.dtype != "bfloat16":
+        advice.append("train.dtype=bfloat16 shrinks activations")
+    if train.sharding != "fsdp" and devices > 1:
+        is_weights = 4 * count_params(trainer.abstract_state[:2]) > capacity / 2
+        cure = "train.sharding=fsdp splits the parameters and the optimizer's state"
+        advice.insert(0 if is_weights else len(advice), cure)
+    return advice or ["a larger slice, a smaller model, or a shorter data.length"]
+
+
+def _summary(
+    topology: str, mesh: Mesh, parameters: int, phases: list[PlannedPhase], mfu: float | None
+) -> Plan:
+    memory, capacity = max(p.estimate.memory_bytes for p in phases), memory_capacity(mesh)
+    at_peak = sum(p.steps * p.estimate.seconds_at_peak for p in phases)
+    is_compiled = all(p.estimate.seconds for p in phases)
+    seconds = sum(p.steps * (p.estimate.seconds or 0) for p in phases) if is_compiled else 0
+    seconds, first = at_peak / mfu if mfu else seconds, phases[0].estimate
+    return Plan(
+        topology,
+        mesh.size,
+        parameters,
+        is_compiled and memory <= capacity,
+        memory,
+        capacity,
+        mfu or (at_peak / seconds if seconds else 0),
+        seconds / 86_400,
+        [],
+        first.seconds,
+        first.mfu,
+        phases,
+    )
+
+
+def _check(mfu: float | None) -> None:
+    if mfu is not None and not 0 < mfu <= 1:
+        raise ConfigError(f"--mfu is a share of the chips' peak, such as 0.4, not {mfu}.")
+
+
+@tpu_compiler()
+def plan(config: RunConfig, topology: str, mfu: float | None = None) -> Plan:
+    _check(mfu)
+    if config.train.epochs:
+        warn(
+            f"The corpus would decide this run's length, so the days are for {config.train.steps:,}"
+            " steps. Give train.steps for another number."
+        )
+    mesh = tpu_mesh(topology)
+    trainer, phases = planned_trainer(config, mesh), []
+    for phase, steps in config.steps_in_phases(config.train.steps):
+        size, length = phase.batch_size, phase.length
+        batch = trainer.objective.blank_batch(size, length)
+        flops = size * length * trainer.objective.flops_per_token(length)
+        found = estimate(trainer.trace_phase(phase), mesh, flops)
+        phases.append(PlannedPhase(steps, size, length, trainer.choices(batch), found))
+    whole = _summary(topology, mesh, count_params(trainer.abstract_state.params), phases, mfu)
+    if not whole.fits:
+        whole.advice.extend(_advice(trainer, whole.device_memory_bytes))
+    return whole
+
+
+@tpu_compiler()
+def plan_embedding(
+    model: str, topology: str, tokens: int, length: int, dtype: str, mfu: float | None = None
+) -> Plan:
+    """For the last layer of a model or a preset, over full rows of `length` tokens."""
+    _check(mfu)
+    mesh = tpu_mesh(topology)
+    if model in preset_names(""):
+        config = RunConfig.read(model)
+        architecture = vocabulary_choice.with_vocab_size(config, config.vocabulary.size).model
+    else:
+        architecture = read_model(model).config
+    traits = architecture.traits()
+    if length > traits.max_length:
+        raise ConfigError(f"{model} reads at most {traits.max_length} tokens, not {length}.")
+    rows, params = max(TOKENS_PER_DEVICE // length, 1) * mesh.size, param_shapes(architecture)
+    token = architecture_of(architecture).token_shape(architecture)
+    inputs = [jax.ShapeDtypeStruct((rows, length, *shape), np.int32) for shape in (token, ())]
+    module, by_rows = build_module(architecture, dtype), sharding.by_rows(mesh)
+    call = jax.jit(
+        lambda params, *inputs: layers_at(module, params, [traits.depth], *inputs),
+        in_shardings=(sharding.replicated(mesh), by_rows, by_rows),
+    )
+    with arranged(Arrangement("tpu")):
+        traced = call.trace(params["model"], *inputs)
+    # A training step is three times its forward pass.
+    found = estimate(traced, mesh, rows * length * architecture.flops_per_token(length) / 3)
+    calls = PlannedPhase(math.ceil(tokens / rows / length), rows, length, dtype, found)
+    whole = _summary(topology, mesh, count_params(params), [calls], mfu)
+    if not whole.fits:
+        whole.advice.append("a chip with more memory, or a smaller model")
+    return whole

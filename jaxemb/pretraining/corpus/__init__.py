@@ -1,0 +1,1 @@
+"""From raw text to a prepared corpus, and reading one. No JAX."""

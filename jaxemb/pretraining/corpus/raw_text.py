@@ -1,0 +1,198 @@
+"""The raw text of a corpus: checking its files, and reading them a batch at a time."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from jaxemb.devices.parallel_writing import Group, in_groups
+from jaxemb.devices.workers import Workers, all_cores
+from jaxemb.errors import InputError
+from jaxemb.formats.decoding import OnBadRow, display_name
+from jaxemb.formats.memory import MemorySource
+from jaxemb.formats.sources import (
+    ReadOptions,
+    can_reread,
+    describe,
+    divide,
+    find_sources,
+    read_corpus_lines,
+)
+from jaxemb.pretraining.corpus.prepared import MANIFEST
+from jaxemb.text.tokenizers import TOKENIZER_FILES
+
+BATCH_CHARACTERS = 1 << 22
+_PASSAGES_IN_BATCH = 64  # if they are of one long document
+_CONTEXT_CHARACTERS = 1000
+_LEAST_PARALLEL_BYTES = 1 << 22  # for less, starting processes takes longer than the work
+_DATA_SET_BYTES = 1 << 26  # about what a share of a TensorFlow data set holds
+
+Line = tuple[str, bool]  # its text, and whether it begins a document
+
+
+class Passage(NamedTuple):
+    """A document with all its white space, or some whole lines of a long one.
+
+    The tokens at a cut depend on the text on both sides, so a passage comes with some of that.
+    """
+
+    text: str
+    before: str = ""
+    """Empty if it begins its document."""
+    after: str = ""
+
+
+Item = TypeVar("Item", Line, Passage)
+
+
+class CorpusOptions(ReadOptions):
+    split_sentences: bool = True
+    """Cut lines into sentences, so that a line may be a paragraph."""
+    skip_bad_rows: bool = False
+    """Count a row that cannot be read, and go on."""
+
+    def find(self, names: Sequence[str]) -> list[str]:
+        return find_sources(names)
+
+    def grouped(self, sources: Sequence[str]) -> list[list[str]]:
+        """The sources, in groups that can each be read without the others."""
+        return in_groups(sources)
+
+    def lines(self, sources: Sequence[str], on_bad: OnBadRow) -> Iterator[Line]:
+        for text, begins in self._texts(sources, on_bad):
+            for line in filter(str.strip, text.replace("\r", "\n").split("\n")):
+                yield line, begins
+                begins = False
+
+    def passages(self, sources: Sequence[str], on_bad: OnBadRow) -> Iterator[Passage]:
+        lines: list[str] = []
+        size, before = 0, ""
+        for line, begins in self._texts(sources, on_bad):
+            if lines and begins:
+                yield Passage("\n".join(lines), before)
+                lines, size, before = [], 0, ""
+            elif size > BATCH_CHARACTERS // _PASSAGES_IN_BATCH:
+                text = "\n".join(lines) + "\n"
+                yield Passage(text, before, after=line[:_CONTEXT_CHARACTERS])
+                lines, size, before = [], 0, text[-_CONTEXT_CHARACTERS:]
+            lines.append(line)
+            size += len(line) + 1
+        if lines:
+            yield Passage("\n".join(lines), before)
+
+    def _texts(self, sources: Sequence[str], on_bad: OnBadRow) -> Iterator[Line]:
+        """The lines of a text file, or the cells of a table, which may hold line ends."""
+        begins = True
+        for source in sources:
+            for text in read_corpus_lines(source, self, on_bad):
+                is_blank = not text or text.isspace()
+                if not is_blank:
+                    yield text, begins
+                begins = is_blank
+
+
+Reader = Callable[[Sequence[str], OnBadRow], Iterator[Item]]
+"""`CorpusOptions.lines` or `CorpusOptions.passages`."""
+
+
+class TextBatch(NamedTuple, Generic[Item]):
+    items: list[Item]
+    skipped: int
+    """How many bad rows were passed over among them."""
+    first_fault: str | None
+
+
+class _BadRows:
+    def __init__(self, skips: bool):
+        self._skips, self.count = skips, 0
+        self.first: str | None = None
+
+    def __call__(self, error: InputError) -> None:
+        if not self._skips:
+            raise InputError(f"{error} To count such rows and go on, set data.skip_bad_rows=true.")
+        self.count, self.first = self.count + 1, self.first or str(error)
+
+    def take(self) -> tuple[int, str | None]:
+        found, self.count, self.first = (self.count, self.first), 0, None
+        return found
+
+
+def read_batches(
+    read: Reader[Item], sources: Sequence[str], skip_bad_rows: bool
+) -> Iterator[TextBatch[Item]]:
+    items: list[Item] = []
+    size, bad = 0, _BadRows(skip_bad_rows)
+    for item in read(sources, bad):
+        if size >= BATCH_CHARACTERS:
+            yield TextBatch(items, *bad.take())
+            items, size = [], 0
+        items.append(item)
+        size += len(item[0]) + 1
+    if items:
+        yield TextBatch(items, *bad.take())
+
+
+def _check(options: CorpusOptions, sources: list[str]) -> None:
+    for group in options.grouped(sources):
+        bad = _BadRows(options.skip_bad_rows)
+        if not any(options.lines(group, bad)):
+            empty = f"{display_name(group[0])} has no text. Remove it from the corpus."
+            raise InputError(bad.first or empty)
+
+
+class RawText:
+    """The files of a corpus, in the groups that workers read them in."""
+
+    def __init__(self, sources: Sequence[str], options: CorpusOptions):
+        if pipes := [source for source in sources if not can_reread(source)]:
+            raise InputError(
+                f"A corpus is read more than once, so it cannot be a pipe ({pipes[0]})."
+            )
+        for source in sources:
+            folder = source.removesuffix(MANIFEST)
+            if folder != source and any(folder + name in sources for name in TOKENIZER_FILES):
+                raise InputError(
+                    f"{folder or './'} is a prepared corpus, not text. Name each such folder"
+                    " itself, as in data.train=[first,second], and not by a glob or its parent."
+                )
+        self.sources, self.options = sources, options
+
+    @functools.cached_property
+    def groups(self) -> list[Group]:
+        shares = [share for source in self.sources for share in divide(source)]
+        facts = dict(zip(shares, describe(shares), strict=True))
+        return [
+            Group(names, sum(_size(facts[name]) for name in names), [facts[name] for name in names])
+            for names in self.options.grouped(shares)
+        ]
+
+    def check_is_unchanged(self) -> None:
+        """A file that was written to while it was read may have lost lines in the corpus."""
+        current = RawText(self.sources, self.options).groups
+        for before, now in zip(self.groups, current, strict=True):
+            if before != now:
+                raise InputError(
+                    f"{before.sources[0]} changed during the job. Run the same command again once"
+                    " nothing writes to it."
+                )
+
+    def origin(self) -> list[list[Any]]:
+        """Names and sizes: enough to notice another corpus, and the same for a copy of this one."""
+        return [[name, size] for name, size, _ in describe(self.sources)]
+
+    @contextlib.contextmanager
+    def workers(self, scheduler: str | None = None) -> Iterator[Workers]:
+        is_large = sum(group.size for group in self.groups) >= _LEAST_PARALLEL_BYTES
+        # Other processes would each need a copy of a table in memory.
+        in_memory = any(isinstance(source, MemorySource) for source in self.sources)
+        with Workers(scheduler, all_cores() if is_large and not in_memory else 1) as workers:
+            yield workers
+
+    def check(self, workers: Workers) -> None:
+        """Look into every file now, so that an empty or unreadable one is not found hours in."""
+        check = functools.partial(_check, self.options)
+        list(workers.map(check, [group.sources for group in self.groups]))
+
+
+def _size(facts: list[Any]) -> int:
+    return _DATA_SET_BYTES if facts[1] is None else facts[1]

@@ -1,0 +1,183 @@
+"""Training a vocabulary of any kind on a corpus."""
+
+import itertools
+import random
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, NamedTuple, TypeVar
+
+import regex
+
+from jaxemb.devices.workers import Workers
+from jaxemb.errors import ConfigError
+from jaxemb.pretraining.corpus.raw_text import RawText, Reader, read_batches
+from jaxemb.progress import Progress, say
+from jaxemb.text.tokenizers import Tokenizer
+from jaxemb.text.tokenizers.building import LEAST_BYTE_BPE_SIZE, fold, train_byte_bpe
+from jaxemb.text.vocabularies.merges import too_small, train_by_merging
+from jaxemb.text.vocabularies.vocabulary import Vocabulary
+from jaxemb.text.vocabularies.word_level import WordVocabulary
+from jaxemb.text.words import split_sentences, split_words
+
+T = TypeVar("T")
+SubwordAlgorithm = Literal["wordpiece", "bpe", "byte-bpe", "unigram", "sentencepiece-bpe"]
+Algorithm = Literal[SubwordAlgorithm, "words"]
+
+_MAX_COUNTED_STRINGS = 5_000_000
+# Stripping accents drops every non-spacing mark. All but the generic ones are part of a script's
+# spelling: the vowels of Hindi, Thai or Arabic, or the voicing of kana.
+_SPELLING_MARK = regex.compile(
+    r"(?V1)[\p{Mn}--[\u0300-\u036f\u1ab0-\u1aff\u1dc0-\u1dff\u20d0-\u20ff\ufe20-\ufe2f\p{VS}]]"
+)
+
+
+class Recipe(NamedTuple):
+    algorithm: Algorithm
+    size: int
+    lowercase: bool | None = None
+    """By default wordpiece and bpe do, as BERT did, and the others keep the text as it is."""
+    strip_accents: bool | None = None
+    """By default, as wordpiece and bpe lower-case, unless that would strip a script's vowels."""
+
+
+class Trained(NamedTuple):
+    vocabulary: Vocabulary
+    strings: Counter[str]
+    """How often each string between white space occurs in the corpus."""
+    sentencepiece_model: bytes | None = None
+
+
+class Sample(NamedTuple):
+    """The lines that a vocabulary learns from: each with a chance of `share`."""
+
+    text: RawText
+    workers: Workers
+    share: float = 1.0
+    seed: int = 0
+
+    def _drawing(self, read: Reader) -> "_Drawing":
+        return _Drawing(read, self.text.options.skip_bad_rows, self.share, self.seed)
+
+    def _each_group(self, function: Callable[["Task"], T]) -> Iterator[T]:
+        tasks = enumerate(group.sources for group in self.text.groups)
+        return self.workers.map(function, tasks, ahead=2 * self.workers.count)
+
+    def count_strings(self) -> Counter[str]:
+        """How often each string between white space occurs."""
+        counts: Counter[str] = Counter()
+        with Progress("Counting words", len(self.text.groups)) as progress:
+            for found in self._each_group(self._drawing(self.text.options.lines).count_strings):
+                counts = _add(counts, found)
+                progress.advance()
+        if not counts:
+            raise self._too_small()
+        return counts
+
+    def _too_small(self) -> ConfigError:
+        return ConfigError(f"A vocabulary.sample of {self.share} takes no line. Raise it.")
+
+    def count_words(self) -> Counter[str]:
+        return count_words(self.count_strings(), self.text.options.pretokenized)
+
+    def lines(self) -> Iterator[str]:
+        return self._texts(self.text.options.lines)
+
+    def passages(self) -> Iterator[str]:
+        """Running text, with its line ends."""
+        passages = self._texts(self.text.options.passages)
+        first = next(passages, None)
+        if first is None:
+            raise self._too_small()
+        return itertools.chain([first], passages)
+
+    def _texts(self, read: Reader) -> Iterator[str]:
+        drawing = self._drawing(read)
+        if self.share < 1:
+            return itertools.chain.from_iterable(self._each_group(drawing.collect))
+        # All of a group's text would be too much to send from a worker.
+        sources = [source for group in self.text.groups for source in group.sources]
+        return itertools.chain.from_iterable(drawing.batches((0, sources)))
+
+
+Task = tuple[int, list[str]]  # a group's number, and its sources
+
+
+class _Drawing(NamedTuple):
+    """What a worker needs to draw its share of a sample."""
+
+    read: Reader
+    skip_bad_rows: bool
+    share: float
+    seed: int
+
+    def batches(self, task: Task) -> Iterator[list[str]]:
+        number, sources = task
+        chance = random.Random(f"{self.seed} {number}").random
+        for batch in read_batches(self.read, sources, self.skip_bad_rows):
+            yield [item[0] for item in batch.items if chance() < self.share]
+
+    def collect(self, task: Task) -> list[str]:
+        return list(itertools.chain.from_iterable(self.batches(task)))
+
+    def count_strings(self, task: Task) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for lines in self.batches(task):
+            counts = _add(counts, itertools.chain.from_iterable(map(str.split, lines)))
+        return counts
+
+
+def _add(counts: Counter[str], more: Iterable[str]) -> Counter[str]:
+    """Past a limit, the rarest strings are forgotten."""
+    counts.update(more)
+    if len(counts) > _MAX_COUNTED_STRINGS:
+        return Counter(dict(counts.most_common(_MAX_COUNTED_STRINGS // 2)))
+    return counts
+
+
+def count_words(strings: Counter[str], pretokenized: bool) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for string, count in strings.items():
+        for word in split_words(string, pretokenized):
+            counts[word] += count
+    return counts
+
+
+def _can_strip_accents(strings: Iterable[str]) -> bool:
+    decomposed = (unicodedata.normalize("NFD", text) for text in strings if not text.isascii())
+    if example := max(filter(_SPELLING_MARK.search, decomposed), key=len, default=None):
+        say(
+            f"Accents are kept, since stripping them would also strip the marks that spell"
+            f" {example[:20]!r}. To strip them, pass --strip-accents (in a config,"
+            " vocabulary.strip_accents=true)."
+        )
+    return not example
+
+
+def train_vocabulary(sample: Sample, recipe: Recipe) -> Trained:
+    algorithm, size, lowercase, strip_accents = recipe
+    if algorithm == "words" and (lowercase or strip_accents):
+        raise ConfigError("A vocabulary of words keeps case and accents, as ELMo does.")
+    strings = sample.count_strings()
+    if algorithm == "words":
+        counts = count_words(strings, sample.text.options.pretokenized)
+        return Trained(WordVocabulary.most_frequent(counts, size), strings)
+    if algorithm in ("wordpiece", "bpe"):
+        lowercase = lowercase is not False
+        if strip_accents is None:
+            strip_accents = lowercase and _can_strip_accents(strings)
+        is_wordpiece = algorithm == "wordpiece"
+        merged = train_by_merging(strings, size, is_wordpiece, lowercase, strip_accents)
+        return Trained(merged, strings)
+
+    switches = bool(lowercase), bool(strip_accents)
+    if algorithm == "byte-bpe":
+        if size < LEAST_BYTE_BPE_SIZE:
+            raise too_small(size, LEAST_BYTE_BPE_SIZE)
+        return Trained(Tokenizer(train_byte_bpe(sample.passages(), size, *switches)), strings)
+
+    from jaxemb.text.vocabularies import sentence_pieces
+
+    sentences = (fold(text, *switches) for line in sample.lines() for text in split_sentences(line))
+    model = sentence_pieces.train(sentences, size, is_bpe=algorithm == "sentencepiece-bpe")
+    return Trained(sentence_pieces.to_tokenizer(model, "the new model", *switches), strings, model)

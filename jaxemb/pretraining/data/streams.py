@@ -1,0 +1,139 @@
+"""An LSTM's batches: each row reads on through shuffled sentences, laid end to end.
+
+An epoch's stream is cut into as many equal lanes as the batch has rows. Finding a place in it
+must not need a shuffle of the whole corpus, so blocks of sentences are shuffled, and then the
+sentences within each block.
+"""
+
+import functools
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxemb.pretraining.corpus.prepared import SPELLING, Corpus
+from jaxemb.pretraining.data.batches import NextWordBatch, WordBatch
+from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.text.characters import spell, spell_markers
+from jaxemb.text.vocabularies.word_level import WordVocabulary
+
+_READERS = 16  # blocks that are fetched at once
+
+
+def count_steps(corpus: Corpus) -> int:
+    """A sentence of n words takes n + 1 steps: its closing marker is predicted, never read."""
+    return corpus.size + len(corpus.sentences)
+
+
+class _Block(NamedTuple):
+    steps: Int[np.ndarray, "steps 2"]
+    """The word read and the word predicted."""
+    unknown_words: np.ndarray
+    """The spellings of the ids past the vocabulary."""
+
+
+class SentenceStreams:
+    """A block is the sentences from one entry of the corpus's index to the next."""
+
+    def __init__(self, corpus: Corpus, word_length: int, rows: int):
+        self._corpus, self._word_length = corpus, word_length
+        self._block_starts = corpus.sentences.indexed_numbers
+        self._block_steps = np.diff(corpus.sentences.indexed_positions + self._block_starts)
+        self._steps = count_steps(corpus)
+        self._block_order = functools.lru_cache(8)(self._order_blocks)
+        self._readers = ThreadPoolExecutor(_READERS, "blocks")
+        # Room for each row's two directions, and for the blocks that they are moving on to.
+        self._block = functools.lru_cache(3 * rows + 16)(self._request_block)
+
+    def batch(self, rows: Rows, length: int) -> WordBatch:
+        """Arrays of shape (rows, 2, length, ...): forward, then backward."""
+        both = (self._window(rows, length, backward) for backward in (0, 1))
+        steps, spellings, weights = (np.stack(pair, axis=1) for pair in zip(*both, strict=True))
+        return {
+            "characters": self._characters(steps[..., 0], spellings),
+            "targets": self._known(steps[..., 1]),
+            "weights": weights,
+        }
+
+    def forward_batch(self, rows: Rows, length: int) -> NextWordBatch:
+        """One direction, for a model that reads words by their ids."""
+        steps, _, weights = self._window(rows, length, backward=0)
+        ids = self._known(steps)
+        return {"word_ids": ids[..., 0], "targets": ids[..., 1], "weights": weights}
+
+    def _known(self, ids: np.ndarray) -> np.ndarray:
+        is_known = ids < len(self._corpus.vocabulary)
+        return np.where(is_known, ids, WordVocabulary.UNKNOWN).astype(np.int32)
+
+    def _window(self, rows: Rows, length: int, backward: int) -> tuple[np.ndarray, ...]:
+        """Each row's next steps in one direction, the spellings of the words read, and weights."""
+        lane_steps = -(-self._steps // rows.batch_size)
+        epochs, offsets = np.divmod(rows.step * length + np.arange(length), lane_steps)
+        places = np.array(rows.within)[:, None] * lane_steps + offsets
+        live = rows.training | ((epochs == 0) & (places < self._steps))
+        # Without the step and the rows, as the key of what holds for the whole run.
+        run = Rows(rows.seed, 0, 0, range(0), rows.training)
+        steps = np.empty((len(rows), length, 2), np.int64)
+        spellings = np.empty((len(rows), length), SPELLING)
+        for epoch in np.unique(epochs).tolist():
+            now = epochs == epoch
+            found = self._read(run, epoch, backward, places[:, now] % self._steps)
+            steps[:, now], spellings[:, now] = found
+        return steps, spellings, live.astype(np.float32)
+
+    def _read(
+        self, run: Rows, epoch: int, backward: int, places: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The steps at some places of an epoch's stream, and the spellings of the words read."""
+        order, starts = self._block_order(run, epoch, backward)
+        slots = np.searchsorted(starts, places, side="right") - 1
+        requests = {
+            slot: self._block(run, epoch, backward, int(order[slot])) for slot in np.unique(slots)
+        }
+        known = self._corpus.known_spellings
+        steps, unknown = np.empty((*places.shape, 2), np.int64), np.empty(places.shape, SPELLING)
+        for slot, request in requests.items():
+            block, here = request.result(), slots == slot
+            steps[here] = found = block.steps[places[here] - starts[slot]]
+            if len(block.unknown_words):
+                unknown[here] = block.unknown_words.take(found[:, 0] - len(known), mode="clip")
+        words = steps[..., 0]
+        return steps, np.where(words < len(known), known.take(words, mode="clip"), unknown)
+
+    def _order_blocks(self, run: Rows, epoch: int, backward: int) -> tuple[np.ndarray, np.ndarray]:
+        order = _order(run, len(self._block_steps), backward, "blocks", epoch)
+        return order, np.cumulative_sum(self._block_steps[order], include_initial=True)
+
+    def _request_block(self, run: Rows, epoch: int, backward: int, block: int) -> Future[_Block]:
+        return self._readers.submit(self._lay_out_block, run, epoch, backward, block)
+
+    def _lay_out_block(self, run: Rows, epoch: int, backward: int, block: int) -> _Block:
+        first, last = self._block_starts[block : block + 2]
+        bounds = self._corpus.sentences.between(first, last)
+        ids, unknown_words = self._corpus.words(bounds[0], bounds[-1])
+        order = _order(run, last - first, backward, "sentences", epoch, block)
+        sizes = np.diff(bounds)[order]
+        ends = np.cumsum(sizes)
+        offsets = np.arange(ends[-1]) - np.repeat(ends - sizes, sizes)
+        if backward:
+            positions = np.repeat(bounds[order + 1] - 1, sizes) - offsets
+            opening, closing = WordVocabulary.END, WordVocabulary.BEGIN
+        else:
+            positions = np.repeat(bounds[order], sizes) + offsets
+            opening, closing = WordVocabulary.BEGIN, WordVocabulary.END
+        words = ids[positions - bounds[0]].astype(np.int32)
+        steps = [np.insert(words, ends - sizes, opening), np.insert(words, ends, closing)]
+        return _Block(np.stack(steps, axis=1), unknown_words)
+
+    def _characters(self, words: np.ndarray, spellings: np.ndarray) -> np.ndarray:
+        ids = spell(spellings.ravel().tolist(), self._word_length).reshape(*words.shape, -1)
+        is_marker = words <= WordVocabulary.END
+        ids[is_marker] = spell_markers(self._word_length)[words[is_marker]]
+        return ids.astype(np.int16)
+
+
+def _order(run: Rows, count: int, backward: int, purpose: str, *more: int) -> np.ndarray:
+    if run.training:
+        return run.generator(purpose, backward, *more).permutation(count)
+    return np.arange(count)[:: -1 if backward else 1]

@@ -1,0 +1,108 @@
+"""What pre-training needs from an objective."""
+
+import abc
+from typing import ClassVar, NamedTuple
+
+import flax.linen as nn
+import jax
+from jax.typing import DTypeLike
+
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.config import Config
+from jaxemb.models.architecture import ModelConfig, Params
+from jaxemb.models.registry import architecture_of, kind_of
+from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.text.vocabularies.vocabulary import Vocabulary
+from jaxemb.training.loss import B, Loss, Outcome, Score
+
+
+class ObjectiveConfig(Config):
+    """A subclass has a field `name`, whose default is the objective's."""
+
+    def vocabularies(self) -> dict[str, str]:
+        """By key, the other models whose vocabulary the run must share."""
+        return {}
+
+
+class Setup(NamedTuple):
+    """What an objective is given to train."""
+
+    model: ModelConfig
+    module: nn.Module
+    dtype: DTypeLike
+    vocab_size: int
+    """The entries of the vocabulary, or of its target. The model's table may have more rows."""
+    longest_row: int
+    overlapping_rows: bool = False
+    """Whether to draw rows as a run of format 1 or 2 does. See `Legacy`."""
+
+
+class Objective(Loss[B]):
+    """A way to pre-train: a loss, and its batches from a corpus."""
+
+    Config: ClassVar[type[ObjectiveConfig]]
+    unit: ClassVar[str] = "pieces"
+    """Of the architectures that it can train."""
+    kinds: ClassVar[tuple[str, ...] | None] = None
+    """Those architectures, if it needs more of them than the one call that all answer."""
+    needed_heads: ClassVar[tuple[str, ...]] = ()
+    """Those that an architecture must offer for it."""
+    usual_length: ClassVar[int] = 128
+    carries_state = False
+    """Whether a row goes on from the same row of the step before."""
+    reads_pairs: ClassVar[bool] = False
+    """Whether its corpus is of sentences and their translations."""
+    fixed: tuple[str, ...] = ()
+    """The paths of parameters that are saved with the rest, but never updated."""
+
+    def __init__(self, config: ObjectiveConfig, setup: Setup):
+        self.model, self.module, self.dtype = setup.model, setup.module, setup.dtype
+        self.traits = setup.model.traits()
+        self.overlapping_rows = setup.overlapping_rows
+
+    @classmethod
+    def can_train(cls, model: ModelConfig) -> bool:
+        kind, architecture = kind_of(model), architecture_of(model)
+        has_heads = all(head in architecture.heads for head in cls.needed_heads)
+        return cls.unit == architecture.unit and kind in (cls.kinds or [kind]) and has_heads
+
+    @classmethod
+    def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
+        """Its settings for scoring a model that came with none, if it suits that model."""
+        return None
+
+    def head_start(self, vocabulary: Vocabulary) -> StoredModel | None:
+        """A better start than random values, for a run that has no `init_from`."""
+        return None
+
+    def with_given_values(self, params: Params, vocabulary: Vocabulary) -> Params:
+        """A new run's parameters, with any that the objective's settings supply."""
+        return params
+
+    @abc.abstractmethod
+    def batch(self, corpus: Corpus, rows: Rows, length: int) -> B: ...
+
+    @abc.abstractmethod
+    def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shapes of a batch, for compiling without a corpus."""
+
+    @abc.abstractmethod
+    def count_rows(self, corpus: Corpus, length: int) -> float:
+        """How many rows make one pass over a corpus."""
+
+    def count_evaluation_rows(self, corpus: Corpus, length: int) -> float:
+        return self.count_rows(corpus, length)
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        """An evaluation's report, from the means of the losses and the metrics."""
+        loss = sum(weight * means[name] for name, weight in self.loss_weights.items())
+        return {"loss": loss, **means}
+
+
+def outcome_of(scores: dict[str, tuple[Score, Score]]) -> Outcome:
+    """From what `classify` gave for each term of the loss."""
+    return Outcome(
+        {f"{name}_loss": loss for name, (loss, _) in scores.items()},
+        {f"{name}_accuracy": accuracy for name, (_, accuracy) in scores.items()},
+    )

@@ -1,0 +1,167 @@
+"""The settings of pre-training. docs/configuration.md explains each key."""
+
+import itertools
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from jaxemb.checkpoint.loaded import ModelName
+from jaxemb.config import Config, override
+from jaxemb.models.registry import ARCHITECTURES, DEFAULT_KIND, AnyConfig, kind_of
+from jaxemb.pretraining.corpus.raw_text import CorpusOptions
+from jaxemb.pretraining.corpus.translations import PairOptions
+from jaxemb.pretraining.corpus.vocabulary_training import SubwordAlgorithm
+from jaxemb.pretraining.objectives import AnyObjective, objective_of
+from jaxemb.training.job_config import (
+    BatchSize,
+    Factor,
+    JobConfig,
+    LoopConfig,
+    Names,
+    Sources,
+    Steps,
+    in_steps,
+)
+
+Length = Annotated[int, Field(ge=5, le=65_536)]
+SetName = Annotated[str, Field(pattern=r"^[\w-]+$")]
+
+
+class DataConfig(CorpusOptions):
+    train: Sources | None = None
+    weights: tuple[PositiveFloat, ...] | None = None
+    eval: Sources | dict[SetName, Sources] | None = None
+    length: Length = 128
+    pair_column: str | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        count = len(self.train) if isinstance(self.train, tuple) else 1
+        if self.weights and len(self.weights) != count:
+            raise ValueError(f"there are {len(self.weights)} weights for the {count} in data.train")
+        return self
+
+
+class VocabularyConfig(Config):
+    path: ModelName | None = None
+    algorithm: SubwordAlgorithm = "wordpiece"
+    size: int = Field(default=30_522, ge=4, le=10_000_000)
+    lowercase: bool | None = None
+    strip_accents: bool | None = None
+    min_count: PositiveInt = 1
+    sample: float = Field(default=1.0, gt=0, le=1)
+    add: Names | None = None
+
+
+class PhaseConfig(Config):
+    start: Annotated[Steps, Field(gt=0)]
+    length: Length
+    batch_size: BatchSize | None = None
+
+
+class TrainConfig(LoopConfig):
+    epochs: PositiveFloat | None = None
+    phases: tuple[PhaseConfig, ...] = ()
+    eval_every: PositiveInt | None = None
+    eval_batches: PositiveInt | None = None
+    divergence: Factor | None = 1.5
+    rewind: dict[NonNegativeInt, Annotated[int, Field(ge=0, lt=2**31)]] = Field(
+        default_factory=dict
+    )
+
+
+class Phase(NamedTuple):
+    """A stretch of the run with one shape of batch."""
+
+    number: int
+    first_step: int
+    length: int
+    batch_size: int
+
+
+class RunConfig(JobConfig):
+    model: AnyConfig
+    vocabulary: VocabularyConfig = VocabularyConfig()
+    objective: AnyObjective
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_kinds(cls, settings: object) -> object:
+        if not isinstance(settings, dict) or not isinstance(settings.get("model", {}), dict):
+            return settings
+        model = {"kind": DEFAULT_KIND, **settings.get("model", {})}
+        usual = ARCHITECTURES.get(str(model["kind"]), ARCHITECTURES[DEFAULT_KIND]).objective
+        return override({"objective": {"name": usual}}, {**settings, "model": model})
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        objective, kind = objective_of(self.objective), kind_of(self.model)
+        if not objective.can_train(self.model):
+            name = dict(self.objective)["name"]
+            raise ValueError(f"the objective '{name}' cannot train a model of the kind {kind}")
+        if self.data.pair_column and not objective.reads_pairs:
+            raise ValueError("data.pair_column is for translation, and this model reads plain text")
+        if objective.carries_state and self.train.phases:
+            raise ValueError("train.phases is not for a model whose rows carry state between steps")
+        if self.train.epochs and self.train.phases:
+            raise ValueError("with train.phases, give train.steps and not train.epochs")
+        steps = self.train.steps
+        starts = [p.start * steps if p.start < 1 else p.start for p in self.train.phases]
+        if starts != sorted(set(starts)):
+            raise ValueError("train.phases must be in the order of their starts")
+        return self
+
+    @classmethod
+    def _completed(cls, layer: dict[str, Any]) -> dict[str, Any]:
+        """Epochs decide the steps, so steps that are given alone put an end to them."""
+        train = layer.get("train")
+        has_steps = isinstance(train, dict) and "steps" in train
+        return override({"train": {"epochs": None}}, layer) if has_steps else layer
+
+    @property
+    def reading(self) -> CorpusOptions:
+        options = self.data.model_dump(include=set(CorpusOptions.model_fields))
+        if objective_of(self.objective).reads_pairs:
+            del options["split_sentences"]
+            return PairOptions(**options, pair_column=self.data.pair_column)
+        return CorpusOptions(**options)
+
+    @property
+    def phases(self) -> list[Phase]:
+        train = self.train
+        later = [
+            Phase(
+                number, in_steps(p.start, train.steps), p.length, p.batch_size or train.batch_size
+            )
+            for number, p in enumerate(train.phases, 1)
+        ]
+        return [Phase(0, 0, self.data.length, train.batch_size), *later]
+
+    def phase_at(self, step: int) -> Phase:
+        """The phase of the update that starts from `step` finished ones."""
+        return [phase for phase in self.phases if phase.first_step <= step][-1]
+
+    def steps_in_phases(self, steps: int) -> list[tuple[Phase, int]]:
+        """How many of a run's first `steps` each phase takes."""
+        starts = [min(phase.first_step, steps) for phase in self.phases]
+        lengths = [end - start for start, end in itertools.pairwise([*starts, steps])]
+        return list(zip(self.phases, lengths, strict=True))
+
+    def other_effects(self, before: Self, step: int) -> list[str]:
+        old, new = before.phase_at(min(step, before.train.steps - 1)), self.phase_at(step)
+        return [f"The rows' length moves from {old.length} to {new.length}."] * (
+            old.length != new.length
+        )
+
+    def rewinding(self, step: int, batches: int = 0) -> list[str]:
+        # A skip holds only within its own phase, and replaces any earlier one at the same step.
+        at = max(step, self.phase_at(step + batches - 1).first_step) if batches else step
+        return [f"train.rewind.{at}={step + batches - at + self.train.rewind.get(at, 0)}"]

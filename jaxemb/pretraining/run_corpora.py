@@ -1,0 +1,172 @@
+"""The corpora that a run's `data` keys name."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from etils import epath
+
+from jaxemb.checkpoint.migrations import Legacy
+from jaxemb.errors import ConfigError, InputError, warn
+from jaxemb.formats.decoding import reading
+from jaxemb.formats.readers.tfds import PREFIX
+from jaxemb.pretraining.corpus.prepare import prepare_corpus
+from jaxemb.pretraining.corpus.prepared import (
+    FORMAT_VERSION,
+    WHOLE_DOCUMENTS_SINCE,
+    Corpus,
+    is_prepared,
+)
+from jaxemb.pretraining.corpus.raw_text import CorpusOptions, RawText
+from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.storage.resumable import UNFINISHED, check_finished
+from jaxemb.storage.writing import writing
+from jaxemb.text.tokenizers import Tokenizer
+from jaxemb.text.vocabularies.vocabulary import Vocabulary, encoding_fingerprint, fingerprint
+from jaxemb.training.job_config import Names
+
+
+class Stamp(NamedTuple):
+    method: str
+    """A hash of the vocabulary and of the way to read."""
+    files: str
+    """A hash of their names, sizes and times."""
+
+
+def _hash(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
+
+
+class NamedCorpus:
+    """A prepared corpus, or raw text that is to be prepared in the subfolder `place` of a run."""
+
+    def __init__(self, key: str, place: str, names: Names, options: CorpusOptions):
+        self.key, self.place, self._options = key, place, options
+        self.names = _listed(names)
+        if not self.names:
+            raise ConfigError(f"There is no text to read. Set {key}=FILE.")
+        prepared = list(filter(_is_prepared, self.names))
+        if prepared and len(self.names) > 1:
+            raise ConfigError(
+                f"{key}: a prepared corpus cannot be listed with other sources. Give each held-out"
+                " set a name, as in data.eval.news=FOLDER."
+            )
+        self.prepared = Corpus(prepared[0]) if prepared else None
+
+    @functools.cached_property
+    def text(self) -> RawText:
+        return RawText(self._options.find(self.names), self._options)
+
+    def check(self) -> None:
+        if not self.prepared:
+            with self.text.workers() as workers:
+                self.text.check(workers)
+
+    def stamp(self, vocabulary: Vocabulary) -> Stamp:
+        """What the raw text's tokens depend on."""
+        options = self._options.model_dump(exclude={"skip_bad_rows"})
+        method = [FORMAT_VERSION, encoding_fingerprint(vocabulary), options]
+        return Stamp(_hash(method), _hash(self.text.groups))
+
+    def can_reuse(self, parent: epath.Path, before: Stamp, now: Stamp) -> bool:
+        """An unfinished folder can tell for itself which of its parts are of changed files."""
+        is_unfinished = (parent / self.place / UNFINISHED).exists()
+        return before.method == now.method and (before.files == now.files or is_unfinished)
+
+    def is_outdated(self, parent: epath.Path) -> bool:
+        """Whether the run has prepared it from files of other names or sizes."""
+        folder = parent / self.place
+        is_made = not self.prepared and is_prepared(folder) and not (folder / UNFINISHED).exists()
+        return is_made and self._has_changed(Corpus(folder))
+
+    def discard(self, parent: epath.Path) -> None:
+        with writing(parent):
+            (parent / self.place).rmtree(missing_ok=True)
+
+    def prepare(self, vocabulary: Vocabulary, parent: epath.Path, legacy: Legacy) -> None:
+        folder = parent / self.place
+        if not self.prepared and (not is_prepared(folder) or (folder / UNFINISHED).exists()):
+            with self.text.workers() as workers:
+                version = 2 if legacy.stripped_sentences else FORMAT_VERSION
+                prepare_corpus(self.text, vocabulary, folder, workers, version)
+
+    def open(self, vocabulary: Vocabulary, parent: epath.Path, legacy: Legacy) -> Corpus:
+        corpus = self.prepared or Corpus(parent / self.place)
+        if fingerprint(corpus.vocabulary) != fingerprint(vocabulary):
+            raise ConfigError(
+                f"{self.key}: {corpus.folder} was prepared with a different vocabulary."
+            )
+        if self.prepared and not legacy.unchecked_tokenizer:
+            self._check_tokenizer(corpus, vocabulary)
+        if not self.prepared and self._has_changed(corpus):
+            raise ConfigError(
+                f"The files of {self.key} have changed since the run began. Put them back, or"
+                " start a run in another folder with init_from set to this one."
+            )
+        return corpus
+
+    def _check_tokenizer(self, corpus: Corpus, vocabulary: Vocabulary) -> None:
+        if encoding_fingerprint(corpus.vocabulary) != encoding_fingerprint(vocabulary):
+            raise ConfigError(
+                f"{self.key}: {corpus.folder} was prepared with the same pieces, but a different"
+                " tokenizer: they differ in letter case, accents, merges or how text is split."
+                " Prepare it again with this run's vocabulary settings, or give the raw text."
+            )
+        is_old = corpus.version < WHOLE_DOCUMENTS_SINCE
+        if is_old and isinstance(vocabulary, Tokenizer) and vocabulary.keeps_white_space:
+            warn(
+                f"{self.key}: an earlier release prepared {corpus.folder} without the white space"
+                " between its sentences, which this tokenizer reads. Prepare it again."
+            )
+
+    def _has_changed(self, corpus: Corpus) -> bool:
+        try:
+            return self.text.origin() != corpus.origin["sources"]
+        except InputError:  # once prepared, the text itself need not be kept
+            return False
+
+
+def _listed(names: Names | None) -> list[str]:
+    return [names] if isinstance(names, str) and names else list(names or ())
+
+
+def _is_prepared(name: str) -> bool:
+    if name.startswith(PREFIX):
+        return False
+    with reading(name):
+        check_finished(name)
+        return is_prepared(name)
+
+
+def training_corpora(config: RunConfig) -> list[NamedCorpus]:
+    """Each name is a corpus of its own if they have weights, or if any is prepared."""
+    data, names = config.data, _listed(config.data.train)
+    if len(names) < 2 or not (data.weights or any(map(_is_prepared, names))):
+        return [NamedCorpus("data.train", "train", tuple(names), config.reading)]
+    return [
+        NamedCorpus("data.train", f"train-{number}", name, config.reading)
+        for number, name in enumerate(names)
+    ]
+
+
+def held_out_corpora(config: RunConfig) -> dict[str, NamedCorpus]:
+    """By name. A lone set's name is empty."""
+    data = config.data
+    if not isinstance(data.eval, dict):
+        return (
+            {"": NamedCorpus("data.eval", "eval", data.eval, config.reading)} if data.eval else {}
+        )
+    return {
+        name: NamedCorpus(f"data.eval.{name}", f"eval-{name}", names, config.reading)
+        for name, names in data.eval.items()
+    }
+
+
+def all_text(corpora: Sequence[NamedCorpus]) -> RawText:
+    """The files of corpora that are all raw."""
+    if len(corpora) == 1:
+        return corpora[0].text
+    sources = [source for corpus in corpora for source in corpus.text.sources]
+    return RawText(sources, corpora[0].text.options)

@@ -1,0 +1,157 @@
+"""Which fields of a user's records hold the texts and the label."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxemb.errors import InputError
+from jaxemb.formats.cells import is_numeric
+from jaxemb.formats.fields import Record, choose_column, find_column, is_number
+from jaxemb.formats.records import RecordOptions
+
+_PAIRS = (
+    ("text", "text_pair"),
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("#1 string", "#2 string"),
+    ("question", "context"),
+    ("question", "sentence"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+)
+_QUERY_PAIRS = (("query", "text"), ("query", "passage"), ("query", "document"))
+_IN_A_PAIR = {name for pair in _PAIRS + _QUERY_PAIRS for name in pair} - {"text", "sentence"} | {
+    "claim"
+}
+
+
+class UsualColumns(NamedTuple):
+    """The names that a kind of task looks for, the likeliest first."""
+
+    texts: tuple[str, ...] = ("text", "sentence")
+    labels: tuple[str, ...] = ("label",)
+
+
+class Columns(NamedTuple):
+    text: str
+    pair: str | None
+    label: str | None
+
+
+def header_names(trained: RecordOptions) -> list[str]:
+    """Names that show a row to be a header. Not words that could well be labels."""
+    names = [name for name in trained.named if not is_number(name)]
+    firsts = [first for first, _ in _PAIRS if first != "question"]
+    return [*names, *firsts, "sentence", "context", "sent1", "tokens", "label"]
+
+
+def choose_columns(
+    sample: Sequence[Record],
+    options: RecordOptions,
+    trained: RecordOptions,
+    usual: UsualColumns,
+    *,
+    pairs: bool | None,
+    labelled: bool,
+    queries: bool = False,
+) -> Columns:
+    """As the options say; else as in training; else by the usual names; else by what is left.
+
+    `pairs` says whether there must be a second text. With None, there may be one.
+    With `queries`, a column named "query" makes a pair with the text.
+    """
+    names, where = list(sample[0].fields), sample[0].where
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"{where}: the fields' names must be strings, not {names!r:.60}.")
+
+    def given(name: str | None) -> str | None:
+        return names[choose_column(names, name, where)] if name else None
+
+    def found(*wanted: str | None) -> str | None:
+        places = find_column(names, [name for name in wanted if name])
+        return names[places[0]] if places else None
+
+    may_pair = pairs is not False
+    text, pair = given(options.column), given(options.pair_column)
+    if pair and not may_pair:
+        raise InputError(f"{where}: this model reads one text, so it has no use for '{pair}'.")
+    if may_pair and not (text or pair):
+        usual_pairs = _PAIRS + _QUERY_PAIRS if queries else _PAIRS
+        known = [(trained.column, trained.pair_column), *usual_pairs]
+        both = ((found(first), found(second)) for first, second in known)
+        text, pair = next(filter(all, both), (None, None))
+    text = text or found(trained.column, *usual.texts)
+    if pair and text == pair:
+        raise InputError(
+            f"{where}: '{pair}' cannot be both texts of a pair. Name the first with --column (in a"
+            " config, data.column)."
+        )
+    label = None
+    if labelled:
+        label = given(options.label_column) or found(trained.label_column, *usual.labels)
+
+    cells = defaultdict(list)
+    for record in sample:
+        for name, cell in record.fields.items():
+            cells[name].append(str(cell).strip().casefold())
+
+    def holds_numbers(name: str) -> bool:
+        return all(map(str.isdecimal, cells[name]))
+
+    if text and is_number(text) and not options.column and holds_numbers(text):
+        text = None  # this table is not laid out as the one in training was
+    taken = (text, pair, label, found("id", "idx", "index"))
+    left = [name for name in names if name.strip() and name not in taken and any(cells[name])]
+    # Texts are long and varied, and labels are short and few.
+    left.sort(key=lambda name: sum(map(len, set(cells[name]))))
+    lacking = (not text) + (labelled and not label)
+    # A lone column with no known name may or may not begin with a header.
+    is_unsure = names == ["1"] and not is_number(trained.column)
+    if lacking == len(left) == 2 and not _are_labels(*(cells[name] for name in left)):
+        is_unsure = True
+    if lacking == len(left) and not is_unsure:
+        text = text or (None if holds_numbers(left[-1]) else left.pop())
+        label = label or (left.pop() if labelled else None)
+    for missing, role, key in (
+        (not text, "text", "column"),
+        (pairs and not pair, "second text", "pair_column"),
+        (labelled and not label, "label", "label_column"),
+    ):
+        if missing:
+            listed = ", ".join(f"{name!r:.40}" for name in names[:20])
+            raise InputError(
+                f"{where}: which of the columns {listed} holds the {role}? Give its name, or with"
+                f" no header its number, as --{key.replace('_', '-')} (in a config, data.{key})."
+            )
+    assert text
+    return Columns(text, pair, label)
+
+
+def check_no_second_text(sample: Sequence[Record], columns: Columns, any_name: bool) -> None:
+    """Ask about an unused column of strings: any, or only one named as a pair's text is."""
+    for name in sample[0].fields:
+        if name in columns:
+            continue
+        cells = [record.fields.get(name) for record in sample]
+        has_strings = any(
+            isinstance(cell, str) and cell.strip() and not is_numeric(cell) for cell in cells
+        )
+        if has_strings and (any_name or name.strip().casefold() in _IN_A_PAIR):
+            raise InputError(
+                f"{sample[0].where}: are '{name}' and '{columns.text}' a pair of texts? If so, name"
+                " the first with --column and the second with --pair-column. If not, name only the"
+                " text with --column. (In Python or a config, data.column and data.pair_column.)"
+            )
+
+
+def _are_labels(cells: list[str], texts: list[str]) -> bool:
+    """Labels are numbers that do not merely count the rows, or are clearly fewer or shorter."""
+    if all(map(is_numeric, cells)):
+        counts = ([str(number + first) for number in range(len(cells))] for first in (0, 1))
+        return len(cells) < 3 or cells not in counts
+    words = [word for cell in cells for word in re.split(r"[\s,;|]+", cell)]
+    recur = len(set(cells)) < len(cells) or 2 * len(set(words)) <= len(words)
+    are_shorter = 2 * sum(map(len, cells)) < sum(map(len, texts))
+    return recur and (len(set(cells)) < len(set(texts)) or are_shorter)

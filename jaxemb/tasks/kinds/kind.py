@@ -1,0 +1,211 @@
+"""What a kind of task provides. The rest of jaxemb reaches every kind through this class."""
+
+import abc
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Generic, TypeVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, PyTree
+
+from jaxemb.checkpoint.label_types import Value
+from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
+from jaxemb.formats import memory
+from jaxemb.formats.readers import tfds
+from jaxemb.layers.basic import Numbers
+from jaxemb.models.architecture import Params
+from jaxemb.models.heads.task_head import TaskHead
+from jaxemb.tasks.data.example_reading import ExampleReader
+from jaxemb.tasks.data.examples import Example, Label, Passage
+from jaxemb.tasks.data.labels import Labels
+from jaxemb.tasks.items import Item, TaskBatch, Template, Tokens
+from jaxemb.tasks.kinds.class_weights import Weights
+from jaxemb.tasks.metrics.scores import Scores
+from jaxemb.tasks.row_layouts import Packing, SharedRows
+from jaxemb.tasks.task_config import TaskConfig
+from jaxemb.text.words import Text
+from jaxemb.training.loss import Score, classify
+
+Prediction = Mapping[str, object]
+"""What the user gets for an input. Each kind lists its keys in a `TypedDict`."""
+Tokenized = Mapping[Passage, Tokens]
+Outputs = Sequence[tuple[Item, Float[np.ndarray, "places outputs"]]]
+"""An example's items, each with the head's scores at its places."""
+HeadScores = Float[Array, "rows length outputs"]
+
+Gold = TypeVar("Gold")
+Predicted = TypeVar("Predicted", bound=Prediction)
+
+
+class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
+    """A head scores every place of a packed row. A kind says which places count, and how.
+
+    `Label` is a label as it is read, and `Gold` is that label in the model's terms.
+    """
+
+    Config: ClassVar[type[TaskConfig]] = TaskConfig
+    Reader: ClassVar[type[ExampleReader]] = ExampleReader
+    hub_class: ClassVar[HubClass | None] = None
+    """What an export is in transformers. Without one, only the jaxemb format holds the model."""
+    is_summary: ClassVar[bool] = False
+    """Whether a place's scores stand for a whole text."""
+    decoder_names: ClassVar[tuple[str, ...]] = ()
+    """The keys that `init_decoder` may give."""
+
+    def __init__(self, spec: TaskSpec, template: Template):
+        self.spec, self.template = spec, template
+        self.labels = Labels(spec.labels, spec.numbered_labels, spec.legacy_labels)
+        self.config = self.Config.stored_in(spec)
+        self.cut_short: Counter[str] = Counter()
+        """How many "examples", and how many "tokens" of them, `items` has had to cut."""
+        self.class_weights: Weights | None = None
+        """For the loss. Training sets them to what `weigh` gives."""
+
+    @classmethod
+    def declared_labels(cls, reader: ExampleReader, source: str) -> tuple[str, ...]:
+        """The labels in their order, if the source that was just read lists them."""
+        column = reader.columns and reader.columns.label
+        if not column:
+            return ()
+        return memory.class_names(source, column) or tfds.class_names(source, column)
+
+    @classmethod
+    def for_training(cls, spec: TaskSpec, examples: Sequence[Example[Label]]) -> TaskSpec:
+        """The spec with what must be found from the training data, such as the labels."""
+        return spec
+
+    @classmethod
+    def for_head(cls, spec: TaskSpec) -> TaskSpec:
+        """The spec for training, once the shape of its head is known."""
+        return spec
+
+    @classmethod
+    def continuing(
+        cls, spec: TaskSpec, before: TaskSpec, heads: Params
+    ) -> tuple[TaskSpec, Params] | None:
+        """The spec and heads that train on from a head like this run's. None if it does not fit."""
+        return spec, heads
+
+    @classmethod
+    def for_scoring(cls, spec: TaskSpec, examples: Sequence[Example[Label]]) -> TaskSpec:
+        """The spec with which a finished model is scored on these examples."""
+        return spec
+
+    @classmethod
+    def for_preset(cls, spec: TaskSpec, preset: TaskConfig) -> TaskSpec:
+        """The spec with what a preset knows and a published model does not: its labels."""
+        labels = dict(preset).get("labels", ())
+        if len(labels) != len(spec.labels):
+            return spec
+        if all(label.startswith("LABEL_") for label in spec.labels):
+            return spec.replace(labels=labels)
+        # The model may have the preset's labels in another order, and files number the preset's.
+        own = {label.casefold(): label for label in spec.labels}
+        if own.keys() == {label.casefold() for label in labels}:
+            return spec.replace(numbered_labels=[own[label.casefold()] for label in labels])
+        return spec
+
+    @classmethod
+    def describe(cls, spec: TaskSpec, examples: Sequence[Example[Label]]) -> str:
+        """A few words on the labels of the training data, for the log."""
+        shown = ", ".join([*spec.labels[:10], "..."][: len(spec.labels)])
+        return f"{len(spec.labels)}: {shown}" if spec.labels else ""
+
+    @classmethod
+    def brief(cls, prediction: Predicted) -> Prediction:
+        """As much of a prediction as suits a row of a table in a terminal."""
+        return {
+            key: value for key, value in prediction.items() if not isinstance(value, list | dict)
+        }
+
+    @classmethod
+    def with_values(cls, prediction: Predicted, values: Mapping[str, Value]) -> Prediction:
+        """A prediction with these values, such as integers, in place of the labels' names."""
+        return prediction
+
+    def weigh(self, gold: Sequence[Gold]) -> Weights | None:
+        """Each label's weight in the loss, for training on examples with these labels."""
+        return None
+
+    def initial_bias(self, gold: Sequence[Gold]) -> np.ndarray | None:
+        """That of a new head's output layer, for training on these labels. None leaves it at 0."""
+        return None
+
+    def text_of(self, passage: Passage) -> Text:
+        """What the backbone tokenizes."""
+        return Text.of(passage)
+
+    def packing(self, shortest_row: int) -> Packing:
+        """How items lie in rows, and so what the head reads and what `loss` and `decode` get."""
+        return SharedRows(shortest_row)
+
+    @property
+    def outputs(self) -> int:
+        """How many scores the head gives at each place."""
+        return len(self.spec.labels) or 1
+
+    def head(self, dropout: float, dtype: DTypeLike) -> nn.Module:
+        """A module that is called as `head(states, segment_ids, deterministic)`."""
+        return TaskHead(self.outputs, self.spec.head_shape, dropout, dtype)
+
+    def init_decoder(self, key: jax.Array) -> Params:
+        """Any parameters that `loss` and `decode` need besides the scores, such as a CRF's."""
+        return {}
+
+    @property
+    @abc.abstractmethod
+    def metrics(self) -> Sequence[str]:
+        """The scores that can pick the best checkpoint, the usual one first."""
+
+    @abc.abstractmethod
+    def gold(self, example: Example[Label]) -> Gold:
+        """The example's label in the model's terms, or an error that names its line."""
+
+    @abc.abstractmethod
+    def items(self, example: Example[Label], tokens: Tokenized, with_targets: bool) -> list[Item]:
+        """What the network reads for an example."""
+
+    @abc.abstractmethod
+    def loss(self, scores: PyTree[Array], batch: TaskBatch, decoder: Params) -> Score:
+        """From what the head gives: as a rule `HeadScores`, read where `batch["groups"]` is set."""
+
+    @abc.abstractmethod
+    def decode(
+        self,
+        example: Example[Label],
+        outputs: Sequence[tuple[Item, PyTree[np.ndarray]]],
+        decoder: Params,
+    ) -> Predicted:
+        """From each item with its share of what the head gave: as a rule, `Outputs`."""
+
+    @abc.abstractmethod
+    def score(self, predictions: Sequence[Predicted], gold: Sequence[Gold]) -> Scores: ...
+
+
+def class_loss(scores: HeadScores, batch: TaskBatch, weights: Weights | None) -> Score:
+    """The cross-entropy of one label at each place. As in torch, weights make a weighted mean."""
+    counts: Numbers = batch["groups"] > 0
+    if weights is not None:
+        # The step divides by a sum of at least 1. A weighted mean does not depend on the scale.
+        counts = counts * jnp.asarray(weights / weights.min())[batch["targets"]]
+    return classify(scores, batch["targets"], counts)[0]
+
+
+def choice_loss(
+    scores: Float[Array, "rows length picks"],
+    is_right: Float[Numbers, "rows length picks"],
+    groups: Int[Numbers, "rows length"],
+) -> Score:
+    """The cross-entropy of picking one place among those of a group."""
+    together = (groups[:, :, None] == groups[:, None, :])[..., None]
+    totals = nn.logsumexp(jnp.where(together, scores[:, None], -1e30), axis=2)
+    return Score.of(totals - scores, is_right)
+
+
+def softmax(scores: np.ndarray) -> np.ndarray:
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True), dtype=np.float64)
+    return weights / weights.sum(axis=-1, keepdims=True)

@@ -1,0 +1,1 @@
+"""Vocabularies of words and of pieces, and the algorithms that learn them."""

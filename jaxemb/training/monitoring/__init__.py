@@ -1,0 +1,1 @@
+"""Watching a run: its metrics, its speed, and whether it has diverged."""

@@ -1,0 +1,70 @@
+"""How fast a run goes, and where its time is spent."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import jax
+
+from jaxemb.devices.chips import find_chip
+from jaxemb.progress import say
+from jaxemb.training.monitoring.metrics import TENSORBOARD
+from jaxemb.training.run_folder import RunFolder
+from jaxemb.training.step import State, Trainer
+
+_PROFILED_STEPS = 5
+_FIRST_PROFILED = 5  # counted from where this process starts, to leave compilation out
+
+
+class Pace:
+    """Speed since the last restart, leaving out evaluations and checkpoints."""
+
+    def __init__(self, trainer: Trainer):
+        self._objective = trainer.objective
+        chip = find_chip(trainer.mesh.devices.flat[0].device_kind)
+        self._peak = chip.teraflops * 1e12 * trainer.mesh.size if chip else None
+        self.restart()
+
+    def restart(self) -> None:
+        self._since, self._tokens, self._flops, self._waited = time.perf_counter(), 0, 0.0, 0.0
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        asked = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - asked
+
+    def count(self, batch_size: int, length: int) -> None:
+        self._tokens += batch_size * length
+        self._flops += batch_size * length * self._objective.flops_per_token(length)
+
+    def read(self) -> dict[str, float]:
+        seconds = time.perf_counter() - self._since
+        pace = {"tokens_per_second": self._tokens / seconds, "input_wait": self._waited / seconds}
+        return pace | (
+            {"mfu": self._flops / seconds / self._peak} if self._peak and self._flops else {}
+        )
+
+
+class Profiler(contextlib.ExitStack):
+    """Traces a few steps: early ones if the config says so, and whenever the run is asked to."""
+
+    def __init__(self, run: RunFolder, first: int, early: bool):
+        super().__init__()
+        self._run, self._early = run, first + _FIRST_PROFILED if early else None
+        self._end: int | None = None
+
+    def before(self, step: int, state: State) -> None:
+        if step == self._end:
+            jax.block_until_ready(state)
+            self.close()
+            self._end = None
+            say(
+                f"Traced steps {step - _PROFILED_STEPS:,} to {step - 1:,}"
+                f" into {self._run.root / TENSORBOARD}."
+            )
+        elif not self._end and (step == self._early or self._run.profile_wanted.is_set()):
+            self._run.profile_wanted.clear()
+            jax.block_until_ready(state)
+            self.enter_context(jax.profiler.trace(self._run.local / TENSORBOARD))
+            self._end = step + _PROFILED_STEPS
