@@ -45,9 +45,9 @@ def sentences(count: int) -> list[list[str]]:
 
 def wordpiece(size: int):
     """Common words are one piece each, and the others are several, as in English."""
-    from jaxemb.text.tokenizers import CONTROL_PIECES, Tokenizer
+    from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer
 
-    pieces = [*CONTROL_PIECES, ".", *(f"##{syllable}" for syllable in SYLLABLES), *lexicon()]
+    pieces = [*BERT_SPECIAL_TOKENS, ".", *(f"##{syllable}" for syllable in SYLLABLES), *lexicon()]
     return Tokenizer.wordpiece(pieces[:size])
 
 

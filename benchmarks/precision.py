@@ -15,7 +15,8 @@ import numpy as np
 from harness import DATA
 
 import jaxemb
-from jaxemb.layers.execution import Arrangement
+from jaxemb.layers.execution import Layout
+from jaxemb.training.loss import Execution
 
 WORDS = {"data.pretokenized": True, "data.split_sentences": False, "model.word_length": 24}
 WINDOW = 50
@@ -27,7 +28,8 @@ def curve(preset, dtype, steps, folder):
         "train": {"steps": steps, "log_every": 1, "dtype": dtype},
     }
     as_on_a_tpu = mock.patch(
-        "jaxemb.training.step.fastest_arrangement", return_value=Arrangement("tpu", "nothing")
+        "jaxemb.training.step.fastest_execution",
+        return_value=Execution(Layout("tpu", row_major_kernels=True), "none", unroll=True),
     )
     with as_on_a_tpu if dtype == "bfloat16" else contextlib.nullcontext():
         rows = jaxemb.pretrain(preset, folder, settings | (WORDS if "elmo" in preset else {}))

@@ -5,6 +5,7 @@ import difflib
 import logging
 import re
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
 # Control characters but for tabs and line ends, and those that reorder the text around them.
@@ -61,6 +62,16 @@ def warn(message: str) -> None:
     warnings.warn(printable(message), JaxembWarning, stacklevel=2)
 
 
+Caveats = Counter[str]
+"""What a user should be warned of: the end of each sentence, and the number that begins it."""
+
+
+def warn_of(caveats: Caveats) -> None:
+    for sentence, count in caveats.items():
+        if count:
+            warn(f"{count:,} {sentence}")
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of the known names, or nothing if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
@@ -69,7 +80,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def check_choice(argument: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{argument} must be one of {', '.join(choices)}, not {value!r}.")
+        raise not_a_choice(argument, value, choices)
+
+
+def not_a_choice(argument: str, value: object, choices: Collection[str]) -> InputError:
+    return InputError(f"{argument} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def first_line(error: BaseException) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jaxemb.errors import InputError
 from jaxemb.formats.inputs import Data, each_text, find_inputs
 from jaxemb.formats.sources import ReadOptions
-from jaxemb.inference.options import Input
+from jaxemb.text.words import StringOrWords
 
 Corpus = Data
 Corpora = Corpus | Mapping[Any, Corpus]
@@ -16,7 +16,7 @@ Corpora = Corpus | Mapping[Any, Corpus]
 
 class Line(NamedTuple):
     number: int
-    text: Input
+    text: StringOrWords
 
 
 def by_name(corpora: Corpora) -> dict[Any, Corpus]:

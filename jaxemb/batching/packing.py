@@ -1,90 +1,130 @@
-"""Fitting sequences of any lengths into a few fixed shapes, with little left empty."""
+"""Packing segments of any lengths into rows of a few fixed shapes, with little padding."""
 
 import bisect
-import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxemb.batching.special_tokens import Segment
 
 T = TypeVar("T")
 
-_FULL_ENOUGH = 0.97
-
 TOKENS_PER_DEVICE = 16_384
-"""In a full call on an accelerator."""
+"""In a full batch on an accelerator."""
+_FULL_ENOUGH = 0.97
+_COST_OF_AN_ITEM = 8  # Even a blank line has one.
+
+
+class Slot(NamedTuple):
+    """Where one segment goes in a batch."""
+
+    segment: int
+    row: int
+    start: int
 
 
 class Shape(NamedTuple):
     rows: int
     length: int
-    cost: float
-    """Of one call, in any unit."""
+    cost: float = 0
+    """Of one batch of this shape, in any unit."""
 
 
-class Place(NamedTuple):
-    sequence: int
-    row: int
-    start: int
+class PackedRows(NamedTuple):
+    """A batch as a model takes it."""
+
+    tokens: Int[np.ndarray, "rows length ..."]
+    segment_ids: Int[np.ndarray, "rows length"]
+    """1, 2, 3... for the segments of each row, and 0 for padding. This is the attention mask."""
+    type_ids: Int[np.ndarray, "rows length"]
 
 
-def pack_rows(
+def pack(lengths: Sequence[int], row_length: int) -> list[Slot]:
+    """A slot for each segment, in as few rows as will do."""
+    slots, _ = _pack(_by_length(lengths), Shape(len(lengths), row_length))
+    return slots
+
+
+def plan_batches(
     lengths: Sequence[int], shapes: Sequence[Shape]
-) -> Iterator[tuple[Shape, list[Place]]]:
-    """Plan calls, longest sequences first, each in the shape that does most work for its cost."""
-    waiting = sorted((length, index) for index, length in enumerate(lengths))
-    by_promise = sorted(shapes, key=lambda shape: shape.cost / (shape.rows * shape.length))
+) -> Iterator[tuple[Shape, list[Slot]]]:
+    """Batches, longest segments first, each in the shape that does most work for its cost."""
+    waiting = _by_length(lengths)
+    cheapest_first = sorted(shapes, key=lambda shape: shape.cost / (shape.rows * shape.length))
     while waiting:
-        tried = []
-        for shape in (shape for shape in by_promise if shape.length >= waiting[-1][0]):
-            places, left = _fill(shape, waiting)
-            used = sum(lengths[place.sequence] for place in places)
-            tried.append((used / shape.cost, shape, places, left))
-            if used >= _FULL_ENOUGH * shape.rows * shape.length:
+        longest, _ = waiting[-1]
+        attempts = []
+        for shape in cheapest_first:
+            if shape.length < longest:
+                continue
+            slots, left = _pack(waiting, shape)
+            num_tokens = sum(lengths[slot.segment] for slot in slots)
+            attempts.append((num_tokens / shape.cost, shape, slots, left))
+            if num_tokens >= _FULL_ENOUGH * shape.rows * shape.length:
                 break
-        _, shape, places, waiting = max(tried, key=lambda attempt: attempt[0])
-        yield shape, places
+        _, shape, slots, waiting = max(attempts, key=lambda attempt: attempt[0])
+        yield shape, slots
 
 
-def _fill(
-    shape: Shape, waiting: list[tuple[int, int]]
-) -> tuple[list[Place], list[tuple[int, int]]]:
-    """Give each row the longest sequence that still fits, until none does."""
-    places, left = [], list(waiting)
+_Waiting = list[tuple[int, int]]
+"""The length and the index of each segment, in order of length."""
+
+
+def _by_length(lengths: Sequence[int]) -> _Waiting:
+    return sorted((length, index) for index, length in enumerate(lengths))
+
+
+def _pack(waiting: _Waiting, shape: Shape) -> tuple[list[Slot], _Waiting]:
+    """Give each row the longest segment that still fits, until none does. The rest wait on."""
+    slots = []
+    left = list(waiting)
     for row in range(shape.rows):
         start = 0
-        while fitting := bisect.bisect_left(left, (shape.length - start + 1,)):
-            length, index = left.pop(fitting - 1)
-            places.append(Place(index, row, start))
+        while left and left[0][0] <= shape.length - start:
+            longest_that_fits = bisect.bisect_left(left, (shape.length - start + 1,)) - 1
+            length, index = left.pop(longest_that_fits)
+            slots.append(Slot(index, row, start))
             start += length
-    return places, left
+    return slots, left
 
 
-def fill_rows(lengths: Sequence[int], length: int) -> list[Place]:
-    """Places in as few rows as will do."""
-    waiting = sorted((size, index) for index, size in enumerate(lengths))
-    return _fill(Shape(len(lengths), length, 0), waiting)[0]
+def fill_rows(
+    segments: Sequence[Segment], slots: Iterable[Slot], shape: Shape, padding: int = 0
+) -> PackedRows:
+    """Copy each segment into its slot."""
+    token_shape = segments[0].tokens.shape[1:] if segments else ()
+    tokens = np.full((shape.rows, shape.length, *token_shape), padding, np.int32)
+    segment_ids = np.zeros((shape.rows, shape.length), np.int32)
+    type_ids = np.zeros((shape.rows, shape.length), np.int32)
+    segments_in_row: Counter[int] = Counter()
+    for index, row, start in slots:
+        segment = segments[index]
+        columns = slice(start, start + len(segment.tokens))
+        segments_in_row[row] += 1
+        tokens[row, columns] = segment.tokens
+        segment_ids[row, columns] = segments_in_row[row]
+        type_ids[row, columns] = segment.type_ids
+    return PackedRows(tokens, segment_ids, type_ids)
 
 
-def pack_lanes(lengths: Sequence[int], lanes: int) -> tuple[list[Place], int]:
-    """Lay sequences end to end in lanes of nearly equal length. Also gives the longest lane's."""
-    ends = [(0, lane) for lane in range(lanes)]
-    places = []
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        start, lane = ends[0]
-        heapq.heapreplace(ends, (start + lengths[index], lane))
-        places.append(Place(index, lane, start))
-    return sorted(places), max(ends)[0]
-
-
-def in_chunks(
-    items: Iterable[T], text_of: Callable[[T], Sized], characters: int
-) -> Iterator[list[T]]:
-    """As many items at a time as are worth packing together."""
-    chunk, size = [], 0
+def in_chunks(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """As many items at a time as are worth packing together: until their sizes reach `limit`."""
+    chunk: list[T] = []
+    size = 0
     for item in items:
         chunk.append(item)
-        size += len(text_of(item)) + 8  # even a blank line has a cost
-        if size >= characters:
+        size += size_of(item) + _COST_OF_AN_ITEM
+        if size >= limit:
             yield chunk
             chunk, size = [], 0
     if chunk:
         yield chunk
+
+
+def positions_within(sizes: Int[np.ndarray, "groups"]) -> Int[np.ndarray, "members"]:
+    """Each member's position in its group: for sizes 2 and 3, that is 0, 1, 0, 1, 2."""
+    starts = np.cumsum(sizes) - sizes
+    return np.arange(sizes.sum()) - np.repeat(starts, sizes)

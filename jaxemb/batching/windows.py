@@ -1,6 +1,7 @@
 """Overlapping windows over a text that is longer than a model can read."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,30 +11,36 @@ from jaxtyping import Int
 class Window(NamedTuple):
     seen: slice
     kept: slice
-    """The pieces whose vectors come from this window. Those of all windows tile the text."""
+    """The tokens whose vectors come from this window. Those of all windows tile the text."""
 
 
 def make_windows(
     count: int, size: int, word_starts: Int[np.ndarray, "words"], causal: bool = False
 ) -> list[Window]:
-    """Windows that overlap by at least half, each keeping the words nearest to its centre.
+    """Windows over `count` tokens that overlap by at least half. Each keeps its central words.
 
     A causal model gains only from what comes before, so there a window keeps all it can.
     """
     if count <= size:
         return [Window(slice(0, count), slice(0, count))]
-    steps = -(-(count - size) // max(size // 2, 1))
-    starts = np.arange(steps + 1) * (count - size) // steps
-    ideal = starts[:-1] + size if causal else (starts[:-1] + starts[1:] + size) // 2
+    num_steps = math.ceil((count - size) / max(size // 2, 1))
+    starts = np.arange(num_steps + 1) * (count - size) // num_steps
+    overlap_starts, overlap_ends = starts[1:], starts[:-1] + size
+    ideal_cuts = overlap_ends if causal else (overlap_starts + overlap_ends) // 2
 
-    # Move each cut to the nearest start of a word, if both windows reach that far.
-    boundaries = np.concatenate([[0], word_starts, [count]])
-    after = np.searchsorted(boundaries, ideal)
-    earlier, later = boundaries[after - 1], boundaries[after]
-    nearest = np.where(ideal - earlier < later - ideal, earlier, later)
-    is_shared = (starts[1:] <= nearest) & (nearest <= starts[:-1] + size)
-    cuts = [0, *np.maximum.accumulate(np.where(is_shared, nearest, ideal)).tolist(), count]
+    # Each cut moves to the nearest start of a word, if both windows reach that far.
+    nearest = _nearest(np.concatenate([[0], word_starts, [count]]), ideal_cuts)
+    is_in_both = (overlap_starts <= nearest) & (nearest <= overlap_ends)
+    cuts = np.maximum.accumulate(np.where(is_in_both, nearest, ideal_cuts))
+
+    kept = itertools.pairwise([0, *cuts.tolist(), count])
     return [
-        Window(slice(start, start + size), slice(*kept))
-        for start, kept in zip(starts.tolist(), itertools.pairwise(cuts), strict=True)
+        Window(slice(start, start + size), slice(*bounds))
+        for start, bounds in zip(starts.tolist(), kept, strict=True)
     ]
+
+
+def _nearest(boundaries: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    following = np.searchsorted(boundaries, positions)
+    earlier, later = boundaries[following - 1], boundaries[following]
+    return np.where(positions - earlier < later - positions, earlier, later)

@@ -21,7 +21,8 @@ _NAMES: "weakref.WeakKeyDictionary[StoredModel, str]" = weakref.WeakKeyDictionar
 class Loaded(Protocol):
     """A `Model`, whose class is a layer above this one."""
 
-    _stored: "StoredModel"
+    @property
+    def stored(self) -> "StoredModel": ...
 
 
 def name_of(value: Any) -> Any:
@@ -33,7 +34,8 @@ def name_of(value: Any) -> Any:
         from jaxemb.checkpoint import migrations
 
         return migrations.todays_name(value, dict(_NAMES))
-    if not (stored := getattr(value, "_stored", None)):
+    stored = getattr(value, "stored", None)
+    if stored is None:
         return value
     if stored not in _NAMES:
         _NAMES[stored] = f"{_PREFIX}{_hash(stored)}"

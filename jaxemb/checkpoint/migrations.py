@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxemb.errors import Caveats
 from jaxemb.text.vocabularies.vocabulary import fingerprint
 from jaxemb.yaml_settings import Unquoted
 
@@ -152,6 +153,19 @@ def sampled_fingerprint(model: "StoredModel") -> str:
     for leaf in jax.tree.leaves(model.params["model"]):
         digest.update(leaf.flat[:: max(leaf.size // 4096, 1)].tobytes())
     return digest.hexdigest()
+
+
+_CAVEATS_BY_KEY = {
+    "unknown": "word(s) have no character that the tokenizer keeps.",
+    "lost": "word(s) are not in the model's vocabulary, or are too long for it to read whole.",
+    "cut": "word(s) are too long for the model to read whole.",
+    "too long": "text(s) were cut to the length that this model reads for a sentence vector.",
+}
+
+
+def caveats_in_words(counts: Mapping[str, int]) -> Caveats:
+    """Release 592403b counted the caveats of each finished shard under short keys."""
+    return Caveats({_CAVEATS_BY_KEY.get(key, key): count for key, count in counts.items()})
 
 
 def todays_name(name: str, names: Mapping["StoredModel", str]) -> str:

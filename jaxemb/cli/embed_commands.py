@@ -8,20 +8,12 @@ import typer
 
 from jaxemb.cli import arguments
 from jaxemb.errors import InputError
-from jaxemb.inference.options import (
-    Attention,
-    Combine,
-    EmbedOptions,
-    Layers,
-    Options,
-    Pooling,
-    SentenceOptions,
-    Unit,
-    embed_options,
-)
+from jaxemb.inference.options import Attention, Combine, Layers, Pooling, Unit
 
 if TYPE_CHECKING:
     from jaxemb.formats.embeddings import Embedding
+    from jaxemb.inference.embed import EmbedOptions
+    from jaxemb.inference.sentence_vectors import SentenceOptions
 
 _SHOWN_TEXTS, _SHOWN_ROWS, _SHOWN_NUMBERS = 5, 30, 6
 
@@ -39,7 +31,9 @@ def _parse_layers(text: str) -> Layers:
         ) from None
 
 
-def _choose(words: EmbedOptions, sentences: SentenceOptions, wants_sentences: bool) -> Options:
+def _choose(
+    words: "EmbedOptions", sentences: "SentenceOptions", wants_sentences: bool
+) -> "EmbedOptions | SentenceOptions":
     """One of the two sets of flags, provided that none of the other set was given."""
     unused = words if wants_sentences else sentences
     given = [
@@ -145,6 +139,8 @@ def embed(
     """
     from jaxemb.formats.sources import ReadOptions
     from jaxemb.formats.writers.vector_files import write_jsonl
+    from jaxemb.inference.embed import embed_options
+    from jaxemb.inference.sentence_vectors import SentenceOptions
     from jaxemb.jobs.embed_file import EmbedJob
     from jaxemb.jobs.embedder import Embedder
 

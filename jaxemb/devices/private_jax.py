@@ -1,7 +1,7 @@
 """All that jaxemb takes from `jax._src`, for lack of public names.
 
 Any release of JAX can move these, so setup.cfg bounds its version, and
-tests/cluster/test_private_jax.py says which name has gone.
+tests/devices/test_private_jax.py says which name has gone.
 """
 
 import contextlib

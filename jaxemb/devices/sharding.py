@@ -1,13 +1,11 @@
 """The mesh of devices, and how rows and parameters are laid out on it."""
 
 import collections
-import contextlib
 import functools
 import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import flax.linen as nn
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -92,24 +90,6 @@ def place_everywhere(mesh: Mesh, tree: Tree) -> Tree:
 
 def place_like(tree: Tree, like: Tree) -> Tree:
     return jax.tree.map(lambda array, other: place(array, other.sharding), tree, like)
-
-
-def keep_rows_sharded(mesh: Mesh) -> contextlib.AbstractContextManager[object]:
-    """While tracing, pin what each basic layer returns to the split by rows.
-
-    Given sharded parameters, the compiler might otherwise move activations, not gather weights.
-    """
-
-    def pin(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        result = call(*args, **kwargs)
-        is_basic = isinstance(context.module, nn.Dense | nn.Embed | nn.LayerNorm)
-        # DeBERTa also puts a table through such layers, and that has no rows of the batch.
-        has_rows = is_basic and context.method_name == "__call__" and len(result) % mesh.size == 0
-        if has_rows and mesh.size > 1:
-            return jax.lax.with_sharding_constraint(result, by_rows(mesh))
-        return result
-
-    return nn.intercept_methods(pin)
 
 
 def on_each_device(function: Callable[..., jax.Array], mesh: Mesh) -> Callable[..., jax.Array]:

@@ -8,11 +8,12 @@ commands begin at `find_sources`.
 import itertools
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Set, Sized
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard, TypeVar
 
 from jaxemb.errors import InputError
-from jaxemb.formats.memory import MemorySource, index_of, is_table, source_named
+from jaxemb.formats.memory import MemorySource, is_table, source_named
 from jaxemb.formats.sources import ReadOptions, find_sources, texts_in
 from jaxemb.formats.values import Input, Words, as_input
 
@@ -23,6 +24,9 @@ Data = Texts
 
 Strings = Literal["texts", "files"]
 
+T = TypeVar("T")
+
+_MISSING: Any = object()
 _LIKE_A_FILE_NAME = re.compile(r".{0,4096}\w(\.\w+|/)")
 
 
@@ -109,7 +113,7 @@ def _not_an_input(given: object) -> InputError:
 
 def read_inputs(
     given: Texts,
-    options: ReadOptions = ReadOptions(),  # noqa: B008  (it is frozen)
+    options: ReadOptions = ReadOptions(),
     strings: Strings = "texts",
     pairs: bool | None = None,
 ) -> Iterator[Input]:
@@ -117,8 +121,19 @@ def read_inputs(
 
     With `pairs=False`, a pair is refused.
     """
+    if strings == "texts" and not options.pretokenized and _is_plain_text(given):
+        return map(Input, [given] if isinstance(given, str) else given)
     sources = find_inputs(given, strings)
     return (each for source in sources for each in _inputs_in(source, options, pairs))
+
+
+def _is_plain_text(given: object) -> TypeGuard[str | list[str]]:
+    """Whether it is a string or a list of strings, which need no reader."""
+    items = [given] if isinstance(given, str) else given
+    if type(items) is not list or not all(type(item) is str for item in items):
+        return False
+    _check_not_file_names(items)
+    return True
 
 
 def _inputs_in(source: str, options: ReadOptions, pairs: bool | None) -> Iterator[Input]:
@@ -138,11 +153,43 @@ def _inputs_in(source: str, options: ReadOptions, pairs: bool | None) -> Iterato
 
 def each_text(
     given: Texts,
-    options: ReadOptions = ReadOptions(),  # noqa: B008
+    options: ReadOptions = ReadOptions(),
     strings: Strings = "texts",
 ) -> Iterator[str | Words]:
     """For a call that reads one text at a time."""
     return (each.text for each in read_inputs(given, options, strings, pairs=False))
+
+
+def read_with_pairs(texts: Texts, pairs: Texts | None) -> Iterator[Input]:
+    """For a call that also takes the second texts of pairs apart. A lone one goes with each."""
+    if pairs is None:
+        return read_inputs(texts)
+    if is_lone(pairs):
+        (pair,) = each_text(pairs)
+        return (Input(text, pair) for text in each_text(texts))
+    return itertools.starmap(Input, beside(each_text(texts), each_text(pairs), "pairs"))
+
+
+def beside(texts: Iterable[T], others: Iterable[Any] | str, name: str) -> Iterator[tuple[T, Any]]:
+    """Each text with its own one of `others`. One string goes with every text."""
+    if isinstance(others, str):
+        yield from zip(texts, itertools.repeat(others))
+        return
+    if not isinstance(others, Iterable):
+        raise InputError(f"Expected a list of {name}, one for each text, not {others!r:.80}.")
+    pairs = itertools.zip_longest(texts, others, fillvalue=_MISSING)
+    for count, (text, other) in enumerate(pairs):
+        if other is _MISSING:
+            raise InputError(f"There are more texts than the {count:,} {name}.")
+        if text is _MISSING:
+            raise InputError(f"There are more {name} than the {count:,} text(s).")
+        yield text, other
+
+
+def count_characters(given: Input) -> int:
+    """In a text or a pair. Each word of a list counts with a space."""
+    texts = (text for text in given if text is not None)
+    return sum(len(text if isinstance(text, str) else " ".join(["", *text])) for text in texts)
 
 
 def read_texts(data: Data, **reading: Any) -> list[str | Words]:
@@ -156,6 +203,13 @@ def read_texts(data: Data, **reading: Any) -> list[str | Words]:
 def is_lone(given: object) -> bool:
     """Whether it is one text, and so gets one result where a list of texts gets a list."""
     return isinstance(given, str | Words)
+
+
+def index_of(given: Any) -> Any:
+    """The index of a pandas DataFrame or Series. None for anything else."""
+    pandas = sys.modules.get("pandas")
+    is_indexed = pandas and isinstance(given, pandas.DataFrame | pandas.Series)
+    return given.index if is_indexed else None
 
 
 def count_of(given: object) -> int | None:

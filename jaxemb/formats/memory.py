@@ -148,11 +148,6 @@ def is_table(value: object) -> bool:
     return _kind_of(value) is not None
 
 
-def index_of(given: object) -> Any:
-    """The index of a pandas DataFrame or Series. None for anything else."""
-    return given.index if _is_a(given, "pandas", "DataFrame", "Series") else None  # type: ignore[attr-defined]
-
-
 def _is_a(value: object, library: str, *classes: str) -> bool:
     module = sys.modules.get(library)
     return isinstance(value, tuple(getattr(module, name, ()) for name in classes))

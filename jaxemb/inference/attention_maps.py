@@ -14,23 +14,23 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float
 
-from jaxemb.batching.packing import Shape, fill_rows
-from jaxemb.batching.padding import make_inputs, tokens_of
-from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.batching.packing import Shape, fill_rows, pack
+from jaxemb.batching.padding import padded_batch
+from jaxemb.batching.special_tokens import Segment
 from jaxemb.devices import sharding
 from jaxemb.errors import InputError, ModelError
 from jaxemb.formats.figures import as_png, new_figure
 from jaxemb.formats.results import visible
-from jaxemb.inference.requests import Request
-from jaxemb.inference.runner import Segment, fill
+from jaxemb.formats.values import Input
+from jaxemb.inference.runner import Runner
 from jaxemb.layers.attention import ATTENTION_WEIGHTS
 from jaxemb.models.architecture import Params
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_BYTES = 2 << 30  # of one text's weights. BERT-large's are 0.4 GiB at 512 pieces
-_MOST_LABELS = 80
+_MAX_BYTES = 2 << 30  # of one text's weights. BERT-large's are 0.4 GiB at 512 pieces
+_MAX_LABELS = 80
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,7 +38,7 @@ class AttentionMap:
     """The attention within one text, or one pair."""
 
     pieces: list[str]
-    """With the markers."""
+    """With the special tokens."""
     weights: Float[np.ndarray, "layers heads pieces pieces"]
     """Row i is how piece i shares out its attention, and adds up to 1."""
 
@@ -52,11 +52,11 @@ class AttentionMap:
             if not isinstance(number, int | np.integer) or not -size <= number < size:
                 raise InputError(f"There is no {name} {number!r}: they are 0 to {size - 1}.")
         shown = self.weights[layer].mean(axis=0) if head is None else self.weights[layer, head]
-        side = 2.5 + 0.17 * min(count, _MOST_LABELS)
+        side = 2.5 + 0.17 * min(count, _MAX_LABELS)
         figure = new_figure(side + 1, side)
         axes = figure.subplots()
         figure.colorbar(axes.imshow(shown, cmap="Blues", vmin=0), shrink=0.7, label="Weight")
-        ticks = range(0, count, math.ceil(count / _MOST_LABELS) or 1)
+        ticks = range(0, count, math.ceil(count / _MAX_LABELS) or 1)
         labels = [visible(self.pieces[tick]) for tick in ticks]
         axes.set_xticks(ticks, labels, rotation=90, parse_math=False)
         axes.set_yticks(ticks, labels, parse_math=False)
@@ -86,29 +86,35 @@ def _weights(
 
 
 def attention_maps(
-    model: StoredModel, module: nn.Module, params: Params, requests: Sequence[Request]
+    runner: Runner, module: nn.Module, params: Params, inputs: Sequence[Input]
 ) -> list[AttentionMap]:
-    if not requests:
+    if not inputs:
         return []
-    batch = make_inputs(model, requests, None)
-    tokens, types = tokens_of(batch), batch.arrays.get("type_ids")
-    sizes = list(map(len, batch.pieces))
+    batch = padded_batch(runner.preprocessor, inputs, None, runner.traits.max_length)
+    if "type_ids" not in batch.arrays:
+        raise ModelError("This model has no attention.")
+    tokens, type_ids = batch.arrays["piece_ids"], batch.arrays["type_ids"]
+    sizes = [len(pieces) for pieces in batch.pieces]
     segments = [
-        Segment(tokens[row, :size], range(0), () if types is None else types[row, :size].tolist())
+        Segment(tokens[row, :size], type_ids[row, :size], range(size))
         for row, size in enumerate(sizes)
     ]
-    shape = Shape(1, max(32, 1 << (max(sizes) - 1).bit_length()), 0)
-    run = functools.partial(_weights, module, model.config.traits().depth, params)
-    if (size := 4 * jax.eval_shape(run, *fill(shape, [], segments)).size) > _MOST_BYTES:
+    power_of_two = 1 << (max(sizes) - 1).bit_length()
+    shape = Shape(rows=1, length=max(32, power_of_two))
+    run = functools.partial(_weights, module, runner.traits.depth, params)
+
+    num_bytes = 4 * jax.eval_shape(run, *fill_rows(segments, [], shape)).size
+    if num_bytes > _MAX_BYTES:
         raise InputError(
-            f"The weights for {max(sizes):,} pieces would take {size / 2**30:.1f} GiB, and the"
-            f" limit is {_MOST_BYTES >> 30} GiB. Give a shorter text."
+            f"The weights for {max(sizes):,} pieces would take {num_bytes / 2**30:.1f} GiB, and the"
+            f" limit is {_MAX_BYTES >> 30} GiB. Give a shorter text."
         )
+
     maps = {}
-    for _, in_row in itertools.groupby(fill_rows(sizes, shape.length), lambda place: place.row):
-        places = [place._replace(row=0) for place in in_row]
-        weights = np.asarray(run(*fill(shape, places, segments)))
-        for index, _, start in places:
+    for _, in_row in itertools.groupby(pack(sizes, shape.length), lambda slot: slot.row):
+        slots = [slot._replace(row=0) for slot in in_row]
+        weights = np.asarray(run(*fill_rows(segments, slots, shape)))
+        for index, _, start in slots:
             own = slice(start, start + sizes[index])
             maps[index] = AttentionMap(batch.pieces[index], weights[:, :, own, own].copy())
     return [maps[index] for index in range(len(sizes))]

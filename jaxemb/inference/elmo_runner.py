@@ -1,33 +1,61 @@
-"""Running ELMo over many texts: the CNN once per distinct word, and the LSTMs over lanes."""
+"""Running ELMo over many texts: the CNN once for each distinct word, then the LSTMs.
+
+Sentences lie end to end in long rows, and the LSTM's state restarts at each one.
+"""
 
 import functools
-from collections import Counter
+import math
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
+from jaxtyping import Bool, Int
 
-from jaxemb.batching.packing import Place, pack_lanes
+from jaxemb.batching.packing import Shape, Slot, pack, positions_within
+from jaxemb.batching.preprocessor import Preprocessor, WordPreprocessor
+from jaxemb.batching.special_tokens import Segment
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.devices import sharding
-from jaxemb.inference.cpu_products import advance_columns, swap_kernels
-from jaxemb.inference.device_pooling import Outputs
-from jaxemb.inference.pooling import Calls, count_within
-from jaxemb.inference.runner import Packer
-from jaxemb.inference.word_runner import WholeWords
+from jaxemb.inference.pooling import Activations, Outputs
+from jaxemb.inference.runner import Runner
 from jaxemb.layers.char_cnn import CharCNN
+from jaxemb.layers.dense import transpose_kernels
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
+from jaxemb.layers.transposed_lstm import run_transposed
 from jaxemb.models.architecture import Params
-from jaxemb.models.elmo import DIRECTIONS, Elmo, token_layer
-from jaxemb.text.characters import PAD, count_cut, spell, spell_markers, utf8, warn_of_cut_words
+from jaxemb.models.elmo import DIRECTIONS, ElmoConfig, token_layer
+from jaxemb.models.registry import word_tokens
+from jaxemb.text.characters import PAD, spell, spell_boundaries, utf8
 
-_STEPS = 16  # in one call. Longer lanes take several, with the state handed on
-_SHORT_WORD = 24  # character ids that hold nearly any word, with room for the widest filter
-_LEAST_TABLE = 256  # rows. A table of words grows from this in a few large steps
+Spellings = Int[np.ndarray, "words characters"]
+
+_STEPS = 16  # In one call. Longer rows take several, with the state handed on.
+_SHORT_WORD = 24  # These character ids hold nearly any word, with room for the widest filter.
+_MIN_TABLE_ROWS = 256  # A table of words grows from this in a few large steps.
+
+
+class _Sizes(NamedTuple):
+    """What suits one device of a platform."""
+
+    words_in_a_call: int
+    row_counts: tuple[int, ...]
+    fixed_cost: int
+    """Of a step, in rows."""
+
+
+_CPU_SIZES = _Sizes(256, (1, 8, 32, 64), 10)
+_ACCELERATOR_SIZES = _Sizes(2048, (8, 128, 1024), 256)
+
+
+class _Layer(NamedTuple):
+    """One LSTM on the devices, after it has read what precedes every sentence."""
+
+    weights: Params
+    state: LSTMState
+    outputs: jax.Array
 
 
 @functools.partial(sharding.jit, static_argnums=0)
@@ -36,9 +64,9 @@ def _read_words(cnn: CharCNN, params: Params, ids: jax.Array) -> jax.Array:
 
 
 @functools.partial(sharding.jit, static_argnums=0, donate_argnums=1)
-def _store(everywhere: NamedSharding, table: jax.Array, rows: jax.Array, at: np.int32) -> jax.Array:
+def _store(replicated: NamedSharding, table: jax.Array, rows: jax.Array, at: np.int32) -> jax.Array:
     table = jax.lax.dynamic_update_slice_in_dim(table, rows.astype(table.dtype), at, axis=0)
-    return jax.lax.with_sharding_constraint(table, everywhere)
+    return jax.lax.with_sharding_constraint(table, replicated)
 
 
 @sharding.jit
@@ -58,153 +86,174 @@ def _advance(
     return lstm.apply({"params": params}, x, state, skip, restarts=restarts)
 
 
-_advance_on_cpu = sharding.jit(advance_columns, static_argnums=0)
+_advance_on_cpu = sharding.jit(run_transposed, static_argnums=0)
 
 
-class ElmoRunner(WholeWords):
-    def __init__(self, module: nn.Module, model: StoredModel, mesh: Mesh, warm_up: Sequence[str]):
-        elmo, params = cast(Elmo, module), model.params["model"]
-        config = self._config = elmo.config
-        self._mesh, self._warm_up = mesh, warm_up
-        self.packer = Packer(module, model, mesh)
-        self._cnn = token_layer(config, elmo.dtype)
+class ElmoRunner(Runner):
+    def __init__(self, stored: StoredModel, dtype: str, attention: str, warm_up: Sequence[str]):
+        super().__init__(stored, dtype, attention, warm_up)
+        config = self._config = cast(ElmoConfig, stored.config)
+        self._cnn = token_layer(config, jnp.dtype(dtype))
         self._lstm = ProjectedLSTM(
-            config.cell_width, config.cell_clip, config.projection_clip, elmo.dtype
+            config.cell_width, config.cell_clip, config.projection_clip, jnp.dtype(dtype)
         )
-        self._token_params = params["tokens"]
-        # Per device: words in a call, choices of lanes, and a step's fixed cost in lanes.
-        is_cpu = sharding.platform(mesh) == "cpu"
-        self._lanes: tuple[int, ...]
-        self._words, self._lanes, self._overhead = (
-            (256, (1, 8, 32, 64), 10) if is_cpu else (2048, (8, 128, 1024), 256)
-        )
-        self._advance = _advance_on_cpu if is_cpu else _advance
-        self._stacks = [
-            swap_kernels(params[name]) if is_cpu else params[name] for name in DIRECTIONS
+        self._sizes = _CPU_SIZES if self._on_cpu else _ACCELERATOR_SIZES
+        self._advance = _advance_on_cpu if self._on_cpu else _advance
+        self._layers: dict[tuple[str, int], _Layer] = {}
+
+    def _make_preprocessor(self) -> Preprocessor:
+        """A text of any length is read whole."""
+        return WordPreprocessor(word_tokens(self.stored.config, None), window=None, causal=False)
+
+    def run(self, texts: Sequence[Sequence[Segment]], layers: Sequence[int]) -> Activations:
+        """A batch is `_STEPS` steps of one direction. The forward batches come first."""
+        sentences = [segment.tokens for own in texts for segment in own]
+        if not sentences:
+            return self.run_packed(texts, layers)
+        lengths = np.array([len(sentence) for sentence in sentences])
+        shape, slots = self._pack(lengths.tolist())
+
+        # Where each word lies: its row, and its step in each direction.
+        _, rows, starts = np.repeat(sorted(slots), lengths, axis=0).T
+        positions = positions_within(lengths)
+        steps = starts + positions, starts + np.repeat(lengths, lengths) - 1 - positions
+        restarts = np.zeros((shape.rows, shape.length), bool)
+        restarts[rows, starts] = True
+        locations = [
+            np.stack([(direction * shape.length + step) // _STEPS, rows, step % _STEPS])
+            for direction, step in enumerate(steps)
         ]
-        self._layer = functools.cache(self._place_layer)
+        distinct, word_numbers = _distinct(np.concatenate(sentences))
+
+        def outputs() -> Iterator[Outputs]:
+            table, table_rows = self._token_table(distinct)
+            for direction, step in zip(DIRECTIONS, steps, strict=True):
+                ids = np.zeros(restarts.shape, np.int32)
+                ids[rows, step] = table_rows[word_numbers]
+                tokens = [_look_up(table, batch) for batch in self._in_batches(ids)]
+                yield from self._run_lstms(direction, tokens, restarts, layers)
+
+        sizes = np.array([sum(len(segment.tokens) for segment in own) for own in texts])
+        return Activations(outputs(), len(layers), self.traits.dim, sizes, locations, self._reduce)
+
+    def _pack(self, lengths: list[int]) -> tuple[Shape, list[Slot]]:
+        """The cheapest number of rows, and then the shortest rows that hold every sentence."""
+
+        def least_batches(rows_per_device: int) -> int:
+            steps = max(*lengths, sum(lengths) / (rows_per_device * self._mesh.size))
+            return math.ceil(steps / _STEPS)
+
+        def cost(rows_per_device: int) -> int:
+            return least_batches(rows_per_device) * (rows_per_device + self._sizes.fixed_cost)
+
+        rows_per_device = min(self._sizes.row_counts, key=cost)
+        rows = rows_per_device * self._mesh.size
+        length = least_batches(rows_per_device) * _STEPS
+        slots = pack(lengths, length)
+        while slots[-1].row >= rows:
+            length += _STEPS * math.ceil(length / _STEPS / 50)
+            slots = pack(lengths, length)
+        return Shape(rows, length), slots
+
+    def _in_batches(self, rows: np.ndarray) -> list[jax.Array]:
+        batches = np.split(rows, rows.shape[1] // _STEPS, axis=1)
+        return jax.device_put(batches, self._by_rows)
+
+    def _token_table(self, words: Spellings) -> tuple[jax.Array, Int[np.ndarray, "words"]]:
+        """The token layer's vectors, in a table that stays on the devices, and each word's row."""
+        # The filters take a maximum, so padding beyond one filter's worth changes nothing.
+        widest_filter = max(size for size, _ in self._config.filters)
+        is_short = (words[:, _SHORT_WORD - widest_filter :] == PAD).all(axis=1)
+        full_call = self._sizes.words_in_a_call
+        calls = []
+        table_rows = np.empty(len(words), np.int32)
+        rows_used = 0
+        for is_chosen, characters in ((is_short, _SHORT_WORD), (~is_short, None)):
+            waiting = np.flatnonzero(is_chosen)
+            while len(waiting):
+                size = self._mesh.size * (full_call if len(waiting) > full_call // 4 else 16)
+                batch, waiting = waiting[:size], waiting[size:]
+                calls.append((np.int32(rows_used), words[np.resize(batch, size), :characters]))
+                table_rows[batch] = rows_used + np.arange(len(batch))
+                rows_used += size
+
+        num_rows = _MIN_TABLE_ROWS
+        while num_rows < rows_used:
+            num_rows *= 4
+        table = jnp.zeros((num_rows, self._config.width), jnp.float32, device=self._replicated)
+        for first_row, ids in calls:
+            vectors = _read_words(self._cnn, self._cnn_params, jax.device_put(ids, self._by_rows))
+            table = _store(self._replicated, table, vectors, first_row)
+        return table, table_rows
 
     @functools.cached_property
     def _cnn_params(self) -> Params:
-        return jax.device_put(self._token_params, sharding.replicated(self._mesh))
+        return jax.device_put(self.stored.params["model"]["tokens"], self._replicated)
 
-    def _by_rows(self, array: np.ndarray) -> jax.Array:
-        return jax.device_put(array, sharding.by_rows(self._mesh))
-
-    def _zeros(self, lanes: int) -> LSTMState:
-        sizes = self._config.cell_width, self._config.width
-        return LSTMState(*(self._by_rows(np.zeros((lanes, size), np.float32)) for size in sizes))
-
-    def _skips(self, layer: int) -> np.bool:
-        return np.bool(self._config.skip_connections and layer > 0)
-
-    def _preamble(self, direction: int) -> np.ndarray:
-        """What is read before a sentence's first word: any warm-up, and the opening marker."""
-        length, order = self._config.word_length, slice(None, None, -1 if direction else 1)
-        opening, closing = spell_markers(length)[order]
-        words = spell(list(map(utf8, self._warm_up)), length)[order]
-        return np.array([opening, *words, closing, opening] if len(words) else [opening])
-
-    def _place_layer(self, direction: int, layer: int) -> tuple[Params, LSTMState, jax.Array]:
-        """A layer's weights, and its state and outputs after reading `_preamble`.
-
-        That state is the same for every sentence, so lanes restart from it and hold no markers.
-        """
-        weights = jax.tree.map(lambda leaf: leaf[layer], self._stacks[direction])
-        weights = jax.device_put(weights, sharding.replicated(self._mesh))
-        if layer:
-            x = self._layer(direction, layer - 1)[2]
-        else:
-            table, rows = self._token_table(self._preamble(direction))
-            x = _look_up(table, self._by_rows(np.tile(rows, (self._mesh.size, 1))))
-        x, state = self._advance(
-            self._lstm, weights, x, self._zeros(len(x)), self._skips(layer), None
-        )
-        first_row = jax.tree.map(lambda rows: np.asarray(rows)[:1], state)
-        return weights, jax.device_put(first_row, sharding.replicated(self._mesh)), x
-
-    def _token_table(self, ids: np.ndarray) -> tuple[jax.Array, np.ndarray]:
-        """The token layer's vectors, in a table that stays on the devices, and each word's row."""
-        # The filters take a maximum, so padding beyond one filter's worth changes nothing.
-        widest = max(size for size, _ in self._config.filters)
-        is_short = (ids[:, _SHORT_WORD - widest :] == PAD).all(axis=1)
-        calls, rows, used = [], np.empty(len(ids), np.int32), 0
-        for chosen, length in ((is_short, _SHORT_WORD), (~is_short, None)):
-            words = np.flatnonzero(chosen)
-            while len(words):
-                size = self._mesh.size * (self._words if len(words) > self._words // 4 else 16)
-                batch, words = words[:size], words[size:]
-                calls.append((np.int32(used), ids[np.resize(batch, size), :length]))
-                rows[batch], used = used + np.arange(len(batch)), used + size
-
-        size, everywhere = _LEAST_TABLE, sharding.replicated(self._mesh)
-        while size < used:
-            size *= 4
-        table = jnp.zeros((size, self._config.width), jnp.float32, device=everywhere)
-        for at, padded in calls:
-            vectors = _read_words(self._cnn, self._cnn_params, self._by_rows(padded))
-            table = _store(everywhere, table, vectors, at)
-        return table, rows
-
-    def _choose_lanes(self, lengths: list[int]) -> tuple[int, list[Place], int]:
-        def cost(lanes: int) -> float:
-            steps = max(*lengths, sum(lengths) / (lanes * self._mesh.size))
-            return -(-steps // _STEPS) * (lanes + self._overhead)
-
-        lanes = min(self._lanes, key=cost) * self._mesh.size
-        places, steps = pack_lanes(lengths, lanes)
-        return lanes, places, -(-steps // _STEPS) * _STEPS
-
-    def _lay_out(self, texts: list[list[str]], notes: Counter[str]) -> Calls:
-        """A call is `_STEPS` steps of one direction. The forward calls come first."""
-        numbers: dict[str, int] = {}
-        words = [numbers.setdefault(word, len(numbers)) for text in texts for word in text]
-        spelled, word_length = list(map(utf8, numbers)), self._config.word_length
-        notes["cut"] += count_cut((spelled[word] for word in words), word_length)
-        spellings = spell(spelled, word_length)
-
-        # Where each word lies: its lane, and its step in each direction.
-        lengths = np.array(list(map(len, texts)))
-        lanes, places, steps = self._choose_lanes(lengths.tolist())
-        _, lane, start = np.repeat(places, lengths, axis=0).T
-        offset = count_within(lengths)
-        times = start + offset, start + np.repeat(lengths, lengths) - 1 - offset
-        begins = np.zeros((lanes, steps), bool)
-        begins[lane, start] = True
-
-        def run(layers: Sequence[int]) -> Iterator[Outputs]:
-            table, rows = self._token_table(spellings)
-            for direction, time in enumerate(times if words else ()):
-                laid_out = np.zeros((lanes, steps), np.int32)
-                laid_out[lane, time] = rows[words]
-                tokens = [_look_up(table, part) for part in self._in_parts(laid_out)]
-                yield from self._run_lanes(direction, tokens, begins, layers)
-
-        word_places = [
-            np.stack([(direction * steps + time) // _STEPS, lane, time % _STEPS])
-            for direction, time in enumerate(times)
-        ]
-        return Calls(lengths, word_places, 2 * self._config.width, run)
-
-    def _in_parts(self, lanes: np.ndarray) -> list[jax.Array]:
-        parts = np.split(lanes, lanes.shape[1] // _STEPS, axis=1)
-        return jax.device_put(parts, sharding.by_rows(self._mesh))
-
-    def _run_lanes(
-        self, direction: int, parts: list[jax.Array], begins: np.ndarray, layers: Sequence[int]
+    def _run_lstms(
+        self,
+        direction: str,
+        batches: list[jax.Array],
+        restarts: Bool[np.ndarray, "rows steps"],
+        layers: Sequence[int],
     ) -> Iterator[Outputs]:
-        """From the token layer's vectors, in parts of `_STEPS` steps, to those of `layers`."""
-        restarts, kept = self._in_parts(begins), {0: list(parts)} if 0 in layers else {}
-        for layer in range(max(layers)):
-            weights, opening, _ = self._layer(direction, layer)
-            state, skip = self._zeros(len(begins)), self._skips(layer)
-            for index, at in enumerate(restarts):
-                parts[index], state = self._advance(
-                    self._lstm, weights, parts[index], state, skip, Restarts(at, opening)
-                )
-            if layer + 1 in layers:
-                kept[layer + 1] = list(parts)
-        return zip(*(kept[layer] for layer in layers), strict=True)
+        """From the token layer's vectors to those of `layers`. `batches` is overwritten."""
+        restarts_by_batch = self._in_batches(restarts)
+        outputs = {0: list(batches)} if 0 in layers else {}
+        for number in range(max(layers)):
+            layer = self._layer(direction, number)
+            state = self._zero_state(len(restarts))
+            skip = self._has_skip(number)
+            for index, at in enumerate(restarts_by_batch):
+                inputs = batches[index], state, skip, Restarts(at, layer.state)
+                batches[index], state = self._advance(self._lstm, layer.weights, *inputs)
+            if number + 1 in layers:
+                outputs[number + 1] = list(batches)
+        return zip(*(outputs[number] for number in layers), strict=True)
 
-    def report(self, notes: Counter[str]) -> None:
-        warn_of_cut_words(notes["cut"], self._config.word_length)
+    def _layer(self, direction: str, number: int) -> _Layer:
+        """Its state is the same before every sentence, so rows need hold no special tokens."""
+        if (direction, number) in self._layers:
+            return self._layers[direction, number]
+        stack = self.stored.params["model"][direction]
+        if self._on_cpu:
+            stack = transpose_kernels(stack)
+        weights = jax.device_put(jax.tree.map(lambda leaf: leaf[number], stack), self._replicated)
+        if number:
+            x = self._layer(direction, number - 1).outputs
+        else:
+            table, table_rows = self._token_table(self._preamble(direction))
+            on_each_device = np.tile(table_rows, (self._mesh.size, 1))
+            x = _look_up(table, jax.device_put(on_each_device, self._by_rows))
+        zeros = self._zero_state(len(x))
+        x, state = self._advance(self._lstm, weights, x, zeros, self._has_skip(number), None)
+        first_row = jax.tree.map(lambda rows: np.asarray(rows)[:1], state)
+        layer = _Layer(weights, jax.device_put(first_row, self._replicated), x)
+        return self._layers.setdefault((direction, number), layer)
+
+    def _preamble(self, direction: str) -> Spellings:
+        """What is read before a sentence's first word: any warm-up, and the opening token."""
+        length = self._config.word_length
+        order = slice(None, None, 1 if direction == "forward" else -1)
+        opening, closing = spell_boundaries(length)[order]
+        if not self.warm_up:
+            return opening[None]
+        words = spell([utf8(word) for word in self.warm_up], length)[order]
+        return np.array([opening, *words, closing, opening])
+
+    def _zero_state(self, rows: int) -> LSTMState:
+        cell = np.zeros((rows, self._config.cell_width), np.float32)
+        output = np.zeros((rows, self._config.width), np.float32)
+        return LSTMState(*jax.device_put((cell, output), self._by_rows))
+
+    def _has_skip(self, number: int) -> np.bool:
+        return np.bool(self._config.skip_connections and number > 0)
+
+
+def _distinct(words: Spellings) -> tuple[Spellings, list[int]]:
+    """The distinct words, and each word's number among them."""
+    as_bytes = words.view(f"V{words[0].nbytes}").ravel().tolist()
+    numbers: dict[bytes, int] = {}
+    word_numbers = [numbers.setdefault(word, len(numbers)) for word in as_bytes]
+    distinct = np.frombuffer(b"".join(numbers), words.dtype).reshape(len(numbers), -1)
+    return distinct, word_numbers

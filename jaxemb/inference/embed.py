@@ -1,60 +1,162 @@
-"""What `embed` makes of a chunk of texts: a row for each word, piece or whole text."""
+"""`embed`: from texts to a vector for each word, piece or whole text. This file imports no JAX."""
 
-from collections import Counter
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, get_args
 
 import numpy as np
 
+from jaxemb.batching.preprocessor import Encoding, Preprocessor, single_tokens
+from jaxemb.errors import Caveats, InputError, not_a_choice
 from jaxemb.formats.embeddings import Embedding
-from jaxemb.inference.device_pooling import Vectors
-from jaxemb.inference.options import EmbedOptions
-from jaxemb.inference.pipeline import Work
-from jaxemb.inference.pooling import Pooler, Ranges
-from jaxemb.inference.requests import Request
-from jaxemb.inference.runners import Runner
-from jaxemb.inference.tokens import Tokens
-from jaxemb.models.architecture import Traits
+from jaxemb.formats.inputs import count_characters
+from jaxemb.formats.values import Input
+from jaxemb.inference.options import Combine, Layers, Pooling, Unit
+from jaxemb.inference.pooling import Ranges, pool
 from jaxemb.text.words import Span
 
+if TYPE_CHECKING:
+    from jaxemb.inference.runner import Runner
 
-class WordVectors:
-    def __init__(self, runner: Runner, traits: Traits, options: EmbedOptions):
-        self._runner, self._options = runner, options
-        self.layers = options.layer_numbers(traits.depth + 1)
+NumberedInput = tuple[int, Input]
+"""A text or a pair, after its line."""
 
-    def prepare(self, requests: Sequence[Request], first_line: int, notes: Counter[str]) -> Work:
-        calls, tokenized = self._runner.prepare_words(requests, notes)
-        options, texts = self._options, [tokens.text for tokens in tokenized]
-        rows = list(map(self._rows, tokenized, calls.sizes.tolist()))
-        counts = [len(ranges) for *_, ranges in rows]
-        ranges = np.concatenate([ranges for *_, ranges in rows])
-        ranges = ranges + np.repeat(calls.starts, counts)[:, None]
-        combine = None if options.is_one_layer else options.combine
 
-        def present(vectors: Vectors) -> list[Embedding]:
-            results: list[Embedding] = []
-            start = 0
-            vectors = vectors[0] if options.is_one_layer or combine else vectors
-            for text, (words, spans, _) in zip(texts, rows, strict=True):
-                # A copy, so that keeping one result does not keep the whole chunk.
-                own = vectors[..., start : start + len(words), :].copy()
-                line, start = first_line + len(results), start + len(words)
-                results.append(Embedding(words, None if text.from_words else spans, own, line))
-            return results
+@dataclass(frozen=True)
+class EmbedOptions:
+    layers: Layers = -1
+    combine: Combine | None = None
+    pooling: Pooling = "mean"
+    unit: Unit = "word"
 
-        return Work(Pooler(calls, ranges, [options.pooling], combine), present)
+    def __post_init__(self) -> None:
+        if self.combine not in (None, *get_args(Combine)):
+            raise not_a_choice("combine", self.combine, get_args(Combine))
+        if self.pooling not in get_args(Pooling):
+            raise not_a_choice("pooling", self.pooling, get_args(Pooling))
+        if self.unit not in get_args(Unit):
+            raise not_a_choice("unit", self.unit, get_args(Unit))
 
-    def _rows(self, tokens: Tokens, size: int) -> tuple[list[str], list[Span], Ranges]:
-        """Each row's label, its characters, and its range of the text's `size` tokens."""
-        text = tokens.text
-        if self._options.unit == "word" or not text.words:
-            return text.words, text.spans, tokens.ranges + tokens.markers
-        if self._options.unit == "piece":
-            pieces, spans = tokens.label_pieces(), list(map(tuple, tokens.spans.tolist()))
-            return pieces, spans, np.arange(len(pieces))[:, None] + np.arange(2) + tokens.markers
-        # The markers count, so that "first" is [CLS] and "mean" is as in sentence-transformers.
-        label = " ".join(text.words) if text.from_words else text.string
-        return [label], [(0, len(text.string))], np.array([[0, size]])
+    @property
+    def is_one_layer(self) -> bool:
+        return not isinstance(self.layers, Iterable)
 
-    def report(self, notes: Counter[str]) -> None:
-        self._runner.report(notes)
+    @property
+    def layer_combination(self) -> Combine | None:
+        return None if self.is_one_layer else self.combine
+
+    @property
+    def has_layer_axis(self) -> bool:
+        """Whether a result is (layers, rows, dim), and not (rows, dim)."""
+        return not (self.is_one_layer or self.combine)
+
+    def layer_numbers(self, count: int) -> list[int]:
+        """The layers asked for, numbered from 0, in a model that has `count`."""
+        if isinstance(self.layers, str) and self.layers == "all":
+            return list(range(count))
+        given = self.layers if isinstance(self.layers, Iterable) else [self.layers]
+        try:
+            numbers = [operator.index(number) for number in given]
+        except TypeError:
+            numbers = []
+        if not numbers:
+            raise InputError(
+                f'layers must be a number, a list of them or "all", not {self.layers!r}.'
+            )
+        for number in numbers:
+            if not -count <= number < count:
+                raise InputError(
+                    f"There is no layer {number}: this model has 0 (the input layer) to"
+                    f" {count - 1}, and -1 is the last."
+                )
+        return [number % count for number in numbers]
+
+
+class SentenceUnit(EmbedOptions):
+    """The unit "sentence" with nothing else chosen, so a sentence model gives its own vector."""
+
+
+def embed_options(
+    layers: Layers | None = None,
+    layer: int | None = None,
+    combine: Combine | None = None,
+    pooling: Pooling | None = None,
+    unit: Unit = "word",
+) -> EmbedOptions:
+    """From a user's arguments, of which None are those not given."""
+    if layers is not None and layer is not None:
+        raise InputError("Give layer or layers, not both.")
+    if layers is None:
+        layers = layer
+    if unit == "sentence" and layers is None and pooling is None:
+        return SentenceUnit(combine=combine, unit=unit)
+    layers = -1 if layers is None else layers
+    pooling = "mean" if pooling is None else pooling
+    return EmbedOptions(layers, combine, pooling, unit)
+
+
+def embed_words(
+    runner: "Runner", inputs: Iterable[Input], options: EmbedOptions, caveats: Caveats | None = None
+) -> Iterator[list[Embedding]]:
+    """The results, a chunk of texts at a time. The options are checked at once."""
+    layers = options.layer_numbers(runner.traits.depth + 1)
+    embed = functools.partial(embed_chunk, runner, options, layers)
+    return runner.map_chunks(embed, enumerate(inputs), size_of_input, len(layers), caveats)
+
+
+def size_of_input(numbered: NumberedInput) -> int:
+    return count_characters(numbered[1])
+
+
+def embed_chunk(
+    runner: "Runner",
+    options: EmbedOptions,
+    layers: list[int],
+    chunk: list[NumberedInput],
+    caveats: Caveats,
+) -> list[Embedding]:
+    """Tokenize, cut into windows, pack and run, and pool."""
+    lines, inputs = zip(*chunk, strict=True)
+    preprocessor = runner.preprocessor
+
+    encodings = preprocessor.encode(inputs, caveats)
+    segments = [preprocessor.windows(encoding) for encoding in encodings]
+    activations = runner.run(segments, layers)
+    rows = [_rows_of(encoding, options.unit, preprocessor) for encoding in encodings]
+    ranges = [own.token_ranges for own in rows]
+    vectors = pool(activations, ranges, [options.pooling], options.layer_combination)
+    if not options.has_layer_axis:
+        vectors = vectors[0]
+
+    results = []
+    start = 0
+    for line, encoding, own in zip(lines, encodings, rows, strict=True):
+        stop = start + len(own.labels)
+        spans = None if encoding.text.from_words else own.spans
+        # A copy, so that keeping one result does not keep the whole chunk.
+        results.append(Embedding(own.labels, spans, vectors[..., start:stop, :].copy(), line))
+        start = stop
+    return results
+
+
+class _Rows(NamedTuple):
+    """What the rows of one text's result stand for."""
+
+    labels: list[str]
+    spans: list[Span]
+    token_ranges: Ranges
+
+
+def _rows_of(encoding: Encoding, unit: Unit, preprocessor: Preprocessor) -> _Rows:
+    text = encoding.text
+    if unit == "word" or not text.words:
+        return _Rows(text.words, text.spans, encoding.word_ranges + preprocessor.offset)
+    if unit == "piece":
+        spans = [(start, end) for start, end in encoding.spans.tolist()]
+        ranges = single_tokens(len(spans)) + preprocessor.offset
+        return _Rows(preprocessor.labels(encoding), spans, ranges)
+    # Special tokens count, so that "first" is [CLS] and "mean" is as in sentence-transformers.
+    label = " ".join(text.words) if text.from_words else text.string
+    return _Rows([label], [(0, len(text.string))], np.array([[0, len(encoding.segment.kept)]]))

@@ -2,8 +2,8 @@
 
 import dataclasses
 import html
+import itertools
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypedDict, Unpack, get_args, overload
 
@@ -13,41 +13,30 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from jaxemb.batching.padding import Inputs, make_inputs, tokens_of
+from jaxemb.batching.padding import Inputs, padded_batch
 from jaxemb.checkpoint.label_types import label_values
 from jaxemb.checkpoint.model_files import ModelFormat, read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.devices import sharding
-from jaxemb.errors import InputError, check_choice
+from jaxemb.errors import Caveats, InputError, check_choice
 from jaxemb.formats.embeddings import Embedding, Embeddings
-from jaxemb.formats.inputs import Texts, count_of, is_lone
-from jaxemb.formats.memory import index_of
+from jaxemb.formats.inputs import Texts, count_of, index_of, is_lone, read_with_pairs
 from jaxemb.formats.results import Table
-from jaxemb.formats.values import Words
+from jaxemb.formats.values import Input, Words
 from jaxemb.inference.attention_maps import AttentionMap, attention_maps
-from jaxemb.inference.chunks import run_job
-from jaxemb.inference.embed import WordVectors
-from jaxemb.inference.options import (
-    Attention,
-    Combine,
-    Input,
-    Layers,
-    Options,
-    Pooling,
-    SentenceOptions,
-    SentenceUnit,
-    Unit,
-    embed_options,
-)
-from jaxemb.inference.requests import requests_of
-from jaxemb.inference.runners import RUNNERS, Runner
-from jaxemb.inference.sentence_vectors import SentenceRows, SentenceVectors
-from jaxemb.inference.span_vectors import SpanVectors, Target
+from jaxemb.inference.elmo_runner import ElmoRunner
+from jaxemb.inference.embed import EmbedOptions, SentenceUnit, embed_options, embed_words
+from jaxemb.inference.options import Attention, Combine, Layers, Pooling, Unit
+from jaxemb.inference.runner import Runner
+from jaxemb.inference.sentence_vectors import SentenceEmbedder, SentenceOptions
+from jaxemb.inference.span_vectors import embed_spans
 from jaxemb.inference.word_table import export_word_table
 from jaxemb.models.architecture import ModelConfig, Params
 from jaxemb.models.registry import architecture_of, build_module, count_params
 from jaxemb.progress import Progress
-from jaxemb.text.words import Text
+from jaxemb.text.span_finding import Target
+from jaxemb.text.words import StringOrWords, Text
+
+RUNNERS = {"packed": Runner, "elmo": ElmoRunner}
 
 
 class _EmbedKeywords(TypedDict, total=False):
@@ -65,11 +54,11 @@ def load(
     *,
     dtype: Literal["float32", "bfloat16"] = "float32",
     attention: Attention = "reference",
-    warm_up: Input = "",
+    warm_up: StringOrWords = "",
 ) -> "Model":
     """Open a Hugging Face name or folder, an ELMo folder or zip, a saved model, or a run.
 
-    `dtype` is that of the matrix products. `attention="fused"` uses the kernel of a TPU or GPU.
+    `dtype` is that of the matmuls. `attention="fused"` uses the kernel of a TPU or GPU.
     ELMo reads the sentence `warm_up` before each text. Without one, it embeds from a zero state,
     and scores after a sentence of its commonest words.
     """
@@ -88,54 +77,57 @@ class Model:
         stored: StoredModel,
         dtype: str = "float32",
         attention: str = "reference",
-        warm_up: Input = "",
+        warm_up: StringOrWords = "",
     ):
-        self._current, self._dtype, self._warm_up = stored, dtype, Text.of(warm_up).words
+        self.dtype = dtype
+        self._attention = attention
+        self._warm_up = Text.of(warm_up).words
+        self._runner = self._new_runner(stored)
         self._params: Params | None = None
+        """What `params` last gave to the user."""
         self._unchanged: dict[tuple[str, ...], jax.Array] = {}
-        self._mesh = sharding.make_mesh(jax.local_devices())
-        fused_on = self._mesh if attention == "fused" else None
-        self._inference_module = build_module(stored.config, dtype, fused_on=fused_on)
-        self._current_runner = self._new_runner()
+
+    def _new_runner(self, stored: StoredModel) -> Runner:
+        kind = RUNNERS[architecture_of(stored.config).runner]
+        return kind(stored, self.dtype, self._attention, self._warm_up)
+
+    # The rest of jaxemb works through `runner` and `stored`, which users do not need.
 
     @property
-    def _stored(self) -> StoredModel:
+    def runner(self) -> Runner:
+        """It runs today's parameters. When they change, a new runner takes its place."""
         self._take_in_edits()
-        return self._current
+        return self._runner
 
     @property
-    def _runner(self) -> Runner:
-        self._take_in_edits()
-        return self._current_runner
-
-    def _new_runner(self) -> Runner:
-        kind = RUNNERS[architecture_of(self.config).runner]
-        return kind(self._inference_module, self._current, self._mesh, self._warm_up)
+    def stored(self) -> StoredModel:
+        """The config, parameters and vocabulary, as `save` would write them."""
+        return self.runner.stored
 
     @property
     def config(self) -> ModelConfig:
-        return self._current.config
+        return self._runner.stored.config
 
     @property
     def dim(self) -> int:
         """The size of a vector from one layer."""
-        return self.config.traits().dim
+        return self._runner.traits.dim
 
     @property
     def num_layers(self) -> int:
         """How many layers `layers="all"` gives, the input layer among them."""
-        return self.config.traits().depth + 1
+        return self._runner.traits.depth + 1
 
     @property
     def labels(self) -> list[Any]:
         """Those of a model with a task's head, in the order of its scores. For any other, none."""
-        task = self._current.task
+        task = self._runner.stored.task
         return list(label_values(task.labels, task.label_type).values()) if task else []
 
     @property
     def module(self) -> nn.Module:
         """The Linen module, for `module.apply({"params": model.params}, ...)`."""
-        return build_module(self.config, self._dtype)
+        return build_module(self.config, self.dtype)
 
     @property
     def params(self) -> Params:
@@ -143,7 +135,7 @@ class Model:
         if self._params is None:
             # Under the user's jit, device_put would give a tracer, which must not be kept.
             with jax.ensure_compile_time_eval():
-                self._params = jax.device_put(self._current.params["model"])
+                self._params = jax.device_put(self._runner.stored.params["model"])
             self._unchanged = flatten_dict(self._params)
         return self._params
 
@@ -153,20 +145,19 @@ class Model:
         self._params = None
 
     def _use(self, params: Params) -> None:
-        if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, self._current.params["model"]):
+        old = self._runner.stored
+        if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, old.params["model"]):
             raise InputError("New parameters must have the names and shapes of model.params.")
         on_host = jax.tree.map(lambda leaf: np.array(leaf, np.float32), params)
-        self._current = dataclasses.replace(
-            self._current, params={**self._current.params, "model": on_host}
-        )
-        self._current_runner = self._new_runner()
+        stored = dataclasses.replace(old, params={**old.params, "model": on_host})
+        self._runner = self._new_runner(stored)
 
     def _take_in_edits(self) -> None:
         """`params` is a plain dict, so the user may have changed it in place."""
         if self._params is None:
             return
         leaves = flatten_dict(self._params)
-        in_use = flatten_dict(self._current.params["model"])
+        in_use = flatten_dict(self._runner.stored.params["model"])
         is_same = leaves.keys() == in_use.keys() and all(
             leaf is self._unchanged.get(path)
             or np.array_equal(np.asarray(leaf, np.float32), in_use[path])
@@ -180,9 +171,9 @@ class Model:
         }
 
     def __repr__(self) -> str:
-        size = count_params(self._stored.params["model"])
+        size = count_params(self.stored.params["model"])
         name = self.config.traits().name
-        task = f", for {self._stored.task.name}" if self._stored.task else ""
+        task = f", for {self.stored.task.name}" if self.stored.task else ""
         return (
             f"<{name}: layers 0-{self.num_layers - 1}, dim {self.dim}, {size:,} parameters{task}>"
         )
@@ -201,9 +192,9 @@ class Model:
         """
         check_choice("format", format, (*get_args(ModelFormat), "word2vec"))
         if format == "word2vec":
-            export_word_table(self, path)
+            export_word_table(self.runner, path)
         else:
-            write_model(self._stored, path, format)
+            write_model(self.stored, path, format)
 
     @overload
     def embed(self, texts: str | Words, **options: Unpack[_EmbedKeywords]) -> Embedding: ...  # type: ignore[overload-overlap]
@@ -236,9 +227,10 @@ class Model:
             are those of the two joined by a space.
         """
         options = embed_options(layers, layer, combine, pooling, unit)
-        chunks = embed_chunks(self, texts, options, pairs=pairs)
-        results = Embeddings(_collect(chunks, texts, progress), index_of(texts))
-        return results[0] if is_lone(texts) else results
+        inputs = read_with_pairs(texts, pairs)
+        chunks = embed_chunks(self.runner, inputs, options)
+        results = _collect(chunks, texts, progress)
+        return results[0] if is_lone(texts) else Embeddings(results, index_of(texts))
 
     def stream(
         self,
@@ -253,8 +245,8 @@ class Model:
     ) -> Iterator[Embedding]:
         """As `embed`, but yields the results in order, in memory that does not grow."""
         options = embed_options(layers, layer, combine, pooling, unit)
-        chunks = embed_chunks(self, texts, options, pairs=pairs)
-        return (result for chunk in chunks for result in chunk)
+        chunks = embed_chunks(self.runner, read_with_pairs(texts, pairs), options)
+        return itertools.chain.from_iterable(chunks)
 
     def embed_sentences(
         self,
@@ -274,13 +266,10 @@ class Model:
         prompt: the name of one of the model's prompts, or text to put before each input.
             By default it is the model's default prompt, if any; "" is none.
         """
-        options = SentenceOptions(normalize, prompt)
-        dim = SentenceVectors(self._runner, self._stored, options).dim
-        rows = [
-            result.vectors
-            for result in _collect(embed_chunks(self, texts, options), texts, progress)
-        ]
-        matrix = np.concatenate([np.empty((0, dim), np.float32), *rows])
+        embedder = SentenceEmbedder(self.runner, SentenceOptions(normalize, prompt))
+        results = _collect(embedder.embed(read_with_pairs(texts, None)), texts, progress)
+        no_rows = np.empty((0, embedder.dim), np.float32)
+        matrix = np.concatenate([no_rows, *(result.vectors for result in results)])
         return matrix[0] if is_lone(texts) else matrix
 
     def embed_spans(
@@ -308,10 +297,8 @@ class Model:
         The other arguments are those of `embed`.
         """
         options = embed_options(layers, layer, combine, pooling)
-        job = SpanVectors(self._runner, self.config.traits(), options)
-        distinct = job.find(texts, pairs, spans, mask)
-        chunks = run_job(job, distinct, self.dim, self._mesh)
-        vectors = job.gather(_collect(chunks, distinct, progress), self.dim)
+        inputs = read_with_pairs(texts, pairs)
+        vectors = embed_spans(self.runner, inputs, spans, options, mask, progress)
         return vectors[..., 0, :] if is_lone(texts) else vectors
 
     def inputs(
@@ -321,10 +308,12 @@ class Model:
 
             model.module.apply({"params": model.params}, **batch.arrays)
 
-        length: of each row, markers included. A longer text is cut, with a warning. By default
-            it is that of the longest text.
+        length: of each row, special tokens included. A longer text is cut, with a warning. By
+            default it is that of the longest text.
         """
-        return make_inputs(self._stored, list(requests_of(texts, pairs)), length)
+        inputs = list(read_with_pairs(texts, pairs))
+        runner = self._runner
+        return padded_batch(runner.preprocessor, inputs, length, runner.traits.max_length)
 
     def input_vectors(self, batch: Inputs) -> jax.Array:
         """Each piece's own vector, before any position or context: (texts, length, width).
@@ -332,11 +321,11 @@ class Model:
         Give them to the module as `input_vectors`, beside `batch.arrays`, to take gradients
         with respect to the input.
         """
-        tokens = jnp.asarray(tokens_of(batch))
+        tokens, *_ = map(jnp.asarray, batch.arrays.values())
         return architecture_of(self.config).input_vectors(self.module, self.params, tokens)
 
     @overload
-    def attention(self, text: str | Words, pair: Input | None = None) -> AttentionMap: ...  # type: ignore[overload-overlap]
+    def attention(self, text: str | Words, pair: StringOrWords | None = None) -> AttentionMap: ...  # type: ignore[overload-overlap]
     @overload
     def attention(self, text: Texts, pair: Texts | None = None) -> list[AttentionMap]: ...
     def attention(
@@ -346,17 +335,9 @@ class Model:
 
         A list of texts gives a list of these.
         """
-        requests = list(requests_of(text, pair))
-        maps = attention_maps(self._stored, self.module, self.params, requests)
+        inputs = list(read_with_pairs(text, pair))
+        maps = attention_maps(self.runner, self.module, self.params, inputs)
         return maps[0] if is_lone(text) else maps
-
-    def _vectors(self, options: Options) -> WordVectors | SentenceVectors:
-        """Checks the options against the model."""
-        if isinstance(options, SentenceOptions):
-            return SentenceVectors(self._runner, self._stored, options)
-        if isinstance(options, SentenceUnit) and self._stored.sentence_modules():
-            return SentenceRows(self._runner, self._stored, SentenceOptions())
-        return WordVectors(self._runner, self.config.traits(), options)
 
 
 ModelSource = str | os.PathLike[str] | Model
@@ -367,21 +348,31 @@ def as_model(model: ModelSource) -> Model:
 
 
 def embed_chunks(
-    model: Model,
-    texts: Texts,
-    options: Options,
-    notes: Counter[str] | None = None,
-    pairs: Texts | None = None,
+    runner: Runner,
+    inputs: Iterable[Input],
+    options: EmbedOptions | SentenceOptions,
+    caveats: Caveats | None = None,
 ) -> Iterator[list[Embedding]]:
-    """As `run_job`, for the vectors that the options ask for."""
-    job, requests = model._vectors(options), requests_of(texts, pairs)
-    return run_job(job, requests, model.dim, model._mesh, notes)
+    """The vectors that the options ask for, a chunk at a time. The options are checked at once."""
+    if isinstance(options, SentenceOptions):
+        return SentenceEmbedder(runner, options).embed(inputs, caveats)
+    if isinstance(options, SentenceUnit) and runner.stored.sentence_modules():
+        embedder = SentenceEmbedder(runner, SentenceOptions(), embeds_blank=False)
+        return embedder.embed(inputs, caveats)
+    return embed_words(runner, inputs, options, caveats)
 
 
-def _collect(
-    chunks: Iterable[list[Embedding]], texts: object, progress: bool
-) -> Iterator[Embedding]:
-    with Progress("Embedding", count_of(texts), show=progress) as bar:
+def check_options(runner: Runner, options: EmbedOptions | SentenceOptions) -> None:
+    """Refuse a layer or a prompt that the model does not have, before any text is read."""
+    embed_chunks(runner, [], options)
+
+
+def _collect(chunks: Iterable[list[Embedding]], texts: Texts, progress: bool) -> list[Embedding]:
+    if not progress:
+        return list(itertools.chain.from_iterable(chunks))
+    results = []
+    with Progress("Embedding", count_of(texts)) as bar:
         for chunk in chunks:
-            yield from chunk
+            results += chunk
             bar.advance(len(chunk))
+    return results

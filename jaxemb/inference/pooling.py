@@ -1,157 +1,223 @@
-"""From a vector for each token in each layer to the rows that the user asked for.
+"""Pooling the vectors of tokens into one for each word, span or text.
 
-A token is a piece or a marker, or for ELMo a word. The tokens of a chunk of texts are numbered on
-through the chunk, and a row of the result stands for a range of them. A runner is free to lay the
-tokens out as it likes, so a range may lie in several parts. Each part is reduced where it was
-computed, and the few rows that have several parts are completed on the host.
+A row of the result stands for a range of one text's tokens. Those may lie in several windows, and
+so in several batches. Each run of adjacent tokens is reduced where it was computed, and the few
+rows that have several runs are completed afterwards.
 """
 
-import functools
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-import jax
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
+from jaxemb.batching.packing import positions_within
 from jaxemb.checkpoint.sentence_modules import Mode
-from jaxemb.devices import sharding
-from jaxemb.inference.device_pooling import (
-    Outputs,
-    Parts,
-    Vectors,
-    fold_layers,
-    reduce_on_devices,
-    reduce_on_host,
-)
 from jaxemb.inference.options import Combine
 
 Ranges = Int[np.ndarray, "rows 2"]
-Places = Int[np.ndarray, "3 tokens"]
-"""For each token, the call that computes it, and its row and column in that call's outputs."""
+"""For each row of a result, its first token and one past its last."""
+Locations = Int[np.ndarray, "3 tokens"]
+"""For each token, the batch that computes it, and its row and column in that batch."""
+Outputs = Sequence[Any]
+"""Of one batch: for each layer that was asked for, a JAX array of shape (rows, length, width)."""
+Vectors = Float[np.ndarray, "layers rows dim"]
+AnyArray = TypeVar("AnyArray", bound=Any)
+
+# Programs that span several devices must reach each in the same order, whichever thread asks.
+_DISPATCHING = threading.Lock()
 
 
-class Calls(NamedTuple):
-    """The work for a chunk of texts, tokenized and laid out, but not yet begun."""
+class Runs(NamedTuple):
+    """Runs of adjacent tokens in one batch, ordered by row. They overlap if words share a piece."""
 
+    rows: Int[np.ndarray, "runs"]
+    starts: Int[np.ndarray, "runs"]
+    lengths: Int[np.ndarray, "runs"]
+    divisors: Float[np.ndarray, "runs"]
+
+
+class Reduction(Protocol):
+    def result(self) -> Vectors:
+        """Each run's maximum, or its sum over its divisor. This waits for the devices."""
+
+
+class Activations(NamedTuple):
+    """A model's outputs for a chunk of texts, and where each text's tokens lie in them."""
+
+    outputs: Iterator[Outputs]
+    """Taking the next one sets the devices to work on that batch, and does not wait."""
+    num_layers: int
+    dim: int
     sizes: Int[np.ndarray, "texts"]
     """How many tokens each text has."""
-    places: list[Places]
-    """One for each share of a vector's columns. ELMo has two, since each direction runs apart."""
-    dim: int
-    run: Callable[[Sequence[int]], Iterator[Outputs]]
-    """Sets the devices to work on some layers, and yields each call's outputs without waiting."""
-
-    @property
-    def starts(self) -> Int[np.ndarray, "texts"]:
-        return np.cumsum(self.sizes) - self.sizes
+    locations: list[Locations]
+    """One for each block of a vector's columns. ELMo has two, since each direction runs apart."""
+    reduce: Callable[[Outputs, Runs, bool, Combine | None], Reduction]
+    """`HostReduction` or `DeviceReduction`."""
 
 
-def count_within(sizes: Int[np.ndarray, "groups"]) -> Int[np.ndarray, "members"]:
-    """Each member's place in its group: for sizes 2 and 3, that is 0, 1, 0, 1, 2."""
-    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-
-
-class _Share(NamedTuple):
-    """What one call gives to one block of the result's columns."""
+class _Work(NamedTuple):
+    """What one batch gives to one block of the result's columns."""
 
     mode: Mode
     block: int
-    parts: Parts
-    targets: Int[np.ndarray, "parts"]
-    is_whole: Bool[np.ndarray, "parts"]
-    """Whether a part is the only one of its row."""
+    runs: Runs
+    result_rows: Int[np.ndarray, "runs"]
+    is_whole: Bool[np.ndarray, "runs"]
+    """Whether a run is the only one of its row."""
 
 
-class Pooler:
-    """Pools one chunk. An empty range gives zeros, and several modes are concatenated."""
+def pool(
+    activations: Activations,
+    ranges: Sequence[Ranges],
+    modes: Sequence[Mode],
+    combine: Combine | None = None,
+) -> Vectors:
+    """A vector for each of each text's ranges. An empty range gives zeros.
 
-    def __init__(
-        self, calls: Calls, ranges: Ranges, modes: Sequence[Mode], combine: Combine | None = None
-    ):
-        self._calls, self._rows, self._modes, self._combine = calls, len(ranges), modes, combine
-        self._shares: dict[int, list[_Share]] = {}
-        blocks = [(mode, places) for mode in modes for places in calls.places]
-        for block, (mode, places) in enumerate(blocks):
-            for call, share in self._plan(ranges, mode, block, places):
-                self._shares.setdefault(call, []).append(share)
-        # A maximum must be complete before layers are added up. Sums can be taken in any order.
-        shares = (share for shares in self._shares.values() for share in shares)
-        must_wait = any(share.mode == "max" and not share.is_whole.all() for share in shares)
-        self._fold = None if combine == "concat" or must_wait else combine
+    Several modes are concatenated.
+    """
+    text_starts = np.cumsum(activations.sizes) - activations.sizes
+    all_ranges = np.concatenate(ranges) + np.repeat(text_starts, list(map(len, ranges)))[:, None]
+    work_by_batch = _plan(activations, all_ranges, modes)
 
-    @functools.cached_property
-    def _positions(self) -> Int[np.ndarray, "tokens"]:
-        """In each token's own text, from 1."""
-        return count_within(self._calls.sizes) + 1
+    # A maximum must be complete before layers are added up. Sums can be taken in any order.
+    all_work = (work for own in work_by_batch.values() for work in own)
+    has_split_maximum = any(work.mode == "max" and not work.is_whole.all() for work in all_work)
+    early_combine = None if combine == "concat" or has_split_maximum else combine
 
-    def _plan(
-        self, ranges: Ranges, mode: Mode, block: int, places: Places
-    ) -> Iterator[tuple[int, _Share]]:
-        first, end = ranges.T
-        sizes = np.minimum(end - first, 1) if mode in ("first", "last") else end - first
-        target = np.repeat(np.arange(len(sizes)), sizes)
-        token = (end - sizes if mode == "last" else first)[target] + count_within(sizes)
-        call, row, column = places[:, token]
+    pending = []
+    with _DISPATCHING:
+        for batch, outputs in enumerate(activations.outputs):
+            for work in work_by_batch[batch]:
+                states = outputs
+                if work.mode == "weighted":
+                    states = _weighted_by_position(outputs, batch, activations)
+                reduction = activations.reduce(states, work.runs, work.mode == "max", early_combine)
+                pending.append((work, reduction))
 
-        # A part ends where the next token is not beside it. Backward lanes run from right to left.
-        begins = np.ones(len(token), bool)
-        begins[1:] = np.diff([target, call, row]).any(axis=0) | (abs(np.diff(column)) != 1)
-        at = np.flatnonzero(begins)
-        lengths = np.diff(at, append=len(token))
-        starts = np.minimum(column[at], column[at + lengths - 1])
+    depth = 1 if early_combine else activations.num_layers
+    blocks = len(activations.locations)
+    shape = depth, len(all_ranges), len(modes) * blocks, activations.dim // blocks
+    vectors = _collect(pending, shape).reshape(depth, len(all_ranges), len(modes) * activations.dim)
+    return vectors if early_combine else combine_layers(vectors, combine)
 
-        if mode == "weighted":
-            divisors = np.bincount(target, self._positions[token], len(sizes))
-        else:
-            divisors = sizes ** {"mean": 1, "sqrt_length": 0.5}.get(mode, 0)
-        target, call = target[at], call[at]
-        parts = Parts(row[at], starts, lengths, divisors[target].astype(np.float32))
-        is_whole = lengths == sizes[target]
-        order = np.lexsort((parts.rows, call))
-        for own in np.split(order, np.flatnonzero(np.diff(call[order])) + 1) if len(at) else ():
-            own_parts = Parts(*(values[own] for values in parts))
-            yield int(call[own[0]]), _Share(mode, block, own_parts, target[own], is_whole[own])
 
-    def start(self, layers: Sequence[int], mesh: Mesh) -> Callable[[], Vectors]:
-        """Set the devices to work. The function returned waits for the result."""
-        reduce = reduce_on_host
-        if sharding.platform(mesh) != "cpu":
-            reduce = functools.partial(reduce_on_devices, mesh)
-        waiting = []
-        for call, outputs in enumerate(self._calls.run(layers)):
-            for share in self._shares.get(call, ()):
-                states = self._weighted(call, outputs) if share.mode == "weighted" else outputs
-                waiting.append(
-                    (share, reduce(states, share.parts, share.mode == "max", self._fold))
-                )
-        return functools.partial(self._finish, waiting, 1 if self._fold else len(layers))
+def combine_layers(vectors: AnyArray, combine: Combine | None) -> AnyArray:
+    """The first axis is that of the layers. If they are combined, its size becomes 1."""
+    if combine == "concat":
+        layers, rows, dim = vectors.shape
+        return vectors.swapaxes(0, 1).reshape(1, rows, layers * dim)
+    if combine == "mean":
+        return vectors.mean(axis=0, keepdims=True)
+    if combine == "sum":
+        return vectors.sum(axis=0, keepdims=True)
+    return vectors
 
-    def _weighted(self, call: int, outputs: Outputs) -> Outputs:
-        weights = np.zeros((*outputs[0].shape[:2], 1), np.float32)
-        for calls, rows, columns in self._calls.places:
-            own = calls == call
-            weights[rows[own], columns[own], 0] = self._positions[own]
-        return [jax.device_put(weights, states.sharding) * states for states in outputs]
 
-    def _finish(self, waiting: list[tuple[_Share, Callable[[], Vectors]]], depth: int) -> Vectors:
-        dim, shares = self._calls.dim, len(self._calls.places)
-        result = np.zeros((depth, self._rows, len(self._modes) * shares, dim // shares), np.float32)
-        begun = set()
-        while waiting:  # each call's outputs are freed as the result fills
-            (mode, block, _, targets, is_whole), fetch = waiting.pop()
-            vectors, columns = fetch(), result[:, :, block]
-            if is_whole.all():
-                columns[:, targets] = vectors
-                continue
-            columns[:, targets[is_whole]] = vectors[:, is_whole]
-            merge = np.maximum if mode == "max" else np.add
-            for part in np.flatnonzero(~is_whole):
-                row, vector = int(targets[part]), vectors[:, part]
-                columns[:, row] = (
-                    merge(columns[:, row], vector) if (row, block) in begun else vector
-                )
-                begun.add((row, block))
-        vectors = result.reshape(depth, self._rows, len(self._modes) * dim)
-        return vectors if self._fold else fold_layers(vectors, self._combine)
+class HostReduction(NamedTuple):
+    """On a CPU, NumPy reads the outputs in place, and nothing more is compiled."""
+
+    outputs: Outputs
+    runs: Runs
+    is_max: bool
+    combine: Combine | None
+
+    def result(self) -> Vectors:
+        runs = self.runs
+        states = np.stack(self.outputs, dtype=np.float32)
+        vectors = states[:, runs.rows, runs.starts]
+        reduce = np.maximum.reduce if self.is_max else np.add.reduce
+        # Most words are one piece, and are already done.
+        unfinished = np.flatnonzero((runs.lengths > 1) | (runs.divisors != 1))
+        fields = [values[unfinished].tolist() for values in runs]
+        for index, row, start, length, divisor in zip(unfinished.tolist(), *fields, strict=True):
+            vector = reduce(states[:, row, start : start + length], axis=1, out=vectors[:, index])
+            vector /= divisor
+        return combine_layers(vectors, self.combine)
+
+
+def _plan(
+    activations: Activations, ranges: Ranges, modes: Sequence[Mode]
+) -> dict[int, list[_Work]]:
+    work_by_batch = defaultdict(list)
+    blocks = [(mode, locations) for mode in modes for locations in activations.locations]
+    for block, (mode, locations) in enumerate(blocks):
+        batches, whole = _find_runs(ranges, mode, block, locations, activations.sizes)
+        if not len(batches):
+            continue
+        order = np.lexsort((whole.runs.rows, batches))
+        for own in np.split(order, np.flatnonzero(np.diff(batches[order])) + 1):
+            runs = Runs(*(values[own] for values in whole.runs))
+            work = _Work(mode, block, runs, whole.result_rows[own], whole.is_whole[own])
+            work_by_batch[int(batches[own[0]])].append(work)
+    return work_by_batch
+
+
+def _find_runs(
+    ranges: Ranges, mode: Mode, block: int, locations: Locations, text_sizes: np.ndarray
+) -> tuple[Int[np.ndarray, "runs"], _Work]:
+    """Each run's batch, and the work of all batches together."""
+    firsts, ends = ranges.T
+    sizes = ends - firsts
+    if mode in ("first", "last"):
+        sizes = np.minimum(sizes, 1)
+    if mode == "last":
+        firsts = ends - sizes
+    result_row = np.repeat(np.arange(len(sizes)), sizes)
+    token = firsts[result_row] + positions_within(sizes)
+    batch, row, column = locations[:, token]
+
+    # A run ends where the next token is not beside it. ELMo's backward rows go from right to left.
+    begins_run = np.ones(len(token), bool)
+    begins_run[1:] = np.diff([result_row, batch, row]).any(axis=0) | (abs(np.diff(column)) != 1)
+    first = np.flatnonzero(begins_run)
+    lengths = np.diff(first, append=len(token))
+    starts = np.minimum(column[first], column[first + lengths - 1])
+
+    if mode == "weighted":
+        weights = positions_within(text_sizes) + 1
+        divisors = np.bincount(result_row, weights[token], len(sizes))
+    else:
+        divisors = sizes ** {"mean": 1, "sqrt_length": 0.5}.get(mode, 0)
+    result_rows = result_row[first]
+    runs = Runs(row[first], starts, lengths, divisors[result_rows].astype(np.float32))
+    return batch[first], _Work(mode, block, runs, result_rows, lengths == sizes[result_rows])
+
+
+def _weighted_by_position(outputs: Outputs, batch: int, activations: Activations) -> Outputs:
+    """Each token's vector times its position in its text, from 1."""
+    positions = positions_within(activations.sizes) + 1
+    weights = np.zeros((*outputs[0].shape[:2], 1), np.float32)
+    for batches, rows, columns in activations.locations:
+        is_here = batches == batch
+        weights[rows[is_here], columns[is_here], 0] = positions[is_here]
+    return [states * weights for states in outputs]
+
+
+def _collect(
+    pending: list[tuple[_Work, Reduction]], shape: tuple[int, ...]
+) -> Float[np.ndarray, "layers rows blocks width"]:
+    """Empties `pending`, so that each batch's outputs are freed as the result fills."""
+    result = np.zeros(shape, np.float32)
+    begun = set()
+    while pending:
+        work, reduction = pending.pop()
+        vectors = reduction.result()
+        columns = result[:, :, work.block]
+        if work.is_whole.all():
+            columns[:, work.result_rows] = vectors
+            continue
+        columns[:, work.result_rows[work.is_whole]] = vectors[:, work.is_whole]
+        merge = np.maximum if work.mode == "max" else np.add
+        for index in np.flatnonzero(~work.is_whole):
+            row = int(work.result_rows[index])
+            if (row, work.block) in begun:
+                columns[:, row] = merge(columns[:, row], vectors[:, index])
+            else:
+                columns[:, row] = vectors[:, index]
+                begun.add((row, work.block))
+    return result

@@ -1,140 +1,216 @@
-"""Running any model over many segments of tokens, packed into rows of a few shapes."""
+"""Running a model on the devices: chunks of texts, packed into batches of a few shapes."""
 
-import contextlib
+import collections
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar, cast
 
-import flax.linen as nn
 import jax
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Int
 
-from jaxemb.batching.packing import TOKENS_PER_DEVICE, Place, Shape, pack_rows
+from jaxemb.batching.packing import (
+    TOKENS_PER_DEVICE,
+    PackedRows,
+    Shape,
+    fill_rows,
+    in_chunks,
+    plan_batches,
+    positions_within,
+)
+from jaxemb.batching.preprocessor import Preprocessor, SubwordPreprocessor, WordPreprocessor
+from jaxemb.batching.special_tokens import Segment
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.devices import sharding
-from jaxemb.inference.cpu_products import swap_kernels, swapped_kernels
-from jaxemb.inference.device_pooling import Outputs
-from jaxemb.inference.pooling import Calls, count_within
-from jaxemb.layers.attention import FUSED_LENGTH_STEP
-from jaxemb.models.architecture import Params, Stage, Traits
-from jaxemb.models.registry import architecture_of, layers_at
+from jaxemb.errors import Caveats, ConfigError, warn_of
+from jaxemb.inference.device_pooling import DeviceReduction
+from jaxemb.inference.pooling import Activations, HostReduction, Outputs
+from jaxemb.layers.dense import transpose_kernels
+from jaxemb.layers.fused_attention import FUSED_LENGTH_STEP
+from jaxemb.models.architecture import ModelModule, Params, Stage
+from jaxemb.models.registry import architecture_of, build_module, layers_at, word_tokens
+from jaxemb.text.tokenizers import Tokenizer
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _LENGTHS = (32, 64, 128, 256, 384, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16_384, 32_768)
+_CHUNK_BYTES = 1 << 30  # Of vectors, in the worst case of a token for every character.
+_WORD_WINDOW = 512  # Each word is then at least a quarter of this from a window's edge.
+_CHUNKS_AHEAD = 3  # One is being tokenized, one computed, and one collected.
 
 
-class Segment(NamedTuple):
-    """What the model reads at once, markers included."""
+class Runner:
+    """One model's weights on this host's devices. They go there when they are first needed."""
 
-    tokens: Int[np.ndarray, "tokens ..."]
-    kept: range
-    """The tokens whose vectors are wanted."""
-    last_types: Sequence[int] = ()
-    """The types of its last tokens. Those before them have type 0."""
+    def __init__(self, stored: StoredModel, dtype: str, attention: str, warm_up: Sequence[str]):
+        self.stored = stored
+        self.traits = stored.config.traits()
+        self.warm_up = warm_up
+        """The words that ELMo reads before each text."""
+        self.preprocessor = self._make_preprocessor()
 
+        self._mesh = sharding.make_mesh(jax.local_devices())
+        self._on_cpu = sharding.platform(self._mesh) == "cpu"
+        self._by_rows = sharding.by_rows(self._mesh)
+        self._replicated = sharding.replicated(self._mesh)
+        self._reduce = HostReduction if self._on_cpu else DeviceReduction
+        fused_on = self._mesh if attention == "fused" else None
+        self._module = build_module(stored.config, dtype, fused_on)
+        self._shapes = self._batch_shapes()
+        self._stages_for: tuple[Sequence[int], list[tuple[ModelModule, Stage]]] = ((), [])
 
-def _shapes(traits: Traits, step: int, mesh: Mesh) -> list[Shape]:
-    """For each length that `step` divides, one row a device for a few texts, and a full call."""
-    longest = -(-traits.max_length // step) * step
-    lengths = [*(n for n in _LENGTHS if n < longest and n % step == 0), longest]
-    # A call's pieces per device, and its fixed cost (reading the weights), in pieces.
-    pieces, overhead = (768, 32) if sharding.platform(mesh) == "cpu" else (TOKENS_PER_DEVICE, 1024)
-    return [
-        Shape(rows * mesh.size, length, overhead + rows * length * (1 + length / 2 / traits.dim))
-        for length in lengths
-        for rows in {1, max(pieces // length, 1)}
-    ]
+    def _make_preprocessor(self) -> Preprocessor:
+        if self.warm_up:
+            raise ConfigError("A warm-up is for ELMo alone. Leave it out for this model.")
+        config, vocabulary, traits = self.stored.config, self.stored.vocabulary, self.traits
+        if architecture_of(config).unit == "words":
+            return WordPreprocessor(word_tokens(config, vocabulary), _WORD_WINDOW, traits.causal)
+        tokenizer = cast(Tokenizer, vocabulary)
+        return SubwordPreprocessor(tokenizer, traits.num_types, traits.max_length, traits.causal)
 
+    def _batch_shapes(self) -> list[Shape]:
+        """For each length, a full batch, and one row on each device for a few texts."""
+        step = FUSED_LENGTH_STEP if self._module.attention_kernel else 1
+        longest = math.ceil(self.traits.max_length / step) * step
+        lengths = [length for length in _LENGTHS if length < longest and length % step == 0]
+        # A batch's fixed cost, which is that of reading the weights, is counted in tokens too.
+        tokens_per_device, fixed_cost = (768, 32) if self._on_cpu else (TOKENS_PER_DEVICE, 1024)
+        shapes = []
+        for length in [*lengths, longest]:
+            cost_of_a_token = 1 + length / 2 / self.traits.dim  # Attention's share grows.
+            for rows in {1, max(tokens_per_device // length, 1)}:
+                cost = fixed_cost + rows * length * cost_of_a_token
+                shapes.append(Shape(rows * self._mesh.size, length, cost))
+        return shapes
 
-@functools.partial(sharding.jit, static_argnums=(0, 1, 2))
-def run_stage(
-    module: nn.Module, method: str, is_swapped: bool, params: Params, *inputs: jax.Array | None
-) -> object:
-    with swapped_kernels() if is_swapped else contextlib.nullcontext():
-        return module.apply({"params": params}, *inputs, method=method)
+    def map_chunks(
+        self,
+        function: Callable[[list[Item], Caveats], Result],
+        items: Iterable[Item],
+        characters_of: Callable[[Item], int],
+        num_layers: int,
+        caveats: Caveats | None = None,
+    ) -> Iterator[Result]:
+        """The function's result for each chunk of the items, in order and in bounded memory.
 
+        Where a chunk ends depends only on where it began. The function counts what the user should
+        be warned of. That is added to `caveats` if given, and else reported with the last result.
+        """
+        characters = (1 << 16 if self._on_cpu else 1 << 19) * self._mesh.size
+        characters = min(characters, _CHUNK_BYTES // (4 * num_layers * self.traits.dim))
+        chunks = in_chunks(items, characters_of, characters)
 
-@functools.partial(sharding.jit, static_argnums=(0, 2))
-def _run_whole(
-    module: nn.Module, params: Params, layers: tuple[int, ...], *ids: jax.Array
-) -> Outputs:
-    return list(layers_at(module, params, layers, *ids))
+        def run_chunk(marked: tuple[list[Item], bool]) -> tuple[Result, Caveats, bool]:
+            chunk, is_last = marked
+            counted = Caveats()
+            return function(chunk, counted), counted, is_last
 
+        # A CPU's cores are all at work on the model. With an accelerator the host is the slower.
+        map_in_order = map if self._on_cpu else _map_in_threads
+        total = Caveats() if caveats is None else caveats
+        for result, counted, is_last in map_in_order(run_chunk, _with_is_last(chunks)):
+            total += counted
+            if is_last and total and caveats is None:
+                warn_of(total)
+            yield result
 
-class _Program:
-    """Some layers of a model, with the weights that they need on the devices."""
+    def run(self, texts: Sequence[Sequence[Segment]], layers: Sequence[int]) -> Activations:
+        """A text's tokens are the kept ones of each of its segments, in order."""
+        return self.run_packed(texts, layers)
 
-    def __init__(self, module: nn.Module, model: StoredModel, mesh: Mesh, layers: tuple[int, ...]):
-        self._module, self._layers = module, layers
-        self._on_cpu = sharding.platform(mesh) == "cpu"
-        params, cut_up = model.params["model"], architecture_of(model.config).stages
-        place = functools.partial(jax.device_put, device=sharding.replicated(mesh))
-        self._whole = None if cut_up else place(params)
+    def run_packed(self, texts: Sequence[Sequence[Segment]], layers: Sequence[int]) -> Activations:
+        """As `run`, but every model reads exactly the tokens that it is given."""
+        segments = [segment for own in texts for segment in own]
+        lengths = [len(segment.tokens) for segment in segments]
+        batches: list[PackedRows] = []
+        origins = np.zeros((3, len(segments)), int)  # Each segment's batch, row and column.
+        for shape, slots in plan_batches(lengths, self._shapes):
+            indices, rows, starts = np.transpose(slots)
+            origins[:, indices] = np.full_like(rows, len(batches)), rows, starts
+            batches.append(fill_rows(segments, slots, shape))
+
+        kept_starts = np.array([segment.kept.start for segment in segments], int)
+        kept_counts = np.array([len(segment.kept) for segment in segments], int)
+        locations = np.repeat(origins, kept_counts, axis=1)
+        locations[2] += np.repeat(kept_starts, kept_counts) + positions_within(kept_counts)
+        sizes = np.array([sum(len(segment.kept) for segment in own) for own in texts], int)
+
+        outputs = (self._forward(batch, tuple(layers)) for batch in batches)
+        return Activations(outputs, len(layers), self.traits.dim, sizes, [locations], self._reduce)
+
+    def _forward(self, batch: PackedRows, layers: tuple[int, ...]) -> Outputs:
+        """Sets the devices to work, and does not wait for them."""
+        x, segment_ids, type_ids = jax.device_put(batch, self._by_rows)
+        stages = self._stages(layers)
+        if not stages:
+            return _run_whole(self._module, layers, self._params, x, segment_ids, type_ids)
+        outputs = {}
+        for module, stage in stages:
+            argument = type_ids if stage.argument is None else stage.argument
+            x = run_stage(module, stage.method, stage.params, x, segment_ids, argument)
+            if stage.gives in layers:
+                outputs[stage.gives] = x
+        return [outputs[layer] for layer in layers]
+
+    @functools.cached_property
+    def _params(self) -> Params:
+        return jax.device_put(self.stored.params["model"], self._replicated)
+
+    def _stages(self, layers: tuple[int, ...]) -> list[tuple[ModelModule, Stage]]:
+        """Only the weights for the latest choice of layers stay on the devices."""
+        if self._stages_for[0] != layers:
+            self._stages_for = (), []
+            self._stages_for = layers, list(self._place_stages(layers))
+        return self._stages_for[1]
+
+    def _place_stages(self, layers: tuple[int, ...]) -> Iterator[tuple[ModelModule, Stage]]:
+        config, params = self.stored.config, self.stored.params["model"]
+        cut_into_stages = architecture_of(config).stages
+        if not cut_into_stages:
+            return
+        transposed_layout = dataclasses.replace(self._module.layout, transposed_kernels=True)
         # On a CPU a scan copies each layer's weights out of the stack, which takes as long as
         # a short sentence does. There each stage is one layer, over a view of the weights.
-        self._stages = []
-        for stage in cut_up(model.config, params, layers, self._on_cpu) if cut_up else ():
-            weights = stage.params
-            if self._swaps(stage):
-                weights = weights | {"layers": swap_kernels(weights["layers"])}
-            self._stages.append(
-                stage._replace(params=place(weights), argument=place(stage.argument))
-            )
-
-    def _swaps(self, stage: Stage) -> bool:
-        return self._on_cpu and "layers" in stage.params
-
-    def __call__(self, x: jax.Array, segment_ids: jax.Array, type_ids: jax.Array) -> Outputs:
-        if self._whole:
-            return _run_whole(self._module, self._whole, self._layers, x, segment_ids, type_ids)
-        found = {}
-        for stage in self._stages:
-            argument = type_ids if stage.argument is None else stage.argument
-            inputs = stage.params, x, segment_ids, argument
-            x = run_stage(self._module, stage.method, self._swaps(stage), *inputs)
-            if stage.gives in self._layers:
-                found[stage.gives] = x
-        return [found[layer] for layer in self._layers]
+        for stage in cut_into_stages(config, params, layers, self._on_cpu):
+            module, weights = self._module, stage.params
+            if self._on_cpu and "layers" in weights:
+                module = module.clone(layout=transposed_layout)
+                weights = weights | {"layers": transpose_kernels(weights["layers"])}
+            weights, argument = jax.device_put((weights, stage.argument), self._replicated)
+            yield module, stage._replace(params=weights, argument=argument)
 
 
-class Packer:
-    def __init__(self, module: nn.Module, model: StoredModel, mesh: Mesh):
-        self._traits, self._mesh = model.config.traits(), mesh
-        step = FUSED_LENGTH_STEP if getattr(module, "attention_kernel", None) else 1
-        self._shapes = _shapes(self._traits, step, mesh)
-        self._program = functools.lru_cache(1)(functools.partial(_Program, module, model, mesh))
-
-    def lay_out(self, texts: Sequence[Sequence[Segment]]) -> Calls:
-        """A text's tokens are the kept ones of each of its segments, in order."""
-        segments = [segment for own in texts for segment in own]
-        inputs: list[list[np.ndarray]] = []
-        origins = np.zeros((3, len(segments)), int)  # each segment's call, row and column
-        for shape, places in pack_rows([len(each.tokens) for each in segments], self._shapes):
-            numbers, rows, starts = np.transpose(places)
-            origins[:, numbers] = np.full_like(rows, len(inputs)), rows, starts
-            inputs.append(fill(shape, places, segments))
-        kept = [(segment.kept.start, len(segment.kept)) for segment in segments]
-        lows, counts = np.array(kept, int).reshape(-1, 2).T
-        token_places = np.repeat(origins, counts, axis=1)
-        token_places[2] += np.repeat(lows, counts) + count_within(counts)
-
-        def run(layers: Sequence[int]) -> Iterator[Outputs]:
-            for arrays in inputs:
-                placed = jax.device_put(arrays, sharding.by_rows(self._mesh))
-                yield self._program(tuple(layers))(*placed)
-
-        sizes = np.array([sum(len(segment.kept) for segment in own) for own in texts], int)
-        return Calls(sizes, [token_places], self._traits.dim, run)
+@functools.partial(sharding.jit, static_argnums=(0, 1))
+def run_stage(module: ModelModule, method: str, params: Params, *inputs: jax.Array) -> object:
+    return module.apply({"params": params}, *inputs, method=method)
 
 
-def fill(shape: Shape, places: Sequence[Place], segments: Sequence[Segment]) -> list[np.ndarray]:
-    """The tokens, the segment ids and the type ids of one call."""
-    tokens = np.zeros((shape.rows, shape.length, *segments[0].tokens.shape[1:]), np.int32)
-    segment_ids, type_ids = np.zeros((2, shape.rows, shape.length), np.int32)
-    for number, (index, row, start) in enumerate(places, 1):
-        own, _, last_types = segments[index]
-        end = start + len(own)
-        tokens[row, start:end], segment_ids[row, start:end] = own, number
-        type_ids[row, end - len(last_types) : end] = last_types
-    return [tokens, segment_ids, type_ids]
+@functools.partial(sharding.jit, static_argnums=(0, 1))
+def _run_whole(
+    module: ModelModule, layers: tuple[int, ...], params: Params, *inputs: jax.Array
+) -> Outputs:
+    return list(layers_at(module, params, layers, *inputs))
+
+
+def _with_is_last(chunks: Iterator[list[Item]]) -> Iterator[tuple[list[Item], bool]]:
+    for chunk, following in itertools.pairwise(itertools.chain(chunks, [[]])):
+        yield chunk, not following
+
+
+def _map_in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """As `map`, but working ahead of the caller. The items are read only in the caller's thread."""
+    threads = ThreadPoolExecutor(_CHUNKS_AHEAD, "jaxemb-embed")
+    pending: collections.deque[Future[Result]] = collections.deque()
+    try:
+        for item in items:
+            pending.append(threads.submit(function, item))
+            if len(pending) > _CHUNKS_AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)

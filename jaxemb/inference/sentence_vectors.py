@@ -1,26 +1,42 @@
-"""What `embed_sentences` makes of a chunk of texts: one vector for each."""
+"""`embed_sentences`: one vector for each text, as sentence-transformers makes it. No JAX here."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxemb.checkpoint.sentence_modules import Matrix, Normalize, SentenceModules, Unsupported
-from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.errors import InputError, ModelError, warn
+from jaxemb.errors import Caveats, InputError, ModelError
 from jaxemb.formats.embeddings import Embedding
-from jaxemb.inference.device_pooling import Vectors
-from jaxemb.inference.options import Input, SentenceOptions
-from jaxemb.inference.pipeline import Work
-from jaxemb.inference.pooling import Pooler
-from jaxemb.inference.requests import Request
-from jaxemb.inference.runners import Runner
+from jaxemb.formats.values import Input
+from jaxemb.inference.embed import NumberedInput, size_of_input
+from jaxemb.inference.pooling import pool
+from jaxemb.text.words import StringOrWords
+
+if TYPE_CHECKING:
+    from jaxemb.checkpoint.stored import StoredModel
+    from jaxemb.inference.runner import Runner
 
 _LOOKS_LIKE_A_NAME = re.compile(r"[\w-]+", re.ASCII)
 
 
-def modules_of(model: StoredModel) -> SentenceModules:
+@dataclass(frozen=True)
+class SentenceOptions:
+    """None leaves a choice to the model's folder."""
+
+    normalize: bool | None = None
+    prompt: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.normalize not in (None, True, False):
+            raise InputError(f"normalize must be True, False or None, not {self.normalize!r:.80}.")
+        if not isinstance(self.prompt, str | None):
+            raise InputError(f"prompt must be a string or None, not {self.prompt!r:.80}.")
+
+
+def modules_of(model: "StoredModel") -> SentenceModules:
     modules = model.sentence_modules()
     if isinstance(modules, Unsupported):
         raise ModelError(
@@ -30,7 +46,70 @@ def modules_of(model: StoredModel) -> SentenceModules:
     return modules or SentenceModules(model.config.traits().max_length)
 
 
-def _prompt(modules: SentenceModules, given: str | None) -> str:
+class SentenceEmbedder:
+    def __init__(self, runner: "Runner", options: SentenceOptions, embeds_blank: bool = True):
+        """Without `embeds_blank`, a blank text has no row, as in any unit of `embed`."""
+        self._runner = runner
+        self._normalize = options.normalize
+        self._embeds_blank = embeds_blank
+        self._modules = modules_of(runner.stored)
+        self._prompt = _choose_prompt(self._modules, options.prompt)
+        self._steps = list(self._modules.steps)
+        while options.normalize is not None and self._steps[-1:] == [Normalize()]:
+            self._steps.pop()
+        pooled_dim = len(self._modules.modes) * runner.traits.dim
+        self.dim = self._after_pooling(np.zeros((0, pooled_dim))).shape[1]
+
+    def embed(
+        self, inputs: Iterable[Input], caveats: Caveats | None = None
+    ) -> Iterator[list[Embedding]]:
+        """The results, a chunk of texts at a time."""
+        numbered = enumerate(inputs)
+        return self._runner.map_chunks(self._embed_chunk, numbered, size_of_input, 1, caveats)
+
+    def _embed_chunk(self, chunk: list[NumberedInput], caveats: Caveats) -> list[Embedding]:
+        if any(each.pair is not None for _, each in chunk):
+            raise InputError(
+                "A sentence vector is of one text, not of a pair. Embed each text by itself, or"
+                " pool the pair's pieces with unit='sentence' and pooling='mean'."
+            )
+        runner, modules, prompt = self._runner, self._modules, self._prompt
+        texts: list[StringOrWords] = [each.text for _, each in chunk]
+        if modules.lowercase:
+            prompt = _lower(prompt)
+            texts = [_lower_text(text) for text in texts]
+
+        segments, prompt_length = runner.preprocessor.encode_sentences(
+            texts, prompt, modules.max_length, caveats
+        )
+        activations = runner.run(segments, [runner.traits.depth])
+        skipped = 0 if modules.pools_prompt else prompt_length
+        sizes = activations.sizes
+        ranges = np.stack([np.minimum(skipped, sizes), sizes], axis=1)[:, None]
+        (pooled,) = pool(activations, list(ranges), modules.modes)
+        vectors = self._after_pooling(pooled)
+        return [
+            self._embedding(each.text, vector, line)
+            for (line, each), vector in zip(chunk, vectors, strict=True)
+        ]
+
+    def _after_pooling(self, matrix: Matrix) -> Matrix:
+        for step in self._steps:
+            matrix = step(matrix)
+        matrix = matrix[:, : self._modules.truncate_dim]
+        return Normalize()(matrix) if self._normalize else matrix
+
+    def _embedding(self, text: StringOrWords, vector: np.ndarray, line: int) -> Embedding:
+        if isinstance(text, str):
+            label, spans, is_blank = text, [(0, len(text))], not text.strip()
+        else:
+            label, spans, is_blank = " ".join(text), None, not text
+        if is_blank and not self._embeds_blank:
+            return Embedding([], spans and [], vector[None][:0], line)
+        return Embedding([label], spans, vector[None], line)
+
+
+def _choose_prompt(modules: SentenceModules, given: str | None) -> str:
     if given is None:
         return modules.prompts[modules.default_prompt] if modules.default_prompt else ""
     if given not in modules.prompts and _LOOKS_LIKE_A_NAME.fullmatch(given):
@@ -42,71 +121,10 @@ def _prompt(modules: SentenceModules, given: str | None) -> str:
     return modules.prompts.get(given, given)
 
 
-def _lower(text: str) -> str:
+def _lower(string: str) -> str:
     """Letter by letter, as tokenizers do it. Python alone would give a word a final sigma."""
-    return text.replace("Σ", "σ").lower()
+    return string.replace("Σ", "σ").lower()
 
 
-class SentenceVectors:
-    def __init__(self, runner: Runner, model: StoredModel, options: SentenceOptions):
-        self._runner, self._normalize = runner, options.normalize
-        self._modules = modules = modules_of(model)
-        self._prompt = _prompt(modules, options.prompt)
-        self._steps = list(modules.steps)
-        while options.normalize is not None and self._steps[-1:] == [Normalize()]:
-            self._steps.pop()
-        traits = model.config.traits()
-        self.layers = [traits.depth]
-        self.dim = self._after_pooling(np.zeros((0, len(modules.modes) * traits.dim))).shape[1]
-
-    def prepare(self, requests: Sequence[Request], first_line: int, notes: Counter[str]) -> Work:
-        if any(request.pair is not None for request in requests):
-            raise InputError(
-                "A sentence vector is of one text, not of a pair. Embed each text by itself, or"
-                " pool the pair's pieces with unit='sentence' and pooling='mean'."
-            )
-        modules, prompt = self._modules, self._prompt
-        texts = inputs = [request.text for request in requests]
-        if modules.lowercase:
-            prompt = _lower(prompt)
-            texts = [_lower(t) if isinstance(t, str) else list(map(_lower, t)) for t in inputs]
-        calls, prompt_size = self._runner.prepare_sentences(
-            texts, prompt, modules.max_length, notes
-        )
-        skipped = 0 if modules.pools_prompt else np.minimum(prompt_size, calls.sizes)
-        ranges = np.stack([calls.starts + skipped, calls.starts + calls.sizes], axis=1)
-
-        def present(vectors: Vectors) -> list[Embedding]:
-            rows = enumerate(zip(inputs, self._after_pooling(vectors[0]), strict=True), first_line)
-            return [self._embedding(text, vector, line) for line, (text, vector) in rows]
-
-        return Work(Pooler(calls, ranges, modules.modes), present)
-
-    def _embedding(self, text: Input, vector: np.ndarray, line: int) -> Embedding:
-        if isinstance(text, str):
-            return Embedding([text], [(0, len(text))], vector[None], line)
-        return Embedding([" ".join(text)], None, vector[None], line)
-
-    def _after_pooling(self, matrix: Matrix) -> Matrix:
-        for step in self._steps:
-            matrix = step(matrix)
-        matrix = matrix[:, : self._modules.truncate_dim]
-        return Normalize()(matrix) if self._normalize else matrix
-
-    def report(self, notes: Counter[str]) -> None:
-        self._runner.report(notes)
-        if notes["too long"]:
-            warn(
-                f"{notes['too long']:,} text(s) were cut to the {self._modules.max_length:,} pieces"
-                " that this model reads for a sentence vector. To have all of a text count, split"
-                " it, or pool its pieces with unit='sentence' and pooling='mean'."
-            )
-
-
-class SentenceRows(SentenceVectors):
-    """The same vectors for the unit "sentence", where a blank text has no row, as in any unit."""
-
-    def _embedding(self, text: Input, vector: np.ndarray, line: int) -> Embedding:
-        if text and not (isinstance(text, str) and text.isspace()):
-            return super()._embedding(text, vector, line)
-        return Embedding([], [] if isinstance(text, str) else None, vector[None][:0], line)
+def _lower_text(text: StringOrWords) -> StringOrWords:
+    return _lower(text) if isinstance(text, str) else [_lower(word) for word in text]

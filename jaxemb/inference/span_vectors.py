@@ -1,29 +1,28 @@
-"""What `embed_spans` makes of texts: a vector for one span of each."""
+"""`embed_spans`: a vector for one word or phrase of each text.
 
-import dataclasses
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, cast
+A text that is given several times, with different spans, is tokenized and read once.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float
 
 from jaxemb.batching.packing import in_chunks
-from jaxemb.errors import InputError, warn
-from jaxemb.formats.embeddings import Embedding
-from jaxemb.formats.inputs import Texts
-from jaxemb.inference.device_pooling import Vectors
-from jaxemb.inference.options import EmbedOptions
-from jaxemb.inference.packed_runner import PackedRunner
-from jaxemb.inference.pipeline import Work
-from jaxemb.inference.pooling import Pooler
-from jaxemb.inference.requests import Request, beside, requests_of
-from jaxemb.inference.runner import Segment
-from jaxemb.inference.runners import Runner
-from jaxemb.models.architecture import Traits
+from jaxemb.batching.preprocessor import Encoding, SubwordPreprocessor
+from jaxemb.batching.special_tokens import Segment
+from jaxemb.errors import Caveats, InputError, warn, warn_of
+from jaxemb.formats.inputs import beside, count_characters
+from jaxemb.formats.values import Input
+from jaxemb.inference.embed import EmbedOptions
+from jaxemb.inference.pooling import Ranges, Vectors, combine_layers, pool
+from jaxemb.inference.runner import Runner
+from jaxemb.progress import Progress
 from jaxemb.text.alignment import overlapping
-from jaxemb.text.span_finding import SpanFinder, one_for_each
-from jaxemb.text.span_finding import Target as Target
+from jaxemb.text.span_finding import SpanFinder, Target, one_for_each
 from jaxemb.text.words import Span
 
 _CHUNK_CHARACTERS = 1 << 16
@@ -31,142 +30,135 @@ _CHARACTERS_PER_PIECE = 4
 
 
 class _Wanted(NamedTuple):
-    """Some rows of the result, and the span of each."""
+    """A distinct input, the rows of the result that ask about it, and the span of each."""
 
+    input: Input
     rows: list[int]
     spans: list[Span]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _MaskedRequest(Request):
-    """Of its text, the model reads only the window around one mask."""
+class _Reading(NamedTuple):
+    """What the model reads once, and for some rows of the result, the tokens that each pools."""
 
-    window: Segment
-
-    def __len__(self) -> int:
-        return _CHARACTERS_PER_PIECE * len(self.window.tokens)
+    segments: list[Segment]
+    rows: list[int]
+    ranges: Ranges
 
 
-class SpanVectors:
-    """Finds every span at once. A text that has several is then tokenized once for them all."""
+def embed_spans(
+    runner: Runner,
+    inputs: Iterable[Input],
+    targets: Target | Iterable[Target],
+    options: EmbedOptions,
+    mask: bool,
+    progress: bool,
+) -> Float[np.ndarray, "... texts dim"]:
+    layers = options.layer_numbers(runner.traits.depth + 1)
+    wanted = _find_spans(inputs, targets)
+    num_rows = sum(len(own.rows) for own in wanted)
+    caveats = Caveats()
+    readings = _readings(runner, wanted, mask, caveats)
 
-    def __init__(self, runner: Runner, traits: Traits, options: EmbedOptions):
-        self._runner, self._options = runner, options
-        self.layers = options.layer_numbers(traits.depth + 1)
-        self._wanted: list[_Wanted] = []
-        """For each input that `find` gave."""
-        self._notes = Counter[str]()
-
-    def find(
-        self, texts: Texts, pairs: Texts | None, targets: Target | Iterable[Target], mask: bool
-    ) -> Sequence[Request]:
-        """The distinct inputs that the model must read."""
-        requests, numbers = _distinct(requests_of(texts, pairs))
-        targets_by_text: list[dict[int, object]] = [{} for _ in requests]
-        each = beside(numbers, one_for_each(targets, len(numbers)), "spans")
-        for row, (number, target) in enumerate(each):
-            targets_by_text[number][row] = target
-
-        wanted, repeated = [], []
-        for request, own_targets in zip(requests, targets_by_text, strict=True):
-            finder = SpanFinder(request)
-            uses = {row: finder.find(target, row) for row, target in own_targets.items()}
-            wanted.append(_Wanted(list(uses), [spans[0] for spans in uses.values()]))
-            repeated += [row for row, spans in uses.items() if len(spans) > 1]
-        if repeated:
-            warn(
-                f"{len(repeated):,} text(s) have their phrase more than once, and its first use was"
-                " taken. To choose another, give its word's number, or (start, end). The first is"
-                f" text {min(repeated)}."
-            )
-        if not mask:
-            self._wanted = wanted
-            return requests
-        masked = list(self._with_masks(requests, wanted))
-        self._wanted = [own for _, own in masked]
-        return [request for request, _ in masked]
-
-    def _with_masks(
-        self, requests: list[Request], wanted: list[_Wanted]
-    ) -> Iterator[tuple[Request, _Wanted]]:
-        runner = self._runner
-        if not isinstance(runner, PackedRunner):
-            raise InputError("This model reads whole words, and has neither pairs nor a mask.")
-        chunks = in_chunks(requests, lambda request: request, _CHUNK_CHARACTERS)
-        all_encoded = (each for chunk in chunks for each in runner.encode(chunk, self._notes))
-        for request, encoded, own in zip(requests, all_encoded, wanted, strict=True):
-            ranges = _pieces_of(own, encoded.pieces.spans, encoded.text.string)
-            by_range: dict[tuple[int, int], _Wanted] = {}
-            for row, span, (first, end) in zip(own.rows, own.spans, ranges.tolist(), strict=True):
-                sharing = by_range.setdefault((first, end), _Wanted([], []))
-                sharing.rows.append(row)
-                sharing.spans.append(span)
-            for (first, end), sharing in by_range.items():
-                window = runner.window_with_mask(encoded, first, end)
-                yield _MaskedRequest(request.text, request.pair, window=window), sharing
-
-    def prepare(self, requests: Sequence[Request], first_line: int, notes: Counter[str]) -> Work:
-        wanted = self._wanted[first_line : first_line + len(requests)]
-        counts = [len(own.rows) for own in wanted]
-        if isinstance(requests[0], _MaskedRequest):
-            windows = [[request.window] for request in cast(list[_MaskedRequest], requests)]
-            calls = self._runner.packer.lay_out(windows)
-            ranges = np.repeat(calls.starts, counts)[:, None] + np.arange(2)
-        else:
-            calls, tokenized = self._runner.prepare_words(requests, notes)
-            by_text = [
-                _pieces_of(own, tokens.spans, tokens.text.string) + start + tokens.markers
-                for own, tokens, start in zip(wanted, tokenized, calls.starts, strict=True)
-            ]
-            ranges = np.concatenate(by_text)
-        options = self._options
-        combine = None if options.is_one_layer else options.combine
-
-        def present(vectors: Vectors) -> list[Embedding]:
-            by_request = np.split(vectors, np.cumsum(counts)[:-1], axis=1)
-            return [Embedding([], None, own, 0) for own in by_request]
-
-        return Work(Pooler(calls, ranges, [options.pooling], combine), present)
-
-    def gather(self, results: Iterable[Embedding], dim: int) -> np.ndarray:
-        """From a result for each distinct input, a row for each of the user's texts."""
-        options, depth = self._options, len(self.layers)
-        if options.combine and not options.is_one_layer:
-            depth, dim = 1, dim * (depth if options.combine == "concat" else 1)
-        vectors = np.empty((depth, sum(len(own.rows) for own in self._wanted), dim), np.float32)
-        for result, own in zip(results, self._wanted, strict=True):
-            vectors[:, own.rows] = result.vectors
-        return vectors[0] if options.is_one_layer or options.combine else vectors
-
-    def report(self, notes: Counter[str]) -> None:
-        self._runner.report(notes + self._notes)
+    no_rows = np.empty((len(layers), 0, runner.traits.dim))
+    depth, _, dim = combine_layers(no_rows, options.layer_combination).shape
+    vectors = np.empty((depth, num_rows, dim), np.float32)
+    embed = functools.partial(_embed_chunk, runner, options, layers)
+    with Progress("Embedding", num_rows, show=progress) as bar:
+        for rows, pooled in runner.map_chunks(embed, readings, _characters_in, len(layers)):
+            vectors[:, rows] = pooled
+            bar.advance(len(rows))
+    warn_of(caveats)
+    return vectors if options.has_layer_axis else vectors[0]
 
 
-def _distinct(requests: Iterable[Request]) -> tuple[list[Request], list[int]]:
-    """The distinct requests, and for each of those given, its number among them."""
-    distinct: list[Request] = []
+def _embed_chunk(
+    runner: Runner, options: EmbedOptions, layers: list[int], chunk: list[_Reading], _: Caveats
+) -> tuple[list[int], Vectors]:
+    activations = runner.run([reading.segments for reading in chunk], layers)
+    ranges = [reading.ranges for reading in chunk]
+    vectors = pool(activations, ranges, [options.pooling], options.layer_combination)
+    return [row for reading in chunk for row in reading.rows], vectors
+
+
+def _characters_in(reading: _Reading) -> int:
+    return _CHARACTERS_PER_PIECE * sum(len(segment.tokens) for segment in reading.segments)
+
+
+def _find_spans(inputs: Iterable[Input], targets: Target | Iterable[Target]) -> list[_Wanted]:
+    distinct, numbers = _distinct(inputs)
+    targets_by_input: list[dict[int, object]] = [{} for _ in distinct]
+    each_row = beside(numbers, one_for_each(targets, len(numbers)), "spans")
+    for row, (number, target) in enumerate(each_row):
+        targets_by_input[number][row] = target
+
+    wanted, repeated = [], []
+    for each, own_targets in zip(distinct, targets_by_input, strict=True):
+        finder = SpanFinder(each.text, each.pair)
+        uses = {row: finder.find(target, row) for row, target in own_targets.items()}
+        wanted.append(_Wanted(each, list(uses), [spans[0] for spans in uses.values()]))
+        repeated += [row for row, spans in uses.items() if len(spans) > 1]
+    if repeated:
+        warn(
+            f"{len(repeated):,} text(s) have their phrase more than once, and its first use was"
+            " taken. To choose another, give its word's number, or (start, end). The first is"
+            f" text {min(repeated)}."
+        )
+    return wanted
+
+
+def _distinct(inputs: Iterable[Input]) -> tuple[list[Input], list[int]]:
+    """The distinct inputs, and for each of those given, its number among them."""
+    distinct: list[Input] = []
     known: dict[Hashable, int] = {}
-    numbers, previous = [], None
-    for request in requests:
+    numbers: list[int] = []
+    previous = None
+    for each in inputs:
         # A long list of words that follows itself is not looked at again.
-        if not (previous and request.text is previous[0] and request.pair is previous[1]):
-            previous = request.text, request.pair
-            key = tuple(tuple(part) if isinstance(part, list) else part for part in previous)
-            number = known.setdefault(key, len(distinct))
-            if number == len(distinct):
-                distinct.append(request)
-        numbers.append(number)
+        if previous and each.text is previous.text and each.pair is previous.pair:
+            numbers.append(numbers[-1])
+            continue
+        key = tuple(tuple(text) if isinstance(text, list) else text for text in each)
+        if key not in known:
+            known[key] = len(distinct)
+            distinct.append(each)
+        numbers.append(known[key])
+        previous = each
     return distinct, numbers
 
 
-def _pieces_of(
-    wanted: _Wanted, pieces: Int[np.ndarray, "pieces 2"], string: str
-) -> Int[np.ndarray, "spans 2"]:
-    """For each span, its first piece and one past its last."""
-    ranges = overlapping(pieces, wanted.spans)
-    for row, (start, end), (first, last) in zip(*wanted, ranges.tolist(), strict=True):
-        if last <= first:
-            raise InputError(
-                f"Text {row}: the tokenizer keeps nothing of {string[start:end]!r:.60}."
-            )
+def _readings(
+    runner: Runner, wanted: list[_Wanted], mask: bool, caveats: Caveats
+) -> Iterator[_Reading]:
+    preprocessor = runner.preprocessor
+    for chunk in in_chunks(wanted, lambda own: count_characters(own.input), _CHUNK_CHARACTERS):
+        encodings = preprocessor.encode([own.input for own in chunk], caveats)
+        for own, encoding in zip(chunk, encodings, strict=True):
+            ranges = _token_ranges(own, encoding)
+            if not mask:
+                segments = preprocessor.windows(encoding)
+                yield _Reading(segments, own.rows, ranges + preprocessor.offset)
+            elif isinstance(preprocessor, SubwordPreprocessor):
+                yield from _masked_readings(preprocessor, encoding, own.rows, ranges)
+            else:
+                raise InputError("This model reads whole words, and has neither pairs nor a mask.")
+
+
+def _masked_readings(
+    preprocessor: SubwordPreprocessor, encoding: Encoding, rows: list[int], ranges: Ranges
+) -> Iterator[_Reading]:
+    """For each distinct span, the model reads only the window around its mask."""
+    rows_by_range = defaultdict(list)
+    for row, (start, stop) in zip(rows, ranges.tolist(), strict=True):
+        rows_by_range[start, stop].append(row)
+    for (start, stop), sharing in rows_by_range.items():
+        window = preprocessor.masked_window(encoding, start, stop)
+        yield _Reading([window], sharing, np.tile([0, 1], (len(sharing), 1)))
+
+
+def _token_ranges(wanted: _Wanted, encoding: Encoding) -> Ranges:
+    ranges = overlapping(encoding.spans, wanted.spans)
+    for row, span, (first, end) in zip(wanted.rows, wanted.spans, ranges.tolist(), strict=True):
+        if end <= first:
+            lost = encoding.text.string[slice(*span)]
+            raise InputError(f"Text {row}: the tokenizer keeps nothing of {lost!r:.60}.")
     return ranges

@@ -11,6 +11,7 @@ from etils import epath
 from jaxemb.errors import InputError
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.sources import can_reread, describe, find_sources
+from jaxemb.formats.values import Input
 from jaxemb.formats.writers.vector_files import is_from_embed, vector_format
 from jaxemb.jobs.embedder import Embedder
 from jaxemb.jobs.journal import Journal
@@ -54,8 +55,8 @@ class EmbedJob:
             chunks = self._chunks(model, journal.done, total)
             results: Iterator[Embedding] = itertools.chain.from_iterable(chunks)
             if total is not None:
-                identity = self._embedder.identity(self._embedder.fingerprint(model._stored))
-                released = self._embedder.released_identity(model._stored)
+                identity = self._embedder.identity(self._embedder.fingerprint(model.stored))
+                released = self._embedder.released_identity(model.stored)
                 journal.describe({"inputs": describe(self._sources), **identity}, released)
                 results = itertools.chain(journal.replay(), journal.record(chunks))
                 results = self._with_every_line(results, total)
@@ -118,7 +119,7 @@ class EmbedJob:
         own = itertools.islice(embedder.all_texts(self._sources, total), first, limit, self._parts)
         share = limit or (total and len(range(self._part, total, self._parts)))
         with Progress("Embedding", share, done=done, show=share is None or share > 100) as progress:
-            for chunk in embed_chunks(model, own, embedder.options):
+            for chunk in embed_chunks(model.runner, map(Input, own), embedder.options):
                 progress.advance(len(chunk))
                 yield [embedder.to_store(each, first + each.line * self._parts) for each in chunk]
 

@@ -4,20 +4,21 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
 from jaxemb.batching.packing import in_chunks
+from jaxemb.checkpoint.migrations import caveats_in_words
 from jaxemb.checkpoint.model_files import read_model
 from jaxemb.devices.parallel_writing import Group, Receipt, in_groups, make_parts
 from jaxemb.devices.workers import Workers
-from jaxemb.errors import InputError, ModelError
+from jaxemb.errors import Caveats, InputError, ModelError, warn_of
 from jaxemb.formats.manifests import manifest
 from jaxemb.formats.sources import can_reread, describe, divide, find_sources
+from jaxemb.formats.values import Input, Words
 from jaxemb.formats.writers.vector_files import PARTS_MANIFEST, PARTS_VERSION, vector_format
-from jaxemb.inference.model import Model, embed_chunks
+from jaxemb.inference.model import Model, check_options, embed_chunks
 from jaxemb.jobs.embedder import Embedder
 from jaxemb.progress import say
 from jaxemb.storage.paths import absolute, locate
@@ -27,7 +28,7 @@ from jaxemb.storage.writing import write_files
 PART_CHARACTERS = 1 << 19  # about 300 MB of BERT-base's vectors
 
 _loading = threading.Lock()  # a Dask worker runs tasks in several threads
-Texts = tuple[int, list[str | list[str]]]  # the first one's line, and the texts
+Texts = tuple[int, list[str | Words]]  # the first one's line, and the texts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,7 @@ class _Embedding:
     @functools.cached_property
     def _model(self) -> Model:
         model = self.embedder.load()
-        if self.embedder.fingerprint(model._stored) != self.fingerprint:
+        if self.embedder.fingerprint(model.stored) != self.fingerprint:
             raise ModelError(
                 f"A worker finds other weights in {self.embedder.model}. If that run is still"
                 " going, name one of its checkpoints."
@@ -49,16 +50,17 @@ class _Embedding:
     def batches(self, group: Group) -> Iterator[Texts]:
         texts = self.embedder.all_texts(group.sources, expected=group.size)
         line = group.identity["first_line"]
-        for batch in in_chunks(texts, "".join, PART_CHARACTERS):
+        for batch in in_chunks(texts, lambda text: len("".join(text)), PART_CHARACTERS):
             yield line, batch
             line += len(batch)
 
     def write(self, batch: Texts, path: Path) -> Receipt:
         (first, texts), embedder = batch, self.embedder
-        notes: Counter[str] = Counter()
+        notes = Caveats()
         with _loading:
             model = self._model
-        results = itertools.chain.from_iterable(embed_chunks(model, texts, embedder.options, notes))
+        chunks = embed_chunks(model.runner, map(Input, texts), embedder.options, notes)
+        results = itertools.chain.from_iterable(chunks)
         stored = (embedder.to_store(result, first + result.line) for result in results)
         vector_format(path, embedder.sentences).write(path, stored)
         return {"texts": len(texts), "notes": notes}
@@ -75,10 +77,10 @@ def embed_in_parts(
     if locate(embedder.model).exists():
         embedder = dataclasses.replace(embedder, model=str(absolute(embedder.model)))
     model = Model(read_model(embedder.model))
-    vectors = model._vectors(embedder.options)
-    maker = _Embedding(embedder, embedder.fingerprint(model._stored))
+    check_options(model.runner, embedder.options)
+    maker = _Embedding(embedder, embedder.fingerprint(model.stored))
     job = {"format": PARTS_VERSION, **embedder.identity(maker.fingerprint)}
-    released = embedder.released_identity(model._stored)
+    released = embedder.released_identity(model.stored)
     with Workers(scheduler) as workers, folder.opened(job, released):
         groups = _groups(
             [share for source in sources for share in divide(source)], embedder, workers
@@ -86,7 +88,7 @@ def embed_in_parts(
         parts = make_parts(maker, groups, folder, workers, "Embedding")
         listed = [{"file": part["file"], "texts": part["texts"]} for part in parts]
         write_files(folder.path, {PARTS_MANIFEST: manifest(PARTS_VERSION, parts=listed)})
-    vectors.report(sum((Counter(part["notes"]) for part in parts), Counter[str]()))
+    warn_of(sum((caveats_in_words(part["notes"]) for part in parts), Caveats()))
     say(
         f"Wrote {output}: {sum(part['texts'] for part in parts):,} texts in {len(parts):,} part(s)."
     )

@@ -11,7 +11,10 @@ from jaxemb.errors import InputError
 from jaxemb.formats.decoding import display_name
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.sources import ReadOptions, texts_in
-from jaxemb.inference.options import Attention, Options, SentenceOptions, SentenceUnit
+from jaxemb.formats.values import Words
+from jaxemb.inference.embed import EmbedOptions, SentenceUnit
+from jaxemb.inference.options import Attention
+from jaxemb.inference.sentence_vectors import SentenceOptions, modules_of
 
 if TYPE_CHECKING:
     from jaxemb.checkpoint.stored import StoredModel
@@ -24,7 +27,7 @@ Dtype = Literal["float32", "float16", "bfloat16"]
 class Embedder:
     model: str
     reading: ReadOptions
-    options: Options
+    options: EmbedOptions | SentenceOptions
     dtype: Dtype = "float32"
     attention: Attention = "reference"
     warm_up: str = ""
@@ -33,14 +36,14 @@ class Embedder:
     def sentences(self) -> bool:
         return isinstance(self.options, SentenceOptions)
 
-    def texts(self, source: str) -> Iterator[str | list[str]]:
+    def texts(self, source: str) -> Iterator[str | Words]:
         texts = texts_in(source, self.reading)
         first = next(texts, None)
         if first is None:
             raise InputError(f"{display_name(source)} is empty.")
         return itertools.chain([first], texts)
 
-    def all_texts(self, sources: list[str], expected: int | None) -> Iterator[str | list[str]]:
+    def all_texts(self, sources: list[str], expected: int | None) -> Iterator[str | Words]:
         """The texts of the sources, which must be as many as they were when they were counted."""
         count = 0
         for source in sources:
@@ -60,19 +63,19 @@ class Embedder:
         return sum(1 for source in sources for _ in self.texts(source))
 
     def load(self) -> "Model":
-        from jaxemb.inference.model import load
+        from jaxemb.inference.model import check_options, load
 
         computes_in = "float32" if self.dtype == "float16" else self.dtype
         model = load(self.model, dtype=computes_in, attention=self.attention, warm_up=self.warm_up)
-        model._vectors(self.options)
+        check_options(model.runner, self.options)
         return model
 
     def to_store(self, result: Embedding, line: int) -> Embedding:
         with np.errstate(over="ignore"):
             vectors = result.vectors.astype("f4" if self.dtype == "float32" else "f2", copy=False)
         if not np.isfinite(vectors).all():
-            cure = "Use --dtype float32" if self.dtype != "float32" else "Its weights are damaged"
-            raise InputError(f"Text {line + 1}: the model's vectors are not finite. {cure}.")
+            hint = "Use --dtype float32" if self.dtype != "float32" else "Its weights are damaged"
+            raise InputError(f"Text {line + 1}: the model's vectors are not finite. {hint}.")
         return dataclasses.replace(result, vectors=vectors, line=line)
 
     def fingerprint(self, model: "StoredModel") -> str:
@@ -86,8 +89,6 @@ class Embedder:
         return {"model": sampled_fingerprint(model) + self._fingerprint_of_modules(model)}
 
     def _fingerprint_of_modules(self, model: "StoredModel") -> str:
-        from jaxemb.inference.sentence_vectors import modules_of
-
         gives_own_vector = isinstance(self.options, SentenceUnit) and model.sentence_modules()
         return modules_of(model).fingerprint() if self.sentences or gives_own_vector else ""
 

@@ -16,9 +16,9 @@ from jaxemb.errors import InputError
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.manifests import manifest, read_manifest
 from jaxemb.formats.writers.vector_files import from_stored
-from jaxemb.storage.locks import CLAIM, LOCK, Claim
+from jaxemb.storage.locks import CLAIM, LOCK, FolderLock
 from jaxemb.storage.paths import open_binary, remove_if_empty
-from jaxemb.storage.writing import clear_claimed, remove_staged, staged, write_files
+from jaxemb.storage.writing import clear_locked, remove_staged, staged, write_files
 
 FORMAT_VERSION = 1
 _MANIFEST = "job.json"
@@ -29,7 +29,7 @@ class Journal:
 
     def __init__(self, output: epath.Path):
         self.folder = output.parent / f"{output.name}.partial"
-        self._claim = Claim(self.folder)
+        self._claim = FolderLock(self.folder)
         self._chunks: list[epath.Path] = []
 
     @property
@@ -79,7 +79,7 @@ class Journal:
 
     def _clear(self) -> None:
         self.check_is_held()
-        clear_claimed(self.folder, last=_MANIFEST)
+        clear_locked(self.folder, last=_MANIFEST)
 
     def describe(self, job: Mapping[str, object], released: Mapping[str, object]) -> None:
         """Record what the job is, or check that it is the one recorded.

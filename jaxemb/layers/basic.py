@@ -1,7 +1,6 @@
-"""Flax's layers, set up so that `float32` means float32 on every device."""
+"""Norms, activations and initializers."""
 
 import functools
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -9,31 +8,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.lax import Precision
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
-
-from jaxemb.layers.execution import arrangement
+from jaxtyping import Array
 
 Numbers = jax.Array | np.ndarray
 """A batch is made of NumPy arrays, which are JAX's inside a compiled step."""
-
-# By default, TPUs and recent GPUs round the operands of a float32 product to fewer bits.
-_FLOAT32 = Precision.HIGHEST
-# Named, so that it holds in the backward pass too, where a float32 result brings float32 operands.
-_BFLOAT16 = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
-
-
-def _dense_product(x: Array, kernel: Array, _dimensions: object, precision: Precision) -> Array:
-    """A CPU gets a matrix: with more axes, the kernel's gradient would cost it a transposed copy.
-
-    A TPU keeps the axes, since its compiler can then lay the result out as the next step needs.
-    """
-    rows = x.reshape(-1, len(kernel)) if arrangement().platform == "cpu" else x
-    return jnp.dot(rows, kernel, precision=precision).reshape(*x.shape[:-1], kernel.shape[1])
-
-
-Dense = functools.partial(nn.Dense, precision=_FLOAT32, dot_general=_dense_product)
 
 
 def layer_norm(
@@ -48,31 +27,9 @@ def layer_norm(
     return nn.LayerNorm(epsilon, dtype, use_bias=biased, use_fast_variance=one_pass, name=name)
 
 
-def small_lookup(table: Float[Array, "rows width"], ids: Numbers, dtype: DTypeLike) -> Array:
-    """The rows of a small table. A TPU does this far sooner as a product than as a gather."""
-    if arrangement().platform != "tpu":
-        # Rounded after the lookup: a row's gradient sums too many terms for bfloat16.
-        return table.take(ids, axis=0).astype(dtype)
-    return einsum("...r,rw->...w", nn.one_hot(ids, len(table), dtype=dtype), table.astype(dtype))
-
-
 def apply(module: nn.Module, params: Mapping[str, Any], *inputs: Numbers) -> jax.Array:
     """For a module that has only parameters, and gives one array."""
     return cast(jax.Array, module.apply({"params": params}, *inputs))
-
-
-def has_bfloat16() -> bool:
-    """NVIDIA's cards before Ampere, such as the T4, have not. XLA then multiplies in float32."""
-    capability = getattr(jax.local_devices()[0], "compute_capability", "")
-    return not re.fullmatch(r"[1-7]\.\d", capability)
-
-
-def einsum(
-    subscripts: str, left: Array, right: Array, preferred_element_type: DTypeLike | None = None
-) -> Array:
-    is_half = jnp.result_type(left, right) == jnp.bfloat16 and has_bfloat16()
-    product = functools.partial(jnp.einsum, precision=_BFLOAT16 if is_half else _FLOAT32)
-    return product(subscripts, left, right, preferred_element_type=preferred_element_type)
 
 
 def gelu(x: Array) -> Array:

@@ -10,7 +10,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxemb.layers.basic import ACTIVATIONS, Dense, einsum, fan_in_init, small_lookup, uniform_init
+from jaxemb.layers.basic import ACTIVATIONS, fan_in_init, uniform_init
+from jaxemb.layers.dense import Dense, einsum, small_lookup
+from jaxemb.layers.execution import Layout
 
 
 @jax.custom_jvp
@@ -74,12 +76,13 @@ class Filter(nn.Module):
 
 class Highway(nn.Module):
     dtype: DTypeLike = jnp.float32
+    layout: Layout = Layout()
 
     @nn.compact
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         def dense(name: str, bias: float) -> Array:
             layer = functools.partial(Dense, x.shape[-1], dtype=self.dtype, kernel_init=fan_in_init)
-            return layer(bias_init=nn.initializers.constant(bias), name=name)(x)
+            return layer(bias_init=nn.initializers.constant(bias), layout=self.layout, name=name)(x)
 
         gate = nn.sigmoid(dense("gate", -2.0))
         return gate * nn.relu(dense("transform", 0.0)) + (1 - gate) * x
@@ -93,6 +96,7 @@ class CharCNN(nn.Module):
     num_highways: int
     width: int
     dtype: DTypeLike = jnp.float32
+    layout: Layout = Layout()
 
     @nn.compact
     def __call__(self, ids: Int[Array, "... characters"]) -> Float[Array, "... width"]:
@@ -104,7 +108,7 @@ class CharCNN(nn.Module):
         )
         # Id 0 fills the places that have no word, and the table has no row for it.
         by_place = jnp.maximum(ids.reshape(-1, ids.shape[-1]).T - 1, 0)
-        characters = small_lookup(embed.embedding, by_place, self.dtype)
+        characters = small_lookup(embed.embedding, by_place, self.dtype, self.layout)
         features = [
             Filter(size, count, self.dtype, name=f"filter_{index}")(characters)
             for index, (size, count) in enumerate(self.filters)
@@ -112,7 +116,13 @@ class CharCNN(nn.Module):
         x = ACTIVATIONS[self.activation](jnp.concatenate(features, axis=-1))
         x = x.reshape(*ids.shape[:-1], x.shape[-1])
         for index in range(self.num_highways):
-            x = Highway(self.dtype, name=f"highway_{index}")(x)
+            x = Highway(self.dtype, self.layout, name=f"highway_{index}")(x)
         if x.shape[-1] != self.width:
-            x = Dense(self.width, dtype=self.dtype, kernel_init=fan_in_init, name="projection")(x)
+            x = Dense(
+                self.width,
+                dtype=self.dtype,
+                kernel_init=fan_in_init,
+                layout=self.layout,
+                name="projection",
+            )(x)
         return x.astype(jnp.float32)

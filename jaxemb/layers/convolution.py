@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxemb.layers.basic import ACTIVATIONS, bert_init, einsum
+from jaxemb.layers.basic import ACTIVATIONS, bert_init
+from jaxemb.layers.dense import einsum
 
 States = Float[Array, "batch length width"]
 

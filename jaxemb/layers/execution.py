@@ -1,59 +1,73 @@
-"""How a model's computation is laid out for a device. No choice here changes the mathematics.
+"""How a module runs on its devices: rematerialization, unrolling and layout.
 
-Like sharding, it is decided outside the models: whoever traces a program says what it is for.
+These are arguments of the modules. None of them changes the mathematics.
 """
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
-from typing import Literal, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Literal, TypeVar
 
 import flax.linen as nn
 import jax
+from jax.sharding import NamedSharding
+from jaxtyping import Array
 
-Recomputed = Literal["nothing", "between products", "layers"]
-"""What the backward pass computes again, and so need not keep. The fastest is first."""
+RematPolicy = Literal["none", "save_matmuls", "full"]
+"""What the backward pass computes again, in order to save memory (gradient checkpointing).
 
-MOST_UNROLLED = 32  # layers. The time to compile grows with each
+With "save_matmuls" it keeps the results of the matmuls, and with "full" only each layer's input.
+"""
+Remat = RematPolicy | bool
+"""True is "full", and False is "save_matmuls"."""
 
-M = TypeVar("M", bound=type[nn.Module])
+MAX_UNROLLED_LAYERS = 32  # Compilation takes longer with each one.
 
-
-class Arrangement(NamedTuple):
-    platform: str
-    recomputed: Recomputed = "between products"
-
-    def unrolled(self, num_layers: int) -> int:
-        """How many layers one turn of a scan runs.
-
-        A scan copies all that a layer keeps into a stack, and each layer's weights out of one.
-        So where nothing is recomputed, the layers are compiled one after another instead.
-        """
-        return num_layers if self.recomputed == "nothing" and num_layers <= MOST_UNROLLED else 1
+LayerClass = TypeVar("LayerClass", bound=type[nn.Module])
 
 
-_CURRENT = contextvars.ContextVar[Arrangement | None]("arrangement", default=None)
+@dataclass(frozen=True)
+class Layout:
+    """How arrays are laid out in the devices' memory."""
+
+    platform: str | None = None
+    """One of "cpu", "gpu" and "tpu". By default, that of JAX's default backend."""
+    batch_sharding: NamedSharding | None = None
+    """If set, activations are kept split by rows.
+
+    Given sharded parameters, the compiler might otherwise move activations, not gather weights.
+    """
+    transposed_kernels: bool = False
+    """Whether dense kernels are given as (outputs, inputs), which is fastest for CPU inference."""
+    row_major_kernels: bool = False
+    """Whether to stop a TPU's compiler from transposing an unstacked kernel at every step."""
+
+    def is_for(self, platform: str) -> bool:
+        return platform == (self.platform or jax.default_backend())
+
+    def shard_batch(self, x: Array) -> Array:
+        sharding = self.batch_sharding
+        if sharding is None or sharding.mesh.size == 1:
+            return x
+        # DeBERTa also puts a table through its dense layers, and that has no rows of the batch.
+        has_rows = len(x) % sharding.mesh.size == 0
+        return jax.lax.with_sharding_constraint(x, sharding) if has_rows else x
 
 
-def arrangement() -> Arrangement:
-    return _CURRENT.get() or Arrangement(jax.default_backend())
+def is_full(remat: Remat) -> bool:
+    return remat in (True, "full")
 
 
-@contextlib.contextmanager
-def arranged(chosen: Arrangement) -> Iterator[None]:
-    """For the programs that are traced meanwhile."""
-    token = _CURRENT.set(chosen)
-    try:
-        yield
-    finally:
-        _CURRENT.reset(token)
-
-
-def recomputing(layer: M, remat: bool, static_argument: int) -> M:
-    """A layer for a scan, which keeps what the arrangement says. With `remat`, only its input."""
-    recomputed = "layers" if remat else arrangement().recomputed
-    if recomputed == "nothing":
+def rematerialized(layer: LayerClass, remat: Remat, static_argument: int) -> LayerClass:
+    """A layer for `nn.scan` that keeps, for the backward pass, only what the policy says."""
+    if remat == "none":
         return layer
-    products = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-    kept = products if recomputed == "between products" else None
-    return nn.remat(layer, prevent_cse=False, static_argnums=(static_argument,), policy=kept)
+    policy = None if is_full(remat) else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    return nn.remat(layer, prevent_cse=False, static_argnums=(static_argument,), policy=policy)
+
+
+def scan_unroll(unroll: bool, num_layers: int) -> int:
+    """How many layers one turn of a scan runs.
+
+    A scan copies each layer's activations into a stack, and its weights out of one. Unrolled
+    layers do neither, but are compiled one after another.
+    """
+    return num_layers if unroll and num_layers <= MAX_UNROLLED_LAYERS else 1

@@ -14,8 +14,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxemb.layers.basic import Dense, einsum
+from jaxemb.layers.dense import Dense, einsum
 from jaxemb.layers.dropout import dropout
+from jaxemb.layers.execution import Layout
 
 
 class LSTMState(NamedTuple):
@@ -160,6 +161,7 @@ class ProjectedLSTM(nn.Module):
     cell_clip: float | None
     projection_clip: float | None
     dtype: DTypeLike = jnp.float32
+    layout: Layout = Layout()
 
     @nn.compact
     def __call__(
@@ -181,7 +183,10 @@ class ProjectedLSTM(nn.Module):
             "projection", nn.initializers.glorot_uniform(), (self.cell_width, width)
         )
         weights = _Weights(recurrent.astype(self.dtype), projection.astype(self.dtype))
-        to_gates = Dense(num_gates, dtype=self.dtype, kernel_init=gate_init, name="input")(x)
+        dense = Dense(
+            num_gates, dtype=self.dtype, kernel_init=gate_init, layout=self.layout, name="input"
+        )
+        to_gates = dense(x)
         clips = self.cell_clip, self.projection_clip
         outputs, state = _run(weights, to_gates.swapaxes(0, 1), state, mask, restarts, clips)
         return outputs + jnp.where(skip, x, 0), state
@@ -194,11 +199,12 @@ class PlainLSTM(nn.Module):
     dtype: DTypeLike = jnp.float32
     weight_dropout: float = 0.0
     """Of the recurrent weights, with one mask for a whole call (DropConnect)."""
+    layout: Layout = Layout()
 
     def setup(self) -> None:
         shape = self.width, 4 * self.width
         self.recurrent = self.param("recurrent", nn.initializers.glorot_uniform(), shape)
-        self.input = Dense(4 * self.width, dtype=self.dtype)
+        self.input = Dense(4 * self.width, dtype=self.dtype, layout=self.layout)
 
     def __call__(
         self,

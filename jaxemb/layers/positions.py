@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxemb.layers.basic import einsum
+from jaxemb.layers.dense import einsum
 
 Heads = Float[Array, "batch heads length depth"]
 Distances = Int[Array, "queries keys"]

@@ -14,8 +14,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxemb.layers.attention import ATTENTION_WEIGHTS
-from jaxemb.layers.basic import Dense, bert_init, einsum
+from jaxemb.layers.basic import bert_init
+from jaxemb.layers.dense import Dense, einsum
 from jaxemb.layers.dropout import dropout
+from jaxemb.layers.execution import Layout
 from jaxemb.layers.positions import Heads
 
 
@@ -69,6 +71,7 @@ class RelativeAttention(nn.Module):
     num_heads: int
     dropout: float = 0.0
     dtype: DTypeLike = jnp.float32
+    layout: Layout = Layout()
 
     @nn.compact
     def __call__(
@@ -79,7 +82,9 @@ class RelativeAttention(nn.Module):
         deterministic: bool,
     ) -> Float[Array, "batch queries width"]:
         width, length = x.shape[-1], x.shape[1] - relations.positions.shape[1]
-        dense = functools.partial(Dense, width, False, self.dtype, kernel_init=bert_init)
+        dense = functools.partial(
+            Dense, width, False, self.dtype, kernel_init=bert_init, layout=self.layout
+        )
         context = jnp.concatenate([memory, x[:, :length]], axis=1)
         query = dense(name="query")(x)
         key, value = (self._heads(dense(name=name)(context)) for name in ("key", "value"))

@@ -3,7 +3,7 @@
 import flax.linen as nn
 from jaxtyping import Array, Float
 
-from jaxemb.layers.basic import einsum
+from jaxemb.layers.dense import einsum
 
 
 class ScalarMix(nn.Module):

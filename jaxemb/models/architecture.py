@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, NamedTuple, Self
 
 import flax.linen as nn
@@ -12,6 +12,7 @@ from pydantic import Field
 
 from jaxemb.config import Config, read_preset
 from jaxemb.layers.attention import Kernel
+from jaxemb.layers.execution import Layout
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 from jaxemb.text.vocabularies.word_tokens import WordTokens
 
@@ -98,6 +99,32 @@ class ModelConfig(Config):
         return {name: value for name, value in self if name.endswith("dropout")}
 
 
+class ModelModule(nn.Module):
+    """The Linen module of an architecture. A subclass also has `config`, `dtype` and `remat`.
+
+    Users call it with the arrays of `Model.inputs`, and perhaps with `input_vectors`.
+    """
+
+    _: KW_ONLY
+    unroll: bool = False
+    """Whether its layers are compiled one after another, and not as a loop."""
+    layout: Layout = Layout()
+    attention_kernel: Kernel | None = None
+    """A fused kernel, in place of the reference."""
+
+    def layers_at(
+        self,
+        layers: tuple[int, ...],
+        tokens: Array,
+        segment_ids: Ids,
+        type_ids: Ids | None,
+        deterministic: bool,
+        /,
+    ) -> Layers:
+        """The method that jaxemb calls. A token sees only its own segment, and 0 is padding."""
+        raise NotImplementedError
+
+
 class Stage(NamedTuple):
     """One of the compiled calls that inference runs in turn, each on the output of the last."""
 
@@ -126,14 +153,7 @@ class Architecture:
     """One record in `registry.ARCHITECTURES`."""
 
     config: type[ModelConfig]
-    module: Callable[..., nn.Module]
-    """Takes the config, `dtype` and `remat`. Its method `layers_at` is the one that jaxemb calls:
-
-        layers_at(layers, tokens, segment_ids, type_ids, deterministic) -> Layers
-
-    A token sees only its own segment, and segment 0 is padding. Users call the module itself, with
-    the arrays that `inference.inputs` makes for its unit, and perhaps with `input_vectors`.
-    """
+    module: Callable[..., ModelModule]
     unit: str
     """What the vocabulary holds: "pieces", whose ids are the tokens, or "words"."""
     heads: Mapping[str, Head]
@@ -150,7 +170,7 @@ class Architecture:
     split_weights: Callable[[nn.Module, Params, Array], Array] | None = None
     """From the module, its parameters and spelled words, a weight for a split after each byte."""
     runner: str = "packed"
-    """How `embed` runs it: a key of `inference.runners.RUNNERS`."""
+    """How `embed` runs it: a key of `inference.model.RUNNERS`."""
     token_shape: Callable[[Any], tuple[int, ...]] = lambda config: ()
     stages: Callable[[Any, Params, Sequence[int], bool], list[Stage]] | None = None
     """Cuts inference for some layers into reusable calls: with the flag, one for each layer."""

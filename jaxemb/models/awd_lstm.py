@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxemb.layers.basic import uniform_init
 from jaxemb.layers.dropout import dropout, variational_dropout
-from jaxemb.layers.execution import arrangement
+from jaxemb.layers.execution import Remat, is_full
 from jaxemb.layers.lstm import LSTMState, PlainLSTM
 from jaxemb.models.architecture import (
     Architecture,
@@ -19,6 +19,7 @@ from jaxemb.models.architecture import (
     Ids,
     Layers,
     ModelConfig,
+    ModelModule,
     States,
     TableRows,
     Traits,
@@ -96,17 +97,19 @@ class Reading(NamedTuple):
     state: StackState
 
 
-class AwdLstm(nn.Module):
+class AwdLstm(ModelModule):
     """Word ids to contextual vectors, each from its own word and those before it."""
 
     config: AwdLstmConfig
     dtype: DTypeLike = jnp.float32
-    remat: bool = False
+    remat: Remat = False
 
     def setup(self) -> None:
         config = self.config
         self.words = nn.Embed(config.vocab_size, config.width, embedding_init=uniform_init(0.1))
-        self.lstm = [PlainLSTM(n, self.dtype, config.weight_dropout) for n in config.lstm_widths]
+        self.lstm = [
+            PlainLSTM(n, self.dtype, config.weight_dropout, self.layout) for n in config.lstm_widths
+        ]
 
     def __call__(
         self,
@@ -145,7 +148,7 @@ class AwdLstm(nn.Module):
     def embed(self, word_ids: Ids, deterministic: bool) -> States:
         rows = jnp.ones((self.config.vocab_size, 1))
         kept = dropout(self, rows, self.config.word_dropout, deterministic)
-        return self.words(word_ids) * kept[word_ids]
+        return self.layout.shard_batch(self.words(word_ids)) * kept[word_ids]
 
     def read(
         self, x: States, state: StackState | None, segment_ids: Ids | None, deterministic: bool
@@ -156,7 +159,7 @@ class AwdLstm(nn.Module):
             return lstm(x, first, segment_ids=segment_ids, deterministic=deterministic)
 
         # An LSTM itself recomputes all but its products. This is only to recompute those too.
-        run_layer = nn.remat(run) if self.remat or arrangement().recomputed == "layers" else run
+        run_layer = nn.remat(run) if is_full(self.remat) else run
         config, layers, after = self.config, [x], []
         rates = [config.input_dropout, *[config.hidden_dropout] * (config.num_layers - 1)]
         firsts = state or config.zero_state(len(x))
@@ -185,5 +188,4 @@ AWD_LSTM = Architecture(
     adapt=with_rows_by_word,
     input_vectors=rows_of_words,
     word_tokens=_word_ids,
-    runner="words",
 )

@@ -8,12 +8,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 from pydantic import Field
 
-from jaxemb.layers.basic import Dense, einsum, small_lookup
+from jaxemb.layers.dense import Dense, einsum, small_lookup
+from jaxemb.layers.execution import Remat
 from jaxemb.layers.lstm import PlainLSTM
 from jaxemb.models.architecture import (
     Architecture,
     Layers,
     ModelConfig,
+    ModelModule,
     Params,
     States,
     Traits,
@@ -44,12 +46,12 @@ class Char2VecConfig(ModelConfig):
         return 6 * (self.word_length - 1) * (lstms + 3 * self.width**2)
 
 
-class Char2Vec(nn.Module):
+class Char2Vec(ModelModule):
     """Character ids, from `batch_to_ids`, to a vector for each word. Padding gives zeros."""
 
     config: Char2VecConfig
     dtype: DTypeLike = jnp.float32
-    remat: bool = False
+    remat: Remat = False
 
     def __call__(
         self, character_ids: Characters, *, input_vectors: States | None = None
@@ -64,19 +66,23 @@ class Char2Vec(nn.Module):
         config, ids = self.config, character_ids.reshape(-1, character_ids.shape[-1])
         shape = NUM_CHARACTERS + 1, config.character_width
         letters = small_lookup(
-            self.param("letters", nn.initializers.normal(1), shape), ids, self.dtype
+            self.param("letters", nn.initializers.normal(1), shape), ids, self.dtype, self.layout
         )
 
         # A prefix begins with the start mark and a suffix with the end mark. They share no letter.
         before, after = ids[:, :-1], ids[:, 1:]
-        prefixes, _ = PlainLSTM(config.width, self.dtype, name="forward")(letters[:, :-1])
-        backward = PlainLSTM(config.width, self.dtype, name="backward")
+        prefixes, _ = PlainLSTM(config.width, self.dtype, layout=self.layout, name="forward")(
+            letters[:, :-1]
+        )
+        backward = PlainLSTM(config.width, self.dtype, layout=self.layout, name="backward")
         suffixes = backward(letters[:, :0:-1], mask=(after != PAD)[:, ::-1])[0][:, ::-1]
         both = jnp.concatenate([prefixes, suffixes], axis=-1)
-        splits = Dense(config.width, dtype=self.dtype, name="projection")(both)
+        splits = Dense(config.width, dtype=self.dtype, layout=self.layout, name="projection")(both)
 
-        hidden = jnp.tanh(Dense(config.width, False, self.dtype, name="attention")(splits))
-        scores = Dense(1, False, name="score")(hidden)[..., 0]
+        hidden = jnp.tanh(
+            Dense(config.width, False, self.dtype, layout=self.layout, name="attention")(splits)
+        )
+        scores = Dense(1, False, layout=self.layout, name="score")(hidden)[..., 0]
         within_a_letter = (after - 1) >> 6 == 0b10  # UTF-8 marks the bytes that go on
         is_real = (before != END_WORD) & (before != PAD) & ~within_a_letter
         weights = nn.softmax(jnp.where(is_real, scores, -1e30))
@@ -101,7 +107,6 @@ CHAR2VEC = Architecture(
     adapt=with_rows_by_word,
     input_vectors=lambda *inputs: _composed(*inputs)[0],
     word_tokens=lambda config, _: Spellings(config.word_length),
-    runner="words",
     token_shape=lambda config: (config.word_length,),
     split_weights=lambda *inputs: _composed(*inputs)[1],
 )

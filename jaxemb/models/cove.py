@@ -9,6 +9,7 @@ from jaxtyping import Array
 from pydantic import model_validator
 
 from jaxemb.layers.dropout import dropout
+from jaxemb.layers.execution import Layout, Remat, is_full
 from jaxemb.layers.lstm import PlainLSTM
 from jaxemb.models.architecture import (
     Architecture,
@@ -17,6 +18,7 @@ from jaxemb.models.architecture import (
     Ids,
     Layers,
     ModelConfig,
+    ModelModule,
     Params,
     States,
     TableRows,
@@ -60,17 +62,20 @@ class CoveConfig(ModelConfig):
 class BothDirections(nn.Module):
     width: int
     dtype: DTypeLike
+    layout: Layout
 
     @nn.compact
     def __call__(self, x: States, segment_ids: Ids) -> States:
         def read(name: str, x: States, ids: Ids) -> States:
-            return PlainLSTM(self.width, self.dtype, name=name)(x, segment_ids=ids)[0]
+            return PlainLSTM(self.width, self.dtype, layout=self.layout, name=name)(
+                x, segment_ids=ids
+            )[0]
 
         behind = read("behind", x[:, ::-1], segment_ids[:, ::-1])[:, ::-1]
         return jnp.concatenate([read("ahead", x, segment_ids), behind], axis=-1)
 
 
-class Cove(nn.Module):
+class Cove(ModelModule):
     """Word ids to contextual vectors. Unlike ELMo's, each layer reads both directions below it.
 
     Layer 0 is a word's own vector, repeated to the width of the others.
@@ -78,13 +83,14 @@ class Cove(nn.Module):
 
     config: CoveConfig
     dtype: DTypeLike = jnp.float32
-    remat: bool = False
+    remat: Remat = False
 
     def setup(self) -> None:
-        config, layer = self.config, nn.remat(BothDirections) if self.remat else BothDirections
+        config = self.config
+        layer = nn.remat(BothDirections) if is_full(self.remat) else BothDirections
         initializer = nn.initializers.normal(1.0)
         self.words = nn.Embed(config.vocab_size, config.word_width, embedding_init=initializer)
-        self.lstm = [layer(config.width, self.dtype) for _ in range(config.num_layers)]
+        self.lstm = [layer(config.width, self.dtype, self.layout) for _ in range(config.num_layers)]
 
     def __call__(
         self, word_ids: Ids, *, deterministic: bool = True, input_vectors: States | None = None
@@ -136,5 +142,4 @@ COVE = Architecture(
     adapt=_with_new_words_on_both_sides,
     input_vectors=rows_of_words,
     word_tokens=lambda _, vocabulary: WordIds(cast(WordVocabulary, vocabulary), reads_unknown=True),
-    runner="words",
 )

@@ -12,7 +12,7 @@ from pydantic import Field, PositiveFloat
 
 from jaxemb.layers.char_cnn import CharCNN
 from jaxemb.layers.dropout import dropout
-from jaxemb.layers.execution import arrangement, recomputing
+from jaxemb.layers.execution import Layout, Remat, is_full, rematerialized, scan_unroll
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, restarts_of
 from jaxemb.layers.scalar_mix import ScalarMix
 from jaxemb.models.architecture import (
@@ -20,13 +20,14 @@ from jaxemb.models.architecture import (
     Depth,
     Dropout,
     ModelConfig,
+    ModelModule,
     Params,
     Traits,
     Width,
 )
 from jaxemb.models.growing import with_new_words
 from jaxemb.models.heads.pretraining_heads import WordSoftmax
-from jaxemb.text.characters import NUM_CHARACTERS, WORD_LENGTH, spell_markers
+from jaxemb.text.characters import NUM_CHARACTERS, WORD_LENGTH, spell_boundaries
 from jaxemb.text.vocabularies.word_tokens import Spellings
 
 DIRECTIONS = ("forward", "backward")
@@ -87,7 +88,7 @@ def zero_state(config: ElmoConfig, batch: int) -> ElmoState:
     }
 
 
-def token_layer(config: ElmoConfig, dtype: DTypeLike) -> CharCNN:
+def token_layer(config: ElmoConfig, dtype: DTypeLike, layout: Layout = Layout()) -> CharCNN:
     return CharCNN(
         NUM_CHARACTERS,
         config.character_width,
@@ -96,6 +97,7 @@ def token_layer(config: ElmoConfig, dtype: DTypeLike) -> CharCNN:
         config.num_highways,
         config.width,
         dtype,
+        layout,
     )
 
 
@@ -120,7 +122,7 @@ class Layer(ProjectedLSTM):
         return x, (x, state)
 
 
-class Elmo(nn.Module):
+class Elmo(ModelModule):
     """Character ids, from `batch_to_ids`, to contextual vectors.
 
     It has `num_mixes` learned mixes of its layers. With `frozen`, gradients reach only those.
@@ -131,25 +133,24 @@ class Elmo(nn.Module):
     num_mixes: int = 0
     frozen: bool = False
     dtype: DTypeLike = jnp.float32
-    remat: bool = False
+    remat: Remat = False
 
     def setup(self) -> None:
         config = self.config
         # The LSTM itself recomputes all but its products. This is only to recompute those too.
-        is_whole = self.remat or arrangement().recomputed == "layers"
-        layer = recomputing(Layer, True, static_argument=5) if is_whole else Layer
+        layer = rematerialized(Layer, "full", static_argument=5) if is_full(self.remat) else Layer
         stack = nn.scan(
             layer,
             variable_axes={"params": 0},
             split_rngs={"params": True, "dropout": True},
             in_axes=(1, 0, nn.broadcast, nn.broadcast),
             out_axes=1,
-            unroll=arrangement().unrolled(config.num_layers),
+            unroll=scan_unroll(self.unroll, config.num_layers),
         )
         settings = (config.cell_width, config.cell_clip, config.projection_clip, self.dtype)
-        self.tokens = token_layer(config, self.dtype)
-        self.forward = stack(*settings, dropout=config.dropout)
-        self.backward = stack(*settings, dropout=config.dropout)
+        self.tokens = token_layer(config, self.dtype, self.layout)
+        self.forward = stack(*settings, layout=self.layout, dropout=config.dropout)
+        self.backward = stack(*settings, layout=self.layout, dropout=config.dropout)
         self.mix = [ScalarMix() for _ in range(self.num_mixes)]
 
     def __call__(
@@ -169,7 +170,7 @@ class Elmo(nn.Module):
         lengths = mask.sum(axis=1, keepdims=True) + 2
         time = jnp.arange(mask.shape[1] + 2)
 
-        begin, end = spell_markers(character_ids.shape[-1])
+        begin, end = spell_boundaries(character_ids.shape[-1])
         ids = jnp.pad(character_ids, ((0, 0), (1, 1), (0, 0))).at[:, 0].set(begin)
         tokens = self.tokens(jnp.where((time == lengths - 1)[..., None], end, ids))
         if input_vectors is not None:
@@ -246,6 +247,6 @@ ELMO = Architecture(
     adapt=with_new_words,
     input_vectors=_input_vectors,
     word_tokens=lambda config, _: Spellings(config.word_length),
-    runner="lanes",
+    runner="elmo",
     token_shape=lambda config: (config.word_length,),
 )

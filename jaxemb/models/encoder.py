@@ -15,13 +15,15 @@ from jaxtyping import Array, Int
 
 from jaxemb.errors import ConfigError, InputError
 from jaxemb.layers import positions
-from jaxemb.layers.attention import Kernel, SelfAttention, fused_kernel
-from jaxemb.layers.basic import ACTIVATIONS, Dense, bert_init, layer_norm
+from jaxemb.layers.attention import Kernel, SelfAttention
+from jaxemb.layers.basic import ACTIVATIONS, bert_init, layer_norm
 from jaxemb.layers.convolution import Convolution, ConvolutionWeights
+from jaxemb.layers.dense import Dense
 from jaxemb.layers.dropout import dropout
-from jaxemb.layers.execution import arrangement, recomputing
+from jaxemb.layers.execution import Layout, Remat, rematerialized, scan_unroll
+from jaxemb.layers.fused_attention import fused_kernel
 from jaxemb.models import growing
-from jaxemb.models.architecture import Architecture, Ids, Layers, Params, Stage, States
+from jaxemb.models.architecture import Architecture, Ids, Layers, ModelModule, Params, Stage, States
 from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.heads.pretraining_heads import PIECE_HEADS
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
@@ -50,6 +52,7 @@ def _norm(config: EncoderConfig, name: str | None = None) -> nn.Module:
 
 class Embeddings(nn.Module):
     config: EncoderConfig
+    layout: Layout
 
     @nn.compact
     def __call__(
@@ -57,14 +60,16 @@ class Embeddings(nn.Module):
     ) -> States:
         config = self.config
         table = functools.partial(nn.Embed, features=config.table_width, embedding_init=bert_init)
-        x = table(config.vocab_size, name="pieces")(pieces) if pieces.ndim == 2 else pieces
+        shard = self.layout.shard_batch
+        x = shard(table(config.vocab_size, name="pieces")(pieces)) if pieces.ndim == 2 else pieces
         if config.num_types:
-            x += table(config.num_types, name="types")(type_ids)
+            x += shard(table(config.num_types, name="types")(type_ids))
         if config.position_table:
             places = jnp.minimum(positions_in_segments(segment_ids), config.max_length - 1)
-            x += table(config.num_positions, name="positions")(places + config.position_offset)
+            rows = places + config.position_offset
+            x += shard(table(config.num_positions, name="positions")(rows))
         if config.norms_embeddings:
-            x = _norm(config, "norm")(x)
+            x = shard(_norm(config, "norm")(x))
         return dropout(self, x, config.dropout, deterministic)
 
 
@@ -80,20 +85,27 @@ class Block(nn.Module):
     config: EncoderConfig
     dtype: DTypeLike
     attention_kernel: Kernel | None
+    layout: Layout
 
     def setup(self) -> None:
         config = self.config
         self.attention = SelfAttention(
+            config.width,
             config.num_heads,
-            config.attention_dropout,
-            config.causal,
-            self.dtype,
-            self.attention_kernel,
-            config.biases,
-            config.windows,
+            dropout=config.attention_dropout,
+            causal=config.causal,
+            use_bias=config.biases,
+            windows=config.windows,
+            dtype=self.dtype,
+            kernel=self.attention_kernel,
+            layout=self.layout,
         )
         dense = functools.partial(
-            Dense, use_bias=config.biases, dtype=self.dtype, kernel_init=bert_init
+            Dense,
+            use_bias=config.biases,
+            dtype=self.dtype,
+            kernel_init=bert_init,
+            layout=self.layout,
         )
         self.mlp_in = dense(config.mlp_width * (1 + config.gated_mlp))
         self.mlp_out = dense(config.width)
@@ -114,6 +126,7 @@ class Block(nn.Module):
             x = self.mlp_norm(x + drop(self._mlp(x)))
         if shared.convolution:
             x = shared.convolution.join_first_layer(x, given, shared.segment_ids, layer)
+        x = self.layout.shard_batch(x)
         return x, x
 
     def _input_norm(self, x: States, layer: Array) -> States:
@@ -155,7 +168,7 @@ class RelativePositions(nn.Module):
         return positions.Positions()
 
 
-class Encoder(nn.Module):
+class Encoder(ModelModule):
     """Piece ids to contextual vectors.
 
     `dtype` is that of the matrix products and of what passes between them. Parameters, the sums
@@ -165,24 +178,24 @@ class Encoder(nn.Module):
 
     config: EncoderConfig
     dtype: DTypeLike = jnp.float32
-    remat: bool = False
-    attention_kernel: Kernel | None = None
+    remat: Remat = False
 
     def setup(self) -> None:
         config = self.config
-        self.embeddings, self.relative = Embeddings(config), RelativePositions(config)
+        self.embeddings = Embeddings(config, self.layout)
+        self.relative = RelativePositions(config)
         if config.embedding_width:
-            self.projection = Dense(config.width, kernel_init=bert_init)
+            self.projection = Dense(config.width, kernel_init=bert_init, layout=self.layout)
         if config.convolution:
             settings = config.convolution_activation, config.norm_epsilon, self.dtype
             self.convolution = ConvolutionWeights(config.convolution, config.width, *settings)
         if config.norms_output:
             self.final_norm = _norm(config)
 
-        unroll = arrangement().unrolled(config.num_layers)
+        unroll = scan_unroll(self.unroll, config.num_layers)
         scan = functools.partial(nn.scan, in_axes=(0, nn.broadcast, nn.broadcast), unroll=unroll)
         stack = scan(
-            recomputing(Block, self.remat, static_argument=4),
+            rematerialized(Block, self.remat, static_argument=4),
             variable_axes={"params": 0, "intermediates": 0},
             split_rngs={"params": True, "dropout": True},
         )
@@ -190,7 +203,7 @@ class Encoder(nn.Module):
             splits = {"params": False, "dropout": True}
             scan = functools.partial(scan, variable_axes={"intermediates": 0})
             stack = scan(stack, variable_broadcast="params", split_rngs=splits)
-        self.layers = stack(config, self.dtype, self.attention_kernel)
+        self.layers = stack(config, self.dtype, self.attention_kernel, self.layout)
 
     def __call__(
         self,
@@ -264,7 +277,7 @@ class Encoder(nn.Module):
         return self._run_blocks(x, segment_ids, numbers, True).last
 
     def finish(self, x: States, *_: Ids | None) -> States:
-        return self.final_norm(x) if self.config.norms_output else x
+        return self.layout.shard_batch(self.final_norm(x)) if self.config.norms_output else x
 
 
 def _stages(

@@ -65,7 +65,7 @@ def with_new_words(
         cast(WordVocabulary, new),
         params["heads"]["softmax"],
     )
-    markers = len(new.MARKERS)
+    markers = len(new.SPECIAL_TOKENS)
     rows = np.array(
         [*range(markers), *(old.ids.get(word, old.UNKNOWN) for word in new.words[markers:])]
     )
@@ -80,7 +80,7 @@ def with_rows_by_word(
 ) -> Params:
     """Each marker and known word keeps its rows. A new word starts from the mean of the words'."""
     old, new = cast(WordVocabulary, old), cast(WordVocabulary, new)
-    markers = len(old.MARKERS)
+    markers = len(old.SPECIAL_TOKENS)
     rows = [*range(markers), *(old.ids.get(word, len(old)) for word in new.words[markers:])]
 
     def carry_over(table: np.ndarray) -> np.ndarray:

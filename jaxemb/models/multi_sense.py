@@ -15,12 +15,15 @@ from jaxtyping import Array, Float, Int
 from pydantic import Field
 
 from jaxemb.errors import ConfigError
-from jaxemb.layers.basic import Numbers, einsum
+from jaxemb.layers.basic import Numbers
+from jaxemb.layers.dense import einsum
+from jaxemb.layers.execution import Remat
 from jaxemb.models.architecture import (
     Architecture,
     Ids,
     Layers,
     ModelConfig,
+    ModelModule,
     Params,
     States,
     TableRows,
@@ -49,7 +52,7 @@ class MultiSenseConfig(ModelConfig):
 
     @property
     def ambiguous_ids(self) -> int:
-        return min(self.ambiguous_words + len(WordVocabulary.MARKERS), self.vocab_size)
+        return min(self.ambiguous_words + len(WordVocabulary.SPECIAL_TOKENS), self.vocab_size)
 
     def sense_rows(self, ids: Numbers) -> Int[Array, "... senses"]:
         """A word's first sense has its id as its row. One with no others has that row repeated."""
@@ -95,12 +98,12 @@ class _Senses(nn.Module):
         return self.embedding[jnp.take_along_axis(rows, choice, axis=-1)[..., 0]]
 
 
-class MultiSense(nn.Module):
+class MultiSense(ModelModule):
     """Word ids to their global vectors in layer 0, and their senses' vectors in layer 1."""
 
     config: MultiSenseConfig
     dtype: DTypeLike = jnp.float32
-    remat: bool = False
+    remat: Remat = False
 
     def setup(self) -> None:
         config = self.config
@@ -150,6 +153,5 @@ MULTI_SENSE = Architecture(
     adapt=_adapt,
     input_vectors=rows_of_words,
     word_tokens=word_ids,
-    runner="words",
     senses=_senses,
 )

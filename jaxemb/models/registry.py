@@ -14,7 +14,7 @@ from jaxemb.config import OneOf
 from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers
-from jaxemb.models.architecture import Architecture, Layers, ModelConfig, Params
+from jaxemb.models.architecture import Architecture, Layers, ModelConfig, ModelModule, Params
 from jaxemb.models.awd_lstm import AWD_LSTM
 from jaxemb.models.char2vec import CHAR2VEC
 from jaxemb.models.cove import COVE
@@ -59,11 +59,11 @@ def word_tokens(config: ModelConfig, vocabulary: Vocabulary | None) -> WordToken
 
 
 def build_module(
-    config: ModelConfig, dtype: str = "float32", remat: bool = False, fused_on: Mesh | None = None
-) -> nn.Module:
+    config: ModelConfig, dtype: str = "float32", fused_on: Mesh | None = None
+) -> ModelModule:
     """With `fused_on`, attention is by the fused kernel of that mesh's devices."""
     architecture = architecture_of(config)
-    module = architecture.module(config, dtype=jnp.dtype(dtype), remat=remat)
+    module = architecture.module(config, dtype=jnp.dtype(dtype))
     if not fused_on:
         return module
     if not architecture.fused_attention:

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jaxemb.layers.execution import Remat
 from jaxemb.models.architecture import (
     Architecture,
     Ids,
     Layers,
     ModelConfig,
+    ModelModule,
     Params,
     States,
     TableRows,
@@ -46,15 +48,15 @@ def small_uniform(key: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.flo
 
 def is_word(word_ids: Array) -> Array:
     """Neither a marker, nor padding, nor the unknown word."""
-    return word_ids >= len(WordVocabulary.MARKERS)
+    return word_ids >= len(WordVocabulary.SPECIAL_TOKENS)
 
 
-class Word2Vec(nn.Module):
+class Word2Vec(ModelModule):
     """Word ids to vectors, which are zeros for anything but a known word."""
 
     config: Word2VecConfig
     dtype: DTypeLike = jnp.float32
-    remat: bool = False
+    remat: Remat = False
 
     def setup(self) -> None:
         config = self.config
@@ -86,5 +88,4 @@ WORD2VEC = Architecture(
     adapt=with_rows_by_word,
     input_vectors=rows_of_words,
     word_tokens=word_ids,
-    runner="words",
 )

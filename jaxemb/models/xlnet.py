@@ -18,9 +18,10 @@ from jaxtyping import Array, Float, Int
 from pydantic import Field, PositiveInt, model_validator
 
 from jaxemb.errors import ConfigError, InputError
-from jaxemb.layers.basic import ACTIVATIONS, Dense, Numbers, bert_init, layer_norm
+from jaxemb.layers.basic import ACTIVATIONS, Numbers, bert_init, layer_norm
+from jaxemb.layers.dense import Dense
 from jaxemb.layers.dropout import dropout
-from jaxemb.layers.execution import arrangement, recomputing
+from jaxemb.layers.execution import Layout, Remat, rematerialized, scan_unroll
 from jaxemb.layers.relative_attention import Relations, RelativeAttention, distance_sinusoids
 from jaxemb.models.architecture import (
     NO_LIMIT,
@@ -30,6 +31,7 @@ from jaxemb.models.architecture import (
     Ids,
     Layers,
     ModelConfig,
+    ModelModule,
     Params,
     Stage,
     States,
@@ -139,6 +141,7 @@ class Block(nn.Module):
 
     config: XLNetConfig
     dtype: DTypeLike
+    layout: Layout
 
     @nn.compact
     def __call__(
@@ -146,31 +149,36 @@ class Block(nn.Module):
     ) -> tuple[States, States]:
         config = self.config
         drop = functools.partial(dropout, self, rate=config.dropout, deterministic=deterministic)
-        dense = functools.partial(Dense, dtype=self.dtype, kernel_init=bert_init)
+        dense = functools.partial(
+            Dense, dtype=self.dtype, kernel_init=bert_init, layout=self.layout
+        )
         norm = functools.partial(layer_norm, config.norm_epsilon, True, self.dtype)
-        attend = RelativeAttention(config.num_heads, config.dropout, self.dtype, name="attention")
+        attend = RelativeAttention(
+            config.num_heads, config.dropout, self.dtype, self.layout, name="attention"
+        )
         x = norm("attention_norm")(x + drop(attend(x, memory, relations, deterministic)))
         hidden = drop(ACTIVATIONS[config.activation](dense(config.mlp_width, name="mlp_in")(x)))
         x = norm("mlp_norm")(x + drop(dense(config.width, name="mlp_out")(hidden)))
+        x = self.layout.shard_batch(x)
         return x, x
 
 
-class XLNet(nn.Module):
+class XLNet(ModelModule):
     """Piece ids to contextual vectors. `dtype` and `remat` are as in `Encoder`."""
 
     config: XLNetConfig
     dtype: DTypeLike = jnp.float32
-    remat: bool = False
+    remat: Remat = False
 
     def setup(self) -> None:
         self.embeddings = Embeddings(self.config)
         self.layers = nn.scan(
-            recomputing(Block, self.remat, static_argument=4),
+            rematerialized(Block, self.remat, static_argument=4),
             variable_axes={"params": 0, "intermediates": 0},
             split_rngs={"params": True, "dropout": True},
             in_axes=(1, nn.broadcast, nn.broadcast),
-            unroll=arrangement().unrolled(self.config.num_layers),
-        )(self.config, self.dtype)
+            unroll=scan_unroll(self.unroll, self.config.num_layers),
+        )(self.config, self.dtype, self.layout)
 
     def __call__(
         self,
@@ -197,6 +205,7 @@ class XLNet(nn.Module):
         memory = memory or XLNetMemory.empty(self.config, rows, 0)
         pieces = piece_ids if input_vectors is None else input_vectors
         first = self.embeddings(pieces, positions.shape[1], deterministic)
+        first = self.layout.shard_batch(first)
         segment_ids = zeros + 1 if segment_ids is None else segment_ids
         inputs = segment_ids, type_ids, memory, order, positions, deterministic
         _, later = self._run_blocks(first, *inputs)

@@ -14,7 +14,7 @@ from jaxemb.config import preset_names
 from jaxemb.devices import sharding
 from jaxemb.devices.chips import memory_capacity
 from jaxemb.errors import ConfigError, warn
-from jaxemb.layers.execution import Arrangement, arranged
+from jaxemb.layers.execution import Layout
 from jaxemb.models.registry import (
     architecture_of,
     build_module,
@@ -71,7 +71,7 @@ def planned_trainer(config: RunConfig, mesh: Mesh) -> Pretrainer:
 
 
 def _advice(trainer: Pretrainer, capacity: int) -> list[str]:
-    """Settings that would cut memory, the likeliest cure first."""
+    """Settings that would cut memory, the likeliest hint first."""
     train, devices = trainer.config.train, trainer.mesh.size
     advice = []
     if train.remat is not True:
@@ -84,8 +84,8 @@ def _advice(trainer: Pretrainer, capacity: int) -> list[str]:
         advice.append("train.dtype=bfloat16 shrinks activations")
     if train.sharding != "fsdp" and devices > 1:
         is_weights = 4 * count_params(trainer.abstract_state[:2]) > capacity / 2
-        cure = "train.sharding=fsdp splits the parameters and the optimizer's state"
-        advice.insert(0 if is_weights else len(advice), cure)
+        hint = "train.sharding=fsdp splits the parameters and the optimizer's state"
+        advice.insert(0 if is_weights else len(advice), hint)
     return advice or ["a larger slice, a smaller model, or a shorter data.length"]
 
 
@@ -158,13 +158,13 @@ def plan_embedding(
     rows, params = max(TOKENS_PER_DEVICE // length, 1) * mesh.size, param_shapes(architecture)
     token = architecture_of(architecture).token_shape(architecture)
     inputs = [jax.ShapeDtypeStruct((rows, length, *shape), np.int32) for shape in (token, ())]
-    module, by_rows = build_module(architecture, dtype), sharding.by_rows(mesh)
+    module = build_module(architecture, dtype).clone(layout=Layout("tpu"))
+    by_rows = sharding.by_rows(mesh)
     call = jax.jit(
         lambda params, *inputs: layers_at(module, params, [traits.depth], *inputs),
         in_shardings=(sharding.replicated(mesh), by_rows, by_rows),
     )
-    with arranged(Arrangement("tpu")):
-        traced = call.trace(params["model"], *inputs)
+    traced = call.trace(params["model"], *inputs)
     # A training step is three times its forward pass.
     found = estimate(traced, mesh, rows * length * architecture.flops_per_token(length) / 3)
     calls = PlannedPhase(math.ceil(tokens / rows / length), rows, length, dtype, found)

@@ -12,6 +12,7 @@ from jaxemb.pretraining.corpus.prepared import Corpus
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.objectives.objective import Objective
 from jaxemb.progress import Progress
+from jaxemb.training.fastest_step import execution_on
 from jaxemb.training.loss import Batch, Carry, Score
 
 
@@ -19,7 +20,8 @@ class Evaluator:
     """One pass over a corpus, always with the same masks. Rows past its end weigh nothing."""
 
     def __init__(self, objective: Objective, mesh: Mesh, batch_size: int, length: int):
-        self._objective, self._mesh = objective, mesh
+        self._objective = objective.with_execution(execution_on(mesh))
+        self._mesh = mesh
         self._batch_size, self._length = batch_size, length
         rows = sharding.by_rows(mesh)
         self._init_carry = sharding.jit(
@@ -28,8 +30,7 @@ class Evaluator:
         self._step = sharding.jit(self._score, out_shardings=(sharding.replicated(mesh), rows))
 
     def _score(self, params: Params, carry: Carry, batch: Batch) -> tuple[dict[str, Score], Carry]:
-        with sharding.keep_rows_sharded(self._mesh):
-            outcome = self._objective(params, carry, batch, None)
+        outcome = self._objective(params, carry, batch, None)
         return outcome.losses | outcome.metrics, outcome.carry
 
     def __call__(

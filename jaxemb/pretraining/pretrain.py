@@ -52,7 +52,7 @@ def pretrain(config: ConfigSource, workdir: Name, overrides: Overrides = None) -
     check_writable(workdir)
     with hosts.together():
         job = _Pretraining(run.with_kept_defaults(asked), run)
-        with run.claimed():
+        with run.locked():
             (job.resume if run.has_checkpoint else job.begin)()
     return read_metrics(run.root)
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError
-from jaxemb.layers.attention import FUSED_LENGTH_STEP
+from jaxemb.layers.fused_attention import FUSED_LENGTH_STEP
 from jaxemb.models.architecture import Params
 from jaxemb.models.registry import architecture_of
 from jaxemb.pretraining.corpus.prepared import Corpus
@@ -91,7 +91,7 @@ class Pretrainer(Trainer):
         return super().init()
 
     def choices(self, batch: Shapes) -> str:
-        is_fused = getattr(self.objective.module, "attention_kernel", None)
+        is_fused = self.objective.module.attention_kernel
         return f"{'fused attention, ' if is_fused else ''}{super().choices(batch)}"
 
     def trace_phase(self, phase: Phase) -> jax.stages.Traced:

@@ -87,7 +87,7 @@ def _learn_words(config: RunConfig, start: StoredModel | None, sample: Sample) -
     )
     source = _choose_words(settings, old, sources)
     target = _choose_words(settings.replace(path=None), old and old.target, targets)
-    return WordVocabulary(source.words[len(source.MARKERS) :], target)
+    return WordVocabulary(source.words[len(source.SPECIAL_TOKENS) :], target)
 
 
 def _choose_words(

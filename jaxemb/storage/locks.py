@@ -46,7 +46,7 @@ def _this_machine() -> str:
     return f"{socket.gethostname()} {boot.read_text().strip() if boot.exists() else ''}"
 
 
-class Claim:
+class FolderLock:
     """Holds a folder for the length of a `with` block. If it made the folder in vain, that goes."""
 
     def __init__(self, folder: epath.Path, name: str = CLAIM):
@@ -186,7 +186,7 @@ class Claim:
 
     def _replace(self, lapsed: dict[str, Any], is_locked: bool) -> bool:
         """Several jobs may have seen a claim lapse, so a second claim gives them turns."""
-        turn = Claim(self._folder, f"{self._name}-next")
+        turn = FolderLock(self._folder, f"{self._name}-next")
         turn._take(is_locked)
         try:
             if self._read() != lapsed:

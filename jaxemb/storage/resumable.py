@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxemb.errors import InputError
-from jaxemb.storage.locks import Claim
+from jaxemb.storage.locks import FolderLock
 from jaxemb.storage.paths import Name, absolute, read_ranges, remove_if_empty
 from jaxemb.storage.writing import (
     check_unused,
     check_writable,
-    clear_claimed,
+    clear_locked,
     folder_contents,
     staged,
     write_files,
@@ -64,7 +64,7 @@ class PartsFolder:
         """
         self.check_is_free()
         try:
-            with Claim(self.scratch) as claim:
+            with FolderLock(self.scratch) as claim:
                 self._describe(job, released or {})
                 try:
                     with self._marked():
@@ -81,9 +81,9 @@ class PartsFolder:
         with writing(self.path):
             return folder_contents(self.path) - {UNFINISHED}
 
-    def _clear_scratch(self, claim: Claim) -> None:
+    def _clear_scratch(self, claim: FolderLock) -> None:
         claim.check()
-        clear_claimed(self.scratch, last=_JOB)
+        clear_locked(self.scratch, last=_JOB)
 
     @contextlib.contextmanager
     def _marked(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from etils import epath
 
 from jaxemb.errors import InputError
 from jaxemb.storage.listing import list_folder
-from jaxemb.storage.locks import CLAIM, LOCK, Claim
+from jaxemb.storage.locks import CLAIM, LOCK, FolderLock
 from jaxemb.storage.paths import (
     Name,
     filesystem,
@@ -169,7 +169,7 @@ def remove_staged(folder: epath.Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def clear_claimed(folder: epath.Path, last: str) -> None:
+def clear_locked(folder: epath.Path, last: str) -> None:
     """Empty a job's own folder but for the claim. The `last` name is what marks it as ours."""
     with writing(folder):
         remove_staged(folder)
@@ -225,7 +225,7 @@ def _upload(temporary: Path, path: epath.Path, replace: bool) -> None:
     if temporary.is_file():  # an object appears whole
         store.put_file(str(temporary), str(path), mode="overwrite" if replace else "create")
         return
-    with Claim(path) as claim:
+    with FolderLock(path) as claim:
         _check_is_new(path)
         (path / _UPLOADING).write_bytes(b"")
         for leftover in folder_contents(path) - {_UPLOADING}:  # of an upload that was cut short

@@ -2,9 +2,10 @@
 
 import abc
 import array
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import cast
+from typing import Self, cast
 
 import flax.linen as nn
 import jax
@@ -14,38 +15,46 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxemb.batching.packing import in_chunks
+from jaxemb.batching.special_tokens import Template
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
-from jaxemb.errors import ConfigError
+from jaxemb.errors import ConfigError, warn_of
 from jaxemb.layers.basic import apply
 from jaxemb.layers.scalar_mix import ScalarMix
-from jaxemb.models.architecture import Params
+from jaxemb.models.architecture import ModelModule, Params
 from jaxemb.models.heads import bilstm, window
 from jaxemb.models.registry import architecture_of, init_model, layers_at, word_tokens
 from jaxemb.tasks.features import Features
-from jaxemb.tasks.items import TaskBatch, Template, Tokens
+from jaxemb.tasks.items import TaskBatch, TaskTemplate, Tokens
 from jaxemb.text.alignment import align
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.vocabularies.word_tokens import Spellings, WordTokens
 from jaxemb.text.words import Text, normal_form
 from jaxemb.training.fastest_step import module_to_train
 from jaxemb.training.job_config import LoopConfig
-from jaxemb.training.loss import Keys, dropout_arguments
+from jaxemb.training.loss import Execution, Keys, dropout_arguments
 
 Lookup = Callable[[np.ndarray], dict[str, np.ndarray]]
 """From the token ids of a batch to the backbone's inputs."""
 BACKBONE_HEADS = ("mix", "bilstm", "window")
 """What a backbone may train besides the language model, by its name among the heads."""
-MARKERS = 3  # that come before the words in a table: start, end, and the mark of a predicate
+SPECIAL_TOKENS = 3  # that come before the words in a table: start, end, and the mark of a predicate
 _CHUNK_CHARACTERS = 1 << 17  # that are tokenized at once
-_WORD_TEMPLATE = Template([0], [1], [1], mark=2, second_type=1)
+_WORD_TEMPLATE = TaskTemplate([0], [1], [1], mark=2, second_type=1)
 # A causal model predicts the end marker, and has never read one.
-_CAUSAL_WORD_TEMPLATE = Template([0], [0], [], mark=2, second_type=1)
+_CAUSAL_WORD_TEMPLATE = TaskTemplate([0], [0], [], mark=2, second_type=1)
 
 
 class Backbone(abc.ABC):
-    template: Template
+    template: TaskTemplate
     dropout: float
     shortest_row = 32
+    _module: nn.Module
+
+    def with_execution(self, execution: Execution) -> Self:
+        other = copy.copy(self)
+        if isinstance(self._module, ModelModule):
+            other._module = execution.applied_to(self._module)
+        return other
 
     @abc.abstractmethod
     def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
@@ -75,19 +84,15 @@ class PieceBackbone(Backbone):
 
     shortest_row = 128
 
-    def __init__(self, model: StoredModel, module: nn.Module):
+    def __init__(self, model: StoredModel, module: ModelModule):
         self._model, self._module, config = model.config, module, model.config.traits()
         self._tokenizer = tokenizer = cast(Tokenizer, model.vocabulary)
         self.dropout = config.dropout
-        before, after = tokenizer.markers
-        mark = tokenizer.end if tokenizer.has_markers else tokenizer.unknown
-        second_type = int(config.num_types > 1 and tokenizer.pair_types)
-        self.template = Template(
-            before, tokenizer.between_texts, after, mark, second_type
-        )._replace(
+        self.template = TaskTemplate(
+            **vars(Template.of(tokenizer, config.num_types)),
+            mark=tokenizer.end if tokenizer.has_special_tokens else tokenizer.unknown,
             causal=config.causal,
             summary_last=config.summary_last,
-            summary_type=max(tokenizer.last_types(config.num_types), default=0),
         )
 
     def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
@@ -95,7 +100,7 @@ class PieceBackbone(Backbone):
 
     def _tokens(self, texts: Sequence[Text]) -> Iterator[Tokens]:
         # The tokenizer's own results take kilobytes a text, so few of them exist at a time.
-        for chunk in in_chunks(texts, lambda text: text.string, _CHUNK_CHARACTERS):
+        for chunk in in_chunks(texts, lambda text: len(text.string), _CHUNK_CHARACTERS):
             found = self._tokenizer.tokenize([text.string for text in chunk])
             aligned = align([text.spans for text in chunk], found, self._tokenizer.unknown)
             for pieces, words, _ in aligned:
@@ -120,20 +125,22 @@ class _WordTable:
 
     def __init__(self, texts: Sequence[Text], tokens: WordTokens):
         numbers: dict[str, int] = {}
-        uses = array.array("i", range(MARKERS))
+        uses = array.array("i", range(SPECIAL_TOKENS))
         for text in texts:
-            uses.extend(numbers.setdefault(word, MARKERS + len(numbers)) for word in text.words)
+            uses.extend(
+                numbers.setdefault(word, SPECIAL_TOKENS + len(numbers)) for word in text.words
+            )
         self.distinct = list(numbers)
         self._texts, self._numbers = texts, np.asarray(uses)
-        ends = tokens.markers
+        ends = tokens.boundaries
         self.encoded = np.concatenate([ends, ends[:1], tokens.encode(self.distinct)])
 
     def counts(self) -> list[int]:
         """How often each distinct word is used."""
-        return np.bincount(self._numbers)[MARKERS:].tolist()
+        return np.bincount(self._numbers)[SPECIAL_TOKENS:].tolist()
 
     def tokens(self) -> Iterator[Tokens]:
-        first = MARKERS
+        first = SPECIAL_TOKENS
         for text in self._texts:
             places = np.arange(len(text.words))
             spans = np.array(text.spans, np.int64).reshape(-1, 2)
@@ -148,7 +155,7 @@ class _WordTable:
 class WordBackbone(Backbone):
     """Any model that reads whole words, through a learned mix of its layers."""
 
-    def __init__(self, model: StoredModel, module: nn.Module):
+    def __init__(self, model: StoredModel, module: ModelModule):
         self._model, self._module, traits = model.config, module, model.config.traits()
         self._layers, self.dropout = range(traits.depth + 1), traits.dropout
         self.template = _CAUSAL_WORD_TEMPLATE if traits.causal else _WORD_TEMPLATE
@@ -156,7 +163,7 @@ class WordBackbone(Backbone):
 
     def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
         table = _WordTable(texts, self._tokens)
-        self._tokens.warn_of_lost(self._tokens.count_lost(table.distinct))
+        warn_of(self._tokens.caveats(table.distinct))
         return table.tokens(), table.lookup(words=table.encoded)
 
     def init(self, key: jax.Array, batch: TaskBatch) -> Params:
@@ -190,13 +197,12 @@ class _TaskModelBackbone(Backbone):
     template = _WORD_TEMPLATE
     name: str
     """Of its parameters, among the heads."""
-    _module: nn.Module
 
     def __init__(self, model: TaskModel):
         spec = model.spec
         # Row 0 is the unknown word's.
-        self._words = {word: row for row, word in enumerate(spec.words, 1 + MARKERS)}
-        self._num_words = 1 + MARKERS + len(spec.words)
+        self._words = {word: row for row, word in enumerate(spec.words, 1 + SPECIAL_TOKENS)}
+        self._num_words = 1 + SPECIAL_TOKENS + len(spec.words)
         self._static_words = {word: row for row, word in enumerate(spec.static_words)}
         self._static = model.heads["static"]["embedding"] if spec.static_words else None
 
@@ -207,10 +213,12 @@ class _TaskModelBackbone(Backbone):
         known = [self._words.get(form, 0) for form in forms]
         tables = {
             "characters": table.encoded,
-            "word_ids": np.array([*range(1, 1 + MARKERS), *known], np.int32),
+            "word_ids": np.array([*range(1, 1 + SPECIAL_TOKENS), *known], np.int32),
         }
         if self._static is not None:
-            rows = np.array([-1] * MARKERS + [self._static_words.get(w, -1) for w in static_forms])
+            rows = np.array(
+                [-1] * SPECIAL_TOKENS + [self._static_words.get(w, -1) for w in static_forms]
+            )
             tables["static"] = self._static[rows] * (rows >= 0)[:, None]
         return tables
 
@@ -231,7 +239,9 @@ class BiLSTMBackbone(_TaskModelBackbone):
         assert spec.bilstm
         self.dropout, self._is_pair = spec.bilstm.dropout, bool(spec.pairs)
         self._module = bilstm.BiLSTM(spec.bilstm, self._num_words, self._is_pair, jnp.dtype(dtype))
-        self._features = model.backbone and Features(model.backbone, spec.bilstm, dtype, MARKERS)
+        self._features = model.backbone and Features(
+            model.backbone, spec.bilstm, dtype, SPECIAL_TOKENS
+        )
 
     def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
         table = _WordTable(texts, Spellings(bilstm.WORD_LENGTH))
@@ -272,7 +282,9 @@ class WindowBackbone(_TaskModelBackbone):
         for form, count in zip(forms, table.counts(), strict=True):
             uses[form] += count
         # A word that is used once is hidden from training half the time, and a common one seldom.
-        rates = np.array([0] * MARKERS + [1 / (1 + uses[form]) for form in forms], np.float32)
+        rates = np.array(
+            [0] * SPECIAL_TOKENS + [1 / (1 + uses[form]) for form in forms], np.float32
+        )
         return table.tokens(), table.lookup(**self._inputs(table, forms, forms), word_dropout=rates)
 
 
@@ -283,7 +295,7 @@ def make_backbone(model: TaskModel, train: LoopConfig, mesh: Mesh) -> Backbone:
         return (WindowBackbone if model.spec.window else BiLSTMBackbone)(model, train.dtype)
     assert model.backbone
     config = model.backbone.config
-    by_unit: dict[str, Callable[[StoredModel, nn.Module], Backbone]] = {
+    by_unit: dict[str, Callable[[StoredModel, ModelModule], Backbone]] = {
         "pieces": PieceBackbone,
         "words": LastLayerBackbone if model.spec.concat_pooling else WordBackbone,
     }

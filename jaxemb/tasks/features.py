@@ -12,8 +12,8 @@ from jaxtyping import Float
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import InputError
 from jaxemb.formats.values import Words
+from jaxemb.inference.embed import EmbedOptions
 from jaxemb.inference.model import Model
-from jaxemb.inference.options import EmbedOptions
 from jaxemb.models.heads.bilstm import BiLSTMConfig
 from jaxemb.progress import Progress
 from jaxemb.storage.cache import cache_folder, use_entry

@@ -94,7 +94,7 @@ class _Finetuning:
         return {"step": best["step"], **scores}
 
     def run(self, seed: int, run: RunFolder) -> Table:
-        with run.claimed():
+        with run.locked():
             self._settings = run.with_kept_defaults(self._settings)
             training = self._train(self._settings.replace(seed=seed, seeds=None), run)
         rows, heads = read_metrics(run.root), {}

@@ -19,12 +19,12 @@ from jaxemb.training.loss import Score, classify
 _MARKERS = ("<start>", "<delimiter>", "<classify>")
 
 
-def with_markers(model: StoredModel) -> StoredModel:
+def with_special_tokens(model: StoredModel) -> StoredModel:
     """The model with a start, a delimiter and a last piece, unless it has markers already."""
     rows, old = model.config.traits().vocab_size or 0, cast(Tokenizer, model.vocabulary)
-    if architecture_of(model.config).unit == "words" or old.has_markers:  # words always have them
+    if architecture_of(model.config).unit == "words" or old.has_special_tokens:
         return model
-    new = old.with_markers(*_MARKERS)
+    new = old.with_special_tokens(*_MARKERS)
     config = model.config.replace(vocab_size=max(rows, len(new)))
     params = architecture_of(config).adapt(model.params, config, old, new)
     return dataclasses.replace(model, config=config, params=params, vocabulary=new)

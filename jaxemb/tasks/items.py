@@ -1,12 +1,14 @@
 """What a network reads for an example, and how such items are packed into rows."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from jaxemb.batching.packing import Place, fill_rows
+from jaxemb.batching.packing import Slot, pack
+from jaxemb.batching.special_tokens import Template, add_special_tokens
 
 _LENGTHS = (32, 64, 128, 256, 384, 512)
 
@@ -40,37 +42,27 @@ class Tokens(NamedTuple):
     """Each word's first token, and one past its last."""
 
 
-class Template(NamedTuple):
-    """The markers that a backbone puts round texts."""
+@dataclass(frozen=True, kw_only=True)
+class TaskTemplate(Template):
+    """A backbone's special tokens, and what else a task must know to lay its texts out."""
 
-    start: list[int]
-    between: list[int]
-    end: list[int]
     mark: int
     """Goes on each side of a predicate."""
-    second_type: int
     causal: bool = False
     """Whether a token sees only those before it."""
     summary_last: bool = False
-    """Whether the marker that stands for the whole input is the last of `end`."""
-    summary_type: int = 0
-    """That marker's type, if it has its own."""
+    """Whether the special token that stands for the whole input is the last of `after`."""
 
     @property
     def reads_last(self) -> bool:
         """Whether a text is summed up at its end, and not at its start."""
         return self.causal or self.summary_last
 
-    def room(self, length: int, is_pair: bool) -> int:
-        return length - len(self.start) - len(self.end) - is_pair * len(self.between)
-
     def join(self, first: np.ndarray, second: np.ndarray | None = None) -> np.ndarray:
         """Three rows: the tokens, their segment (all 0), and their types."""
-        opening = [*self.start, *first, *(self.end if second is None else self.between)]
-        closing = [] if second is None else [*second, *self.end]
-        tokens = [*opening, *closing] or [self.mark]
-        types = np.where(np.arange(len(tokens)) < max(len(opening), 1), 0, self.second_type)
-        types[-1] = self.summary_type or types[-1]
+        tokens, types, _ = add_special_tokens(self, first, second)
+        if not len(tokens):
+            tokens, types, _ = add_special_tokens(self, np.array([self.mark]))
         return np.array([tokens, np.zeros_like(types), types], np.int32)
 
 
@@ -78,7 +70,7 @@ class Item(NamedTuple):
     """What must lie together in one row: a text, a pair, a window, or all of a set of choices."""
 
     layout: Int[np.ndarray, "3 tokens"]
-    """As from `Template.join`."""
+    """As from `TaskTemplate.join`."""
     places: Int[np.ndarray, "places"]
     """Where the head's scores are read."""
     targets: np.ndarray | None = None
@@ -97,18 +89,18 @@ def row_length(longest: int, least: int) -> int:
     return next((n for n in _LENGTHS if n >= wanted), -(-wanted // 256) * 256)
 
 
-def plan_batch(items: Sequence[Item], least: int, parts: int) -> tuple[list[Place], int, int]:
+def plan_batch(items: Sequence[Item], least: int, parts: int) -> tuple[list[Slot], int, int]:
     """Places for the items, and the batch's rows and length, which are among a few that recur."""
     sizes = [item.size() for item in items]
     length = row_length(max(sizes), least)
-    places = fill_rows(sizes, length)
+    places = pack(sizes, length)
     each = places[-1].row // parts + 1
     step = 1 << max(each.bit_length() - 4, 0)  # eight sizes in each doubling
     return places, -(-each // step) * step * parts, length
 
 
 def lay_out(
-    items: Sequence[Item], places: Iterable[Place], rows: range, length: int
+    items: Sequence[Item], places: Iterable[Slot], rows: range, length: int
 ) -> dict[str, np.ndarray]:
     """Some rows of a `TaskBatch`, with `tokens` still in place of the backbone's inputs."""
     layout = np.zeros((3, len(rows), length), np.int32)

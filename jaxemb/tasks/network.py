@@ -1,10 +1,11 @@
 """A backbone under a task's head: its loss for the training step, and its predictions."""
 
+import copy
 import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
-from jaxemb.batching.packing import Place
+from jaxemb.batching.packing import Slot
 from jaxemb.checkpoint.stored import TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.devices import sharding
@@ -29,7 +30,7 @@ from jaxemb.tasks.kinds.kind import Prediction, softmax
 from jaxemb.tasks.row_layouts import Packing
 from jaxemb.text.words import Text
 from jaxemb.training.job_config import LoopConfig
-from jaxemb.training.loss import Carry, Keys, Loss, Outcome, dropout_arguments
+from jaxemb.training.loss import Carry, Execution, Keys, Loss, Outcome, dropout_arguments
 
 _FLOAT32 = LoopConfig()
 
@@ -49,7 +50,7 @@ class Prepared(NamedTuple):
         return (list(itertools.islice(in_order, count)) for count in self.counts)
 
     def batch(
-        self, items: Sequence[Item], places: list[Place], rows: range, length: int
+        self, items: Sequence[Item], places: list[Slot], rows: range, length: int
     ) -> TaskBatch:
         batch = self.packing.lay_out(items, places, rows, length)
         return cast(TaskBatch, self.lookup(batch.pop("tokens")) | batch)
@@ -89,6 +90,11 @@ class Network(Loss[TaskBatch]):
         self._infer = sharding.jit(
             self._scores_without_dropout, out_shardings=sharding.replicated(mesh)
         )
+
+    def with_execution(self, execution: Execution) -> Self:
+        other = copy.copy(self)
+        other.backbone = self.backbone.with_execution(execution)
+        return other
 
     def adapt_to_labels(self, gold: Sequence[object]) -> None:
         """Set the class weights and a new head's bias from the training examples' labels."""
@@ -180,12 +186,12 @@ class Network(Loss[TaskBatch]):
         outputs: dict[int, PyTree[np.ndarray]] = {}
         lasts = set(itertools.accumulate(prepared.counts))
 
-        def collect(places: list[Place], on_devices: PyTree[Array]) -> None:
+        def collect(places: list[Slot], on_devices: PyTree[Array]) -> None:
             scores = jax.tree.map(np.asarray, on_devices)
             for place in places:
-                item = items[place.sequence]
-                outputs[place.sequence] = self.packing.scores_of(item, place, scores)
-            progress.advance(sum(place.sequence + 1 in lasts for place in places))
+                item = items[place.segment]
+                outputs[place.segment] = self.packing.scores_of(item, place, scores)
+            progress.advance(sum(place.segment + 1 in lasts for place in places))
 
         previous = None
         for shape, places in self.packing.plan_calls(items, self.mesh):

@@ -10,8 +10,8 @@ from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config, override
 from jaxemb.errors import ConfigError, InputError
-from jaxemb.formats.inputs import Data, Texts, find_inputs, is_lone, names_to_store
-from jaxemb.formats.memory import MemorySource, index_of
+from jaxemb.formats.inputs import Data, Texts, find_inputs, index_of, is_lone, names_to_store
+from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.results import Table
 from jaxemb.formats.sources import can_reread, find_sources
@@ -30,7 +30,7 @@ class _Settings(Config):
 
 def _open(model: ModelSource) -> tuple[StoredModel | TaskModel, str]:
     if isinstance(model, Model):
-        return model._stored, "This model"
+        return model.stored, "This model"
     return read_any_model(model), os.fspath(model)
 
 
@@ -65,8 +65,8 @@ _KEPT = weakref.WeakKeyDictionary()
 def _predictor(given: ModelSource, model: TaskModel, spec: TaskSpec) -> Predictor:
     if not isinstance(given, Model):
         return Predictor(model, spec, "float32")
-    if given not in _KEPT or _KEPT[given][:2] != (given._stored, spec):
-        _KEPT[given] = given._stored, spec, Predictor(model, spec, given._dtype)
+    if given not in _KEPT or _KEPT[given][:2] != (given.stored, spec):
+        _KEPT[given] = given.stored, spec, Predictor(model, spec, given.dtype)
     return _KEPT[given][2]
 
 

@@ -57,7 +57,7 @@ class Predictor:
     def _predict(self, examples: Iterable[Example], total: int | None) -> Iterator[Prediction]:
         network = self._network
         with Progress("Predicting", total, show=(total or 0) > 100) as progress:
-            for chunk in in_chunks(examples, _texts, _CHUNK_CHARACTERS * network.mesh.size):
+            for chunk in in_chunks(examples, _characters, _CHUNK_CHARACTERS * network.mesh.size):
                 prepared = network.prepare(chunk, with_targets=False, keep=False)
                 predictions = network.predict(self._params, prepared, progress)
                 for example, prediction in zip(chunk, predictions, strict=True):
@@ -77,5 +77,5 @@ class Predictor:
         }
 
 
-def _texts(example: Example) -> str:
-    return " ".join(map(as_string, example.passages))
+def _characters(example: Example) -> int:
+    return len(" ".join(map(as_string, example.passages)))

@@ -10,13 +10,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
-from jaxemb.batching.packing import TOKENS_PER_DEVICE, Place, Shape, pack_rows
+from jaxemb.batching.packing import TOKENS_PER_DEVICE, Shape, Slot, plan_batches
 from jaxemb.devices import sharding
 from jaxemb.layers.blockwise import map_blocks
 from jaxemb.models.architecture import States
 from jaxemb.tasks.items import Item, TaskBatch, lay_out, plan_batch, row_length
 
-Call = tuple[Shape, list[Place]]
+Call = tuple[Shape, list[Slot]]
 Reader = Callable[[TaskBatch], States]
 
 _BLOCK_TOKENS = 8192  # of a document, that the backbone reads at once in inference
@@ -26,7 +26,7 @@ class Packing(abc.ABC):
     shortest_row: int
 
     @abc.abstractmethod
-    def plan_step(self, items: Sequence[Item], parts: int) -> tuple[list[Place], int, int]:
+    def plan_step(self, items: Sequence[Item], parts: int) -> tuple[list[Slot], int, int]:
         """Places in one batch, and its rows and length. The rows divide into so many parts."""
 
     @abc.abstractmethod
@@ -35,7 +35,7 @@ class Packing(abc.ABC):
 
     @abc.abstractmethod
     def lay_out(
-        self, items: Sequence[Item], places: Sequence[Place], rows: range, length: int
+        self, items: Sequence[Item], places: Sequence[Slot], rows: range, length: int
     ) -> dict[str, np.ndarray]:
         """Some rows of a `TaskBatch`, with `tokens` still in place of the backbone's inputs."""
 
@@ -56,7 +56,7 @@ class Packing(abc.ABC):
         """From the backbone's states, the head's states and segment ids."""
 
     @abc.abstractmethod
-    def scores_of(self, item: Item, place: Place, scores: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
+    def scores_of(self, item: Item, place: Slot, scores: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
         """An item's share of what the head gave for a batch."""
 
 
@@ -66,17 +66,17 @@ class SharedRows(Packing):
     def __init__(self, shortest_row: int):
         self.shortest_row = shortest_row
 
-    def plan_step(self, items: Sequence[Item], parts: int) -> tuple[list[Place], int, int]:
+    def plan_step(self, items: Sequence[Item], parts: int) -> tuple[list[Slot], int, int]:
         return plan_batch(items, self.shortest_row, parts)
 
     def plan_calls(self, items: Sequence[Item], mesh: Mesh) -> Iterator[Call]:
         sizes = [item.size() for item in items]
         longest = max(sizes)
         lengths = {row_length(min(size, longest), self.shortest_row) for size in (0, 256, longest)}
-        return pack_rows(sizes, [shape for n in sorted(lengths) for shape in _shapes(n, mesh)])
+        return plan_batches(sizes, [shape for n in sorted(lengths) for shape in _shapes(n, mesh)])
 
     def lay_out(
-        self, items: Sequence[Item], places: Sequence[Place], rows: range, length: int
+        self, items: Sequence[Item], places: Sequence[Slot], rows: range, length: int
     ) -> dict[str, np.ndarray]:
         return lay_out(items, places, rows, length)
 
@@ -86,7 +86,7 @@ class SharedRows(Packing):
     def for_head(self, states: States, batch: TaskBatch) -> tuple[States, Array]:
         return states, jnp.asarray(batch["segment_ids"])
 
-    def scores_of(self, item: Item, place: Place, scores: np.ndarray) -> np.ndarray:
+    def scores_of(self, item: Item, place: Slot, scores: np.ndarray) -> np.ndarray:
         return scores[place.row, place.start + item.places]
 
 
@@ -108,8 +108,8 @@ class DocumentRows(Packing):
         step = 1 if count == 1 else 1 << max(count.bit_length() - 3, 2)
         return -(-count // step) * step * self._window
 
-    def plan_step(self, items: Sequence[Item], parts: int) -> tuple[list[Place], int, int]:
-        places = [Place(index, index, 0) for index in range(len(items))]
+    def plan_step(self, items: Sequence[Item], parts: int) -> tuple[list[Slot], int, int]:
+        places = [Slot(index, index, 0) for index in range(len(items))]
         return places, -(-len(items) // parts) * parts, max(map(self._length, items))
 
     def plan_calls(self, items: Sequence[Item], mesh: Mesh) -> Iterator[Call]:
@@ -117,11 +117,11 @@ class DocumentRows(Packing):
         for index, item in enumerate(items):
             by_length[self._length(item)].append(index)
         for length, indices in by_length.items():
-            for shape, places in pack_rows([length] * len(indices), _shapes(length, mesh)):
-                yield shape, [place._replace(sequence=indices[place.sequence]) for place in places]
+            for shape, places in plan_batches([length] * len(indices), _shapes(length, mesh)):
+                yield shape, [place._replace(segment=indices[place.segment]) for place in places]
 
     def lay_out(
-        self, items: Sequence[Item], places: Sequence[Place], rows: range, length: int
+        self, items: Sequence[Item], places: Sequence[Slot], rows: range, length: int
     ) -> dict[str, np.ndarray]:
         names = "tokens", "segment_ids", "type_ids", "places", "groups"
         batch = {name: np.zeros((len(rows), length), np.int32) for name in names}
@@ -164,7 +164,7 @@ class DocumentRows(Packing):
         groups = jnp.asarray(batch["groups"])[:, : self._most_places]
         return jnp.take_along_axis(states, places[..., None], 1), groups
 
-    def scores_of(self, item: Item, place: Place, scores: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
+    def scores_of(self, item: Item, place: Slot, scores: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
         return jax.tree.map(lambda rows: rows[place.row], scores)
 
 

@@ -57,7 +57,7 @@ def run_seeds(
     # Marked as a job of its own, so that a single run and a set of seeds never share a folder.
     parent = RunFolder(workdir, "finetune seeds=N")
     runs = {seed: RunFolder(parent.root / f"seed-{seed}", "finetune") for seed in seeds}
-    with parent.claimed():
+    with parent.locked():
         if hosts.is_leader() and not (parent.root / MANIFEST).exists():
             check_unused(parent.root / SUMMARY)
             parent.begin()

@@ -20,7 +20,7 @@ from jaxemb.models.heads.window import WindowConfig
 from jaxemb.tasks.data.datasets import TaskData
 from jaxemb.tasks.data.labels import Labels
 from jaxemb.tasks.finetune_config import FinetuneConfig
-from jaxemb.tasks.generative import with_markers
+from jaxemb.tasks.generative import with_special_tokens
 from jaxemb.tasks.kinds import kind_of, with_kind
 from jaxemb.tasks.network import task_heads
 from jaxemb.tasks.task_config import TaskConfig
@@ -48,7 +48,7 @@ def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
         rates = dict.fromkeys(stored.config.dropouts(), task.dropout)
         stored = dataclasses.replace(stored, config=stored.config.replace(**rates))
     if task.add_markers:
-        stored = with_markers(stored)
+        stored = with_special_tokens(stored)
     spec = with_length(spec, config.data.length, stored)
     shape, heads = _concat_head(spec, task) if task.concat_pooling else _usual_head(spec, stored)
     kind = kind_of(spec)
@@ -156,7 +156,7 @@ def _over_words(
 def _read_word_vectors(source: str) -> StaticVectors:
     if is_vector_file(source):
         return read_static_vectors(source, form=normal_form)
-    if not (table := word_table(load(source))):
+    if not (table := word_table(load(source).runner)):
         raise ConfigError(
             f"task.method=window starts from one vector for each word, and those of {source}"
             " depend on the context. Set init_from to a word2vec run, a word2vec or GloVe file,"

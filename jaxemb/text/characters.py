@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from jaxtyping import Int
 
-from jaxemb.errors import InputError, warn
+from jaxemb.errors import Caveats, InputError, warn_of
 
 # The original's ids, plus one, so that 0 can mean "no word". Bytes take 1 to 256.
 BEGIN_SENTENCE, END_SENTENCE, BEGIN_WORD, END_WORD, PAD = range(257, 262)
@@ -29,20 +29,17 @@ def spell(words: Sequence[bytes], length: int = WORD_LENGTH) -> Int[np.ndarray, 
     return ids
 
 
-def spell_markers(length: int = WORD_LENGTH) -> Int[np.ndarray, "2 length"]:
+def spell_boundaries(length: int = WORD_LENGTH) -> Int[np.ndarray, "2 length"]:
     """The two words that begin and end every sentence."""
     ids = spell([b"?", b"?"], length)
     ids[:, 1] = BEGIN_SENTENCE, END_SENTENCE
     return ids
 
 
-def count_cut(words: Iterable[bytes], length: int) -> int:
-    return sum(len(word) > length - 2 for word in words)
-
-
-def warn_of_cut_words(count: int, length: int) -> None:
-    if count:
-        warn(f"{count:,} word(s) are longer than {length - 2} bytes; only that many are read.")
+def cut_words(words: Iterable[bytes], length: int) -> Caveats:
+    """The words that do not fit `length` character ids, two of which mark a word's ends."""
+    count = sum(len(word) > length - 2 for word in words)
+    return Caveats({f"word(s) are longer than {length - 2} bytes; only that many are read.": count})
 
 
 def batch_to_ids(
@@ -52,7 +49,7 @@ def batch_to_ids(
     if any(isinstance(sentence, str) for sentence in sentences):
         raise InputError('batch_to_ids takes lists of words, as in [["The", "bank"], ["Yes"]].')
     words = [utf8(word) for sentence in sentences for word in sentence]
-    warn_of_cut_words(count_cut(words, word_length), word_length)
+    warn_of(cut_words(words, word_length))
     lengths = np.array([len(sentence) for sentence in sentences], np.int32)
     ids = np.zeros((len(sentences), lengths.max(initial=0), word_length), np.int32)
     ids[np.arange(ids.shape[1]) < lengths[:, None]] = spell(words, word_length)

@@ -21,7 +21,7 @@ _WITH_CLITICS = re.compile(
 )
 
 
-def part_clitics(text: str, words: Iterable[Span]) -> Iterator[Span]:
+def split_clitics(text: str, words: Iterable[Span]) -> Iterator[Span]:
     """The spans of `words`, with each clitic in a span of its own: `world`, `'s`; `l'`, `amour`."""
     for start, end in words:
         word = text[start:end]
@@ -79,4 +79,4 @@ def _spelling(string: str, match_case: bool) -> str:
 
 
 def _parts(text: str) -> list[Span]:
-    return list(part_clitics(text, word_spans(text)))
+    return list(split_clitics(text, word_spans(text)))

@@ -8,9 +8,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from jaxemb.errors import InputError, suggestion
-from jaxemb.inference.requests import Request, joined
-from jaxemb.text.phrases import PhraseIndex, part_clitics
-from jaxemb.text.words import Span
+from jaxemb.text.phrases import PhraseIndex, split_clitics
+from jaxemb.text.words import Span, StringOrWords, Text
 
 Target = Span | str | int | slice | range
 """Characters from start to end, a word or phrase to find, or words by their numbers."""
@@ -39,9 +38,9 @@ def _as_span(target: object) -> Span | None:
 class SpanFinder:
     """For one text or pair. Its spans are in the string that the model reads."""
 
-    def __init__(self, request: Request):
-        self._parts = request.parts()
-        self._text = joined(self._parts)
+    def __init__(self, text: StringOrWords, pair: StringOrWords | None):
+        self._parts = [Text.of(each) for each in (text, pair) if each is not None]
+        self._text = functools.reduce(Text.followed_by, self._parts)
         # Our string for a list of words begins with a space, which the user does not count.
         self._offset = int(self._parts[0].from_words)
         self._indices: dict[bool, PhraseIndex] = {}
@@ -120,5 +119,5 @@ class SpanFinder:
 
     @functools.cached_property
     def _edges(self) -> tuple[set[int], set[int]]:
-        spans = list(part_clitics(self._text.string, self._text.spans))
+        spans = list(split_clitics(self._text.string, self._text.spans))
         return {start for start, _ in spans}, {end for _, end in spans}

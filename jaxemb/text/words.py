@@ -10,9 +10,11 @@ import regex
 from jaxemb.errors import InputError
 
 Span = tuple[int, int]
+StringOrWords = str | Sequence[str]
 
 _BETWEEN_SPACES = re.compile(r"\S+")
 _LINE = re.compile(r"[^\r\n]+")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _DIGIT = re.compile(r"\d")
 _WORD = regex.compile(
     r"""(?xV1)
@@ -41,6 +43,11 @@ _SENTENCE_END = regex.compile(
 def normal_form(word: str) -> str:
     """In lower case and with every digit as 0, so that rare forms share what is learnt of them."""
     return _DIGIT.sub("0", word.lower())
+
+
+def valid_unicode(text: str) -> str:
+    """Lone surrogates cannot cross into a tokenizer. One character for one keeps the offsets."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def word_spans(text: str) -> list[Span]:
@@ -92,7 +99,7 @@ class Text:
     """The user gave a word list, so the string and the spans are our own making."""
 
     @classmethod
-    def of(cls, text: str | Sequence[str]) -> "Text":
+    def of(cls, text: StringOrWords) -> "Text":
         if isinstance(text, str):
             spans = word_spans(text)
             return cls(text, [text[start:end] for start, end in spans], spans, from_words=False)
@@ -102,6 +109,15 @@ class Text:
             spans.append((end + 1, end := end + 1 + len(word)))
         # A space before every word, the first too: some tokenizers mark word starts by it.
         return cls(" ".join(["", *words]), words, spans, from_words=True)
+
+    def followed_by(self, pair: "Text") -> "Text":
+        """The two as one text, with a space between. Its spans are what a user sees of a pair."""
+        before = self.string if pair.from_words else f"{self.string} "  # A list brings its space.
+        pair_spans = [(start + len(before), end + len(before)) for start, end in pair.spans]
+        from_words = self.from_words or pair.from_words
+        return Text(
+            before + pair.string, self.words + pair.words, self.spans + pair_spans, from_words
+        )
 
 
 def word_list(text: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxemb.layers.basic import Numbers
-from jaxemb.models.architecture import Params
+from jaxemb.layers.execution import Layout, RematPolicy
+from jaxemb.models.architecture import ModelModule, Params
 
 Batch = Mapping[str, Any]
 """Arrays whose first axis is the rows of the batch."""
@@ -44,6 +45,17 @@ class Keys(NamedTuple):
     """The same for every part of an accumulated batch."""
 
 
+class Execution(NamedTuple):
+    """The arguments that a step chooses for its modules. They change speed and memory alone."""
+
+    layout: Layout
+    remat: RematPolicy = "save_matmuls"
+    unroll: bool = False
+
+    def applied_to(self, module: ModelModule) -> ModelModule:
+        return module.clone(layout=self.layout, remat=self.remat, unroll=self.unroll)
+
+
 B = TypeVar("B", bound=Batch)
 
 
@@ -58,6 +70,10 @@ class Loss(abc.ABC, Generic[B]):
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> Params: ...
+
+    @abc.abstractmethod
+    def with_execution(self, execution: Execution) -> Self:
+        """A copy whose modules run in this way."""
 
     def init_carry(self, batch_size: int) -> Carry:
         return None

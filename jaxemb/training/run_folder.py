@@ -27,7 +27,7 @@ from jaxemb.formats.decoding import read_text
 from jaxemb.formats.manifests import manifest, read_manifest
 from jaxemb.models.architecture import Params
 from jaxemb.progress import say
-from jaxemb.storage.locks import Claim
+from jaxemb.storage.locks import FolderLock
 from jaxemb.storage.mirror import mirrored
 from jaxemb.storage.paths import Name, absolute, is_remote, locate
 from jaxemb.storage.writing import remove_staged, write_files, writing
@@ -62,7 +62,7 @@ def read_run_config(folder: epath.Path, kind: type[Settings]) -> Settings:
 
 def ask_for_profile(name: Name) -> None:
     folder = locate(name)
-    if not (folder / MANIFEST).exists() or not Claim(folder).is_held():
+    if not (folder / MANIFEST).exists() or not FolderLock(folder).is_held():
         raise TrainingError(f"No run is live in {name}.")
     write_files(folder, {_PROFILE_REQUEST: ""})
 
@@ -101,11 +101,11 @@ class RunFolder:
         return self._mirror.local
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack, hosts.telling_others():
             if hosts.is_leader():
                 self._check_is_ours()
-                self._claim = stack.enter_context(Claim(self.root))
+                self._claim = stack.enter_context(FolderLock(self.root))
                 remove_staged(self.root)
                 growing = [METRICS, HISTORY, RUN_LOG, TENSORBOARD]
                 self._mirror = stack.enter_context(mirrored(self.root, growing))

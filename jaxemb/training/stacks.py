@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxemb.layers.execution import MOST_UNROLLED
+from jaxemb.layers.execution import MAX_UNROLLED_LAYERS
 from jaxemb.models.architecture import Params
 
 Tree = TypeVar("Tree")
@@ -53,7 +53,7 @@ def is_stack(path: jax.tree_util.KeyPath, leaf: Array) -> bool:
 
 def apart(tree: Tree) -> Tree:
     def unstack(path: jax.tree_util.KeyPath, leaf: Array) -> Array | _Apart:
-        is_unrolled = is_stack(path, leaf) and leaf.ndim > 1 and len(leaf) <= MOST_UNROLLED
+        is_unrolled = is_stack(path, leaf) and leaf.ndim > 1 and len(leaf) <= MAX_UNROLLED_LAYERS
         return _Apart(jnp.unstack(leaf)) if is_unrolled else leaf
 
     return jax.tree.map_with_path(unstack, tree)

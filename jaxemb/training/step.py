@@ -17,14 +17,13 @@ from jaxemb.devices import sharding
 from jaxemb.devices.chips import device_memory, memory_capacity
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers
-from jaxemb.layers.execution import Arrangement, arranged
 from jaxemb.models.architecture import Params
 from jaxemb.models.registry import count_params
 from jaxemb.training import stacks
-from jaxemb.training.fastest_step import bytes_on_a_device, fastest_arrangement, kept_for_gradient
+from jaxemb.training.fastest_step import bytes_on_a_device, fastest_execution, kept_for_gradient
 from jaxemb.training.gradients import Differentiated
 from jaxemb.training.job_config import JobConfig
-from jaxemb.training.loss import Batch, Carry, Keys, Loss, Outcome
+from jaxemb.training.loss import Batch, Carry, Execution, Keys, Loss, Outcome
 from jaxemb.training.optimizers import make_optimizer, rests_without_gradient
 from jaxemb.training.sparse import UsedRows
 
@@ -33,10 +32,10 @@ Report = dict[str, Array]
 Shapes = Mapping[str, object]
 """A batch, or the shapes of its arrays."""
 
-_RECOMPUTING = {
-    "nothing": "layers unrolled, and none recomputed",
-    "between products": "products kept, and the rest recomputed",
-    "layers": "each layer recomputed",
+_REMAT_IN_WORDS = {
+    "none": "layers unrolled, and no rematerialization",
+    "save_matmuls": "matmuls saved, and the rest rematerialized",
+    "full": "each layer rematerialized",
 }
 # What a step needs is within this factor of the arrays that it keeps for the gradient.
 _ESTIMATE_ERROR = 4
@@ -59,7 +58,7 @@ def _apart(state: State) -> State:
 class _Program(NamedTuple):
     """The step for one shape of batch."""
 
-    arrangement: Arrangement
+    execution: Execution
     state: State
     """The shapes and the shardings of the state that it takes and gives."""
     call: jax.stages.Wrapped
@@ -124,8 +123,8 @@ class Trainer:
         at_most = tokens * (self.objective.flops_per_token(length) + _BYTES_BESIDE_MATMULS)
         if _ESTIMATE_ERROR * at_most < capacity:
             return
-        with arranged(self._program(batch).arrangement):
-            needed = self._least_memory + self._count_kept(batch) / microbatches
+        activations = self._count_kept(batch, self._program(batch).execution)
+        needed = self._least_memory + activations / microbatches
         if capacity / _ESTIMATE_ERROR < needed < capacity * _ESTIMATE_ERROR:
             if sharding.platform(self.mesh) != "cpu":
                 return  # an accelerator reports a lack of memory, where a CPU's process is killed
@@ -168,7 +167,7 @@ class Trainer:
 
     def choices(self, batch: Shapes) -> str:
         """In words, how the step is arranged for a batch of these shapes."""
-        return _RECOMPUTING[self._program(batch).arrangement.recomputed]
+        return _REMAT_IN_WORDS[self._program(batch).execution.remat]
 
     def _sharded(self, shapes: State) -> State:
         def of_weights(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -191,9 +190,9 @@ class Trainer:
                 self.objective.frozen
             )
             memory = self._fixed_memory(), twice if self.may_unroll else math.inf
-            chosen = fastest_arrangement(self.config.train, self.mesh, count, *memory)
+            chosen = fastest_execution(self.config.train, self.mesh, count, *memory)
             state = self.abstract_state
-            if chosen.recomputed == "nothing":
+            if chosen.unroll:
                 state = self._sharded(jax.eval_shape(lambda: _apart(self._init(self._seed))))
             rows, everywhere = sharding.by_rows(self.mesh), sharding.replicated(self.mesh)
             layout = _shardings(state)
@@ -213,14 +212,15 @@ class Trainer:
         rounded = 2 * count_params(params)  # for the products, and whole even under FSDP
         return self._least_memory + sums + rounded + 4 * count_params(frozen)
 
-    def _count_kept(self, batch: Shapes) -> int:
-        """The bytes that the loss keeps for its gradient, in the arrangement that is in force."""
+    def _count_kept(self, batch: Shapes, execution: Execution) -> int:
+        """The bytes that the loss keeps for its gradient."""
 
         def kept(frozen: Params | None, batch: Batch) -> list[Array]:
             state, keys = self._init(self._seed), _keys(self._seed, 0)
             inputs = {"carry": state.rows["carry"], "batch": batch, "keys": keys}
-            loss = functools.partial(self._loss(frozen, UsedRows(state.params, {})).loss, **inputs)
-            return kept_for_gradient(loss, state.params, frozen)
+            whole = self._loss(execution, frozen, UsedRows(state.params, {}))
+            loss = functools.partial(whole.loss, **inputs)
+            return kept_for_gradient(loss, state.params, frozen, execution.remat)
 
         arrays = jax.eval_shape(kept, self.objective.frozen, batch)
         return sum(array.size * array.dtype.itemsize for array in arrays)
@@ -230,16 +230,18 @@ class Trainer:
         carry = self.objective.init_carry(self.config.train.batch_size)
         return State(params, self._optimizer.init(params), {"carry": carry})
 
-    def _loss(self, frozen: Params | None, used: UsedRows) -> Differentiated:
+    def _loss(self, execution: Execution, frozen: Params | None, used: UsedRows) -> Differentiated:
+        objective = self.objective.with_execution(execution)
+
         def forward(params: Params, carry: Carry, batch: Batch, keys: Keys) -> Outcome:
             params = used.as_tables(stacks.stacked(params))
-            return self.objective(params | {"frozen": frozen}, carry, batch, keys)
+            return objective(params | {"frozen": frozen}, carry, batch, keys)
 
         return Differentiated(forward, self.objective.loss_weights, self.objective.sums_gradients)
 
     def _step(
         self,
-        arrangement: Arrangement,
+        execution: Execution,
         layout: State,
         whole: State,
         frozen: Params | None,
@@ -251,10 +253,9 @@ class Trainer:
         keys, is_sparse = _keys(seed, step), rests_without_gradient(self.config.optimizer)
         used = UsedRows(whole.params, self.objective.rows_used(batch, keys) if is_sparse else {})
         state, parts = used.take(whole), self.config.train.accumulation
-        with arranged(arrangement), sharding.keep_rows_sharded(self.mesh):
-            gradients, found = self._loss(frozen, used).gradient(
-                state.params, state.rows["carry"], batch, keys, parts, layout.params
-            )
+        gradients, found = self._loss(execution, frozen, used).gradient(
+            state.params, state.rows["carry"], batch, keys, parts, layout.params
+        )
         with jax.named_scope("optimizer"):  # for profiles and plans
             updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
             params, norm = optax.apply_updates(state.params, updates), optax.tree.norm(gradients)

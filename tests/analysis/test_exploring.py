@@ -10,7 +10,7 @@ import pytest
 import jaxemb
 from jaxemb.formats.sources import ReadOptions
 from jaxemb.formats.writers.static_vectors import read_static_vectors
-from jaxemb.inference.options import EmbedOptions
+from jaxemb.inference.embed import EmbedOptions
 from jaxemb.jobs.embed_file import EmbedJob
 from jaxemb.jobs.embedder import Embedder
 from jaxemb.text.words import split_sentences

@@ -7,7 +7,7 @@ import pytest
 
 import jaxemb
 from jaxemb.cli.main import app
-from jaxemb.text.characters import spell, spell_markers
+from jaxemb.text.characters import spell, spell_boundaries
 
 
 def test_fill_mask_matches_transformers(models, torch, transformers, tmp_path):
@@ -47,14 +47,14 @@ def test_elmos_score_is_the_sum_of_its_surprisals(models):
 
 def test_elmo_scores_by_default_as_in_running_text(models):
     model = models("elmo")
-    softmax, length = model._stored.params["heads"]["softmax"], model.config.word_length
-    opening = spell_markers(length)[:1]
+    softmax, length = model.stored.params["heads"]["softmax"], model.config.word_length
+    opening = spell_boundaries(length)[:1]
 
     def bits_of_the(tokens):
         """By the module alone, which reads the tokens from a zero state."""
         layers = model.module.apply({"params": model.params}, tokens[None]).layers
         logits = softmax["embedding"] @ layers[-1, 0, -1, : model.dim // 2] + softmax["bias"]
-        return -jax.nn.log_softmax(logits)[model._stored.vocabulary.ids["The"]] / np.log(2)
+        return -jax.nn.log_softmax(logits)[model.stored.vocabulary.ids["The"]] / np.log(2)
 
     sentence = spell(b"The miller counted his sacks again by the river .".split(), length)
     as_in_training = bits_of_the(np.concatenate([opening, sentence, opening]))

@@ -13,7 +13,7 @@ from jaxemb.checkpoint.arrays import saved_steps
 from jaxemb.cli.main import app
 from jaxemb.formats.sources import find_sources
 from jaxemb.pretraining.preparation import prepare
-from jaxemb.storage.locks import Claim
+from jaxemb.storage.locks import FolderLock
 from jaxemb.storage.paths import filesystem
 from jaxemb.training.monitoring.metrics import read_metrics
 from tests.tiny import ROOT, SAMPLE, losses, tiny_config, train
@@ -83,7 +83,7 @@ def test_a_save_that_was_cut_short_does_not_count(runs, bucket):
 
 
 def test_a_second_run_is_refused(bucket):
-    with Claim(bucket), pytest.raises(jaxemb.JaxembError, match="another jaxemb is running"):
+    with FolderLock(bucket), pytest.raises(jaxemb.JaxembError, match="another jaxemb is running"):
         train("bert", bucket)
 
 

@@ -125,7 +125,7 @@ def check(reference, name, texts, export):
     model.save(export, "huggingface")
     packed, reloaded = model.embed(texts, layers="all"), jaxemb.load(export)
     assert reloaded.config == model.config
-    assert_trees_close(reloaded._stored.params, model._stored.params, 0)
+    assert_trees_close(reloaded.stored.params, model.stored.params, 0)
     exact, usual = list(reference.exact(name, texts)), list(reference(name, texts))
     for exported, expected in zip(reference(export, texts), usual, strict=True):
         np.testing.assert_array_equal(exported, expected)
@@ -168,7 +168,7 @@ def make_random(torch, transformers, models, tmp_path):
             parameter.data += 0.1 * torch.randn_like(parameter)
         folder = tmp_path / "random"
         model.save_pretrained(folder)
-        files = models("bert")._stored.vocabulary.files()
+        files = models("bert").stored.vocabulary.files()
         # These take id 1 for padding, so that must not be the unknown piece.
         if name in ("roberta", "xlm-roberta", "camembert", "mpnet"):
             swapped = files["vocab.txt"].replace("[PAD]\n[UNK]", "[UNK]\n[PAD]")
@@ -334,9 +334,9 @@ def test_pytorch_files_are_read_but_never_run(make_random, torch, tmp_path):
 )
 def test_awkward_text(transformers, name):
     model = jaxemb.load(name)
-    tokenizer = model._stored.vocabulary
+    tokenizer = model.stored.vocabulary
     assert not set(tokenizer.tokenize(["a <s></s> <mask> <|endoftext|>"])[0].ids) & set(
-        tokenizer.control_ids
+        tokenizer.special_ids
     )
     assert model.config.max_length in (512, 1024)
     assert np.isfinite(model.embed([["word"] * 1100])[0].vectors).all()

@@ -25,7 +25,7 @@ def test_round_trip(models, tmp_path, name, format):
     assert again.config == model.config
     np.testing.assert_array_equal(again.embed(TEXT).vectors, model.embed(TEXT).vectors)
     if format != "bilm":
-        assert_trees_close(read_model(tmp_path / "saved").params, model._stored.params, 0)
+        assert_trees_close(read_model(tmp_path / "saved").params, model.stored.params, 0)
     with pytest.raises(jaxemb.JaxembError, match="already exists"):
         model.save(tmp_path / "saved", format)
 

@@ -13,8 +13,8 @@ from jaxemb.layers.basic import apply
 from jaxemb.models.heads.pretraining_heads import TiedHead, piece_table
 from jaxemb.models.xlnet import XLNetMemory
 from jaxemb.tasks.data.examples import Example
-from tests.checkpoint.test_tokenizers import unigram, write
 from tests.tasks.test_against_transformers import change_config, our_loss
+from tests.text.test_tokenizers import unigram, write
 from tests.tiny import ROOT, SAMPLE, assert_trees_close
 
 FIRST, SECOND = "The river rose, and the miller counted", "his sacks again."
@@ -44,7 +44,7 @@ def make(torch, transformers, pieces, tmp_path):
         ours = jaxemb.load(write(tmp_path / "theirs", {"spiece.model": pieces}))
         ours.save(tmp_path / "export", "huggingface")
         again = jaxemb.load(tmp_path / "export")
-        assert (again.config, again._stored.task) == (ours.config, ours._stored.task)
+        assert (again.config, again.stored.task) == (ours.config, ours.stored.task)
         exported, report = kind.from_pretrained(tmp_path / "export", output_loading_info=True)
         assert not report["missing_keys"] and not report["unexpected_keys"]
         assert exported.config.architectures == [class_name]
@@ -127,7 +127,7 @@ def test_sentence_vectors_without_the_prompt(make, need, tmp_path, inputs):
 @pytest.mark.parametrize("settings", [{}, pytest.param(CHANGED, marks=pytest.mark.slow)], ids=str)
 def test_both_streams_with_memory_over_three_steps(make, torch, settings):
     theirs, ours = make(reuse_len=7, **settings)
-    random, params = np.random.default_rng(0), ours._stored.params
+    random, params = np.random.default_rng(0), ours.stored.params
     run = jax.jit(ours.module.apply)
     memory, their_memory = XLNetMemory.empty(ours.config, 2, SIZES["mem_len"]), None
     for _ in range(3):  # the memory is empty, then partly filled, then full
@@ -197,7 +197,7 @@ def test_what_is_not_honoured_is_named(make, tmp_path):
     folder = tmp_path / "theirs"
     change_config(folder, architectures=["XLNetForQuestionAnswering"])
     with pytest.warns(jaxemb.JaxembWarning, match="only XLNetForQuestionAnsweringSimple"):
-        assert jaxemb.load(folder)._stored.task is None
+        assert jaxemb.load(folder).stored.task is None
     original = json.loads((folder / "config.json").read_text())
     for key, value in {"attn_type": "uni", "bi_data": True}.items():
         change_config(folder, **original | {key: value})

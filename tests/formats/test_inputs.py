@@ -269,10 +269,10 @@ def test_a_tables_other_columns_never_reach_a_disk(runs, any_model, tmp_path, mo
 
 
 def test_predict_does_not_keep_a_model_alive(any_model):
-    model = jaxemb.load(any_model("classifier")._stored.folder)
+    model = jaxemb.load(any_model("classifier").stored.folder)
     assert model.labels == ["a", "b"]
     jaxemb.predict(TEXTS, model)
-    weights = weakref.ref(jax.tree.leaves(model._stored.params)[0])
+    weights = weakref.ref(jax.tree.leaves(model.stored.params)[0])
     del model
     gc.collect()
     assert weights() is None

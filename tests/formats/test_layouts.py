@@ -1,4 +1,4 @@
-"""Files that could be misread. Each is read rightly, or the reader asks and its cure works."""
+"""Files that could be misread. Each is read rightly, or the reader asks and its hint works."""
 
 import gzip
 import json

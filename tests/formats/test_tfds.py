@@ -167,7 +167,7 @@ def test_one_changed_byte_is_an_error(tmp_path, file_format):
 
 
 @pytest.mark.parametrize(
-    ("name", "cure"),
+    ("name", "hint"),
     [
         ("wikipedia/20230601.en", "'jaxemb[beam]' mwparserfromhell mwxml"),
         ("c4", "'jaxemb[beam,tensorflow]' gcld3 langdetect nltk tldextract"),
@@ -177,10 +177,10 @@ def test_one_changed_byte_is_an_error(tmp_path, file_format):
         ("hold", "a_module_that_nobody_has"),
     ],
 )
-def test_what_to_install_is_said_before_any_download(name, cure):
+def test_what_to_install_is_said_before_any_download(name, hint):
     with pytest.raises(InputError) as error:
         divide(f"tfds:{name}")
-    assert str(error.value).endswith(f"needs more packages: pip install {cure}")
+    assert str(error.value).endswith(f"needs more packages: pip install {hint}")
 
 
 def test_a_ready_made_copy_is_used(tmp_path, bucket):

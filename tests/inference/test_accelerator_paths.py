@@ -1,8 +1,6 @@
 """What inference does on a GPU or TPU, run on the CPU's devices under another platform's name."""
 
-import collections
 import contextlib
-import itertools
 import threading
 from pathlib import Path
 
@@ -12,8 +10,7 @@ import pytest
 
 import jaxemb
 from jaxemb.devices import sharding
-from jaxemb.inference import device_pooling, elmo_runner, pooling
-from jaxemb.inference.embed import WordVectors
+from jaxemb.inference import device_pooling, elmo_runner, embed, runner
 from jaxemb.text.words import split_sentences
 from tests.tiny import SAMPLE
 
@@ -34,7 +31,7 @@ def close(found, expected):
 def as_accelerator():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sharding, "platform", lambda mesh: "gpu")
-        patch.setattr(pooling, "reduce_on_host", None)
+        patch.setattr(runner, "HostReduction", None)
         yield
 
 
@@ -71,14 +68,14 @@ def test_sentence_vectors_are_the_cpus(sentence_folder):
 
 @pytest.fixture
 def sent_to_host(monkeypatch):
-    shapes, reduce_parts = [], device_pooling.reduce_parts
+    shapes, reduce_runs = [], device_pooling.reduce_runs
 
     def record(*arguments):
-        reduced = reduce_parts(*arguments)
+        reduced = reduce_runs(*arguments)
         shapes.append((arguments[0][0].shape, reduced.shape))
         return reduced
 
-    monkeypatch.setattr(device_pooling, "reduce_parts", record)
+    monkeypatch.setattr(device_pooling, "reduce_runs", record)
     return shapes
 
 
@@ -106,7 +103,7 @@ def test_pooling_needs_no_exchange_between_devices(use_devices):
 
     places = array(4, 32, dtype=np.int32)
     inputs = [array(8, 48, 16)] * 2, places, places, array(4, 32), np.int32(9)
-    program = device_pooling.reduce_parts.lower(*inputs, False, "mean").compile().as_text()
+    program = device_pooling.reduce_runs.lower(*inputs, False, "mean").compile().as_text()
     assert "while" in program
     assert not any(name in program for name in ("all-gather", "all-reduce", "collective-permute"))
 
@@ -115,27 +112,21 @@ def test_pooling_needs_no_exchange_between_devices(use_devices):
     assert lanes.sharding.is_equivalent_to(rows, 3)
 
 
-def test_the_stages_overlap(runs, monkeypatch):
-    """The caller holds chunk 0 until 1 is being collected, 2 dispatched and 3 tokenized.
+def test_the_chunks_overlap(runs, monkeypatch):
+    """The caller holds chunk 0 until three more are being worked on.
 
-    Each of those waits for the other three, so stages that took turns would never meet.
+    Each of those waits for the other three, so chunks that took turns would never meet.
     """
-    monkeypatch.setattr("jaxemb.inference.chunks._CHUNK_BYTES", 1)  # a chunk for each text
-    meeting, counts = threading.Barrier(4, timeout=120), collections.defaultdict(itertools.count)
+    monkeypatch.setattr("jaxemb.inference.runner._CHUNK_BYTES", 1)  # a chunk for each text
+    meeting, embed_chunk = threading.Barrier(4, timeout=120), embed.embed_chunk
 
-    def hold(owner, name, chunk):
-        stage = getattr(owner, name)
+    def held(*arguments):
+        results = embed_chunk(*arguments)
+        if results[0].line in (1, 2, 3):
+            meeting.wait()
+        return results
 
-        def held(*arguments):
-            if next(counts[name]) == chunk:
-                meeting.wait()
-            return stage(*arguments)
-
-        monkeypatch.setattr(owner, name, held)
-
-    hold(pooling.Pooler, "_finish", 1)
-    hold(pooling.Pooler, "start", 2)
-    hold(WordVectors, "prepare", 3)
+    monkeypatch.setattr(embed, "embed_chunk", held)
     readers = []
 
     def texts():
@@ -147,7 +138,7 @@ def test_the_stages_overlap(runs, monkeypatch):
         stream = jaxemb.load(runs("bert")).stream(texts())
         first = next(stream)
         meeting.wait()
-        assert readers == [threading.current_thread()] * 4
+        assert readers == [threading.current_thread()] * 5  # with one to see if more follow
         assert [result.words[1] for result in [first, *stream]] == list("012345678")
 
 
@@ -155,10 +146,10 @@ def test_a_failure_in_a_stage_reaches_the_caller(runs, monkeypatch):
     def fail(*_):
         raise MemoryError("the device is full")
 
-    monkeypatch.setattr(pooling.Pooler, "start", fail)
+    monkeypatch.setattr(embed, "pool", fail)
     with as_accelerator(), pytest.raises(MemoryError, match="the device is full"):
         jaxemb.load(runs("bert")).embed(["bank"])
     for thread in threading.enumerate():
-        if thread.name.startswith(("jaxemb-tokenize", "jaxemb-dispatch", "jaxemb-collect")):
+        if thread.name.startswith("jaxemb-embed"):
             thread.join(60)
             assert not thread.is_alive()

@@ -45,7 +45,7 @@ def test_a_repeated_phrase_is_its_first_use_and_warns(models):
         ([], "more texts than the 0 spans"),
         (["bank", "river"], "more spans than the 1 text"),
         (7.0, "Expected a list of spans"),
-        (None, "must be .start, end. or a phrase"),
+        (None, "Expected a list of spans"),
     ],
 )
 def test_bad_spans(models, spans, message):
@@ -93,7 +93,7 @@ def test_attention_plots_itself_and_has_a_limit(models, monkeypatch):
     np.testing.assert_array_equal(seen.plot(0, 1).axes[0].images[0].get_array(), seen.weights[0, 1])
     with pytest.raises(jaxemb.JaxembError, match="no head 9"):
         seen.plot(head=9)
-    monkeypatch.setattr(attention_maps, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(attention_maps, "_MAX_BYTES", 1000)
     with pytest.raises(jaxemb.JaxembError, match="Give a shorter text"):
         models("bert").attention(TEXT)
 

@@ -36,7 +36,7 @@ def test_neighbours_order_and_devices_change_nothing(model, runs, kind, use_devi
     reverse = model.embed(TEXTS[::-1], layers="all")[::-1]
     use_devices(4)
     spread = jaxemb.load(runs(kind))
-    assert spread._mesh.size == 4
+    assert spread.runner._mesh.size == 4
     for text, *results in zip(
         TEXTS, together, reverse, spread.embed(TEXTS, layers="all"), strict=True
     ):
@@ -73,7 +73,7 @@ def test_pooling(models, pooling, reduce):
     assert pieces.words[0] == "the" and len(pieces.words) > 2 and pieces.spans[-1][1] == 12
     close(model.embed("the ferrymen", pooling=pooling).vectors[1], reduce(pieces.vectors[1:]))
 
-    tokenizer = model._stored.vocabulary
+    tokenizer = model.stored.vocabulary
     ids = np.array([[tokenizer.start, *tokenizer.tokenize(["the ferrymen"])[0].ids, tokenizer.end]])
     states = model.module.apply({"params": model.params}, ids).last[0]
     close(model.embed("the ferrymen", unit="sentence", pooling=pooling).vectors, [reduce(states)])

@@ -181,7 +181,7 @@ def test_a_misspelt_prompt_is_not_taken_for_text(sentence_folder):
 def test_the_sentence_unit_is_a_sentence_models_own_vector(sentence_folder, models):
     mean = models("bert").embed("the bank", unit="sentence").vectors
     model = jaxemb.load(sentence_folder(["Pooling", "Normalize"], {"pooling_mode": "cls"}))
-    assert model._stored.fingerprint() == jaxemb.load(sentence_folder())._stored.fingerprint()
+    assert model.stored.fingerprint() == jaxemb.load(sentence_folder()).stored.fingerprint()
     own, blank = model.embed(["the bank", " "], unit="sentence")
     close(own.vectors, model.embed_sentences(["the bank"]))
     assert blank.vectors.shape == (0, model.dim)
@@ -219,7 +219,7 @@ def test_the_command_writes_the_same_matrix(embed_file):
 
 
 def test_an_interrupted_matrix_is_absent_and_resumes(embed_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxemb.inference.chunks._CHUNK_BYTES", 4 * 32 * 500)
+    monkeypatch.setattr("jaxemb.inference.runner._CHUNK_BYTES", 4 * 32 * 500)
     whole, to_store = embed_file("whole.npy"), Embedder.to_store
 
     def interrupt(embedder, result, line):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.inference.runner import Packer
+from jaxemb.inference.runner import Runner
 from jaxemb.text import phrases
 from jaxemb.text.tokenizers import Tokenizer
 
@@ -54,7 +54,7 @@ def test_a_clitic_or_a_part_of_a_strings_word_can_be_named(models):
 def masked_by_hand(model, batch, first, end):
     """The last layer at one mask in the place of some positions, by the module alone."""
     arrays = {name: np.delete(x, range(first + 1, end), 1) for name, x in batch.arrays.items()}
-    arrays["piece_ids"][0, first] = model._stored.vocabulary.mask
+    arrays["piece_ids"][0, first] = model.stored.vocabulary.mask
     return model.module.apply({"params": model.params}, **arrays).last[0, first]
 
 
@@ -78,13 +78,13 @@ def test_a_mask_in_a_long_text_is_in_the_middle_of_its_window(models):
 def test_the_work_for_many_phrases_of_one_text_grows_with_the_input(models, monkeypatch, mask):
     work = []
 
-    def count(owner, name, size):
+    def count(owner, name, size, at=-1):
         real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args: work.append(size(args[-1])) or real(*args))
+        monkeypatch.setattr(owner, name, lambda *args: work.append(size(args[at])) or real(*args))
 
     count(phrases, "word_spans", len)
     count(Tokenizer, "tokenize", lambda texts: sum(map(len, texts)))
-    count(Packer, "lay_out", lambda texts: sum(len(s.tokens) for own in texts for s in own))
+    count(Runner, "run", lambda texts: sum(len(s.tokens) for own in texts for s in own), at=1)
 
     def total(size):
         work.clear()

@@ -8,7 +8,8 @@ import pytest
 from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError
 from jaxemb.layers import attention
-from jaxemb.layers.attention import SelfAttention, fused_kernel, splash_attention
+from jaxemb.layers.attention import SelfAttention
+from jaxemb.layers.fused_attention import cudnn_attention, fused_kernel, splash_attention
 from tests.tiny import assert_trees_close
 
 SEGMENTS = np.stack([np.repeat([1, 2, 0], [100, 120, 36]), np.repeat([1, 2], [7, 249])])
@@ -16,7 +17,7 @@ SEGMENTS = np.stack([np.repeat([1, 2, 0], [100, 120, 36]), np.repeat([1, 2], [7,
 
 def output_and_gradients(causal, kernel, dtype=jnp.float32, window=None, segments=SEGMENTS):
     x = jax.random.normal(jax.random.key(0), (2, 256, 128)) * 4
-    layer = SelfAttention(2, causal=causal, dtype=dtype, windows=(window,))
+    layer = SelfAttention(128, 2, causal=causal, dtype=dtype, windows=(window,))
     params = sharding.jit(layer.init, static_argnums=3)(jax.random.key(1), x, SEGMENTS, True)
 
     def apply(params):
@@ -37,8 +38,8 @@ def test_splash_matches_the_reference_in_interpret_mode(causal, window):
 @pytest.mark.parametrize(("causal", "window"), [(True, None), (False, 20)])
 def test_a_long_row_in_chunks_equals_the_whole(monkeypatch, causal, window):
     whole = output_and_gradients(causal, None, window=window)
-    monkeypatch.setattr(attention, "_MOST_AT_ONCE", 128)
-    monkeypatch.setattr(attention, "_CHUNK", 72)  # which does not divide the row
+    monkeypatch.setattr(attention, "_MAX_UNCHUNKED_LENGTH", 128)
+    monkeypatch.setattr(attention, "_CHUNK_LENGTH", 72)  # which does not divide the row
     assert_trees_close(output_and_gradients(causal, None, window=window), whole, 1e-5)
 
 
@@ -49,7 +50,7 @@ def test_a_long_row_in_chunks_equals_the_whole(monkeypatch, causal, window):
 )
 def test_what_cudnn_is_given_means_the_same(causal, segments):
     """By JAX's own implementation of that interface."""
-    kernel = functools.partial(attention.cudnn_attention, causal=causal, library="xla")
+    kernel = functools.partial(cudnn_attention, causal=causal, library="xla")
     found, expected = (output_and_gradients(causal, k, segments=segments) for k in (kernel, None))
     assert_trees_close(found, expected, 1e-5)
 

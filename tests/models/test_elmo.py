@@ -10,7 +10,7 @@ import pytest
 
 import jaxemb
 from jaxemb.models.registry import layers_at
-from jaxemb.text.characters import spell_markers
+from jaxemb.text.characters import spell_boundaries
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_scalar_mix(normalize):
 
 def test_packed_rows_give_the_same_layers(models):
     model, sentences = models("elmo"), [["The", "bank", "said", "no"], ["Yes"]]
-    begin, end = spell_markers()
+    begin, end = spell_boundaries()
     ids = np.vstack([[begin, *jaxemb.batch_to_ids([words])[0], end] for words in sentences])
     segments = np.array([[1] * 6 + [2] * 3])
     layers = layers_at(model.module, model.params, range(3), ids[None], segments)

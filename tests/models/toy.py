@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxemb.models.architecture import Architecture, ModelConfig, Traits
+from jaxemb.models.architecture import Architecture, ModelConfig, ModelModule, Traits
 from jaxemb.models.encoder import EncoderOutput
 from jaxemb.models.growing import with_new_pieces
 from jaxemb.models.heads.pretraining_heads import PIECE_HEADS
@@ -30,7 +30,7 @@ class Embeddings(nn.Module):
         return nn.Embed(self.config.vocab_size, self.config.width, name="pieces")(piece_ids)
 
 
-class Mixer(nn.Module):
+class Mixer(ModelModule):
     """Each layer joins a piece with the mean of its segment."""
 
     config: MixerConfig

@@ -16,9 +16,9 @@ import transformers
 from sentence_transformers.sentence_transformer import modules
 
 from tests.checkpoint.test_families import RANDOM
-from tests.checkpoint.test_tokenizers import older_tokenizers, write
 from tests.checkpoint.test_xlnet import SIZES
 from tests.oracles.folders import RECORDS, build, describe
+from tests.text.test_tokenizers import older_tokenizers, write
 
 MODELS = RANDOM | {"xlnet": ("AutoModel", SIZES)}
 SENTENCE_MODELS = {"sentences bert": "bert", "sentences xlnet": "xlnet"}

@@ -9,11 +9,12 @@ import pytest
 import jaxemb
 from jaxemb.checkpoint.model_files import read_model, write_model
 from jaxemb.devices import sharding
-from jaxemb.layers.execution import Arrangement, arranged
+from jaxemb.layers.execution import Layout
 from jaxemb.pretraining.corpus.prepared import Corpus
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.pretrainer import make_objective
 from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.training.loss import Execution
 from jaxemb.training.run_folder import read_run_config
 from tests.tiny import NO_DROPOUT, losses, tiny_config
 
@@ -48,8 +49,12 @@ def objective_and_batches(run):
     return objective, lambda step: objective.batch(corpus, Rows((0, 0), step, 8, range(8)), 32)
 
 
-@pytest.mark.parametrize("layout", [Arrangement("cpu"), Arrangement("tpu", "nothing")], ids=str)
-def test_the_loss_and_every_gradient(runs, torch, theirs, layout):
+@pytest.mark.parametrize(
+    "execution",
+    [Execution(Layout("cpu")), Execution(Layout("tpu", row_major_kernels=True), "none", True)],
+    ids=["cpu", "tpu"],
+)
+def test_the_loss_and_every_gradient(runs, torch, theirs, execution):
     stored, (objective, batch) = read_model(runs("bert")), objective_and_batches(runs("bert"))
     random = np.random.default_rng(0)  # large weights, so that every path matters
     params = jax.tree.map(lambda x: x + random.normal(0, 0.2, x.shape).astype("f4"), stored.params)
@@ -60,8 +65,8 @@ def test_the_loss_and_every_gradient(runs, torch, theirs, layout):
             for score in objective(params, None, batch(0), None).losses.values()
         )
 
-    with arranged(layout):
-        loss, gradients = jax.jit(jax.value_and_grad(loss_of))(params)
+    objective = objective.with_execution(execution)
+    loss, gradients = jax.jit(jax.value_and_grad(loss_of))(params)
     model = theirs(dataclasses.replace(stored, params=params))
     expected = their_loss(torch, model, batch(0))
     expected.backward()

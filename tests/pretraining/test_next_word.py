@@ -13,7 +13,7 @@ from jaxemb.devices import sharding
 from jaxemb.planning.plan import plan, planned_trainer
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.training.monitoring.metrics import read_metrics
-from tests.pretraining.test_accelerator_targets import compiler  # noqa: F401
+from tests.planning.test_accelerator_targets import compiler  # noqa: F401
 from tests.tiny import SAMPLE, assert_trees_close, losses, train
 
 KIND = "awd-lstm"
@@ -46,13 +46,13 @@ def log_chances(model, words):
     ids = [[0, *model.inputs([words]).arrays["word_ids"][0]]]
     states = model.module.apply({"params": model.params}, np.array(ids), model.config.zero_state(1))
     logits = np.asarray(states.last[0] @ model.params["words"]["embedding"].T, np.float64)
-    logits += model._stored.params["heads"]["next_word"]["bias"]
+    logits += model.stored.params["heads"]["next_word"]["bias"]
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
 def test_scores_are_the_softmax_of_the_state_before(models):
     model, words = models(KIND), ["the", "river", "zzz", "the", "bank"]
-    ids = [model._stored.vocabulary.ids.get(word, 2) for word in words]
+    ids = [model.stored.vocabulary.ids.get(word, 2) for word in words]
     bits = -log_chances(model, words)[np.arange(5), ids] / np.log(2)
     rows = jaxemb.surprisal(words, model)
     assert [row["bits"] for row in rows] == pytest.approx(bits, abs=1e-4)
@@ -62,11 +62,11 @@ def test_scores_are_the_softmax_of_the_state_before(models):
     assert jaxemb.score([""], model)[0]["bits"] == 0
 
 
-def test_a_long_text_is_scored_in_windows(models, monkeypatch):
-    model, words = models(KIND), Path(SAMPLE).read_text().split()[:100]
-    whole = [row["bits"] for row in jaxemb.surprisal(words, model)]
-    monkeypatch.setattr("jaxemb.inference.word_runner._WINDOW", 60)
-    windowed = [row["bits"] for row in jaxemb.surprisal(words, model)]
+def test_a_long_text_is_scored_in_windows(runs, monkeypatch):
+    words = Path(SAMPLE).read_text().split()[:100]
+    whole = [row["bits"] for row in jaxemb.surprisal(words, jaxemb.load(runs(KIND)))]
+    monkeypatch.setattr("jaxemb.inference.runner._WORD_WINDOW", 60)
+    windowed = [row["bits"] for row in jaxemb.surprisal(words, jaxemb.load(runs(KIND)))]
     assert windowed != whole and windowed == pytest.approx(whole, abs=0.05)
 
 
@@ -74,7 +74,7 @@ def test_a_long_text_is_scored_in_windows(models, monkeypatch):
 def test_evaluation_carries_a_text_over_windows_and_starts_the_next_afresh(models, runs, tmp_path):
     model, words = models(KIND), ["the", "river", "and", "the", "bank"] * 3
     (tmp_path / "text.txt").write_text(f"{' '.join(words)}\n" * 2 * 32)  # two for each row
-    targets = [*map(model._stored.vocabulary.ids.get, words), 1]
+    targets = [*map(model.stored.vocabulary.ids.get, words), 1]
     expected = -log_chances(model, words)[np.arange(16), targets].mean()
     found = jaxemb.evaluate(tmp_path / "text.txt", runs(KIND))
     assert found["loss"] == pytest.approx(expected, abs=1e-5)

@@ -24,12 +24,12 @@ from jaxemb.pretraining.data.permutations import RowShape, choose_targets, permu
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.pretrainer import make_objective
 from jaxemb.pretraining.run_config import RunConfig
-from jaxemb.text.tokenizers import CONTROL_PIECES, Tokenizer
+from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer
 from jaxemb.training.monitoring.metrics import read_metrics
-from tests.pretraining.test_accelerator_targets import GIB, compiled_step, compiler  # noqa: F401
+from tests.planning.test_accelerator_targets import GIB, compiled_step, compiler  # noqa: F401
 from tests.tiny import SAMPLE, assert_trees_close, losses, prepared, tiny_config, train
 
-WORDS, FIRST_WORD = 600, len(CONTROL_PIECES)
+WORDS, FIRST_WORD = 600, len(BERT_SPECIAL_TOKENS)
 START, END = 2, 3
 
 
@@ -38,7 +38,9 @@ def counting(tmp_path_factory):
     """A corpus in which each piece occurs once, so that its id says where it is."""
     folder, words = tmp_path_factory.mktemp("counting"), [f"w{n}" for n in range(WORDS)]
     (folder / "text.txt").write_text("\n".join(map(" ".join, np.reshape(words, (-1, 6)))))
-    prepared([folder / "text.txt"], Tokenizer.wordpiece([*CONTROL_PIECES, *words]), folder / "out")
+    prepared(
+        [folder / "text.txt"], Tokenizer.wordpiece([*BERT_SPECIAL_TOKENS, *words]), folder / "out"
+    )
     return Corpus(folder / "out")
 
 

@@ -29,7 +29,10 @@ def test_the_outputs_hold(name, folder, tmp_path, monkeypatch):
     found, found_shape = jax.tree.flatten(as_json(CASES[name](tmp_path)))
     expected, expected_shape = jax.tree.flatten(json.loads(OUTPUTS.read_text("utf-8"))[name])
     assert found_shape == expected_shape
-    assert found == pytest.approx(expected, rel=1e-4, abs=2e-5)
+    assert found == [
+        pytest.approx(value, rel=1e-4, abs=2e-5) if isinstance(value, float) else value
+        for value in expected
+    ]
 
 
 @pytest.mark.slow

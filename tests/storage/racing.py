@@ -2,7 +2,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from jaxemb.errors import InputError
-from jaxemb.storage.locks import Claim
+from jaxemb.storage.locks import FolderLock
 
 
 def count_winners(folder, jobs=4):
@@ -12,7 +12,7 @@ def count_winners(folder, jobs=4):
     def job(_):
         barrier.wait()
         try:
-            with Claim(folder):
+            with FolderLock(folder):
                 barrier.wait()
                 return True
         except InputError as error:

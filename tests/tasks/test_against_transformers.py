@@ -27,7 +27,7 @@ def published(models, torch, transformers, tmp_path):
     """A random model saved by transformers, then exported again by us and read back by them."""
 
     def make(family, task, **settings):
-        pieces = models("bert")._stored.vocabulary.files()["vocab.txt"].split("\n")[:-1]
+        pieces = models("bert").stored.vocabulary.files()["vocab.txt"].split("\n")[:-1]
         if family in ("roberta", "camembert", "mpnet"):  # which take id 1 for padding
             pieces[:2] = pieces[1::-1]
         tokenizer = transformers.BertTokenizer({piece: n for n, piece in enumerate(pieces)})
@@ -45,7 +45,7 @@ def published(models, torch, transformers, tmp_path):
         model.save(tmp_path / "ours", "huggingface")
         exported, report = loader.from_pretrained(tmp_path / "ours", output_loading_info=True)
         assert not report["missing_keys"] and not report["unexpected_keys"]
-        assert jaxemb.load(tmp_path / "ours")._stored.task == model._stored.task
+        assert jaxemb.load(tmp_path / "ours").stored.task == model.stored.task
 
         def run(*texts, **more):
             inputs = tokenizer(*texts, padding=True, return_tensors="pt")
@@ -65,7 +65,7 @@ def published(models, torch, transformers, tmp_path):
 
 
 def our_loss(model, examples, **settings):
-    found = as_task_model(model._stored, "")
+    found = as_task_model(model.stored, "")
     found = dataclasses.replace(found, spec=found.spec.replace(**settings))
     network = Network(found, sharding.make_mesh())
     network.kind.class_weights = network.kind.weigh(list(map(network.kind.gold, examples)))
@@ -73,7 +73,7 @@ def our_loss(model, examples, **settings):
     items = [item for items in prepared.items for item in items]
     places, rows, length = plan_batch(items, 128, 1)
     batch = prepared.batch(items, places, range(rows), length)
-    total, weight = jax.jit(network)(model._stored.params, None, batch, None).losses["task_loss"]
+    total, weight = jax.jit(network)(model.stored.params, None, batch, None).losses["task_loss"]
     return float(total / max(weight, 1))  # as the step divides
 
 
@@ -117,7 +117,7 @@ def test_a_head_with_no_bias_exports_its_scale_but_no_mean(published, tmp_path):
     model, run = published("openai-gpt", "SequenceClassification", num_labels=1)
 
     def export(**units):
-        stored = dataclasses.replace(model._stored, task=model._stored.task.replace(**units))
+        stored = dataclasses.replace(model.stored, task=model.stored.task.replace(**units))
         write_model(stored, tmp_path / min(units))
         return tmp_path / min(units)
 
@@ -180,7 +180,7 @@ def test_balanced_multilabel_weights_give_the_loss_of_torch(published, torch):
 def test_weights_of_tags_give_the_loss_of_torch(published, torch):
     model, run = published("bert", "TokenClassification", num_labels=4)
     words, tags = tuple(FIRST.split()), [0, 3, 0, 0, 1, 0]
-    sizes = [len(pieces.ids) for pieces in model._stored.vocabulary.tokenize(words)]
+    sizes = [len(pieces.ids) for pieces in model.stored.vocabulary.tokenize(words)]
     logits = run(FIRST).logits[0, 1 + np.cumsum([0, *sizes[:-1]])]
     expected = torch.nn.CrossEntropyLoss(torch.tensor([0.2, 1, 1, 1]))(logits, torch.tensor(tags))
     examples = [Example("", words, label=tuple(map(str, tags)))]
@@ -205,7 +205,7 @@ def test_settings_of_a_head_that_are_not_honoured_are_named(published, tmp_path)
     published("electra", "MultipleChoice")
     change_config(tmp_path / "theirs", summary_type="last")
     with pytest.warns(jaxemb.JaxembWarning, match="summary_type=last is not supported"):
-        assert jaxemb.load(tmp_path / "theirs")._stored.task is None
+        assert jaxemb.load(tmp_path / "theirs").stored.task is None
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ def test_an_export_that_was_trained_for_another_task_is_read_as_that(published, 
     ours = json.loads((tmp_path / "ours/config.json").read_text())["jaxemb_task"]
     changes = {"problem_type": "multi_label_classification", "id2label": None}
     change_config(tmp_path / "ours", jaxemb_task=ours | {"kind": "classification"}, **changes)
-    spec = as_task_model(jaxemb.load(tmp_path / "ours")._stored, "").spec
+    spec = as_task_model(jaxemb.load(tmp_path / "ours").stored, "").spec
     assert (spec.kind, len(spec.labels)) == ("multilabel", 3)
 
 
@@ -251,9 +251,9 @@ def test_a_fine_tuned_model_has_the_same_scores_in_transformers(
     found = jaxemb.predict(FIRST, model)["scores"]
     assert found == pytest.approx({row["label"]: row["score"] for row in expected}, abs=1e-5)
     assert classify.model.config.problem_type == "multi_label_classification"
-    assert jaxemb.load(tmp_path / "export")._stored.task == model._stored.task
+    assert jaxemb.load(tmp_path / "export").stored.task == model.stored.task
     if family == "modernbert":  # whose head goes on from that of pre-training, as in transformers
-        head, before = (m._stored.params["heads"] for m in (model, start))
+        head, before = (m.stored.params["heads"] for m in (model, start))
         assert classify.model.config.classifier_pooling == "mean"
         assert_trees_close(head["task"]["norm"], before["masked_word"]["norm"], 1e-3)
         assert_trees_close(head["task"]["hidden"], before["masked_word"]["dense"], 1e-3)
@@ -262,7 +262,7 @@ def test_a_fine_tuned_model_has_the_same_scores_in_transformers(
 @each_of("bert", *NEWER)
 def test_tagging_reads_first_pieces(published, family, settings):
     model, run = published(family, "TokenClassification", num_labels=4, **settings)
-    pieces = [pieces.ids for pieces in model._stored.vocabulary.tokenize(FIRST.split())]
+    pieces = [pieces.ids for pieces in model.stored.vocabulary.tokenize(FIRST.split())]
     firsts = 1 + np.cumsum([0, *map(len, pieces[:-1])])
     expected = run(FIRST).logits.softmax(-1)[0, firsts].max(-1).values
     np.testing.assert_allclose(jaxemb.predict(FIRST, model)["scores"], expected, atol=1e-5)
@@ -271,7 +271,7 @@ def test_tagging_reads_first_pieces(published, family, settings):
 @each_of("distilbert", *NEWER)
 def test_question_answering_picks_the_best_span(published, family, settings):
     model, run = published(family, "QuestionAnswering", **settings)
-    output, cut = run(FIRST, SECOND), model._stored.vocabulary.tokenize([FIRST, SECOND])
+    output, cut = run(FIRST, SECOND), model.stored.vocabulary.tokenize([FIRST, SECOND])
     context = slice(len(cut[0].ids) + 2, -1)
     starts, ends = output.start_logits[0, context], output.end_logits[0, context]
     pairs = [(i, j) for j in range(len(ends)) for i in range(j + 1)]

@@ -24,14 +24,14 @@ from jaxemb.planning.topologies import tpu_mesh
 from jaxemb.tasks import row_layouts as packing_module
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.finetune_config import FinetuneConfig
-from jaxemb.tasks.items import Item, Template, Tokens
+from jaxemb.tasks.items import Item, TaskTemplate, Tokens
 from jaxemb.tasks.kinds.coreference import Coreference
 from jaxemb.tasks.network import Network
 from jaxemb.training.step import Trainer
-from tests.pretraining.test_accelerator_targets import compiler  # noqa: F401  (a fixture)
+from tests.planning.test_accelerator_targets import compiler  # noqa: F401  (a fixture)
 from tests.tiny import losses, steps_kept
 
-TEMPLATE = Template([1], [2], [2], mark=2, second_type=1)
+TEMPLATE = TaskTemplate([1], [2], [2], mark=2, second_type=1)
 SMALL = {"max_span_words": 3, "antecedents": 12}
 PEOPLE = (("Anna", "She"), ("Old Tom", "He"))
 
@@ -293,7 +293,7 @@ def traced_step(model, length, mesh):
 
 
 def bert(models, preset):
-    return StoredModel(jaxemb.EncoderConfig.preset(preset), {}, models("bert")._stored.vocabulary)
+    return StoredModel(jaxemb.EncoderConfig.preset(preset), {}, models("bert").stored.vocabulary)
 
 
 @pytest.mark.slow

@@ -79,24 +79,24 @@ def test_tables_and_files_are_inputs(classifier, tmp_path):
 def test_load_opens_the_best_checkpoint(classifier, tmp_path):
     run = shutil.copytree(classifier, tmp_path / "run")
     shutil.rmtree(run / "checkpoints")
-    params = jaxemb.load(classifier)._stored.params
+    params = jaxemb.load(classifier).stored.params
     folder = arrays.epath.Path(run / "checkpoints")
     checkpointer = arrays.Checkpointer(folder, keep=1, every=None, also=())
     for step, score in ((1, 0.5), (2, 0.9), (3, 0.7), (4, 0.6)):
         marked = override(params, {"heads.task.output.bias": np.full(2, step, np.float32)})
         checkpointer.save(step, {"params": marked}, -score)
     checkpointer.close()
-    assert jaxemb.load(run)._stored.params["heads"]["task"]["output"]["bias"][0] == 2
+    assert jaxemb.load(run).stored.params["heads"]["task"]["output"]["bias"][0] == 2
 
 
 def test_resuming_is_exact_and_changes_are_refused(task_config, classifier, tmp_path):
     config = override(task_config("classification"), {"train.keep_checkpoints": 2})
     config["data"]["train"] = shutil.copy(config["data"]["train"], tmp_path)
     whole = losses(jaxemb.finetune(config, tmp_path / "run"))
-    final = jaxemb.load(tmp_path / "run/checkpoints/80")._stored.params
+    final = jaxemb.load(tmp_path / "run/checkpoints/80").stored.params
     shutil.rmtree(tmp_path / "run/checkpoints/80")
     assert losses(jaxemb.finetune(config, tmp_path / "run")) == whole
-    assert_trees_close(jaxemb.load(tmp_path / "run/checkpoints/80")._stored.params, final, 0)
+    assert_trees_close(jaxemb.load(tmp_path / "run/checkpoints/80").stored.params, final, 0)
     with pytest.raises(jaxemb.JaxembError, match=r"data\.length"):
         jaxemb.finetune(config, tmp_path / "run", {"data.length": 16})
     with (tmp_path / "classification.jsonl").open("a") as file:
@@ -146,7 +146,7 @@ def test_features_are_computed_once_and_static_vectors_are_kept(
         jaxemb.finetune(config, tmp_path / "second", {"train.steps": 2, "seed": 1})
     (tmp_path / "glove.txt").unlink()
     model = jaxemb.load(tmp_path / "second")
-    assert model._stored.task.static_words == ("warm", "cold", "unseen")
+    assert model.stored.task.static_words == ("warm", "cold", "unseen")
     assert_trees_close(model.params, jaxemb.load(config["init_from"]).params, 0)
     scores = jaxemb.evaluate(examples("classification", held_out=True), model)
     assert len(scores["layer_weights"]) == len(scores["layer_weights_above"]) == 2

@@ -61,7 +61,7 @@ def test_the_losses_and_the_export_match_transformers(
     )
     language_model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "start")
     language_model.resize_token_embeddings(size + 3, mean_resizing=False)
-    params = model._stored.params
+    params = model.stored.params
     tables = [params["model"]["embeddings"]["pieces"], params["heads"].get("next_piece")]
     with torch.no_grad():
         # Only the three new rows are ours.

@@ -23,7 +23,7 @@ WORDS = ("the", "river", "was", "cold", "and", "the", "mill", "was", "warm")
 def network(models, request, monkeypatch):
     monkeypatch.setattr(backbones, "_CHUNK_CHARACTERS", 2000)
     spec = TaskSpec(kind="classification", length=128, labels=("no", "yes"))
-    return Network(TaskModel(spec, {}, models(request.param)._stored), sharding.make_mesh())
+    return Network(TaskModel(spec, {}, models(request.param).stored), sharding.make_mesh())
 
 
 def texts(count):

@@ -15,12 +15,12 @@ from jaxemb.formats.records import RecordOptions
 from jaxemb.models.heads.crf import CRF, best_path
 from jaxemb.tasks.data.answer_reading import Answer
 from jaxemb.tasks.data.examples import Example
-from jaxemb.tasks.items import Item, Template, Tokens, lay_out, plan_batch
+from jaxemb.tasks.items import Item, TaskTemplate, Tokens, lay_out, plan_batch
 from jaxemb.tasks.kinds import Multilabel, QuestionAnswering, Tagging
 from jaxemb.tasks.metrics.scores import answer_scores, classification_scores, regression_scores
 from jaxemb.tasks.metrics.tag_schemes import to_iob2, to_spans
 
-TEMPLATE = Template([1], [2], [2], mark=2, second_type=1)
+TEMPLATE = TaskTemplate([1], [2], [2], mark=2, second_type=1)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def test_the_preset_learns_from_word_order_and_its_model_is_stored(runs, tmp_pat
     jaxemb.load(tmp_path / "run").save(tmp_path / "saved")
     model = jaxemb.load(tmp_path / "saved")
     assert jaxemb.evaluate(rows[1::2], model)["accuracy"] > 0.8
-    assert model._stored.params["heads"]["task"]["hidden"]["kernel"].shape == (3 * model.dim, 50)
+    assert model.stored.params["heads"]["task"]["hidden"]["kernel"].shape == (3 * model.dim, 50)
     with pytest.raises(jaxemb.JaxembError, match="no output layer"):
         jaxemb.score("the mill", model)
 

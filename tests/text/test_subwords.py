@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from jaxemb.errors import ModelError
 from jaxemb.text.alignment import align
-from jaxemb.text.tokenizers import CONTROL_PIECES, Tokenizer
+from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer
 from jaxemb.text.words import Text
 
-TOKENIZER = Tokenizer.wordpiece([*CONTROL_PIECES, *"ab[]'", "##a", "##b", "sep", "и", "й"])
+TOKENIZER = Tokenizer.wordpiece([*BERT_SPECIAL_TOKENS, *"ab[]'", "##a", "##b", "sep", "и", "й"])
 
 
 def pieces(tokenizer, text):
@@ -24,7 +24,7 @@ def test_control_pieces_in_text_stay_text():
 def test_a_bare_vocabulary_gets_control_pieces_and_keeps_its_ids():
     tokenizer = Tokenizer.from_files({"vocab.txt": "the\nThe\n"}, "test")
     assert tokenizer.tokenize(["The the"])[0].ids.tolist() == [1, 0]
-    assert tokenizer.control_ids == [2, 3, 4, 5, 6]
+    assert tokenizer.special_ids == [2, 3, 4, 5, 6]
 
 
 def test_case_and_accents_are_separate_and_stored():

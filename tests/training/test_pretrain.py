@@ -13,7 +13,7 @@ from jaxemb.checkpoint.model_files import read_model
 from jaxemb.devices import sharding
 from jaxemb.pretraining.objectives.masked_lm import MaskedLM
 from jaxemb.pretraining.preparation import prepare
-from jaxemb.storage.locks import Claim
+from jaxemb.storage.locks import FolderLock
 from jaxemb.storage.paths import locate
 from jaxemb.training.loop import Loop
 from jaxemb.training.monitoring.metrics import read_metrics
@@ -160,7 +160,7 @@ def test_a_run_goes_on_from_its_own_config(copy):
 
 def test_folders_in_use_are_refused(tmp_path):
     with (
-        Claim(locate(tmp_path)),
+        FolderLock(locate(tmp_path)),
         pytest.raises(jaxemb.JaxembError, match="another jaxemb is running"),
     ):
         train("bert", tmp_path)

@@ -65,7 +65,7 @@ def _reading(overrides: Overrides) -> RecordOptions:
 
 def _unless_it_has_a_task(model: ModelSource) -> Model | None:
     if isinstance(model, Model):
-        return None if model._stored.task else model
+        return None if model.stored.task else model
     stored = read_any_model(model)
     return Model(stored) if isinstance(stored, StoredModel) and not stored.task else None
 
@@ -93,7 +93,7 @@ def _lexicon(model: ModelSource, words: list[str], layer: int | None) -> Lexicon
     table: tuple[list[str], Any] | None
     if not isinstance(model, Model) and is_vector_file(model):
         table = read_static_vectors(os.fspath(model), limit=MAX_WORDS)
-    elif not (table := word_table(loaded := as_model(model))):
+    elif not (table := word_table((loaded := as_model(model)).runner)):
         return Lexicon.of_words_alone(words, loaded, -1 if layer is None else layer)
     if layer is not None:
         raise ConfigError("'layer' is for contextual models. These words have one vector each.")

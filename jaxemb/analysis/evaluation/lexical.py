@@ -52,7 +52,7 @@ class Lexicon:
     @classmethod
     def of_words_alone(cls, words: Iterable[str], model: Model, layer: int) -> "Lexicon":
         """Each word as a text of its own, as written. One with an unknown piece has no vector."""
-        distinct, vocabulary = list(dict.fromkeys(words)), model._stored.vocabulary
+        distinct, vocabulary = list(dict.fromkeys(words)), model.stored.vocabulary
         unknown = vocabulary.entries[vocabulary.unknown] if vocabulary else None
         results = model.stream((Words([word]) for word in distinct), layers=layer, unit="piece")
         known = {

@@ -28,7 +28,8 @@ from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.results import Table
 from jaxemb.formats.values import Words
 from jaxemb.inference.model import Model, ModelSource, as_model
-from jaxemb.layers.basic import Numbers, einsum
+from jaxemb.layers.basic import Numbers
+from jaxemb.layers.dense import einsum
 from jaxemb.models.architecture import Params
 from jaxemb.progress import Progress
 from jaxemb.tasks.data.tag_reading import TagReader

@@ -11,12 +11,11 @@ from jaxemb.analysis.language_models.likelihood import masked_word_layer
 from jaxemb.analysis.language_models.output_layer import States, states_at
 from jaxemb.analysis.senses.uses import check_positive
 from jaxemb.batching.packing import in_chunks
+from jaxemb.batching.special_tokens import add_special_tokens
 from jaxemb.errors import InputError
-from jaxemb.formats.inputs import Texts, each_text, is_lone
-from jaxemb.formats.memory import index_of
+from jaxemb.formats.inputs import Texts, each_text, index_of, is_lone
 from jaxemb.formats.results import Table
 from jaxemb.inference.model import Model, ModelSource, as_model
-from jaxemb.inference.runner import Segment
 from jaxemb.text.alignment import overlapping
 from jaxemb.text.detokenizing import as_written
 from jaxemb.text.tokenizers import Tokenizer
@@ -61,7 +60,7 @@ def fill_mask(
         masks += [_Mask(line, parts, number) for number in range(len(parts) - 1)]
 
     guesser, rows = _Guesser(as_model(model)), Table()
-    for chunk in in_chunks(masks, lambda mask: "".join(mask.parts), _CHUNK_CHARACTERS):
+    for chunk in in_chunks(masks, lambda mask: sum(map(len, mask.parts)), _CHUNK_CHARACTERS):
         found = guesser.of_targets(chunk, words) if words else guesser.likeliest(chunk, top)
         for mask, guesses in zip(chunk, found, strict=True):
             where = {} if is_lone(text) else {"line": mask.line}
@@ -82,8 +81,8 @@ def _checked_targets(targets: Iterable[str]) -> list[str]:
 class _Guesser:
     def __init__(self, model: Model):
         self._model, self._output = model, masked_word_layer(model)
-        self._tokenizer = cast(Tokenizer, model._stored.vocabulary)
-        self._special_ids = set(self._tokenizer.control_ids)
+        self._tokenizer = cast(Tokenizer, model.stored.vocabulary)
+        self._special_ids = set(self._tokenizer.special_ids)
         self._max_length = model.config.traits().max_length
         # Some WordPiece tokenizers make one unknown piece of a rare letter and the word around it.
         (trial,) = self._tokenizer.tokenize([f"a{_STAND_IN}a"])
@@ -127,14 +126,16 @@ class _Guesser:
                 raise self._not_one_piece(mask, word, ids[first:end])
         hidden = ids[first:end]
 
-        masked, position = [tokenizer.start], 0
+        masked: list[int] = []
+        position = 0
         for first, end in ranges.tolist():
             masked += [*ids[position:first], tokenizer.mask]
             position = end
-        masked += [*ids[position:], tokenizer.end]
-        if len(masked) > self._max_length:
+        masked += ids[position:]
+        length = len(masked) + self._model.runner.preprocessor.template.count()
+        if length > self._max_length:
             raise InputError(
-                f"Text {mask.line} has {len(masked):,} pieces, and this model reads"
+                f"Text {mask.line} has {length:,} pieces, and this model reads"
                 f" {self._max_length:,}. Shorten it. It begins {mask.parts[0]!r:.40}."
             )
         return tuple(masked), hidden
@@ -165,9 +166,10 @@ class _Batch:
     def states(self) -> States:
         segments, is_mask = [], []
         for ids in self._first_rows:
-            tokens = np.array(ids, np.int32)
+            segment = add_special_tokens(self._model.runner.preprocessor.template, np.array(ids))
+            tokens = segment.tokens
             positions = np.flatnonzero(tokens == self._mask)
             kept = range(positions[0], positions[-1] + 1)
-            segments.append(Segment(tokens, kept))
+            segments.append(segment._replace(kept=kept))
             is_mask.append(tokens[kept] == self._mask)
         return states_at(self._model, segments)[np.concatenate(is_mask)]

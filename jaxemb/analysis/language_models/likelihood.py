@@ -12,13 +12,12 @@ from jaxtyping import Float, Int
 
 from jaxemb.analysis.language_models.output_layer import OutputLayer, states_at
 from jaxemb.batching.packing import in_chunks
+from jaxemb.batching.preprocessor import WordPreprocessor, single_tokens
+from jaxemb.batching.special_tokens import Segment, Template, add_special_tokens
 from jaxemb.batching.windows import make_windows
 from jaxemb.devices import sharding
-from jaxemb.errors import ModelError
+from jaxemb.errors import Caveats, ModelError, warn_of
 from jaxemb.inference.model import Model
-from jaxemb.inference.runner import Segment
-from jaxemb.inference.tokens import Tokens
-from jaxemb.inference.word_runner import word_segments
 from jaxemb.layers.basic import apply
 from jaxemb.models.heads.pretraining_heads import (
     MaskedWordFeatures,
@@ -56,7 +55,7 @@ class LanguageModel(Protocol):
 
 
 def language_model(model: Model, whole_words: bool = False) -> LanguageModel:
-    heads = model._stored.params["heads"]
+    heads = model.stored.params["heads"]
     if "softmax" in heads:
         return BothDirections(model)
     if "next_word" in heads:
@@ -73,7 +72,7 @@ def language_model(model: Model, whole_words: bool = False) -> LanguageModel:
 
 
 def masked_word_layer(model: Model) -> OutputLayer:
-    params = model._stored.params
+    params = model.stored.params
     if "masked_word" not in params["heads"]:
         raise ModelError("This model has no masked-word head. Try google-bert/bert-base-uncased.")
     head, table = params["heads"]["masked_word"], piece_table(params)
@@ -95,7 +94,7 @@ class _PieceModel:
 
     def __init__(self, model: Model):
         self._model, self._max_length = model, model.config.traits().max_length
-        self._tokenizer = cast(Tokenizer, model._stored.vocabulary)
+        self._tokenizer = cast(Tokenizer, model.stored.vocabulary)
 
     def _questions(self, text: Alignment, first: int) -> Iterator[_Question]:
         """Their targets are the text's pieces from the first that is scored, in order."""
@@ -114,7 +113,7 @@ class _PieceModel:
         ]
         each = list(zip(aligned, firsts, strict=True))
         questions = (question for text, first in each for question in self._questions(text, first))
-        chunks = in_chunks(questions, lambda question: question.segment.tokens, _CHUNK_TOKENS)
+        chunks = in_chunks(questions, lambda question: len(question.segment.tokens), _CHUNK_TOKENS)
         bits = np.concatenate([[], *map(self._answer, chunks)])
         ends = np.cumsum([len(text.pieces.ids) - first for text, first in each])
         return [
@@ -141,18 +140,20 @@ class Causal(_PieceModel):
 
     def __init__(self, model: Model):
         super().__init__(model)
-        params = model._stored.params
+        params = model.stored.params
         if not model.config.traits().tied_output and "next_piece" not in params["heads"]:
             raise ModelError("This model's output table is not tied, and its files lack it.")
         self._output = OutputLayer(output_table(params))
 
     def _questions(self, text: Alignment, first: int) -> Iterator[_Question]:
         ids = text.pieces.ids
-        inputs = np.array([self._tokenizer.opening, *ids[:-1]], np.int32)
+        # Each piece is guessed at the position before its own.
+        whole = add_special_tokens(Template(before=[self._tokenizer.opening]), ids)
         for seen, kept in make_windows(len(ids), self._max_length, text.ranges[:, 0], True):
             if (start := max(kept.start, first)) < kept.stop:
                 places = range(start - seen.start, kept.stop - seen.start)
-                yield _Question(Segment(inputs[seen], places), ids[start : kept.stop])
+                segment = Segment(whole.tokens[seen], whole.type_ids[seen], places)
+                yield _Question(segment, ids[start : kept.stop])
 
     def _contexts(self, segment: Segment, known: dict[Hashable, int]) -> list[Hashable]:
         node, path = -1, []  # through a tree of all beginnings
@@ -169,18 +170,19 @@ class Masked(_PieceModel):
         self._output, self._whole_words = masked_word_layer(model), whole_words
 
     def _questions(self, text: Alignment, first: int) -> Iterator[_Question]:
-        (before, after), mask = self._tokenizer.markers, self._tokenizer.mask
-        ids, room = text.pieces.ids, self._max_length - len(before) - len(after)
+        template, mask = self._model.runner.preprocessor.template, self._tokenizer.mask
+        ids, room = text.pieces.ids, template.room(self._max_length)
         hidden_to = np.arange(len(ids)) + 1
         for start, end in text.ranges.tolist() if self._whole_words else ():
             hidden_to[start:end] = end
         for seen, kept in make_windows(len(ids), room, text.ranges[:, 0]):
-            window = np.array([*before, *ids[seen], *after], np.int32)
-            shift = len(before) - seen.start
+            window = add_special_tokens(template, ids[seen])
+            shift = len(template.before) - seen.start
             for piece in range(max(kept.start, first), kept.stop):
-                tokens, place = window.copy(), piece + shift
+                tokens, place = window.tokens.copy(), piece + shift
                 tokens[place : min(hidden_to[piece], seen.stop) + shift] = mask
-                yield _Question(Segment(tokens, range(place, place + 1)), ids[piece : piece + 1])
+                segment = Segment(tokens, window.type_ids, range(place, place + 1))
+                yield _Question(segment, ids[piece : piece + 1])
 
     def _contexts(self, segment: Segment, known: dict[Hashable, int]) -> list[Hashable]:
         return [(segment.tokens.tobytes(), segment.kept.start)]
@@ -190,7 +192,7 @@ class _WordModel(abc.ABC):
     """A word outside the vocabulary is scored as the unknown word."""
 
     def __init__(self, model: Model):
-        self._model, self._vocabulary = model, cast(WordVocabulary, model._stored.vocabulary)
+        self._model, self._vocabulary = model, cast(WordVocabulary, model.stored.vocabulary)
         self._tokens = word_tokens(model.config, self._vocabulary)
 
     @abc.abstractmethod
@@ -211,9 +213,9 @@ class _WordModel(abc.ABC):
         counts = [len(words) - first for words, first in each]
         results = []
         for text, count, end in zip(texts, counts, np.cumsum(counts), strict=True):
-            tokens = Tokens.of(text)
+            spans = np.array(text.spans, int).reshape(-1, 2)
             own_columns = {name: column[end - count : end] for name, column in columns.items()}
-            results.append(Scored(tokens.ranges, tokens.spans, own_columns))
+            results.append(Scored(single_tokens(len(spans)), spans, own_columns))
         return results
 
 
@@ -222,15 +224,17 @@ class Forwards(_WordModel):
 
     def __init__(self, model: Model):
         super().__init__(model)
-        params = model._stored.params
+        params = model.stored.params
         table = params["model"]["words"]["embedding"]
         self._output = OutputLayer(table, params["heads"]["next_word"]["bias"])
         self._width = table.shape[1]
 
     def _segments(self, words: list[str], first: int) -> Iterator[Segment]:
         """Each keeps the tokens just before its scored words."""
+        preprocessor = cast(WordPreprocessor, self._model.runner.preprocessor)
+        (encoding,) = preprocessor.encode_texts([Text.of(words)], Caveats())
         seen = 0
-        for segment in word_segments(self._tokens.encode(words), self._tokens.markers[0]):
+        for segment in preprocessor.windows(encoding):
             if scored := segment.kept[max(first - seen, 0) :]:
                 yield segment._replace(kept=range(scored.start - 1, scored.stop - 1))
             seen += len(segment.kept)
@@ -246,8 +250,8 @@ class Forwards(_WordModel):
 class WarmUp(NamedTuple):
     """The tokens around a text, which each direction of ELMo reads before it."""
 
-    before: list[np.ndarray]
-    after: list[np.ndarray]
+    before: np.ndarray
+    after: np.ndarray
 
 
 class BothDirections(_WordModel):
@@ -258,19 +262,20 @@ class BothDirections(_WordModel):
 
     def __init__(self, model: Model):
         super().__init__(model)
-        softmax = model._stored.params["heads"]["softmax"]
+        softmax = model.stored.params["heads"]["softmax"]
         self._output = OutputLayer(softmax["embedding"], softmax["bias"])
-        if model._warm_up:
-            sentence = self._sentence(model._warm_up)
+        if model.runner.warm_up:
+            sentence = self._sentence(model.runner.warm_up)
             self.warm_up = WarmUp(sentence, sentence)
             return
-        if model._runner not in _chosen_warm_ups:
-            _chosen_warm_ups[model._runner] = self._choose_warm_up()
-        self.warm_up = _chosen_warm_ups[model._runner]
+        if model.runner not in _chosen_warm_ups:
+            _chosen_warm_ups[model.runner] = self._choose_warm_up()
+        self.warm_up = _chosen_warm_ups[model.runner]
 
-    def _sentence(self, words: list[str]) -> list[np.ndarray]:
-        begin, end = self._tokens.markers
-        return [begin, *self._tokens.encode(words), end]
+    def _sentence(self, words: Sequence[str]) -> np.ndarray:
+        begin, end = np.split(self._tokens.boundaries, 2)
+        template = Template(before=begin, after=end)
+        return add_special_tokens(template, self._tokens.encode(words)).tokens
 
     def _choose_warm_up(self) -> WarmUp:
         """A sentence of the model's commonest words, so that it suits any language.
@@ -278,7 +283,7 @@ class BothDirections(_WordModel):
         From zeros, a few sentences lead to a state that the model never leaves and in which it
         predicts nothing. So each direction takes the best of several, by the bits of a trial text.
         """
-        by_frequency = self._vocabulary.words[len(WordVocabulary.MARKERS) :]
+        by_frequency = self._vocabulary.words[len(WordVocabulary.SPECIAL_TOKENS) :]
         full_stop = next((word for word in by_frequency if word in _FULL_STOPS), ".")
         common = by_frequency[: _WARM_UPS * _WARM_UP_WORDS]
         sentences = [self._sentence([*common[n::_WARM_UPS], full_stop]) for n in range(_WARM_UPS)]
@@ -295,14 +300,13 @@ class BothDirections(_WordModel):
     def _segment(self, words: list[str], first: int, warm_up: WarmUp) -> Segment:
         """It keeps the scored words, and a token on each side of them."""
         sentence, start = self._sentence(words), len(warm_up.before)
-        tokens = np.array([*warm_up.before, *sentence, *warm_up.after])
-        return Segment(tokens, range(start + first, start + len(sentence)))
+        segment = add_special_tokens(Template(before=warm_up.before, after=warm_up.after), sentence)
+        return segment._replace(kept=range(start + first, start + len(sentence)))
 
     def _bits(
         self, texts: list[tuple[list[str], int]], targets: Int[np.ndarray, "words"]
     ) -> dict[str, np.ndarray]:
-        lost = sum(self._tokens.count_lost(words[first:]) for words, first in texts)
-        self._tokens.warn_of_lost(lost)
+        warn_of(self._tokens.caveats([word for words, first in texts for word in words[first:]]))
         segments = [self._segment(words, first, self.warm_up) for words, first in texts]
         return self._both_ways(segments, targets)
 

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxemb.batching.preprocessor import single_tokens
+from jaxemb.batching.special_tokens import Segment
 from jaxemb.devices import sharding
 from jaxemb.inference.model import Model
-from jaxemb.inference.pooling import Pooler
-from jaxemb.inference.runner import Segment
+from jaxemb.inference.pooling import pool
 from jaxemb.layers.basic import Numbers
 from jaxemb.models.heads.pretraining_heads import tied_logits
 
@@ -22,9 +23,9 @@ _ENTRIES = 2048  # of the vocabulary at once, so that their scores stay in a CPU
 
 def states_at(model: Model, segments: Sequence[Segment]) -> States:
     """The top layer at each segment's kept tokens, in order."""
-    calls = model._runner.packer.lay_out([segments])
-    each_token = np.arange(calls.sizes.sum())[:, None] + np.arange(2)
-    return Pooler(calls, each_token, ["first"]).start([model.num_layers - 1], model._mesh)()[0]
+    activations = model.runner.run_packed([segments], [model.num_layers - 1])
+    each_token = single_tokens(activations.sizes[0])
+    return pool(activations, [each_token], ["first"])[0]
 
 
 @sharding.jit

@@ -8,17 +8,25 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemb.analysis.language_models.likelihood import Scored, language_model
-from jaxemb.batching.packing import in_chunks
+from jaxemb.batching.packing import in_chunks, positions_within
 from jaxemb.errors import InputError, ModelError, warn
-from jaxemb.formats.inputs import Texts, count_of, each_text, find_inputs, is_lone
-from jaxemb.formats.memory import MemorySource, index_of, is_table
+from jaxemb.formats.inputs import (
+    Texts,
+    count_characters,
+    count_of,
+    each_text,
+    find_inputs,
+    index_of,
+    is_lone,
+    read_with_pairs,
+)
+from jaxemb.formats.memory import MemorySource, is_table
 from jaxemb.formats.results import Table
-from jaxemb.inference.model import Input, ModelSource, as_model
-from jaxemb.inference.pooling import count_within
-from jaxemb.inference.requests import Request, requests_of
+from jaxemb.formats.values import Input
+from jaxemb.inference.model import ModelSource, as_model
 from jaxemb.progress import Progress
 from jaxemb.text.detokenizing import as_written, detokenize
-from jaxemb.text.words import Text
+from jaxemb.text.words import StringOrWords, Text
 
 _CHUNK_CHARACTERS = 1 << 17
 # Several words, or in a script without spaces, several characters and then a full stop.
@@ -44,10 +52,10 @@ def score(
     whole_words: a masked model also has the rest of a piece's word hidden from it.
     """
     # A tuple could be (prefix, text) or (text, prefix), so it is refused.
-    requests = requests_of(each_text(texts), prefix)
+    requests = read_with_pairs(each_text(texts), prefix)
     scorer, rows, unknown = language_model(as_model(model), whole_words), Table(), 0
     with Progress("Scoring", count_of(texts), show=progress) as bar:
-        for chunk in in_chunks(requests, lambda request: request, _CHUNK_CHARACTERS):
+        for chunk in in_chunks(requests, count_characters, _CHUNK_CHARACTERS):
             wholes, starts = zip(*(_after_prefix(each, separator) for each in chunk), strict=True)
             for request, (_, _, columns) in zip(chunk, scorer.score(wholes, starts), strict=True):
                 given = request.text
@@ -64,12 +72,12 @@ def score(
     return rows.with_index(index_of(texts))
 
 
-def _to_score(text: Input) -> Text:
+def _to_score(text: StringOrWords) -> Text:
     """White space at the end belongs to no word, so it is left out."""
     return as_written(text.rstrip() if isinstance(text, str) else text)
 
 
-def _after_prefix(request: Request, separator: str) -> tuple[Text, int]:
+def _after_prefix(request: Input, separator: str) -> tuple[Text, int]:
     """The whole that the model reads, and the character at which the prefix ends."""
     text = _to_score(request.text)
     if not request.pair or not text.words:
@@ -95,7 +103,7 @@ def surprisal(text: Texts, model: ModelSource, *, progress: bool = False) -> Tab
     """
     texts, is_one = _one_or_many(text)
     loaded = as_model(model)
-    heads = loaded._stored.params["heads"]
+    heads = loaded.stored.params["heads"]
     if not loaded.config.traits().causal and "softmax" not in heads:
         raise ModelError(
             "Surprisal needs GPT-2, GPT-1, an AWD-LSTM, or an ELMo that has its softmax, as one"
@@ -104,7 +112,7 @@ def surprisal(text: Texts, model: ModelSource, *, progress: bool = False) -> Tab
     scorer, rows = language_model(loaded), Table()
     numbered = enumerate(map(_to_score, texts))
     with Progress("Scoring", len(texts), show=progress) as bar:
-        for chunk in in_chunks(numbered, lambda item: item[1].string, _CHUNK_CHARACTERS):
+        for chunk in in_chunks(numbered, lambda item: len(item[1].string), _CHUNK_CHARACTERS):
             results = scorer.score([each for _, each in chunk], [0] * len(chunk))
             for (line, each), scored in zip(chunk, results, strict=True):
                 where = {} if is_one else {"line": line}
@@ -113,10 +121,10 @@ def surprisal(text: Texts, model: ModelSource, *, progress: bool = False) -> Tab
     return rows.with_index(index_of(text))
 
 
-def _one_or_many(given: Texts) -> tuple[list[Input], bool]:
+def _one_or_many(given: Texts) -> tuple[list[StringOrWords], bool]:
     """The texts, and whether the user gave a lone one."""
     sources = find_inputs(given, "texts")
-    items: list[Input] = list(each_text(sources, strings="files"))
+    items: list[StringOrWords] = list(each_text(sources, strings="files"))
     if is_lone(given):
         return items, True
     is_list = isinstance(sources[0], MemorySource) and not is_table(sources[0].content)
@@ -161,7 +169,7 @@ def _shares(
     ends[-1] = len(scored.spans)
     counts = ends - firsts
     words = np.repeat(np.arange(len(counts)), counts)
-    tokens = firsts[words] + count_within(counts)
+    tokens = firsts[words] + positions_within(counts)
 
     word_starts, word_ends = np.array(text.spans)[words].T
     token_starts, token_ends = scored.spans[tokens].T

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxemb.devices import sharding
-from jaxemb.errors import InputError, ModelError
+from jaxemb.errors import InputError, ModelError, warn_of
 from jaxemb.formats.inputs import Texts, each_text, is_lone
 from jaxemb.inference.model import ModelSource, as_model
 from jaxemb.models.architecture import Ids, Params, Traits
@@ -33,7 +33,7 @@ def translate(texts: Texts, model: ModelSource) -> list[Any]:
     Decoding is greedy, as for the BLEU that `evaluate` gives.
     """
     loaded = as_model(model)
-    stored = loaded._stored
+    stored = loaded.stored
     target = stored.vocabulary and stored.vocabulary.target
     if not target or not stored.params["heads"].keys() >= DECODER_HEADS.keys():
         raise ModelError("This model does not translate. Train one with the preset cove.")
@@ -45,7 +45,7 @@ def translate(texts: Texts, model: ModelSource) -> list[Any]:
             " once. Split it into sentences."
         )
     tokens, params = word_tokens(stored.config, stored.vocabulary), jax.device_put(stored.params)
-    tokens.warn_of_lost(sum(map(tokens.count_lost, sentences)))
+    warn_of(tokens.caveats([word for words in sentences for word in words]))
 
     results: list[list[str]] = [[] for _ in sentences]
     for first in range(0, len(order), _ROWS):

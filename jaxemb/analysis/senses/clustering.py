@@ -15,7 +15,7 @@ from jaxemb.analysis.senses.change import Sample, measure_change
 from jaxemb.analysis.senses.passages import Forms, Passage, first_distinct, random_distinct
 from jaxemb.analysis.senses.uses import Use, Uses, Vectors, corpus_column, unit_length
 from jaxemb.errors import InputError, needs_extra, warn
-from jaxemb.formats.memory import index_of
+from jaxemb.formats.inputs import index_of
 from jaxemb.formats.results import Table
 from jaxemb.formats.sources import ReadOptions
 from jaxemb.inference.model import ModelSource, as_model

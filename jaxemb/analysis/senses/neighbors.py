@@ -20,13 +20,13 @@ from jaxemb.analysis.senses.passages import Forms, Passage
 from jaxemb.analysis.senses.uses import Use, Uses, Vectors, check_positive, unit_length
 from jaxemb.errors import InputError, suggestion, warn
 from jaxemb.formats.embeddings import Embedding
-from jaxemb.formats.inputs import each_text
-from jaxemb.formats.memory import MemorySource, index_of
+from jaxemb.formats.inputs import each_text, index_of
+from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.sources import ReadOptions, can_reread
 from jaxemb.formats.values import Words
 from jaxemb.formats.writers.vector_files import holds_vectors, read_embeddings
-from jaxemb.inference.model import Input, Model, ModelSource, as_model
-from jaxemb.text.words import Text
+from jaxemb.inference.model import Model, ModelSource, as_model
+from jaxemb.text.words import StringOrWords, Text
 
 # Above that of a model's neighbouring layers, and below that of its vectors in half precision.
 _LEAST_COSINE_WITH_ITSELF = 0.995
@@ -34,7 +34,7 @@ _LEAST_COSINE_WITH_ITSELF = 0.995
 
 def neighbors(
     word: str | Iterable[str],
-    context: Input,
+    context: StringOrWords,
     corpus: Corpora,
     model: ModelSource,
     *,

@@ -10,9 +10,8 @@ from typing import NamedTuple
 from jaxemb.analysis.corpora import Line
 from jaxemb.errors import InputError
 from jaxemb.formats.values import Words
-from jaxemb.inference.options import Input
-from jaxemb.text.phrases import find_phrase, part_clitics
-from jaxemb.text.words import Span, split_sentences, word_spans
+from jaxemb.text.phrases import find_phrase, split_clitics
+from jaxemb.text.words import Span, StringOrWords, split_sentences, word_spans
 
 _LONGEST = 1000  # characters of a passage that is kept whole
 _MOST_USES = 20  # in a sentence that is kept whole, so that a limit on sentences bounds the work
@@ -24,7 +23,7 @@ class Passage(NamedTuple):
     """A line or a part of one, and where the uses are in it."""
 
     line: int
-    text: Input
+    text: StringOrWords
     string: str
     """The text, or its words with a space between each two."""
     spans: list[Span]
@@ -111,7 +110,7 @@ class Forms:
             for span in find_phrase(form, string, match_case=self._match_case)
         ]
         if found and not isinstance(line.text, str):  # the user has said what the words are
-            words = part_clitics(string, Passage.of_every_word(line).spans)
+            words = split_clitics(string, Passage.of_every_word(line).spans)
             edges = set(itertools.chain.from_iterable(words))
             found = [span for span in found if edges.issuperset(span)]
         spans: list[Span] = []

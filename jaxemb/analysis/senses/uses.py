@@ -59,7 +59,7 @@ def embed_uses(
 ) -> Iterator[tuple[Passage, Vectors]]:
     """Each passage, with a vector for each of its spans."""
     with Progress("Embedding", total, show=total is None or total > 100) as progress:
-        for chunk in in_chunks(passages, lambda passage: passage.string, _CHUNK_CHARACTERS):
+        for chunk in in_chunks(passages, lambda passage: len(passage.string), _CHUNK_CHARACTERS):
             texts = [passage.text for passage in chunk for _ in passage.spans]
             spans = [span for passage in chunk for span in passage.spans]
             vectors = model.embed_spans(texts, spans, layers=layer)

@@ -27,8 +27,8 @@ def morphemes(words: Texts, model: ModelSource, *, top: int = 3) -> Table:
     loaded = as_model(model)
     if not (weigh := architecture_of(loaded.config).split_weights):
         raise ModelError("This model does not split words. Train one with the preset char2vec.")
-    tokens, rows = word_tokens(loaded.config, loaded._stored.vocabulary), Table()
-    if long := next((word for word in given if tokens.count_lost([word])), None):
+    tokens, rows = word_tokens(loaded.config, loaded.stored.vocabulary), Table()
+    if long := next((word for word in given if tokens.caveats([word]).total()), None):
         raise InputError(f"{long!r:.60} is longer than the model reads (model.word_length).")
     run = functools.partial(sharding.jit(weigh, static_argnums=0), loaded.module, loaded.params)
     for start in range(0, len(given), _WORDS_AT_ONCE):

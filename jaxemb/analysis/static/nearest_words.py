@@ -39,15 +39,15 @@ def _as_listed(word: str, words: list[str]) -> str | None:
 
 
 def _in_a_model(word: str, model: Model, top: int) -> Table:
-    if not (found := word_table(model)):
+    if not (found := word_table(model.runner)):
         raise ModelError(
             "This model's vectors depend on the context. Give `neighbors` a context and a corpus,"
             " or make static vectors from it with `distill`."
         )
-    (words, table), stored = found, model._stored
+    (words, table), stored = found, model.stored
     tokens = word_tokens(model.config, stored.vocabulary)
     own = _as_listed(word, words) or word
-    if own not in words and tokens.count_lost([own]):
+    if own not in words and tokens.caveats([own]).total():
         raise InputError(f"The model has no vector for '{word}'.{suggestion(word, words[:50_000])}")
     if not (senses := architecture_of(model.config).senses):
         return _nearest(model.embed(Words([own])).vectors[0], own, words, table, top)

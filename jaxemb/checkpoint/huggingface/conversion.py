@@ -181,7 +181,7 @@ def write_model(model: StoredModel, path: Name) -> None:
         for link in _links(family, config, params, family.prefix if needed or model.task else "")
     }
     settings = {"architectures": [architecture], **family.write_config(config)}
-    settings |= tokenizer.marker_settings()
+    settings |= tokenizer.special_token_settings()
     if clash := [key for key, value in family.required.items() if settings[key] != value]:
         raise ModelError(
             f"transformers needs {clash[0]}={family.required[clash[0]]} for {family.model_type},"

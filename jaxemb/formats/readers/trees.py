@@ -33,8 +33,8 @@ def _read(file: TextFile, request: Request) -> Iterator[Record]:
             words = [_BRACKETS.get(word, word) for word in _LEAF.findall(line)]
             yield Record(where, {"text": words, "label": label})
         elif line.strip():
-            cure = f"If the file is plain text, use {format_flag('text')}."
-            request.on_bad(InputError(f"{where}: not a tree, as other lines are. {cure}"))
+            hint = f"If the file is plain text, use {format_flag('text')}."
+            request.on_bad(InputError(f"{where}: not a tree, as other lines are. {hint}"))
 
 
 TREES = Layout("trees", _read, claims=_claims, is_table=False)

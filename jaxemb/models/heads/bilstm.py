@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int
 from pydantic import Field
 
 from jaxemb.config import Config
-from jaxemb.layers.basic import Dense, einsum
 from jaxemb.layers.char_cnn import CharCNN
+from jaxemb.layers.dense import Dense, einsum
 from jaxemb.layers.dropout import dropout
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, restarts_of
 from jaxemb.layers.scalar_mix import ScalarMix

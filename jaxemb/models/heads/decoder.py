@@ -12,8 +12,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxemb.layers.basic import Dense, Numbers, einsum
+from jaxemb.layers.basic import Numbers
+from jaxemb.layers.dense import Dense, einsum
 from jaxemb.layers.dropout import dropout
+from jaxemb.layers.execution import Layout
 from jaxemb.layers.lstm import LSTMState, PlainLSTM
 from jaxemb.models.architecture import Head, Ids, Params, States, Traits
 from jaxemb.models.heads.pretraining_heads import WordSoftmax, tied_logits
@@ -62,11 +64,14 @@ class Decoder(nn.Module):
     num_layers: int
     dropout: float = 0.0
     dtype: DTypeLike = jnp.float32
+    layout: Layout = Layout()
 
     def setup(self) -> None:
-        self.lstm = [PlainLSTM(self.width, self.dtype) for _ in range(self.num_layers)]
-        self.query = Dense(self.width, dtype=self.dtype)
-        self.join = Dense(self.width, dtype=self.dtype)
+        self.lstm = [
+            PlainLSTM(self.width, self.dtype, layout=self.layout) for _ in range(self.num_layers)
+        ]
+        self.query = Dense(self.width, dtype=self.dtype, layout=self.layout)
+        self.join = Dense(self.width, dtype=self.dtype, layout=self.layout)
 
     def __call__(
         self, words: States, segment_ids: Ids, source: Source, deterministic: bool = True
@@ -171,9 +176,11 @@ def decode(decoder: Decoder, heads: Params, source: Source, most_sentences: int)
     return jax.lax.while_loop(lambda now: sizes[rows, now.segment_id].any(), advance, first).found
 
 
-def decoder_for(traits: Traits, dtype: DTypeLike = jnp.float32) -> Decoder:
+def decoder_for(
+    traits: Traits, dtype: DTypeLike = jnp.float32, layout: Layout = Layout()
+) -> Decoder:
     """As wide and as deep as the encoder."""
-    return Decoder(traits.dim, traits.depth, traits.dropout, dtype)
+    return Decoder(traits.dim, traits.depth, traits.dropout, dtype, layout)
 
 
 def _decoder(traits: Traits, _vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:

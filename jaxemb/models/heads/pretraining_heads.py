@@ -6,7 +6,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxemb.layers.basic import ACTIVATIONS, Dense, bert_init, einsum, layer_norm
+from jaxemb.layers.basic import ACTIVATIONS, bert_init, layer_norm
+from jaxemb.layers.dense import Dense, einsum
+from jaxemb.layers.execution import Layout
 from jaxemb.models.architecture import Head, HeadStyle, Params, Traits
 
 _SPAN_PLACES, _SPAN_PLACE_WIDTH = 32, 200
@@ -17,10 +19,10 @@ def tied_logits(x: Array, table: Array, dtype: DTypeLike) -> Array:
     return einsum("...w,vw->...v", *operands, preferred_element_type=jnp.float32)
 
 
-def _transform(x: Array, width: int, style: HeadStyle, dtype: DTypeLike) -> Array:
-    x = Dense(width, style.biases, dtype, kernel_init=bert_init, name="dense")(x)
+def _transform(x: Array, width: int, style: HeadStyle, dtype: DTypeLike, layout: Layout) -> Array:
+    x = Dense(width, style.biases, dtype, kernel_init=bert_init, layout=layout, name="dense")(x)
     norm = layer_norm(style.norm_epsilon, style.biases, name="norm")
-    return norm(ACTIVATIONS[style.activation](x))
+    return layout.shard_batch(norm(ACTIVATIONS[style.activation](x)))
 
 
 def piece_table(params: Params) -> Float[Array, "pieces width"]:
@@ -37,10 +39,17 @@ class Pooler(nn.Module):
     """A vector for a whole text, from that of its first piece."""
 
     dtype: DTypeLike = jnp.float32
+    layout: Layout = Layout()
 
     @nn.compact
     def __call__(self, states: Float[Array, "batch length width"]) -> Float[Array, "batch width"]:
-        dense = Dense(states.shape[-1], dtype=self.dtype, kernel_init=bert_init, name="dense")
+        dense = Dense(
+            states.shape[-1],
+            dtype=self.dtype,
+            kernel_init=bert_init,
+            layout=self.layout,
+            name="dense",
+        )
         return jnp.tanh(dense(states[:, 0]))
 
 
@@ -57,12 +66,13 @@ class MaskedWordHead(nn.Module):
 
     style: HeadStyle
     dtype: DTypeLike = jnp.float32
+    layout: Layout = Layout()
 
     @nn.compact
     def __call__(
         self, states: Float[Array, "... width"], table: Float[Array, "pieces width"]
     ) -> Float[Array, "... pieces"]:
-        x = _transform(states, table.shape[1], self.style, self.dtype)
+        x = _transform(states, table.shape[1], self.style, self.dtype, self.layout)
         bias = self.param("bias", nn.initializers.zeros, (len(table),))
         return tied_logits(x, table, self.dtype) + bias
 
@@ -75,7 +85,7 @@ class MaskedWordFeatures(nn.Module):
 
     @nn.compact
     def __call__(self, states: Float[Array, "... width"]) -> Float[Array, "... table_width"]:
-        return _transform(states, self.table_width, self.style, jnp.float32)
+        return _transform(states, self.table_width, self.style, jnp.float32, Layout())
 
 
 class TiedHead(nn.Module):
@@ -96,6 +106,7 @@ class SpanBoundaryHead(nn.Module):
 
     style: HeadStyle
     dtype: DTypeLike = jnp.float32
+    layout: Layout = Layout()
 
     @nn.compact
     def __call__(
@@ -106,8 +117,8 @@ class SpanBoundaryHead(nn.Module):
     ) -> Float[Array, "... pieces"]:
         places = nn.Embed(_SPAN_PLACES, _SPAN_PLACE_WIDTH, embedding_init=bert_init, name="places")
         x = jnp.concatenate([flanks, places(jnp.minimum(offsets, _SPAN_PLACES - 1))], axis=-1)
-        x = _transform(x, flanks.shape[-1] // 2, self.style, self.dtype)
-        return MaskedWordHead(self.style, self.dtype, name="predict")(x, table)
+        x = _transform(x, flanks.shape[-1] // 2, self.style, self.dtype, self.layout)
+        return MaskedWordHead(self.style, self.dtype, self.layout, name="predict")(x, table)
 
 
 class ReplacedHead(nn.Module):
@@ -115,10 +126,17 @@ class ReplacedHead(nn.Module):
 
     style: HeadStyle
     dtype: DTypeLike = jnp.float32
+    layout: Layout = Layout()
 
     @nn.compact
     def __call__(self, states: Float[Array, "... width"]) -> Float[Array, "..."]:
-        x = Dense(states.shape[-1], dtype=self.dtype, kernel_init=bert_init, name="dense")(states)
+        x = Dense(
+            states.shape[-1],
+            dtype=self.dtype,
+            kernel_init=bert_init,
+            layout=self.layout,
+            name="dense",
+        )(states)
         x = ACTIVATIONS[self.style.activation](x)
         return Dense(1, kernel_init=bert_init, name="score")(x)[..., 0]
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxemb.layers.basic import einsum
+from jaxemb.layers.dense import einsum
 
 IMPOSSIBLE = -1e30
 """The score of a span or a link that cannot be."""

@@ -13,8 +13,9 @@ from jaxtyping import Array, Bool, Float, Int
 from pydantic import Field
 
 from jaxemb.config import Config
-from jaxemb.layers.basic import Dense, apply, bert_init, einsum, layer_norm, small_lookup
+from jaxemb.layers.basic import apply, bert_init, layer_norm
 from jaxemb.layers.blockwise import map_blocks
+from jaxemb.layers.dense import Dense, einsum, small_lookup
 from jaxemb.layers.dropout import drop, dropout, row_numbers
 from jaxemb.models.architecture import Ids, States
 from jaxemb.models.heads.span_pruning import (

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 from pydantic import PositiveFloat
 
 from jaxemb.config import Config
-from jaxemb.layers.basic import ACTIVATIONS, Dense, bert_init, layer_norm
+from jaxemb.layers.basic import ACTIVATIONS, bert_init, layer_norm
+from jaxemb.layers.dense import Dense
 from jaxemb.layers.dropout import dropout
 from jaxemb.models.architecture import Ids, States, Width
 from jaxemb.models.encoder_config import Activation

@@ -15,8 +15,9 @@ from jaxtyping import Array, Float, Int
 from pydantic import AfterValidator, Field
 
 from jaxemb.config import Config
-from jaxemb.layers.basic import Dense, small_lookup, uniform_init
+from jaxemb.layers.basic import uniform_init
 from jaxemb.layers.char_cnn import Filter
+from jaxemb.layers.dense import Dense, small_lookup
 from jaxemb.layers.dropout import dropout
 from jaxemb.models.architecture import Dropout, Ids, States, Width
 from jaxemb.text.characters import NUM_CHARACTERS, PAD, spell, utf8

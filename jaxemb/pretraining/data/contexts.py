@@ -52,7 +52,7 @@ def count_words(corpus: Corpus) -> Float[np.ndarray, "vocabulary"]:
         )
         counts += np.bincount(np.minimum(ids, size), minlength=size + 1)
         seen += len(ids)
-    counts[: len(WordVocabulary.MARKERS)] = 0
+    counts[: len(WordVocabulary.SPECIAL_TOKENS)] = 0
     return counts[:-1] * corpus.size / seen
 
 
@@ -60,7 +60,7 @@ def survival(counts: np.ndarray, threshold: float | None) -> Float[np.ndarray, "
     """The chance that a use of each word is kept."""
     ratio = (threshold or 1) * counts.sum() / np.maximum(counts, 1)
     chances = np.minimum(np.sqrt(ratio) + ratio, 1)
-    chances[: len(WordVocabulary.MARKERS)] = 0
+    chances[: len(WordVocabulary.SPECIAL_TOKENS)] = 0
     return chances
 
 

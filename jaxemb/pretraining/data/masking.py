@@ -34,7 +34,7 @@ def mask(
     positions = np.argsort(~chosen, axis=1, kind="stable")[:, :capacity]
     weights = np.take_along_axis(chosen, positions, axis=1)
     targets = np.take_along_axis(ids, positions, axis=1)
-    ordinary = np.delete(np.arange(len(tokenizer)), tokenizer.control_ids)
+    ordinary = np.delete(np.arange(len(tokenizer)), tokenizer.special_ids)
     random = ordinary[pick(rows.uniform("random piece", capacity), len(ordinary))]
     fate = rows.uniform("fate", capacity)
     if unit == "span":  # one draw for a whole span, or its visible parts would give it away

@@ -15,7 +15,7 @@ from jaxtyping import Int
 from jaxemb.pretraining.corpus.prepared import SPELLING, Corpus
 from jaxemb.pretraining.data.batches import NextWordBatch, WordBatch
 from jaxemb.pretraining.data.sampling import Rows
-from jaxemb.text.characters import spell, spell_markers
+from jaxemb.text.characters import spell, spell_boundaries
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 
 _READERS = 16  # blocks that are fetched at once
@@ -129,7 +129,7 @@ class SentenceStreams:
     def _characters(self, words: np.ndarray, spellings: np.ndarray) -> np.ndarray:
         ids = spell(spellings.ravel().tolist(), self._word_length).reshape(*words.shape, -1)
         is_marker = words <= WordVocabulary.END
-        ids[is_marker] = spell_markers(self._word_length)[words[is_marker]]
+        ids[is_marker] = spell_boundaries(self._word_length)[words[is_marker]]
         return ids.astype(np.int16)
 
 

@@ -5,7 +5,7 @@ from typing import TypedDict
 import numpy as np
 from jaxtyping import Int
 
-from jaxemb.batching.packing import fill_rows
+from jaxemb.batching.packing import pack
 from jaxemb.errors import InputError, warn
 from jaxemb.pretraining.corpus.prepared import FLAG_BITS, Corpus
 from jaxemb.pretraining.data.sampling import Rows
@@ -40,7 +40,7 @@ class PairRows:
         packed = []
         for first in range(0, len(fitting), _PACKED_TOGETHER):
             pairs = fitting[first : first + _PACKED_TOGETHER]
-            order, rows, starts = np.transpose(fill_rows(needs[pairs].tolist(), length))
+            order, rows, starts = np.transpose(pack(needs[pairs].tolist(), length))
             earliest = np.full(len(pairs), len(needs))
             np.minimum.at(earliest, rows, pairs[order])
             packed.append(np.stack([pairs[order], starts, earliest[rows]], axis=1))

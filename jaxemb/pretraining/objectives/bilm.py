@@ -122,7 +122,7 @@ class BiLM(Objective[WordBatch]):
         self, params: Params, carry: Carry, batch: WordBatch, keys: Keys | None
     ) -> Outcome:
         variables, characters = {"params": params["model"]}, batch["characters"]
-        states, carry = self.elmo.apply(
+        states, carry = self.module.apply(
             variables, characters, carry, method=_top_layers, **dropout_arguments(keys)
         )
         softmax, targets = params["heads"]["softmax"], batch["targets"]

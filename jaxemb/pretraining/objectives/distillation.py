@@ -1,7 +1,7 @@
 """DistilBERT's objective: follow a teacher's guesses at hidden pieces, and its vectors."""
 
 import operator
-from typing import Literal, cast
+from typing import Literal, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,8 @@ from jaxemb.checkpoint.loaded import ModelName
 from jaxemb.checkpoint.model_files import read_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import ConfigError
-from jaxemb.layers.basic import Dense, apply
+from jaxemb.layers.basic import apply
+from jaxemb.layers.dense import Dense
 from jaxemb.models.architecture import Params
 from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.registry import (
@@ -26,7 +27,7 @@ from jaxemb.pretraining.data.batches import MaskedBatch
 from jaxemb.pretraining.objectives.masked_lm import MaskedPieces, MaskingConfig, encode
 from jaxemb.pretraining.objectives.objective import Setup, outcome_of
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
-from jaxemb.training.loss import Carry, Keys, Outcome, Score, classify
+from jaxemb.training.loss import Carry, Execution, Keys, Outcome, Score, classify
 
 
 class DistillationConfig(MaskingConfig):
@@ -71,6 +72,11 @@ class Distillation(MaskedPieces):
             **({"teacher_loss": config.teacher_weight} if heads else {}),
         }
         self.widen = Dense(teacher.dim) if teacher.dim != self.traits.dim else None
+
+    def with_execution(self, execution: Execution) -> Self:
+        other = super().with_execution(execution)
+        other._teaching = execution.applied_to(self._teaching)
+        return other
 
     def init(self, key: jax.Array) -> Params:
         keys = jax.random.split(key)

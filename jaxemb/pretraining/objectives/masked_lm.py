@@ -113,7 +113,7 @@ class MaskedPieces(Objective[MaskedBatch]):
         self, model: ModelConfig, params: Params, states: States, batch: MaskedBatch
     ) -> Array:
         """Scores over the vocabulary, at the masked places alone."""
-        head = MaskedWordHead(model.traits().head_style, self.dtype)
+        head = MaskedWordHead(model.traits().head_style, self.dtype, self.module.layout)
         weights = params["heads"]["masked_word"]
         return apply(head, weights, at(states, batch["positions"]), piece_table(params))
 
@@ -157,7 +157,7 @@ class MaskedLM(MaskedPieces):
         logits = self.predict_masked(self.model, params, states, batch)
         scores = {"masked_word": classify(logits, batch["targets"], batch["weights"])}
         if "pair" in self.heads:
-            pooled = apply(Pooler(self.dtype), heads["pooler"], states)
+            pooled = apply(Pooler(self.dtype, self.module.layout), heads["pooler"], states)
             logits = apply(PairHead(), heads["pair"], pooled)
             is_filled = batch["segment_ids"][:, 0].astype(jnp.float32)
             scores[self.pairs] = classify(logits, batch["pair_labels"], is_filled)
@@ -165,7 +165,7 @@ class MaskedLM(MaskedPieces):
             before, after = _flanks(batch["positions"], batch["weights"] > 0)
             flanks = jnp.concatenate([at(states, before), at(states, after)], axis=-1)
             inputs = flanks, batch["positions"] - before - 1, piece_table(params)
-            head = SpanBoundaryHead(self.traits.head_style, self.dtype)
+            head = SpanBoundaryHead(self.traits.head_style, self.dtype, self.module.layout)
             logits = apply(head, heads["span_boundary"], *inputs)
             scores["span_boundary"] = classify(logits, batch["targets"], batch["weights"])
         return outcome_of(scores)

@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from pydantic import Field, PositiveFloat
 
-from jaxemb.layers.basic import Numbers, einsum
+from jaxemb.layers.basic import Numbers
+from jaxemb.layers.dense import einsum
 from jaxemb.models.architecture import Params
 from jaxemb.models.registry import architecture_of, init_params
 from jaxemb.pretraining.corpus.prepared import Corpus

@@ -1,20 +1,20 @@
 """What pre-training needs from an objective."""
 
 import abc
-from typing import ClassVar, NamedTuple
+import copy
+from typing import ClassVar, NamedTuple, Self
 
-import flax.linen as nn
 import jax
 from jax.typing import DTypeLike
 
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.config import Config
-from jaxemb.models.architecture import ModelConfig, Params
+from jaxemb.models.architecture import ModelConfig, ModelModule, Params
 from jaxemb.models.registry import architecture_of, kind_of
 from jaxemb.pretraining.corpus.prepared import Corpus
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
-from jaxemb.training.loss import B, Loss, Outcome, Score
+from jaxemb.training.loss import B, Execution, Loss, Outcome, Score
 
 
 class ObjectiveConfig(Config):
@@ -29,7 +29,7 @@ class Setup(NamedTuple):
     """What an objective is given to train."""
 
     model: ModelConfig
-    module: nn.Module
+    module: ModelModule
     dtype: DTypeLike
     vocab_size: int
     """The entries of the vocabulary, or of its target. The model's table may have more rows."""
@@ -60,6 +60,11 @@ class Objective(Loss[B]):
         self.model, self.module, self.dtype = setup.model, setup.module, setup.dtype
         self.traits = setup.model.traits()
         self.overlapping_rows = setup.overlapping_rows
+
+    def with_execution(self, execution: Execution) -> Self:
+        other = copy.copy(self)
+        other.module = execution.applied_to(self.module)
+        return other
 
     @classmethod
     def can_train(cls, model: ModelConfig) -> bool:

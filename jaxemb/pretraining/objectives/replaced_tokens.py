@@ -40,7 +40,7 @@ class ReplacedTokens(MaskedPieces):
             mlp_width=max(1, heads * model.mlp_width // model.num_heads),
             embedding_width=None if width == model.table_width else model.table_width,
         )
-        self.generator, self._generating = narrow, setup.module.clone(config=narrow)
+        self.generator = narrow
 
     def init(self, key: jax.Array) -> Params:
         keys = jax.random.split(key)
@@ -71,7 +71,7 @@ class ReplacedTokens(MaskedPieces):
         generator = self.generator_params(params)
         states = encode(
             self.generator,
-            self._generating,
+            self.module.clone(config=self.generator),
             generator["model"],
             batch,
             keys and keys._replace(dropout=generating),
@@ -81,7 +81,7 @@ class ReplacedTokens(MaskedPieces):
 
         changed = cast(PieceBatch, {**batch, "piece_ids": corrupted})
         states = encode(self.model, self.module, params["model"], changed, keys)
-        head = ReplacedHead(self.traits.head_style, self.dtype)
+        head = ReplacedHead(self.traits.head_style, self.dtype, self.module.layout)
         scores = apply(head, params["heads"]["replaced"], states)
         weights = (batch["segment_ids"] > 0).astype(jnp.float32)
         detection = (

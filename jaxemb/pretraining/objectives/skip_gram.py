@@ -5,7 +5,8 @@ from typing import Literal
 import jax.numpy as jnp
 
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.layers.basic import Numbers, einsum
+from jaxemb.layers.basic import Numbers
+from jaxemb.layers.dense import einsum
 from jaxemb.models.architecture import Params
 from jaxemb.pretraining.data.contexts import ContextBatch
 from jaxemb.pretraining.objectives.negative_sampling import (

@@ -15,6 +15,7 @@ from jaxemb.formats.writers.static_vectors import read_static_vectors
 from jaxemb.models.architecture import Params
 from jaxemb.models.heads.decoder import (
     DECODER_HEADS,
+    Decoder,
     Sentences,
     Source,
     decode,
@@ -51,7 +52,6 @@ class Translation(Objective[PairBatch]):
     def __init__(self, config: TranslationConfig, setup: Setup):
         super().__init__(config, setup)
         self.config, self.vocab_size = config, setup.vocab_size
-        self.decoder = decoder_for(self.traits, self.dtype)
         self.loss_weights = {"translation_loss": 1.0}
         self.fixed = ("model/words",) if config.vectors and config.fix_vectors else ()
         self._rows = functools.cache(functools.partial(PairRows, skip_long=config.skip_long))
@@ -59,6 +59,10 @@ class Translation(Objective[PairBatch]):
     @classmethod
     def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
         return {}
+
+    @property
+    def decoder(self) -> Decoder:
+        return decoder_for(self.traits, self.dtype, self.module.layout)
 
     def init(self, key: jax.Array) -> Params:
         return init_params(self.model, DECODER_HEADS, self.vocab_size, key)
@@ -136,7 +140,10 @@ def _static_table(path: str, vocabulary: Vocabulary, shape: tuple[int, int]) -> 
         raise ConfigError(
             f"{path} has {dim} numbers a word, and model.word_width is {shape[1]}. Set it to {dim}."
         )
-    find, markers = {word: row for row, word in enumerate(known)}.get, len(WordVocabulary.MARKERS)
+    find, markers = (
+        {word: row for row, word in enumerate(known)}.get,
+        len(WordVocabulary.SPECIAL_TOKENS),
+    )
     rows = np.array([find(word, find(word.lower(), -1)) for word in vocabulary.entries[markers:]])
     if not len(found := np.flatnonzero(rows >= 0)):
         raise ConfigError(f"{path} has no word of data.train. Is it for the source language?")

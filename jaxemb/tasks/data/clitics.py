@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxemb.tasks.data.examples import Passage, as_string
-from jaxemb.text.phrases import part_clitics
+from jaxemb.text.phrases import split_clitics
 from jaxemb.text.words import Span, Text
 
 
@@ -24,7 +24,7 @@ def word_parts(passage: Passage, with_clitics_apart: bool) -> list[Part]:
     for number, (start, end) in enumerate(text.spans):
         spans = [(start - text.from_words, end - text.from_words)]
         if with_clitics_apart and not text.from_words:
-            spans = list(part_clitics(string, spans))
+            spans = list(split_clitics(string, spans))
         parts += [Part(string[slice(*span)], span, number) for span in spans]
     return parts
 

@@ -115,11 +115,11 @@ class LabelListReader(ExampleReader):
 
     def _from_columns(self, record: Record) -> Record:
         others = {key: value for key, value in record.fields.items() if key not in self.flagged}
-        cure = " If it is no label, name those that are as task.labels."
+        hint = " If it is no label, name those that are as task.labels."
         listed = [
             name
             for name in (self.flagged if self.labelled else ())
-            if _flag(record.fields.get(name), f"{record.where}: the column '{name}'", cure)
+            if _flag(record.fields.get(name), f"{record.where}: the column '{name}'", hint)
         ]
         return Record(record.where, others | {_LISTED: listed})
 
@@ -178,9 +178,9 @@ def _as_flag(value: object) -> bool | None:
     return _FLAGS.get(str(value).strip().lower())
 
 
-def _flag(value: object, holder: str, cure: str = "") -> bool:
+def _flag(value: object, holder: str, hint: str = "") -> bool:
     if (flag := _as_flag(value)) is None:
-        raise InputError(f"{holder} must hold 0 or 1, not {value!r:.60}.{cure}")
+        raise InputError(f"{holder} must hold 0 or 1, not {value!r:.60}.{hint}")
     return flag
 
 

@@ -111,7 +111,7 @@ class QuestionAnswering(Kind[Answers, References, Reply]):
         lost = len(whole) - len(question)
         if not len(question):  # the first place must not be the context's
             question = np.array([template.mark])
-        offset = len(template.start) + len(question) + len(template.between)
+        offset = len(template.before) + len(question) + len(template.between)
         windows = make_windows(len(context.ids), room - len(question), context.words[:, 0])
         ends = np.array([-1, -1])
         if with_targets and example.label:

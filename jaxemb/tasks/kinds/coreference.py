@@ -127,7 +127,7 @@ class Coreference(Kind[Clusters, list[list[Span]], Clustered]):
         for number, layout in enumerate(layouts):
             layout[1] = number
         windows = np.searchsorted(cuts, firsts, side="right") - 1
-        places = firsts + len(template.start) * (windows + 1) + len(template.end) * windows
+        places = firsts + len(template.before) * (windows + 1) + len(template.after) * windows
         targets = self._entity_table(example.label, len(words)) if with_targets else None
         return [Item(np.hstack(layouts), places, targets, groups=sentence_ids)]
 

@@ -22,7 +22,7 @@ from jaxemb.models.heads.task_head import TaskHead
 from jaxemb.tasks.data.example_reading import ExampleReader
 from jaxemb.tasks.data.examples import Example, Label, Passage
 from jaxemb.tasks.data.labels import Labels
-from jaxemb.tasks.items import Item, TaskBatch, Template, Tokens
+from jaxemb.tasks.items import Item, TaskBatch, TaskTemplate, Tokens
 from jaxemb.tasks.kinds.class_weights import Weights
 from jaxemb.tasks.metrics.scores import Scores
 from jaxemb.tasks.row_layouts import Packing, SharedRows
@@ -56,7 +56,7 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
     decoder_names: ClassVar[tuple[str, ...]] = ()
     """The keys that `init_decoder` may give."""
 
-    def __init__(self, spec: TaskSpec, template: Template):
+    def __init__(self, spec: TaskSpec, template: TaskTemplate):
         self.spec, self.template = spec, template
         self.labels = Labels(spec.labels, spec.numbered_labels, spec.legacy_labels)
         self.config = self.Config.stored_in(spec)

@@ -164,7 +164,7 @@ class Tagging(Kind[Tags, list[str], Tagged]):
         room, items = template.room(self.spec.length, False), []
         for seen, kept in make_windows(len(ids), room, firsts, template.causal):
             own = slice(*np.searchsorted(firsts, [kept.start, kept.stop]))
-            places = firsts[own] - seen.start + len(template.start)
+            places = firsts[own] - seen.start + len(template.before)
             part = None if targets is None else targets[own]
             items.append(Item(template.join(ids[seen]), places, part))
         return items

@@ -1,6 +1,5 @@
 """Tokenizers for the vocabularies that jaxemb trains, and for bare lists of pieces."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -8,15 +7,15 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from jaxemb.text.tokenizers.roles import (
-    CONTROL_PIECES,
+    BERT_SPECIAL_TOKENS,
     Parts,
     Roles,
     add_bert_markers,
     with_control_pieces,
 )
+from jaxemb.text.words import valid_unicode
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
-LEAST_BYTE_BPE_SIZE = len(CONTROL_PIECES) + 256
+LEAST_BYTE_BPE_SIZE = len(BERT_SPECIAL_TOKENS) + 256
 _LONGEST_TRAINING_TEXT = 1 << 13  # characters. The trainer's time grows with the square of a word
 
 
@@ -77,7 +76,7 @@ def train_byte_bpe(texts: Iterable[str], size: int, lowercase: bool, strip_accen
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,
-        special_tokens=list(CONTROL_PIECES),
+        special_tokens=list(BERT_SPECIAL_TOKENS),
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -87,7 +86,7 @@ def train_byte_bpe(texts: Iterable[str], size: int, lowercase: bool, strip_accen
         for start in range(0, len(text), _LONGEST_TRAINING_TEXT)
     )
     backend.train_from_iterator(slices, trainer)
-    _, roles = with_control_pieces(CONTROL_PIECES, {})
+    _, roles = with_control_pieces(BERT_SPECIAL_TOKENS, {})
     return _with_markers(backend, roles)
 
 
@@ -143,8 +142,3 @@ def fold(text: str, lowercase: bool, strip_accents: bool) -> str:
 
 def numbered(pieces: Sequence[str]) -> dict[str, int]:
     return {piece: index for index, piece in enumerate(pieces)}
-
-
-def valid_unicode(text: str) -> str:
-    """Lone surrogates cannot cross into the library. One character for one keeps the offsets."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

@@ -12,8 +12,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from jaxemb.text.tokenizers import steps
 from jaxemb.text.tokenizers.roles import (
+    PostProcessor,
     Roles,
-    Template,
     add_bert_markers,
     add_xlnet_markers,
     marker,
@@ -130,7 +130,7 @@ def _roberta_markers(backend: Tokenizer, switches: Switches, roles: Roles) -> No
 
 def _xlm_roberta_markers(backend: Tokenizer, _: Switches, roles: Roles) -> None:
     start, end = (marker(backend, roles[role])[1] for role in ("bos_token", "eos_token"))
-    Template([start], [end, end], [end], 0).apply(backend)
+    PostProcessor([start], [end, end], [end], 0).apply(backend)
 
 
 def _optional_markers(backend: Tokenizer, switches: Switches, roles: Roles) -> None:
@@ -139,7 +139,7 @@ def _optional_markers(backend: Tokenizer, switches: Switches, roles: Roles) -> N
         for role in ("bos_token", "eos_token")
     )
     if before or after:
-        Template(before, after + before, after, 1).apply(backend)
+        PostProcessor(before, after + before, after, 1).apply(backend)
 
 
 def _xlm_roberta_order(entries: Entries, roles: Roles) -> Entries:

@@ -14,8 +14,8 @@ from jaxemb.text.tokenizers.classes import Switches, TokenizerClass
 from jaxemb.text.tokenizers.roles import (
     USUAL_NAMES,
     Parts,
+    PostProcessor,
     Roles,
-    Template,
     add_bert_markers,
     choose_name,
 )
@@ -193,7 +193,7 @@ def _complete(
         kind.set_markers(backend, switches, wanted)
     elif not settings.model and "add_bos_token" not in settings.given:
         _ensure_markers(backend, roles)
-    template = Template.of(backend)
+    template = PostProcessor.of(backend)
     if len(template.before) > 1 or (len(template.after) > 1 and not template.summary_type):
         raise ModelError(
             f"{source}: the post_processor in {WHOLE} puts several pieces at one end of a text,"
@@ -223,7 +223,7 @@ def _ensure_markers(backend: tokenizers.Tokenizer, roles: Roles) -> None:
     """A vocabulary with no model is used as BERT's is, if it has the pieces for that."""
     if roles.keys() >= {"cls_token", "sep_token"}:
         start, end = ([backend.token_to_id(roles[role])] for role in ("cls_token", "sep_token"))
-        template = Template.of(backend)
+        template = PostProcessor.of(backend)
         if (template.before, template.after) != (start, end):
             add_bert_markers(backend, roles)
 

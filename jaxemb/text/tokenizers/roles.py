@@ -15,7 +15,7 @@ USUAL_NAMES = {
     "sep_token": ("[SEP]", "</s>"),
     "mask_token": ("[MASK]", "<mask>"),
 }
-CONTROL_PIECES = tuple(names[0] for names in USUAL_NAMES.values())
+BERT_SPECIAL_TOKENS = tuple(names[0] for names in USUAL_NAMES.values())
 # All the roles, in the order in which transformers numbers pieces that a vocabulary lacks.
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 Roles = Mapping[str, str]
@@ -33,7 +33,7 @@ class Parts(NamedTuple):
     """Whether the second text of a pair has a token type of its own."""
 
 
-class Template(NamedTuple):
+class PostProcessor(NamedTuple):
     """The ids that go around a text, and between the two texts of a pair."""
 
     before: list[int]
@@ -44,7 +44,7 @@ class Template(NamedTuple):
     """If the marker that sums up a text is the last of `after`, the token type that it has."""
 
     @classmethod
-    def of(cls, backend: tokenizers.Tokenizer) -> "Template":
+    def of(cls, backend: tokenizers.Tokenizer) -> "PostProcessor":
         """Found by trial, since a post-processor can be written in several ways."""
         text = 2**31  # an id that no marker has
         trial = tokenizers.Tokenizer(models.WordLevel({"text": text}, "text"))
@@ -89,7 +89,7 @@ def add_bert_markers(backend: tokenizers.Tokenizer, roles: Roles) -> None:
 def add_xlnet_markers(backend: tokenizers.Tokenizer, roles: Roles) -> None:
     """`A <sep> B <sep> <cls>`."""
     end, summary = (marker(backend, roles[role])[1] for role in ("sep_token", "cls_token"))
-    Template([], [end], [end, summary], second_type=1, summary_type=2).apply(backend)
+    PostProcessor([], [end], [end, summary], second_type=1, summary_type=2).apply(backend)
 
 
 def choose_name(role: str, wanted: Roles, known: Collection[str]) -> str:

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-from jaxemb.text.tokenizers.roles import USUAL_NAMES, Parts, Template
+from jaxemb.text.tokenizers.roles import USUAL_NAMES, Parts, PostProcessor
 
 
 def write_files(parts: Parts, pieces: Iterable[str], **more: object) -> dict[str, str]:
     """The content of each file. `more` goes into tokenizer_config.json."""
     backend, roles = parts.backend, parts.roles
-    files, template = {"tokenizer.json": backend.to_str()}, Template.of(backend)
+    files, template = {"tokenizer.json": backend.to_str()}, PostProcessor.of(backend)
     settings: dict[str, object] = {**dict.fromkeys(USUAL_NAMES), **dict(sorted(roles.items()))}
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     start, end = (

@@ -3,12 +3,9 @@
 import base64
 import json
 import re
-from collections.abc import Iterable
 from typing import Any, cast
 
-import numpy as np
 import tokenizers
-from jaxtyping import Int
 from tokenizers import normalizers, pre_tokenizers
 
 Stage = normalizers.Normalizer | pre_tokenizers.PreTokenizer
@@ -51,17 +48,6 @@ def merged_strings(backend: tokenizers.Tokenizer) -> list[str]:
         and len(step["pattern"].get("String", "").strip()) > 1
         and len(step["content"]) == 1
     ]
-
-
-def cover_merged(spans: Int[np.ndarray, "pieces 2"], text: str, strings: Iterable[str]) -> None:
-    """Move each piece that starts in one of `merged_strings` back to that string's start.
-
-    The library gives such a piece the last character alone, so the others would have no piece.
-    """
-    for string in strings:
-        lasts = [match.end() - 1 for match in re.finditer(re.escape(string), text)]
-        if lasts:
-            spans[np.isin(spans[:, 0], lasts), 0] -= len(string) - 1
 
 
 def restarts_at_spaces(backend: tokenizers.Tokenizer) -> bool:

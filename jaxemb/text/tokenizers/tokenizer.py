@@ -17,16 +17,15 @@ from tokenizers import models, pre_tokenizers
 from jaxemb.errors import ModelError
 from jaxemb.text.ragged import Ragged, by_distinct_strings
 from jaxemb.text.tokenizers import building, loading, rules, saving, steps
-from jaxemb.text.tokenizers.building import valid_unicode
 from jaxemb.text.tokenizers.roles import (
     USUAL_NAMES,
     Parts,
-    Template,
+    PostProcessor,
     add_bert_markers,
     add_xlnet_markers,
     marker,
 )
-from jaxemb.text.words import Text
+from jaxemb.text.words import Text, valid_unicode
 
 _SPACE_MARKS = ("▁", "Ġ")  # sentencepiece's and GPT-2's
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
@@ -48,7 +47,7 @@ class Tokenizer:
         parts.backend.no_truncation()
         parts.backend.no_padding()
         self._stored, self._roles = parts.backend.to_str(), parts.roles
-        self._template = Template.of(parts.backend)
+        self.post_processor = PostProcessor.of(parts.backend)
         self._backend = backend = _with_only_controls_special(parts, self._stored)
         self._parts = parts._replace(backend=backend)
         backend.encode_special_tokens = True
@@ -87,9 +86,11 @@ class Tokenizer:
         """The files for a model's Hugging Face folder, which also say what the model takes."""
         parts, has_types = self._copy(), has_types and self.pair_types
         # transformers must give a pair the markers and types that it has here.
-        template = self._template._replace(second_type=int(has_types))
+        template = self.post_processor._replace(second_type=int(has_types))
         has_pairs = parts.backend.num_special_tokens_to_add(is_pair=True) > 0
-        if self.has_markers and (not has_pairs or (has_types and not self._template.second_type)):
+        if self.has_special_tokens and (
+            not has_pairs or (has_types and not self.post_processor.second_type)
+        ):
             template.apply(parts.backend)
         return saving.write_files(
             parts,
@@ -101,12 +102,12 @@ class Tokenizer:
     @functools.cached_property
     def rules_hash(self) -> str:
         """Of all that decides the ids of a text, and of which of them are special tokens."""
-        content = json.dumps([rules.rules_of(self._backend), self.control_ids], sort_keys=True)
+        content = json.dumps([rules.rules_of(self._backend), self.special_ids], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()
 
     def layout(self) -> object:
         """How special tokens and token types are laid out around a text or a pair."""
-        return [self._template, self.pair_types, sorted(self._roles.items())]
+        return [self.post_processor, self.pair_types, sorted(self._roles.items())]
 
     def _copy(self) -> Parts:
         """The parts as they were given, before `__init__` kept control pieces out of text."""
@@ -138,61 +139,47 @@ class Tokenizer:
         raise ModelError(f"The tokenizer has no {role}, such as {USUAL_NAMES[role][0]}.")
 
     @property
-    def has_markers(self) -> bool:
+    def has_special_tokens(self) -> bool:
         """Whether a text has a piece that ends it, and one that sums it up. GPT-2's have not."""
-        return all(self.markers) or bool(self._template.summary_type)
-
-    @property
-    def markers(self) -> tuple[list[int], list[int]]:
-        """The pieces that go before a lone text, and those that go after it."""
-        return list(self._template.before), list(self._template.after)
-
-    @property
-    def between_texts(self) -> list[int]:
-        """What separates the two texts of a pair: one end piece for BERT, and two for RoBERTa."""
-        return list(self._template.between)
+        before, _, after, _, summary_type = self.post_processor
+        return bool(before and after) or bool(summary_type)
 
     @property
     def pair_types(self) -> bool:
         """Whether the second text of a pair has a token type of its own, in a model with types."""
         return self._parts.pair_types
 
-    def last_types(self, num_types: int, second: int | None = None) -> list[int]:
-        """The token types at the end of an input, for a model that has `num_types` of them.
-
-        Every earlier piece has type 0. `second` counts the pieces of a pair's second text.
-        """
-        if num_types < 2 or not self.pair_types:
-            return []
-        types = [] if second is None else [1] * (second + len(self._template.after))
-        summary = self._template.summary_type
-        return [*types[:-1], summary] if 0 < summary < num_types else types
-
-    def marker_settings(self) -> dict[str, int]:
+    def special_token_settings(self) -> dict[str, int]:
         """The ids that a Hugging Face config names, whose defaults are another vocabulary's."""
         ids = {
             f"{role}_id": self._id(role)
             for role in ("pad_token", "bos_token", "eos_token")
             if role in self._roles
         }
-        ends = {"bos_token_id": self.start, "eos_token_id": self.end} if self.has_markers else {}
+        ends = (
+            {"bos_token_id": self.start, "eos_token_id": self.end}
+            if self.has_special_tokens
+            else {}
+        )
         return ends | ids
 
     @property
     def start(self) -> int:
         """The marker that sums up a text. It comes first everywhere but in XLNet's layout."""
-        return self._template.before[0] if self._template.before else self._id("cls_token")
+        return (
+            self.post_processor.before[0] if self.post_processor.before else self._id("cls_token")
+        )
 
     @property
     def opening(self) -> int:
         """What a causal model reads before a document. GPT-1 has only its unknown piece."""
-        if self._template.before:
+        if self.post_processor.before:
             return self.start
         return self._id("bos_token") if "bos_token" in self._roles else self.unknown
 
     @property
     def end(self) -> int:
-        return self._template.after[0] if self._template.after else self._id("sep_token")
+        return self.post_processor.after[0] if self.post_processor.after else self._id("sep_token")
 
     @property
     def mask(self) -> int:
@@ -209,8 +196,10 @@ class Tokenizer:
         return self._id("unk_token", "eos_token", "bos_token")
 
     @property
-    def control_ids(self) -> list[int]:
-        return sorted({*map(self._id, self._roles), *self._template.before, *self._template.after})
+    def special_ids(self) -> list[int]:
+        return sorted(
+            {*map(self._id, self._roles), *self.post_processor.before, *self.post_processor.after}
+        )
 
     def tokenize(self, texts: Sequence[str]) -> list[Pieces]:
         """Each text's pieces, with character offsets, and without start and end markers."""
@@ -219,7 +208,7 @@ class Tokenizer:
         spans = np.fromiter(flat(flat(each.offsets for each in found)), np.int64).reshape(-1, 2)
         bounds = [0, *itertools.accumulate(map(len, found))]
         for text, (low, high) in zip(texts, itertools.pairwise(bounds), strict=True):
-            steps.cover_merged(spans[low:high], text, self._merged_strings)
+            _cover_merged(spans[low:high], text, self._merged_strings)
         # A word may begin with a bare space mark. It is that word's, as in transformers.
         is_mark = np.isin(ids, self._space_ids)
         for index in np.setdiff1d(np.flatnonzero(is_mark), np.subtract(bounds, 1)):
@@ -274,7 +263,7 @@ class Tokenizer:
 
     def has_word(self, word: str) -> bool:
         ids = self._run([f" {word.strip()}"])[0].ids
-        return len(ids) == 1 and ids[0] not in self.control_ids
+        return len(ids) == 1 and ids[0] not in self.special_ids
 
     def with_words(self, words: Sequence[str]) -> "Tokenizer":
         """A copy in which each of `words` is a piece of its own, numbered after the old ones."""
@@ -287,18 +276,18 @@ class Tokenizer:
         )
         return Tokenizer(parts)
 
-    def with_markers(self, start: str, between: str, end: str) -> "Tokenizer":
+    def with_special_tokens(self, start: str, between: str, end: str) -> "Tokenizer":
         """A copy with three new control pieces: before a text, within a pair, and after it."""
         parts, names = self._copy(), [start, between, end]
         parts.backend.add_special_tokens(names)
         first, middle, last = ([marker(parts.backend, name)[1]] for name in names)
-        Template(first, middle, last, second_type=0).apply(parts.backend)
+        PostProcessor(first, middle, last, second_type=0).apply(parts.backend)
         roles = {**parts.roles, "cls_token": start, "sep_token": end}
         return Tokenizer(parts._replace(roles=roles, pair_types=False))
 
     def with_summary(self, last: bool) -> "Tokenizer":
         """With the marker that sums up a text in XLNet's place, or if it was there, in BERT's."""
-        if last == bool(self._template.summary_type):
+        if last == bool(self.post_processor.summary_type):
             return self
         parts = self._copy()
         ends = {"cls_token": self.piece(self.start), "sep_token": self.piece(self.end)}
@@ -318,12 +307,23 @@ class Tokenizer:
         return self._backend.encode_batch(list(map(valid_unicode, texts)), add_special_tokens=False)
 
 
+def _cover_merged(spans: Int[np.ndarray, "pieces 2"], text: str, strings: Sequence[str]) -> None:
+    """Move each piece that starts in one of `steps.merged_strings` back to that string's start.
+
+    The library gives such a piece the last character alone, so the others would have no piece.
+    """
+    for string in strings:
+        lasts = [match.end() - 1 for match in re.finditer(re.escape(string), text)]
+        if lasts:
+            spans[np.isin(spans[:, 0], lasts), 0] -= len(string) - 1
+
+
 def _with_only_controls_special(parts: Parts, stored: str) -> tokenizers.Tokenizer:
     """The library can keep special tokens out of text only all together.
 
     A user's own, such as "[E1]", must be found in text, so here they stop being special.
     """
-    backend, template = parts.backend, Template.of(parts.backend)
+    backend, template = parts.backend, PostProcessor.of(parts.backend)
     markers = template.before + template.between + template.after
     controls = {*parts.roles.values(), *map(backend.id_to_token, markers)}
     added = backend.get_added_tokens_decoder().values()

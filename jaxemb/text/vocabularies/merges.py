@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxemb.errors import ConfigError
-from jaxemb.text.tokenizers import CONTROL_PIECES, Tokenizer, building
+from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer, building
 
 _MAX_DISTINCT_WORDS = 1_000_000  # rarer words than these sway no merge
 _MAX_WORD = 100  # characters. WordPiece reads a longer word as unknown
@@ -139,7 +139,7 @@ def train_by_merging(
             words[word[:_MAX_WORD]] += count
     mark = CONTINUES if is_wordpiece else ""
     alphabet = sorted({letter for word in words for letter in letters(word, mark)})
-    pieces = dict.fromkeys([*CONTROL_PIECES, *alphabet])
+    pieces = dict.fromkeys([*BERT_SPECIAL_TOKENS, *alphabet])
     if size < len(pieces):
         raise too_small(size, len(pieces))
     best = merge_pairs(dict(words.most_common(_MAX_DISTINCT_WORDS)), mark, is_wordpiece)

@@ -8,7 +8,7 @@ import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from jaxemb.errors import ConfigError, InputError, ModelError, first_line
-from jaxemb.text.tokenizers import CONTROL_PIECES, Tokenizer, building
+from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer, building
 from jaxemb.text.tokenizers.building import Merge, SentencePieces
 from jaxemb.text.vocabularies.merges import too_small
 
@@ -17,7 +17,7 @@ _MAX_SENTENCE_BYTES = 1 << 15
 
 
 def train(sentences: Iterable[str], size: int, is_bpe: bool) -> bytes:
-    pad, unknown, start, end, mask = CONTROL_PIECES
+    pad, unknown, start, end, mask = BERT_SPECIAL_TOKENS
     model = io.BytesIO()
     sentencepiece.set_random_generator_seed(0)
     try:

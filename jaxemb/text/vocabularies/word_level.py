@@ -21,28 +21,28 @@ class WordVocabulary:
     """
 
     unit: ClassVar[str] = "words"
-    MARKERS = ("<S>", "</S>", "<UNK>")
+    SPECIAL_TOKENS = ("<S>", "</S>", "<UNK>")
     BEGIN, END, UNKNOWN = range(3)
 
     def __init__(self, words: Iterable[str], target: "WordVocabulary | None" = None):
         self.target = target
-        self.words = [*self.MARKERS, *words]
+        self.words = [*self.SPECIAL_TOKENS, *words]
         self.ids = dict(itertools.islice(zip(self.words, itertools.count()), 3, None))
 
     @classmethod
     def by_frequency(cls, words: Iterable[str], counts: Mapping[str, int]) -> "WordVocabulary":
         """Sampled softmax takes a word's rank for its frequency, so the order matters."""
         # A zero would make vocab.txt unreadable as text.
-        distinct = {word for word in words if "\0" not in word} - {"", *cls.MARKERS}
+        distinct = {word for word in words if "\0" not in word} - {"", *cls.SPECIAL_TOKENS}
         return cls(sorted(distinct, key=lambda word: (-counts.get(word, 0), word)))
 
     @classmethod
     def most_frequent(cls, counts: Mapping[str, int], size: int) -> "WordVocabulary":
-        return cls(cls.by_frequency(counts, counts).words[len(cls.MARKERS) : size])
+        return cls(cls.by_frequency(counts, counts).words[len(cls.SPECIAL_TOKENS) : size])
 
     @classmethod
     def recognizes(cls, vocab_txt: str) -> bool:
-        return vocab_txt.startswith("".join(f"{marker}\n" for marker in cls.MARKERS))
+        return vocab_txt.startswith("".join(f"{marker}\n" for marker in cls.SPECIAL_TOKENS))
 
     @classmethod
     def from_files(cls, files: Mapping[str, str], source: str) -> "WordVocabulary":
@@ -50,7 +50,7 @@ class WordVocabulary:
             raise ModelError(f"{source} has lost its vocab.txt.")
 
         def words(name: str) -> list[str]:
-            return files[name].split("\n")[len(cls.MARKERS) : -1]
+            return files[name].split("\n")[len(cls.SPECIAL_TOKENS) : -1]
 
         return cls(words("vocab.txt"), cls(words(TARGET_FILE)) if TARGET_FILE in files else None)
 

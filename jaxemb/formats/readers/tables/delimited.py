@@ -43,8 +43,8 @@ def _read(usual: str, file: TextFile, request: Request) -> Iterator[Record]:
     first, head = start[0][0], [line for _, line in start]
 
     delimiters = sorted(_DELIMITERS.values(), key=lambda delimiter: delimiter != usual)
-    if hint := _EXCELS_HINT.fullmatch(head[0]):
-        first, head, delimiters = first + 1, head[1:], [hint[1]]
+    if declared := _EXCELS_HINT.fullmatch(head[0]):
+        first, head, delimiters = first + 1, head[1:], [declared[1]]
     if request.variant in _DELIMITERS:
         delimiters = [_DELIMITERS[request.variant]]
     dialect, sample = _choose_dialect(head, first, delimiters, request, file.name)
@@ -61,8 +61,8 @@ def _read(usual: str, file: TextFile, request: Request) -> Iterator[Record]:
         header = next(rows)
     if skips_bad_rows:
         rows = each_row(functools.partial(_without_flaws, file), rows, request.on_bad)
-    cure = f" A text that holds {dialect.delimiter!r} must be in double quotes."
-    yield from grid_records(header, rows, request, f"{file.name}, line", cure)
+    hint = f" A text that holds {dialect.delimiter!r} must be in double quotes."
+    yield from grid_records(header, rows, request, f"{file.name}, line", hint)
 
 
 def _without_flaws(file: TextFile, row: Row) -> Row:

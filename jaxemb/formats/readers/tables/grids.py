@@ -20,11 +20,11 @@ def sample_of(rows: Iterator[Row]) -> list[Row]:
 
 
 def grid_records(
-    header: Row | None, rows: Iterator[Row], request: Request, place: str, cure: str = ""
+    header: Row | None, rows: Iterator[Row], request: Request, place: str, hint: str = ""
 ) -> Iterator[Record]:
     """`rows` are those below the header. Without one, columns are numbered from 1.
 
-    `place` goes before a row's number in a message, and `cure` after one about too many cells.
+    `place` goes before a row's number in a message, and `hint` after one about too many cells.
     """
     sample = sample_of(rows)
     if not header and not any(row.cells for row in sample):
@@ -51,8 +51,8 @@ def grid_records(
             if sorted(plain_cells(cells)) == sorted(heading):
                 raise InputError(f"{where}: the header again, with its columns in another order.")
         if len(cells) < least or any(map(str.strip, cells[len(names) :])):
-            hint = cure if len(cells) > len(names) else ""
-            raise InputError(f"{where}: {len(cells)} cell(s), but expected {len(names)}.{hint}")
+            advice = hint if len(cells) > len(names) else ""
+            raise InputError(f"{where}: {len(cells)} cell(s), but expected {len(names)}.{advice}")
         if is_escaped:
             cells = list(map(unescape_formula, cells))
         fields: dict[str, object] = {name: cells[index] for name, index in columns}

@@ -23,8 +23,8 @@ SENTENCES = [
 @pytest.fixture
 def small_parts(monkeypatch):
     monkeypatch.setattr(raw_text, "BATCH_CHARACTERS", 900)
-    for module in ("corpus", "encoding"):
-        monkeypatch.setattr(f"jaxemb.pretraining.data.{module}.INDEX_STRIDE", 4)
+    for module in ("prepared", "encoding"):
+        monkeypatch.setattr(f"jaxemb.pretraining.corpus.{module}.INDEX_STRIDE", 4)
 
 
 def words_corpus(folder):

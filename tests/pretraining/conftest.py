@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxemb.text.tokenizers import CONTROL_PIECES, Tokenizer
+from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer
 from tests.tiny import prepared
 
 
@@ -20,5 +20,5 @@ def numbered(tmp_path_factory):
         lines.append("")
     folder = tmp_path_factory.mktemp("numbered")
     (folder / "text").write_text("\n".join(lines))
-    tokenizer = Tokenizer.wordpiece([*CONTROL_PIECES, *pieces])
+    tokenizer = Tokenizer.wordpiece([*BERT_SPECIAL_TOKENS, *pieces])
     return prepared([folder / "text"], tokenizer, folder / "corpus")

@@ -7,7 +7,8 @@ import jaxemb
 from jaxemb.cli.main import app
 from jaxemb.errors import InputError
 from jaxemb.formats.sources import ReadOptions
-from jaxemb.inference.options import EmbedOptions, SentenceOptions
+from jaxemb.inference.embed import EmbedOptions
+from jaxemb.inference.sentence_vectors import SentenceOptions
 from jaxemb.jobs.embed_file import EmbedJob
 from jaxemb.jobs.embedder import Embedder
 from tests.tiny import SAMPLE
@@ -24,7 +25,7 @@ def job(runs, tmp_path):
 
 @pytest.mark.parametrize("suffix", [".h5", ".jsonl", ".parquet"])
 def test_an_interrupted_job_resumes_to_the_same_bytes(job, tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr("jaxemb.inference.chunks._CHUNK_BYTES", 4 * 32 * 500)
+    monkeypatch.setattr("jaxemb.inference.runner._CHUNK_BYTES", 4 * 32 * 500)
     whole, output = tmp_path / f"whole{suffix}", tmp_path / f"out{suffix}"
     job().write(str(whole), resume=False)
     original, seen = Embedder.to_store, []
@@ -98,7 +99,7 @@ def test_an_output_keeps_its_mode_and_its_link(job, tmp_path):
 
 def before_storing(monkeypatch, line, action):
     """Do something once, as a job comes to store the vectors of that line, in small chunks."""
-    monkeypatch.setattr("jaxemb.inference.chunks._CHUNK_BYTES", 4 * 32 * 500)
+    monkeypatch.setattr("jaxemb.inference.runner._CHUNK_BYTES", 4 * 32 * 500)
     original, pending = Embedder.to_store, [action]
 
     def to_store(embedder, result, number):

@@ -32,6 +32,7 @@ def test_the_least_recently_used_make_room(left):
 
 
 def test_what_a_live_process_uses_stays_until_it_dies(left, monkeypatch):
+    entry = OLDEST.split("/")
     program = f"from jaxemb.storage.cache import *; use_entry(*{entry}); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-u", "-c", program], **pipes) as user:

@@ -14,7 +14,7 @@ from jaxemb.pretraining.corpus.prepared import Corpus
 from tests.tiny import losses
 
 TEXT = "We sat on the bank."
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 # Version 2 changed runs and corpora, and added folders of vectors.
 BOTH = pytest.mark.parametrize("expected", ["v1", "v2"], indirect=True)
 

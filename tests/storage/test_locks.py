@@ -5,7 +5,7 @@ import pytest
 
 from jaxemb.errors import InputError
 from jaxemb.storage import locks
-from jaxemb.storage.locks import CLAIM, Claim
+from jaxemb.storage.locks import CLAIM, FolderLock
 from jaxemb.storage.paths import locate
 from tests.storage.racing import count_winners
 
@@ -14,7 +14,7 @@ from tests.storage.racing import count_winners
 def folder(tmp_path, monkeypatch):
     """On a shared file system whose locks do not reach other machines."""
     monkeypatch.setenv("JAXEMB_CLAIM_SECONDS", "1")
-    monkeypatch.setattr(Claim, "_lock", lambda *_: False)
+    monkeypatch.setattr(FolderLock, "_lock", lambda *_: False)
     return locate(tmp_path)
 
 
@@ -24,8 +24,8 @@ def left_by(machine, folder, lapse):
 
 
 def test_a_live_claim_refuses_another_machine(folder):
-    with Claim(folder) as first:
-        with pytest.raises(InputError, match=r"is in use.*as process \d+ on"), Claim(folder):
+    with FolderLock(folder) as first:
+        with pytest.raises(InputError, match=r"is in use.*as process \d+ on"), FolderLock(folder):
             pass
         first.check()
     assert not (folder / CLAIM).exists()
@@ -34,33 +34,33 @@ def test_a_live_claim_refuses_another_machine(folder):
 def test_a_dead_machines_claim_lapses(folder):
     left_by("far", folder, 1.5)
     started = time.monotonic()
-    with Claim(folder):
+    with FolderLock(folder):
         assert time.monotonic() - started > 1.4
 
 
 def test_a_dead_claim_of_this_machine_needs_no_wait(tmp_path):
     left_by(locks._this_machine(), tmp_path, 600)
     started = time.monotonic()
-    with Claim(locate(tmp_path)):
+    with FolderLock(locate(tmp_path)):
         assert time.monotonic() - started < 10
 
 
 def test_only_a_claim_that_is_renewed_is_held(folder):
-    with Claim(folder):
-        assert Claim(folder).is_held()
+    with FolderLock(folder):
+        assert FolderLock(folder).is_held()
     left_by("far", folder, 1)
-    assert not Claim(folder).is_held()
+    assert not FolderLock(folder).is_held()
 
 
 def test_a_lock_tells_whether_a_claim_of_this_machine_is_held(tmp_path):
-    with Claim(locate(tmp_path)):
-        assert Claim(locate(tmp_path)).is_held()
+    with FolderLock(locate(tmp_path)):
+        assert FolderLock(locate(tmp_path)).is_held()
     left_by(locks._this_machine(), tmp_path, 600)
-    assert not Claim(locate(tmp_path)).is_held()
+    assert not FolderLock(locate(tmp_path)).is_held()
 
 
 def test_a_job_that_lost_its_claim_stops_and_leaves_it(folder):
-    with Claim(folder) as claim:
+    with FolderLock(folder) as claim:
         while claim._renewing.is_alive():
             left_by("far", folder, 1)
             time.sleep(0.05)
@@ -79,6 +79,6 @@ def test_of_jobs_that_start_together_one_goes_on(folder, has_lapsed_claim):
 def test_a_job_that_died_while_taking_over_blocks_nobody(folder):
     left_by("far", folder, 0.1)
     (folder / f"{CLAIM}-next").write_bytes((folder / CLAIM).read_bytes())
-    with Claim(folder) as claim:
+    with FolderLock(folder) as claim:
         claim.check()
     assert not list(folder.iterdir())

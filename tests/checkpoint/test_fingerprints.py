@@ -28,7 +28,7 @@ def change_one_weight(folder):
     params = jax.tree.map(np.array, model.params)
     table = max(jax.tree.leaves(params["model"]["embeddings"]), key=np.size)
     assert table.size > 2 * 4096
-    table[jaxemb.load(folder)._stored.vocabulary.entries.index("bank"), 1] += 1
+    table[jaxemb.load(folder).stored.vocabulary.entries.index("bank"), 1] += 1
     shutil.rmtree(folder)
     write_model(StoredModel(model.config, params, model.vocabulary), folder, "huggingface")
 
@@ -62,7 +62,7 @@ def test_every_value_counts_and_the_layout_in_memory_does_not(monkeypatch):
 
 
 def test_a_model_has_one_fingerprint_in_any_format(models, folder):
-    assert read_model(folder).fingerprint() == models("bert")._stored.fingerprint()
+    assert read_model(folder).fingerprint() == models("bert").stored.fingerprint()
 
 
 @CHANGES

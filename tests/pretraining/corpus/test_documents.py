@@ -36,11 +36,11 @@ from jaxemb.pretraining.preparation import prepare
 from jaxemb.pretraining.pretrainer import Pretrainer
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.pretraining.run_corpora import training_corpora
-from jaxemb.text.tokenizers import CONTROL_PIECES, Tokenizer
+from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer
 from tests.tiny import SAMPLE, prepared, tiny_config
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
-FIRST = len(CONTROL_PIECES)  # the id of the first token in the corpus `numbered`
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+FIRST = len(BERT_SPECIAL_TOKENS)  # the id of the first token in the corpus `numbered`
 WORDS = ["the", "River", "bank's", "Then", "sat.", "No!", "f(x):", "12", "É", "e\u0301", "ﬁ"]
 WORDS += ["Река", "नदी", "東京。", "ภาษา", "🙂", "\u200b", "\x1c", "[SEP]"]
 SPACES = [" "] * 8 + ["", "  ", "\t", "\u00a0", "\n", "\n", " \n", "\n    ", "\n\t"]
@@ -221,7 +221,7 @@ def test_xlnet_scores_no_position_twice(numbered):
 def test_mixed_corpora_each_give_every_token_once_in_an_epoch(tmp_path):
     """One is a single document, and the other so many that their special tokens count."""
     words = [f"w{number}" for number in range(900)]
-    tokenizer = Tokenizer.wordpiece([*CONTROL_PIECES, *words])
+    tokenizer = Tokenizer.wordpiece([*BERT_SPECIAL_TOKENS, *words])
     (tmp_path / "long").write_text(" ".join(words[:588]))
     (tmp_path / "short").write_text("\n\n".join(words[588:]))
     corpora = [

@@ -13,8 +13,8 @@ import jaxemb
 from jaxemb.devices import sharding
 from jaxemb.devices.chips import device_memory
 from jaxemb.inference import device_pooling, elmo_runner, runner
-from jaxemb.layers.attention import fused_kernel
-from jaxemb.layers.execution import Arrangement, arranged
+from jaxemb.layers.execution import Layout
+from jaxemb.layers.fused_attention import fused_kernel
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
 from jaxemb.models.elmo import token_layer
 from jaxemb.models.registry import param_shapes
@@ -37,9 +37,10 @@ def compiler():
     jax.config.update("jax_enable_compilation_cache", True)
 
 
-def inference_programs(mesh, kernel=None):
+def inference_programs(mesh, platform, kernel=None):
     """The programs that embed with BERT-base and the original ELMo, traced at full size."""
     rows, everywhere = sharding.by_rows(mesh), sharding.replicated(mesh)
+    layout = Layout(platform)
 
     def array(*shape, dtype=np.float32, where=rows):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=where)
@@ -48,29 +49,32 @@ def inference_programs(mesh, kernel=None):
         return jax.tree.map(lambda leaf: array(*leaf.shape[drop:], where=everywhere), tree)
 
     config = jaxemb.EncoderConfig.preset("bert-base")
-    encoder = jaxemb.Encoder(config, jnp.bfloat16, attention_kernel=kernel)
+    encoder = jaxemb.Encoder(config, jnp.bfloat16, attention_kernel=kernel, layout=layout)
     params, ids = weights(param_shapes(config)["model"]), array(32 * mesh.size, 512, dtype=np.int32)
     run, numbers = runner.run_stage, array(12, dtype=np.int32, where=everywhere)
-    yield run.trace(encoder, "embed", False, {"embeddings": params["embeddings"]}, ids, ids, None)
+    yield run.trace(encoder, "embed", {"embeddings": params["embeddings"]}, ids, ids, None)
     states = array(*ids.shape, 768)
-    yield run.trace(encoder, "transform", False, {"layers": params["layers"]}, states, ids, numbers)
+    yield run.trace(encoder, "transform", {"layers": params["layers"]}, states, ids, numbers)
     slots, longest = array(mesh.size, 14_336, dtype=np.int32), np.int32(9)
     divisors = array(*slots.shape)
-    yield device_pooling.reduce_parts.trace(
+    yield device_pooling.reduce_runs.trace(
         [states] * 4, slots, slots, divisors, longest, False, "mean"
     )
 
     config, lanes = jaxemb.ElmoConfig.preset("elmo-original"), 1024 * mesh.size
     params, words = param_shapes(config)["model"], array(2 * lanes, 50, dtype=np.int32)
     yield elmo_runner._read_words.trace(
-        token_layer(config, jnp.bfloat16), weights(params["tokens"]), words
+        token_layer(config, jnp.bfloat16, layout), weights(params["tokens"]), words
     )
     table = array(65_536, 512, where=everywhere)
     yield elmo_runner._look_up.trace(table, array(lanes, 16, dtype=np.int32))
     state = LSTMState(array(lanes, 4096), array(lanes, 512))
     opening = LSTMState(array(1, 4096, where=everywhere), array(1, 512, where=everywhere))
     restarts = Restarts(array(lanes, 16, dtype=bool), opening)
-    lstm, layer = ProjectedLSTM(4096, 3.0, 3.0, jnp.bfloat16), weights(params["forward"], drop=1)
+    lstm, layer = (
+        ProjectedLSTM(4096, 3.0, 3.0, jnp.bfloat16, layout),
+        weights(params["forward"], drop=1),
+    )
     yield elmo_runner._advance.trace(lstm, layer, array(lanes, 16, 512), state, np.True_, restarts)
 
 
@@ -146,8 +150,7 @@ def test_inference_fits_and_devices_do_not_talk(compiler, fused):
     kernel = (
         sharding.on_each_device(fused_kernel("tpu", "bfloat16", 64, False), mesh) if fused else None
     )
-    with arranged(Arrangement("tpu")):
-        programs = list(inference_programs(mesh, kernel))
+    programs = list(inference_programs(mesh, "tpu", kernel))
     for program in programs[1:2] if fused else programs:  # only the layers have attention
         compiled = program.lower().compile()
         assert device_memory(compiled) < 4 * GIB
@@ -209,7 +212,7 @@ def test_word_vectors_lower_for_a_tpu_and_touch_only_rows(use_devices, preset):
 
 def test_inference_lowers_for_cuda(use_devices):
     use_devices(4)
-    for program in inference_programs(sharding.make_mesh()):
+    for program in inference_programs(sharding.make_mesh(), "gpu"):
         text = program.lower(lowering_platforms=("cuda",)).as_text()
         assert "num_partitions = 4" in text
         assert not re.search(r"dot_general.*HIGHEST.* : \(.*xf32>\)", text)  # all in bfloat16

@@ -10,11 +10,12 @@ import pytest
 import sentencepiece
 import tokenizers
 
+from jaxemb.batching.special_tokens import Template, add_special_tokens
 from jaxemb.checkpoint.huggingface import hub
 from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.errors import JaxembWarning, ModelError
 from jaxemb.text.alignment import align
-from jaxemb.text.tokenizers import CONTROL_PIECES
+from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS
 from jaxemb.text.words import Text
 
 CORPUS = [
@@ -63,7 +64,7 @@ def older_tokenizers(**options):
     """For each model type, the files of a tokenizer from before there was tokenizer.json."""
     letters = sorted(set("".join(TEXTS) + "".join(TEXTS).lower()) - set(" \t🙂"))
     words = [*letters, *(f"##{letter}" for letter in letters), "the", "river", "東京"]
-    wordpiece = {"vocab.txt": "\n".join([*CONTROL_PIECES, *words, ""])}
+    wordpiece = {"vocab.txt": "\n".join([*BERT_SPECIAL_TOKENS, *words, ""])}
     fairseq = {"sentencepiece.bpe.model": unigram(**options)}
     ends = {"bos_piece": "[CLS]", "eos_piece": "[SEP]", "pad_id": 0, **options}
     albert = unigram(**ends, unk_id=1, bos_id=2, eos_id=3, control_symbols=["[MASK]"])
@@ -75,7 +76,7 @@ def older_tokenizers(**options):
     )
     return {
         **dict.fromkeys(("bert", "distilbert", "electra"), wordpiece),
-        "mpnet": {"vocab.txt": "\n".join([*ANGLES, *CONTROL_PIECES, *words, ""])},
+        "mpnet": {"vocab.txt": "\n".join([*ANGLES, *BERT_SPECIAL_TOKENS, *words, ""])},
         "roberta": merges(tokenizers.ByteLevelBPETokenizer(), ANGLES),
         "gpt2": merges(tokenizers.ByteLevelBPETokenizer(), ["<|endoftext|>", *ANGLES]),
         "openai-gpt": merges(tokenizers.CharBPETokenizer(lowercase=True), ["<unk>"]),
@@ -106,16 +107,17 @@ def make(pieces, tmp_path):
 
 
 def ids(tokenizer, texts):
-    before, after = tokenizer.markers
-    return [[*before, *found.ids.tolist(), *after] for found in tokenizer.tokenize(texts)]
+    template = Template.of(tokenizer, num_types=3)
+    return [
+        add_special_tokens(template, each.ids).tokens.tolist() for each in tokenizer.tokenize(texts)
+    ]
 
 
 def pair(tokenizer):
     """The ids of two texts, and their token types."""
-    (before, after), (first, second) = tokenizer.markers, tokenizer.tokenize(CORPUS[:2])
-    both = [*before, *first.ids, *tokenizer.between_texts, *second.ids, *after]
-    types = tokenizer.last_types(3, len(second.ids))
-    return both, [0] * (len(both) - len(types)) + types
+    first, second = tokenizer.tokenize(CORPUS[:2])
+    segment = add_special_tokens(Template.of(tokenizer, num_types=3), first.ids, second.ids)
+    return segment.tokens.tolist(), segment.type_ids.tolist()
 
 
 @pytest.fixture
@@ -138,7 +140,7 @@ def agree(transformers, tmp_path):
         assert exported(texts)["input_ids"] == ids(read_vocabulary(str(export)), texts) == expected
         assert exported.model_max_length == 77
         found = exported(*CORPUS[:2])
-        if ours.has_markers:
+        if ours.has_special_tokens:
             types = found.get("token_type_ids", [0] * len(found["input_ids"]))
             assert (found["input_ids"], types) == pair(ours)
         return ours, theirs
@@ -240,7 +242,7 @@ def test_a_plain_tokenizer_json_is_taken_as_it_is(saved, agree, whole):
 
 def test_a_vocabulary_without_a_model_gets_markers(saved):
     folder = saved("bert", whole={"post_processor": None})
-    assert read_vocabulary(str(folder / "tokenizer.json")).markers == ([2], [3])
+    assert ids(read_vocabulary(str(folder / "tokenizer.json")), [""]) == [[2, 3]]
 
 
 @pytest.mark.parametrize("model_type", ["bert", "gpt2", "deberta-v2"])
@@ -260,17 +262,17 @@ def test_added_tokens_of_an_older_folder(make, agree, model_type):
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "albert", "xlnet"])
 def test_only_control_pieces_stay_text(make, model_type):
     ours = read_vocabulary(str(make(model_type, {"additional_special_tokens": ["[E1]"]})))
-    text = " ".join(["[E1]", *map(ours.piece, ours.control_ids)])
+    text = " ".join(["[E1]", *map(ours.piece, ours.special_ids)])
     first, *rest = ours.tokenize([text])[0].ids
     assert ours.piece(first) == "[E1]"
-    assert set(rest) & set(ours.control_ids) <= {ours.unknown}
+    assert set(rest) & set(ours.special_ids) <= {ours.unknown}
 
 
 def test_gpt2_opens_with_its_own_bos_token(make, agree):
     ours, _ = agree(make("gpt2"))
     assert ours.piece(ours.opening) == "<|endoftext|>"  # though it has <s> and </s>
     ours, theirs = agree(make("gpt2", files={"special_tokens_map.json": {"bos_token": "<mask>"}}))
-    assert ours.opening == theirs.bos_token_id == ours.marker_settings()["bos_token_id"] == 5
+    assert ours.opening == theirs.bos_token_id == ours.special_token_settings()["bos_token_id"] == 5
 
 
 @pytest.mark.parametrize(
@@ -298,7 +300,7 @@ def test_the_summary_marker_moves_between_berts_place_and_xlnets(make, transform
     expected = theirs(*CORPUS[:2], return_token_type_ids=True)
     assert pair(ours) == (expected["input_ids"], expected["token_type_ids"])
     first = ours.with_summary(last=False)
-    assert first.markers == ([theirs.cls_token_id], [theirs.sep_token_id])
+    assert ids(first, [""]) == [[theirs.cls_token_id, theirs.sep_token_id]]
     assert max(pair(first)[1]) == 1 and pair(first.with_summary(last=True)) == pair(ours)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import jaxemb
 from jaxemb.formats.sources import ReadOptions
-from jaxemb.inference.options import EmbedOptions
+from jaxemb.inference.embed import EmbedOptions
 from jaxemb.jobs import embed_shards
 from jaxemb.jobs.embedder import Embedder
 from tests.tiny import SAMPLE, contents

@@ -9,7 +9,7 @@ import pytest
 
 from jaxemb.checkpoint.model_files import read_model
 from jaxemb.devices import sharding
-from jaxemb.layers import basic
+from jaxemb.layers import dense
 from jaxemb.planning.plan import planned_trainer
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.training import fastest_step, step
@@ -17,7 +17,11 @@ from tests.tiny import assert_trees_close, losses, train
 
 
 def pretend(patch, platform, memory_gib=16):
-    patch.setattr(fastest_step, "sharding", types.SimpleNamespace(platform=lambda _: platform))
+    patch.setattr(
+        fastest_step,
+        "sharding",
+        types.SimpleNamespace(platform=lambda _: platform, by_rows=sharding.by_rows),
+    )
     patch.setattr(fastest_step, "memory_capacity", lambda _: memory_gib * 2**30)
 
 
@@ -40,14 +44,14 @@ def test_a_tpus_step_learns_the_same_and_resumes_exactly(kind, tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("memory_gib", "remat", "expected"),
     [
-        (16, "auto", "none recomputed"),
-        (5, "auto", "products kept"),
-        (3, "auto", "each layer recomputed"),
-        (3, False, "products kept"),
-        (16, True, "each layer recomputed"),
+        (16, "auto", "no rematerialization"),
+        (5, "auto", "matmuls saved"),
+        (3, "auto", "each layer rematerialized"),
+        (3, False, "matmuls saved"),
+        (16, True, "each layer rematerialized"),
     ],
 )
-def test_the_fastest_recomputation_that_fits(monkeypatch, memory_gib, remat, expected):
+def test_the_fastest_rematerialization_that_fits(monkeypatch, memory_gib, remat, expected):
     pretend(monkeypatch, "tpu", memory_gib)
     config = RunConfig.read("bert-base", {"train.batch_size": 8, "train.remat": remat})
     trainer = planned_trainer(config, sharding.make_mesh())
@@ -77,7 +81,7 @@ def test_fused_attention_where_it_suits(monkeypatch, preset, platform, capabilit
 def test_a_card_without_bfloat16_is_not_asked_for_its_algorithm(monkeypatch):
     def program():
         ones = np.ones((2, 2), jax.numpy.bfloat16)
-        return str(jax.make_jaxpr(lambda x: basic.einsum("ij,jk->ik", x, x))(ones))
+        return str(jax.make_jaxpr(lambda x: dense.einsum("ij,jk->ik", x, x))(ones))
 
     assert "BF16_BF16_F32" in program()
     card = types.SimpleNamespace(compute_capability="7.5")

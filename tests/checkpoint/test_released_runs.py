@@ -120,7 +120,7 @@ def test_its_task_model_scores_as_it_did(release, name, copy_of):
 @runs_where(lambda name, record: record["overrides"].get("init_from", "no need") is not None)
 def test_it_exports_whole(release, name, copy_of, tmp_path):
     loaded = jaxemb.load(name)
-    model = loaded._stored
+    model = loaded.stored
     is_transformer = dict(model.config)["kind"] in ("encoder", "xlnet")
     has_hub_head = not model.task or (model.task.hub_class and not model.task.bilstm)
     # transformers has no CRF, and no GPT-1 with an MLP as narrow as this one.
