@@ -16,13 +16,16 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import gpu_checks as checks
-import gpu_timings as timings
-from budget import GRACE, Command, append, run_all
-from generated import BERT, ELMO, WORD2VEC, Inputs
 from rich.console import Console
 from rich.table import Table
 
+# This file is run by its path, so the repository's root is not yet importable.
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks import gpu_checks as checks
+from benchmarks import gpu_timings as timings
+from benchmarks.budget import GRACE, Command, append, run_all
+from benchmarks.generated import BERT, ELMO, WORD2VEC, Inputs
 from jaxemb.storage.cache import cache_folder
 
 

@@ -4,10 +4,11 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
-import training
-from generated import BERT, SMALL, random_params, sentences
-from gpu_timings import jax_device, keep_jax_on_the_cpu
-from harness import take_step
+
+from benchmarks.generated import BERT, SMALL, random_params, sentences
+from benchmarks.gpu_timings import jax_device, keep_jax_on_the_cpu
+from benchmarks.harness import take_step
+from benchmarks.speed import training
 
 # The largest relative error of any one array. TF32 products would exceed that of float32.
 LIMITS = {"bfloat16": 0.1, "float32": 1e-4}

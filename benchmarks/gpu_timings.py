@@ -10,12 +10,11 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import contenders
-import finetuning
 import numpy as np
-import training
-from generated import BERT, SMALL, sentences
-from harness import take_step
+
+from benchmarks.generated import BERT, SMALL, sentences
+from benchmarks.harness import take_step
+from benchmarks.speed import contenders, finetuning, training
 
 DTYPE = "bfloat16"
 ROUNDS, STEPS = 5, 10

@@ -35,7 +35,7 @@ def serve(make_task) -> None:
 
 
 class Worker:
-    def __init__(self, script: Path, python: str = sys.executable, **settings):
+    def __init__(self, module: str, python: str = sys.executable, **settings):
         env = {
             **os.environ,
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -43,7 +43,7 @@ class Worker:
             "TRANSFORMERS_VERBOSITY": "error",
         }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._process = subprocess.Popen([python, str(script), "--worker"], env=env, **pipes)
+        self._process = subprocess.Popen([python, "-m", module, "--worker"], env=env, **pipes)
         print(json.dumps(settings), file=self._process.stdin)
         print(file=self._process.stdin, flush=True)  # a first run compiles, and warms the caches
 

@@ -140,7 +140,7 @@ def test_a_repeated_key_is_refused(tmp_path):
 def test_every_key_is_documented(config):
     from jaxemb.config import _keys
 
-    page = (ROOT / "docs" / "configuration.md").read_text("utf-8")
+    page = (ROOT / "docs" / "reference" / "configuration.md").read_text("utf-8")
     names = {key.rpartition(".")[2] for key in _keys(config)}
     assert sorted(name for name in names if f"`{name}`" not in page) == []
 

@@ -14,7 +14,7 @@ from jaxemb.config import override
 from jaxemb.training.job_config import JobConfig
 from tests.tiny import PAIRS, ROOT, SAMPLE
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 WORDS = "1\tYes\t_\tINTJ\t_\t_\t_\t_\t_\t_\n2\t!\t_\tPUNCT\t_\t_\t_\t_\t_\t_\n\n"
 
@@ -72,7 +72,7 @@ def test_examples_run(page, users_folder, runs):
                 run_line(line)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / name if name else page
@@ -83,5 +83,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_public_name_is_listed():
-    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    page = (ROOT / "docs" / "reference" / "api.md").read_text("utf-8")
     assert [name for name in jaxemb.__all__ if f"`{name}" not in page] == []

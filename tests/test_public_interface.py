@@ -78,7 +78,7 @@ def is_documented(line, words):
 
 
 def interface():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     manual = "".join(page.read_text("utf-8") for page in pages if page.name != "development.md")
     words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))))
     yield from (line for line in python_names() if is_documented(line, words))

@@ -1,4 +1,4 @@
-"""The settings of pre-training. docs/configuration.md explains each key."""
+"""The settings of pre-training. docs/reference/configuration.md explains each key."""
 
 import itertools
 from typing import Annotated, Any, NamedTuple, Self

@@ -1,4 +1,4 @@
-"""What a fine-tuning config can say. docs/configuration.md explains each key."""
+"""What a fine-tuning config can say. docs/reference/configuration.md explains each key."""
 
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Self

@@ -1,4 +1,4 @@
-"""The settings of every run. docs/configuration.md explains each key."""
+"""The settings of every run. docs/reference/configuration.md explains each key."""
 
 import os
 from collections.abc import Mapping

@@ -86,7 +86,7 @@ request() {
   case $type in
     7x* | v7x* | tpu7x*)
       fail "Cloud TPU's API, which this script uses, cannot make a TPU 7x. Make it with GKE, and" \
-        "see 'Other schedulers' in docs/launching.md."
+        "see 'Other schedulers' in docs/train/launching.md."
       ;;
   esac
   for word in "${@:2}"; do

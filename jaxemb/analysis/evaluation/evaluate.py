@@ -1,4 +1,4 @@
-"""`evaluate`, which chooses how a model is scored. docs/word-scores.md states the rules."""
+"""`evaluate`, which chooses how a model is scored. docs/study/word-scores.md states the rules."""
 
 import os
 from typing import Any

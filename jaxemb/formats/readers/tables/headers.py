@@ -1,4 +1,4 @@
-"""Which row of a table is its header. docs/formats.md states these rules for users."""
+"""Which row of a table is its header. docs/reference/formats.md states these rules for users."""
 
 import re
 from collections.abc import Sequence
