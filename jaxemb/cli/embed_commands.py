@@ -161,9 +161,9 @@ def embed(
         if overwrite:
             raise InputError("--overwrite is for a file. Delete the folder, or choose another.")
         arguments.check_one_host("jaxemb embed -o FOLDER/")
-        from jaxemb.jobs.embed_shards import embed_in_parts
+        from jaxemb.jobs.embed_shards import embed_to_shards
 
-        embed_in_parts(inputs, embedder, output, scheduler)
+        embed_to_shards(inputs, embedder, output, scheduler)
         return
     job = EmbedJob(inputs, embedder)
     if output not in (None, "-"):

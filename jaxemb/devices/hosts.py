@@ -203,7 +203,7 @@ def together() -> Iterator[None]:
         return
     _current.append(_Job())
     try:
-        with telling_others(), _compiling_together():
+        with reporting_failure(), _compiling_together():
             yield
             wait_for_all()
     finally:
@@ -211,7 +211,7 @@ def together() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def telling_others() -> Iterator[None]:
+def reporting_failure() -> Iterator[None]:
     """Pass a failure on at once, ahead of any tidying up that would wait for the other hosts."""
     try:
         yield

@@ -18,7 +18,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from jaxemb.devices.workers import Workers
 from jaxemb.errors import JaxembError
 from jaxemb.progress import Progress, say
-from jaxemb.storage.resumable import PREFIX, PartsFolder
+from jaxemb.storage.resumable import PREFIX, ShardFolder
 
 _MAX_GROUPS = 4096
 # Each reader of a group reads all of it, and reading is about a tenth of the work.
@@ -36,7 +36,7 @@ class Group(NamedTuple):
     """Whatever, if it changed, would change the group's parts."""
 
 
-class PartMaker(Protocol):
+class ShardMaker(Protocol):
     suffix: ClassVar[str]
 
     def batches(self, group: Group) -> Iterator[Any]:
@@ -70,7 +70,7 @@ class _Share(NamedTuple):
         return f"{self.stamp}.{batch}"
 
 
-def _make_share(maker: PartMaker, folder: PartsFolder, share: _Share) -> None:
+def _make_share(maker: ShardMaker, folder: ShardFolder, share: _Share) -> None:
     count = 0
     for count, batch in enumerate(maker.batches(share.group), 1):
         index = count - 1
@@ -83,7 +83,7 @@ def _make_share(maker: PartMaker, folder: PartsFolder, share: _Share) -> None:
         folder.write_receipt(share.receipt("end"), {"batches": count})
 
 
-def _receipts_of(folder: PartsFolder, groups: Sequence[_Share]) -> list[list[str]]:
+def _receipts_of(folder: ShardFolder, groups: Sequence[_Share]) -> list[list[str]]:
     """For each group that has been read to its end, the receipts that its parts should have."""
     ends = folder.read_receipts([group.receipt("end") for group in groups])
     return [
@@ -92,8 +92,8 @@ def _receipts_of(folder: PartsFolder, groups: Sequence[_Share]) -> list[list[str
     ]
 
 
-def make_parts(
-    maker: PartMaker, groups: Sequence[Group], folder: PartsFolder, workers: Workers, label: str
+def make_shards(
+    maker: ShardMaker, groups: Sequence[Group], folder: ShardFolder, workers: Workers, label: str
 ) -> list[Receipt]:
     """Make the parts that an opened folder lacks. Returns the receipts of all, in order."""
     wholes = [_Share(number, group) for number, group in enumerate(groups)]
@@ -120,7 +120,7 @@ def make_parts(
     return receipts
 
 
-def _of_missing_parts(folder: PartsFolder, receipts: set[str]) -> set[str]:
+def _of_missing_parts(folder: ShardFolder, receipts: set[str]) -> set[str]:
     """The receipts whose parts have since been deleted, and must be made again."""
     names = [name for name in receipts if not name.endswith(".end")]
     files, contents = folder.contents(), folder.read_receipts(names)
@@ -143,7 +143,7 @@ def _count_parts(receipts: set[str]) -> int:
 
 
 @contextlib.contextmanager
-def _showing_progress(folder: PartsFolder, label: str, done: int) -> Iterator[None]:
+def _showing_progress(folder: ShardFolder, label: str, done: int) -> Iterator[None]:
     """Count the receipts in the folder, and not the tasks, since one task may take hours."""
     ended = threading.Event()
 

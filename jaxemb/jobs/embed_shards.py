@@ -11,21 +11,21 @@ from typing import ClassVar
 from jaxemb.batching.packing import in_chunks
 from jaxemb.checkpoint.migrations import caveats_in_words
 from jaxemb.checkpoint.model_files import read_model
-from jaxemb.devices.parallel_writing import Group, Receipt, in_groups, make_parts
+from jaxemb.devices.parallel_writing import Group, Receipt, in_groups, make_shards
 from jaxemb.devices.workers import Workers
 from jaxemb.errors import Caveats, InputError, ModelError, warn_of
 from jaxemb.formats.manifests import manifest
 from jaxemb.formats.sources import can_reread, describe, divide, find_sources
 from jaxemb.formats.values import Input, Words
-from jaxemb.formats.writers.vector_files import PARTS_MANIFEST, PARTS_VERSION, vector_format
+from jaxemb.formats.writers.vector_files import SHARDS_MANIFEST, SHARDS_VERSION, vector_format
 from jaxemb.inference.model import Model, check_options, embed_chunks
 from jaxemb.jobs.embedder import Embedder
 from jaxemb.progress import say
 from jaxemb.storage.paths import absolute, locate
-from jaxemb.storage.resumable import PartsFolder
+from jaxemb.storage.resumable import ShardFolder
 from jaxemb.storage.writing import write_files
 
-PART_CHARACTERS = 1 << 19  # about 300 MB of BERT-base's vectors
+SHARD_CHARACTERS = 1 << 19  # about 300 MB of BERT-base's vectors
 
 _loading = threading.Lock()  # a Dask worker runs tasks in several threads
 Texts = tuple[int, list[str | Words]]  # the first one's line, and the texts
@@ -50,7 +50,7 @@ class _Embedding:
     def batches(self, group: Group) -> Iterator[Texts]:
         texts = self.embedder.all_texts(group.sources, expected=group.size)
         line = group.identity["first_line"]
-        for batch in in_chunks(texts, lambda text: len("".join(text)), PART_CHARACTERS):
+        for batch in in_chunks(texts, lambda text: len("".join(text)), SHARD_CHARACTERS):
             yield line, batch
             line += len(batch)
 
@@ -66,11 +66,11 @@ class _Embedding:
         return {"texts": len(texts), "notes": notes}
 
 
-def embed_in_parts(
+def embed_to_shards(
     inputs: Sequence[str], embedder: Embedder, output: str, scheduler: str | None
 ) -> None:
     """Make the folder, or the parts of it that an earlier try left undone."""
-    sources, folder = find_sources(inputs), PartsFolder(output)
+    sources, folder = find_sources(inputs), ShardFolder(output)
     if not all(map(can_reread, sources)):
         raise InputError("Workers cannot share a pipe. Give them files.")
     folder.check_is_free()
@@ -79,15 +79,15 @@ def embed_in_parts(
     model = Model(read_model(embedder.model))
     check_options(model.runner, embedder.options)
     maker = _Embedding(embedder, embedder.fingerprint(model.stored))
-    job = {"format": PARTS_VERSION, **embedder.identity(maker.fingerprint)}
+    job = {"format": SHARDS_VERSION, **embedder.identity(maker.fingerprint)}
     released = embedder.released_identity(model.stored)
     with Workers(scheduler) as workers, folder.opened(job, released):
         groups = _groups(
             [share for source in sources for share in divide(source)], embedder, workers
         )
-        parts = make_parts(maker, groups, folder, workers, "Embedding")
+        parts = make_shards(maker, groups, folder, workers, "Embedding")
         listed = [{"file": part["file"], "texts": part["texts"]} for part in parts]
-        write_files(folder.path, {PARTS_MANIFEST: manifest(PARTS_VERSION, parts=listed)})
+        write_files(folder.path, {SHARDS_MANIFEST: manifest(SHARDS_VERSION, parts=listed)})
     warn_of(sum((caveats_in_words(part["notes"]) for part in parts), Caveats()))
     say(
         f"Wrote {output}: {sum(part['texts'] for part in parts):,} texts in {len(parts):,} part(s)."

@@ -16,7 +16,7 @@ from jaxemb.errors import InputError
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.manifests import manifest, read_manifest
 from jaxemb.formats.writers.vector_files import from_stored
-from jaxemb.storage.locks import CLAIM, LOCK, FolderLock
+from jaxemb.storage.locks import FLOCK_FILE, LOCK_FILE, FolderLock
 from jaxemb.storage.paths import open_binary, remove_if_empty
 from jaxemb.storage.writing import clear_locked, remove_staged, staged, write_files
 
@@ -52,7 +52,7 @@ class Journal:
     @contextlib.contextmanager
     def opened(self, resume: bool) -> Iterator[None]:
         """Hold the folder. It is removed on success, and whenever it holds no finished work."""
-        ours = (self.folder / name for name in (LOCK, CLAIM, _MANIFEST))
+        ours = (self.folder / name for name in (FLOCK_FILE, LOCK_FILE, _MANIFEST))
         if self.folder.exists() and not any(path.exists() for path in ours):
             raise InputError(f"{self.folder} is in the way. Move it, or choose another output.")
         try:

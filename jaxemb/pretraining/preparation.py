@@ -10,7 +10,7 @@ from jaxemb.pretraining.corpus.prepared import Corpus
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.pretraining.run_corpora import training_corpora
 from jaxemb.storage.paths import Name
-from jaxemb.storage.resumable import PartsFolder
+from jaxemb.storage.resumable import ShardFolder
 from jaxemb.training.job_config import ConfigSource, Overrides
 
 
@@ -24,7 +24,7 @@ def prepare(
         raise ConfigError(f"{prepared[0].folder} is prepared already.")
     if len(corpora) > 1:
         raise ConfigError("Corpora are mixed when training. Prepare each without data.weights.")
-    PartsFolder(output).check_is_free()
+    ShardFolder(output).check_is_free()
     start = read_model(settings.init_from) if settings.init_from else None
     given, text = vocabulary_choice.given_vocabulary(settings, corpora, start), corpora[0].text
     recipe = settings.model_dump(

@@ -29,7 +29,7 @@ from jaxemb.storage.paths import (
     storage_failure,
 )
 
-LOCK, CLAIM = ".lock", ".claim"
+FLOCK_FILE, LOCK_FILE = ".lock", ".claim"
 _RENEWALS = 12  # in the time that a claim takes to lapse
 
 
@@ -49,7 +49,7 @@ def _this_machine() -> str:
 class FolderLock:
     """Holds a folder for the length of a `with` block. If it made the folder in vain, that goes."""
 
-    def __init__(self, folder: epath.Path, name: str = CLAIM):
+    def __init__(self, folder: epath.Path, name: str = LOCK_FILE):
         self._folder, self._name, self._path = folder, name, str(folder / name)
         self._store, self._lapse = filesystem(folder), _lapse_seconds()
         self._id = uuid.uuid4().hex
@@ -62,7 +62,7 @@ class FolderLock:
             is_locked = self._lock(stack)
             self._take(is_locked)
             if not is_remote(self._folder):
-                stack.callback(Path(self._folder, LOCK).unlink, missing_ok=True)
+                stack.callback(Path(self._folder, FLOCK_FILE).unlink, missing_ok=True)
             stack.callback(self._give_up)
             self._renewing.start()
             self._release = stack.pop_all()
@@ -140,7 +140,10 @@ class FolderLock:
         if is_remote(self._folder):
             return False
         lock = filelock.FileLock(
-            self._folder / LOCK, blocking=False, fallback_to_soft=False, preserve_lock_file=True
+            self._folder / FLOCK_FILE,
+            blocking=False,
+            fallback_to_soft=False,
+            preserve_lock_file=True,
         )
         try:
             stack.enter_context(lock)

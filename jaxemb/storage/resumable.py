@@ -38,7 +38,7 @@ def check_finished(folder: Name) -> None:
         raise InputError(f"{folder} is not finished. Run the command that makes it again.")
 
 
-class PartsFolder:
+class ShardFolder:
     """Small enough to be sent to every worker."""
 
     def __init__(self, name: Name):

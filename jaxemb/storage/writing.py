@@ -14,7 +14,7 @@ from etils import epath
 
 from jaxemb.errors import InputError
 from jaxemb.storage.listing import list_folder
-from jaxemb.storage.locks import CLAIM, LOCK, FolderLock
+from jaxemb.storage.locks import FLOCK_FILE, LOCK_FILE, FolderLock
 from jaxemb.storage.paths import (
     Name,
     filesystem,
@@ -26,7 +26,7 @@ from jaxemb.storage.paths import (
 
 _UPLOADING = "_uploading"  # marks a folder that is filled file by file, until it is whole
 _STAGING_NAME = re.compile(r"\..*\.\w{8}\.tmp", re.DOTALL)
-_TEMPORARY_NAME = re.compile(rf"{re.escape(CLAIM)}(-next)*|{_STAGING_NAME.pattern}", re.DOTALL)
+_TEMPORARY_NAME = re.compile(rf"{re.escape(LOCK_FILE)}(-next)*|{_STAGING_NAME.pattern}", re.DOTALL)
 _own_staging: set[Path] = set()
 
 
@@ -173,7 +173,7 @@ def clear_locked(folder: epath.Path, last: str) -> None:
     """Empty a job's own folder but for the claim. The `last` name is what marks it as ours."""
     with writing(folder):
         remove_staged(folder)
-        names = folder_contents(folder) - {LOCK, last}
+        names = folder_contents(folder) - {FLOCK_FILE, last}
         if is_remote(folder) and names:  # a bucket removes many objects in one request
             filesystem(folder).rm([str(folder / name) for name in names])
         else:

@@ -148,7 +148,7 @@ class Loop:
             progress = Progress("Training", train.steps, done=first, show=is_leader)
             self._progress = stack.enter_context(progress)
             batches = prefetched(self._batch, range(first, train.steps))
-            with contextlib.closing(batches), hosts.telling_others(), _explaining_memory():
+            with contextlib.closing(batches), hosts.reporting_failure(), _explaining_memory():
                 last, stop = self._steps(state, first, batches, signals)
         # A signal may also have come during the last step, or the last save.
         latest_signals = hosts.gather(str(max(signals, default=0)))

@@ -102,7 +102,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack, hosts.telling_others():
+        with contextlib.ExitStack() as stack, hosts.reporting_failure():
             if hosts.is_leader():
                 self._check_is_ours()
                 self._claim = stack.enter_context(FolderLock(self.root))

@@ -7,7 +7,7 @@ import pytest
 
 from jaxemb.errors import InputError
 from jaxemb.formats.sources import find_sources
-from jaxemb.storage.locks import CLAIM
+from jaxemb.storage.locks import LOCK_FILE
 from jaxemb.storage.mirror import mirrored
 from jaxemb.storage.paths import filesystem, on_this_machine
 from jaxemb.storage.writing import check_unused, new_file, new_folder
@@ -75,7 +75,7 @@ def test_an_outage_is_an_error_and_the_logs_stay(folder, monkeypatch):
 def test_of_jobs_that_start_together_one_goes_on(folder, has_lapsed_claim, monkeypatch):
     monkeypatch.setenv("JAXEMB_CLAIM_SECONDS", "6")
     if has_lapsed_claim:
-        (folder / CLAIM).write_text(json.dumps({"id": "theirs", "time": 0, "lapse": 1}))
+        (folder / LOCK_FILE).write_text(json.dumps({"id": "theirs", "time": 0, "lapse": 1}))
     assert count_winners(folder) == 1
 
 

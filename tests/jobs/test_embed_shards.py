@@ -14,13 +14,13 @@ from tests.tiny import SAMPLE, contents
 
 
 def test_a_rerun_completes_a_folder_of_parts(runs, models, tmp_path, monkeypatch):
-    monkeypatch.setattr(embed_shards, "PART_CHARACTERS", 2000)
+    monkeypatch.setattr(embed_shards, "SHARD_CHARACTERS", 2000)
     inputs = [str(shutil.copy(SAMPLE, tmp_path / name)) for name in ("a.txt", "b.txt")]
     made, embed = [], embed_shards.embed_chunks
 
     def run(output, **options):
         embedder = Embedder(str(runs("bert")), ReadOptions(), EmbedOptions(**options))
-        embed_shards.embed_in_parts(inputs, embedder, str(tmp_path / output), None)
+        embed_shards.embed_to_shards(inputs, embedder, str(tmp_path / output), None)
 
     def fail_once(*arguments):
         made.append(arguments)

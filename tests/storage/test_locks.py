@@ -5,7 +5,7 @@ import pytest
 
 from jaxemb.errors import InputError
 from jaxemb.storage import locks
-from jaxemb.storage.locks import CLAIM, FolderLock
+from jaxemb.storage.locks import LOCK_FILE, FolderLock
 from jaxemb.storage.paths import locate
 from tests.storage.racing import count_winners
 
@@ -20,7 +20,7 @@ def folder(tmp_path, monkeypatch):
 
 def left_by(machine, folder, lapse):
     claim = {"id": "theirs", "host": "far", "machine": machine, "time": time.time(), "lapse": lapse}
-    (folder / CLAIM).write_text(json.dumps(claim))
+    (folder / LOCK_FILE).write_text(json.dumps(claim))
 
 
 def test_a_live_claim_refuses_another_machine(folder):
@@ -28,7 +28,7 @@ def test_a_live_claim_refuses_another_machine(folder):
         with pytest.raises(InputError, match=r"is in use.*as process \d+ on"), FolderLock(folder):
             pass
         first.check()
-    assert not (folder / CLAIM).exists()
+    assert not (folder / LOCK_FILE).exists()
 
 
 def test_a_dead_machines_claim_lapses(folder):
@@ -66,7 +66,7 @@ def test_a_job_that_lost_its_claim_stops_and_leaves_it(folder):
             time.sleep(0.05)
         with pytest.raises(InputError, match="on far"):
             claim.check()
-    assert json.loads((folder / CLAIM).read_text())["id"] == "theirs"
+    assert json.loads((folder / LOCK_FILE).read_text())["id"] == "theirs"
 
 
 @pytest.mark.parametrize("has_lapsed_claim", [False, True])
@@ -78,7 +78,7 @@ def test_of_jobs_that_start_together_one_goes_on(folder, has_lapsed_claim):
 
 def test_a_job_that_died_while_taking_over_blocks_nobody(folder):
     left_by("far", folder, 0.1)
-    (folder / f"{CLAIM}-next").write_bytes((folder / CLAIM).read_bytes())
+    (folder / f"{LOCK_FILE}-next").write_bytes((folder / LOCK_FILE).read_bytes())
     with FolderLock(folder) as claim:
         claim.check()
     assert not list(folder.iterdir())

@@ -8,7 +8,7 @@ import pytest
 
 from jaxemb.errors import InputError
 from jaxemb.storage.paths import locate
-from jaxemb.storage.resumable import PartsFolder
+from jaxemb.storage.resumable import ShardFolder
 from jaxemb.storage.writing import check_unused, new_file, new_folder, remove_staged
 
 
@@ -20,7 +20,7 @@ def names(folder):
 def test_a_failed_job_removes_only_what_it_made(tmp_path, monkeypatch, output):
     (tmp_path / "mine").mkdir()
     monkeypatch.chdir(tmp_path / "mine" if output == "./" else tmp_path)
-    for job in (PartsFolder(output).opened({"model": "a"}), new_folder(output)):
+    for job in (ShardFolder(output).opened({"model": "a"}), new_folder(output)):
         with pytest.raises(ZeroDivisionError), job:
             raise ZeroDivisionError
         assert names(tmp_path) == ["mine"]
@@ -75,8 +75,8 @@ def test_two_jobs_do_not_mix_their_files_in_a_folder(tmp_path, output):
 
 def test_a_job_that_waited_for_a_folder_leaves_the_finished_parts(tmp_path, monkeypatch):
     (tmp_path / "part-0000-000000.parquet").write_text("theirs")
-    monkeypatch.setattr(PartsFolder, "check_is_free", lambda _: None)  # it was, a moment ago
-    with pytest.raises(InputError, match="already exists"), PartsFolder(tmp_path).opened({"a": 1}):
+    monkeypatch.setattr(ShardFolder, "check_is_free", lambda _: None)  # it was, a moment ago
+    with pytest.raises(InputError, match="already exists"), ShardFolder(tmp_path).opened({"a": 1}):
         pass
     assert names(tmp_path) == ["part-0000-000000.parquet"]
 

@@ -25,8 +25,8 @@ from jaxemb.storage.writing import folder_contents
 if TYPE_CHECKING:
     import pyarrow
 
-PARTS_VERSION = 1
-PARTS_MANIFEST = "_vectors.json"  # readers of Parquet folders pass over names that begin so
+SHARDS_VERSION = 1
+SHARDS_MANIFEST = "_vectors.json"  # readers of Parquet folders pass over names that begin so
 _ROW_GROUP_BYTES = 16 << 20
 # A .npy file has no field for its maker, but its header may be padded to any multiple of 64
 # bytes. NumPy needs 128 for a matrix, so this length marks ours, and every reader accepts it.
@@ -329,9 +329,9 @@ def read_embeddings(*paths: Name) -> Iterator[Embedding]:
 
 def _check_has_every_part(name: Name) -> None:
     folder = locate(name)
-    if not (folder / PARTS_MANIFEST).exists():
+    if not (folder / SHARDS_MANIFEST).exists():
         return
-    listed = read_manifest(folder / PARTS_MANIFEST, PARTS_VERSION, "parts")["parts"]
+    listed = read_manifest(folder / SHARDS_MANIFEST, SHARDS_VERSION, "parts")["parts"]
     missing = {part["file"] for part in listed} - folder_contents(folder)
     if missing:
         raise InputError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from jaxemb.devices.parallel_writing import Group, Receipt, make_parts
+from jaxemb.devices.parallel_writing import Group, Receipt, make_shards
 from jaxemb.devices.workers import Workers
 from jaxemb.errors import InputError, warn
 from jaxemb.formats.decoding import display_name
@@ -16,7 +16,7 @@ from jaxemb.pretraining.corpus.prepared import (
     WHOLE_DOCUMENTS_SINCE,
     Corpus,
     write_description,
-    write_part,
+    write_shard,
 )
 from jaxemb.pretraining.corpus.raw_text import (
     CorpusOptions,
@@ -26,7 +26,7 @@ from jaxemb.pretraining.corpus.raw_text import (
     read_batches,
 )
 from jaxemb.storage.paths import Name
-from jaxemb.storage.resumable import PartsFolder
+from jaxemb.storage.resumable import ShardFolder
 from jaxemb.storage.writing import write_files
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.vocabularies.vocabulary import UNITS, Vocabulary
@@ -47,7 +47,7 @@ class _Tokenizing:
 
     def write(self, batch: TextBatch, path: Path) -> Receipt:
         encode = encode_documents if self.whole_documents else encode_sentences
-        receipt = write_part(encode(batch.items, self.vocabulary, self.options), path)
+        receipt = write_shard(encode(batch.items, self.vocabulary, self.options), path)
         return receipt | {"skipped": batch.skipped, "first_fault": batch.first_fault}
 
 
@@ -59,7 +59,7 @@ class ToLearn(NamedTuple):
     learn: Callable[[], Vocabulary]
 
 
-def _learned_once(wanted: ToLearn, text: RawText, folder: PartsFolder) -> Vocabulary:
+def _learned_once(wanted: ToLearn, text: RawText, folder: ShardFolder) -> Vocabulary:
     """A rerun keeps the vocabulary, and so the parts, even if some of the files were mended."""
     path, groups = folder.scratch / _LEARNED, [json.dumps(group.identity) for group in text.groups]
     kept = json.loads(path.read_bytes()) if path.exists() else {"groups": []}
@@ -82,7 +82,7 @@ def prepare_corpus(
 
     A run that began with a corpus of format 2 asks for that `version` when it needs one again.
     """
-    folder, options = PartsFolder(output), text.options.model_dump()
+    folder, options = ShardFolder(output), text.options.model_dump()
     # Skipping may be turned on for a rerun: a part that is done had nothing to skip.
     reading = {key: value for key, value in options.items() if key != "skip_bad_rows"}
     recipe = wanted.recipe if isinstance(wanted, ToLearn) else wanted.files()
@@ -90,7 +90,7 @@ def prepare_corpus(
         vocabulary = _learned_once(wanted, text, folder) if isinstance(wanted, ToLearn) else wanted
         whole_documents = isinstance(vocabulary, Tokenizer) and version >= WHOLE_DOCUMENTS_SINCE
         maker = _Tokenizing(vocabulary, text.options, whole_documents)
-        parts = make_parts(maker, text.groups, folder, workers, "Tokenizing")
+        parts = make_shards(maker, text.groups, folder, workers, "Tokenizing")
         text.check_is_unchanged()
         if not any(part["tokens"] for part in parts):
             raise InputError(

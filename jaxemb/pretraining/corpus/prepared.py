@@ -63,7 +63,7 @@ def is_prepared(name: Name) -> bool:
     return (locate(name) / MANIFEST).exists()
 
 
-def write_part(part: Part, path: Path) -> dict[str, Any]:
+def write_shard(part: Part, path: Path) -> dict[str, Any]:
     """Returns what `write_description` needs to know of it."""
     starts = {name: np.flatnonzero(part.tokens & flag) for name, flag in _FLAGS.items()}
     numbers = [array.astype("<u4") for array in (part.tokens, *starts.values())]

@@ -301,13 +301,13 @@ def test_a_file_that_shrinks_during_the_job_fails_it(tmp_path, monkeypatch):
     from jaxemb.pretraining.corpus import prepare as preparing
 
     (text := tmp_path / "in.txt").write_text("We sat on the bank.\n" * 9)
-    make_parts = preparing.make_parts
+    make_shards = preparing.make_shards
 
     def shrink_first(*arguments):
         text.write_text("We sat on the bank.\n" * 3)
-        return make_parts(*arguments)
+        return make_shards(*arguments)
 
-    monkeypatch.setattr(preparing, "make_parts", shrink_first)
+    monkeypatch.setattr(preparing, "make_shards", shrink_first)
     with pytest.raises(ValueError, match="changed during the job"):
         prepare("elmo-tiny", tmp_path / "corpus", {"data.train": text})
 

@@ -10,7 +10,7 @@ from jaxemb.devices.workers import Workers
 from jaxemb.pretraining.corpus import prepare as preparing
 from jaxemb.pretraining.corpus import raw_text
 from jaxemb.pretraining.preparation import prepare
-from jaxemb.storage.resumable import PartsFolder
+from jaxemb.storage.resumable import ShardFolder
 from tests.tiny import SAMPLE, contents, tiny_config
 
 PARAGRAPHS = [line for line in Path(SAMPLE).read_text().splitlines() if line]
@@ -74,9 +74,9 @@ def test_a_rerun_does_only_the_mended_shard(runs, shards, tmp_path, made):
 
 
 def test_a_rerun_keeps_the_vocabulary_that_it_learned(shards, tmp_path, monkeypatch, made):
-    write = preparing.write_part
+    write = preparing.write_shard
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(preparing, "write_part", lambda *all: 1 / (len(made) < 5) and write(*all))
+        patch.setattr(preparing, "write_shard", lambda *all: 1 / (len(made) < 5) and write(*all))
         run("bert", shards, tmp_path / "corpus")
     monkeypatch.delattr("jaxemb.pretraining.vocabulary_choice.train_vocabulary")
     max(shards.iterdir()).unlink()
@@ -144,7 +144,7 @@ def test_a_vocabulary_learned_anew_is_not_mixed_with_the_old(shards, tmp_path, m
 
 
 def test_a_worker_that_outlives_its_job_writes_nothing(tmp_path):
-    stale, later = PartsFolder(tmp_path / "out"), PartsFolder(tmp_path / "out")
+    stale, later = ShardFolder(tmp_path / "out"), ShardFolder(tmp_path / "out")
     worker = contextlib.ExitStack()
     with pytest.raises(KeyboardInterrupt), stale.opened({"job": 1}):
         (tmp_path / "out/part-0").write_text("done")
