@@ -8,10 +8,10 @@ from jaxemb.formats.manifests import read_files
 from jaxemb.storage.paths import Name, locate
 from jaxemb.storage.writing import check_uploaded
 from jaxemb.text.tokenizers import Tokenizer
-from jaxemb.text.tokenizers.building import SentencePieces
+from jaxemb.text.tokenizers.builders import SentencePieces
 from jaxemb.text.tokenizers.loading import PUBLISHED_FILES, read_published
-from jaxemb.text.vocabularies.vocabulary import Vocabulary, kind_of_list
-from jaxemb.text.vocabularies.word_level import TARGET_FILE
+from jaxemb.text.vocabularies.vocabulary import Vocabulary
+from jaxemb.text.vocabularies.word_level import TARGET_FILE, WordVocabulary
 
 
 def read_vocabulary(
@@ -41,8 +41,8 @@ def read_vocabulary(
             read_published(files, name, lowercase=lowercase, strip_accents=strip_accents)
         )
     files = read_files(path, ["vocab.txt", TARGET_FILE])
-    if kind := kind_of_list(files.get("vocab.txt", "")):
-        return kind.from_files(files, name)
+    if WordVocabulary.recognizes(files.get("vocab.txt", "")):
+        return WordVocabulary.from_files(files, name)
     return read_tokenizer(path, name, lowercase, strip_accents)
 
 

@@ -190,10 +190,13 @@ def test_a_folder_gives_the_ids_of_transformers(make, agree, tmp_path, model_typ
 
 def test_every_family_has_a_tokenizer_class():
     from jaxemb.checkpoint.families import FAMILIES
-    from jaxemb.text.tokenizers import classes
+    from jaxemb.text.tokenizers import transformers_classes
 
-    assert set(FAMILIES) <= {*classes.BY_MODEL_TYPE, *classes.ALWAYS_PLAIN}
-    assert set(classes.BY_MODEL_TYPE) == {model_type for model_type, _ in CASES}
+    assert set(FAMILIES) <= {
+        *transformers_classes.BY_MODEL_TYPE,
+        *transformers_classes.ALWAYS_PLAIN,
+    }
+    assert set(transformers_classes.BY_MODEL_TYPE) == {model_type for model_type, _ in CASES}
 
 
 @pytest.fixture

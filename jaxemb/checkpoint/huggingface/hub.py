@@ -42,16 +42,21 @@ def _fetch_tokenizer(repository: "_Repository", name: str) -> Path:
     """tokenizer.json comes last, so once the cache has it, the hub need not be asked again."""
     from jaxemb.text.tokenizers import loading, tokenizer_config
 
-    is_cached = bool(repository.get(loading.WHOLE, cached_only=True))
+    is_cached = bool(repository.get(loading.TOKENIZER_JSON, cached_only=True))
     files, failure = {}, None
-    for file in (tokenizer_config.CONFIG, CONFIG, *tokenizer_config.OLDER_FILES):
+    for file in (tokenizer_config.CONFIG, CONFIG, *tokenizer_config.LEGACY_FILES):
         is_settled = is_cached and file != tokenizer_config.CONFIG
         try:
             if found := repository.get(file, cached_only=is_settled or bool(failure)):
                 files[file] = read_text(found)
         except ModelError as error:
             failure = error
-    choices = (loading.WHOLE, *loading.older_files_of(files, name)[:1], "vocab.txt", "vocab.json")
+    choices = (
+        loading.TOKENIZER_JSON,
+        *loading.vocab_files_of(files, name)[:1],
+        "vocab.txt",
+        "vocab.json",
+    )
     if failure and not any(repository.get(file, cached_only=True) for file in choices):
         raise failure
     if failure:

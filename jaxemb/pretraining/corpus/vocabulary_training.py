@@ -14,7 +14,7 @@ from jaxemb.errors import ConfigError
 from jaxemb.pretraining.corpus.raw_text import RawText, Reader, read_batches
 from jaxemb.progress import Progress, say
 from jaxemb.text.tokenizers import Tokenizer
-from jaxemb.text.tokenizers.building import LEAST_BYTE_BPE_SIZE, fold, train_byte_bpe
+from jaxemb.text.tokenizers.builders import LEAST_BYTE_BPE_SIZE, fold, train_byte_bpe
 from jaxemb.text.vocabularies.merges import too_small, train_by_merging
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 from jaxemb.text.vocabularies.word_level import WordVocabulary

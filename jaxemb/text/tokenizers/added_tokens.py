@@ -7,9 +7,9 @@ import tokenizers
 from tokenizers import AddedToken
 
 from jaxemb.errors import ModelError
-from jaxemb.text.tokenizers.classes import TokenizerClass
-from jaxemb.text.tokenizers.roles import ROLES, Roles
+from jaxemb.text.tokenizers.special_tokens_map import ROLES, Roles
 from jaxemb.text.tokenizers.tokenizer_config import Settings
+from jaxemb.text.tokenizers.transformers_classes import TokenizerClass
 
 
 def read_without_spares(

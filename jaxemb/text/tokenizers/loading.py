@@ -8,10 +8,9 @@ import tokenizers
 from tokenizers import models, normalizers
 
 from jaxemb.errors import JaxembError, ModelError, first_line, warn
-from jaxemb.text.tokenizers import added_tokens, classes, piece_lists, steps
-from jaxemb.text.tokenizers.building import SentencePieces, is_uncased
-from jaxemb.text.tokenizers.classes import Switches, TokenizerClass
-from jaxemb.text.tokenizers.roles import (
+from jaxemb.text.tokenizers import added_tokens, steps, transformers_classes, vocab_files
+from jaxemb.text.tokenizers.builders import SentencePieces, is_uncased
+from jaxemb.text.tokenizers.special_tokens_map import (
     USUAL_NAMES,
     Parts,
     PostProcessor,
@@ -19,12 +18,13 @@ from jaxemb.text.tokenizers.roles import (
     add_bert_markers,
     choose_name,
 )
-from jaxemb.text.tokenizers.tokenizer_config import CONFIG, MODEL_CONFIG, OLDER_FILES, Settings
+from jaxemb.text.tokenizers.tokenizer_config import CONFIG, LEGACY_FILES, MODEL_CONFIG, Settings
+from jaxemb.text.tokenizers.transformers_classes import Switches, TokenizerClass
 
-WHOLE = "tokenizer.json"
-TOKENIZER_FILES = (WHOLE, CONFIG, "vocab.txt", "vocab.json", "merges.txt")
+TOKENIZER_JSON = "tokenizer.json"
+TOKENIZER_FILES = (TOKENIZER_JSON, CONFIG, "vocab.txt", "vocab.json", "merges.txt")
 """What a folder of jaxemb's may hold."""
-PUBLISHED_FILES = (*TOKENIZER_FILES, *OLDER_FILES, MODEL_CONFIG)
+PUBLISHED_FILES = (*TOKENIZER_FILES, *LEGACY_FILES, MODEL_CONFIG)
 """The text files that bear on the tokenizer of a Hugging Face folder."""
 _AS_IT_IS = f'set "tokenizer_class" to "PreTrainedTokenizerFast" in {CONFIG}'
 
@@ -34,10 +34,10 @@ OpenModel = Callable[[str], SentencePieces | None]
 
 def read_stored(files: Mapping[str, str], source: str) -> Parts:
     """What jaxemb wrote. Its tokenizer.json is what a model was trained with, so it stands."""
-    if WHOLE not in files:
+    if TOKENIZER_JSON not in files:
         return read_published(files, source)
     with _reading(source):
-        return _from_whole(files[WHOLE], None, Settings(files), {}, source)
+        return _from_whole(files[TOKENIZER_JSON], None, Settings(files), {}, source)
 
 
 def read_published(
@@ -51,10 +51,10 @@ def read_published(
     with _reading(source):
         settings = Settings(files)
         settings.check(source)
-        kind = _named_class(settings, WHOLE in files, source)
+        kind = _named_class(settings, TOKENIZER_JSON in files, source)
         switches = {key: value for key, value in settings.given.items() if value is not None}
-        if WHOLE in files:
-            parts = _from_whole(files[WHOLE], kind, settings, switches, source)
+        if TOKENIZER_JSON in files:
+            parts = _from_whole(files[TOKENIZER_JSON], kind, settings, switches, source)
             if not settings.class_name and "model_type" not in settings.model:
                 case, accents = switches.get("do_lower_case"), switches.get("strip_accents")
                 _overrule(parts.backend, lowercase=case, strip_accents=accents)
@@ -66,7 +66,7 @@ def read_published(
         return parts
 
 
-def older_files_of(files: Mapping[str, str], source: str) -> tuple[str, ...]:
+def vocab_files_of(files: Mapping[str, str], source: str) -> tuple[str, ...]:
     """Given a folder's two configs, the files that have its pieces if tokenizer.json is absent."""
     with _reading(source):
         kind = _class_of(Settings(files))
@@ -85,30 +85,30 @@ def _reading(source: str) -> Iterator[None]:
 
 def _class_of(settings: Settings) -> TokenizerClass | None:
     if settings.class_name:
-        return classes.BY_NAME.get(settings.class_name)
-    return classes.BY_MODEL_TYPE.get(settings.model.get("model_type", ""))
+        return transformers_classes.BY_NAME.get(settings.class_name)
+    return transformers_classes.BY_MODEL_TYPE.get(settings.model.get("model_type", ""))
 
 
 def _named_class(settings: Settings, has_whole: bool, source: str) -> TokenizerClass | None:
     """The class that transformers would use, or None if the files must speak for themselves."""
     name = settings.class_name
-    if has_whole and settings.model.get("model_type") in classes.ALWAYS_PLAIN:
+    if has_whole and settings.model.get("model_type") in transformers_classes.ALWAYS_PLAIN:
         return None
-    if name and name not in (*classes.BY_NAME, *classes.PLAIN):
-        if name in classes.IN_PYTHON or not has_whole:
+    if name and name not in (*transformers_classes.BY_NAME, *transformers_classes.PLAIN):
+        if name in transformers_classes.IN_PYTHON or not has_whole:
             raise ModelError(
                 f"{source}: the tokenizer_class {name} is not supported. jaxemb supports"
-                f" {', '.join(sorted(classes.BY_NAME))} and PreTrainedTokenizerFast."
+                f" {', '.join(sorted(transformers_classes.BY_NAME))} and PreTrainedTokenizerFast."
             )
         warn(
-            f"{source}: jaxemb does not know the tokenizer_class {name}, and follows {WHOLE} alone."
-            f" If that file describes it fully, {_AS_IT_IS}."
+            f"{source}: jaxemb does not know the tokenizer_class {name}, and follows"
+            f" {TOKENIZER_JSON} alone. If that file describes it fully, {_AS_IT_IS}."
         )
     return _class_of(settings)
 
 
 def _guess_case(vocab_txt: str, kind: TokenizerClass | None, source: str) -> bool:
-    lowercase = is_uncased(piece_lists.lines_of(vocab_txt))
+    lowercase = is_uncased(vocab_files.lines_of(vocab_txt))
     if kind and kind.model is models.WordPiece and not lowercase:
         warn(
             f"{source}: vocab.txt has capital letters, so jaxemb keeps case, but transformers would"
@@ -131,9 +131,9 @@ def _from_whole(
     parts = _complete(backend, kind, settings, switches, source)
     if steps.trial_words(backend) != written:
         warn(
-            f"{source}: {WHOLE} normalizes or splits text otherwise than the tokenizer's class and"
-            f" {CONFIG} imply. jaxemb follows those, as transformers does. To follow {WHOLE},"
-            f" {_AS_IT_IS}."
+            f"{source}: {TOKENIZER_JSON} normalizes or splits text otherwise than the tokenizer's"
+            f" class and {CONFIG} imply. jaxemb follows those, as transformers does. To follow"
+            f" {TOKENIZER_JSON}, {_AS_IT_IS}."
         )
     return parts
 
@@ -147,31 +147,35 @@ def _from_pieces(
     source: str,
 ) -> Parts:
     if kind and kind.model is models.Unigram and (model := open_model(kind.files[0])):
-        backend = piece_lists.from_sentencepiece(model, kind, {**kind.roles, **settings.roles})
+        backend = vocab_files.from_sentencepiece(model, kind, {**kind.roles, **settings.roles})
         return _complete(backend, kind, settings, switches, source, is_short_of_controls=True)
     if not kind or not files.keys() >= set(kind.files):
         if kind and settings.class_name:
             raise ModelError(
-                f"{source} has neither a {WHOLE} nor the {' and '.join(kind.files)} of its"
+                f"{source} has neither a {TOKENIZER_JSON} nor the {' and '.join(kind.files)} of its"
                 f" tokenizer_class, {settings.class_name}."
             )
         kind = _guess_class(files, source)
     if kind.model is models.BPE:
-        return _complete(piece_lists.from_merges(files), kind, settings, switches, source)
+        return _complete(vocab_files.from_merges(files), kind, settings, switches, source)
     added = {token.content for _, token in settings.added_tokens}
     wanted = {**kind.roles, **settings.roles}
-    backend = piece_lists.from_list(files["vocab.txt"], wanted, added)
+    backend = vocab_files.from_list(files["vocab.txt"], wanted, added)
     return _complete(backend, kind, settings, switches, source)
 
 
 def _guess_class(files: Mapping[str, str], source: str) -> TokenizerClass:
-    if files.keys() >= set(classes.GPT2.files):
+    if files.keys() >= set(transformers_classes.GPT2.files):
         if "</w>\n" in files["merges.txt"]:
-            return classes.GPT1
-        return classes.ROBERTA if '"<s>"' in files["vocab.json"] else classes.GPT2
+            return transformers_classes.GPT1
+        return (
+            transformers_classes.ROBERTA
+            if '"<s>"' in files["vocab.json"]
+            else transformers_classes.GPT2
+        )
     if "vocab.txt" in files:
-        return classes.BERT
-    raise ModelError(f"{source} has neither a {WHOLE} nor a vocab.txt.")
+        return transformers_classes.BERT
+    raise ModelError(f"{source} has neither a {TOKENIZER_JSON} nor a vocab.txt.")
 
 
 def _complete(
@@ -196,8 +200,8 @@ def _complete(
     template = PostProcessor.of(backend)
     if len(template.before) > 1 or (len(template.after) > 1 and not template.summary_type):
         raise ModelError(
-            f"{source}: the post_processor in {WHOLE} puts several pieces at one end of a text,"
-            " which is supported only for XLNet's layout."
+            f"{source}: the post_processor in {TOKENIZER_JSON} puts several pieces at one end of"
+            " a text, which is supported only for XLNet's layout."
         )
     pair_types = "token_type_ids" in settings.given.get("model_input_names", ["token_type_ids"])
     if settings.model and not template.second_type:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-from jaxemb.text.tokenizers.roles import USUAL_NAMES, Parts, PostProcessor
+from jaxemb.text.tokenizers.special_tokens_map import USUAL_NAMES, Parts, PostProcessor
 
 
 def write_files(parts: Parts, pieces: Iterable[str], **more: object) -> dict[str, str]:

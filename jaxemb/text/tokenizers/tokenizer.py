@@ -16,8 +16,8 @@ from tokenizers import models, pre_tokenizers
 
 from jaxemb.errors import ModelError
 from jaxemb.text.ragged import Ragged, by_distinct_strings
-from jaxemb.text.tokenizers import building, loading, rules, saving, steps
-from jaxemb.text.tokenizers.roles import (
+from jaxemb.text.tokenizers import builders, loading, rules, saving, steps
+from jaxemb.text.tokenizers.special_tokens_map import (
     USUAL_NAMES,
     Parts,
     PostProcessor,
@@ -67,7 +67,7 @@ class Tokenizer:
     def wordpiece(
         cls, pieces: Sequence[str], lowercase: bool | None = None, strip_accents: bool | None = None
     ) -> "Tokenizer":
-        return cls(building.wordpiece(pieces, lowercase, strip_accents))
+        return cls(builders.wordpiece(pieces, lowercase, strip_accents))
 
     @classmethod
     def from_files(cls, files: Mapping[str, str], source: str) -> "Tokenizer":

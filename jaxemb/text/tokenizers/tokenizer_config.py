@@ -7,10 +7,10 @@ from typing import Any
 from tokenizers import AddedToken
 
 from jaxemb.errors import ModelError
-from jaxemb.text.tokenizers.roles import ROLES
+from jaxemb.text.tokenizers.special_tokens_map import ROLES
 
 MODEL_CONFIG, CONFIG = "config.json", "tokenizer_config.json"
-OLDER_FILES = _SPECIAL, _ADDED = "special_tokens_map.json", "added_tokens.json"
+LEGACY_FILES = _SPECIAL, _ADDED = "special_tokens_map.json", "added_tokens.json"
 """These count only where tokenizer_config.json does not list the added tokens itself."""
 
 _UNSUPPORTED = ("fast_tokenizer_files", "fix_mistral_regex", "init_inputs")

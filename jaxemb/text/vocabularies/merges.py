@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxemb.errors import ConfigError
-from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer, building
+from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer, builders
 
 _MAX_DISTINCT_WORDS = 1_000_000  # rarer words than these sway no merge
 _MAX_WORD = 100  # characters. WordPiece reads a longer word as unknown
@@ -149,4 +149,4 @@ def train_by_merging(
         merges.append((merged.left, merged.right))
     if is_wordpiece:
         return Tokenizer.wordpiece(list(pieces), lowercase, strip_accents)
-    return Tokenizer(building.bpe(list(pieces), merges, lowercase, strip_accents))
+    return Tokenizer(builders.bpe(list(pieces), merges, lowercase, strip_accents))

@@ -8,8 +8,8 @@ import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from jaxemb.errors import ConfigError, InputError, ModelError, first_line
-from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer, building
-from jaxemb.text.tokenizers.building import Merge, SentencePieces
+from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer, builders
+from jaxemb.text.tokenizers.builders import Merge, SentencePieces
 from jaxemb.text.vocabularies.merges import too_small
 
 _MAX_SENTENCES = 2_000_000  # from a larger corpus, a seeded sample
@@ -59,7 +59,7 @@ def to_tokenizer(
     model: bytes, source: str, lowercase: bool | None, strip_accents: bool | None
 ) -> Tokenizer:
     content = parse(model, source)
-    return Tokenizer(building.sentencepiece(content, bool(lowercase), bool(strip_accents)))
+    return Tokenizer(builders.sentencepiece(content, bool(lowercase), bool(strip_accents)))
 
 
 def parse(model: bytes, source: str) -> SentencePieces:

@@ -55,14 +55,8 @@ class Vocabulary(Protocol):
         """A copy in which each of `words` is an entry, numbered after the old ones."""
 
 
-_LISTS_OF_WORDS = (WordVocabulary,)
-UNITS: dict[str, type[Vocabulary]] = {kind.unit: kind for kind in (Tokenizer, *_LISTS_OF_WORDS)}
+UNITS: dict[str, type[Vocabulary]] = {kind.unit: kind for kind in (Tokenizer, WordVocabulary)}
 """Each kind of vocabulary, by its unit."""
-
-
-def kind_of_list(vocab_txt: str) -> type[Vocabulary] | None:
-    """The kind that wrote a vocab.txt, unless it is a tokenizer's list of pieces."""
-    return next((kind for kind in _LISTS_OF_WORDS if kind.recognizes(vocab_txt)), None)
 
 
 def with_summary(vocabulary: Vocabulary, last: bool) -> Vocabulary:

@@ -11,7 +11,7 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from jaxemb.text.tokenizers import steps
-from jaxemb.text.tokenizers.roles import (
+from jaxemb.text.tokenizers.special_tokens_map import (
     PostProcessor,
     Roles,
     add_bert_markers,

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 
 from tokenizers import AddedToken, Tokenizer, models, normalizers
 
-from jaxemb.text.tokenizers.building import SentencePieces, numbered
-from jaxemb.text.tokenizers.classes import TokenizerClass
-from jaxemb.text.tokenizers.roles import Roles, with_control_pieces
+from jaxemb.text.tokenizers.builders import SentencePieces, numbered
+from jaxemb.text.tokenizers.special_tokens_map import Roles, with_control_pieces
+from jaxemb.text.tokenizers.transformers_classes import TokenizerClass
 
 
 def lines_of(vocab_txt: str) -> list[str]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from jaxemb.text.tokenizers.roles import (
+from jaxemb.text.tokenizers.special_tokens_map import (
     BERT_SPECIAL_TOKENS,
     Parts,
     Roles,
