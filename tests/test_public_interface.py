@@ -23,7 +23,7 @@ from jaxemb.formats.results import Table
 from jaxemb.inference.attention_maps import AttentionMap
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.tasks.finetune_config import FinetuneConfig
-from jaxemb.tasks.seeds import Seeds
+from jaxemb.tasks.seed_runs import Seeds
 from tests.tiny import ROOT
 
 

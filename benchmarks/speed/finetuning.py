@@ -26,12 +26,12 @@ def read(model, file, examples, dtype):
 def setup(settings, data):
     from jaxemb.devices import sharding
     from jaxemb.tasks.finetune import TaskBatches
-    from jaxemb.tasks.network import Network
-    from jaxemb.tasks.start import starting_model
+    from jaxemb.tasks.starting_model import starting_model
+    from jaxemb.tasks.task_network import TaskNetwork
     from jaxemb.training.step import Trainer
 
     mesh = sharding.make_mesh()
-    network = Network(starting_model(settings, data), mesh, settings.train)
+    network = TaskNetwork(starting_model(settings, data), mesh, settings.train)
     batches = TaskBatches(settings, network, network.prepare(data.train, True, False))
     return Trainer(settings, network, mesh), batches
 

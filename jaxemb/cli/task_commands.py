@@ -49,7 +49,7 @@ def finetune(
     """
     from jaxemb.devices import hosts
     from jaxemb.tasks import finetune as job
-    from jaxemb.tasks.seeds import Seeds
+    from jaxemb.tasks.seed_runs import Seeds
 
     rows = job.finetune(config, workdir, arguments.settings(overrides))
     if isinstance(rows, Seeds) and hosts.is_leader():

@@ -23,7 +23,7 @@ from jaxemb.layers.scalar_mix import ScalarMix
 from jaxemb.models.architecture import ModelModule, Params
 from jaxemb.models.heads import bilstm, window
 from jaxemb.models.registry import architecture_of, init_model, layers_at, word_tokens
-from jaxemb.tasks.features import Features
+from jaxemb.tasks.frozen_features import FrozenFeatures
 from jaxemb.tasks.items import TaskBatch, TaskTemplate, Tokens
 from jaxemb.text.alignment import align
 from jaxemb.text.tokenizers import Tokenizer
@@ -239,7 +239,7 @@ class BiLSTMBackbone(_TaskModelBackbone):
         assert spec.bilstm
         self.dropout, self._is_pair = spec.bilstm.dropout, bool(spec.pairs)
         self._module = bilstm.BiLSTM(spec.bilstm, self._num_words, self._is_pair, jnp.dtype(dtype))
-        self._features = model.backbone and Features(
+        self._features = model.backbone and FrozenFeatures(
             model.backbone, spec.bilstm, dtype, SPECIAL_TOKENS
         )
 

@@ -24,11 +24,11 @@ from jaxemb.storage.writing import check_writable
 from jaxemb.tasks.data.datasets import TaskData, read_task_data
 from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.items import TaskBatch
-from jaxemb.tasks.network import Network, Prepared, find_mixes, layer_weights
 from jaxemb.tasks.predictor import as_task_model
 from jaxemb.tasks.recipe import resolve_defaults
-from jaxemb.tasks.seeds import Seeds, check_comparable, run_seeds
-from jaxemb.tasks.start import starting_model
+from jaxemb.tasks.seed_runs import Seeds, check_comparable, run_seeds
+from jaxemb.tasks.starting_model import starting_model
+from jaxemb.tasks.task_network import Prepared, TaskNetwork, find_mixes, layer_weights
 from jaxemb.training.changes import check_allowed, find_changes
 from jaxemb.training.job_config import ConfigSource, Overrides
 from jaxemb.training.loop import Feed, Loop
@@ -179,7 +179,7 @@ class _Training:
         self, settings: FinetuneConfig, asked: FinetuneConfig, model: TaskModel, data: TaskData
     ):
         self.identity, mesh = _identity(model), sharding.make_mesh()
-        network = self._network = Network(model, mesh, settings.train, settings.task.lm_weight)
+        network = self._network = TaskNetwork(model, mesh, settings.train, settings.task.lm_weight)
         kind, metric = network.kind, settings.task.metric
         self.metric = kind.metrics[0] if metric == "auto" else metric
         check_choice("For this task, task.metric", self.metric, kind.metrics)
@@ -226,7 +226,7 @@ class _Training:
 class TaskBatches:
     """A step's batch: `train.batch_size` items, in an order that the seed fixes, packed in rows."""
 
-    def __init__(self, settings: FinetuneConfig, network: Network, prepared: Prepared):
+    def __init__(self, settings: FinetuneConfig, network: TaskNetwork, prepared: Prepared):
         self._settings, self._network, self._prepared = settings, network, prepared
         self._items = prepared.all_items
 

@@ -20,7 +20,7 @@ from jaxemb.pretraining import pretrain
 from jaxemb.tasks.finetune_config import ExampleConfig, FinetuneConfig
 from jaxemb.tasks.kinds import kind_of
 from jaxemb.tasks.predictor import Predictor, as_task_model
-from jaxemb.tasks.start import with_length
+from jaxemb.tasks.starting_model import with_length
 from jaxemb.training.job_config import Overrides
 
 

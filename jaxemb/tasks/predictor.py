@@ -15,7 +15,7 @@ from jaxemb.progress import Progress
 from jaxemb.tasks.data.examples import Example, as_string
 from jaxemb.tasks.kinds import with_kind
 from jaxemb.tasks.kinds.kind import Prediction
-from jaxemb.tasks.network import Network, layer_weights, task_heads
+from jaxemb.tasks.task_network import TaskNetwork, layer_weights, task_heads
 from jaxemb.training.job_config import LoopConfig
 
 _CHUNK_CHARACTERS = 1 << 17  # for each device
@@ -36,7 +36,7 @@ def as_task_model(model: StoredModel | TaskModel, name: str) -> TaskModel:
 class Predictor:
     def __init__(self, model: TaskModel, spec: TaskSpec, dtype: str):
         mesh = sharding.make_mesh(jax.local_devices())
-        self._network = Network(
+        self._network = TaskNetwork(
             dataclasses.replace(model, spec=spec), mesh, LoopConfig.parse({"dtype": dtype}, "dtype")
         )
         params = {"heads": task_heads(spec, model.heads)}

@@ -15,7 +15,7 @@ from jaxemb.cli.main import app
 from jaxemb.errors import ConfigError, InputError
 from jaxemb.jobs.journal import Journal
 from jaxemb.models.heads.bilstm import BiLSTMConfig
-from jaxemb.tasks.features import Features
+from jaxemb.tasks.frozen_features import FrozenFeatures
 from jaxemb.text.words import Text
 from tests.tiny import SAMPLE, train
 
@@ -68,7 +68,7 @@ def test_a_model_has_one_fingerprint_in_any_format(models, folder):
 @CHANGES
 def test_frozen_features_are_computed_again(folder, change):
     def features(keep):
-        frozen = Features(read_model(folder), BiLSTMConfig(), "float32", blank=0)
+        frozen = FrozenFeatures(read_model(folder), BiLSTMConfig(), "float32", blank=0)
         return frozen.of([Text.of(TEXT)], keep)
 
     before = features(keep=True)

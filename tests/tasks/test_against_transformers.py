@@ -13,8 +13,8 @@ from jaxemb.checkpoint.huggingface.conversion import write_model
 from jaxemb.devices import sharding
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.items import plan_batch
-from jaxemb.tasks.network import Network
 from jaxemb.tasks.predictor import as_task_model
+from jaxemb.tasks.task_network import TaskNetwork
 from tests.checkpoint.test_families import RANDOM
 from tests.tiny import assert_trees_close
 
@@ -67,7 +67,7 @@ def published(models, torch, transformers, tmp_path):
 def our_loss(model, examples, **settings):
     found = as_task_model(model.stored, "")
     found = dataclasses.replace(found, spec=found.spec.replace(**settings))
-    network = Network(found, sharding.make_mesh())
+    network = TaskNetwork(found, sharding.make_mesh())
     network.kind.class_weights = network.kind.weigh(list(map(network.kind.gold, examples)))
     prepared = network.prepare(examples, with_targets=True, keep=False)
     items = [item for items in prepared.items for item in items]

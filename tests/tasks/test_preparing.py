@@ -12,7 +12,7 @@ from jaxemb.tasks import backbones
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.data.item_list import ItemList
 from jaxemb.tasks.items import Item
-from jaxemb.tasks.network import Network
+from jaxemb.tasks.task_network import TaskNetwork
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not in the model's vocabulary")
 
@@ -23,7 +23,7 @@ WORDS = ("the", "river", "was", "cold", "and", "the", "mill", "was", "warm")
 def network(models, request, monkeypatch):
     monkeypatch.setattr(backbones, "_CHUNK_CHARACTERS", 2000)
     spec = TaskSpec(kind="classification", length=128, labels=("no", "yes"))
-    return Network(TaskModel(spec, {}, models(request.param).stored), sharding.make_mesh())
+    return TaskNetwork(TaskModel(spec, {}, models(request.param).stored), sharding.make_mesh())
 
 
 def texts(count):

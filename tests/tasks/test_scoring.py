@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.formats.records import RecordOptions
 from jaxemb.models.heads.crf import CRF, best_path
-from jaxemb.tasks.data.answer_reading import Answer
+from jaxemb.tasks.data.answer_reader import Answer
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.items import Item, TaskTemplate, Tokens, lay_out, plan_batch
 from jaxemb.tasks.kinds import Multilabel, QuestionAnswering, Tagging

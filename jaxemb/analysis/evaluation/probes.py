@@ -32,7 +32,7 @@ from jaxemb.layers.basic import Numbers
 from jaxemb.layers.dense import einsum
 from jaxemb.models.architecture import Params
 from jaxemb.progress import Progress
-from jaxemb.tasks.data.tag_reading import TagReader
+from jaxemb.tasks.data.tag_reader import TagReader
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

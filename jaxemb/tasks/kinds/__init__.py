@@ -2,12 +2,12 @@
 
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ModelError
-from jaxemb.tasks.kinds.answers import QuestionAnswering
-from jaxemb.tasks.kinds.choices import MultipleChoice
 from jaxemb.tasks.kinds.classification import Classification
 from jaxemb.tasks.kinds.coreference import Coreference
 from jaxemb.tasks.kinds.kind import Kind
 from jaxemb.tasks.kinds.multilabel import Multilabel
+from jaxemb.tasks.kinds.multiple_choice import MultipleChoice
+from jaxemb.tasks.kinds.question_answering import QuestionAnswering
 from jaxemb.tasks.kinds.regression import Regression
 from jaxemb.tasks.kinds.tagging import Tagging
 

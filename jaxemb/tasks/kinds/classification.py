@@ -10,7 +10,7 @@ from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.errors import InputError
 from jaxemb.models.architecture import Params
 from jaxemb.tasks.data.columns import UsualColumns
-from jaxemb.tasks.data.example_reading import ExampleReader
+from jaxemb.tasks.data.example_reader import ExampleReader
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.data.labels import find_labels
 from jaxemb.tasks.items import TaskBatch

@@ -23,7 +23,7 @@ from jaxemb.models.heads.span_ranker import (
     with_no_antecedent,
 )
 from jaxemb.tasks.data.clitics import word_parts
-from jaxemb.tasks.data.cluster_reading import ClusterReader, Clusters
+from jaxemb.tasks.data.cluster_reader import ClusterReader, Clusters
 from jaxemb.tasks.data.examples import Example, Passage, as_string
 from jaxemb.tasks.items import Item, TaskBatch
 from jaxemb.tasks.kinds.kind import Kind, Prediction, Tokenized

@@ -19,7 +19,7 @@ from jaxemb.formats.readers import tfds
 from jaxemb.layers.basic import Numbers
 from jaxemb.models.architecture import Params
 from jaxemb.models.heads.task_head import TaskHead
-from jaxemb.tasks.data.example_reading import ExampleReader
+from jaxemb.tasks.data.example_reader import ExampleReader
 from jaxemb.tasks.data.examples import Example, Label, Passage
 from jaxemb.tasks.data.labels import Labels
 from jaxemb.tasks.items import Item, TaskBatch, TaskTemplate, Tokens

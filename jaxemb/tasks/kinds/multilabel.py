@@ -11,10 +11,10 @@ from jaxemb.checkpoint.label_types import Value
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.errors import InputError
 from jaxemb.models.architecture import Params
-from jaxemb.tasks.data.example_reading import ExampleReader
+from jaxemb.tasks.data.example_reader import ExampleReader
 from jaxemb.tasks.data.examples import Example
-from jaxemb.tasks.data.label_lists import LabelListReader, MultilabelConfig, Names
 from jaxemb.tasks.data.labels import find_labels
+from jaxemb.tasks.data.multilabel_reader import LabelListReader, MultilabelConfig, Names
 from jaxemb.tasks.items import TaskBatch
 from jaxemb.tasks.kinds.class_weights import Weights
 from jaxemb.tasks.kinds.kind import HeadScores, Outputs, Prediction

@@ -21,7 +21,7 @@ from jaxemb.models.heads.crf import CRF, best_path
 from jaxemb.tasks.data.clitics import one_entity_a_word, word_parts
 from jaxemb.tasks.data.examples import Example, Passage, as_string
 from jaxemb.tasks.data.labels import Labels, find_labels, in_order
-from jaxemb.tasks.data.tag_reading import TagReader, Tags
+from jaxemb.tasks.data.tag_reader import TagReader, Tags
 from jaxemb.tasks.items import Item, TaskBatch
 from jaxemb.tasks.kinds.class_weights import WeightedConfig, Weights
 from jaxemb.tasks.kinds.kind import (

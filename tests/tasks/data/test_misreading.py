@@ -12,9 +12,9 @@ import pytest
 from jaxemb.errors import InputError
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.sources import ReadOptions, texts_in
-from jaxemb.tasks.data.example_reading import ExampleReader
+from jaxemb.tasks.data.example_reader import ExampleReader
 from jaxemb.tasks.data.preview import preview
-from jaxemb.tasks.data.tag_reading import TagReader
+from jaxemb.tasks.data.tag_reader import TagReader
 from jaxemb.tasks.metrics.tag_schemes import are_span_tags, forbidden_transitions, to_iob2, to_spans
 
 

@@ -12,7 +12,7 @@ from jaxemb.checkpoint.model_files import read_any_model
 from jaxemb.models.heads.window import WORD_LENGTH, BothEnds, WindowConfig, WindowNetwork
 from jaxemb.tasks.data.datasets import read_task_data
 from jaxemb.tasks.finetune_config import FinetuneConfig
-from jaxemb.tasks.start import starting_model
+from jaxemb.tasks.starting_model import starting_model
 from jaxemb.text.characters import BEGIN_WORD, END_WORD, PAD
 from tests.tiny import losses
 

@@ -26,7 +26,7 @@ from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.items import Item, TaskTemplate, Tokens
 from jaxemb.tasks.kinds.coreference import Coreference
-from jaxemb.tasks.network import Network
+from jaxemb.tasks.task_network import TaskNetwork
 from jaxemb.training.step import Trainer
 from tests.planning.test_accelerator_targets import compiler  # noqa: F401  (a fixture)
 from tests.tiny import losses, steps_kept
@@ -273,7 +273,7 @@ def test_blocks_change_neither_the_dropout_nor_the_gradient(monkeypatch):
 def test_predicting_for_the_longest_document_needs_under_two_gigabytes(models):
     """With three pieces a word. The rest of a process takes less than one more gigabyte."""
     spec = TaskSpec(kind="coreference", length=128)
-    network = Network(TaskModel(spec, {}, bert(models, "bert-tiny")), sharding.make_mesh())
+    network = TaskNetwork(TaskModel(spec, {}, bert(models, "bert-tiny")), sharding.make_mesh())
     params = jax.eval_shape(network.init, jax.random.key(0))
     ids = jax.ShapeDtypeStruct((network.mesh.size, 2560 * 128), np.int32)
     batch = dict.fromkeys(("piece_ids", "segment_ids", "type_ids", "places", "groups"), ids)
@@ -285,7 +285,7 @@ def traced_step(model, length, mesh):
     """The preset's step over a model, for documents of so many pieces."""
     settings = FinetuneConfig.read("coref")
     spec = TaskSpec(kind="coreference", length=settings.data.length)
-    network = Network(TaskModel(spec, {}, model), mesh, settings.train)
+    network = TaskNetwork(TaskModel(spec, {}, model), mesh, settings.train)
     ids = jax.ShapeDtypeStruct((mesh.size, length), np.int32)
     batch = dict.fromkeys(("piece_ids", "segment_ids", "type_ids", "places", "groups"), ids)
     batch["targets"] = ids.update(shape=(*ids.shape, settings.task.max_span_words))

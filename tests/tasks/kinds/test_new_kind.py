@@ -8,7 +8,7 @@ import pytest
 
 import jaxemb
 from jaxemb.tasks.data.columns import UsualColumns
-from jaxemb.tasks.data.example_reading import ExampleReader
+from jaxemb.tasks.data.example_reader import ExampleReader
 from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.items import Item
 from jaxemb.tasks.kinds import KINDS

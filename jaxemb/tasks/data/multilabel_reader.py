@@ -12,7 +12,7 @@ from jaxemb.formats.cells import as_list
 from jaxemb.formats.fields import Record, choose_column, find_column
 from jaxemb.formats.records import RecordOptions
 from jaxemb.tasks.data.columns import UsualColumns
-from jaxemb.tasks.data.example_reading import ExampleReader, one_label, sample_of
+from jaxemb.tasks.data.example_reader import ExampleReader, one_label, sample_of
 from jaxemb.tasks.data.examples import Example, Passage
 from jaxemb.tasks.kinds.class_weights import WeightedConfig
 

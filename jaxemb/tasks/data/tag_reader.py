@@ -11,7 +11,7 @@ from jaxemb.formats.fields import Record
 from jaxemb.formats.readers.conll.sentences import check_length
 from jaxemb.formats.records import RecordOptions
 from jaxemb.tasks.data.columns import Columns, UsualColumns
-from jaxemb.tasks.data.example_reading import (
+from jaxemb.tasks.data.example_reader import (
     ExampleReader,
     one_label,
     optional_field,

@@ -24,7 +24,7 @@ Layers = Float[np.ndarray, "words layers dim"]
 _HALF_MAX = float(np.finfo(np.float16).max)
 
 
-class Features:
+class FrozenFeatures:
     """Tables are float16, and begin with `blank` rows of zeros."""
 
     def __init__(self, stored: StoredModel, config: BiLSTMConfig, dtype: str, blank: int):

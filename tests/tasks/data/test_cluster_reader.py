@@ -10,7 +10,7 @@ from jaxemb.errors import InputError
 from jaxemb.formats.readers.conll import sentences
 from jaxemb.formats.records import RecordOptions
 from jaxemb.formats.sources import find_sources, texts_in
-from jaxemb.tasks.data.cluster_reading import ClusterReader
+from jaxemb.tasks.data.cluster_reader import ClusterReader
 
 CONLL = """\
 #begin document (tales/mill); part 002

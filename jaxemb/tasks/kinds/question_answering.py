@@ -8,7 +8,7 @@ import numpy as np
 from jaxemb.batching.windows import Window, make_windows
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.models.architecture import Params
-from jaxemb.tasks.data.answer_reading import Answer, AnswerReader, Answers, FirstOfSeveral
+from jaxemb.tasks.data.answer_reader import Answer, AnswerReader, Answers, FirstOfSeveral
 from jaxemb.tasks.data.examples import Example, as_string
 from jaxemb.tasks.items import Item, TaskBatch, Tokens
 from jaxemb.tasks.kinds.kind import (

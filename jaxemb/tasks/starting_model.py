@@ -20,10 +20,10 @@ from jaxemb.models.heads.window import WindowConfig
 from jaxemb.tasks.data.datasets import TaskData
 from jaxemb.tasks.data.labels import Labels
 from jaxemb.tasks.finetune_config import FinetuneConfig
-from jaxemb.tasks.generative import with_special_tokens
 from jaxemb.tasks.kinds import kind_of, with_kind
-from jaxemb.tasks.network import task_heads
+from jaxemb.tasks.lm_loss import with_special_tokens
 from jaxemb.tasks.task_config import TaskConfig
+from jaxemb.tasks.task_network import task_heads
 from jaxemb.text.words import Text, normal_form
 
 _MAX_WORDS = 100_000

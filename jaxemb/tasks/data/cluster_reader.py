@@ -14,7 +14,7 @@ from jaxemb.formats.readers.conll.sentences import check_document_length
 from jaxemb.formats.records import RecordOptions
 from jaxemb.tasks.data.clitics import word_parts
 from jaxemb.tasks.data.columns import Columns, UsualColumns
-from jaxemb.tasks.data.example_reading import ExampleReader, required_field
+from jaxemb.tasks.data.example_reader import ExampleReader, required_field
 from jaxemb.tasks.data.examples import Example, Passage, as_string
 from jaxemb.text.words import split_sentences
 

@@ -23,10 +23,10 @@ from jaxemb.progress import Progress
 from jaxemb.tasks.backbones import BACKBONE_HEADS, Lookup, make_backbone
 from jaxemb.tasks.data.examples import Example, Passage
 from jaxemb.tasks.data.item_list import ItemList
-from jaxemb.tasks.generative import NextPieceLoss
 from jaxemb.tasks.items import Item, TaskBatch, Tokens
 from jaxemb.tasks.kinds import kind_of
 from jaxemb.tasks.kinds.kind import Prediction, softmax
+from jaxemb.tasks.lm_loss import NextPieceLoss
 from jaxemb.tasks.row_layouts import Packing
 from jaxemb.text.words import Text
 from jaxemb.training.job_config import LoopConfig
@@ -72,7 +72,7 @@ class _Texts(Sequence[Text]):
         return map(self._text_of, self._passages)
 
 
-class Network(Loss[TaskBatch]):
+class TaskNetwork(Loss[TaskBatch]):
     def __init__(
         self, model: TaskModel, mesh: Mesh, train: LoopConfig = _FLOAT32, lm_weight: float = 0
     ):

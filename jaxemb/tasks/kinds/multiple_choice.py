@@ -11,7 +11,7 @@ from jaxemb.errors import InputError
 from jaxemb.formats.fields import Record
 from jaxemb.models.architecture import Params
 from jaxemb.tasks.data.columns import Columns, UsualColumns
-from jaxemb.tasks.data.example_reading import ExampleReader, optional_field
+from jaxemb.tasks.data.example_reader import ExampleReader, optional_field
 from jaxemb.tasks.data.examples import Example, Passage, as_string
 from jaxemb.tasks.data.labels import without_zero_fraction
 from jaxemb.tasks.items import TaskBatch
