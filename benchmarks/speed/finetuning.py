@@ -28,7 +28,7 @@ def setup(settings, data):
     from jaxemb.tasks.finetune import TaskBatches
     from jaxemb.tasks.starting_model import starting_model
     from jaxemb.tasks.task_network import TaskNetwork
-    from jaxemb.training.step import Trainer
+    from jaxemb.training.trainer import Trainer
 
     mesh = sharding.make_mesh()
     network = TaskNetwork(starting_model(settings, data), mesh, settings.train)

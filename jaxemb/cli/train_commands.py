@@ -129,17 +129,17 @@ def _lines_of(found: "Plan", is_assumed: bool) -> Iterator[tuple[str, str]]:
     yield "Memory", f"{needed:.1f} of {capacity:.0f} GiB per device: {verdict}"
     for phase in found.phases:
         step = phase.estimate
-        yield "Steps", f"{phase.steps:,} of {phase.batch_size} × {phase.length}: {phase.choices}"
+        yield "Steps", f"{phase.steps:,} of {phase.batch_size} × {phase.length}: {phase.execution}"
         if not step.seconds:
             continue
         yield "  Each", f"about {1000 * step.seconds:.3g} ms, at {step.mfu:.0%} MFU"
         if step.exchanged_bytes:
             size = step.exchanged_bytes / 2**20
             yield "  Left out", f"the time in which each device receives {size:,.1f} MiB"
-        if step.unpriced_kernels:
-            yield "  Left out", "fused attention, which the compiler does not price"
-        for rank, each in enumerate(step.dearest):
-            yield "" if rank else "  Dearest", f"{each.share:4.0%}  {each.operation}"
+        if step.unestimated_kernels:
+            yield "  Left out", "fused attention, which the compiler does not estimate"
+        for rank, each in enumerate(step.most_expensive):
+            yield "" if rank else "  Slowest", f"{each.share:4.0%}  {each.operation}"
     if found.days:
         time = f"{found.days:.2f} days" if found.days > 1 else f"{24 * found.days:.3g} hours"
         source = "as assumed" if is_assumed else "by the compiler's estimate, not a measurement"

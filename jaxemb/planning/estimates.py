@@ -12,7 +12,7 @@ from jaxemb.devices.chips import device_memory, find_chip
 from jaxemb.planning.tpu_cost import Operation, Program
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
-_DEAREST = 8
+_MOST_EXPENSIVE = 8
 # What JAX puts in an operation's name for its own transformations and for control flow.
 _NOISE = re.compile(r"jit\(\w*\)|\w+\(|\)|\b(while|body|checkpoint|closed_call|cond)\b")
 
@@ -34,9 +34,9 @@ class Estimate:
     mfu: float | None = None
     exchanged_bytes: int = 0
     """What each device receives from the others. The time for that is not counted."""
-    share_priced_by_bytes: float = 0.0
-    unpriced_kernels: int = 0
-    dearest: Sequence[Share] = ()
+    share_estimated_by_bytes: float = 0.0
+    unestimated_kernels: int = 0
+    most_expensive: Sequence[Share] = ()
 
 
 def _label(operation: Operation) -> str:
@@ -71,7 +71,7 @@ def estimate(traced: jax.stages.Traced, mesh: Mesh, flops: float) -> Estimate:
         seconds,
         at_peak / seconds,
         sum(each.exchanged_bytes for each in operations),
-        sum(each.cycles for each in operations if each.priced_by == "bytes") / cycles,
-        sum(each.priced_by == "nothing" for each in operations),
-        [Share(*pair) for pair in sorted(shares.items(), key=lambda pair: -pair[1])[:_DEAREST]],
+        sum(each.cycles for each in operations if each.estimated_by == "bytes") / cycles,
+        sum(each.estimated_by == "nothing" for each in operations),
+        [Share(*pair) for pair in collections.Counter(shares).most_common(_MOST_EXPENSIVE)],
     )

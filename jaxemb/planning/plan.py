@@ -34,7 +34,7 @@ class PlannedPhase:
     steps: int
     batch_size: int
     length: int
-    choices: str
+    execution: str
     """The attention and the recomputation that its step has."""
     estimate: Estimate
 

@@ -45,7 +45,7 @@ class Operation(NamedTuple):
     """The modules and the JAX operation that it was made from."""
     shape: str
     cycles: float
-    priced_by: str
+    estimated_by: str
     """ "compiler" or "bytes". A hand-written kernel has "nothing", and no cycles."""
     exchanged_bytes: int = 0
     """What a device receives from others."""
@@ -79,7 +79,7 @@ class Program:
         for each in instructions.values():
             if each.opcode == "while":
                 yield from self._walk(each.attribute(r"body=%([^\s,]+)"), times * self._trips(each))
-            elif each.opcode in ("conditional", "call"):  # of several branches, the dearest counts
+            elif each.opcode in ("conditional", "call"):  # of several branches, the slowest counts
                 called = each.attribute(
                     r"(?:computations?|to_apply)=(.*?)(?:, metadata|, backend|$)"
                 )

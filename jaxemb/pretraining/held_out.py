@@ -12,8 +12,8 @@ from jaxemb.pretraining.corpus.prepared import Corpus
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.objectives.objective import Objective
 from jaxemb.progress import Progress
-from jaxemb.training.fastest_step import execution_on
 from jaxemb.training.loss import Batch, Carry, Score
+from jaxemb.training.rematerialization import execution_on
 
 
 class Evaluator:

@@ -34,7 +34,7 @@ from jaxemb.storage.paths import Name, locate
 from jaxemb.storage.writing import check_writable, writing
 from jaxemb.text.vocabularies.vocabulary import Vocabulary, with_summary
 from jaxemb.training import run_folder
-from jaxemb.training.changes import Changes, check_allowed, find_changes
+from jaxemb.training.config_changes import Changes, check_allowed, find_changes
 from jaxemb.training.job_config import ConfigSource, Overrides
 from jaxemb.training.loop import Feed, Loop
 from jaxemb.training.monitoring.metrics import read_metrics

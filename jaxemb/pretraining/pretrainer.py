@@ -24,12 +24,12 @@ from jaxemb.pretraining.held_out import Evaluator
 from jaxemb.pretraining.objectives import objective_of
 from jaxemb.pretraining.objectives.objective import Objective, Setup
 from jaxemb.pretraining.run_config import Phase, RunConfig
-from jaxemb.training import stacks
-from jaxemb.training.fastest_step import module_to_train
+from jaxemb.training import layer_stacks
+from jaxemb.training.attention_choice import module_to_train
 from jaxemb.training.loop import Feed
 from jaxemb.training.loss import Batch
-from jaxemb.training.optimizers import check_warmup
-from jaxemb.training.step import Shapes, State, Trainer
+from jaxemb.training.step import State
+from jaxemb.training.trainer import Shapes, Trainer
 
 
 def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
@@ -71,7 +71,7 @@ class Pretrainer(Trainer):
             return super()._optimizer
 
         def unless_fixed(path: jax.tree_util.KeyPath, update: jax.Array) -> jax.Array:
-            is_fixed = f"{'/'.join(stacks.names(path))}/".startswith(fixed)
+            is_fixed = f"{'/'.join(layer_stacks.path_names(path))}/".startswith(fixed)
             return jnp.zeros_like(update) if is_fixed else update
 
         hold = optax.stateless(lambda updates, _: jax.tree.map_with_path(unless_fixed, updates))
@@ -80,7 +80,7 @@ class Pretrainer(Trainer):
     def init(self) -> State:
         """Refuses what it can before the corpus is tokenized, which may take hours."""
         if not self.config.train.epochs:
-            check_warmup(self.config)
+            self.config.check_warmup()
         for phase, steps in self.config.steps_in_phases(self.config.train.steps):
             if steps:
                 batch = self.objective.blank_batch(phase.batch_size, phase.length)
@@ -90,9 +90,9 @@ class Pretrainer(Trainer):
                 )
         return super().init()
 
-    def choices(self, batch: Shapes) -> str:
+    def describe_execution(self, batch: Shapes) -> str:
         is_fused = self.objective.module.attention_kernel
-        return f"{'fused attention, ' if is_fused else ''}{super().choices(batch)}"
+        return f"{'fused attention, ' if is_fused else ''}{super().describe_execution(batch)}"
 
     def trace_phase(self, phase: Phase) -> jax.stages.Traced:
         return self.trace(self.objective.blank_batch(phase.batch_size, phase.length))

@@ -161,7 +161,7 @@ class RunConfig(JobConfig):
             old.length != new.length
         )
 
-    def rewinding(self, step: int, batches: int = 0) -> list[str]:
+    def rewind_settings(self, step: int, batches: int = 0) -> list[str]:
         # A skip holds only within its own phase, and replaces any earlier one at the same step.
         at = max(step, self.phase_at(step + batches - 1).first_step) if batches else step
         return [f"train.rewind.{at}={step + batches - at + self.train.rewind.get(at, 0)}"]

@@ -29,7 +29,7 @@ from jaxemb.text.alignment import align
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.vocabularies.word_tokens import Spellings, WordTokens
 from jaxemb.text.words import Text, normal_form
-from jaxemb.training.fastest_step import module_to_train
+from jaxemb.training.attention_choice import module_to_train
 from jaxemb.training.job_config import LoopConfig
 from jaxemb.training.loss import Execution, Keys, dropout_arguments
 

@@ -29,12 +29,12 @@ from jaxemb.tasks.recipe import resolve_defaults
 from jaxemb.tasks.seed_runs import Seeds, check_comparable, run_seeds
 from jaxemb.tasks.starting_model import starting_model
 from jaxemb.tasks.task_network import Prepared, TaskNetwork, find_mixes, layer_weights
-from jaxemb.training.changes import check_allowed, find_changes
+from jaxemb.training.config_changes import check_allowed, find_changes
 from jaxemb.training.job_config import ConfigSource, Overrides
 from jaxemb.training.loop import Feed, Loop
 from jaxemb.training.monitoring.metrics import read_metrics
 from jaxemb.training.run_folder import RunFolder, read_run_config
-from jaxemb.training.step import Shapes, Trainer
+from jaxemb.training.trainer import Shapes, Trainer
 
 _SHOWN_WEIGHTS = 20
 # These may change on a resume, since the fingerprint shows whether they give the same examples.

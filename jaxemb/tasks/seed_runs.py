@@ -12,7 +12,7 @@ from jaxemb.formats.results import Table, cell_text, html_table
 from jaxemb.progress import say
 from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import check_unused, write_files
-from jaxemb.training.changes import Changes
+from jaxemb.training.config_changes import Changes
 from jaxemb.training.run_folder import MANIFEST, RunFolder
 
 SUMMARY = "seeds.json"

@@ -143,11 +143,22 @@ class JobConfig(Config):
         """A file's settings, or the overrides, with what they imply for those beneath them."""
         return layer
 
+    def check_warmup(self) -> None:
+        """Presets give the warm-up as a share of the run, so only a user's can be too long."""
+        steps = self.train.steps
+        warmup = in_steps(self.optimizer.warmup, steps)
+        if warmup > steps and not self.legacy.unchecked_warmup:
+            raise ConfigError(
+                f"optimizer.warmup is {warmup:,} steps, and the run has only {steps:,}, so it"
+                " would never reach its learning rate. Give fewer steps of warm-up, or a share of"
+                " the run, such as optimizer.warmup=0.1."
+            )
+
     def other_effects(self, before: Self, step: int) -> list[str]:
         """What moves at `step`, besides the learning rate, for a run that had other settings."""
         return []
 
-    def rewinding(self, step: int, batches: int = 0) -> list[str]:
+    def rewind_settings(self, step: int, batches: int = 0) -> list[str]:
         """The setting that would take this job back to a step, if it has one."""
         return []
 

@@ -20,16 +20,17 @@ from jaxemb.errors import TrainingError, first_line, warn
 from jaxemb.models.architecture import Params
 from jaxemb.models.registry import count_params
 from jaxemb.progress import Progress, say
-from jaxemb.training.changes import Changes, find_changes, in_force_at, listed, side_effects
+from jaxemb.training.config_changes import Changes, find_changes, in_force_at, listed, side_effects
 from jaxemb.training.job_config import JobConfig
 from jaxemb.training.loss import Batch
 from jaxemb.training.monitoring.divergence import PATIENCE, LossWatch
 from jaxemb.training.monitoring.metrics import MetricsLog, read_metrics
-from jaxemb.training.monitoring.pace import Pace, Profiler
+from jaxemb.training.monitoring.throughput import Pace, Profiler
 from jaxemb.training.monitoring.tracking import tracker
-from jaxemb.training.optimizers import check_warmup, decay_start, make_schedule
+from jaxemb.training.optimizers import decay_start, make_schedule
 from jaxemb.training.run_folder import RunFolder, checkpoint_items
-from jaxemb.training.step import Report, State, Trainer
+from jaxemb.training.step import State
+from jaxemb.training.trainer import Report, Trainer
 
 MAX_BAD_STEPS = 10
 # Enough batches are made ahead that training need not wait while a bucket is read.
@@ -130,7 +131,7 @@ class Loop:
         if first >= train.steps:
             self._say_finished(first, changes)
             return
-        check_warmup(self._config)
+        self._config.check_warmup()
         self._watch = LossWatch(train.divergence, self._earlier_losses(first))
         hosts.wait_for_all()  # to have read the log, before the leader rewrites it
         with contextlib.ExitStack() as stack:
@@ -218,7 +219,8 @@ class Loop:
             state, report = self._trainer.step(state, batch, asked, np.int32(step - 1))
             is_new = step - 1 in (first, *self._feed.new_phases)
             if is_new and self._log and sharding.platform(mesh) != "cpu":
-                say(f"For batches of {len(asked)} × {length}: {self._trainer.choices(batch)}.")
+                execution = self._trainer.describe_execution(batch)
+                say(f"For batches of {len(asked)} × {length}: {execution}.")
             if step in (1, train.steps) or step % train.log_every == 0:
                 report["parameter_norm"] = self._trainer.norm(state.params)
 
@@ -301,7 +303,7 @@ class Loop:
         if not saved:
             return TrainingError(f"{cause} Lower optimizer.learning_rate, and run it again.")
         good = max((step for step in saved if step < suspects[0]), default=saved[0])
-        skips = self._config.rewinding(good, suspects[-1] - good)
+        skips = self._config.rewind_settings(good, suspects[-1] - good)
         others = "".join(f", or with {key} to skip these batches" for key in skips)
         return TrainingError(
             f"{cause} The checkpoints from before are kept: {', '.join(map(str, saved))}. Run it"

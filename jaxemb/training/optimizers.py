@@ -7,22 +7,9 @@ import optax
 from jax.tree_util import KeyPath
 
 from jaxemb.checkpoint.migrations import Legacy
-from jaxemb.errors import ConfigError
-from jaxemb.training import stacks
-from jaxemb.training.by_layer import adam_from_first_steps, by_layer
-from jaxemb.training.job_config import JobConfig, OptimizerConfig, in_steps
-
-
-def check_warmup(config: JobConfig) -> None:
-    """Presets give the warm-up as a share of the run, so only a user's own can be too long."""
-    steps = config.train.steps
-    warmup = in_steps(config.optimizer.warmup, steps)
-    if warmup > steps and not config.legacy.unchecked_warmup:
-        raise ConfigError(
-            f"optimizer.warmup is {warmup:,} steps, and the run has only {steps:,}, so it would"
-            " never reach its learning rate. Give fewer steps of warm-up, or a share of the run,"
-            " such as optimizer.warmup=0.1."
-        )
+from jaxemb.training import layer_stacks
+from jaxemb.training.job_config import OptimizerConfig, in_steps
+from jaxemb.training.layerwise import adam_from_first_steps, by_layer
 
 
 def decay_start(config: OptimizerConfig, steps: int) -> int:
@@ -52,7 +39,7 @@ def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
 
 def _is_weight(path: KeyPath) -> bool:
     """Not a bias or a norm. Names must tell, since stacking gives a layer's bias two axes."""
-    return stacks.names(path)[-1] not in ("bias", "scale")
+    return layer_stacks.path_names(path)[-1] not in ("bias", "scale")
 
 
 def _decays(params: optax.Params) -> optax.Params:
@@ -78,8 +65,8 @@ def _trust_by_matrix(legacy: Legacy) -> optax.GradientTransformation:
     def scale_leaf(path: KeyPath, update: jax.Array, param: jax.Array) -> optax.Updates:
         if not _is_weight(path):
             return update
-        is_by_row = legacy.trust_ratio_by_row and stacks.is_named_as_stack(path)
-        if stacks.is_stack(path, param) or is_by_row:
+        is_by_row = legacy.trust_ratio_by_row and layer_stacks.is_named_as_stack(path)
+        if layer_stacks.is_stack(path, param) or is_by_row:
             return jax.vmap(scale)(update, param)
         return scale(update, param)
 

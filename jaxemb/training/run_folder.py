@@ -32,7 +32,7 @@ from jaxemb.storage.mirror import mirrored
 from jaxemb.storage.paths import Name, absolute, is_remote, locate
 from jaxemb.storage.writing import remove_staged, write_files, writing
 from jaxemb.text.vocabularies.vocabulary import VOCABULARY_FILES
-from jaxemb.training.changes import Changes, versions
+from jaxemb.training.config_changes import Changes, versions
 from jaxemb.training.job_config import JobConfig
 from jaxemb.training.monitoring.metrics import METRICS, TENSORBOARD, read_rows
 from jaxemb.training.step import State

@@ -16,7 +16,7 @@ from jaxemb.checkpoint.model_files import read_model
 from jaxemb.cli.main import app
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.tasks.finetune_config import FinetuneConfig
-from jaxemb.training.changes import find_changes
+from jaxemb.training.config_changes import find_changes
 from jaxemb.training.run_folder import RunFolder, read_run_config
 from tests.released import first_command, stored, unpack
 from tests.tiny import assert_trees_close

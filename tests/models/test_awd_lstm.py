@@ -9,7 +9,7 @@ from jaxemb.models.awd_lstm import AwdLstm, AwdLstmConfig
 from jaxemb.models.registry import init_model, param_shapes
 from jaxemb.pretraining.objectives.next_word import NextWord, NextWordConfig
 from jaxemb.pretraining.objectives.objective import Setup
-from jaxemb.training import stacks
+from jaxemb.training import layer_stacks
 from jaxemb.training.loss import Keys
 from tests.tiny import assert_trees_close
 from tests.torch_lstm import lstm_params
@@ -144,6 +144,6 @@ def test_only_the_penalty_on_size_sees_the_outputs_dropout(variables):
 
 
 def test_its_lstms_are_layers_for_the_optimizer():
-    numbers = stacks.layer_numbers(param_shapes(SIZES, ["next_word"]))
+    numbers = layer_stacks.layer_numbers(param_shapes(SIZES, ["next_word"]))
     found = {name: {int(n) for n in jax.tree.leaves(x)} for name, x in numbers["model"].items()}
     assert found == {"words": {0}, "lstm_0": {1}, "lstm_1": {2}, "lstm_2": {3}}

@@ -120,7 +120,7 @@ def test_training_with_splash_attention_compiles(compiler):
         "modernbert-base", {"model": model, "train": train, "vocabulary.size": 1024}
     )
     (phase,) = plan(config, "v5e-8").phases
-    assert "fused attention" in phase.choices and phase.estimate.unpriced_kernels
+    assert "fused attention" in phase.execution and phase.estimate.unestimated_kernels
     assert phase.estimate.exchanged_bytes > 2 * 1024 * 128  # at least the table's gradient
 
 
@@ -139,8 +139,8 @@ def test_the_estimate_for_two_of_berts_layers_holds(compiler, command):
     assert 0.38 < found["estimated_mfu"] == pytest.approx(found["mfu"])
     assert found["days"] == pytest.approx(1e6 * found["estimated_step_seconds"] / 86_400)
     estimate = found["phases"][0]["estimate"]
-    assert not estimate["unpriced_kernels"] and estimate["share_priced_by_bytes"] < 0.15
-    assert "mlp" in estimate["dearest"][0]["operation"]
+    assert not estimate["unestimated_kernels"] and estimate["share_estimated_by_bytes"] < 0.15
+    assert "mlp" in estimate["most_expensive"][0]["operation"]
 
 
 @pytest.mark.tpu_compiler

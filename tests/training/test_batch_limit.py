@@ -7,7 +7,7 @@ from jaxemb.devices import sharding
 from jaxemb.devices.chips import device_memory
 from jaxemb.planning.plan import planned_trainer
 from jaxemb.pretraining.run_config import RunConfig
-from jaxemb.training import loop, step
+from jaxemb.training import loop
 from tests.tiny import ROOT, tiny_config, train
 
 HUGE = {"train.batch_size": 1_000_000}
@@ -16,7 +16,7 @@ HUGE = {"train.batch_size": 1_000_000}
 @pytest.fixture
 def small_machine(runs, monkeypatch):
     runs("bert")  # which has to train first
-    monkeypatch.setattr(step, "memory_capacity", lambda _: 2 * 2**30)
+    monkeypatch.setattr("jaxemb.training.trainer.memory_capacity", lambda _: 2 * 2**30)
     monkeypatch.setattr(loop.Loop, "run", lambda *_: pytest.fail("The run has started."))
 
 
@@ -47,8 +47,8 @@ def test_the_limit_is_what_the_compiled_step_needs(monkeypatch, name, accumulati
     batch = trainer.objective.blank_batch(4096, length)
     needed = device_memory(trainer.trace(batch).lower().compile())
 
-    monkeypatch.setattr(step, "memory_capacity", lambda _: needed)
+    monkeypatch.setattr("jaxemb.training.trainer.memory_capacity", lambda _: needed)
     trainer.check_batch_fits(batch, length)
-    monkeypatch.setattr(step, "memory_capacity", lambda _: needed - 1)
+    monkeypatch.setattr("jaxemb.training.trainer.memory_capacity", lambda _: needed - 1)
     with pytest.raises(jaxemb.JaxembError, match="GiB on each device"):
         trainer.check_batch_fits(batch, length)

@@ -9,10 +9,9 @@ from jaxemb.config import preset_names
 from jaxemb.models.registry import param_shapes
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.tasks.finetune_config import FinetuneConfig
-from jaxemb.training import stacks
+from jaxemb.training import layer_stacks
 from jaxemb.training.job_config import OptimizerConfig, in_steps
 from jaxemb.training.optimizers import (
-    check_warmup,
     make_optimizer,
     make_schedule,
     rests_without_gradient,
@@ -43,9 +42,9 @@ def test_lambs_trust_ratio_is_for_each_matrix(name, unrolled):
     kernel[0] *= 50
     params, gradients = ({part: {"kernel": array}} for array in (kernel, gradient))
     if unrolled:
-        params, gradients = stacks.apart((params, gradients))
+        params, gradients = layer_stacks.unstack((params, gradients))
 
-    found = stacks.stacked(update(make_optimizer(LAMB, 10), params, gradients))[part]["kernel"]
+    found = layer_stacks.stack(update(make_optimizer(LAMB, 10), params, gradients))[part]["kernel"]
 
     matrices, their_gradients = (list(x.reshape(-1, *x.shape[-2:])) for x in (kernel, gradient))
     expected = update(optax.lamb(0.1, weight_decay=0.01), matrices, their_gradients)
@@ -69,7 +68,7 @@ def test_a_released_run_keeps_its_trust_ratio_for_each_row():
 def test_every_presets_warmup_fits_the_run(job, steps):
     for preset in preset_names(job.PRESETS):
         config = job.read(preset, {"train.steps": steps})
-        check_warmup(config)
+        config.check_warmup()
         schedule = make_schedule(config.optimizer, steps)
         rates = [float(schedule(step)) for step in range(steps)]
         assert max(rates) == pytest.approx(config.optimizer.learning_rate), preset
@@ -88,7 +87,7 @@ def test_a_warmup_past_the_end_is_refused_but_for_a_released_run(tmp_path):
     too_long = {"optimizer.warmup": 13}
     with pytest.raises(jaxemb.JaxembError, match="is 13 steps, and the run has only 12"):
         train("bert", tmp_path, too_long)
-    check_warmup(RunConfig.read(tiny_config("bert"), too_long).with_legacy(Legacy(2)))
+    RunConfig.read(tiny_config("bert"), too_long).with_legacy(Legacy(2)).check_warmup()
 
 
 def test_elmos_recipe_scales_clips_and_accumulates_from_one():

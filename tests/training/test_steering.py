@@ -16,7 +16,7 @@ from jaxemb.checkpoint.model_files import read_model
 from jaxemb.pretraining.objectives.masked_lm import MaskedLM
 from jaxemb.pretraining.preparation import prepare
 from jaxemb.pretraining.run_config import RunConfig
-from jaxemb.training.changes import in_force_at
+from jaxemb.training.config_changes import in_force_at
 from jaxemb.training.job_config import OptimizerConfig
 from jaxemb.training.loop import Loop
 from jaxemb.training.monitoring.divergence import LossWatch
@@ -63,8 +63,8 @@ def test_a_diverged_run_stops_and_goes_on_past_those_batches(runs, copy, batches
 def test_the_suggested_skip_adds_to_an_earlier_one_and_stays_in_its_phase():
     given = {"train": {"steps": 100, "phases": [{"start": 50, "length": 48}], "rewind": {10: 7}}}
     config = RunConfig.read(tiny_config("bert"), given)
-    assert config.rewinding(10, 20) == ["train.rewind.10=27"]
-    assert config.rewinding(40, 30) == ["train.rewind.50=20"]
+    assert config.rewind_settings(10, 20) == ["train.rewind.10=27"]
+    assert config.rewind_settings(40, 30) == ["train.rewind.50=20"]
 
 
 def test_the_settings_that_trained_a_step_are_found_in_the_history():

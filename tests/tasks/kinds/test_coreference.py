@@ -27,7 +27,7 @@ from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.items import Item, TaskTemplate, Tokens
 from jaxemb.tasks.kinds.coreference import Coreference
 from jaxemb.tasks.task_network import TaskNetwork
-from jaxemb.training.step import Trainer
+from jaxemb.training.trainer import Trainer
 from tests.planning.test_accelerator_targets import compiler  # noqa: F401  (a fixture)
 from tests.tiny import losses, steps_kept
 

@@ -73,7 +73,7 @@ def side_effects(before: JobConfig, now: JobConfig, step: int) -> list[str]:
     stable_end = decay_start(before.optimizer, before.train.steps)
     if effects and before.optimizer.schedule == "wsd" and stable_end < step:
         effects += [
-            f"To go on from before the decay, add {key}." for key in now.rewinding(stable_end)
+            f"To go on from before the decay, add {key}." for key in now.rewind_settings(stable_end)
         ]
     return effects
 

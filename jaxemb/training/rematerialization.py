@@ -1,8 +1,7 @@
 """Choosing the fastest attention kernel and rematerialization policy that fit the devices."""
 
-import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 from jax.sharding import Mesh
@@ -10,40 +9,13 @@ from jaxtyping import Array, PyTree
 
 from jaxemb.devices import sharding
 from jaxemb.devices.chips import memory_capacity
-from jaxemb.errors import ConfigError
 from jaxemb.layers.execution import Layout, RematPolicy
-from jaxemb.layers.fused_attention import FUSED_LENGTH_STEP
-from jaxemb.models.architecture import ModelConfig, ModelModule, Params
-from jaxemb.models.registry import build_module
+from jaxemb.models.architecture import Params
 from jaxemb.training.job_config import LoopConfig
 from jaxemb.training.loss import Execution
 
-# Splash attention pays where plain attention's scores would outgrow a TPU's fast memory.
-_LEAST_FUSED_LENGTH = {"tpu": 1024, "gpu": FUSED_LENGTH_STEP}
 _USABLE_MEMORY = 0.85
 _MARGIN = 1.5  # times what is kept, for the arrays that one layer is working on
-
-
-def module_to_train(
-    model: ModelConfig, train: LoopConfig, mesh: Mesh, lengths: Sequence[int] = ()
-) -> ModelModule:
-    """`lengths` are those of the rows, if they are known."""
-    has_dropout = model.dropouts().get("attention_dropout")
-    if train.attention == "fused":
-        if has_dropout:
-            raise ConfigError(
-                "Fused attention has no dropout. Set model.attention_dropout=0, or for a task,"
-                " task.dropout=0."
-            )
-        return build_module(model, train.dtype, fused_on=mesh)
-    least = _LEAST_FUSED_LENGTH.get(sharding.platform(mesh), math.inf)
-    suits = lengths and all(n >= least and n % FUSED_LENGTH_STEP == 0 for n in lengths)
-    # cuDNN would take a window as a dense mask, which is dearer than the reference's chunks.
-    needs_mask = sharding.platform(mesh) == "gpu" and model.traits().has_windows
-    if train.attention == "auto" and suits and not has_dropout and not needs_mask:
-        with contextlib.suppress(ConfigError):  # the kernel is not for this model or this card
-            return build_module(model, train.dtype, fused_on=mesh)
-    return build_module(model, train.dtype)
 
 
 def bytes_on_a_device(arrays: PyTree[jax.ShapeDtypeStruct]) -> int:

@@ -12,17 +12,18 @@ from jaxemb.devices import sharding
 from jaxemb.layers import dense
 from jaxemb.planning.plan import planned_trainer
 from jaxemb.pretraining.run_config import RunConfig
-from jaxemb.training import fastest_step, step
+from jaxemb.training import attention_choice, rematerialization
+from jaxemb.training import trainer as step
 from tests.tiny import assert_trees_close, losses, train
 
 
 def pretend(patch, platform, memory_gib=16):
     patch.setattr(
-        fastest_step,
+        rematerialization,
         "sharding",
         types.SimpleNamespace(platform=lambda _: platform, by_rows=sharding.by_rows),
     )
-    patch.setattr(fastest_step, "memory_capacity", lambda _: memory_gib * 2**30)
+    patch.setattr(rematerialization, "memory_capacity", lambda _: memory_gib * 2**30)
 
 
 @pytest.mark.slow
@@ -55,7 +56,7 @@ def test_the_fastest_rematerialization_that_fits(monkeypatch, memory_gib, remat,
     pretend(monkeypatch, "tpu", memory_gib)
     config = RunConfig.read("bert-base", {"train.batch_size": 8, "train.remat": remat})
     trainer = planned_trainer(config, sharding.make_mesh())
-    assert expected in trainer.choices(trainer.objective.blank_batch(8, 512))
+    assert expected in trainer.describe_execution(trainer.objective.blank_batch(8, 512))
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_fused_attention_where_it_suits(monkeypatch, preset, platform, capabilit
     card = types.SimpleNamespace(compute_capability=capability)
     monkeypatch.setattr(sharding, "platform", lambda _: platform)
     monkeypatch.setattr(jax, "local_devices", lambda: [card])
-    module = fastest_step.module_to_train(config.model, config.train, mesh, [1024])
+    module = attention_choice.module_to_train(config.model, config.train, mesh, [1024])
     assert bool(module.attention_kernel) == is_fused
 
 

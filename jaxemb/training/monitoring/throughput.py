@@ -10,7 +10,8 @@ from jaxemb.devices.chips import find_chip
 from jaxemb.progress import say
 from jaxemb.training.monitoring.metrics import TENSORBOARD
 from jaxemb.training.run_folder import RunFolder
-from jaxemb.training.step import State, Trainer
+from jaxemb.training.step import State
+from jaxemb.training.trainer import Trainer
 
 _PROFILED_STEPS = 5
 _FIRST_PROFILED = 5  # counted from where this process starts, to leave compilation out

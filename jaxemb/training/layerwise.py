@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxemb.training import stacks
+from jaxemb.training import layer_stacks
 from jaxemb.training.job_config import OptimizerConfig, in_steps
 
 
 def _depths(params: Any) -> tuple[Any, int]:
     """How many layers each parameter lies below the top, and the greatest such number."""
-    numbers = stacks.layer_numbers(params)
+    numbers = layer_stacks.layer_numbers(params)
     top = max(int(number.max()) for number in jax.tree.leaves(numbers))
     depths = jax.tree.map(lambda number: top - number, numbers)
     return depths, max(int(depth.max()) for depth in jax.tree.leaves(depths))

@@ -14,7 +14,7 @@ from jaxemb.checkpoint.model_files import read_model
 from jaxemb.models.char2vec import Char2VecConfig
 from jaxemb.models.registry import param_shapes
 from jaxemb.tasks.finetune_config import FinetuneConfig
-from jaxemb.training import stacks
+from jaxemb.training import layer_stacks
 from jaxemb.training.job_config import OptimizerConfig
 from jaxemb.training.optimizers import make_optimizer, make_schedule
 from tests.tiny import ROOT, assert_trees_close
@@ -49,7 +49,9 @@ def test_the_slanted_triangle_is_the_papers():
     np.testing.assert_allclose(rate(steps), 0.01 * (1 + share * (ratio - 1)) / ratio)
 
 
-@pytest.mark.parametrize("arrange", [lambda tree: tree, stacks.apart], ids=["stacked", "apart"])
+@pytest.mark.parametrize(
+    "arrange", [lambda tree: tree, layer_stacks.unstack], ids=["stacked", "apart"]
+)
 def test_it_is_pytorchs_adamw_with_groups_that_thaw(torch, arrange):
     start, *gradients = RANDOM.normal(size=(10, 4, 2, 3)).astype(np.float32)
     theirs = [torch.tensor(layer) for layer in start]
@@ -64,7 +66,7 @@ def test_it_is_pytorchs_adamw_with_groups_that_thaw(torch, arrange):
         torch.nn.utils.clip_grad_norm_(theirs, 1.0)
         oracle.step()
         params, state = step(params, state, arrange(tree(*gradient)))
-        assert_trees_close(stacks.stacked(params), tree(*(x.numpy() for x in theirs)), 1e-5)
+        assert_trees_close(layer_stacks.stack(params), tree(*(x.numpy() for x in theirs)), 1e-5)
 
 
 @pytest.mark.parametrize("name", ["adamw", "lamb", "adagrad", "sgd"])
@@ -93,7 +95,7 @@ def test_a_frozen_layer_is_untouched_and_the_state_has_its_usual_form(name):
     ],
 )
 def test_each_parameter_is_given_its_layer(config, expected):
-    numbers = stacks.layer_numbers(param_shapes(config) | {"heads": {"task": jnp.zeros(1)}})
+    numbers = layer_stacks.layer_numbers(param_shapes(config) | {"heads": {"task": jnp.zeros(1)}})
     for name, layers in expected.items():
         assert {n for x in jax.tree.leaves(numbers["model"][name]) for n in x.flat} == layers
     assert numbers["heads"]["task"] == config.traits().depth + 1

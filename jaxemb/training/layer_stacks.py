@@ -34,12 +34,12 @@ def _is_apart(node: object) -> bool:
     return isinstance(node, _Apart)
 
 
-def names(path: jax.tree_util.KeyPath) -> list[str]:
+def path_names(path: jax.tree_util.KeyPath) -> list[str]:
     return [key.key for key in path if isinstance(key, jax.tree_util.DictKey)]
 
 
 def is_named_as_stack(path: jax.tree_util.KeyPath) -> bool:
-    return isinstance(path[-1], jax.tree_util.DictKey) and not _STACKS.isdisjoint(names(path))
+    return isinstance(path[-1], jax.tree_util.DictKey) and not _STACKS.isdisjoint(path_names(path))
 
 
 def is_stack(path: jax.tree_util.KeyPath, leaf: Array) -> bool:
@@ -47,24 +47,24 @@ def is_stack(path: jax.tree_util.KeyPath, leaf: Array) -> bool:
     if not is_named_as_stack(path):
         return False
     # A lone LSTM may be called "forward" too. Its matrices and biases have no third or second axis.
-    own_axes = 1 if names(path)[-1] == "bias" else 2
-    return "layers" in names(path) or leaf.ndim > own_axes
+    own_axes = 1 if path_names(path)[-1] == "bias" else 2
+    return "layers" in path_names(path) or leaf.ndim > own_axes
 
 
-def apart(tree: Tree) -> Tree:
-    def unstack(path: jax.tree_util.KeyPath, leaf: Array) -> Array | _Apart:
+def unstack(tree: Tree) -> Tree:
+    def unstack_leaf(path: jax.tree_util.KeyPath, leaf: Array) -> Array | _Apart:
         is_unrolled = is_stack(path, leaf) and leaf.ndim > 1 and len(leaf) <= MAX_UNROLLED_LAYERS
         return _Apart(jnp.unstack(leaf)) if is_unrolled else leaf
 
-    return jax.tree.map_with_path(unstack, tree)
+    return jax.tree.map_with_path(unstack_leaf, tree)
 
 
-def stacked(tree: Tree) -> Tree:
+def stack(tree: Tree) -> Tree:
     """Inside a step this costs nothing: the compiler undoes it where each layer takes its own."""
     return jax.tree.map(lambda x: jnp.stack(x) if _is_apart(x) else x, tree, is_leaf=_is_apart)
 
 
-def has_layers_apart(tree: object) -> bool:
+def is_unstacked(tree: object) -> bool:
     return any(map(_is_apart, jax.tree.leaves(tree, _is_apart)))
 
 
