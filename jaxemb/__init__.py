@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jaxemb.errors import JaxembWarning as JaxembWarning
     from jaxemb.formats.embeddings import Embedding as Embedding
     from jaxemb.formats.inputs import read_texts as read_texts
-    from jaxemb.formats.values import Words as Words
+    from jaxemb.formats.texts import Words as Words
     from jaxemb.formats.writers.vector_files import read_embeddings as read_embeddings
     from jaxemb.inference.model import Model as Model
     from jaxemb.inference.model import load as load

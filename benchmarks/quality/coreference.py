@@ -17,7 +17,7 @@ import jaxemb
 from benchmarks.harness import DATA
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import parse_assignments
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.reading import RecordOptions
 from jaxemb.tasks.data.cluster_reader import ClusterReader
 from jaxemb.tasks.kinds.coreference import in_characters
 from jaxemb.tasks.metrics.cluster_scores import coreference_scores

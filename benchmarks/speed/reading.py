@@ -20,7 +20,7 @@ import jaxemb
 from jaxemb.analysis.evaluation import evaluate  # noqa: F401  (imported before the count)
 from jaxemb.analysis.evaluation.lexical import MAX_WORDS
 from jaxemb.analysis.static import nearest_words  # noqa: F401
-from jaxemb.formats.sources import ReadOptions, texts_in
+from jaxemb.formats.reading import ReadOptions, texts_in
 
 DIM = 300
 

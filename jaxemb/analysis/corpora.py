@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxemb.errors import InputError
 from jaxemb.formats.inputs import Data, each_text, find_inputs
-from jaxemb.formats.sources import ReadOptions
+from jaxemb.formats.reading import ReadOptions
 from jaxemb.text.words import StringOrWords
 
 Corpus = Data

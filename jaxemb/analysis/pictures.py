@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxemb.errors import InputError, warn
-from jaxemb.formats.figures import new_figure
+from jaxemb.formats.results import new_figure
 from jaxemb.storage.writing import check_unused, new_file
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from jaxemb.batching.preprocessor import Preprocessor, SubwordPreprocessor, Word
 from jaxemb.batching.special_tokens import Segment, Template, add_special_tokens
 from jaxemb.batching.truncation import truncate_pair
 from jaxemb.errors import InputError, warn, warn_of
-from jaxemb.formats.values import Input
+from jaxemb.formats.texts import Input
 from jaxemb.text.tokenizers import Pieces
 from jaxemb.text.words import Text
 

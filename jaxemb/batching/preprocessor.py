@@ -11,7 +11,7 @@ from jaxtyping import Int
 from jaxemb.batching.special_tokens import Segment, Template, TokenIds, add_special_tokens
 from jaxemb.batching.windows import Window, make_windows
 from jaxemb.errors import Caveats, InputError
-from jaxemb.formats.values import Input
+from jaxemb.formats.texts import Input
 from jaxemb.text.alignment import Alignment, align
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.vocabularies.word_tokens import WordTokens

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from jaxemb.checkpoint import migrations
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.reading import RecordOptions
 from jaxemb.models.heads.bilstm import BiLSTMConfig
 from jaxemb.models.heads.task_head import HeadShape
 from jaxemb.models.heads.window import WindowConfig

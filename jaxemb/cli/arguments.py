@@ -10,7 +10,7 @@ from jaxemb.errors import ConfigError
 
 def _check_format(name: str | None) -> str | None:
     if name is not None:
-        from jaxemb.formats.sources import ReadOptions
+        from jaxemb.formats.reading import ReadOptions
 
         ReadOptions.parse({"format": name}, "The options")
     return name

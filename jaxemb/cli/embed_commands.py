@@ -137,8 +137,8 @@ def embed(
     Texts are numbered from 0, and each is stored with its words and their character offsets.
     The output appears only once it is whole. In Python, jaxemb.read_embeddings reads it.
     """
-    from jaxemb.formats.sources import ReadOptions
-    from jaxemb.formats.writers.vector_files import write_jsonl
+    from jaxemb.formats.reading import ReadOptions
+    from jaxemb.formats.writers.vector_formats import write_jsonl
     from jaxemb.inference.embed import embed_options
     from jaxemb.inference.sentence_vectors import SentenceOptions
     from jaxemb.jobs.embed_file import EmbedJob

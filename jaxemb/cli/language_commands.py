@@ -92,10 +92,10 @@ def score(
 def _names_files(argument: str) -> bool:
     """An ending such as .txt counts too, so that a misspelt file is an error and not a text."""
     from jaxemb.formats.decoding import STDIN
-    from jaxemb.formats.readers import LAYOUTS
+    from jaxemb.formats.readers import FORMATS
     from jaxemb.storage.paths import is_remote
 
-    known = {".txt", *(suffix for layout in LAYOUTS for suffix in layout.suffixes)}
+    known = {".txt", *(suffix for layout in FORMATS for suffix in layout.suffixes)}
     suffixes = PurePath(argument.lower()).suffixes[-2:]  # the last may be a compression's
     looks_like_a_file = argument == STDIN or is_remote(argument) or not known.isdisjoint(suffixes)
     return looks_like_a_file or os.path.lexists(argument)

@@ -70,7 +70,7 @@ def tokenize(
 ) -> None:
     """Print each line's pieces."""
     from jaxemb.formats.inputs import each_text
-    from jaxemb.formats.sources import ReadOptions
+    from jaxemb.formats.reading import ReadOptions
     from jaxemb.jobs.vocabularies import tokenize_lazily
 
     options = ReadOptions(

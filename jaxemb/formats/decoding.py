@@ -57,7 +57,7 @@ def text_stream(stream: io.BufferedReader, encoding: str | None, errors: str) ->
 
 
 @contextlib.contextmanager
-def reading(name: str) -> Iterator[None]:
+def read_errors(name: str) -> Iterator[None]:
     """Turn a failure to read or to decompress into one line that names the file."""
     try:
         yield
@@ -120,7 +120,7 @@ class TextFile(contextlib.ExitStack):
     @functools.cached_property
     def sample(self) -> list[str]:
         """The first lines, unchecked."""
-        with reading(self.name):
+        with read_errors(self.name):
             self._start = take_sample(self._rest(), len)
         return list(map(_bare, self._start))
 
@@ -129,7 +129,7 @@ class TextFile(contextlib.ExitStack):
 
         With `keep_flawed`, the caller looks for bad bytes itself, with `flaw`.
         """
-        with reading(self.name):
+        with read_errors(self.name):
             parts = itertools.chain(self._start, self._rest())
             for number, part in enumerate(parts, 1):
                 line = _bare(part)
@@ -144,7 +144,7 @@ class TextFile(contextlib.ExitStack):
     def blocks(self) -> Iterator[str]:
         """All of the text, in blocks of any size, for a layout that does not go by lines."""
         number = 1
-        with reading(self.name):
+        with read_errors(self.name):
             rest = iter(functools.partial(self._text.read, _BLOCK_CHARACTERS), "")
             for index, block in enumerate(itertools.chain(self._start, rest)):
                 if _is_flawed(block):

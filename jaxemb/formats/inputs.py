@@ -14,8 +14,9 @@ from typing import Any, Literal, TypeGuard, TypeVar
 
 from jaxemb.errors import InputError
 from jaxemb.formats.memory import MemorySource, is_table, source_named
-from jaxemb.formats.sources import ReadOptions, find_sources, texts_in
-from jaxemb.formats.values import Input, Words, as_input
+from jaxemb.formats.reading import ReadOptions, texts_in
+from jaxemb.formats.sources import find_sources
+from jaxemb.formats.texts import Input, Words, as_input
 
 Texts = str | os.PathLike[str] | Iterable[Any]
 """A string; a list of strings, word lists or pairs; a table; or files, each as a `Path`."""
@@ -167,10 +168,12 @@ def read_with_pairs(texts: Texts, pairs: Texts | None) -> Iterator[Input]:
     if is_lone(pairs):
         (pair,) = each_text(pairs)
         return (Input(text, pair) for text in each_text(texts))
-    return itertools.starmap(Input, beside(each_text(texts), each_text(pairs), "pairs"))
+    return itertools.starmap(Input, zip_with_texts(each_text(texts), each_text(pairs), "pairs"))
 
 
-def beside(texts: Iterable[T], others: Iterable[Any] | str, name: str) -> Iterator[tuple[T, Any]]:
+def zip_with_texts(
+    texts: Iterable[T], others: Iterable[Any] | str, name: str
+) -> Iterator[tuple[T, Any]]:
     """Each text with its own one of `others`. One string goes with every text."""
     if isinstance(others, str):
         yield from zip(texts, itertools.repeat(others))

@@ -20,9 +20,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from jaxemb.errors import InputError
-from jaxemb.formats.fields import Record
-from jaxemb.formats.readers.layout import Request
-from jaxemb.formats.values import Words, as_input
+from jaxemb.formats.readers.file_format import Request
+from jaxemb.formats.records import Record
+from jaxemb.formats.texts import Words, as_input
 
 _BATCH_ROWS = 1024
 _WRITTEN_AS_TEXT = (datetime.date, datetime.time, decimal.Decimal, uuid.UUID, os.PathLike)

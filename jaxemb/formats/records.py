@@ -1,59 +1,106 @@
-"""Labelled data as records of named fields, from a file in any layout."""
+"""Records of named fields, which every layout gives, and finding a column among them."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from jaxemb.formats.fields import Record
-from jaxemb.formats.readers.layout import Request
-from jaxemb.formats.sources import ReadOptions, open_records
+from jaxemb.errors import InputError, suggestion
+from jaxemb.formats.decoding import MAX_LINE_CHARACTERS, OnBadRow
+from jaxemb.formats.texts import Words
 
+USUAL_COLUMNS = ("text", "sentence")
 
-class RecordOptions(ReadOptions):
-    pair_column: str | None = None
-    label_column: str | None = None
-    header: tuple[str, ...] = ()
-    """Names for the columns of a table that has no header."""
-    skip_labels: tuple[str, ...] = ()
-    """Labels that mark a row as having none."""
+_LONGEST_COMPOUND = 4  # parts, as in Vietnamese
 
-    @property
-    def named(self) -> list[str]:
-        return [name for name in (self.column, self.pair_column, self.label_column) if name]
+T = TypeVar("T")
+Raw = TypeVar("Raw")
 
 
-def read_records(
-    source: str,
-    options: RecordOptions,
-    known: Sequence[str],
-    is_table: bool,
-    *,
-    usual: Sequence[str] = (),
-    labelled: bool = False,
-    tags: bool = False,
-    predicates: bool = False,
-    documents: bool = False,
-) -> Iterator[Record]:
-    """Unless `is_table`, plain text will do. `Request` explains the other arguments."""
-    request = Request(
-        column=options.column,
-        pair_column=options.pair_column,
-        label_column=options.label_column,
-        header=options.header,
-        known=known,
-        usual=usual,
-        examples=True,
-        needs_columns=is_table or bool(options.column),
-        labelled=labelled,
-        tags=tags,
-        predicates=predicates,
-        documents=documents,
+class Record(NamedTuple):
+    where: str
+    """The file and the line, for messages."""
+    fields: dict[str, Any]
+    locations: Sequence[str] = ()
+    """Where each word was, if it had a line of its own."""
+
+
+def find_column(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    """Where the first wanted column is: by its exact name, or whatever its case and padding."""
+    for column in wanted:
+        exact = [index for index, name in enumerate(names) if name == column]
+        loose = column.strip().casefold()
+        found = exact or [i for i, name in enumerate(names) if name.strip().casefold() == loose]
+        if found:
+            return found
+    return []
+
+
+def is_column_number(column: str | None) -> bool:
+    """Whether a column is given by its place, from 1."""
+    return bool(column and re.fullmatch(r"0*[1-9][0-9]{0,8}", column))
+
+
+def choose_column(names: Sequence[str], column: str | None, source: str) -> int:
+    found = find_column(names, [column] if column else USUAL_COLUMNS)
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise InputError(f"{source}: {len(found)} columns are named '{names[found[0]]}'.")
+    raise no_column(names, column, source)
+
+
+def no_column(names: Sequence[str], column: str | None, source: str) -> InputError:
+    listed = ", ".join(f"{name!r:.40}" for name in names[:20])
+    if column:
+        nearest = suggestion(column, (name[:100] for name in names[:1000]))
+        return InputError(f"{source}: no column '{column}' among {listed}.{nearest}")
+    return InputError(
+        f"{source}: which of the columns {listed} holds the text?"
+        " Name it with --column (in Python, column=; in a config, data.column)."
     )
-    with open_records(source, options, request) as (layout, records):
-        if layout.is_table or not options.named:
-            yield from records
-            return
-        # The layout has used the options' columns already, so its fields now stand for them.
-        names = dict.fromkeys(("text", "words", "sentences"), options.column)
-        names |= dict.fromkeys(("label", "tags", "clusters"), options.label_column)
-        for record in records:
-            fields = {names.get(name) or name: value for name, value in record.fields.items()}
-            yield record._replace(fields=fields)
+
+
+def as_text(value: object, source: str) -> str | list[str]:
+    """A cell as a string or a word list. A missing value is an empty text."""
+    if isinstance(value, list) and all(isinstance(word, str) for word in value):
+        if not isinstance(value, Words):
+            _check_not_texts(value, source)
+        return value
+    if isinstance(value, bytes):
+        try:
+            value = value.decode("utf-8")
+        except UnicodeDecodeError:
+            raise InputError(f"{source}: the bytes are not UTF-8 text.") from None
+    if value is not None and not isinstance(value, str):
+        raise InputError(f"{source}: expected a string or a list of words, not {value!r:.60}.")
+    if len(value or "") > MAX_LINE_CHARACTERS:
+        raise InputError(f"{source}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters.")
+    return value or ""
+
+
+def _check_not_texts(words: list[str], source: str) -> None:
+    """A file may have a word with a space, such as "New York", but not mostly sentences."""
+    sizes = [len(word.split()) for word in words if " " in word]
+    if sizes and 2 * len(sizes) >= len(words) and max(sizes) > _LONGEST_COMPOUND:
+        raise InputError(
+            f"{source}: a list stands for the words of one text, but {words!r:.80} holds sentences."
+            " Give each text a row of its own, and a pair the columns text and text_pair."
+        )
+
+
+def each_row(read: Callable[[Raw], T], rows: Iterable[Raw], on_bad: OnBadRow) -> Iterator[T]:
+    for row in rows:
+        try:
+            found = read(row)
+        except InputError as error:
+            on_bad(error)
+        else:
+            yield found
+
+
+def text_of(record: Record, column: str | None) -> str | list[str]:
+    name = column or USUAL_COLUMNS[0]
+    if name not in record.fields:
+        names = list(record.fields)
+        name = names[choose_column(names, column, record.where)]
+    return as_text(record.fields[name], record.where)

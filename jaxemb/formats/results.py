@@ -1,12 +1,16 @@
 """Results that are plain lists of dicts, and also show as tables in a notebook."""
 
 import html
+import io
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import regex
 
 from jaxemb.errors import needs_extra
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SHOWN_ROWS = 50
 _CONTEXT = 60  # characters on each side of a marked word
@@ -104,3 +108,19 @@ class Table(list[dict[str, Any]]):
 
         rows = ([cell(row, name) for name in names] for row in self[:_SHOWN_ROWS])
         return html_table(names, rows, len(self))
+
+
+def as_png(figure: "Figure") -> bytes:
+    figure.savefig(picture := io.BytesIO(), format="png")
+    return picture.getvalue()
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    """Not through pyplot, which would keep it, so a notebook must be told how to show it."""
+    with needs_extra("analysis"):
+        from matplotlib.figure import Figure
+
+    class ShownFigure(Figure):
+        _repr_png_ = as_png
+
+    return ShownFigure((width, height), dpi=110, layout="constrained")

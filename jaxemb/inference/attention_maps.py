@@ -19,9 +19,8 @@ from jaxemb.batching.padding import padded_batch
 from jaxemb.batching.special_tokens import Segment
 from jaxemb.devices import sharding
 from jaxemb.errors import InputError, ModelError
-from jaxemb.formats.figures import as_png, new_figure
-from jaxemb.formats.results import visible
-from jaxemb.formats.values import Input
+from jaxemb.formats.results import as_png, new_figure, visible
+from jaxemb.formats.texts import Input
 from jaxemb.inference.runner import Runner
 from jaxemb.layers.attention import ATTENTION_WEIGHTS
 from jaxemb.models.architecture import Params

@@ -12,7 +12,7 @@ from jaxemb.batching.preprocessor import Encoding, Preprocessor, single_tokens
 from jaxemb.errors import Caveats, InputError, not_a_choice
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.inputs import count_characters
-from jaxemb.formats.values import Input
+from jaxemb.formats.texts import Input
 from jaxemb.inference.options import Combine, Layers, Pooling, Unit
 from jaxemb.inference.pooling import Ranges, pool
 from jaxemb.text.words import Span

@@ -21,7 +21,7 @@ from jaxemb.errors import Caveats, InputError, check_choice
 from jaxemb.formats.embeddings import Embedding, Embeddings
 from jaxemb.formats.inputs import Texts, count_of, index_of, is_lone, read_with_pairs
 from jaxemb.formats.results import Table
-from jaxemb.formats.values import Input, Words
+from jaxemb.formats.texts import Input, Words
 from jaxemb.inference.attention_maps import AttentionMap, attention_maps
 from jaxemb.inference.elmo_runner import ElmoRunner
 from jaxemb.inference.embed import EmbedOptions, SentenceUnit, embed_options, embed_words

@@ -10,7 +10,7 @@ import numpy as np
 from jaxemb.checkpoint.sentence_modules import Matrix, Normalize, SentenceModules, Unsupported
 from jaxemb.errors import Caveats, InputError, ModelError
 from jaxemb.formats.embeddings import Embedding
-from jaxemb.formats.values import Input
+from jaxemb.formats.texts import Input
 from jaxemb.inference.embed import NumberedInput, size_of_input
 from jaxemb.inference.pooling import pool
 from jaxemb.text.words import StringOrWords

@@ -15,8 +15,8 @@ from jaxemb.batching.packing import in_chunks
 from jaxemb.batching.preprocessor import Encoding, SubwordPreprocessor
 from jaxemb.batching.special_tokens import Segment
 from jaxemb.errors import Caveats, InputError, warn, warn_of
-from jaxemb.formats.inputs import beside, count_characters
-from jaxemb.formats.values import Input
+from jaxemb.formats.inputs import count_characters, zip_with_texts
+from jaxemb.formats.texts import Input
 from jaxemb.inference.embed import EmbedOptions
 from jaxemb.inference.pooling import Ranges, Vectors, combine_layers, pool
 from jaxemb.inference.runner import Runner
@@ -87,7 +87,7 @@ def _characters_in(reading: _Reading) -> int:
 def _find_spans(inputs: Iterable[Input], targets: Target | Iterable[Target]) -> list[_Wanted]:
     distinct, numbers = _distinct(inputs)
     targets_by_input: list[dict[int, object]] = [{} for _ in distinct]
-    each_row = beside(numbers, one_for_each(targets, len(numbers)), "spans")
+    each_row = zip_with_texts(numbers, one_for_each(targets, len(numbers)), "spans")
     for row, (number, target) in enumerate(each_row):
         targets_by_input[number][row] = target
 

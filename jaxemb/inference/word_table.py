@@ -5,7 +5,7 @@ from typing import cast
 import numpy as np
 
 from jaxemb.errors import ModelError
-from jaxemb.formats.values import Input, Words
+from jaxemb.formats.texts import Input, Words
 from jaxemb.formats.writers.static_vectors import StaticVectors, write_static_vectors
 from jaxemb.inference.embed import EmbedOptions, embed_words
 from jaxemb.inference.runner import Runner

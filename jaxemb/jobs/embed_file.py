@@ -11,8 +11,9 @@ from etils import epath
 from jaxemb.errors import InputError
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.sources import can_reread, describe, find_sources
-from jaxemb.formats.values import Input
-from jaxemb.formats.writers.vector_files import is_from_embed, vector_format
+from jaxemb.formats.texts import Input
+from jaxemb.formats.writers.vector_files import is_from_embed
+from jaxemb.formats.writers.vector_formats import vector_format
 from jaxemb.jobs.embedder import Embedder
 from jaxemb.jobs.journal import Journal
 from jaxemb.progress import Progress, say

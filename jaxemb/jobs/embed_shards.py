@@ -16,8 +16,9 @@ from jaxemb.devices.workers import Workers
 from jaxemb.errors import Caveats, InputError, ModelError, warn_of
 from jaxemb.formats.manifests import manifest
 from jaxemb.formats.sources import can_reread, describe, divide, find_sources
-from jaxemb.formats.values import Input, Words
-from jaxemb.formats.writers.vector_files import SHARDS_MANIFEST, SHARDS_VERSION, vector_format
+from jaxemb.formats.texts import Input, Words
+from jaxemb.formats.writers.vector_files import SHARDS_MANIFEST, SHARDS_VERSION
+from jaxemb.formats.writers.vector_formats import vector_format
 from jaxemb.inference.model import Model, check_options, embed_chunks
 from jaxemb.jobs.embedder import Embedder
 from jaxemb.progress import say

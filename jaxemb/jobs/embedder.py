@@ -10,8 +10,8 @@ import numpy as np
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import display_name
 from jaxemb.formats.embeddings import Embedding
-from jaxemb.formats.sources import ReadOptions, texts_in
-from jaxemb.formats.values import Words
+from jaxemb.formats.reading import ReadOptions, texts_in
+from jaxemb.formats.texts import Words
 from jaxemb.inference.embed import EmbedOptions, SentenceUnit
 from jaxemb.inference.options import Attention
 from jaxemb.inference.sentence_vectors import SentenceOptions, modules_of

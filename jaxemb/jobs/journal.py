@@ -15,7 +15,7 @@ from etils import epath
 from jaxemb.errors import InputError
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.manifests import manifest, read_manifest
-from jaxemb.formats.writers.vector_files import from_stored
+from jaxemb.formats.writers.vector_formats import from_stored
 from jaxemb.storage.locks import FLOCK_FILE, LOCK_FILE, FolderLock
 from jaxemb.storage.paths import open_binary, remove_if_empty
 from jaxemb.storage.writing import clear_locked, remove_staged, staged, write_files

@@ -15,7 +15,7 @@ from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.config import override
 from jaxemb.devices import hosts, sharding
 from jaxemb.errors import ConfigError, ModelError, warn
-from jaxemb.formats.fields import is_number
+from jaxemb.formats.records import is_column_number
 from jaxemb.formats.results import Table
 from jaxemb.pretraining import adapting, vocabulary_choice
 from jaxemb.pretraining.held_out import Evaluator
@@ -233,7 +233,7 @@ def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any
         run = run_folder.read_run_config(folder, RunConfig)
         data = run.data.model_dump(include={"pretokenized", "split_sentences"})
         columns = run.data.model_dump(include={"column", "pair_column"})
-        if run.data.pair_column and not any(map(is_number, columns.values())):
+        if run.data.pair_column and not any(map(is_column_number, columns.values())):
             data |= columns  # which say what is translated into what
         is_step = path != folder and path.name.isdecimal()
         step = int(path.name) if is_step else saved_steps(folder / native.CHECKPOINTS)[-1]

@@ -10,7 +10,7 @@ from etils import epath
 
 from jaxemb.checkpoint.migrations import Legacy
 from jaxemb.errors import ConfigError, InputError, warn
-from jaxemb.formats.decoding import reading
+from jaxemb.formats.decoding import read_errors
 from jaxemb.formats.readers.tfds import PREFIX
 from jaxemb.pretraining.corpus.prepare import prepare_corpus
 from jaxemb.pretraining.corpus.prepared import (
@@ -135,7 +135,7 @@ def _listed(names: Names | None) -> list[str]:
 def _is_prepared(name: str) -> bool:
     if name.startswith(PREFIX):
         return False
-    with reading(name):
+    with read_errors(name):
         check_finished(name)
         return is_prepared(name)
 

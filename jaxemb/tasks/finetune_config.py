@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 from jaxemb.checkpoint.loaded import ModelName
 from jaxemb.checkpoint.task_spec import LabelType
 from jaxemb.config import OneOf, override
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.reading import RecordOptions
 from jaxemb.models.heads.window import WindowConfig
 from jaxemb.tasks.kinds import DEFAULT_KIND, KINDS
 from jaxemb.tasks.task_config import TaskConfig

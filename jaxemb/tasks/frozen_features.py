@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import InputError
-from jaxemb.formats.values import Words
+from jaxemb.formats.texts import Words
 from jaxemb.inference.embed import EmbedOptions
 from jaxemb.inference.model import Model
 from jaxemb.models.heads.bilstm import BiLSTMConfig

@@ -12,7 +12,7 @@ from jaxemb.config import Config, override
 from jaxemb.errors import ConfigError, InputError
 from jaxemb.formats.inputs import Data, Texts, find_inputs, index_of, is_lone, names_to_store
 from jaxemb.formats.memory import MemorySource
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.reading import RecordOptions
 from jaxemb.formats.results import Table
 from jaxemb.formats.sources import can_reread, find_sources
 from jaxemb.inference.model import Model, ModelSource

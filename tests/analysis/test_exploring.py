@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.formats.sources import ReadOptions
+from jaxemb.formats.reading import ReadOptions
 from jaxemb.formats.writers.static_vectors import read_static_vectors
 from jaxemb.inference.embed import EmbedOptions
 from jaxemb.jobs.embed_file import EmbedJob

@@ -13,7 +13,7 @@ from jaxemb.analysis.evaluation import lexical
 from jaxemb.checkpoint.model_files import read_model
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.cli.main import app
-from jaxemb.formats.readers.word_tests import Analogy
+from jaxemb.formats.readers.word_benchmarks import Analogy
 from jaxemb.formats.writers.static_vectors import StaticVectors, write_static_vectors
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:gensim")  # it divides by zero

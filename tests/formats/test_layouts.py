@@ -10,10 +10,15 @@ import pytest
 
 from jaxemb.errors import InputError, JaxembError, JaxembWarning
 from jaxemb.formats import decoding, readers
-from jaxemb.formats.fields import Record
-from jaxemb.formats.readers.layout import Layout
-from jaxemb.formats.records import RecordOptions, read_records
-from jaxemb.formats.sources import ReadOptions, read_corpus_lines, texts_in
+from jaxemb.formats.readers.file_format import FileFormat
+from jaxemb.formats.reading import (
+    ReadOptions,
+    RecordOptions,
+    read_corpus_lines,
+    read_records,
+    texts_in,
+)
+from jaxemb.formats.records import Record
 
 
 @pytest.fixture
@@ -177,7 +182,7 @@ def test_a_workbook(read, tmp_path):
 
 
 def test_a_workbook_that_unpacks_past_the_limit(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(readers.tables.spreadsheet, "MAX_WHOLE_BYTES", 10_000)
+    monkeypatch.setattr(readers.tables.excel, "MAX_WHOLE_BYTES", 10_000)
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sharedStrings.xml", " " * 20_000)
     with pytest.raises(InputError, match="unpacks to more than the limit"):
@@ -215,8 +220,8 @@ def test_a_new_layout_takes_one_line(read, tmp_path, monkeypatch):
     def claims(sample, request):
         return sample[0].startswith('"')
 
-    strings = Layout("strings", records, (".strings",), claims, is_table=False)
-    monkeypatch.setattr(readers, "LAYOUTS", (*readers.LAYOUTS, strings))
+    strings = FileFormat("strings", records, (".strings",), claims, is_table=False)
+    monkeypatch.setattr(readers, "FORMATS", (*readers.FORMATS, strings))
     assert read("a.strings", '"a"\n') == read("a.txt", '"a"\n', format="strings") == ["a"]
     (record,) = read_records(str(tmp_path / "a.txt"), RecordOptions(), [], False)
     assert record.fields == {"text": "a"}

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import MAX_LINE_CHARACTERS
-from jaxemb.formats.sources import ReadOptions, find_sources, read_corpus_lines, texts_in
+from jaxemb.formats.reading import ReadOptions, read_corpus_lines, texts_in
+from jaxemb.formats.sources import find_sources
 
 LINES = ["A naïve café.", "", "one\u2028line\x0cstill\x85", "東京"]
 

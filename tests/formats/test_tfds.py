@@ -16,7 +16,8 @@ from jaxemb.errors import InputError
 from jaxemb.formats.readers import tfds as reading
 from jaxemb.formats.readers import tfds_building
 from jaxemb.formats.readers.tfds import divide, tfds_records
-from jaxemb.formats.sources import ReadOptions, find_sources, texts_in
+from jaxemb.formats.reading import ReadOptions, texts_in
+from jaxemb.formats.sources import find_sources
 from tests.tiny import SAMPLE
 
 tfds = pytest.importorskip("tensorflow_datasets")

@@ -14,8 +14,7 @@ import pytest
 from jaxemb.errors import InputError
 from jaxemb.formats import decoding
 from jaxemb.formats.readers import json as json_layout
-from jaxemb.formats.records import RecordOptions, read_records
-from jaxemb.formats.sources import ReadOptions, texts_in
+from jaxemb.formats.reading import ReadOptions, RecordOptions, read_records, texts_in
 from jaxemb.formats.writers.prediction_files import prediction_writer
 
 pytestmark = pytest.mark.filterwarnings("error::jaxemb.errors.JaxembWarning")

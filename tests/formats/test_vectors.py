@@ -7,7 +7,8 @@ import pytest
 
 import jaxemb
 from jaxemb.formats.embeddings import Embedding
-from jaxemb.formats.writers.vector_files import holds_vectors, is_from_embed, vector_format
+from jaxemb.formats.writers.vector_files import holds_vectors, is_from_embed
+from jaxemb.formats.writers.vector_formats import vector_format
 from jaxemb.storage.writing import staged
 
 

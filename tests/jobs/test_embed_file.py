@@ -6,7 +6,7 @@ import pytest
 import jaxemb
 from jaxemb.cli.main import app
 from jaxemb.errors import InputError
-from jaxemb.formats.sources import ReadOptions
+from jaxemb.formats.reading import ReadOptions
 from jaxemb.inference.embed import EmbedOptions
 from jaxemb.inference.sentence_vectors import SentenceOptions
 from jaxemb.jobs.embed_file import EmbedJob

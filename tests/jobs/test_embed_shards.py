@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 import jaxemb
-from jaxemb.formats.sources import ReadOptions
+from jaxemb.formats.reading import ReadOptions
 from jaxemb.inference.embed import EmbedOptions
 from jaxemb.jobs import embed_shards
 from jaxemb.jobs.embedder import Embedder

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxemb.checkpoint.task_spec import TaskSpec
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.reading import RecordOptions
 from jaxemb.models.heads.crf import CRF, best_path
 from jaxemb.tasks.data.answer_reader import Answer
 from jaxemb.tasks.data.examples import Example

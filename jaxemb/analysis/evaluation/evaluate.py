@@ -10,8 +10,8 @@ from jaxemb.config import Config, override
 from jaxemb.errors import ConfigError, InputError
 from jaxemb.formats.decoding import display_name
 from jaxemb.formats.inputs import Data, names_to_store
-from jaxemb.formats.readers.word_tests import TestKind, is_test_kind, read_word_test, recognize
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.readers.word_benchmarks import TestKind, is_test_kind, read_word_test, recognize
+from jaxemb.formats.reading import RecordOptions
 from jaxemb.formats.sources import find_sources
 from jaxemb.formats.writers.static_vectors import read_static_vectors
 from jaxemb.inference.model import Model, ModelSource, as_model

@@ -10,8 +10,8 @@ from jaxtyping import Float, Int
 
 from jaxemb.analysis.senses.uses import unit_length
 from jaxemb.errors import InputError
-from jaxemb.formats.readers.word_tests import Analogy, Pair, Sections
-from jaxemb.formats.values import Words
+from jaxemb.formats.readers.word_benchmarks import Analogy, Pair, Sections
+from jaxemb.formats.texts import Words
 from jaxemb.inference.model import Model
 from jaxemb.progress import Progress
 

@@ -24,9 +24,9 @@ from jaxemb.formats.readers.word_senses import (
     read_sense_index,
     read_sense_tagged,
 )
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.reading import RecordOptions
 from jaxemb.formats.results import Table
-from jaxemb.formats.values import Words
+from jaxemb.formats.texts import Words
 from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.layers.basic import Numbers
 from jaxemb.layers.dense import einsum

@@ -22,7 +22,7 @@ from jaxemb.formats.inputs import (
 )
 from jaxemb.formats.memory import MemorySource, is_table
 from jaxemb.formats.results import Table
-from jaxemb.formats.values import Input
+from jaxemb.formats.texts import Input
 from jaxemb.inference.model import ModelSource, as_model
 from jaxemb.progress import Progress
 from jaxemb.text.detokenizing import as_written, detokenize

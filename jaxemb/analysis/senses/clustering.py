@@ -16,8 +16,8 @@ from jaxemb.analysis.senses.passages import Forms, Passage, first_distinct, rand
 from jaxemb.analysis.senses.uses import Use, Uses, Vectors, corpus_column, unit_length
 from jaxemb.errors import InputError, needs_extra, warn
 from jaxemb.formats.inputs import index_of
+from jaxemb.formats.reading import ReadOptions
 from jaxemb.formats.results import Table
-from jaxemb.formats.sources import ReadOptions
 from jaxemb.inference.model import ModelSource, as_model
 
 if TYPE_CHECKING:

@@ -22,8 +22,9 @@ from jaxemb.errors import InputError, suggestion, warn
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.inputs import each_text, index_of
 from jaxemb.formats.memory import MemorySource
-from jaxemb.formats.sources import ReadOptions, can_reread
-from jaxemb.formats.values import Words
+from jaxemb.formats.reading import ReadOptions
+from jaxemb.formats.sources import can_reread
+from jaxemb.formats.texts import Words
 from jaxemb.formats.writers.vector_files import holds_vectors, read_embeddings
 from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.text.words import StringOrWords, Text

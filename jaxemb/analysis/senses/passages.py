@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxemb.analysis.corpora import Line
 from jaxemb.errors import InputError
-from jaxemb.formats.values import Words
+from jaxemb.formats.texts import Words
 from jaxemb.text.phrases import find_phrase, split_clitics
 from jaxemb.text.words import Span, StringOrWords, split_sentences, word_spans
 

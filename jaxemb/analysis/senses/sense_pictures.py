@@ -4,8 +4,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from jaxemb.analysis.pictures import COLOURS, Rows
-from jaxemb.formats.figures import new_figure
-from jaxemb.formats.results import Table, concordance, escaped, marked, visible
+from jaxemb.formats.results import Table, concordance, escaped, marked, new_figure, visible
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

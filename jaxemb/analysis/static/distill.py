@@ -10,7 +10,8 @@ import numpy as np
 from jaxemb.analysis.corpora import Corpus, Line, find_corpus, read_corpus
 from jaxemb.analysis.senses import uses
 from jaxemb.errors import InputError
-from jaxemb.formats.sources import ReadOptions, can_reread
+from jaxemb.formats.reading import ReadOptions
+from jaxemb.formats.sources import can_reread
 from jaxemb.formats.writers.static_vectors import StaticVectors, write_static_vectors
 from jaxemb.inference.model import ModelSource, as_model
 from jaxemb.storage.writing import check_unused

@@ -8,7 +8,7 @@ from jaxemb.analysis.evaluation.lexical import without_case
 from jaxemb.analysis.senses.uses import check_positive, unit_length
 from jaxemb.errors import InputError, ModelError, suggestion
 from jaxemb.formats.results import Table
-from jaxemb.formats.values import Words
+from jaxemb.formats.texts import Words
 from jaxemb.formats.writers.static_vectors import read_static_vectors
 from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.inference.word_table import word_table

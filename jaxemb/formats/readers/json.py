@@ -11,14 +11,14 @@ from jaxemb.formats.decoding import (
     TextFile,
     parse_json_object,
 )
-from jaxemb.formats.fields import USUAL_COLUMNS, Record, each_row
-from jaxemb.formats.readers.layout import Layout, Request
+from jaxemb.formats.readers.file_format import FileFormat, Request
+from jaxemb.formats.records import USUAL_COLUMNS, Record, each_row
 
 _OBJECT_START = re.compile(r'\s*+(\[\s*+)?\{\s*+"(?:[^"\\\n]|\\.)*+"\s*+:')
 _SPACE = re.compile(r"[ \t\r\n]*+")
 
 
-def _claims(sample: Sequence[str], request: Request) -> bool:
+def _recognizes(sample: Sequence[str], request: Request) -> bool:
     if not _OBJECT_START.match("\n".join(sample)):
         return False
     lines = [line.strip() for line in sample if line.strip()]
@@ -161,4 +161,4 @@ def _questions(articles: list[Any], name: str) -> Iterator[Record]:
         ) from None
 
 
-JSON = Layout("jsonl", _read, (".jsonl", ".ndjson", ".json"), _claims)
+JSON = FileFormat("jsonl", _read, (".jsonl", ".ndjson", ".json"), _recognizes)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from jaxemb.formats.decoding import TextFile
-from jaxemb.formats.fields import Record
 from jaxemb.formats.readers.conll.sentences import check_document_length
-from jaxemb.formats.readers.layout import Layout, Request
+from jaxemb.formats.readers.file_format import FileFormat, Request
+from jaxemb.formats.records import Record
 
 
 def _read(file: TextFile, request: Request) -> Iterator[Record]:
@@ -25,4 +25,4 @@ def _whole(file: TextFile) -> Record:
     return Record(file.name, {"id": file.name, "text": "\n".join(lines)})
 
 
-TEXT = Layout("text", _read, is_table=False, variants=("lines",))
+TEXT = FileFormat("text", _read, is_table=False, variants=("lines",))

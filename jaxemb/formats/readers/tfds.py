@@ -17,9 +17,9 @@ import google_crc32c
 from etils import epath
 
 from jaxemb.errors import InputError
-from jaxemb.formats.fields import Record
 from jaxemb.formats.readers.tables.parquet import parquet_records
 from jaxemb.formats.readers.tfds_building import INFO, explained, open_builder
+from jaxemb.formats.records import Record
 from jaxemb.storage.paths import is_remote, locate
 
 PREFIX = "tfds:"

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import TextFile
-from jaxemb.formats.fields import Record
-from jaxemb.formats.readers.layout import Layout, Request, format_flag
+from jaxemb.formats.readers.file_format import FileFormat, Request, format_flag
+from jaxemb.formats.records import Record
 
 _LEAF = re.compile(r"\(\d++ ([^()]++)\)")
 _TREE = re.compile(rf"(?=\((\d++) \()(?:{_LEAF.pattern}|\(\d++ (?=\()|\)| )++|\((\d++) [^() ]++\)")
@@ -19,7 +19,7 @@ def _root_label(line: str) -> str | None:
     return tree[1] or tree[3] if tree and line.count("(") == line.count(")") else None
 
 
-def _claims(sample: Sequence[str], request: Request) -> bool:
+def _recognizes(sample: Sequence[str], request: Request) -> bool:
     lines = list(filter(str.strip, sample))
     trees = list(filter(_root_label, lines))
     return 2 * len(trees) >= len(lines) and any(tree.count("(") > 1 for tree in trees)
@@ -37,4 +37,4 @@ def _read(file: TextFile, request: Request) -> Iterator[Record]:
             request.on_bad(InputError(f"{where}: not a tree, as other lines are. {hint}"))
 
 
-TREES = Layout("trees", _read, claims=_claims, is_table=False)
+TREES = FileFormat("trees", _read, recognizes=_recognizes, is_table=False)

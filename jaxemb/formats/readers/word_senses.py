@@ -9,7 +9,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from jaxemb.errors import InputError, first_line
-from jaxemb.formats.decoding import open_bytes, read_lines, read_text, reading
+from jaxemb.formats.decoding import open_bytes, read_errors, read_lines, read_text
 from jaxemb.formats.sources import find_sources
 from jaxemb.storage.paths import locate
 
@@ -79,7 +79,11 @@ def read_sense_tagged(name: str) -> list[SenseSentence]:
 def _tar_lines(source: str) -> Iterator[str]:
     """Nothing is unpacked to disk."""
     try:
-        with reading(source), open_bytes(source) as raw, tarfile.open(None, "r|", raw) as archive:
+        with (
+            read_errors(source),
+            open_bytes(source) as raw,
+            tarfile.open(None, "r|", raw) as archive,
+        ):
             for member in archive:
                 is_tagged = member.isfile() and Path(member.name).name.startswith("br-")
                 if file := is_tagged and archive.extractfile(member):

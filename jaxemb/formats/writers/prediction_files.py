@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from jaxemb.errors import InputError
-from jaxemb.formats.cells import escape_formula
+from jaxemb.formats.readers.tables.cells import escape_formula
 from jaxemb.storage.writing import check_unused, new_file
 
 Rows = Iterable[dict[str, Any]]

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemb.errors import InputError, warn
-from jaxemb.formats.decoding import MAX_LINE_CHARACTERS, open_bytes, reading, text_stream
+from jaxemb.formats.decoding import MAX_LINE_CHARACTERS, open_bytes, read_errors, text_stream
 from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import new_file
 
@@ -52,7 +52,7 @@ def read_static_vectors(
     words: dict[str, str] = {}  # by their forms
     numbers = bytearray()  # which grows in place, so the vectors are never held twice
     dim, repeated, broken = 0, _Tally(), _Tally()
-    with reading(path), open_bytes(path) as stream:
+    with read_errors(path), open_bytes(path) as stream:
         for entry in _entries(stream, path):
             dim = len(entry.vector)
             if only is not None and entry.word not in only:

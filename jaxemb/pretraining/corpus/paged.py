@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jaxemb.formats.decoding import reading
+from jaxemb.formats.decoding import read_errors
 from jaxemb.storage.paths import read_ranges
 
 _LEAST_CACHE_BYTES = 16 << 20
@@ -155,7 +155,7 @@ class PagedArray:
             (path, offset, offset + length * self._stored.itemsize)
             for path, offset, length, _ in itertools.chain.from_iterable(overlaps)
         ]
-        with reading(wanted[0][0] if wanted else ""):
+        with read_errors(wanted[0][0] if wanted else ""):
             contents = iter(read_ranges(wanted))
 
             def entries(stretch: Stretch) -> np.ndarray:

@@ -30,7 +30,7 @@ from etils import epath
 from jaxtyping import Int
 
 from jaxemb.errors import InputError
-from jaxemb.formats.decoding import reading
+from jaxemb.formats.decoding import read_errors
 from jaxemb.formats.manifests import manifest, read_files, read_manifest
 from jaxemb.pretraining.corpus.paged import PagedArray, Stretch
 from jaxemb.storage.paths import Name, filesystem, locate
@@ -162,7 +162,7 @@ class Corpus:
         if not (kind := UNITS.get(content["unit"])):
             raise InputError(f"{folder / MANIFEST} is damaged.")
         self.vocabulary = kind.from_files(read_files(folder, VOCABULARY_FILES), str(folder))
-        with reading(str(folder)):
+        with read_errors(str(folder)):
             listing = filesystem(folder).ls(str(folder), detail=True)
         self._sizes = {Path(entry["name"]).name: entry["size"] for entry in listing}
         try:

@@ -10,14 +10,8 @@ from jaxemb.devices.workers import Workers, all_cores
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import OnBadRow, display_name
 from jaxemb.formats.memory import MemorySource
-from jaxemb.formats.sources import (
-    ReadOptions,
-    can_reread,
-    describe,
-    divide,
-    find_sources,
-    read_corpus_lines,
-)
+from jaxemb.formats.reading import ReadOptions, read_corpus_lines
+from jaxemb.formats.sources import can_reread, describe, divide, find_sources
 from jaxemb.pretraining.corpus.prepared import MANIFEST
 from jaxemb.text.tokenizers import TOKENIZER_FILES
 

@@ -6,9 +6,10 @@ from typing import Literal
 
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import OnBadRow, TextFile, display_name
-from jaxemb.formats.fields import Record, choose_column, each_row, find_column, text_of
-from jaxemb.formats.readers.layout import Request
-from jaxemb.formats.sources import can_reread, find_sources, open_records
+from jaxemb.formats.readers.file_format import Request
+from jaxemb.formats.reading import open_records
+from jaxemb.formats.records import Record, choose_column, each_row, find_column, text_of
+from jaxemb.formats.sources import can_reread, find_sources
 from jaxemb.pretraining.corpus.raw_text import CorpusOptions, Line
 
 Pair = tuple[str, str]

@@ -8,7 +8,7 @@ import warnings
 from typing import NamedTuple
 
 from jaxemb.errors import InputError
-from jaxemb.formats.fields import Record
+from jaxemb.formats.records import Record
 from jaxemb.tasks.data.columns import Columns, UsualColumns
 from jaxemb.tasks.data.example_reader import ExampleReader, optional_field
 from jaxemb.tasks.data.examples import Passage, as_string

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeGuard
 
 from jaxemb.errors import InputError, warn
-from jaxemb.formats.cells import as_nested_list
-from jaxemb.formats.fields import Record
 from jaxemb.formats.readers.conll.sentences import check_document_length
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.readers.tables.cells import as_nested_list
+from jaxemb.formats.reading import RecordOptions
+from jaxemb.formats.records import Record
 from jaxemb.tasks.data.clitics import word_parts
 from jaxemb.tasks.data.columns import Columns, UsualColumns
 from jaxemb.tasks.data.example_reader import ExampleReader, required_field

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxemb.errors import InputError
-from jaxemb.formats.cells import is_numeric
-from jaxemb.formats.fields import Record, choose_column, find_column, is_number
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.readers.tables.cells import is_numeric
+from jaxemb.formats.reading import RecordOptions
+from jaxemb.formats.records import Record, choose_column, find_column, is_column_number
 
 _PAIRS = (
     ("text", "text_pair"),
@@ -42,7 +42,7 @@ class Columns(NamedTuple):
 
 def header_names(trained: RecordOptions) -> list[str]:
     """Names that show a row to be a header. Not words that could well be labels."""
-    names = [name for name in trained.named if not is_number(name)]
+    names = [name for name in trained.named if not is_column_number(name)]
     firsts = [first for first, _ in _PAIRS if first != "question"]
     return [*names, *firsts, "sentence", "context", "sent1", "tokens", "label"]
 
@@ -100,7 +100,7 @@ def choose_columns(
     def holds_numbers(name: str) -> bool:
         return all(map(str.isdecimal, cells[name]))
 
-    if text and is_number(text) and not options.column and holds_numbers(text):
+    if text and is_column_number(text) and not options.column and holds_numbers(text):
         text = None  # this table is not laid out as the one in training was
     taken = (text, pair, label, found("id", "idx", "index"))
     left = [name for name in names if name.strip() and name not in taken and any(cells[name])]
@@ -108,7 +108,7 @@ def choose_columns(
     left.sort(key=lambda name: sum(map(len, set(cells[name]))))
     lacking = (not text) + (labelled and not label)
     # A lone column with no known name may or may not begin with a header.
-    is_unsure = names == ["1"] and not is_number(trained.column)
+    is_unsure = names == ["1"] and not is_column_number(trained.column)
     if lacking == len(left) == 2 and not _are_labels(*(cells[name] for name in left)):
         is_unsure = True
     if lacking == len(left) and not is_unsure:

@@ -11,7 +11,7 @@ from jaxemb.errors import ConfigError
 from jaxemb.formats.inputs import find_inputs
 from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.readers.tables import parquet
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.reading import RecordOptions
 from jaxemb.tasks.data.example_reader import ExampleReader, sample_of
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.data.preview import preview

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, ClassVar
 
 from jaxemb.errors import InputError, warn
 from jaxemb.formats.decoding import display_name, take_sample
-from jaxemb.formats.fields import Record, as_text, find_column
 from jaxemb.formats.memory import MemorySource
-from jaxemb.formats.records import RecordOptions, read_records
-from jaxemb.formats.values import as_input
+from jaxemb.formats.reading import RecordOptions, read_records
+from jaxemb.formats.records import Record, as_text, find_column
+from jaxemb.formats.texts import as_input
 from jaxemb.tasks.data.columns import (
     Columns,
     UsualColumns,
@@ -161,7 +161,7 @@ class ExampleReader:
             label,
             id=None if name is None else str(name),
             source=str(title) if title else None,
-            places=record.places,
+            places=record.locations,
         )
 
     def passage(self, value: object, where: str) -> Passage:

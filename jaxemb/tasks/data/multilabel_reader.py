@@ -8,9 +8,9 @@ from pydantic import Field
 
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import InputError
-from jaxemb.formats.cells import as_list
-from jaxemb.formats.fields import Record, choose_column, find_column
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.readers.tables.cells import as_list
+from jaxemb.formats.reading import RecordOptions
+from jaxemb.formats.records import Record, choose_column, find_column
 from jaxemb.tasks.data.columns import UsualColumns
 from jaxemb.tasks.data.example_reader import ExampleReader, one_label, sample_of
 from jaxemb.tasks.data.examples import Example, Passage

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from jaxemb.errors import InputError
-from jaxemb.formats.cells import as_list
-from jaxemb.formats.fields import Record
 from jaxemb.formats.readers.conll.sentences import check_length
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.readers.tables.cells import as_list
+from jaxemb.formats.reading import RecordOptions
+from jaxemb.formats.records import Record
 from jaxemb.tasks.data.columns import Columns, UsualColumns
 from jaxemb.tasks.data.example_reader import (
     ExampleReader,
@@ -70,7 +70,7 @@ class TagReader(ExampleReader):
         tags = cell if isinstance(cell, list) else _items(str(cell), record.where)
         if len(tags) != len(texts[0]):
             raise InputError(f"{record.where}: {len(texts[0])} word(s), but {len(tags)} tag(s).")
-        places = record.places or itertools.repeat(record.where)
+        places = record.locations or itertools.repeat(record.where)
         return tuple(map(one_label, tags, places, itertools.repeat(self.listed_labels)))
 
     def example(self, record: Record, columns: Columns) -> Example[Tags]:

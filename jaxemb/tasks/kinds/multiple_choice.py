@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxemb.checkpoint.task_spec import HubClass
 from jaxemb.errors import InputError
-from jaxemb.formats.fields import Record
+from jaxemb.formats.records import Record
 from jaxemb.models.architecture import Params
 from jaxemb.tasks.data.columns import Columns, UsualColumns
 from jaxemb.tasks.data.example_reader import ExampleReader, optional_field

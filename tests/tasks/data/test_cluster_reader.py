@@ -8,8 +8,8 @@ import pytest
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import InputError
 from jaxemb.formats.readers.conll import sentences
-from jaxemb.formats.records import RecordOptions
-from jaxemb.formats.sources import find_sources, texts_in
+from jaxemb.formats.reading import RecordOptions, texts_in
+from jaxemb.formats.sources import find_sources
 from jaxemb.tasks.data.cluster_reader import ClusterReader
 
 CONLL = """\

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from jaxemb.errors import InputError
-from jaxemb.formats.records import RecordOptions
-from jaxemb.formats.sources import ReadOptions, texts_in
+from jaxemb.formats.reading import ReadOptions, RecordOptions, texts_in
 from jaxemb.tasks.data.example_reader import ExampleReader
 from jaxemb.tasks.data.preview import preview
 from jaxemb.tasks.data.tag_reader import TagReader

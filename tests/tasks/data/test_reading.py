@@ -4,7 +4,7 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint.task_spec import TaskSpec
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.reading import RecordOptions
 from jaxemb.tasks.data.datasets import read_task_data
 from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.kinds import KINDS, Classification, Tagging

@@ -8,7 +8,7 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint.task_spec import TaskSpec
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.reading import RecordOptions
 from jaxemb.tasks.data.answer_reader import Answer, AnswerReader
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.kinds import QuestionAnswering

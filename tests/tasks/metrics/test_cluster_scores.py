@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxemb.checkpoint.task_spec import TaskSpec
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.reading import RecordOptions
 from jaxemb.tasks.data.cluster_reader import ClusterReader
 from jaxemb.tasks.metrics.cluster_scores import cluster_rates, coreference_scores
 

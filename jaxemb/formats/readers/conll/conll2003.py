@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import TextFile
-from jaxemb.formats.fields import Record, is_number
 from jaxemb.formats.readers.conll.conllu import declares_columns, is_conllu, read_conllu
 from jaxemb.formats.readers.conll.semantic_roles import span_roles, with_roles
 from jaxemb.formats.readers.conll.sentences import (
@@ -17,8 +16,9 @@ from jaxemb.formats.readers.conll.sentences import (
     sentence_record,
     split_cells,
 )
-from jaxemb.formats.readers.layout import Layout, Request, Row, format_flag
+from jaxemb.formats.readers.file_format import FileFormat, Request, Row, format_flag
 from jaxemb.formats.readers.tables.headers import count_names
+from jaxemb.formats.records import Record, is_column_number
 
 # The marks of documents, and comments in CoNLL-U's form. No word's line looks like one.
 _MARK = re.compile(r"-DOCSTART-|# ?[\w.]++( \w++)? = |#(begin|end) document")
@@ -29,12 +29,12 @@ _SPAN_TAG = re.compile(r"O|[BIMESLU]-(.+)")
 _WORDS_IN_CONLL_2012 = 4
 
 
-def _claims(sample: Sequence[str], request: Request) -> bool:
+def _recognizes(sample: Sequence[str], request: Request) -> bool:
     """Such files go by all sorts of names. Their lines have as many cells as their neighbours."""
     if declares_columns(sample):
         return not request.documents
     first = next(filter(str.strip, sample), "")
-    if not request.tags or not all(map(is_number, request.named)) or is_conllu(sample):
+    if not request.tags or not all(map(is_column_number, request.named)) or is_conllu(sample):
         return False
     if first.startswith("-DOCSTART-") or not (request.labelled or request.predicates):
         return first.startswith("-DOCSTART-")
@@ -144,7 +144,7 @@ class _Habits:
                 )
 
     def number_of(self, column: str) -> int:
-        if not is_number(column):
+        if not is_column_number(column):
             raise InputError(f"{self.name}: CoNLL columns have no names. Give a number, from 1.")
         return int(column)
 
@@ -220,11 +220,11 @@ def _check_numbers(rows: Sequence[Row], name: str) -> None:
             )
 
 
-CONLL = Layout(
+CONLL = FileFormat(
     "conll",
     _read,
     (".conll", ".iob", ".bio", ".tsv"),
-    _claims,
+    _recognizes,
     is_table=False,
     variants=("comments", "no-comments"),
 )

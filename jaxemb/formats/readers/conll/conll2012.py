@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import TextFile
-from jaxemb.formats.fields import Record, is_number
 from jaxemb.formats.readers.conll.sentences import (
     Line,
     cells_of,
     check_document_length,
     split_cells,
 )
-from jaxemb.formats.readers.layout import Layout, Request, Row
+from jaxemb.formats.readers.file_format import FileFormat, Request, Row
+from jaxemb.formats.records import Record, is_column_number
 
 _BEGIN = re.compile(r"\s*+# ?begin document\b(.*)", re.IGNORECASE)
 _END = re.compile(r"\s*+# ?end document\b", re.IGNORECASE)
@@ -28,7 +28,7 @@ _ESCAPES = {
 }
 
 
-def _claims(sample: Sequence[str], request: Request) -> bool:
+def _recognizes(sample: Sequence[str], request: Request) -> bool:
     """Also a file that has lost its marks of documents, so that the message can say so."""
     if not request.documents:
         return False
@@ -75,7 +75,7 @@ def _documents(file: TextFile) -> Iterator[tuple[Line, list[list[Line]]]]:
 def _word_column(lines: Sequence[Line], request: Request, name: str) -> int:
     """The fourth, after the document, the part and the word's number. Of two, the first."""
     for given in filter(None, (request.column, request.label_column)):
-        if not is_number(given):
+        if not is_column_number(given):
             raise InputError(f"{name}: CoNLL columns have no names. Give a number, from 1.")
     if request.column:
         return int(request.column)
@@ -163,4 +163,4 @@ def _read(file: TextFile, request: Request) -> Iterator[Record]:
         yield Record(f"{name}, line {number}", fields)
 
 
-CONLL_2012 = Layout("conll2012", _read, (".conll",), _claims, is_table=False)
+CONLL_2012 = FileFormat("conll2012", _read, (".conll",), _recognizes, is_table=False)

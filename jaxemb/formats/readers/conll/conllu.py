@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import TextFile
-from jaxemb.formats.fields import Record, is_number
 from jaxemb.formats.readers.conll.semantic_roles import head_roles, with_roles
 from jaxemb.formats.readers.conll.sentences import (
     Line,
@@ -14,7 +13,8 @@ from jaxemb.formats.readers.conll.sentences import (
     sentence_record,
     split_cells,
 )
-from jaxemb.formats.readers.layout import Layout, Request, Row
+from jaxemb.formats.readers.file_format import FileFormat, Request, Row
+from jaxemb.formats.records import Record, is_column_number
 
 _ID = re.compile(r"\d+([-.]\d+)?")
 _STANDARD = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -61,7 +61,7 @@ def _words(block: list[Line], declared: Sequence[str], name: str) -> Iterator[Ro
 
 def _column(wanted: str, columns: Sequence[str], flag: str, name: str) -> int:
     """Its number, from 1."""
-    if is_number(wanted):
+    if is_column_number(wanted):
         return int(wanted)
     if wanted.lower() in columns:
         return columns.index(wanted.lower()) + 1
@@ -104,9 +104,11 @@ def read_conllu(file: TextFile, request: Request) -> Iterator[Record]:
         yield sentence
 
 
-def _claims(sample: Sequence[str], request: Request) -> bool:
+def _recognizes(sample: Sequence[str], request: Request) -> bool:
     """CoNLL-U Plus goes by all of CoNLL's extensions, so that layout claims it and hands it on."""
     return request.tags and is_conllu(sample) and not declares_columns(sample)
 
 
-CONLLU = Layout("conllu", read_conllu, (".conllu", ".conllup", ".cupt"), _claims, is_table=False)
+CONLLU = FileFormat(
+    "conllu", read_conllu, (".conllu", ".conllup", ".cupt"), _recognizes, is_table=False
+)

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from jaxemb.errors import InputError
-from jaxemb.formats.fields import Record
 from jaxemb.formats.readers.conll.sentences import cells_of
-from jaxemb.formats.readers.layout import Row
+from jaxemb.formats.readers.file_format import Row
+from jaxemb.formats.records import Record
 
 _CONLLU_PREDICATES = 10  # the index of the column that Universal Propositions adds first
 _BRACKETS = re.compile(r"(?:\(([^()*]+))*\*(\)*)")

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import MAX_LINE_CHARACTERS
-from jaxemb.formats.fields import Record
-from jaxemb.formats.readers.layout import Request, Row
+from jaxemb.formats.readers.file_format import Request, Row
+from jaxemb.formats.records import Record
 
 MAX_SENTENCE_WORDS = 200_000
 MAX_DOCUMENT_WORDS = 100_000

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 from jaxemb.errors import InputError, warn
-from jaxemb.formats.cells import is_numeric
-from jaxemb.formats.fields import no_column
-from jaxemb.formats.readers.layout import Request, Row
+from jaxemb.formats.readers.file_format import Request, Row
+from jaxemb.formats.readers.tables.cells import is_numeric
+from jaxemb.formats.records import no_column
 
 _TITLE_ROWS = 20  # how far down a header may be
 _NAME = re.compile(r"\S+( \S+){0,2}(?<![.!?])")  # a few words, and no sentence

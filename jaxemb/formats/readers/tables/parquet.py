@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from jaxemb.errors import InputError, JaxembError, first_line
 from jaxemb.formats.decoding import parse_json_object
-from jaxemb.formats.fields import Record
-from jaxemb.formats.readers.layout import Layout
+from jaxemb.formats.readers.file_format import FileFormat
+from jaxemb.formats.records import Record
 from jaxemb.storage.paths import Name, open_binary
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # an unnamed index, which is no column
@@ -52,6 +52,6 @@ def class_names(source: str, column: str) -> tuple[str, ...]:
     return ()
 
 
-PARQUET = Layout(
+PARQUET = FileFormat(
     "parquet", lambda file, request: parquet_records(file.path, request.choose), (".parquet",)
 )

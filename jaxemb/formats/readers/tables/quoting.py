@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxemb.errors import InputError
-from jaxemb.formats.cells import is_numeric
 from jaxemb.formats.decoding import MAX_LINE_CHARACTERS
-from jaxemb.formats.readers.layout import Row, format_flag
+from jaxemb.formats.readers.file_format import Row, format_flag
+from jaxemb.formats.readers.tables.cells import is_numeric
 
 _LOOKAHEAD_LINES = 10_000  # that decide whether a TSV file's quotes are text
 # A quote that is a whole cell is a word, as in tagged text, and does not open a cell.

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxemb.errors import InputError, JaxembError, first_line, warn
-from jaxemb.formats.decoding import MAX_WHOLE_BYTES, TextFile, open_bytes, reading
-from jaxemb.formats.fields import Record, each_row
-from jaxemb.formats.readers.layout import Layout, Request, Row, format_flag
-from jaxemb.formats.readers.tables.grids import grid_records, sample_of
+from jaxemb.formats.decoding import MAX_WHOLE_BYTES, TextFile, open_bytes, read_errors
+from jaxemb.formats.readers.file_format import FileFormat, Request, Row, format_flag
 from jaxemb.formats.readers.tables.headers import find_header, named_row
+from jaxemb.formats.readers.tables.table_records import sample_of, table_records
+from jaxemb.formats.records import Record, each_row
 
 _MAX_ROWS = 1 << 20  # Excel's own limit
 
@@ -80,7 +80,7 @@ def _read(file: TextFile, request: Request) -> Iterator[Record]:
         Row(number, cells + [""] * (width - len(cells)) if cells or width == 1 else cells)
         for number, cells in itertools.chain(below, rows)
     )
-    records = grid_records(header, padded, request, f"{file.name}, row")
+    records = table_records(header, padded, request, f"{file.name}, row")
     yield from each_row(_computed, records, request.on_bad)
 
 
@@ -109,7 +109,7 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def _open(file: TextFile) -> _Workbook:
-    with reading(file.name), open_bytes(file.path) as stream:
+    with read_errors(file.name), open_bytes(file.path) as stream:
         packed = stream.read(MAX_WHOLE_BYTES + 1)
     too_large = InputError(
         f"{file.name} unpacks to more than the limit of {MAX_WHOLE_BYTES:,} bytes. Save it as CSV."
@@ -179,4 +179,4 @@ def _as_cell(value: object) -> str:
     return str(value).removesuffix(".0")
 
 
-XLSX = Layout("xlsx", _read, (".xlsx", ".xlsm"), variants=None)
+XLSX = FileFormat("xlsx", _read, (".xlsx", ".xlsm"), variants=None)

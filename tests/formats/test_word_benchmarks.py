@@ -5,9 +5,9 @@ import pytest
 
 from jaxemb import JaxembError
 from jaxemb.formats.memory import MemorySource
-from jaxemb.formats.readers import word_tests
-from jaxemb.formats.readers.word_tests import read_word_test, recognize
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.readers import word_benchmarks
+from jaxemb.formats.readers.word_benchmarks import read_word_test, recognize
+from jaxemb.formats.reading import RecordOptions
 
 pytestmark = pytest.mark.filterwarnings("error::jaxemb.errors.JaxembWarning")
 
@@ -35,7 +35,7 @@ def read(source, kind=None, **options):
 SIMLEX = (
     "word1\tword2\tPOS\tSimLex999\tconc(w1)\tconc(w2)\tconcQ\tAssoc(USF)\tSimAssoc333\tSD(SimLex)\n"
 )
-LAYOUTS = {
+FORMATS = {
     "comments": '# From "a, b, c\n# Word 1\tWord 2\tHuman (mean)\n' + rows("{}\t{}\t{}\n#"),
     "spaces": rows("  {}   {} \t{} "),
     "commas": "Word 1,Word 2,Human (mean)\n" + rows("{}, {}, {}"),
@@ -51,10 +51,10 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", FORMATS)
 @pytest.mark.parametrize("name", ["test.txt", "test.csv"])
 def test_pairs_as_people_have_them(saved, layout, name):
-    source = saved(LAYOUTS[layout], name)
+    source = saved(FORMATS[layout], name)
     assert read(source) == PAIRS
     assert recognize(source, RecordOptions()) == "word-similarity"
 
@@ -139,6 +139,6 @@ def test_corpora_and_examples_are_no_word_tests(saved, text):
 def test_limits(saved, monkeypatch):
     with pytest.raises(JaxembError, match="has no word pairs or analogies"):
         read(saved("# nothing\n"))
-    monkeypatch.setattr(word_tests, "MAX_ROWS", 2)
+    monkeypatch.setattr(word_benchmarks, "MAX_ROWS", 2)
     with pytest.raises(JaxembError, match="line 3: past the limit of 2 "):
         read(saved(rows("{} {} {}")))

@@ -1,35 +1,44 @@
 """Tests of word vectors: pairs with people's ratings of their similarity, and analogies."""
 
+import csv
 import itertools
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeGuard, get_args
 
 from jaxemb.errors import InputError, JaxembWarning, warn
-from jaxemb.formats.decoding import display_name
-from jaxemb.formats.fields import USUAL_COLUMNS, choose_column, find_column, is_number
-from jaxemb.formats.readers.word_lists import (
-    FIRST_WORD_NAMES,
-    SECOND_WORD_NAMES,
-    Row,
-    as_number,
-    read_rows,
-)
-from jaxemb.formats.records import RecordOptions
+from jaxemb.formats.decoding import TextFile, display_name
+from jaxemb.formats.readers import plain_text
+from jaxemb.formats.readers.file_format import Request
+from jaxemb.formats.readers.tables import csv_files
+from jaxemb.formats.reading import RecordOptions, open_records, read_records
+from jaxemb.formats.records import USUAL_COLUMNS, choose_column, find_column, is_column_number
 from jaxemb.formats.sources import can_reread
 
 TestKind = Literal["word-similarity", "analogies"]
 
 MAX_ROWS, MAX_CHARACTERS = 1_000_000, 50_000_000
 _SAMPLE_ROWS = 100
+FIRST_WORD_NAMES = ("word1", "word 1", "word_1", "term1", "word_a")
+SECOND_WORD_NAMES = ("word2", "word 2", "word_2", "term2", "word_b")
+
+_DELIMITERS = ("\t", ";", "|", ",", " ")  # a comma may also be a decimal mark
+_MAX_LINE_CHARACTERS = 10_000
+_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]{1,2})?")
 _RATING_NAMES = ("simlex999", "human (mean)", "similarity", "relatedness", "score", "rating")
 _SECTION = re.compile(r":(\s.*|\w\S*)?")
 _NAME_COLUMNS = (
     "Give the columns' names or numbers, as in --column 1 --pair-column 2 --label-column 4 (in"
     " Python, data.column, data.pair_column and data.label_column)."
 )
+
+
+class Row(NamedTuple):
+    where: str
+    cells: list[str]
+    """Without padding, or empty cells at the end."""
 
 
 class Pair(NamedTuple):
@@ -165,7 +174,10 @@ def _pairs(rows: list[Row], options: RecordOptions, name: str) -> list[Pair]:
 
 def _part_header(rows: list[Row], options: RecordOptions, name: str) -> tuple[list[str], list[Row]]:
     """The header, if there is one, and the rows from the first pair on."""
-    known = [*FIRST_WORD_NAMES, *(column for column in options.named if not is_number(column))]
+    known = [
+        *FIRST_WORD_NAMES,
+        *(column for column in options.named if not is_column_number(column)),
+    ]
     start = next((i for i, row in enumerate(rows) if _has_rating(row)), None)
     if start is None or not _most(map(_has_rating, rows[start : start + _SAMPLE_ROWS])):
         raise InputError(
@@ -208,7 +220,7 @@ def _choose_columns(
     ]
 
     def named(given: str | None, usual: Sequence[str]) -> int | None:
-        if given and is_number(given):
+        if given and is_column_number(given):
             return int(given) - 1
         if given:
             return choose_column(names or [str(i + 1) for i in range(width)], given, name)
@@ -243,3 +255,54 @@ def _choose_columns(
 
 def _shown(row: Row) -> str:
     return ", ".join(f"{cell!r:.40}" for cell in row.cells[:10])
+
+
+def as_number(cell: str) -> float | None:
+    """With a decimal point or a decimal comma. "nan" and "infinity" are words."""
+    is_number = len(cell) < 100 and _NUMBER.fullmatch(cell)
+    return float(cell.replace(",", ".")) if is_number else None
+
+
+def read_rows(source: str, options: RecordOptions) -> Iterator[Row]:
+    """Every row but the empty ones and the comments. A header is a row like any other."""
+    with open_records(source, options, Request()) as (layout, _):
+        is_text = layout in (plain_text.TEXT, csv_files.CSV, csv_files.TSV)
+    for where, cells in (_text_rows if is_text else _table_rows)(source, options):
+        cells = [cell.strip() for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells and not cells[0].startswith("#"):
+            yield Row(where, cells)
+
+
+def _table_rows(source: str, options: RecordOptions) -> Iterator[Row]:
+    names = None
+    for where, fields, _ in read_records(source, options, FIRST_WORD_NAMES, is_table=True):
+        if names is None:
+            names = list(fields)
+            if not all(map(str.isdecimal, names)):  # which stand for no header
+                yield Row(where, names)
+        yield Row(where, ["" if fields.get(name) is None else str(fields[name]) for name in names])
+
+
+def _text_rows(source: str, options: RecordOptions) -> Iterator[Row]:
+    with TextFile(source, options.encoding, _MAX_LINE_CHARACTERS) as file:
+        delimiter = _choose_delimiter(file.sample)
+        for number, line in enumerate(file.lines(), 1):
+            yield Row(f"{file.name}, line {number}", _split(line, delimiter))
+
+
+def _choose_delimiter(sample: Sequence[str]) -> str:
+    """The first that parts lines into three cells or more about as often as any does."""
+    lines = [line for line in sample if not line.lstrip('" ').startswith("#")]
+    counts = {d: sum(len(_split(line, d)) > 2 for line in lines) for d in _DELIMITERS}
+    return next(d for d in _DELIMITERS if 2 * counts[d] >= max(counts.values()))
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    if delimiter == " ":
+        line = " ".join(line.split())
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:  # a quote that does not enclose a cell is text
+        return line.split(delimiter)

@@ -9,9 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import TextFile, refuse, take_sample
-from jaxemb.formats.fields import Record, each_row
-from jaxemb.formats.readers.layout import Layout, Request, Row
-from jaxemb.formats.readers.tables.grids import grid_records
+from jaxemb.formats.readers.file_format import FileFormat, Request, Row
 from jaxemb.formats.readers.tables.headers import (
     find_header,
     named_row,
@@ -19,6 +17,8 @@ from jaxemb.formats.readers.tables.headers import (
     plain_cells,
 )
 from jaxemb.formats.readers.tables.quoting import Dialect, read_rows, sample_rows
+from jaxemb.formats.readers.tables.table_records import table_records
+from jaxemb.formats.records import Record, each_row
 
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|"}
 _QUOTING = {"quoted": True, "plain": False}
@@ -26,7 +26,7 @@ _NO_DELIMITER = "\0"  # which no text has
 _EXCELS_HINT = re.compile(r'"?sep=([^"])"?\s*')
 
 
-def _claims(sample: Sequence[str], request: Request) -> bool:
+def _recognizes(sample: Sequence[str], request: Request) -> bool:
     """Excel saves "text" with tabs, and then the header tells."""
     cells = next(filter(str.strip, sample), "").split("\t")
     # A job that needs columns gets a table anyway, unless another layout claims the file.
@@ -62,7 +62,7 @@ def _read(usual: str, file: TextFile, request: Request) -> Iterator[Record]:
     if skips_bad_rows:
         rows = each_row(functools.partial(_without_flaws, file), rows, request.on_bad)
     hint = f" A text that holds {dialect.delimiter!r} must be in double quotes."
-    yield from grid_records(header, rows, request, f"{file.name}, line", hint)
+    yield from table_records(header, rows, request, f"{file.name}, line", hint)
 
 
 def _without_flaws(file: TextFile, row: Row) -> Row:
@@ -132,5 +132,5 @@ def _is_spaced(lines: list[str], delimiter: str) -> bool:
 
 
 _VARIANTS = (*_DELIMITERS, *_QUOTING)
-CSV = Layout("csv", functools.partial(_read, ","), (".csv",), variants=_VARIANTS)
-TSV = Layout("tsv", functools.partial(_read, "\t"), (".tsv",), _claims, variants=_VARIANTS)
+CSV = FileFormat("csv", functools.partial(_read, ","), (".csv",), variants=_VARIANTS)
+TSV = FileFormat("tsv", functools.partial(_read, "\t"), (".tsv",), _recognizes, variants=_VARIANTS)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxemb.formats.decoding import OnBadRow, TextFile, refuse
-from jaxemb.formats.fields import Record, is_number
+from jaxemb.formats.records import Record, is_column_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,18 +44,18 @@ class Request:
     @property
     def is_numbered(self) -> bool:
         """Whether columns are given by their places, which says that there is no header."""
-        return any(map(is_number, self.named))
+        return any(map(is_column_number, self.named))
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileFormat:
     """One way in which a file may hold texts."""
 
     name: str
     """For `--format`."""
     read: Callable[[TextFile, Request], Iterator[Record]]
     suffixes: tuple[str, ...] = ()
-    claims: Callable[[Sequence[str], Request], bool] = lambda sample, request: False
+    recognizes: Callable[[Sequence[str], Request], bool] = lambda sample, request: False
     """Whether a file that begins with these lines is its own. Asked if the name does not tell."""
     is_table: bool = True
     """Whether the file names its records' fields. If not, they are `text` and perhaps `label`.

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from jaxemb.errors import InputError, warn
-from jaxemb.formats.cells import as_list, unescape_formula
 from jaxemb.formats.decoding import take_sample
-from jaxemb.formats.fields import Record, each_row
-from jaxemb.formats.readers.layout import Request, Row
+from jaxemb.formats.readers.file_format import Request, Row
+from jaxemb.formats.readers.tables.cells import as_list, unescape_formula
 from jaxemb.formats.readers.tables.headers import plain_cells
+from jaxemb.formats.records import Record, each_row
 from jaxemb.formats.writers.prediction_files import are_predictions
 
 MAX_COLUMNS = 100_000
@@ -19,7 +19,7 @@ def sample_of(rows: Iterator[Row]) -> list[Row]:
     return take_sample(rows, lambda row: len(row.cells) + sum(map(len, row.cells)))
 
 
-def grid_records(
+def table_records(
     header: Row | None, rows: Iterator[Row], request: Request, place: str, hint: str = ""
 ) -> Iterator[Record]:
     """`rows` are those below the header. Without one, columns are numbered from 1.
