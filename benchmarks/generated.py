@@ -120,7 +120,7 @@ class Inputs:
         return self._made(name, functools.partial(write_random_model, preset, settings))
 
     def corpus(self, preset: str, small: bool = False) -> str:
-        from jaxemb.pretraining.preparation import prepare
+        from jaxemb.pretraining.prepare import prepare
 
         settings = SMALL[preset] if small or self.rehearse else {}
 

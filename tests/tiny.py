@@ -9,8 +9,8 @@ import numpy as np
 import jaxemb
 from jaxemb.config import override
 from jaxemb.devices.workers import Workers
-from jaxemb.pretraining.corpus.prepare import prepare_corpus
 from jaxemb.pretraining.corpus.raw_text import CorpusOptions, RawText
+from jaxemb.pretraining.corpus.tokenizing import prepare_corpus
 from jaxemb.storage.paths import locate
 
 ROOT = Path(__file__).parent.parent

@@ -9,7 +9,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
-from jaxemb.pretraining.corpus.prepared import FLAG_BITS, Corpus
+from jaxemb.pretraining.corpus.token_shards import FLAG_BITS, Corpus
 from jaxemb.training.monitoring.metrics import read_metrics
 
 

@@ -12,10 +12,9 @@ import jaxemb
 from benchmarks.harness import DATA
 from jaxemb.config import parse_assignments
 from jaxemb.devices.sharding import make_mesh
-from jaxemb.pretraining.corpus.prepared import FLAG_BITS, Corpus
+from jaxemb.pretraining.corpus.token_shards import FLAG_BITS, Corpus
 from jaxemb.pretraining.data.sampling import Rows
-from jaxemb.pretraining.pretrainer import make_objective
-from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.pretraining.run_config import RunConfig, make_objective
 
 SETTINGS = {
     "data.train": DATA / "wikitext2/wiki.train.shuffled.tokens.gz",

@@ -36,7 +36,7 @@ FUSED = {"train.attention": "fused", "model.attention_dropout": 0}
 def setup(corpus, settings, preset="bert-base"):
     from jaxemb.devices import sharding
     from jaxemb.planning.plan import planned_trainer
-    from jaxemb.pretraining.corpus.prepared import Corpus
+    from jaxemb.pretraining.corpus.token_shards import Corpus
     from jaxemb.pretraining.data.sampling import Rows
     from jaxemb.pretraining.run_config import RunConfig
 

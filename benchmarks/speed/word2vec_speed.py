@@ -16,7 +16,7 @@ import jaxemb
 from benchmarks.harness import take_step
 from benchmarks.quality.word_vectors import TRAIN, gensim_model, lines_of
 from benchmarks.speed import training
-from jaxemb.pretraining.preparation import prepare
+from jaxemb.pretraining.prepare import prepare
 
 EPOCHS = 5
 

@@ -43,10 +43,10 @@ def prepare(
     Example:
       jaxemb prepare bert-tiny -o prepared data.train=corpus.txt
     """
-    from jaxemb.pretraining import preparation
+    from jaxemb.pretraining.prepare import prepare as prepare_text
     from jaxemb.progress import say
 
-    corpus = preparation.prepare(config, output, arguments.settings(overrides), scheduler)
+    corpus = prepare_text(config, output, arguments.settings(overrides), scheduler)
     say(
         f"Wrote {output}: {corpus.size:,} tokens in {len(corpus.sentences):,} sentences and"
         f" {len(corpus.documents):,} documents."

@@ -24,8 +24,8 @@ from jaxemb.models.registry import (
 )
 from jaxemb.planning.estimates import Estimate, estimate
 from jaxemb.planning.topologies import tpu_compiler, tpu_mesh
-from jaxemb.pretraining import adapting, vocabulary_choice
-from jaxemb.pretraining.pretrainer import Pretrainer
+from jaxemb.pretraining import run_vocabulary, warm_start
+from jaxemb.pretraining.corpus_trainer import CorpusTrainer
 from jaxemb.pretraining.run_config import RunConfig
 
 
@@ -57,20 +57,20 @@ class Plan:
     phases: list[PlannedPhase]
 
 
-def planned_trainer(config: RunConfig, mesh: Mesh) -> Pretrainer:
+def planned_trainer(config: RunConfig, mesh: Mesh) -> CorpusTrainer:
     """A trainer for a config whose corpus need not exist."""
     size = config.vocabulary.size
     for model in config.objective.vocabularies().values():
         size = len(read_vocabulary(model))
     if config.init_from:
         start = read_model(config.init_from)
-        config = adapting.with_architecture(config, adapting.grown(start.config, config))
-    elif not vocabulary_choice.sets_vocab_size(config):
-        config = vocabulary_choice.with_vocab_size(config, size)
-    return Pretrainer(config, size, mesh)
+        config = warm_start.with_architecture(config, warm_start.grown(start.config, config))
+    elif not run_vocabulary.sets_vocab_size(config):
+        config = run_vocabulary.with_vocab_size(config, size)
+    return CorpusTrainer(config, size, mesh)
 
 
-def _advice(trainer: Pretrainer, capacity: int) -> list[str]:
+def _advice(trainer: CorpusTrainer, capacity: int) -> list[str]:
     """Settings that would cut memory, the likeliest hint first."""
     train, devices = trainer.config.train, trainer.mesh.size
     advice = []
@@ -149,7 +149,7 @@ def plan_embedding(
     mesh = tpu_mesh(topology)
     if model in preset_names(""):
         config = RunConfig.read(model)
-        architecture = vocabulary_choice.with_vocab_size(config, config.vocabulary.size).model
+        architecture = run_vocabulary.with_vocab_size(config, config.vocabulary.size).model
     else:
         architecture = read_model(model).config
     traits = architecture.traits()

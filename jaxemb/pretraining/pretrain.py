@@ -1,36 +1,25 @@
 """The jobs that users start: pre-train a language model, and evaluate one."""
 
 import math
-import tempfile
-from typing import Any
-
-import jax
-from etils import epath
 
 from jaxemb.checkpoint import native
-from jaxemb.checkpoint.arrays import saved_steps
 from jaxemb.checkpoint.huggingface.sentence_folder import write_modules
 from jaxemb.checkpoint.model_files import read_model
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.config import override
 from jaxemb.devices import hosts, sharding
 from jaxemb.errors import ConfigError, ModelError, warn
-from jaxemb.formats.records import is_column_number
 from jaxemb.formats.results import Table
-from jaxemb.pretraining import adapting, vocabulary_choice
-from jaxemb.pretraining.held_out import Evaluator
-from jaxemb.pretraining.objectives import OBJECTIVES
-from jaxemb.pretraining.pretrainer import Pretrainer, make_objective
-from jaxemb.pretraining.run_config import RunConfig
-from jaxemb.pretraining.run_corpora import (
-    NamedCorpus,
+from jaxemb.pretraining import run_vocabulary, warm_start
+from jaxemb.pretraining.corpus_trainer import CorpusTrainer
+from jaxemb.pretraining.named_corpora import (
     Stamp,
     all_text,
     held_out_corpora,
     training_corpora,
 )
+from jaxemb.pretraining.run_config import RunConfig, count_predicted
 from jaxemb.progress import say
-from jaxemb.storage.paths import Name, locate
+from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import check_writable, writing
 from jaxemb.text.vocabularies.vocabulary import Vocabulary, with_summary
 from jaxemb.training import run_folder
@@ -73,9 +62,9 @@ class _Pretraining:
             self._describe(start)
         hosts.wait_for_all()
         settings, vocabulary = self._described()
-        trainer = Pretrainer(settings, _count_predicted(vocabulary), sharding.make_mesh())
+        trainer = CorpusTrainer(settings, count_predicted(vocabulary), sharding.make_mesh())
         self._run.check_teacher(trainer.objective.frozen)
-        state = _started(trainer, start, vocabulary)
+        state = _initial_state(trainer, start, vocabulary)
         Loop(trainer, self._feed(trainer, vocabulary), self._run).run(state, 0, None)
 
     def resume(self) -> None:
@@ -90,7 +79,7 @@ class _Pretraining:
         self._check_prepared_sizes()
         if hosts.is_leader():
             self._discard_changed_held_out(changes)
-        trainer = Pretrainer(settings, _count_predicted(vocabulary), sharding.make_mesh())
+        trainer = CorpusTrainer(settings, count_predicted(vocabulary), sharding.make_mesh())
         self._run.check_teacher(trainer.objective.frozen)
         feed = self._feed(trainer, vocabulary)
         step, state = self._run.restore(trainer.abstract_state, until)
@@ -123,14 +112,16 @@ class _Pretraining:
         settings = self._asked
         self._run.check_would_keep(name for corpus in self._corpora for name in corpus.names)
         if start:
-            settings = adapting.with_architecture(settings, adapting.grown(start.config, settings))
-        vocabulary = vocabulary_choice.given_vocabulary(settings, self._train, start)
+            settings = warm_start.with_architecture(
+                settings, warm_start.grown(start.config, settings)
+            )
+        vocabulary = run_vocabulary.given_vocabulary(settings, self._train, start)
         if not vocabulary:
             text = all_text(self._train)
             with text.workers() as workers:
-                vocabulary = vocabulary_choice.learn_vocabulary(settings, start, text, workers)
+                vocabulary = run_vocabulary.learn_vocabulary(settings, start, text, workers)
         vocabulary = with_summary(vocabulary, last=settings.model.traits().summary_last)
-        model = vocabulary_choice.with_vocab_size(settings, len(vocabulary)).model
+        model = run_vocabulary.with_vocab_size(settings, len(vocabulary)).model
         stamps = {each.place: each.stamp(vocabulary) for each in self._corpora if not each.prepared}
         self._clear_corpus(stamps)
         self._run.begin(prepared=self._prepared_sizes(), corpora=stamps)
@@ -162,11 +153,11 @@ class _Pretraining:
         if vocabulary is None:
             raise ModelError(f"{self._run.root} has lost its vocab.txt.")
         if settings.init_from:
-            settings = adapting.with_architecture(settings, architecture)
-            adapting.warn_of_ignored_keys(self._asked, settings.model)
-        return vocabulary_choice.with_vocab_size(settings, len(vocabulary)), vocabulary
+            settings = warm_start.with_architecture(settings, architecture)
+            warm_start.warn_of_ignored_keys(self._asked, settings.model)
+        return run_vocabulary.with_vocab_size(settings, len(vocabulary)), vocabulary
 
-    def _feed(self, trainer: Pretrainer, vocabulary: Vocabulary) -> Feed:
+    def _feed(self, trainer: CorpusTrainer, vocabulary: Vocabulary) -> Feed:
         folder, legacy = self._run.root / run_folder.CORPUS, trainer.config.legacy
         for corpus in self._corpora if hosts.is_leader() else ():
             corpus.prepare(vocabulary, folder, legacy)
@@ -183,65 +174,14 @@ class _Pretraining:
         )
 
 
-def _count_predicted(vocabulary: Vocabulary | None) -> int:
-    return len(vocabulary.target or vocabulary) if vocabulary else 1
-
-
-def _started(trainer: Pretrainer, start: StoredModel | None, vocabulary: Vocabulary) -> State:
+def _initial_state(
+    trainer: CorpusTrainer, start: StoredModel | None, vocabulary: Vocabulary
+) -> State:
     state, config = trainer.init(), trainer.config
     params = state.params
     if source := start or trainer.objective.head_start(vocabulary):
-        params, fresh = adapting.continue_from(params, source, config.model, vocabulary)
+        params, fresh = warm_start.continue_from(params, source, config.model, vocabulary)
         if start and fresh:
             listed = ", ".join(fresh)
             warn(f"{config.init_from} lacks these heads, so they start at random: {listed}.")
     return state._replace(params=trainer.objective.with_given_values(params, vocabulary))
-
-
-def evaluate(
-    data: list[str], stored: StoredModel, model: str, overrides: Overrides = None
-) -> dict[str, float]:
-    """Score a language model, on text read and masked as in its own run, if it has one."""
-    changes = override({"data.eval": data, "train.attention": "reference"}, overrides or {})
-    settings = RunConfig.read(_evaluation_settings(stored, locate(stored.folder or model)), changes)
-    split = NamedCorpus("data.eval", "eval", tuple(data), settings.reading)
-    mesh = sharding.make_mesh(jax.local_devices())
-    split.check()
-    objective = make_objective(settings, _count_predicted(stored.vocabulary), mesh)
-    needed = jax.eval_shape(objective.init, jax.random.key(0))["heads"]
-    if missing := [name for name in needed if name not in stored.params["heads"]]:
-        raise ModelError(
-            f"{model} cannot be scored as a language model: it has no {missing[0]} head."
-            " Continue its pre-training with init_from to give it one."
-        )
-    assert stored.vocabulary
-    with tempfile.TemporaryDirectory() as temporary:
-        split.prepare(stored.vocabulary, locate(temporary), settings.legacy)
-        corpus = split.open(stored.vocabulary, locate(temporary), settings.legacy)
-        batch_size = -(-settings.train.batch_size // mesh.size) * mesh.size
-        evaluator = Evaluator(objective, mesh, batch_size, settings.data.length)
-        params = jax.device_put(
-            stored.params | {"frozen": objective.frozen}, sharding.replicated(mesh)
-        )
-        return evaluator(params, corpus, settings.train.eval_batches, show_progress=True)
-
-
-def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any]:
-    settings: dict[str, Any] = {"model": stored.config.model_dump()}
-    folder = path.parent.parent if native.is_checkpoint(path) else path
-    if (folder / run_folder.CONFIG).exists() and (folder / run_folder.MANIFEST).exists():
-        run = run_folder.read_run_config(folder, RunConfig)
-        data = run.data.model_dump(include={"pretokenized", "split_sentences"})
-        columns = run.data.model_dump(include={"column", "pair_column"})
-        if run.data.pair_column and not any(map(is_column_number, columns.values())):
-            data |= columns  # which say what is translated into what
-        is_step = path != folder and path.name.isdecimal()
-        step = int(path.name) if is_step else saved_steps(folder / native.CHECKPOINTS)[-1]
-        data["length"] = run.phase_at(step - 1).length
-        return settings | {"objective": run.objective.model_dump(), "data": data}
-    limit = stored.config.traits().max_length
-    for name, objective in OBJECTIVES.items():
-        if objective.can_train(stored.config) and (found := objective.scoring(stored)) is not None:
-            data = {"length": min(objective.usual_length, limit)}
-            return settings | {"objective": {"name": name, **found}, "data": data}
-    raise ModelError(f"{path} cannot be scored as a language model.")

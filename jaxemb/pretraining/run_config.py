@@ -3,6 +3,8 @@
 import itertools
 from typing import Annotated, Any, NamedTuple, Self
 
+import jax.numpy as jnp
+from jax.sharding import Mesh
 from pydantic import (
     Field,
     NonNegativeInt,
@@ -13,11 +15,16 @@ from pydantic import (
 
 from jaxemb.checkpoint.loaded import ModelName
 from jaxemb.config import Config, override
-from jaxemb.models.registry import ARCHITECTURES, DEFAULT_KIND, AnyConfig, kind_of
+from jaxemb.errors import ConfigError
+from jaxemb.layers.fused_attention import FUSED_LENGTH_STEP
+from jaxemb.models.registry import ARCHITECTURES, DEFAULT_KIND, AnyConfig, architecture_of, kind_of
 from jaxemb.pretraining.corpus.raw_text import CorpusOptions
 from jaxemb.pretraining.corpus.translations import PairOptions
 from jaxemb.pretraining.corpus.vocabulary_training import SubwordAlgorithm
 from jaxemb.pretraining.objectives import AnyObjective, objective_of
+from jaxemb.pretraining.objectives.objective import Objective, Setup
+from jaxemb.text.vocabularies.vocabulary import Vocabulary
+from jaxemb.training.attention_choice import module_to_train
 from jaxemb.training.job_config import (
     BatchSize,
     Factor,
@@ -165,3 +172,23 @@ class RunConfig(JobConfig):
         # A skip holds only within its own phase, and replaces any earlier one at the same step.
         at = max(step, self.phase_at(step + batches - 1).first_step) if batches else step
         return [f"train.rewind.{at}={step + batches - at + self.train.rewind.get(at, 0)}"]
+
+
+def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
+    train, lengths = config.train, [phase.length for phase in config.phases]
+    if max(lengths) > (limit := config.model.traits().max_length):
+        raise ConfigError(
+            f"Rows of {max(lengths)} pieces (data.length or train.phases) are longer than the"
+            f" {limit} that the model has positions for (model.num_positions)."
+        )
+    can_fuse = train.attention == "fused" and architecture_of(config.model).fused_attention
+    if can_fuse and any(length % FUSED_LENGTH_STEP for length in lengths):
+        raise ConfigError(f"Fused attention needs lengths that {FUSED_LENGTH_STEP} divides.")
+    module = module_to_train(config.model, train, mesh, lengths)
+    dtype, overlapping_rows = jnp.dtype(train.dtype), config.legacy.overlapping_rows
+    setup = Setup(config.model, module, dtype, vocab_size, max(lengths), overlapping_rows)
+    return objective_of(config.objective)(config.objective, setup)
+
+
+def count_predicted(vocabulary: Vocabulary | None) -> int:
+    return len(vocabulary.target or vocabulary) if vocabulary else 1

@@ -16,7 +16,7 @@ from jaxemb.formats.reading import RecordOptions
 from jaxemb.formats.results import Table
 from jaxemb.formats.sources import can_reread, find_sources
 from jaxemb.inference.model import Model, ModelSource
-from jaxemb.pretraining import pretrain
+from jaxemb.pretraining import lm_evaluation
 from jaxemb.tasks.finetune_config import ExampleConfig, FinetuneConfig
 from jaxemb.tasks.kinds import kind_of
 from jaxemb.tasks.predictor import Predictor, as_task_model
@@ -87,7 +87,7 @@ def evaluate(
         raise InputError("There is nothing to evaluate on: the list is empty.")
     stored, name = _open(model)
     if isinstance(stored, StoredModel) and not stored.task and not task:
-        return pretrain.evaluate(names, stored, name, overrides)
+        return lm_evaluation.evaluate(names, stored, name, overrides)
     found = as_task_model(stored, name)
     spec, options = _settle(found, task, overrides)
     kind = kind_of(spec)

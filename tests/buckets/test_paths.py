@@ -12,7 +12,7 @@ import jaxemb
 from jaxemb.checkpoint.arrays import saved_steps
 from jaxemb.cli.main import app
 from jaxemb.formats.sources import find_sources
-from jaxemb.pretraining.preparation import prepare
+from jaxemb.pretraining.prepare import prepare
 from jaxemb.storage.locks import FolderLock
 from jaxemb.storage.paths import filesystem
 from jaxemb.training.monitoring.metrics import read_metrics

@@ -8,7 +8,7 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint.arrays import saved_steps
-from jaxemb.pretraining.preparation import prepare
+from jaxemb.pretraining.prepare import prepare
 from jaxemb.training.monitoring.metrics import read_metrics
 from tests.processes import JAXEMB, free_port, pretrain_arguments, start_host, wait_until
 from tests.tiny import contents, losses

@@ -15,10 +15,9 @@ import jaxemb
 from jaxemb.checkpoint.families import FAMILIES
 from jaxemb.checkpoint.model_files import read_model
 from jaxemb.devices import sharding
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.sampling import Rows
-from jaxemb.pretraining.pretrainer import make_objective
-from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.pretraining.run_config import RunConfig, make_objective
 from jaxemb.storage.paths import locate
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.words import Text

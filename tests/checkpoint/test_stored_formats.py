@@ -10,7 +10,7 @@ import pytest
 
 import jaxemb
 from jaxemb.cli.main import app
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from tests.tiny import losses
 
 TEXT = "We sat on the bank."

@@ -135,9 +135,9 @@ def test_hosts_that_share_no_folder_are_told(tmp_path):
 
 FAILS = """
 from jaxemb.cli.main import main
-from jaxemb.pretraining.pretrainer import Pretrainer
-batch = Pretrainer._batch
-Pretrainer._batch = lambda *given: batch(*given) if given[-1] < 30 else 1 / 0
+from jaxemb.pretraining.corpus_trainer import CorpusTrainer
+batch = CorpusTrainer._batch
+CorpusTrainer._batch = lambda *given: batch(*given) if given[-1] < 30 else 1 / 0
 main()
 """
 
@@ -156,7 +156,7 @@ def test_any_error_on_one_host_ends_all_and_names_it(tmp_path, failing):
 
 def test_sigterm_ends_hosts_that_are_not_yet_training(tmp_path):
     waits = FAILS.replace(
-        "main()", "Pretrainer.init = lambda _: __import__('time').sleep(99); main()"
+        "main()", "CorpusTrainer.init = lambda _: __import__('time').sleep(99); main()"
     )
     port, arguments = free_port(), pretrain_arguments("bert", tmp_path / "run")
     hosts = [start_host(n, port, arguments, [sys.executable, "-c", waits]) for n in (0, 1)]

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxemb
-from jaxemb.pretraining.preparation import prepare
+from jaxemb.pretraining.prepare import prepare
 from jaxemb.text.vocabularies.merges import letters, merge_pairs
 from tests.tiny import SAMPLE, losses, tiny_config
 

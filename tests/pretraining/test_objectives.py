@@ -11,11 +11,10 @@ import jaxemb
 from jaxemb.checkpoint.model_files import read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.devices import sharding
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.objectives.masked_lm import encode
-from jaxemb.pretraining.pretrainer import make_objective
-from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.pretraining.run_config import RunConfig, make_objective
 from jaxemb.training.run_folder import read_run_config
 from tests.tiny import SAMPLE, assert_trees_close, losses, tiny_config
 

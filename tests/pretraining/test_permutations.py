@@ -18,12 +18,11 @@ from jaxemb.devices.chips import device_memory
 from jaxemb.models.registry import param_shapes
 from jaxemb.models.xlnet import XLNet, XLNetConfig, XLNetMemory
 from jaxemb.planning.plan import planned_trainer
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.encoder_rows import Examples
 from jaxemb.pretraining.data.permutations import RowShape, choose_targets, permuted_batch
 from jaxemb.pretraining.data.sampling import Rows
-from jaxemb.pretraining.pretrainer import make_objective
-from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.pretraining.run_config import RunConfig, make_objective
 from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer
 from jaxemb.training.monitoring.metrics import read_metrics
 from tests.planning.test_accelerator_targets import GIB, compiled_step, compiler  # noqa: F401

@@ -11,7 +11,7 @@ import jaxemb
 from jaxemb.cli.main import app
 from jaxemb.devices import sharding
 from jaxemb.planning.plan import planned_trainer
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.text.characters import END_WORD

@@ -12,7 +12,7 @@ import jaxemb
 from jaxemb.checkpoint.model_files import read_model
 from jaxemb.devices import sharding
 from jaxemb.pretraining.objectives.masked_lm import MaskedLM
-from jaxemb.pretraining.preparation import prepare
+from jaxemb.pretraining.prepare import prepare
 from jaxemb.storage.locks import FolderLock
 from jaxemb.storage.paths import locate
 from jaxemb.training.loop import Loop
@@ -141,7 +141,8 @@ def test_damage_is_reported_by_its_first_cause(copy):
 def test_the_best_checkpoint_is_kept(tmp_path, monkeypatch):
     scores = iter([3.0, 1.0, 2.0, 4.0, 5.0, 6.0])
     monkeypatch.setattr(
-        "jaxemb.pretraining.held_out.Evaluator.__call__", lambda *_, **__: {"loss": next(scores)}
+        "jaxemb.pretraining.lm_evaluation.Evaluator.__call__",
+        lambda *_, **__: {"loss": next(scores)},
     )
     train("bert", tmp_path, EVAL, {"train.checkpoint_every": 2, "train.keep_checkpoints": 2})
     assert steps_kept(tmp_path) == [4, 10, 12]
@@ -235,7 +236,7 @@ def test_changed_text_is_noticed(tmp_path):
 
 
 def test_a_run_with_no_checkpoint_keeps_the_corpus_that_still_holds(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxemb.pretraining.pretrain._started", lambda *_: None)
+    monkeypatch.setattr("jaxemb.pretraining.pretrain._initial_state", lambda *_: None)
     monkeypatch.setattr("jaxemb.training.loop.Loop.run", lambda *_: None)
     held_out = Path(shutil.copy(SAMPLE, tmp_path))
 
@@ -264,7 +265,7 @@ def test_held_out_text_may_change_when_a_run_goes_on(copy, tmp_path, monkeypatch
         sentences.append(len(corpus.sentences))
         return {"loss": next(scores)}
 
-    monkeypatch.setattr("jaxemb.pretraining.held_out.Evaluator.__call__", score)
+    monkeypatch.setattr("jaxemb.pretraining.lm_evaluation.Evaluator.__call__", score)
     train("bert", folder, {"data.eval": other, "train.steps": 24, "train.keep_checkpoints": 1})
     assert sentences == [9, 9, 9]
     assert steps_kept(folder) == [16, 24]  # the old set's lower losses do not count

@@ -14,7 +14,7 @@ import jaxemb
 from jaxemb.checkpoint import arrays
 from jaxemb.checkpoint.model_files import read_model
 from jaxemb.pretraining.objectives.masked_lm import MaskedLM
-from jaxemb.pretraining.preparation import prepare
+from jaxemb.pretraining.prepare import prepare
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.training.config_changes import in_force_at
 from jaxemb.training.job_config import OptimizerConfig

@@ -5,7 +5,8 @@ from typing import cast
 
 import numpy as np
 
-from jaxemb.pretraining.corpus.prepared import (
+from jaxemb.pretraining.corpus.raw_text import CorpusOptions, Line, Passage
+from jaxemb.pretraining.corpus.token_shards import (
     BEGINS_DOCUMENT,
     BEGINS_SENTENCE,
     BEGINS_WORD,
@@ -14,7 +15,6 @@ from jaxemb.pretraining.corpus.prepared import (
     SPELLING,
     Part,
 )
-from jaxemb.pretraining.corpus.raw_text import CorpusOptions, Line, Passage
 from jaxemb.text.characters import utf8
 from jaxemb.text.ragged import Ragged
 from jaxemb.text.vocabularies.vocabulary import Vocabulary

@@ -12,7 +12,7 @@ from jaxemb.formats.decoding import OnBadRow, display_name
 from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.reading import ReadOptions, read_corpus_lines
 from jaxemb.formats.sources import can_reread, describe, divide, find_sources
-from jaxemb.pretraining.corpus.prepared import MANIFEST
+from jaxemb.pretraining.corpus.token_shards import MANIFEST
 from jaxemb.text.tokenizers import TOKENIZER_FILES
 
 BATCH_CHARACTERS = 1 << 22

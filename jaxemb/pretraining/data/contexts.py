@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxemb.errors import InputError
-from jaxemb.pretraining.corpus.prepared import BEGINS_SENTENCE, BLOCK_TOKENS, FLAG_BITS, Corpus
+from jaxemb.pretraining.corpus.token_shards import BEGINS_SENTENCE, BLOCK_TOKENS, FLAG_BITS, Corpus
 from jaxemb.pretraining.data.sampling import Rows, pick
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 

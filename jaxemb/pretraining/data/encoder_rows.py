@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxemb.pretraining.corpus.prepared import (
+from jaxemb.pretraining.corpus.token_shards import (
     BEGINS_DOCUMENT,
     BEGINS_SENTENCE,
     BEGINS_WORD,

@@ -7,7 +7,7 @@ row is made wrong by exchanging second texts with a distant row, so none is drop
 import numpy as np
 from jaxtyping import Bool
 
-from jaxemb.pretraining.corpus.prepared import BEGINS_SENTENCE, BEGINS_WORD, Corpus
+from jaxemb.pretraining.corpus.token_shards import BEGINS_SENTENCE, BEGINS_WORD, Corpus
 from jaxemb.pretraining.data.encoder_rows import Examples, TokenSpan, lay_out_pairs
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.text.tokenizers import Tokenizer

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxemb.errors import InputError
-from jaxemb.pretraining.corpus.prepared import (
+from jaxemb.pretraining.corpus.token_shards import (
     BEGINS_SENTENCE,
     BEGINS_WORD,
     BLOCK_TOKENS,

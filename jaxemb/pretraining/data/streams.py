@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jaxemb.pretraining.corpus.prepared import SPELLING, Corpus
+from jaxemb.pretraining.corpus.token_shards import SPELLING, Corpus
 from jaxemb.pretraining.data.batches import NextWordBatch, WordBatch
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.text.characters import spell, spell_boundaries

@@ -7,7 +7,7 @@ from jaxtyping import Int
 
 from jaxemb.batching.packing import pack
 from jaxemb.errors import InputError, warn
-from jaxemb.pretraining.corpus.prepared import FLAG_BITS, Corpus
+from jaxemb.pretraining.corpus.token_shards import FLAG_BITS, Corpus
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 

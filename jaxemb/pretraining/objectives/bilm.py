@@ -20,7 +20,7 @@ from jaxemb.models.architecture import Params
 from jaxemb.models.elmo import DIRECTIONS, Elmo, ElmoState, zero_state
 from jaxemb.models.heads.pretraining_heads import WordSoftmax, tied_logits
 from jaxemb.models.registry import init_params
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.batches import WordBatch
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.data.streams import SentenceStreams, count_steps

@@ -10,7 +10,7 @@ from jaxemb.errors import ConfigError
 from jaxemb.models.architecture import Params
 from jaxemb.models.heads.pretraining_heads import output_table, tied_logits
 from jaxemb.models.registry import init_params
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.batches import NextPieceBatch
 from jaxemb.pretraining.data.encoder_rows import next_piece_batch
 from jaxemb.pretraining.data.sampling import Rows

@@ -11,7 +11,7 @@ from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.models.architecture import Params
 from jaxemb.models.char2vec import Char2VecConfig
 from jaxemb.models.registry import layers_at
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.contexts import ContextBatch
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.objectives.negative_sampling import NegativeSampling, NegativeSamplingConfig

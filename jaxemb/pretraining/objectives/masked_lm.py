@@ -22,7 +22,7 @@ from jaxemb.models.heads.pretraining_heads import (
     piece_table,
 )
 from jaxemb.models.registry import init_params, layers_at
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.batches import MaskedBatch, PieceBatch
 from jaxemb.pretraining.data.encoder_rows import (
     count_examples,

@@ -16,7 +16,7 @@ from jaxemb.layers.basic import Numbers
 from jaxemb.layers.dense import einsum
 from jaxemb.models.architecture import Params
 from jaxemb.models.registry import architecture_of, init_params
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.contexts import ContextBatch, Contexts, OverlappingContexts, noise_size
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup

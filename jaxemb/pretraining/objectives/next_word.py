@@ -14,7 +14,7 @@ from jaxemb.models.architecture import Ids, Params
 from jaxemb.models.awd_lstm import AwdLstm, Reading, StackState
 from jaxemb.models.heads.pretraining_heads import TiedHead
 from jaxemb.models.registry import init_params
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.batches import NextWordBatch
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.data.streams import SentenceStreams, count_steps

@@ -11,7 +11,7 @@ from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.config import Config
 from jaxemb.models.architecture import ModelConfig, ModelModule, Params
 from jaxemb.models.registry import architecture_of, kind_of
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 from jaxemb.training.loss import B, Execution, Loss, Outcome, Score

@@ -14,7 +14,7 @@ from jaxemb.models.architecture import NO_LIMIT, Params
 from jaxemb.models.heads.pretraining_heads import TiedHead, piece_table
 from jaxemb.models.registry import init_params
 from jaxemb.models.xlnet import XLNetConfig, XLNetMemory, XLNetOutput
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.permutations import (
     SHORTEST_ROW,
     PermutedBatch,

@@ -25,7 +25,7 @@ from jaxemb.models.heads.decoder import (
 )
 from jaxemb.models.registry import init_params, layers_at
 from jaxemb.pretraining.bleu import bleu, bleu_counts
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.data.translation_rows import PairBatch, PairRows
 from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup

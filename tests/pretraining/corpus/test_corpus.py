@@ -8,7 +8,7 @@ import pytest
 
 from jaxemb.errors import InputError
 from jaxemb.pretraining.corpus import paged, raw_text
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data import streams
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.text.vocabularies.word_level import WordVocabulary

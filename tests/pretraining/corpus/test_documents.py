@@ -17,13 +17,14 @@ from jaxemb.checkpoint.migrations import Legacy
 from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.devices import sharding
 from jaxemb.pretraining.corpus import paged, raw_text
-from jaxemb.pretraining.corpus.prepared import (
+from jaxemb.pretraining.corpus.token_shards import (
     BEGINS_DOCUMENT,
     BEGINS_SENTENCE,
     BEGINS_WORD,
     FLAG_BITS,
     Corpus,
 )
+from jaxemb.pretraining.corpus_trainer import CorpusTrainer
 from jaxemb.pretraining.data.encoder_rows import (
     count_packed_rows,
     next_piece_batch,
@@ -32,10 +33,9 @@ from jaxemb.pretraining.data.encoder_rows import (
 from jaxemb.pretraining.data.held_out_pairs import HeldOutPairs
 from jaxemb.pretraining.data.permutations import RowShape, permuted_batch
 from jaxemb.pretraining.data.sampling import Rows
-from jaxemb.pretraining.preparation import prepare
-from jaxemb.pretraining.pretrainer import Pretrainer
+from jaxemb.pretraining.named_corpora import training_corpora
+from jaxemb.pretraining.prepare import prepare
 from jaxemb.pretraining.run_config import RunConfig
-from jaxemb.pretraining.run_corpora import training_corpora
 from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer
 from tests.tiny import SAMPLE, prepared, tiny_config
 
@@ -178,7 +178,7 @@ def test_packed_rows_are_the_same_on_any_hosts_and_hold_each_position_once(
     numbered, tmp_path, monkeypatch, length, block_tokens
 ):
     monkeypatch.setattr(raw_text, "BATCH_CHARACTERS", 4000)
-    monkeypatch.setattr("jaxemb.pretraining.corpus.prepared.INDEX_STRIDE", 8)
+    monkeypatch.setattr("jaxemb.pretraining.corpus.token_shards.INDEX_STRIDE", 8)
     monkeypatch.setattr(paged, "_LEAST_CACHE_BYTES", 0)
     corpus = prepared([numbered.folder.parent / "text"], numbered.vocabulary, tmp_path)
     corpus.block_tokens = block_tokens
@@ -230,7 +230,7 @@ def test_mixed_corpora_each_give_every_token_once_in_an_epoch(tmp_path):
     rows = sum(count_packed_rows(corpus, 16) for corpus in corpora)
     settings = {"objective.pairs": "none", "data.length": 16, "train.batch_size": 1}
     config = RunConfig.read(tiny_config("bert"), settings)
-    feed = Pretrainer(config, len(tokenizer), sharding.make_mesh()).feed(corpora, {})
+    feed = CorpusTrainer(config, len(tokenizer), sharding.make_mesh()).feed(corpora, {})
     read = []
     for step in range(rows):
         batch, _ = feed.batch(step)
@@ -298,7 +298,7 @@ def test_a_corpus_with_no_token_is_refused(tmp_path):
 
 
 def test_a_file_that_shrinks_during_the_job_fails_it(tmp_path, monkeypatch):
-    from jaxemb.pretraining.corpus import prepare as preparing
+    from jaxemb.pretraining.corpus import tokenizing as preparing
 
     (text := tmp_path / "in.txt").write_text("We sat on the bank.\n" * 9)
     make_shards = preparing.make_shards
@@ -315,5 +315,5 @@ def test_a_file_that_shrinks_during_the_job_fails_it(tmp_path, monkeypatch):
 def test_an_epoch_of_pairs_has_a_row_for_each_short_document(tmp_path):
     (tmp_path / "text").write_text("a a\n\n" * 100)
     corpus = prepared([tmp_path / "text"], Tokenizer.wordpiece(["a"]), tmp_path / "corpus")
-    trainer = Pretrainer(RunConfig.read(tiny_config("bert")), 6, sharding.make_mesh())
+    trainer = CorpusTrainer(RunConfig.read(tiny_config("bert")), 6, sharding.make_mesh())
     assert trainer.objective.count_rows(corpus, 128) == 100

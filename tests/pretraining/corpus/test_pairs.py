@@ -10,7 +10,7 @@ import pytest
 import jaxemb
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.data.translation_rows import PairRows
-from jaxemb.pretraining.preparation import prepare
+from jaxemb.pretraining.prepare import prepare
 
 PAIRS = [("Yes. No.", "Ja. Nein."), ("A boat", "Ein kleines Boot"), ("die", "sterben")]
 WORDS = [("Yes . No .", "Ja . Nein ."), *PAIRS[1:]]

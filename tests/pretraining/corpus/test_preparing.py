@@ -7,9 +7,9 @@ from xopen import xopen
 
 import jaxemb
 from jaxemb.devices.workers import Workers
-from jaxemb.pretraining.corpus import prepare as preparing
 from jaxemb.pretraining.corpus import raw_text
-from jaxemb.pretraining.preparation import prepare
+from jaxemb.pretraining.corpus import tokenizing as preparing
+from jaxemb.pretraining.prepare import prepare
 from jaxemb.storage.resumable import ShardFolder
 from tests.tiny import SAMPLE, contents, tiny_config
 
@@ -78,7 +78,7 @@ def test_a_rerun_keeps_the_vocabulary_that_it_learned(shards, tmp_path, monkeypa
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(preparing, "write_shard", lambda *all: 1 / (len(made) < 5) and write(*all))
         run("bert", shards, tmp_path / "corpus")
-    monkeypatch.delattr("jaxemb.pretraining.vocabulary_choice.train_vocabulary")
+    monkeypatch.delattr("jaxemb.pretraining.run_vocabulary.train_vocabulary")
     max(shards.iterdir()).unlink()
     corpus = run("bert", shards, tmp_path / "corpus")
     assert len(made) == len(PARAGRAPHS) and len(corpus.documents) == 2 * (len(PARAGRAPHS) - 1)

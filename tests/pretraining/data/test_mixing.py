@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from jaxemb.errors import ConfigError
 from jaxemb.pretraining.corpus import paged
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.encoder_rows import pair_examples
 from jaxemb.pretraining.data.mixing import share_rows, whole_rows
 from jaxemb.pretraining.data.sampling import Rows
@@ -59,7 +59,7 @@ def test_an_epoch_in_blocks_has_every_example_once(count, block, size):
 
 
 def test_a_host_reads_few_places_of_a_large_corpus(numbered, monkeypatch):
-    monkeypatch.setattr("jaxemb.pretraining.corpus.prepared.BLOCK_TOKENS", 128)
+    monkeypatch.setattr("jaxemb.pretraining.corpus.token_shards.BLOCK_TOKENS", 128)
     monkeypatch.setattr(paged, "_LEAST_CACHE_BYTES", 4 * numbered.size - 1)  # too small for all
     fetched, read = [], paged.read_ranges
     monkeypatch.setattr(paged, "read_ranges", lambda ranges: fetched.extend(ranges) or read(ranges))

@@ -11,19 +11,19 @@ from jaxemb.devices.workers import Workers
 from jaxemb.errors import InputError, warn
 from jaxemb.formats.decoding import display_name
 from jaxemb.pretraining.corpus.encoding import encode_documents, encode_sentences
-from jaxemb.pretraining.corpus.prepared import (
-    FORMAT_VERSION,
-    WHOLE_DOCUMENTS_SINCE,
-    Corpus,
-    write_description,
-    write_shard,
-)
 from jaxemb.pretraining.corpus.raw_text import (
     CorpusOptions,
     RawText,
     Reader,
     TextBatch,
     read_batches,
+)
+from jaxemb.pretraining.corpus.token_shards import (
+    FORMAT_VERSION,
+    WHOLE_DOCUMENTS_SINCE,
+    Corpus,
+    write_description,
+    write_shard,
 )
 from jaxemb.storage.paths import Name
 from jaxemb.storage.resumable import ShardFolder

@@ -13,9 +13,9 @@ from jaxemb.pretraining.corpus.new_words import with_added_words
 from jaxemb.pretraining.corpus.raw_text import RawText
 from jaxemb.pretraining.corpus.translations import PairOptions
 from jaxemb.pretraining.corpus.vocabulary_training import Recipe, Sample, train_vocabulary
+from jaxemb.pretraining.named_corpora import NamedCorpus
 from jaxemb.pretraining.objectives import objective_of
 from jaxemb.pretraining.run_config import RunConfig, VocabularyConfig
-from jaxemb.pretraining.run_corpora import NamedCorpus
 from jaxemb.storage.paths import locate
 from jaxemb.text.vocabularies.vocabulary import Vocabulary, encoding_fingerprint
 from jaxemb.text.vocabularies.word_level import WordVocabulary

@@ -4,11 +4,11 @@ import functools
 
 from jaxemb.checkpoint.model_files import read_model
 from jaxemb.errors import ConfigError
-from jaxemb.pretraining import vocabulary_choice
-from jaxemb.pretraining.corpus.prepare import ToLearn, prepare_corpus
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining import run_vocabulary
+from jaxemb.pretraining.corpus.token_shards import Corpus
+from jaxemb.pretraining.corpus.tokenizing import ToLearn, prepare_corpus
+from jaxemb.pretraining.named_corpora import training_corpora
 from jaxemb.pretraining.run_config import RunConfig
-from jaxemb.pretraining.run_corpora import training_corpora
 from jaxemb.storage.paths import Name
 from jaxemb.storage.resumable import ShardFolder
 from jaxemb.training.job_config import ConfigSource, Overrides
@@ -26,7 +26,7 @@ def prepare(
         raise ConfigError("Corpora are mixed when training. Prepare each without data.weights.")
     ShardFolder(output).check_is_free()
     start = read_model(settings.init_from) if settings.init_from else None
-    given, text = vocabulary_choice.given_vocabulary(settings, corpora, start), corpora[0].text
+    given, text = run_vocabulary.given_vocabulary(settings, corpora, start), corpora[0].text
     recipe = settings.model_dump(
         mode="json",
         include={
@@ -38,7 +38,5 @@ def prepare(
     )
     with text.workers(scheduler) as workers:
         text.check(workers)
-        learn = functools.partial(
-            vocabulary_choice.learn_vocabulary, settings, start, text, workers
-        )
+        learn = functools.partial(run_vocabulary.learn_vocabulary, settings, start, text, workers)
         return prepare_corpus(text, given or ToLearn(recipe, learn), output, workers)

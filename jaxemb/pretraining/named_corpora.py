@@ -12,14 +12,14 @@ from jaxemb.checkpoint.migrations import Legacy
 from jaxemb.errors import ConfigError, InputError, warn
 from jaxemb.formats.decoding import read_errors
 from jaxemb.formats.readers.tfds import PREFIX
-from jaxemb.pretraining.corpus.prepare import prepare_corpus
-from jaxemb.pretraining.corpus.prepared import (
+from jaxemb.pretraining.corpus.raw_text import CorpusOptions, RawText
+from jaxemb.pretraining.corpus.token_shards import (
     FORMAT_VERSION,
     WHOLE_DOCUMENTS_SINCE,
     Corpus,
     is_prepared,
 )
-from jaxemb.pretraining.corpus.raw_text import CorpusOptions, RawText
+from jaxemb.pretraining.corpus.tokenizing import prepare_corpus
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.storage.resumable import UNFINISHED, check_finished
 from jaxemb.storage.writing import writing

@@ -14,41 +14,21 @@ from jax.sharding import Mesh
 
 from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError
-from jaxemb.layers.fused_attention import FUSED_LENGTH_STEP
 from jaxemb.models.architecture import Params
-from jaxemb.models.registry import architecture_of
-from jaxemb.pretraining.corpus.prepared import Corpus
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.mixing import share_rows, whole_rows
 from jaxemb.pretraining.data.sampling import Rows
-from jaxemb.pretraining.held_out import Evaluator
-from jaxemb.pretraining.objectives import objective_of
-from jaxemb.pretraining.objectives.objective import Objective, Setup
-from jaxemb.pretraining.run_config import Phase, RunConfig
+from jaxemb.pretraining.lm_evaluation import Evaluator
+from jaxemb.pretraining.objectives.objective import Objective
+from jaxemb.pretraining.run_config import Phase, RunConfig, make_objective
 from jaxemb.training import layer_stacks
-from jaxemb.training.attention_choice import module_to_train
 from jaxemb.training.loop import Feed
 from jaxemb.training.loss import Batch
 from jaxemb.training.step import State
 from jaxemb.training.trainer import Shapes, Trainer
 
 
-def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
-    train, lengths = config.train, [phase.length for phase in config.phases]
-    if max(lengths) > (limit := config.model.traits().max_length):
-        raise ConfigError(
-            f"Rows of {max(lengths)} pieces (data.length or train.phases) are longer than the"
-            f" {limit} that the model has positions for (model.num_positions)."
-        )
-    can_fuse = train.attention == "fused" and architecture_of(config.model).fused_attention
-    if can_fuse and any(length % FUSED_LENGTH_STEP for length in lengths):
-        raise ConfigError(f"Fused attention needs lengths that {FUSED_LENGTH_STEP} divides.")
-    module = module_to_train(config.model, train, mesh, lengths)
-    dtype, overlapping_rows = jnp.dtype(train.dtype), config.legacy.overlapping_rows
-    setup = Setup(config.model, module, dtype, vocab_size, max(lengths), overlapping_rows)
-    return objective_of(config.objective)(config.objective, setup)
-
-
-class Pretrainer(Trainer):
+class CorpusTrainer(Trainer):
     config: RunConfig
     objective: Objective
     may_unroll = True

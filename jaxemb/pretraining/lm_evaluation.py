@@ -1,0 +1,124 @@
+"""Scoring a language model on held-out text."""
+
+import math
+import tempfile
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from jax.sharding import Mesh
+
+from jaxemb.checkpoint import native
+from jaxemb.checkpoint.arrays import saved_steps
+from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.config import override
+from jaxemb.devices import sharding
+from jaxemb.errors import ModelError
+from jaxemb.formats.records import is_column_number
+from jaxemb.models.architecture import Params
+from jaxemb.pretraining.corpus.token_shards import Corpus
+from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.pretraining.named_corpora import (
+    NamedCorpus,
+)
+from jaxemb.pretraining.objectives import OBJECTIVES
+from jaxemb.pretraining.objectives.objective import Objective
+from jaxemb.pretraining.run_config import RunConfig, count_predicted, make_objective
+from jaxemb.progress import Progress
+from jaxemb.storage.paths import locate
+from jaxemb.training import run_folder
+from jaxemb.training.job_config import Overrides
+from jaxemb.training.loss import Batch, Carry, Score
+from jaxemb.training.rematerialization import execution_on
+
+
+class Evaluator:
+    """One pass over a corpus, always with the same masks. Rows past its end weigh nothing."""
+
+    def __init__(self, objective: Objective, mesh: Mesh, batch_size: int, length: int):
+        self._objective = objective.with_execution(execution_on(mesh))
+        self._mesh = mesh
+        self._batch_size, self._length = batch_size, length
+        rows = sharding.by_rows(mesh)
+        self._init_carry = sharding.jit(
+            lambda: objective.init_carry(batch_size), out_shardings=rows
+        )
+        self._step = sharding.jit(self._score, out_shardings=(sharding.replicated(mesh), rows))
+
+    def _score(self, params: Params, carry: Carry, batch: Batch) -> tuple[dict[str, Score], Carry]:
+        outcome = self._objective(params, carry, batch, None)
+        return outcome.losses | outcome.metrics, outcome.carry
+
+    def __call__(
+        self,
+        params: Params,
+        corpus: Corpus,
+        max_batches: int | None = None,
+        show_progress: bool = False,
+    ) -> dict[str, float]:
+        row_count = self._objective.count_evaluation_rows(corpus, self._length)
+        count = math.ceil(row_count / self._batch_size)
+        count = min(count, max_batches or count)
+        within = sharding.local_rows(self._mesh, self._batch_size)
+        carry = self._init_carry()
+        sums: dict[str, np.ndarray] = {}
+        with Progress("Evaluating", count, show=show_progress) as progress:
+            for step in range(count):
+                rows = Rows((0,), step, self._batch_size, within, training=False)
+                batch = self._objective.batch(corpus, rows, self._length)
+                scores, carry = self._step(params, carry, sharding.place_rows(self._mesh, batch))
+                for name, score in jax.device_get(scores).items():
+                    sums[name] = sums.get(name, 0) + np.array(score, np.float64)
+                progress.advance()
+        means = {name: float(total / max(weight, 1)) for name, (total, weight) in sums.items()}
+        return self._objective.summarize(means)
+
+
+def evaluate(
+    data: list[str], stored: StoredModel, model: str, overrides: Overrides = None
+) -> dict[str, float]:
+    """Score a language model, on text read and masked as in its own run, if it has one."""
+    changes = override({"data.eval": data, "train.attention": "reference"}, overrides or {})
+    settings = RunConfig.read(_evaluation_settings(stored, locate(stored.folder or model)), changes)
+    split = NamedCorpus("data.eval", "eval", tuple(data), settings.reading)
+    mesh = sharding.make_mesh(jax.local_devices())
+    split.check()
+    objective = make_objective(settings, count_predicted(stored.vocabulary), mesh)
+    needed = jax.eval_shape(objective.init, jax.random.key(0))["heads"]
+    if missing := [name for name in needed if name not in stored.params["heads"]]:
+        raise ModelError(
+            f"{model} cannot be scored as a language model: it has no {missing[0]} head."
+            " Continue its pre-training with init_from to give it one."
+        )
+    assert stored.vocabulary
+    with tempfile.TemporaryDirectory() as temporary:
+        split.prepare(stored.vocabulary, locate(temporary), settings.legacy)
+        corpus = split.open(stored.vocabulary, locate(temporary), settings.legacy)
+        batch_size = -(-settings.train.batch_size // mesh.size) * mesh.size
+        evaluator = Evaluator(objective, mesh, batch_size, settings.data.length)
+        params = jax.device_put(
+            stored.params | {"frozen": objective.frozen}, sharding.replicated(mesh)
+        )
+        return evaluator(params, corpus, settings.train.eval_batches, show_progress=True)
+
+
+def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any]:
+    settings: dict[str, Any] = {"model": stored.config.model_dump()}
+    folder = path.parent.parent if native.is_checkpoint(path) else path
+    if (folder / run_folder.CONFIG).exists() and (folder / run_folder.MANIFEST).exists():
+        run = run_folder.read_run_config(folder, RunConfig)
+        data = run.data.model_dump(include={"pretokenized", "split_sentences"})
+        columns = run.data.model_dump(include={"column", "pair_column"})
+        if run.data.pair_column and not any(map(is_column_number, columns.values())):
+            data |= columns  # which say what is translated into what
+        is_step = path != folder and path.name.isdecimal()
+        step = int(path.name) if is_step else saved_steps(folder / native.CHECKPOINTS)[-1]
+        data["length"] = run.phase_at(step - 1).length
+        return settings | {"objective": run.objective.model_dump(), "data": data}
+    limit = stored.config.traits().max_length
+    for name, objective in OBJECTIVES.items():
+        if objective.can_train(stored.config) and (found := objective.scoring(stored)) is not None:
+            data = {"length": min(objective.usual_length, limit)}
+            return settings | {"objective": {"name": name, **found}, "data": data}
+    raise ModelError(f"{path} cannot be scored as a language model.")
