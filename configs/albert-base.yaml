@@ -2,11 +2,14 @@
 preset: bert-base
 model:
   family: albert
-  embedding_width: 128
   shared_layers: true
-  activation: gelu_tanh
   dropout: 0.0
-  attention_dropout: 0.0
+  embeddings:
+    width: 128
+  attention:
+    dropout: 0.0
+  mlp:
+    activation: gelu_tanh
 vocabulary:
   algorithm: unigram
   size: 30000

@@ -3,8 +3,10 @@ model:
   kind: encoder
   width: 768
   num_layers: 12
-  num_heads: 12
-  mlp_width: 3072
+  attention:
+    num_heads: 12
+  mlp:
+    width: 3072
 vocabulary:
   size: 30522
 objective:

@@ -3,5 +3,7 @@ preset: bert-base
 model:
   width: 1024
   num_layers: 24
-  num_heads: 16
-  mlp_width: 4096
+  attention:
+    num_heads: 16
+  mlp:
+    width: 4096

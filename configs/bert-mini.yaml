@@ -2,10 +2,12 @@
 preset: bert-tiny
 model:
   num_layers: 4
-  num_heads: 4
-  num_positions: 64
   dropout: 0.0
-  attention_dropout: 0.0
+  embeddings:
+    num_positions: 64
+  attention:
+    num_heads: 4
+    dropout: 0.0
 vocabulary:
   size: 8000
 data:

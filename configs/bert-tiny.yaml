@@ -3,9 +3,12 @@ model:
   kind: encoder
   width: 128
   num_layers: 2
-  num_heads: 2
-  mlp_width: 512
-  num_positions: 128
+  embeddings:
+    num_positions: 128
+  attention:
+    num_heads: 2
+  mlp:
+    width: 512
 vocabulary:
   size: 4000
 objective:

@@ -3,7 +3,8 @@ preset: bert-base
 model:
   family: distilbert
   num_layers: 6
-  num_types: 0
+  embeddings:
+    num_types: 0
 objective:
   name: distillation
   teacher: google-bert/bert-base-uncased

@@ -3,9 +3,12 @@ preset: bert-base
 model:
   family: electra
   width: 256
-  num_heads: 4
-  mlp_width: 1024
-  embedding_width: 128
+  embeddings:
+    width: 128
+  attention:
+    num_heads: 4
+  mlp:
+    width: 1024
 objective:
   name: replaced_tokens
 optimizer:

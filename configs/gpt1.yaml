@@ -2,11 +2,15 @@
 preset: bert-base
 model:
   family: openai-gpt
-  causal: true
-  embedding_norm: false
-  num_types: 0
-  activation: gelu_tanh
-  norm_epsilon: 1.0e-5
+  embeddings:
+    norm: false
+    num_types: 0
+  attention:
+    causal: true
+  mlp:
+    activation: gelu_tanh
+  norm:
+    epsilon: 1.0e-5
 vocabulary:
   algorithm: bpe
   size: 40478

@@ -2,12 +2,16 @@
 preset: bert-base
 model:
   family: gpt2
-  causal: true
-  norm_first: true
-  num_types: 0
-  num_positions: 1024
-  activation: gelu_tanh
-  norm_epsilon: 1.0e-5
+  embeddings:
+    num_types: 0
+    num_positions: 1024
+  attention:
+    causal: true
+  mlp:
+    activation: gelu_tanh
+  norm:
+    first: true
+    epsilon: 1.0e-5
 vocabulary:
   algorithm: byte-bpe
   size: 50257

@@ -6,21 +6,25 @@ model:
   family: modernbert
   width: 768
   num_layers: 22
-  num_heads: 12
-  mlp_width: 1152
-  gated_mlp: true
   biases: false
-  norm_first: true
-  embedding_norm: true
-  norm_epsilon: 1.0e-5
-  num_types: 0
-  num_positions: 8192
-  position_table: false
-  relative_positions: rotary
-  windows: [null, 64, 64]
-  rotary_bases: [160000, 10000, 10000]
   dropout: 0.0
-  attention_dropout: 0.0
+  embeddings:
+    norm: true
+    num_types: 0
+    num_positions: 8192
+    position_table: false
+  attention:
+    num_heads: 12
+    relative_positions: rotary
+    windows: [null, 64, 64]
+    rotary_bases: [160000, 10000, 10000]
+    dropout: 0.0
+  mlp:
+    width: 1152
+    gated: true
+  norm:
+    first: true
+    epsilon: 1.0e-5
 vocabulary:
   algorithm: byte-bpe
   size: 50368

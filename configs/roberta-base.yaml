@@ -1,7 +1,8 @@
 # RoBERTa's way (Liu et al., 2019): full rows of running text, no pairs, and large batches.
 preset: bert-base
 model:
-  norm_epsilon: 1.0e-5
+  norm:
+    epsilon: 1.0e-5
 vocabulary:
   algorithm: byte-bpe
   size: 50000

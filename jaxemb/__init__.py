@@ -52,7 +52,7 @@ _HOMES = {
     "JaxembWarning": "errors",
     "Model": "inference.model",
     "ScalarMix": "layers.scalar_mix",
-    "Words": "formats.values",
+    "Words": "formats.texts",
     "XLNetMemory": "models.xlnet",
     "batch_to_ids": "text.characters",
     "distill": "analysis.static.distill",

@@ -6,7 +6,7 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import pydantic
 from pydantic_core import core_schema
@@ -21,6 +21,9 @@ class Config(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
     )
+
+    SHORT_KEYS: ClassVar[Mapping[str, str]] = {}
+    """Other names by which nested keys can be set and read, and the dotted path of each."""
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
@@ -83,6 +86,7 @@ def _explain(config: type[Config], problem: Any) -> str:
         if key in known:
             return f"'{key}' does not apply to a {path[0]} of this kind."
         elsewhere = [name for name in sorted(known) if name.endswith(f".{path[-1]}")]
+        elsewhere.sort(key=lambda name: name.count("."))
         hint = f" Did you mean '{elsewhere[0]}'?" if elsewhere else suggestion(key, known)
         return f"unknown key '{key}'.{hint}"
     if problem["type"] == "missing":
@@ -94,6 +98,7 @@ def _explain(config: type[Config], problem: Any) -> str:
 
 def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
     if isinstance(annotation, type) and issubclass(annotation, Config):
+        yield from (prefix + short_key for short_key in annotation.SHORT_KEYS)
         for name, field in annotation.model_fields.items():
             yield prefix + name
             for part in (field.annotation, *field.metadata):

@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 import jaxemb
-from jaxemb.config import parse_assignments, preset_names
+from jaxemb.config import parse_assignments, preset_names, read_preset
 from jaxemb.errors import ConfigError
 from jaxemb.models.registry import count_params, param_shapes
 from jaxemb.pretraining.run_config import RunConfig
@@ -41,6 +41,9 @@ def test_published_sizes(name, heads, count):
         ("train.steps=many", "train.steps is 'many'"),
         ("train.steps=0", "train.steps is 0"),
         ("model.num_heads=3", "3 heads do not divide"),
+        ("model.num_heads=0", "model.attention.num_heads is 0"),
+        ("model.attention.num_head=4", "Did you mean 'model.attention.num_heads'"),
+        ("width=5", "Did you mean 'model.width'"),
         ("model.num_layers=100000", "model.num_layers"),
         ("objective.name=bilm", "cannot train"),
         ("train.steps", "Expected key=value"),
@@ -128,6 +131,43 @@ def test_a_file_builds_on_a_preset(tmp_path):
         3e-4,
         7,
     )
+
+
+FORMS = ["model.num_heads", "model.attention.num_heads"]
+
+
+@pytest.mark.parametrize("in_file", FORMS)
+@pytest.mark.parametrize("in_overrides", FORMS)
+def test_the_later_setting_wins_in_either_form(in_file, in_overrides):
+    file = {"preset": "bert-mini", in_file: 8}
+    assert RunConfig.read(file).model.attention.num_heads == 8
+    config = RunConfig.read(file, {in_overrides: 16})
+    assert (config.model.attention.num_heads, config.model.attention.dropout) == (16, 0)
+    assert "num_heads" in config.given("model")
+
+
+def test_two_forms_of_one_key_must_agree():
+    with pytest.raises(ConfigError, match=r"short for model\.attention\.num_heads"):
+        RunConfig.read("bert-tiny", dict(zip(FORMS, [4, 8], strict=True)))
+
+
+def test_another_architecture_has_no_groups():
+    assert RunConfig.read("xlnet-tiny", {"model.num_heads": 4}).model.num_heads == 4
+    with pytest.raises(ConfigError, match="does not apply"):
+        RunConfig.read("xlnet-tiny", {"model.attention.num_heads": 4})
+
+
+def test_presets_use_no_short_keys():
+    """A short key in a preset would win over a user's nested one."""
+    models = [read_preset(name)["model"] for name in preset_names()]
+    encoders = [model for model in models if model["kind"] == "encoder"]
+    assert not set().union(*encoders) & set(jaxemb.EncoderConfig.SHORT_KEYS)
+
+
+def test_short_keys_in_python():
+    config = jaxemb.EncoderConfig(num_heads=4, attention={"causal": True})
+    assert config == jaxemb.EncoderConfig(causal=True).replace(attention={"num_heads": 4})
+    assert (config.num_heads, config.replace(num_heads=2).causal) == (4, True)
 
 
 def test_a_repeated_key_is_refused(tmp_path):

@@ -48,8 +48,13 @@ def python_names():
             continue
         yield name
         if issubclass(thing, pydantic.BaseModel):
-            fields = thing.model_fields.items()
-            yield from (f"{name}({key}={field.default!r})" for key, field in fields)
+            # A nested group is pinned key by key, among the keys of `pretrain`.
+            defaults = {
+                key: getattr(thing(), key) for key in (*thing.model_fields, *thing.SHORT_KEYS)
+            }
+            for key, default in defaults.items():
+                if not isinstance(default, pydantic.BaseModel):
+                    yield f"{name}({key}={default!r})"
             continue
         if "__call__" in vars(thing):
             yield from parameters(name, thing)

@@ -5,6 +5,9 @@ Such a run resumes as it would have under its own release:
 
 - Where a preset or a default has changed since, the run keeps its value: see `CHANGED_DEFAULTS`.
 - Where the code has changed since, it asks `Legacy` which way to go.
+
+Both releases wrote format 1 of model.json. There, and in the config.yaml of their runs, an
+encoder's settings are not nested. Those keys are `EncoderConfig.SHORT_KEYS`, which migrates them.
 """
 
 import hashlib
@@ -15,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+import pydantic_core
 
 from jaxemb.errors import Caveats
 from jaxemb.text.vocabularies.vocabulary import fingerprint
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
     from jaxemb.checkpoint.stored import StoredModel
 
 RUN_FORMAT = 3
+MODEL_FORMAT = 2
 
 CHANGED_DEFAULTS = {
     # The first format whose runs began with today's values, and the keys that had other ones.
@@ -129,27 +134,30 @@ def with_hub_class(task: dict[str, Any]) -> dict[str, Any]:
     return {"hub_class": by_kind.get(str(task.get("kind"))), **task}
 
 
-_FIRST_MODEL_KEYS = frozenset(
-    """kind family vocab_size width num_layers num_heads mlp_width num_positions position_offset
-    embedding_width shared_layers causal norm_first num_types activation norm_epsilon dropout
-    attention_dropout cell_width cell_clip projection_clip skip_connections character_width
-    filters num_highways word_length""".split()  # noqa: SIM905
-)
+# An encoder's keys in the order in which they were hashed. Release 592403b added the second list.
+_FIRST_ENCODER_KEYS = """kind family vocab_size width num_layers num_heads mlp_width num_positions
+    position_offset embedding_width shared_layers causal norm_first num_types activation
+    norm_epsilon dropout attention_dropout""".split()  # noqa: SIM905
+_LATER_ENCODER_KEYS = """embedding_norm final_norm position_table relative_positions rotary_bases
+    relative_buckets relative_reach windows gated_mlp biases convolution convolution_activation
+    head_activation head_pooling tied_output""".split()  # noqa: SIM905
+_FIRST_ELMO_KEYS = """cell_width cell_clip projection_clip skip_connections character_width filters
+    num_highways word_length""".split()  # noqa: SIM905
 
 
 def sampled_fingerprint(model: "StoredModel") -> str:
-    """What both releases wrote into journals and folders of parts, to tell which model made them.
+    """What both releases wrote into journals and folders of shards, to tell which model made them.
 
-    It covers a sample of the weights, and the settings that release 52fcb53 had or that are in use.
+    It covers a sample of the weights, the settings that release 52fcb53 had, and any later ones
+    that differ from their defaults.
     """
-    config = model.config
-    fields = type(config).model_fields
-    unused = {
-        name
-        for name, value in config
-        if name not in _FIRST_MODEL_KEYS and value == fields[name].default
-    }
-    digest = hashlib.sha256(config.model_dump_json(exclude=unused).encode())
+    settings = model.config.by_short_key()
+    if settings["kind"] == "encoder":
+        settings = dict.fromkeys(_FIRST_ENCODER_KEYS + _LATER_ENCODER_KEYS) | settings
+    changed = model.config.by_short_key(exclude_defaults=True)
+    hashed_keys = {*_FIRST_ENCODER_KEYS, *_FIRST_ELMO_KEYS, *changed}
+    hashed = {key: value for key, value in settings.items() if key in hashed_keys}
+    digest = hashlib.sha256(pydantic_core.to_json(hashed))
     for leaf in jax.tree.leaves(model.params["model"]):
         digest.update(leaf.flat[:: max(leaf.size // 4096, 1)].tobytes())
     return digest.hexdigest()

@@ -13,6 +13,7 @@ from etils import epath
 from flax.traverse_util import flatten_dict
 
 from jaxemb.checkpoint.huggingface.sentence_folder import write_modules
+from jaxemb.checkpoint.migrations import MODEL_FORMAT
 from jaxemb.checkpoint.stored import StoredModel, TaskModel, check_shape
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config, override
@@ -24,7 +25,6 @@ from jaxemb.storage.paths import Name, absolute
 from jaxemb.storage.writing import new_folder, write_files
 from jaxemb.text.vocabularies.vocabulary import UNITS, VOCABULARY_FILES, Vocabulary
 
-FORMAT_VERSION = 1
 MANIFEST = "model.json"
 CHECKPOINTS, FROZEN = "checkpoints", "frozen"
 _WEIGHTS = "weights"
@@ -44,12 +44,12 @@ def write_description(
 ) -> None:
     files = vocabulary.files() if vocabulary else {}
     content = {"model": config and config.model_dump(), "task": task and task.model_dump()}
-    write_files(folder, files | {MANIFEST: manifest(FORMAT_VERSION, **content)})
+    write_files(folder, files | {MANIFEST: manifest(MODEL_FORMAT, **content)})
 
 
 def _read_manifest(folder: epath.Path) -> _Manifest:
     path = folder / MANIFEST
-    return _Manifest.parse(read_manifest(path, FORMAT_VERSION), str(path))
+    return _Manifest.parse(read_manifest(path, MODEL_FORMAT), str(path))
 
 
 def read_task(folder: epath.Path) -> TaskSpec | None:

@@ -29,7 +29,7 @@ class StoredModel:
     def fingerprint(self) -> str:
         """Of all that decides the model's states: its settings, weights and vocabulary."""
         # Defaults are left out, so that a setting which is added later changes no fingerprint.
-        settings = self.config.model_dump(mode="json", exclude_defaults=True)
+        settings = self.config.by_short_key(exclude_defaults=True)
         vocabulary = self.vocabulary and tokenizer_fingerprint(self.vocabulary)
         return hash_json([settings, hash_params(self.params["model"]), vocabulary])
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 import flax.linen as nn
 import numpy as np
+from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, Int
 from pydantic import Field
 
@@ -91,12 +92,19 @@ class ModelConfig(Config):
         return 0.0
 
     def meaning(self) -> dict[str, Any]:
-        """Its settings in a form that is the same for two ways of writing one model."""
-        return self.model_dump()
+        """Its settings by dotted path, in a form that is equal for two spellings of one model."""
+        return flatten_dict(self.model_dump(), sep=".")
+
+    def by_short_key(self, exclude_defaults: bool = False) -> dict[str, Any]:
+        """Its settings as JSON with no nesting, under their short keys where they have them."""
+        short_keys = {path: key for key, path in self.SHORT_KEYS.items()}
+        nested = self.model_dump(mode="json", exclude_defaults=exclude_defaults)
+        by_path = flatten_dict(nested, sep=".")
+        return {short_keys.get(path, path): value for path, value in by_path.items()}
 
     def dropouts(self) -> dict[str, float]:
         """The settings that training may change without changing what the parameters mean."""
-        return {name: value for name, value in self if name.endswith("dropout")}
+        return {key: value for key, value in self.by_short_key().items() if key.endswith("dropout")}
 
 
 class ModelModule(nn.Module):

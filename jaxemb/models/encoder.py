@@ -47,7 +47,7 @@ def positions_in_segments(segment_ids: Ids) -> Ids:
 
 
 def _norm(config: EncoderConfig, name: str | None = None) -> nn.Module:
-    return layer_norm(config.norm_epsilon, config.biases, name=name)
+    return layer_norm(config.norm.epsilon, config.biases, name=name)
 
 
 class Embeddings(nn.Module):
@@ -62,13 +62,13 @@ class Embeddings(nn.Module):
         table = functools.partial(nn.Embed, features=config.table_width, embedding_init=bert_init)
         shard = self.layout.shard_batch
         x = shard(table(config.vocab_size, name="pieces")(pieces)) if pieces.ndim == 2 else pieces
-        if config.num_types:
-            x += shard(table(config.num_types, name="types")(type_ids))
-        if config.position_table:
+        if config.embeddings.num_types:
+            x += shard(table(config.embeddings.num_types, name="types")(type_ids))
+        if config.embeddings.position_table:
             places = jnp.minimum(positions_in_segments(segment_ids), config.max_length - 1)
-            rows = places + config.position_offset
-            x += shard(table(config.num_positions, name="positions")(rows))
-        if config.norms_embeddings:
+            rows = places + config.embeddings.position_offset
+            x += shard(table(config.embeddings.num_positions, name="positions")(rows))
+        if config.has_embedding_norm:
             x = shard(_norm(config, "norm")(x))
         return dropout(self, x, config.dropout, deterministic)
 
@@ -91,11 +91,11 @@ class Block(nn.Module):
         config = self.config
         self.attention = SelfAttention(
             config.width,
-            config.num_heads,
-            dropout=config.attention_dropout,
-            causal=config.causal,
+            config.attention.num_heads,
+            dropout=config.attention.dropout,
+            causal=config.attention.causal,
             use_bias=config.biases,
-            windows=config.windows,
+            windows=config.attention.windows,
             dtype=self.dtype,
             kernel=self.attention_kernel,
             layout=self.layout,
@@ -107,9 +107,9 @@ class Block(nn.Module):
             kernel_init=bert_init,
             layout=self.layout,
         )
-        self.mlp_in = dense(config.mlp_width * (1 + config.gated_mlp))
+        self.mlp_in = dense(config.mlp.width * (1 + config.mlp.gated))
         self.mlp_out = dense(config.width)
-        norm = functools.partial(layer_norm, config.norm_epsilon, config.biases, self.dtype)
+        norm = functools.partial(layer_norm, config.norm.epsilon, config.biases, self.dtype)
         self.attention_norm, self.mlp_norm = norm(), norm()
 
     def __call__(
@@ -118,7 +118,7 @@ class Block(nn.Module):
         config, x = self.config, given
         drop = functools.partial(dropout, self, rate=config.dropout, deterministic=deterministic)
         context = shared.segment_ids, deterministic, shared.positions, layer
-        if config.norm_first:
+        if config.norm.first:
             x += drop(self.attention(self._input_norm(x, layer), *context))
             x += drop(self._mlp(self.mlp_norm(x)))
         else:
@@ -133,11 +133,11 @@ class Block(nn.Module):
         """The first layer's is left out where the embeddings have just been normalised."""
         normed = self.attention_norm(x)
         x = x.astype(normed.dtype)
-        return jnp.where(layer == 0, x, normed) if self.config.norms_embeddings else normed
+        return jnp.where(layer == 0, x, normed) if self.config.has_embedding_norm else normed
 
     def _mlp(self, x: States) -> States:
-        activation, hidden = ACTIVATIONS[self.config.activation], self.mlp_in(x)
-        if self.config.gated_mlp:
+        activation, hidden = ACTIVATIONS[self.config.mlp.activation], self.mlp_in(x)
+        if self.config.mlp.gated:
             hidden, gate = jnp.split(hidden, 2, axis=-1)
             return self.mlp_out(activation(hidden) * gate)
         return self.mlp_out(activation(hidden))
@@ -151,19 +151,21 @@ class RelativePositions(nn.Module):
     @nn.compact
     def __call__(self, segment_ids: Ids) -> positions.Positions:
         config = self.config
-        match config.relative_positions:
+        match config.attention.relative_positions:
             case "rotary":
-                return positions.Rotary(positions_in_segments(segment_ids), config.rotary_bases)
+                return positions.Rotary(
+                    positions_in_segments(segment_ids), config.attention.rotary_bases
+                )
             case "bucketed":
                 return positions.Bucketed(
-                    self.param("embedding", bert_init, (32, config.num_heads))
+                    self.param("embedding", bert_init, (32, config.attention.num_heads))
                 )
             case "disentangled":
                 table = self.param(
-                    "embedding", bert_init, (2 * config.relative_buckets, config.width)
+                    "embedding", bert_init, (2 * config.attention.relative_buckets, config.width)
                 )
                 return positions.Disentangled(
-                    _norm(config, "norm")(table[None]), config.relative_reach
+                    _norm(config, "norm")(table[None]), config.attention.relative_reach
                 )
         return positions.Positions()
 
@@ -184,12 +186,14 @@ class Encoder(ModelModule):
         config = self.config
         self.embeddings = Embeddings(config, self.layout)
         self.relative = RelativePositions(config)
-        if config.embedding_width:
+        if config.embeddings.width:
             self.projection = Dense(config.width, kernel_init=bert_init, layout=self.layout)
-        if config.convolution:
-            settings = config.convolution_activation, config.norm_epsilon, self.dtype
-            self.convolution = ConvolutionWeights(config.convolution, config.width, *settings)
-        if config.norms_output:
+        if config.embeddings.convolution:
+            settings = config.embeddings.convolution_activation, config.norm.epsilon, self.dtype
+            self.convolution = ConvolutionWeights(
+                config.embeddings.convolution, config.width, *settings
+            )
+        if config.has_final_norm:
             self.final_norm = _norm(config)
 
         unroll = scan_unroll(self.unroll, config.num_layers)
@@ -255,10 +259,10 @@ class Encoder(ModelModule):
     def _run_blocks(
         self, x: States, segment_ids: Ids, numbers: Int[Array, "layers"], deterministic: bool
     ) -> EncoderOutput:
-        convolution = self.convolution() if self.config.convolution else None
+        convolution = self.convolution() if self.config.embeddings.convolution else None
         shared = Shared(segment_ids, self.relative(segment_ids), convolution)
         numbers = numbers[:, None] if self.config.shared_layers else numbers
-        x = x if self.config.norm_first else x.astype(self.dtype)
+        x = x if self.config.norm.first else x.astype(self.dtype)
         last, layers = self.layers(x, numbers, shared, deterministic)
         layers = layers.reshape(-1, *x.shape)
         return EncoderOutput(last.astype(jnp.float32), layers.astype(jnp.float32))
@@ -270,14 +274,14 @@ class Encoder(ModelModule):
     ) -> States:
         type_ids = jnp.zeros(segment_ids.shape, int) if type_ids is None else type_ids
         x = self.embeddings(pieces, segment_ids, type_ids, deterministic)
-        return self.projection(x) if self.config.embedding_width else x
+        return self.projection(x) if self.config.embeddings.width else x
 
     def transform(self, x: States, segment_ids: Ids, numbers: Int[Array, "layers"]) -> States:
         """Through the blocks of these numbers, from 0, given just their parameters."""
         return self._run_blocks(x, segment_ids, numbers, True).last
 
     def finish(self, x: States, *_: Ids | None) -> States:
-        return self.layout.shard_batch(self.final_norm(x)) if self.config.norms_output else x
+        return self.layout.shard_batch(self.final_norm(x)) if self.config.has_final_norm else x
 
 
 def _stages(
@@ -295,7 +299,7 @@ def _stages(
         weights = {"layers": jax.tree.map(operator.itemgetter(part), params["layers"])}
         weights |= some("relative", "convolution")
         stages.append(Stage("transform", weights, np.arange(start, end), end))
-    if config.norms_output and config.num_layers in layers:
+    if config.has_final_norm and config.num_layers in layers:
         stages.append(Stage("finish", some("final_norm"), None, config.num_layers))
     return stages
 
@@ -304,16 +308,18 @@ def _adapt(
     params: Params, config: EncoderConfig, old: Vocabulary | None, new: Vocabulary
 ) -> Params:
     params = growing.with_new_pieces(params, config, old, new)
-    return growing.with_more_positions(params, config.position_offset, config.max_length)
+    return growing.with_more_positions(params, config.embeddings.position_offset, config.max_length)
 
 
 def _fused_attention(config: EncoderConfig, platform: str, dtype: str) -> Kernel:
-    if config.relative_positions in ("bucketed", "disentangled"):
+    if config.attention.relative_positions in ("bucketed", "disentangled"):
         raise ConfigError(
-            f"Fused attention has no place for {config.relative_positions} positions."
+            f"Fused attention has no place for {config.attention.relative_positions} positions."
             " Use the reference attention."
         )
-    return fused_kernel(platform, dtype, config.width // config.num_heads, config.causal)
+    return fused_kernel(
+        platform, dtype, config.width // config.attention.num_heads, config.attention.causal
+    )
 
 
 ENCODER = Architecture(

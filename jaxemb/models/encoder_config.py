@@ -1,9 +1,14 @@
 """The settings that make the one Transformer a BERT, a GPT, a DeBERTa or a ModernBERT."""
 
-from typing import Any, Literal, Self
+import operator
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
+from flax.traverse_util import flatten_dict
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from jaxemb.config import Config, override
+from jaxemb.errors import ConfigError
 from jaxemb.models.architecture import (
     Depth,
     Dropout,
@@ -14,7 +19,78 @@ from jaxemb.models.architecture import (
     Width,
 )
 
+T = TypeVar("T")
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+
+
+def per_layer(pattern: Sequence[T], num_layers: int) -> list[T]:
+    """Repeat a pattern, such as `attention.windows`, until each layer has a value."""
+    return [pattern[layer % len(pattern)] for layer in range(num_layers)]
+
+
+class EmbeddingsConfig(Config):
+    width: Width | None = None
+    """If set, the tables are this wide, and a projection to the model's width follows them."""
+    position_table: bool = True
+    """Whether a learned vector for each position is added."""
+    num_positions: TableRows = 512
+    """The rows of the position table. Without a table, the longest sequence."""
+    position_offset: int = Field(default=0, ge=0)
+    """The row of the position table at which a sequence starts."""
+    num_types: int = Field(default=2, ge=0, le=1024)
+    """The rows of the token type table, which tells a pair's texts apart. 0 for no table."""
+    norm: bool | None = None
+    """Whether a layer norm follows the embeddings. By default it does, unless `norm.first`."""
+    convolution: int = Field(default=0, ge=0, le=63)
+    """The kernel size of DeBERTa-v2's convolution, which is added to the first layer's output."""
+    convolution_activation: Literal[Activation, "tanh"] = "gelu"
+    """The activation after that convolution."""
+
+
+class AttentionConfig(Config):
+    num_heads: Width = 12
+    """The number of heads, which must divide the model's width."""
+    causal: bool = False
+    """Whether a token attends only to itself and to earlier tokens."""
+    windows: tuple[PositiveInt | None, ...] = Field(default=(None,), min_length=1)
+    """Each layer's sliding window, in tokens to each side, or None. The list repeats."""
+    dropout: Dropout = 0.1
+    """The dropout of the attention weights."""
+    relative_positions: Literal["rotary", "bucketed", "disentangled"] | None = None
+    """How attention encodes positions: as in ModernBERT, MPNet or DeBERTa."""
+    rotary_bases: tuple[PositiveFloat, ...] = Field(default=(10_000.0,), min_length=1)
+    """For rotary positions, each layer's base (RoPE's theta). The list repeats."""
+    relative_buckets: int = Field(default=256, ge=4, le=65_536)
+    """For disentangled positions, the number of buckets of distance on each side."""
+    relative_reach: int = Field(default=512, ge=4, le=65_536)
+    """For disentangled positions, the distance that the last bucket stands for."""
+
+
+class MLPConfig(Config):
+    width: Width = 3072
+    """The size of the hidden layer."""
+    activation: Activation = "gelu"
+    """The activation of the hidden layer."""
+    gated: bool = False
+    """Whether the activation is multiplied by a second projection, as in GeGLU."""
+
+
+class NormConfig(Config):
+    first: bool = False
+    """Whether to normalise each sublayer's input (pre-norm), or the sum after it (post-norm)."""
+    final: bool | None = None
+    """Whether a layer norm follows the last block. By default it does if `first`."""
+    epsilon: PositiveFloat = 1e-12
+    """What is added to the variance."""
+
+
+class HeadConfig(Config):
+    activation: Activation | None = None
+    """The activation of the masked language model's head, if it is not the MLP's."""
+    pooling: Literal["first", "mean"] = "first"
+    """What a classifier reads: the first token's state, or the mean of all the states."""
+    tied_output: bool = True
+    """Whether a causal model's output layer shares its weights with the embeddings."""
 
 
 class EncoderConfig(ModelConfig):
@@ -22,122 +98,163 @@ class EncoderConfig(ModelConfig):
 
     kind: Literal["encoder"] = "encoder"
     family: str = "bert"
-    """The architecture that transformers knows it as, which an export keeps if it can."""
+    """Its `model_type` in transformers, which an export keeps if it can."""
     vocab_size: TableRows = 30_522
     width: Width = 768
     num_layers: Depth = 12
-    num_heads: Width = 12
-    mlp_width: Width = 3072
-    num_positions: TableRows = 512
-    """The rows of the position table. Without a table, the most pieces that are read at once."""
-    position_offset: int = Field(0, ge=0)
-    """The row of the position table at which a text starts."""
-    embedding_width: Width | None = None
-    """If set, the tables are this wide, and a projection follows them."""
     shared_layers: bool = False
-    """All layers have the same parameters."""
-    causal: bool = False
-    """A piece sees only those before it."""
-    norm_first: bool = False
-    """Normalise the input of each sublayer, rather than the sum after it."""
-    num_types: int = Field(2, ge=0, le=1024)
-    """Rows in the table that tells the texts of a pair apart. 0 for no such table."""
-    activation: Activation = "gelu"
-    norm_epsilon: float = Field(1e-12, gt=0)
-    dropout: Dropout = 0.1
-    attention_dropout: Dropout = 0.1
-
-    embedding_norm: bool | None = None
-    """Normalise the embeddings. By default, unless `norm_first`."""
-    final_norm: bool | None = None
-    """Normalise the last layer's output. By default, if `norm_first`."""
-    position_table: bool = True
-    """Add a learned vector for each position to the embeddings."""
-    relative_positions: Literal["rotary", "bucketed", "disentangled"] | None = None
-    """How attention itself knows of positions: as in ModernBERT, MPNet or DeBERTa."""
-    rotary_bases: tuple[PositiveFloat, ...] = Field((10_000.0,), min_length=1)
-    """Of the wavelengths, for each layer. The list repeats."""
-    relative_buckets: int = Field(256, ge=4, le=65_536)
-    """For disentangled positions, the ranges of distance on each side."""
-    relative_reach: int = Field(512, ge=4, le=65_536)
-    """The distance that the last of those stands for."""
-    windows: tuple[PositiveInt | None, ...] = Field((None,), min_length=1)
-    """For each layer, how far a piece sees to each side; None is everywhere. The list repeats."""
-    gated_mlp: bool = False
-    """The MLP's activation is multiplied by a second projection."""
+    """Whether all layers have the same parameters, as in ALBERT."""
     biases: bool = True
-    """In the dense layers and the norms."""
-    convolution: int = Field(0, ge=0, le=63)
-    """The size of DeBERTa-v2's convolution of the embeddings, which joins the first layer."""
-    convolution_activation: Literal[Activation, "tanh"] = "gelu"
-    head_activation: Activation | None = None
-    """Of the masked-word head, if it is not `activation`."""
-    head_pooling: Literal["first", "mean"] = "first"
-    """What a classifier reads: the state of the first piece, or the mean of them all."""
-    tied_output: bool = True
-    """A causal model scores the next piece through its embeddings, and not a table of its own."""
+    """Whether the dense layers and the norms have biases."""
+    dropout: Dropout = 0.1
+    """The dropout of the embeddings and of each sublayer's output."""
+    embeddings: EmbeddingsConfig = EmbeddingsConfig()
+    attention: AttentionConfig = AttentionConfig()
+    mlp: MLPConfig = MLPConfig()
+    norm: NormConfig = NormConfig()
+    head: HeadConfig = HeadConfig()
+
+    SHORT_KEYS: ClassVar[Mapping[str, str]] = {
+        "embedding_width": "embeddings.width",
+        "position_table": "embeddings.position_table",
+        "num_positions": "embeddings.num_positions",
+        "position_offset": "embeddings.position_offset",
+        "num_types": "embeddings.num_types",
+        "embedding_norm": "embeddings.norm",
+        "convolution": "embeddings.convolution",
+        "convolution_activation": "embeddings.convolution_activation",
+        "num_heads": "attention.num_heads",
+        "causal": "attention.causal",
+        "windows": "attention.windows",
+        "attention_dropout": "attention.dropout",
+        "relative_positions": "attention.relative_positions",
+        "rotary_bases": "attention.rotary_bases",
+        "relative_buckets": "attention.relative_buckets",
+        "relative_reach": "attention.relative_reach",
+        "mlp_width": "mlp.width",
+        "activation": "mlp.activation",
+        "gated_mlp": "mlp.gated",
+        "norm_first": "norm.first",
+        "final_norm": "norm.final",
+        "norm_epsilon": "norm.epsilon",
+        "head_activation": "head.activation",
+        "head_pooling": "head.pooling",
+        "tied_output": "head.tied_output",
+    }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest_short_keys(cls, settings: object) -> object:
+        """A short key overrides its group, which may have come from a preset."""
+        if not isinstance(settings, dict):
+            return settings
+        nested = dict(settings)
+        for short_key in settings.keys() & cls.SHORT_KEYS.keys():
+            group_name, key = cls.SHORT_KEYS[short_key].split(".")
+            value = nested.pop(short_key)
+            group = nested.get(group_name, {})
+            if isinstance(group, dict | Config):  # validation reports anything else
+                nested[group_name] = {**dict(group), key: value}
+        return nested
+
+    @classmethod
+    def with_short_keys(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Repeat each nested setting under its short key.
+
+        Overrides then win over a file, whichever of the two forms each of them uses.
+        """
+        by_path = flatten_dict(settings, sep=".")
+        completed = dict(settings)
+        for short_key, path in cls.SHORT_KEYS.items():
+            if path not in by_path:
+                continue
+            if completed.setdefault(short_key, by_path[path]) != by_path[path]:
+                raise ConfigError(
+                    f"model.{short_key} is short for model.{path}, and the two are given different"
+                    " values. Remove one."
+                )
+        return completed
+
+    if not TYPE_CHECKING:  # or mypy would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name in self.SHORT_KEYS:
+                return operator.attrgetter(self.SHORT_KEYS[name])(self)
+            return super().__getattr__(name)
+
+    def replace(self, **changes: Any) -> Self:
+        """A dict for a group, as in `attention={"dropout": 0}`, changes only the keys it has."""
+        return self.parse(override(self.model_dump(), changes), type(self).__name__)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.width % self.num_heads:
-            raise ValueError(f"{self.num_heads} heads do not divide a width of {self.width}")
+        attention = self.attention
+        if self.width % attention.num_heads:
+            raise ValueError(f"{attention.num_heads} heads do not divide a width of {self.width}")
         if self.max_length < 4:
             raise ValueError("num_positions leaves no room for a text")
-        if self.relative_positions == "rotary" and self.width // self.num_heads % 2:
+        if attention.relative_positions == "rotary" and self.head_dim % 2:
             raise ValueError("rotary positions need heads of an even size")
-        if self.relative_reach <= self.relative_buckets // 2 + 1:
+        if attention.relative_reach <= attention.relative_buckets // 2 + 1:
             raise ValueError("relative_reach must be more than half of relative_buckets")
-        if self.convolution and (self.causal or not self.convolution % 2):
+        kernel_size = self.embeddings.convolution
+        if kernel_size and (attention.causal or kernel_size % 2 == 0):
             raise ValueError("a convolution has an odd size, and is not for a causal model")
         return self
 
     @property
     def max_length(self) -> int:
-        """The most pieces in one segment, markers included."""
-        return self.num_positions - self.position_offset
+        """The most tokens in one segment, special tokens included."""
+        return self.embeddings.num_positions - self.embeddings.position_offset
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.attention.num_heads
 
     @property
     def table_width(self) -> int:
-        return self.embedding_width or self.width
+        return self.embeddings.width or self.width
 
     @property
-    def norms_embeddings(self) -> bool:
-        return not self.norm_first if self.embedding_norm is None else self.embedding_norm
+    def has_embedding_norm(self) -> bool:
+        return not self.norm.first if self.embeddings.norm is None else self.embeddings.norm
 
     @property
-    def norms_output(self) -> bool:
-        return self.norm_first if self.final_norm is None else self.final_norm
+    def has_final_norm(self) -> bool:
+        return self.norm.first if self.norm.final is None else self.norm.final
 
     def traits(self) -> Traits:
+        head_activation = self.head.activation or self.mlp.activation
         return Traits(
-            self.family,
-            self.width,
-            self.num_layers,
-            self.max_length,
-            self.causal,
-            self.num_types,
-            self.dropout,
-            self.vocab_size,
-            self.embedding_width,
-            self.tied_output,
-            HeadStyle(self.head_activation or self.activation, self.norm_epsilon, self.biases),
-            mean_pooling=self.head_pooling == "mean",
-            has_windows=any(self.windows),
+            name=self.family,
+            dim=self.width,
+            depth=self.num_layers,
+            max_length=self.max_length,
+            causal=self.attention.causal,
+            num_types=self.embeddings.num_types,
+            dropout=self.dropout,
+            vocab_size=self.vocab_size,
+            table_width=self.embeddings.width,
+            tied_output=self.head.tied_output,
+            head_style=HeadStyle(head_activation, self.norm.epsilon, self.biases),
+            mean_pooling=self.head.pooling == "mean",
+            has_windows=any(self.attention.windows),
         )
 
     def meaning(self) -> dict[str, Any]:
-        layers = range(self.num_layers)
-        return self.model_dump(exclude={"family"}) | {
-            "embedding_norm": self.norms_embeddings,
-            "final_norm": self.norms_output,
-            "head_activation": self.head_activation or self.activation,
-            "windows": [self.windows[layer % len(self.windows)] for layer in layers],
-            "rotary_bases": [self.rotary_bases[layer % len(self.rotary_bases)] for layer in layers],
+        return super().meaning() | {
+            "family": None,  # which only names the model
+            "embeddings.norm": self.has_embedding_norm,
+            "norm.final": self.has_final_norm,
+            "head.activation": self.head.activation or self.mlp.activation,
+            "attention.windows": per_layer(self.attention.windows, self.num_layers),
+            "attention.rotary_bases": per_layer(self.attention.rotary_bases, self.num_layers),
         }
 
     def flops_per_token(self, length: int) -> float:
-        """Six for each weight, and the products of attention."""
-        weights = 4 * self.width**2 + (2 + self.gated_mlp) * self.width * self.mlp_width
-        windows = (self.windows[layer % len(self.windows)] for layer in range(self.num_layers))
-        seen = sum(min(2 * window + 1, length) if window else length for window in windows)
-        return 6 * self.num_layers * weights + 12 * self.width * seen
+        """Six for each weight, plus attention's matmuls with the keys and the values."""
+        mlp_matrices = 3 if self.mlp.gated else 2
+        weights = 4 * self.width**2 + mlp_matrices * self.width * self.mlp.width
+        windows = per_layer(self.attention.windows, self.num_layers)
+        keys = sum(min(2 * window + 1, length) if window else length for window in windows)
+        return 6 * self.num_layers * weights + 12 * self.width * keys

@@ -17,6 +17,7 @@ from jaxemb.checkpoint.loaded import ModelName
 from jaxemb.config import Config, override
 from jaxemb.errors import ConfigError
 from jaxemb.layers.fused_attention import FUSED_LENGTH_STEP
+from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.registry import ARCHITECTURES, DEFAULT_KIND, AnyConfig, architecture_of, kind_of
 from jaxemb.pretraining.corpus.raw_text import CorpusOptions
 from jaxemb.pretraining.corpus.translations import PairOptions
@@ -129,6 +130,8 @@ class RunConfig(JobConfig):
     @classmethod
     def _completed(cls, layer: dict[str, Any]) -> dict[str, Any]:
         """Epochs decide the steps, so steps that are given alone put an end to them."""
+        if isinstance(layer.get("model"), dict):
+            layer = layer | {"model": EncoderConfig.with_short_keys(layer["model"])}
         train = layer.get("train")
         has_steps = isinstance(train, dict) and "steps" in train
         return override({"train": {"epochs": None}}, layer) if has_steps else layer

@@ -16,8 +16,8 @@ from jaxemb.text.vocabularies.vocabulary import Vocabulary
 
 def grown(architecture: ModelConfig, config: RunConfig) -> ModelConfig:
     """With a longer table of positions, if the user asks for one. A preset's does not count."""
-    asked = dict(config.model).get("num_positions", 0)
-    is_longer = asked > dict(architecture).get("num_positions", asked)
+    asked = config.model.by_short_key().get("num_positions", 0)
+    is_longer = asked > architecture.by_short_key().get("num_positions", asked)
     if is_longer and "num_positions" in config.given("model"):
         return architecture.replace(num_positions=asked)
     return architecture
@@ -34,8 +34,10 @@ def with_architecture(config: RunConfig, architecture: ModelConfig) -> RunConfig
 
 
 def warn_of_ignored_keys(asked: RunConfig, model: ModelConfig) -> None:
-    wanted, actual = dict(asked.model), dict(model)
-    if ignored := [key for key in sorted(asked.given("model")) if wanted[key] != actual[key]]:
+    wanted, actual = asked.model.by_short_key(), model.by_short_key()
+    if ignored := [
+        key for key in sorted(asked.given("model") & wanted.keys()) if wanted[key] != actual[key]
+    ]:
         kept = ", ".join(f"model.{key} stays {actual[key]}" for key in ignored)
         warn(f"The architecture comes from init_from, so {kept}.")
 

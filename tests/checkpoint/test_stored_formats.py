@@ -27,7 +27,8 @@ def expected(request, tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text("utf-8"))
 
 
-@BOTH
+# Version 3 nested an encoder's settings in model.json.
+@pytest.mark.parametrize("expected", ["v1", "v2", "v3"], indirect=True)
 def test_models_embed_as_they_did(expected):
     for name, vectors in expected["vectors"].items():
         np.testing.assert_allclose(jaxemb.load(name).embed(TEXT).vectors, vectors, atol=1e-4)

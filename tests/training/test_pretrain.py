@@ -150,7 +150,9 @@ def test_the_best_checkpoint_is_kept(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("key", ["seed", "model.mlp_width", "data.length", "train.batch_size"])
 def test_a_changed_config_is_refused(runs, key):
-    with pytest.raises(jaxemb.JaxembError, match=f"has {key}=.*cannot go on with 16"):
+    with pytest.raises(
+        jaxemb.JaxembError, match=f"has {key.replace('mlp_', 'mlp.')}=.*cannot go on with 16"
+    ):
         train("bert", runs("bert"), EVAL, {key: 16})
 
 

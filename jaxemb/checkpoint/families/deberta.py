@@ -29,31 +29,34 @@ def _derive(theirs: Settings) -> Settings:
             raise ValueError(f"{key}={given[key]} (as against {value})")
     ours: dict[str, object] = {}
     if size := max(theirs.get("conv_kernel_size", 0), 0):
-        ours |= {"convolution": size, "convolution_activation": theirs.get("conv_act", "tanh")}
+        ours |= {
+            "embeddings.convolution": size,
+            "embeddings.convolution_activation": theirs.get("conv_act", "tanh"),
+        }
     if is_relative:
         if (buckets := theirs.get("position_buckets", -1)) < 1:
             raise ValueError(f"position_buckets={buckets}")
         reach = theirs.get("max_relative_positions", -1)
         reach = reach if reach > 0 else theirs.get("max_position_embeddings", 512)
-        ours |= {"relative_buckets": buckets, "relative_reach": reach}
-        ours["relative_positions"] = "disentangled"
+        ours |= {"attention.relative_buckets": buckets, "attention.relative_reach": reach}
+        ours["attention.relative_positions"] = "disentangled"
     return ours
 
 
 def _describe(config: EncoderConfig) -> Settings:
-    theirs: dict[str, object] = {"conv_kernel_size": config.convolution}
-    theirs["conv_act"] = config.convolution_activation.replace("gelu_tanh", "gelu_new")
-    if config.relative_positions:
+    theirs: dict[str, object] = {"conv_kernel_size": config.embeddings.convolution}
+    theirs["conv_act"] = config.embeddings.convolution_activation.replace("gelu_tanh", "gelu_new")
+    if config.attention.relative_positions:
         theirs |= _RELATIVE | {"relative_attention": True}
-        theirs["position_buckets"] = config.relative_buckets
-        theirs["max_relative_positions"] = config.relative_reach
+        theirs["position_buckets"] = config.attention.relative_buckets
+        theirs["max_relative_positions"] = config.attention.relative_reach
     return theirs
 
 
 DEBERTA = Family(
     model_type="deberta-v2",
     prefix="deberta.",
-    config={**BERT.config, "position_table": "position_biased_input"},
+    config={**BERT.config, "embeddings.position_table": "position_biased_input"},
     required={"conv_groups": 1, "pooler_hidden_act": "gelu"},
     defaults={
         "vocab_size": 128_100,

@@ -13,7 +13,7 @@ _SUMMARY = (
 ELECTRA = Family(
     model_type="electra",
     prefix="electra.",
-    config={**BERT.config, "embedding_width": "embedding_size"},
+    config={**BERT.config, "embeddings.width": "embedding_size"},
     required=BERT.required,
     defaults={
         "embedding_size": 128,
@@ -22,8 +22,8 @@ ELECTRA = Family(
         "intermediate_size": 1024,
     },
     derive=lambda theirs: (
-        {"head_activation": "gelu"}
-        | ({"embedding_width": None} if theirs["embedding_size"] == theirs["hidden_size"] else {})
+        {"head.activation": "gelu"}
+        | ({"embeddings.width": None} if theirs["embedding_size"] == theirs["hidden_size"] else {})
     ),
     weights={**BERT.weights, "projection": "embeddings_project"},
     heads={

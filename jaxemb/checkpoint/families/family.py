@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from jaxemb.config import override
 from jaxemb.errors import ModelError, first_line
 from jaxemb.models.architecture import ModelConfig, Traits
 from jaxemb.models.encoder_config import EncoderConfig
@@ -20,7 +21,6 @@ _ACTIVATIONS = {
     "silu": "silu",
     "tanh": "tanh",
 }
-_ACTIVATION_KEYS = ("activation", "head_activation", "convolution_activation")
 # What transformers acts on in any family's config.
 _ALWAYS_REQUIRED = {"add_cross_attention": False, "pruned_heads": {}, "quantization_config": None}
 Settings = Mapping[str, Any]
@@ -59,6 +59,14 @@ class BareTensor(NamedTuple):
     shape: Callable[[tuple[int, ...], Any], tuple[int, ...]]
     """From the shape of our array, after any transposing, and from our config."""
     transposed: bool = False
+
+
+def _rename_activations(settings: Settings, new_names: Mapping[str, str]) -> dict[str, Any]:
+    renamed = dict(settings)
+    for key, value in settings.items():
+        if key.endswith("activation") and isinstance(value, str):
+            renamed[key] = new_names.get(value, value)
+    return renamed
 
 
 _PLAIN_HEAD, _ANSWER_HEAD = HeadNames(), HeadNames("qa_outputs")
@@ -120,7 +128,7 @@ class Family:
         given = {**self.defaults, **{key: x for key, x in theirs.items() if x is not None}}
         required = {**_ALWAYS_REQUIRED, **self.required}
         if "is_causal" in given:  # which overrules a family's own direction
-            required["is_causal"] = self.fixed.get("causal", False)
+            required["is_causal"] = self.fixed.get("attention.causal", False)
         for key, value in required.items():
             if given.get(key, value) != value:
                 raise ModelError(
@@ -135,22 +143,17 @@ class Family:
             ours |= self.derive(given)
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             raise ModelError(f"{source}: {first_line(error)} is not supported.") from None
-        for key in _ACTIVATION_KEYS:
-            if isinstance(ours.get(key), str):
-                ours[key] = self.activations.get(ours[key], ours[key])
-        if ours.get("head_activation") == ours.get("activation", "gelu"):
-            ours["head_activation"] = None
+        ours = _rename_activations(ours, self.activations)
+        if ours.get("head.activation") == ours.get("mlp.activation", "gelu"):
+            del ours["head.activation"]
         named = {"family": self.model_type} if "family" in self.Config.model_fields else {}
-        return self.Config.parse({**named, **self.fixed, **ours}, source)
+        return self.Config.parse(override(named, {**self.fixed, **ours}), source)
 
     def write_config(self, config: ModelConfig) -> dict[str, Any]:
         traits = config.traits()
-        ours: dict[str, Any] = config.meaning()
-        ours["embedding_width"] = traits.table_width or traits.dim
         their_names = {ours: theirs for theirs, ours in self.activations.items()}
-        ours |= {
-            key: their_names.get(ours[key], ours[key]) for key in ours.keys() & _ACTIVATION_KEYS
-        }
+        ours = _rename_activations(config.meaning(), their_names)
+        ours["embeddings.width"] = traits.table_width or traits.dim
         keys = {key: ours[name] for name, key in self.config.items()}
         return {"model_type": self.model_type, **self.required, **keys, **self.describe(config)}
 

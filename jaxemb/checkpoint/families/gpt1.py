@@ -8,14 +8,14 @@ GPT1 = dataclasses.replace(
     GPT2,
     model_type="openai-gpt",
     config={
-        **{ours: theirs for ours, theirs in GPT2.config.items() if ours != "mlp_width"},
-        "activation": "afn",
+        **{ours: theirs for ours, theirs in GPT2.config.items() if ours != "mlp.width"},
+        "mlp.activation": "afn",
     },
-    fixed={"causal": True, "embedding_norm": False, "num_types": 0},
+    fixed={"attention.causal": True, "embeddings.norm": False, "embeddings.num_types": 0},
     required={},
     defaults={"vocab_size": 40_478, "n_embd": 768, "afn": "gelu", "layer_norm_epsilon": 1e-5},
     activations={"gelu": "gelu_tanh", "relu": "relu", "swish": "silu", "silu": "silu"},
-    derive=lambda theirs: {"mlp_width": 4 * theirs["n_embd"]},
+    derive=lambda theirs: {"mlp.width": 4 * theirs["n_embd"]},
     weights={
         **GPT2.weights,
         "embeddings/pieces": "tokens_embed",

@@ -43,22 +43,22 @@ def _derive(theirs: Settings) -> Settings:
         raise ValueError(f"classifier_pooling={pooling}")
     window = theirs.get("local_attention", 128) // 2
     return {
-        "windows": [window if kind == _LOCAL else None for kind in kinds],
-        "rotary_bases": [_rotary_base(theirs, kind) for kind in kinds],
-        "head_pooling": _POOLINGS[pooling],
+        "attention.windows": [window if kind == _LOCAL else None for kind in kinds],
+        "attention.rotary_bases": [_rotary_base(theirs, kind) for kind in kinds],
+        "head.pooling": _POOLINGS[pooling],
         "biases": theirs.get("norm_bias", False),
     }
 
 
 def _describe(config: EncoderConfig) -> Settings:
     """In the newer keys, and in the older ones that transformers 4 reads."""
-    windows = _repeated(config.windows, config.num_layers)
+    windows = _repeated(config.attention.windows, config.num_layers)
     kinds = [_LOCAL if window else _GLOBAL for window in windows]
     bases = {kind: base for kind, (_, base) in _OLDER_BASES.items()}
-    bases |= zip(kinds, itertools.cycle(config.rotary_bases))
+    bases |= zip(kinds, itertools.cycle(config.attention.rotary_bases))
     return {
         **dict.fromkeys(_BIASES, config.biases),
-        "classifier_pooling": config.head_pooling.replace("first", "cls"),
+        "classifier_pooling": config.head.pooling.replace("first", "cls"),
         "mlp_dropout": config.dropout,
         "local_attention": 2 * next(filter(None, windows), 64),
         "layer_types": kinds,
@@ -77,22 +77,22 @@ MODERNBERT = Family(
         "vocab_size": "vocab_size",
         "width": "hidden_size",
         "num_layers": "num_hidden_layers",
-        "num_heads": "num_attention_heads",
-        "mlp_width": "intermediate_size",
-        "num_positions": "max_position_embeddings",
-        "activation": "hidden_activation",
-        "head_activation": "classifier_activation",
-        "norm_epsilon": "norm_eps",
+        "attention.num_heads": "num_attention_heads",
+        "mlp.width": "intermediate_size",
+        "embeddings.num_positions": "max_position_embeddings",
+        "mlp.activation": "hidden_activation",
+        "head.activation": "classifier_activation",
+        "norm.epsilon": "norm_eps",
         "dropout": "embedding_dropout",
-        "attention_dropout": "attention_dropout",
+        "attention.dropout": "attention_dropout",
     },
     fixed={
-        "norm_first": True,
-        "embedding_norm": True,
-        "num_types": 0,
-        "position_table": False,
-        "relative_positions": "rotary",
-        "gated_mlp": True,
+        "norm.first": True,
+        "embeddings.norm": True,
+        "embeddings.num_types": 0,
+        "embeddings.position_table": False,
+        "attention.relative_positions": "rotary",
+        "mlp.gated": True,
     },
     defaults={
         "vocab_size": 50_368,

@@ -10,8 +10,14 @@ MPNET = dataclasses.replace(
     ROBERTA,
     model_type="mpnet",
     prefix="mpnet.",
-    config={ours: theirs for ours, theirs in ROBERTA.config.items() if ours != "num_types"},
-    fixed={"position_offset": 2, "num_types": 0, "relative_positions": "bucketed"},
+    config={
+        ours: theirs for ours, theirs in ROBERTA.config.items() if ours != "embeddings.num_types"
+    },
+    fixed={
+        "embeddings.position_offset": 2,
+        "embeddings.num_types": 0,
+        "attention.relative_positions": "bucketed",
+    },
     required={"relative_attention_num_buckets": 32},
     defaults={"vocab_size": 30_527},
     weights={

@@ -9,10 +9,10 @@ ROBERTA = dataclasses.replace(
     BERT,
     model_type="roberta",
     prefix="roberta.",
-    fixed={"position_offset": 2},
+    fixed={"embeddings.position_offset": 2},
     required={**BERT.required, "pad_token_id": 1},  # transformers counts positions on from it
     defaults={"vocab_size": 50_265},
-    derive=lambda _: {"head_activation": "gelu"},
+    derive=lambda _: {"head.activation": "gelu"},
     heads={
         "pooler/dense": ".pooler.dense",
         "masked_word": "lm_head",

@@ -99,7 +99,7 @@ class Distillation(MaskedPieces):
         )
         tables = theirs["embeddings"] = dict(theirs["embeddings"])
         if (
-            not student.num_types and {"types", "positions"} <= tables.keys()
+            not student.embeddings.num_types and {"types", "positions"} <= tables.keys()
         ):  # every piece had the first type
             positions = tables["positions"]["embedding"] + tables.pop("types")["embedding"][0]
             tables["positions"] = {"embedding": positions}

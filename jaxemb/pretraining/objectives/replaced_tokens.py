@@ -32,12 +32,12 @@ class ReplacedTokens(MaskedPieces):
         super().__init__(config, setup)
         self.loss_weights = {"masked_word_loss": 1.0, "detection_loss": config.detection_weight}
         model = cast(EncoderConfig, setup.model)
-        heads = max(1, round(config.generator_share * model.num_heads))
-        width = heads * model.width // model.num_heads
+        heads = max(1, round(config.generator_share * model.attention.num_heads))
+        width = heads * model.width // model.attention.num_heads
         narrow = model.replace(
             width=width,
             num_heads=heads,
-            mlp_width=max(1, heads * model.mlp_width // model.num_heads),
+            mlp_width=max(1, heads * model.mlp.width // model.attention.num_heads),
             embedding_width=None if width == model.table_width else model.table_width,
         )
         self.generator = narrow
