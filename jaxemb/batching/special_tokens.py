@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jaxemb.text.tokenizers import Tokenizer
 
 TokenIds = Int[np.ndarray, "tokens ..."]
 """One id for each token. A model that spells its words has a row of character ids for each."""
 SpecialTokens = Sequence[int] | np.ndarray
+_PLACEHOLDER = -1
 
 
 class Segment(NamedTuple):
@@ -77,3 +78,21 @@ def add_special_tokens(
     if template.last_type:
         type_ids[-1] = template.last_type
     return Segment(tokens, type_ids, kept=range(len(tokens)))
+
+
+def add_special_tokens_to_all(
+    template: Template, tokens: Int[np.ndarray, "text"], lengths: Int[np.ndarray, "segments texts"]
+) -> tuple[Int[np.ndarray, "tokens"], Int[np.ndarray, "tokens"], Bool[np.ndarray, "tokens"]]:
+    """The tokens and types of many segments end to end, and which of the tokens are text.
+
+    Pre-training cannot afford a Python call for each segment. So one segment is made, with a
+    placeholder for each of its one or two texts, and each placeholder is repeated to its length.
+    """
+    pattern = add_special_tokens(template, *np.full((lengths.shape[1], 1), _PLACEHOLDER))
+    repeats = np.ones((len(lengths), len(pattern.tokens)), int)
+    repeats[:, pattern.tokens == _PLACEHOLDER] = lengths
+    all_tokens = np.tile(pattern.tokens, len(lengths)).repeat(repeats.ravel())
+    type_ids = np.tile(pattern.type_ids, len(lengths)).repeat(repeats.ravel())
+    is_text = all_tokens == _PLACEHOLDER
+    all_tokens[is_text] = tokens
+    return all_tokens, type_ids, is_text

@@ -124,7 +124,7 @@ class Boundaries:
         after = self._around(np.clip(positions - 1, 0, self._end - 1))[1]
         return np.where(positions > 0, after, 0)
 
-    def first_spaced(self, slots: np.ndarray, gap: int) -> np.ndarray:
+    def token_at_slot(self, slots: np.ndarray, gap: int) -> np.ndarray:
         """The first token at or after each slot, if `gap` empty slots stand at each boundary.
 
         Slot 0 is the first token's. A slot past the last token gives the end of the stream.
@@ -231,6 +231,13 @@ class Corpus:
     def tokens(self, positions: Int[np.ndarray, "..."]) -> Int[np.ndarray, "..."]:
         """Flagged tokens. A position outside the stream gives the nearest one inside."""
         return self._tokens.take(positions)
+
+    def breaks(self, positions: Int[np.ndarray, "..."]) -> Int[np.ndarray, "..."]:
+        """How good each position is to cut at: best before a sentence, then before a word."""
+        return self.tokens(positions) & (BEGINS_SENTENCE | BEGINS_WORD)
+
+    def rows_per_block(self, length: int) -> int | None:
+        return self.block_tokens and max(self.block_tokens // length, 1)
 
     def words(self, start: int, stop: int) -> tuple[Int[np.ndarray, "words"], np.ndarray]:
         """ELMo's words in a range within one part, and the spellings of the unknown ones.

@@ -19,7 +19,7 @@ class NextPieceBatch(PieceBatch):
 
 class MaskedBatch(PieceBatch):
     positions: Int[np.ndarray, "rows masked"]
-    """Of the pieces to predict, in order. A row with fewer is filled up at weight 0."""
+    """The pieces to predict, in order. A row with fewer is padded at weight 0."""
     targets: Int[np.ndarray, "rows masked"]
     weights: Float[np.ndarray, "rows masked"]
     pair_labels: NotRequired[Int[np.ndarray, "rows"]]

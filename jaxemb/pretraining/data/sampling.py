@@ -21,9 +21,10 @@ class Rows:
     step: int
     batch_size: int
     within: range
+    """Which rows of the batch these are."""
     training: bool = True
     """Training shuffles and never ends. Evaluation makes one pass, in order."""
-    dealt: range | None = None
+    mixed_numbers: range | None = None
     """The numbers of this step's examples, for a corpus whose share of the rows varies."""
 
     def __len__(self) -> int:
@@ -32,13 +33,13 @@ class Rows:
     @property
     def _step_numbers(self) -> range:
         usual = range(self.step * self.batch_size, (self.step + 1) * self.batch_size)
-        return self.dealt or usual
+        return self.mixed_numbers or usual
 
     @property
     def numbers(self) -> Int[np.ndarray, "rows"]:
-        """Each row's place among all the examples of the run.
+        """Each row's index among all the examples of the run.
 
-        The numbers go round `batch_size` lanes, and a lane stays in about the same row.
+        Numbers that are equal modulo `batch_size` form a lane, which stays in about the same row.
         """
         numbers = np.arange(self._step_numbers.start, self._step_numbers.stop)
         by_lane = numbers[np.argsort(numbers % self.batch_size, kind="stable")]
@@ -49,7 +50,8 @@ class Rows:
         return np.random.Generator(np.random.PCG64(seed))
 
     def uniform(self, purpose: str, columns: int) -> Float[np.ndarray, "rows columns"]:
-        generator, earlier = self.generator(purpose), self._step_numbers.start + self.within.start
+        generator = self.generator(purpose)
+        earlier = self._step_numbers.start + self.within.start
         # A double takes one draw, so this skips exactly the earlier examples' share.
         generator.bit_generator.advance(earlier * columns)  # type: ignore[attr-defined]
         return generator.random((len(self), columns))
@@ -60,34 +62,35 @@ class Rows:
         """Which of `count` examples each row holds, and False for rows past an evaluation's end.
 
         With `block`, a lane takes that many neighbouring examples, shuffled, before it moves to
-        another block. So a host needs only a few places of a corpus at a time.
+        another block. So a host needs only a few blocks of a corpus at a time.
         """
-        epochs, places = np.divmod(self.numbers, count)
+        epochs, indices = np.divmod(self.numbers, count)
         if not self.training:
-            return places, epochs == 0
-        live = np.ones(len(self), bool)
+            return indices, epochs == 0
+        is_valid = np.ones(len(self), bool)
         if not block or block > count:
-            return self.shuffled("order", places, count, epochs), live
-        turns, lanes = np.divmod(places, self.batch_size)
-        each, longer_lanes = divmod(count, self.batch_size)
-        places = lanes * each + np.minimum(lanes, longer_lanes) + turns
-        blocks, whole = places // block, count // block
-        moved = self.shuffled("blocks", blocks % whole, whole, epochs) * block
-        moved += self.shuffled("order", places % block, block, epochs)
-        return np.where(blocks < whole, moved, places), live
+            return self.shuffled("order", indices, count, epochs), is_valid
+        steps, lanes = np.divmod(indices, self.batch_size)
+        lane_size, longer_lanes = divmod(count, self.batch_size)
+        indices = lanes * lane_size + np.minimum(lanes, longer_lanes) + steps
+        blocks, in_block = np.divmod(indices, block)
+        whole_blocks = count // block
+        moved = self.shuffled("blocks", blocks % whole_blocks, whole_blocks, epochs) * block
+        moved += self.shuffled("order", in_block, block, epochs)
+        return np.where(blocks < whole_blocks, moved, indices), is_valid
 
     def shuffled(
-        self, purpose: str, places: np.ndarray, count: int, epochs: np.ndarray
+        self, purpose: str, indices: np.ndarray, count: int, epochs: np.ndarray
     ) -> np.ndarray:
-        """Where each row's place goes, under a permutation of range(count) for its epoch."""
-        moved = np.empty_like(places)
+        """Where each row's index goes, under a permutation of range(count) for its epoch."""
+        moved = np.empty_like(indices)
         for epoch in np.unique(epochs):
             keys = self.generator(purpose, int(epoch)).integers(1 << 63, size=4, dtype=np.uint64)
-            now = epochs == epoch
+            in_epoch = epochs == epoch
             if count <= _MOST_TABULATED:
-                moved[now] = _permutation(count, tuple(keys))[places[now]]
+                moved[in_epoch] = _permutation(count, tuple(keys))[indices[in_epoch]]
             else:
-                moved[now] = _permute(places[now], count, keys)
+                moved[in_epoch] = _permute(indices[in_epoch], count, keys)
         return moved
 
 
@@ -97,20 +100,21 @@ def _permutation(count: int, keys: tuple[int, ...]) -> np.ndarray:
     return _permute(np.arange(count), count, np.array(keys, np.uint64))
 
 
-def _permute(places: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:
-    """Where a random permutation of range(count) sends `places`, without making all of it.
+def _permute(indices: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:
+    """Where a random permutation of range(count) sends `indices`, without making all of it.
 
     A Feistel network permutes the next power of four; values past `count` go through again.
     """
     half = ((count - 1).bit_length() + 1) // 2 or 1
-    values, pending = places.astype(np.uint64), np.ones(len(places), bool)
+    values = indices.astype(np.uint64)
+    pending = np.ones(len(indices), bool)
     while pending.any():
         left, right = values[pending] >> half, values[pending] & ((1 << half) - 1)
         for key in keys:
             mixed = (right ^ key) * np.uint64(0x9E3779B97F4A7C15)
-            mixed = (mixed ^ mixed >> 32) * np.uint64(0xBF58476D1CE4E5B9)
-            left, right = right, left ^ mixed >> (64 - half)
-        values[pending] = left << half | right
+            mixed = (mixed ^ (mixed >> 32)) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ (mixed >> (64 - half))
+        values[pending] = (left << half) | right
         pending = values >= count
     return values
 

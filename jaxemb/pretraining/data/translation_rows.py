@@ -1,26 +1,29 @@
 """Sentence pairs, packed whole into rows. Which pairs share a row depends only on the corpus."""
 
+import itertools
 from typing import TypedDict
 
 import numpy as np
 from jaxtyping import Int
 
-from jaxemb.batching.packing import pack
+from jaxemb.batching.packing import Shape, Slot, fill_rows, pack
+from jaxemb.batching.special_tokens import Segment, Template, add_special_tokens_to_all
 from jaxemb.errors import InputError, warn
 from jaxemb.pretraining.corpus.token_shards import FLAG_BITS, Corpus
+from jaxemb.pretraining.data.encoder_rows import Spans
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 
-_PACKED_TOGETHER = 1024  # pairs. Enough to fill the rows, and few enough to lie close in the corpus
+_PACKED_TOGETHER = 1024  # Enough pairs to fill the rows, and few enough to lie close together.
 
 
 class PairBatch(TypedDict):
     source_ids: Int[np.ndarray, "rows length"]
     source_segment_ids: Int[np.ndarray, "rows length"]
     previous_ids: Int[np.ndarray, "rows length"]
-    """Each translation after its opening marker."""
+    """Each translation after <S>."""
     targets: Int[np.ndarray, "rows length"]
-    """Each translation before its closing marker."""
+    """Each translation before </S>."""
     target_segment_ids: Int[np.ndarray, "rows length"]
 
 
@@ -28,41 +31,40 @@ class PairRows:
     """In the corpus, each source sentence is followed by its translation."""
 
     def __init__(self, corpus: Corpus, length: int, skip_long: bool):
-        self._corpus, self._length = corpus, length
+        self._corpus = corpus
+        self._length = length
         self._bounds = corpus.sentences.between(0, len(corpus.sentences))
-        sources, targets = np.diff(self._bounds).reshape(-1, 2).T
-        needs = np.maximum(sources, targets + 1)
-        fitting = np.flatnonzero(needs <= length)
-        if len(fitting) < len(needs):
-            self._report_long(needs, may_skip=skip_long and len(fitting) > 0)
+        source_sizes, target_sizes = np.diff(self._bounds).reshape(-1, 2).T
+        sizes = np.maximum(source_sizes, target_sizes + 1)
+        fitting = np.flatnonzero(sizes <= length)
+        if len(fitting) < len(sizes):
+            self._report_long(sizes, may_skip=skip_long and len(fitting) > 0)
 
-        # For each pair that fits: its number, its place in its row, and the row's earliest pair.
         packed = []
         for first in range(0, len(fitting), _PACKED_TOGETHER):
             pairs = fitting[first : first + _PACKED_TOGETHER]
-            order, rows, starts = np.transpose(pack(needs[pairs].tolist(), length))
-            earliest = np.full(len(pairs), len(needs))
-            np.minimum.at(earliest, rows, pairs[order])
-            packed.append(np.stack([pairs[order], starts, earliest[rows]], axis=1))
-        places = np.concatenate(packed)
+            order, rows, starts = np.transpose(pack(sizes[pairs].tolist(), length))
+            earliest_in_row = np.full(len(pairs), len(sizes))
+            np.minimum.at(earliest_in_row, rows, pairs[order])
+            packed.append(np.stack([pairs[order], starts, earliest_in_row[rows]]))
+        pairs, starts, earliest = np.concatenate(packed, axis=1)
         # Packing puts the longest first. In the corpus's order, the first rows are a fair sample.
-        places = places[np.argsort(places[:, 2], kind="stable")]
-        self._places = places[:, :2]
-        self._row_bounds = np.append(np.flatnonzero(places[:, 1] == 0), len(places))
+        order = np.argsort(earliest, kind="stable")
+        self._pairs, self._starts = pairs[order], starts[order]
+        self._row_bounds = np.append(np.flatnonzero(self._starts == 0), len(pairs))
 
-    def _report_long(self, needs: np.ndarray, may_skip: bool) -> None:
-        long, corpus = np.flatnonzero(needs > self._length), self._corpus
-        start, end = self._bounds[2 * long[0] :][:2]
-        ids = corpus.tokens(np.arange(start, end)) >> FLAG_BITS
-        opening = " ".join(corpus.vocabulary.entries[index] for index in ids[:8])
-        files = " and ".join(name for name, _ in corpus.origin["sources"][:2])
+    def _report_long(self, sizes: np.ndarray, may_skip: bool) -> None:
+        long = np.flatnonzero(sizes > self._length)
+        [source] = self._segments(2 * long[:1], Template())
+        opening = " ".join(self._corpus.vocabulary.entries[index] for index in source.tokens[:8])
+        files = " and ".join(name for name, _ in self._corpus.origin["sources"][:2])
         fault = (
             f"{files}: {len(long):,} pair(s) are too long for rows of {self._length:,} words. The"
             f" first is pair {long[0] + 1:,}, which begins {opening!r:.80}."
         )
         if not may_skip:
             raise InputError(
-                f"{fault} Set data.length={needs.max()} to fit them all, or"
+                f"{fault} Set data.length={sizes.max()} to fit them all, or"
                 " objective.skip_long=true to leave them out."
             )
         warn(f"{fault} They are left out.")
@@ -72,25 +74,33 @@ class PairRows:
 
     def batch(self, rows: Rows) -> PairBatch:
         block = self._corpus.block_tokens and self._corpus.block_tokens // self._length
-        numbers, live = rows.examples(len(self), block)
-        positions = np.full((2, len(rows), self._length), -1)  # in the corpus, of each side's words
-        segment_ids = np.zeros(positions.shape, np.int32)
-        for row in np.flatnonzero(live):
-            places = self._places[slice(*self._row_bounds[numbers[row] :][:2])]
-            for segment_id, (pair, start) in enumerate(places.tolist(), 1):
-                for side in (0, 1):
-                    words = range(*self._bounds[2 * pair + side :][:2])
-                    positions[side, row, start : start + len(words)] = words
-                    segment_ids[side, row, start : start + len(words) + side] = segment_id
-        ids = np.full(positions.shape, WordVocabulary.END, np.int32)
-        ids[positions >= 0] = self._corpus.tokens(positions[positions >= 0]) >> FLAG_BITS
-        previous = np.roll(ids[1], 1, axis=1)  # a row ends in a closing marker, or in padding
+        numbers, is_valid = rows.examples(len(self), block)
+        members = _spans_between(self._row_bounds, numbers[is_valid])
+        index = members.positions()
+        row_of_pair = np.repeat(np.flatnonzero(is_valid), members.size).tolist()
+        slots = list(map(Slot, range(len(index)), row_of_pair, self._starts[index].tolist()))
+
+        begin, end = WordVocabulary.BEGIN, WordVocabulary.END
+        shape = Shape(len(rows), self._length)
+        sentences = 2 * self._pairs[index]
+        sources = fill_rows(self._segments(sentences, Template()), slots, shape, end)
+        targets = fill_rows(self._segments(sentences + 1, Template(after=[end])), slots, shape, end)
+        previous = np.roll(targets.tokens, 1, axis=1)  # Every row ends in </S>, which also pads.
         return {
-            "source_ids": ids[0],
-            "source_segment_ids": segment_ids[0],
-            "previous_ids": np.where(
-                previous == WordVocabulary.END, WordVocabulary.BEGIN, previous
-            ),
-            "targets": ids[1],
-            "target_segment_ids": segment_ids[1],
+            "source_ids": sources.tokens,
+            "source_segment_ids": sources.segment_ids,
+            "previous_ids": np.where(previous == end, begin, previous),
+            "targets": targets.tokens,
+            "target_segment_ids": targets.segment_ids,
         }
+
+    def _segments(self, sentences: np.ndarray, template: Template) -> list[Segment]:
+        spans = _spans_between(self._bounds, sentences)
+        ids = self._corpus.tokens(spans.positions()) >> FLAG_BITS
+        tokens, type_ids, _ = add_special_tokens_to_all(template, ids, spans.size[:, None])
+        bounds = itertools.pairwise([0, *np.cumsum(spans.size + template.count()).tolist()])
+        return [Segment(tokens[a:b], type_ids[a:b], range(b - a)) for a, b in bounds]
+
+
+def _spans_between(bounds: np.ndarray, index: np.ndarray) -> Spans:
+    return Spans(bounds[index], bounds[index + 1] - bounds[index])

@@ -25,15 +25,14 @@ from jaxemb.models.registry import init_params, layers_at
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.batches import MaskedBatch, PieceBatch
 from jaxemb.pretraining.data.encoder_rows import (
-    count_examples,
     count_packed_rows,
+    count_random_rows,
     overlapping_examples,
     packed_examples,
-    pair_examples,
 )
-from jaxemb.pretraining.data.held_out_pairs import HeldOutPairs
 from jaxemb.pretraining.data.masking import MaskUnit, mask, max_predictions
 from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.pretraining.data.text_pairs import HeldOutPairs, pair_examples
 from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup, outcome_of
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.training.loss import Carry, Keys, Outcome, classify
@@ -90,11 +89,11 @@ class MaskedPieces(Objective[MaskedBatch]):
 
     def count_rows(self, corpus: Corpus, length: int) -> float:
         if self.overlapping_rows:
-            return count_examples(corpus, length)
+            return count_random_rows(corpus, length)
         if self.pairs == "none":
             return count_packed_rows(corpus, length)
         # A pair takes its text from one document, however short that is.
-        return max(count_examples(corpus, length), len(corpus.documents))
+        return max(count_random_rows(corpus, length), len(corpus.documents))
 
     def count_evaluation_rows(self, corpus: Corpus, length: int) -> float:
         if self.pairs == "none" or self.overlapping_rows:

@@ -30,9 +30,9 @@ from jaxemb.pretraining.data.encoder_rows import (
     next_piece_batch,
     packed_examples,
 )
-from jaxemb.pretraining.data.held_out_pairs import HeldOutPairs
 from jaxemb.pretraining.data.permutations import RowShape, permuted_batch
 from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.pretraining.data.text_pairs import HeldOutPairs
 from jaxemb.pretraining.named_corpora import training_corpora
 from jaxemb.pretraining.prepare import prepare
 from jaxemb.pretraining.run_config import RunConfig

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from jaxemb.pretraining.data.contexts import Contexts, count_words, survival
+from jaxemb.pretraining.data.contexts import Contexts, count_words, keep_probabilities
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 from tests.tiny import prepared
@@ -29,7 +29,7 @@ def test_subsampling_and_noise_are_gensims(need, tmp_path):
     theirs.build_vocab(lines)
     corpus = corpus_of(lines, theirs.wv.index_to_key, tmp_path)
     counts, kept = count_words(corpus), theirs.wv.expandos["sample_int"] / (2**32 - 1)
-    np.testing.assert_allclose(survival(counts, 1e-3)[3:], kept, atol=1e-6)
+    np.testing.assert_allclose(keep_probabilities(counts, 1e-3)[3:], kept, atol=1e-6)
 
     batch = batch_of(Contexts(corpus, 2, 1e-3), 0, 2000)
     noise = np.diff(theirs.cum_table, prepend=0) / theirs.cum_table[-1]
