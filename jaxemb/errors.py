@@ -8,7 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
-# Control characters but for tabs and line ends, and those that reorder the text around them.
+# Control characters other than tabs and line ends, and those that reorder the text around them.
 _UNSAFE_TO_PRINT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
@@ -50,11 +50,11 @@ class ModelError(JaxembError):
 
 
 class TrainingError(JaxembError):
-    """A run cannot start or go on."""
+    """A run cannot start, continue or resume."""
 
 
 class JaxembWarning(UserWarning):
-    """The job went on, but not quite as asked."""
+    """The job continued, but not quite as asked."""
 
 
 def warn(message: str) -> None:
@@ -63,7 +63,7 @@ def warn(message: str) -> None:
 
 
 Caveats = Counter[str]
-"""What a user should be warned of: the end of each sentence, and the number that begins it."""
+"""Counts to warn of. {"word(s) are unknown.": 3} becomes the warning "3 word(s) are unknown."."""
 
 
 def warn_of(caveats: Caveats) -> None:

@@ -29,11 +29,12 @@ class Progress:
         console = _console()
         # In a notebook, a bar is a widget.
         interactive = bool(find_spec("ipywidgets")) if console.is_jupyter else console.is_terminal
-        self._label, self._total = label, total
+        self.done = done
+        self._label = label
+        self._total = total
         self._prints_lines = show and not interactive
-        self._first = self._done = done
-        self._has_advanced = False
-        self._started = self._printed = time.monotonic()
+        self._printed = time.monotonic()
+        self._first: tuple[int, float] | None = None  # the count and the time at the first advance
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn("{task.fields[label]}", markup=False),
             rich.progress.BarColumn(bar_width=None),
@@ -57,19 +58,20 @@ class Progress:
             self._bar.stop()
 
     def advance(self, amount: int = 1, note: str = "") -> None:
-        self._done += amount
-        if not self._has_advanced:  # the first piece of work also compiles, so it is no guide
-            self._has_advanced, self._first, self._started = True, self._done, time.monotonic()
+        self.done += amount
+        # The first piece of work also compiles, so the pace is measured from its end.
+        self._first = self._first or (self.done, time.monotonic())
         description = self._describe(note)
-        self._bar.update(self._task, completed=self._done, description=description)
+        self._bar.update(self._task, completed=self.done, description=description)
         if self._prints_lines and time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
             self._printed = time.monotonic()
             say(f"{self._label} {description}")
 
     def _describe(self, note: str) -> str:
-        parts = [f"{self._done:,}/{self._total:,}" if self._total else f"{self._done:,}", note]
-        if self._total and self._first < self._done < self._total:
-            pace = (time.monotonic() - self._started) / (self._done - self._first)
-            left = datetime.timedelta(seconds=round(pace * (self._total - self._done)))
+        parts = [f"{self.done:,}/{self._total:,}" if self._total else f"{self.done:,}", note]
+        first_done, first_time = self._first or (self.done, 0)
+        if self._total and first_done < self.done < self._total:
+            pace = (time.monotonic() - first_time) / (self.done - first_done)
+            left = datetime.timedelta(seconds=round(pace * (self._total - self.done)))
             parts.append(f"{left} left")
         return printable("  ".join(filter(None, parts)))

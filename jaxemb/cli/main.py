@@ -1,6 +1,5 @@
 """The `jaxemb` command: its subcommands, and how errors and warnings reach the terminal."""
 
-import os
 import re
 import sys
 import warnings
@@ -21,7 +20,7 @@ from jaxemb.cli import (
 from jaxemb.cli.help_examples import epilog
 from jaxemb.cli.stopping import stopping_on_signals
 from jaxemb.errors import JaxembError, JaxembWarning, printable
-from jaxemb.storage.cache import cache_folder, trim
+from jaxemb.storage.cache import enable_compilation_cache
 
 _ONE_HOST_COMMANDS = ("prepare", "distill", "export", "vocab")
 
@@ -84,18 +83,6 @@ def _options(
         arguments.check_one_host(f"jaxemb {context.invoked_subcommand}")
 
 
-def _keep_compiled_programs() -> None:
-    """So that a second start compiles nothing. A user's own settings win."""
-    folder = cache_folder("compiled")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        trim()
-    except OSError:
-        return
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-
-
 def main() -> None:
     format_others = warnings.formatwarning
 
@@ -107,7 +94,7 @@ def main() -> None:
     warnings.formatwarning = format_warning
     try:
         with stopping_on_signals():
-            _keep_compiled_programs()
+            enable_compilation_cache()
             app(prog_name="jaxemb")
     except Exception as error:
         if message := _message_for(error):

@@ -19,12 +19,12 @@ class Chip(NamedTuple):
     """Dense bfloat16, or float16 where there is no bfloat16."""
     memory_gib: float | None = None
     gigabytes_per_second: float | None = None
-    """Of its memory."""
+    """Memory bandwidth."""
     gigahertz: float | None = None
     """The clock whose cycles the TPU compiler counts."""
 
 
-# By a part of JAX's name for the device. The first that matches counts.
+# The first key that occurs in JAX's name for the device counts.
 _CHIPS = {
     "TPU v2": Chip(23, 8, 350, 0.7),
     "TPU v3": Chip(61.5, 16, 450, 0.94),
@@ -53,20 +53,21 @@ def find_chip(device_kind: str) -> Chip | None:
 
 
 def memory_capacity(mesh: Mesh) -> int:
-    """Of the least device, in bytes. A CPU reports nothing, and has the machine's memory."""
+    """The smallest device's memory, in bytes. A CPU reports none, and has the machine's."""
     chip = find_chip(mesh.devices.flat[0].device_kind)
-    if chip and chip.memory_gib:  # which also serves for a TPU that is only compiled for
+    if chip and chip.memory_gib:  # this also serves when planning for a TPU that is not here
         return int(chip.memory_gib * 2**30)
     machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     own = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", machine)
     if not mesh.is_multi_process:
         return own
     # Hosts choose their program by this figure, so they must agree on it.
-    return int(multihost_utils.process_allgather(np.int32(own >> 20)).min()) << 20
+    mebibytes = multihost_utils.process_allgather(np.int32(own // 2**20))
+    return int(mebibytes.min()) * 2**20
 
 
 def peak_memory(devices: Sequence[jax.Device]) -> int:
-    """The most bytes that any of the devices has held. For a CPU, that this process has."""
+    """The most bytes that any of the devices has held, or on a CPU that this process has held."""
     unit = 1 if sys.platform == "darwin" else 1024
     process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     return max((d.memory_stats() or {}).get("peak_bytes_in_use", process) for d in devices)

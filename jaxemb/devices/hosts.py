@@ -21,14 +21,14 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxemb.devices import private_jax
 from jaxemb.errors import LOG, ConfigError, JaxembError, TrainingError, first_line
 
-_GRACE_SECONDS = 5  # for every host to fail by itself, and so to tidy up, after the first has
-_jobs = itertools.count()
+_GRACE_SECONDS = 5  # for every host to fail and clean up by itself, after the first has failed
+_job_numbers = itertools.count()
 
 
 def _join() -> None:
     """Connect to the other hosts, if a launch script asked for that.
 
-    Only then, since JAX's own detection of a cluster queries cloud metadata servers.
+    JAX is not left to detect a cluster unasked, since that queries cloud metadata servers.
     """
     coordinator = os.environ.get("JAXEMB_COORDINATOR")
     if not coordinator or jax.distributed.is_initialized():
@@ -112,7 +112,8 @@ class _Job:
 
     def __init__(self) -> None:
         self._store = private_jax.coordinator_store()
-        self._prefix, self._rounds = f"jaxemb/{next(_jobs)}", itertools.count()
+        self._prefix = f"jaxemb/{next(_job_numbers)}"
+        self._rounds = itertools.count()
         self._has_failed = False
         self._unexpected: Exception | None = None
         self._ended = threading.Event()
@@ -123,28 +124,27 @@ class _Job:
         self._store.key_value_set(f"{self._prefix}/{topic}/{jax.process_index():05}", text)
 
     def _posted(self, topic: str) -> list[str]:
-        return [
-            text for _, text in sorted(self._store.key_value_dir_get(f"{self._prefix}/{topic}"))
-        ]
+        entries = self._store.key_value_dir_get(f"{self._prefix}/{topic}")
+        return [text for _, text in sorted(entries)]
 
     def _first_failure(self) -> str | None:
-        return (
-            self._store.key_value_try_get(f"{self._prefix}/cause")
-            if self._posted("failed")
-            else None
-        )
+        if not self._posted("failed"):
+            return None
+        return self._store.key_value_try_get(f"{self._prefix}/cause")
 
     def gather(self, text: str) -> list[str]:
-        topic, pause = f"round-{next(self._rounds)}", 0.005
+        topic = f"round-{next(self._rounds)}"
         self._post(topic, text)
+        pause = 0.005
         while len(texts := self._posted(topic)) < jax.process_count():
             if failure := self._first_failure():
                 raise TrainingError(failure)
-            time.sleep(pause := min(1.5 * pause, 1))
+            pause = min(1.5 * pause, 1)
+            time.sleep(pause)
         return texts
 
-    def _settle(self, key: str, text: str) -> str:
-        """The text of whichever host is first to offer one."""
+    def _agree_on(self, key: str, text: str) -> str:
+        """All hosts get the text of whichever host is first to offer one."""
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # another host was first
             self._store.key_value_set(f"{self._prefix}/{key}", text)
         return self._store.key_value_try_get(f"{self._prefix}/{key}")
@@ -152,11 +152,12 @@ class _Job:
     def fail(self, error: Exception) -> None:
         if self._has_failed:
             return
-        self._has_failed, is_ours = True, isinstance(error, JaxembError)
+        self._has_failed = True
+        is_ours = isinstance(error, JaxembError)
         reason = str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}."
         cause = f"On host {jax.process_index()} ({socket.gethostname()}): {reason}"
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # the coordinator is gone
-            if self._settle("cause", cause) == cause and not is_ours:
+            if self._agree_on("cause", cause) == cause and not is_ours:
                 self._unexpected = error
             self._post("failed", "")
 
@@ -165,10 +166,10 @@ class _Job:
         while len(self._posted("failed")) < jax.process_count() and time.monotonic() < deadline:
             time.sleep(0.1)
         is_all = len(self._posted("failed")) == jax.process_count()
-        return self._settle("all", str(is_all)) == "True"
+        return self._agree_on("all", str(is_all)) == "True"
 
     def _watch(self) -> None:
-        """A host that waits on its devices for a failed one would wait for ever. So end it."""
+        """End this host if another fails, since a collective on its devices would hang for ever."""
         cause = None
         try:
             while not (cause := self._first_failure()):
@@ -212,7 +213,7 @@ def together() -> Iterator[None]:
 
 @contextlib.contextmanager
 def reporting_failure() -> Iterator[None]:
-    """Pass a failure on at once, ahead of any tidying up that would wait for the other hosts."""
+    """Tell the other hosts of a failure at once, before any cleanup that would wait for them."""
     try:
         yield
     except Exception as error:

@@ -1,8 +1,8 @@
-"""Turning many sources into a folder of parts, with any number of workers.
+"""Turning many sources into a folder of shards, with any number of workers.
 
-The parts depend only on the sources: a few make a group, and a group's texts are cut into
-batches, one for each part. Only who makes a part depends on the workers. Where groups are too
-few to keep them busy, several read the same group, and each takes every n-th batch.
+The shards depend only on the sources: a few sources make a group, and a group's texts are cut into
+batches, one for each shard. If there are too few groups to keep the workers busy, several workers
+read the same group, and each writes every n-th batch.
 """
 
 import contextlib
@@ -18,8 +18,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from jaxemb.devices.workers import Workers
 from jaxemb.errors import JaxembError
 from jaxemb.progress import Progress, say
-from jaxemb.storage.resumable import PREFIX, ShardFolder
+from jaxemb.storage.resumable import ShardFolder
 
+_SHARD_PREFIX = "part-"
 _MAX_GROUPS = 4096
 # Each reader of a group reads all of it, and reading is about a tenth of the work.
 _MAX_READERS = 16
@@ -31,19 +32,19 @@ Receipt = dict[str, Any]
 class Group(NamedTuple):
     sources: list[str]
     size: int
-    """In any unit, for sharing out the work."""
+    """In any unit. Larger groups get more workers."""
     identity: Any
-    """Whatever, if it changed, would change the group's parts."""
+    """Everything that decides the group's shards, in JSON's types."""
 
 
 class ShardMaker(Protocol):
     suffix: ClassVar[str]
 
     def batches(self, group: Group) -> Iterator[Any]:
-        """What goes into each of the group's parts. The same sources give the same batches."""
+        """What goes into each of the group's shards. The same sources give the same batches."""
 
     def write(self, batch: Any, path: Path) -> Receipt:
-        """Write one part, and say what the folder's manifest must know of it."""
+        """Write one shard, and return what the folder's manifest must know about it."""
 
 
 def in_groups(sources: Sequence[str]) -> list[list[str]]:
@@ -52,94 +53,100 @@ def in_groups(sources: Sequence[str]) -> list[list[str]]:
     return [list(sources[start : start + each]) for start in range(0, len(sources), each)]
 
 
-class _Share(NamedTuple):
-    """One reader's batches of a group: those whose number is `turn`, modulo `readers`."""
+class _Task(NamedTuple):
+    """The batches of a group whose index is `reader`, modulo `num_readers`. By default, all."""
 
-    number: int
+    group_number: int
     group: Group
-    turn: int = 0
-    readers: int = 1
+    reader: int = 0
+    num_readers: int = 1
 
     @property
-    def stamp(self) -> str:
-        """Begins the names of the group's receipts, so that those of changed files do not count."""
+    def key(self) -> str:
+        """The start of the group's receipts' names. It changes if the group's files do."""
         digest = hashlib.sha256(json.dumps(self.group.identity).encode()).hexdigest()
-        return f"{self.number}-{digest[:16]}"
+        return f"{self.group_number}-{digest[:16]}"
 
     def receipt(self, batch: int | str) -> str:
-        return f"{self.stamp}.{batch}"
-
-
-def _make_share(maker: ShardMaker, folder: ShardFolder, share: _Share) -> None:
-    count = 0
-    for count, batch in enumerate(maker.batches(share.group), 1):
-        index = count - 1
-        if index % share.readers == share.turn and not folder.has_receipt(share.receipt(index)):
-            name = f"{PREFIX}{share.number:04}-{index:06}{maker.suffix}"
-            with folder.staged(name) as temporary:
-                receipt = maker.write(batch, temporary)
-            folder.write_receipt(share.receipt(index), {"file": name, **receipt})
-    if not share.turn:
-        folder.write_receipt(share.receipt("end"), {"batches": count})
-
-
-def _receipts_of(folder: ShardFolder, groups: Sequence[_Share]) -> list[list[str]]:
-    """For each group that has been read to its end, the receipts that its parts should have."""
-    ends = folder.read_receipts([group.receipt("end") for group in groups])
-    return [
-        [group.receipt(index) for index in range(end["batches"])]
-        for group, end in zip(groups, ends, strict=True)
-    ]
+        """Each batch has a receipt. The one called "end" says how many batches the group has."""
+        return f"{self.key}.{batch}"
 
 
 def make_shards(
     maker: ShardMaker, groups: Sequence[Group], folder: ShardFolder, workers: Workers, label: str
 ) -> list[Receipt]:
-    """Make the parts that an opened folder lacks. Returns the receipts of all, in order."""
-    wholes = [_Share(number, group) for number, group in enumerate(groups)]
-    stamps, found = {whole.stamp for whole in wholes}, folder.receipts()
-    kept = {name for name in found if name.partition(".")[0] in stamps}
-    kept -= _of_missing_parts(folder, kept)
-    folder.forget(found - kept)  # first, since their parts are about to be replaced
+    """Make the shards that an opened folder lacks. Returns the receipts of all, in order."""
+    tasks = [_Task(number, group) for number, group in enumerate(groups)]
+    kept = _drop_stale_receipts(folder, tasks)
+    if done := len(_of_shards(kept)):
+        say(f"{done:,} shard(s) in {folder.path} are done already.")
 
-    ended = [whole for whole in wholes if whole.receipt("end") in kept]
-    needs = zip(ended, _receipts_of(folder, ended), strict=True)
-    finished = {whole.number for whole, needed in needs if kept.issuperset(needed)}
-    if done := _count_parts(kept):
-        say(f"{done:,} part(s) in {folder.path} are done already.")
-    shares = _share_out([w for w in wholes if w.number not in finished], workers.count)
+    ended = [task for task in tasks if task.receipt("end") in kept]
+    needed = _needed_receipts(folder, ended)
+    finished = {number for number, names in needed.items() if kept.issuperset(names)}
+    unfinished = [task for task in tasks if task.group_number not in finished]
+    run_task = functools.partial(_run_task, maker, folder)
     with _showing_progress(folder, label, done):
-        list(workers.map(functools.partial(_make_share, maker, folder), shares))
+        list(workers.map(run_task, _split_tasks(unfinished, workers.count)))
 
-    names = [name for needed in _receipts_of(folder, wholes) for name in needed]
-    receipts = folder.read_receipts(names)
-    files = {receipt["file"] for receipt in receipts}
-    if missing := files - folder.contents():
+    needed = _needed_receipts(folder, tasks)
+    receipts = folder.read_receipts([name for names in needed.values() for name in names])
+    wanted = {receipt["file"] for receipt in receipts}
+    found = folder.shards()
+    if missing := wanted - found:
         raise JaxembError(f"{folder.path / min(missing)} has gone. Run the same command again.")
-    folder.keep_only(files)
+    # Any other shards are those of inputs that have since shrunk or gone.
+    folder.remove([name for name in found - wanted if name.startswith(_SHARD_PREFIX)])
     return receipts
 
 
-def _of_missing_parts(folder: ShardFolder, receipts: set[str]) -> set[str]:
-    """The receipts whose parts have since been deleted, and must be made again."""
-    names = [name for name in receipts if not name.endswith(".end")]
-    files, contents = folder.contents(), folder.read_receipts(names)
-    return {name for name, read in zip(names, contents, strict=True) if read["file"] not in files}
+def _run_task(maker: ShardMaker, folder: ShardFolder, task: _Task) -> None:
+    num_batches = 0
+    for index, batch in enumerate(maker.batches(task.group)):
+        num_batches += 1
+        if index % task.num_readers == task.reader and not folder.has_receipt(task.receipt(index)):
+            name = f"{_SHARD_PREFIX}{task.group_number:04}-{index:06}{maker.suffix}"
+            with folder.staged(name) as temporary:
+                receipt = maker.write(batch, temporary)
+            folder.write_receipt(task.receipt(index), {"file": name, **receipt})
+    if task.reader == 0:
+        folder.write_receipt(task.receipt("end"), {"batches": num_batches})
 
 
-def _share_out(wholes: list[_Share], workers: int) -> list[_Share]:
+def _drop_stale_receipts(folder: ShardFolder, tasks: Sequence[_Task]) -> set[str]:
+    """Forget the receipts of changed sources and of deleted shards. Returns the others."""
+    keys = {task.key for task in tasks}
+    found = folder.receipts()
+    kept = {name for name in found if name.partition(".")[0] in keys}
+    names = _of_shards(kept)
+    shards = folder.shards()
+    for name, receipt in zip(names, folder.read_receipts(names), strict=True):
+        if receipt["file"] not in shards:
+            kept.remove(name)
+    folder.forget(found - kept)
+    return kept
+
+
+def _needed_receipts(folder: ShardFolder, tasks: Sequence[_Task]) -> dict[int, list[str]]:
+    """The receipts of each group's shards, by its number. The groups must have their "end"."""
+    ends = folder.read_receipts([task.receipt("end") for task in tasks])
+    return {
+        task.group_number: [task.receipt(index) for index in range(end["batches"])]
+        for task, end in zip(tasks, ends, strict=True)
+    }
+
+
+def _of_shards(receipts: set[str]) -> list[str]:
+    return [name for name in receipts if not name.endswith(".end")]
+
+
+def _split_tasks(tasks: list[_Task], num_workers: int) -> Iterator[_Task]:
     """Give each group readers in proportion to its size, and at least one."""
-    total = sum(whole.group.size for whole in wholes) or 1
-    return [
-        whole._replace(turn=turn, readers=readers)
-        for whole in wholes
-        for readers in [min(math.ceil(workers * whole.group.size / total) or 1, _MAX_READERS)]
-        for turn in range(readers)
-    ]
-
-
-def _count_parts(receipts: set[str]) -> int:
-    return sum(not name.endswith(".end") for name in receipts)
+    total = sum(task.group.size for task in tasks) or 1
+    for task in tasks:
+        num_readers = min(math.ceil(num_workers * task.group.size / total) or 1, _MAX_READERS)
+        for reader in range(num_readers):
+            yield task._replace(reader=reader, num_readers=num_readers)
 
 
 @contextlib.contextmanager
@@ -147,17 +154,16 @@ def _showing_progress(folder: ShardFolder, label: str, done: int) -> Iterator[No
     """Count the receipts in the folder, and not the tasks, since one task may take hours."""
     ended = threading.Event()
 
-    def show(shown: int) -> None:
-        with Progress(label, None, done=shown) as progress, contextlib.suppress(JaxembError):
+    def show() -> None:
+        with Progress(label, None, done=done) as progress, contextlib.suppress(JaxembError):
             while not ended.wait(_SECONDS_BETWEEN_COUNTS):
-                count = _count_parts(folder.receipts())
-                progress.advance(count - shown, "parts")
-                shown = count
+                count = len(_of_shards(folder.receipts()))
+                progress.advance(count - progress.done, "shards")
 
-    showing = threading.Thread(target=show, args=(done,), daemon=True)
-    showing.start()
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
     try:
         yield
     finally:
         ended.set()
-        showing.join()
+        thread.join()

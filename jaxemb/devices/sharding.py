@@ -1,4 +1,4 @@
-"""The mesh of devices, and how rows and parameters are laid out on it."""
+"""The mesh of devices, and how batches and parameters are sharded over it."""
 
 import collections
 import functools
@@ -14,12 +14,13 @@ from jaxemb.errors import ConfigError
 
 Tree = TypeVar("Tree")
 
-SLICES, DEVICES = "slices", "devices"
+SLICES = "slices"
+DEVICES = "devices"
 _ROWS = PartitionSpec((SLICES, DEVICES))
-_LEAST_SHARDED_SIZE = 4096  # gathering a smaller array costs more than keeping it everywhere
+_MIN_SHARDED_SIZE = 4096  # gathering a smaller array costs more than replicating it
 
-# For a GPU, XLA would compile and time its own kernels for each matrix product. That search is
-# the likely reason why a tiny float32 model took minutes to compile. So products go to cuBLAS.
+# For a GPU, XLA would compile and time its own kernels for each matmul. That autotuning is the
+# likely reason why a tiny float32 model took minutes to compile. So matmuls go to cuBLAS.
 _GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 jit: Any = functools.partial(
     jax.jit, compiler_options=_GPU_OPTIONS if importlib.util.find_spec("jax_plugins") else None
@@ -46,6 +47,7 @@ def platform(mesh: Mesh) -> str:
 
 
 def by_rows(mesh: Mesh) -> NamedSharding:
+    """Data parallelism: the batch axis is split over all devices."""
     return NamedSharding(mesh, _ROWS)
 
 
@@ -54,12 +56,12 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def fully_sharded(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
-    """Split an array along its longest axis that a slice's devices divide.
+    """FSDP: split an array along its longest axis that a slice's devices divide.
 
     Each slice holds a whole copy, so that only gradients cross the slower network between them.
     """
     axes = [axis for axis, size in enumerate(shape) if size % mesh.shape[DEVICES] == 0]
-    if not axes or np.prod(shape) < _LEAST_SHARDED_SIZE:
+    if not axes or np.prod(shape) < _MIN_SHARDED_SIZE:
         return replicated(mesh)
     chosen = max(axes, key=lambda axis: shape[axis])
     return NamedSharding(mesh, PartitionSpec(*[None] * chosen, DEVICES))
@@ -80,7 +82,7 @@ def place_rows(mesh: Mesh, batch: Tree) -> Tree:
 
 
 def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
-    """Lay out an array that every host has whole."""
+    """Shard an array of which every host has a full copy."""
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
@@ -93,7 +95,7 @@ def place_like(tree: Tree, like: Tree) -> Tree:
 
 
 def on_each_device(function: Callable[..., jax.Array], mesh: Mesh) -> Callable[..., jax.Array]:
-    """Run a kernel that the compiler cannot split on each device's own rows."""
+    """Run a kernel, which the compiler cannot partition, on each device's own rows."""
 
     def sharded(*arrays: jax.Array, **settings: object) -> jax.Array:
         local = functools.partial(function, **settings)

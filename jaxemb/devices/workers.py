@@ -21,10 +21,11 @@ Task = TypeVar("Task")
 
 
 class Workers:
-    """With a `scheduler`, Dask's workers. Otherwise `processes` new ones, or for 1 this one."""
+    """Dask's workers if there is a `scheduler`, or else a pool. With 1 process, tasks run here."""
 
     def __init__(self, scheduler: str | None = None, processes: int = 1):
-        self._scheduler, self._processes = scheduler, processes
+        self._scheduler = scheduler
+        self._processes = processes
         self._stack = contextlib.ExitStack()
         self._executor: Any = None
         self._client: Any = None
@@ -36,7 +37,7 @@ class Workers:
         elif self._processes > 1:
             self._executor = loky.ProcessPoolExecutor(
                 self._processes,
-                initializer=_end_with,
+                initializer=_exit_with_parent,
                 initargs=(os.getpid(),),
                 env={"TOKENIZERS_PARALLELISM": "false"},
             )
@@ -54,15 +55,15 @@ class Workers:
     def map(
         self, function: Callable[[Task], T], tasks: Iterable[Task], ahead: int | None = None
     ) -> Iterator[T]:
-        """The results in order. `ahead` limits the tasks begun, lest large results pile up."""
+        """The results in order. `ahead` limits the tasks in flight, and so the results held."""
         if not self._executor:
             yield from map(function, tasks)
             return
-        # The function may hold a large vocabulary, so each worker unpacks it only once.
-        packed = pickle.dumps(function)
+        # The function may hold a large vocabulary, so each worker unpickles it only once.
+        pickled = pickle.dumps(function)
         if self._client:
-            packed = self._client.submit(bytes, packed, pure=False)
-        submitted = (self._executor.submit(_call, packed, task) for task in tasks)
+            pickled = self._client.submit(bytes, pickled, pure=False)
+        submitted = (self._executor.submit(_call, pickled, task) for task in tasks)
         waiting = collections.deque(itertools.islice(submitted, ahead))
         while waiting:
             yield _result(waiting.popleft())
@@ -70,15 +71,15 @@ class Workers:
 
 
 def all_cores() -> int:
-    """Those that this process may use. LOKY_MAX_CPU_COUNT lowers the number."""
+    """How many cores this process may use. LOKY_MAX_CPU_COUNT lowers the number."""
     return loky.cpu_count()
 
 
-_unpack = functools.lru_cache(1)(pickle.loads)
+_unpickle = functools.lru_cache(1)(pickle.loads)
 
 
-def _call(packed: bytes, task: object) -> object:
-    return _unpack(packed)(task)
+def _call(pickled: bytes, task: object) -> object:
+    return _unpickle(pickled)(task)
 
 
 def _result(future: concurrent.futures.Future[T]) -> T:
@@ -92,7 +93,7 @@ def _result(future: concurrent.futures.Future[T]) -> T:
             raise
         raise JaxembError(
             f"A worker or the scheduler was lost: {first_line(error)}. Check that workers have"
-            " enough memory and this version of jaxemb. The same command goes on from here."
+            " enough memory and this version of jaxemb. The same command resumes from here."
         ) from None
 
 
@@ -107,7 +108,7 @@ def _connect(scheduler: str) -> Any:
         ) from None
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     """A killed parent cannot stop its workers, so each one watches for that."""
 
     def watch() -> None:

@@ -1,43 +1,60 @@
-"""`jaxemb embed`: from files of text to a file of vectors."""
+"""`jaxemb embed`: from files of text to one file of vectors.
+
+Neither HDF5 nor Parquet survives being killed in mid-write. So each chunk of results is also saved
+as a shard in `OUTPUT.partial/`, and a job that resumes writes those shards out again first.
+"""
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+import json
+import re
+import zipfile
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from etils import epath
 
 from jaxemb.errors import InputError
 from jaxemb.formats.embeddings import Embedding
+from jaxemb.formats.manifests import read_manifest
 from jaxemb.formats.sources import can_reread, describe, find_sources
-from jaxemb.formats.texts import Input
 from jaxemb.formats.writers.vector_files import is_from_embed
-from jaxemb.formats.writers.vector_formats import vector_format
+from jaxemb.formats.writers.vector_formats import from_stored, vector_format
 from jaxemb.jobs.embedder import Embedder
-from jaxemb.jobs.journal import Journal
 from jaxemb.progress import Progress, say
-from jaxemb.storage.paths import filesystem, is_remote
-from jaxemb.storage.writing import check_writable, follow_links, staged
+from jaxemb.storage.locks import FolderLock
+from jaxemb.storage.paths import filesystem, is_remote, open_binary
+from jaxemb.storage.resumable import JOB_FILE, ShardFolder
+from jaxemb.storage.writing import check_writable, follow_links, remove_staged, staged
 
 if TYPE_CHECKING:
     from jaxemb.inference.model import Model
+
+_FORMAT_VERSION = 1
+_SHARD_NAME = re.compile(r"\d+\.npz")  # the number counts the texts up to the shard's end
 
 
 class EmbedJob:
     """Whatever can be checked is checked before JAX is imported and the model is loaded."""
 
     def __init__(self, inputs: Sequence[str], embedder: Embedder):
-        self._embedder, self._sources = embedder, find_sources(inputs)
+        self._embedder = embedder
+        self._sources = find_sources(inputs)
         self._can_reread = all(map(can_reread, self._sources))
-        self._part, self._parts = 0, 1
+        # Of n hosts, each embeds every n-th text into a file of its own.
+        self._host = 0
+        self._num_hosts = 1
 
     def results(self, limit: int | None = None) -> Iterator[Embedding]:
         total = None if limit else self._count()
-        return itertools.chain.from_iterable(self._chunks(self._embedder.load(), 0, total, limit))
+        chunks = self._embed(self._embedder.load(), total, limit=limit)
+        return itertools.chain.from_iterable(chunks)
 
     def write(self, output: str, resume: bool, overwrite: bool = False) -> None:
-        write, path = vector_format(output, self._embedder.sentences).write, follow_links(output)
+        write = vector_format(output, self._embedder.sentences).write
+        path = follow_links(output)
         self._check_output(path, overwrite)
         if resume and not self._can_reread:
             raise InputError("--resume needs files: there is no telling that a pipe is the same.")
@@ -46,34 +63,86 @@ class EmbedJob:
         from jaxemb.devices import hosts
 
         with hosts.together(), contextlib.ExitStack() as stack:
-            path = self._own_part(path)
+            path = self._output_of_this_host(path)
             self._check_output(path, overwrite)
-            journal = Journal(path)
-            stack.enter_context(journal.opened(resume))
+            folder = ShardFolder(f"{path}.partial", is_temporary=True)
+            lock = stack.enter_context(folder.locked())
+            finished, done = _finished_shards(folder)
+            if done and not resume:
+                raise InputError(
+                    f"An interrupted job left {done:,} finished texts in {folder.path}."
+                    " Add --resume to keep them, or delete that folder to start again."
+                )
+            remove_staged(folder.path)
             if not is_remote(path) and path.exists():  # the old output may be private
-                Path(journal.folder).chmod(0o700)
+                Path(folder.path).chmod(0o700)
+
             model = self._embedder.load()
-            chunks = self._chunks(model, journal.done, total)
+            chunks = self._embed(model, total, done)
             results: Iterator[Embedding] = itertools.chain.from_iterable(chunks)
-            if total is not None:
-                identity = self._embedder.identity(self._embedder.fingerprint(model.stored))
-                released = self._embedder.released_identity(model.stored)
-                journal.describe({"inputs": describe(self._sources), **identity}, released)
-                results = itertools.chain(journal.replay(), journal.record(chunks))
-                results = self._with_every_line(results, total)
-            with contextlib.closing(chunks), staged(path, journal.folder) as temporary:
+            if total is not None:  # a job that reads a pipe cannot resume, and so saves no shards
+                self._record_job(folder, model, finished)
+                saved = _save_shards(folder, lock, chunks, done)
+                results = itertools.chain(_read_shards(folder, finished), saved)
+                results = self._check_every_line(results, total)
+            with contextlib.closing(chunks), staged(path, within=folder.path) as temporary:
                 write(temporary, results)
-                journal.check_is_held()
+                lock.check()
                 self._check_output(path, overwrite)  # hours may have passed
         say(f"Wrote {path}.")
+
+    def _embed(
+        self, model: "Model", total: int | None, done: int = 0, limit: int | None = None
+    ) -> Generator[list[Embedding], None, None]:
+        """This host's results, a chunk at a time, after the `done` that it already has."""
+        first_line = self._host + done * self._num_hosts
+        texts = self._embedder.all_texts(self._sources, total)
+        own_texts = itertools.islice(texts, first_line, limit, self._num_hosts)
+        count = limit if total is None else len(self._own_lines(total))
+        with Progress("Embedding", count, done=done, show=count is None or count > 100) as progress:
+            for chunk in self._embedder.embed(model, own_texts, first_line, self._num_hosts):
+                progress.advance(len(chunk))
+                yield chunk
+
+    def _own_lines(self, total: int) -> range:
+        return range(self._host, total, self._num_hosts)
+
+    def _count(self) -> int | None:
+        """How many texts there are, or None if some come from a pipe."""
+        count = self._embedder.count(list(filter(can_reread, self._sources)))
+        return count if self._can_reread else None
+
+    def _output_of_this_host(self, path: epath.Path) -> epath.Path:
+        import jax
+
+        self._host = jax.process_index()
+        self._num_hosts = jax.process_count()
+        if self._num_hosts == 1:
+            return path
+        if not self._can_reread:
+            raise InputError("Several hosts cannot share a pipe. Give them files.")
+        if path.suffix.lower() == ".npy":
+            raise InputError("Several hosts need line numbers, which .npy lacks. Write .parquet.")
+        shard = f"part-{self._host:03}-of-{self._num_hosts:03}"
+        return path.parent / f"{path.stem}.{shard}{path.suffix}"
+
+    def _record_job(self, folder: ShardFolder, model: "Model", finished: list[str]) -> None:
+        """Start or resume the job in the folder, and drop the shards that follow a missing one."""
+        if finished:  # refuse a format that is newer than ours
+            read_manifest(folder.path / JOB_FILE, _FORMAT_VERSION)
+        job = {"format_version": _FORMAT_VERSION, "inputs": describe(self._sources)}
+        identity = self._embedder.identity(model.stored)
+        released = self._embedder.released_identity(model.stored)
+        folder.record_job(job | identity, released, is_resuming=bool(finished))
+        folder.remove(_all_shards(folder)[len(finished) :])
 
     def _check_output(self, path: epath.Path, overwrite: bool) -> None:
         check_writable(path)
         if path.is_dir():
-            raise InputError(f"Cannot write {path}: it is a folder. For parts, end its name in /.")
+            raise InputError(f"Cannot write {path}: it is a folder. For shards, end its name in /.")
         if not path.exists():
             return
-        if any(_is_same(str(path), source) for source in self._sources):
+        if any(_is_same_file(str(path), source) for source in self._sources):
             raise InputError(f"{path} is both an input and the output. Choose another output.")
         if not is_remote(path) and not Path(path).is_file():
             raise InputError(f"{path} is a pipe or a device. To print JSON Lines, leave out -o.")
@@ -84,8 +153,8 @@ class EmbedJob:
                 " output, or add --overwrite to replace it."
             )
 
-    def _with_every_line(self, results: Iterator[Embedding], total: int) -> Iterator[Embedding]:
-        for line in range(self._part, total, self._parts):
+    def _check_every_line(self, results: Iterator[Embedding], total: int) -> Iterator[Embedding]:
+        for line in self._own_lines(total):
             result = next(results, None)
             if result is None or result.line != line:
                 raise InputError(
@@ -93,38 +162,62 @@ class EmbedJob:
                     " in .partial beside the output, and start again."
                 )
             yield result
-        yield from results  # this is empty, and reads the inputs to their end
-
-    def _own_part(self, path: epath.Path) -> epath.Path:
-        import jax
-
-        self._part, self._parts = jax.process_index(), jax.process_count()
-        if self._parts == 1:
-            return path
-        if not self._can_reread:
-            raise InputError("Several hosts cannot share a pipe. Give them files.")
-        if path.suffix.lower() == ".npy":
-            raise InputError("Several hosts need line numbers, which .npy lacks. Write .parquet.")
-        return path.parent / f"{path.stem}.part-{self._part:03}-of-{self._parts:03}{path.suffix}"
-
-    def _count(self) -> int | None:
-        count = self._embedder.count(list(filter(can_reread, self._sources)))
-        return count if self._can_reread else None
-
-    def _chunks(
-        self, model: "Model", done: int, total: int | None, limit: int | None = None
-    ) -> Generator[list[Embedding], None, None]:
-        from jaxemb.inference.model import embed_chunks
-
-        embedder, first = self._embedder, self._part + done * self._parts
-        own = itertools.islice(embedder.all_texts(self._sources, total), first, limit, self._parts)
-        share = limit or (total and len(range(self._part, total, self._parts)))
-        with Progress("Embedding", share, done=done, show=share is None or share > 100) as progress:
-            for chunk in embed_chunks(model.runner, map(Input, own), embedder.options):
-                progress.advance(len(chunk))
-                yield [embedder.to_store(each, first + each.line * self._parts) for each in chunk]
+        yield from results  # nothing is left, but this reads the inputs to their end
 
 
-def _is_same(name: str, other: str) -> bool:
-    both_here = Path(name).exists() and Path(other).exists()
-    return Path(name).samefile(other) if both_here else name == other
+def _is_same_file(name: str, other: str) -> bool:
+    both_local = Path(name).exists() and Path(other).exists()
+    return Path(name).samefile(other) if both_local else name == other
+
+
+def _all_shards(folder: ShardFolder) -> list[str]:
+    return sorted(filter(_SHARD_NAME.fullmatch, folder.shards()))
+
+
+def _finished_shards(folder: ShardFolder) -> tuple[list[str], int]:
+    """The shards before the first missing one, and how many texts they hold."""
+    finished = []
+    done = 0
+    for name in _all_shards(folder):
+        with _open_shard(folder.path / name) as stored:
+            count = len(json.loads(stored["labels"].tobytes()))
+        if name != f"{done + count:012}.npz":
+            break
+        finished.append(name)
+        done += count
+    return finished, done
+
+
+def _save_shards(
+    folder: ShardFolder, lock: FolderLock, chunks: Iterable[list[Embedding]], done: int
+) -> Iterator[Embedding]:
+    """Save each chunk as a shard, and then pass its results on."""
+    for chunk in chunks:
+        done += len(chunk)
+        labels = json.dumps([(result.words, result.spans, result.line) for result in chunk])
+        vectors = np.concatenate([result.vectors for result in chunk], axis=-2)
+        lock.check()
+        with staged(folder.path / f"{done:012}.npz") as temporary:
+            np.savez(temporary, labels=np.frombuffer(labels.encode(), np.uint8), vectors=vectors)
+        del vectors
+        yield from chunk
+
+
+def _read_shards(folder: ShardFolder, names: list[str]) -> Iterator[Embedding]:
+    for name in names:
+        with _open_shard(folder.path / name) as stored:
+            labels = json.loads(stored["labels"].tobytes())
+            vectors = stored["vectors"]
+        start = 0
+        for words, spans, line in labels:
+            yield from_stored(words, spans, vectors[..., start : start + len(words), :], line)
+            start += len(words)
+
+
+@contextlib.contextmanager
+def _open_shard(path: epath.Path) -> Iterator[Mapping[str, np.ndarray]]:
+    try:
+        with open_binary(path) as file, np.load(file) as stored:
+            yield stored
+    except (zipfile.BadZipFile, ValueError, EOFError, KeyError):
+        raise InputError(f"{path} is damaged. Delete it, and resume again.") from None

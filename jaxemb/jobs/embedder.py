@@ -1,17 +1,16 @@
-"""What `jaxemb embed` is asked to do with each text. JAX is imported only with the model."""
+"""What every `jaxemb embed` job does: read texts and embed them. JAX is imported with the model."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from jaxemb.errors import InputError
+from jaxemb.errors import Caveats, InputError
 from jaxemb.formats.decoding import display_name
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.reading import ReadOptions, texts_in
-from jaxemb.formats.texts import Words
+from jaxemb.formats.texts import Input, Words
 from jaxemb.inference.embed import EmbedOptions, SentenceUnit
 from jaxemb.inference.options import Attention
 from jaxemb.inference.sentence_vectors import SentenceOptions, modules_of
@@ -36,21 +35,17 @@ class Embedder:
     def sentences(self) -> bool:
         return isinstance(self.options, SentenceOptions)
 
-    def texts(self, source: str) -> Iterator[str | Words]:
-        texts = texts_in(source, self.reading)
-        first = next(texts, None)
-        if first is None:
-            raise InputError(f"{display_name(source)} is empty.")
-        return itertools.chain([first], texts)
-
     def all_texts(self, sources: list[str], expected: int | None) -> Iterator[str | Words]:
-        """The texts of the sources, which must be as many as they were when they were counted."""
+        """The texts of the sources. If they were counted before, there must still be as many."""
         count = 0
         for source in sources:
-            for text in self.texts(source):
+            count_before = count
+            for text in texts_in(source, self.reading):
                 count += 1
                 if expected is None or count <= expected:
                     yield text
+            if count == count_before:
+                raise InputError(f"{display_name(source)} is empty.")
         if expected is not None and count != expected:
             others = " or another input" if len(sources) > 1 else ""
             raise InputError(
@@ -59,16 +54,30 @@ class Embedder:
             )
 
     def count(self, sources: list[str]) -> int:
-        """Reads the files through, so that a bad line is found now and not hours in."""
-        return sum(1 for source in sources for _ in self.texts(source))
+        """Read the files to their end, so that a bad line is found now and not hours later."""
+        return sum(1 for _ in self.all_texts(sources, expected=None))
 
     def load(self) -> "Model":
         from jaxemb.inference.model import check_options, load
 
-        computes_in = "float32" if self.dtype == "float16" else self.dtype
-        model = load(self.model, dtype=computes_in, attention=self.attention, warm_up=self.warm_up)
+        dtype = "float32" if self.dtype == "float16" else self.dtype  # float16 is only for storage
+        model = load(self.model, dtype=dtype, attention=self.attention, warm_up=self.warm_up)
         check_options(model.runner, self.options)
         return model
+
+    def embed(
+        self,
+        model: "Model",
+        texts: Iterable[str | Words],
+        first_line: int,
+        line_step: int = 1,
+        caveats: Caveats | None = None,
+    ) -> Iterator[list[Embedding]]:
+        """The results, a chunk at a time, numbered as lines of the whole input."""
+        from jaxemb.inference.model import embed_chunks
+
+        for chunk in embed_chunks(model.runner, map(Input, texts), self.options, caveats):
+            yield [self.to_store(each, first_line + each.line * line_step) for each in chunk]
 
     def to_store(self, result: Embedding, line: int) -> Embedding:
         with np.errstate(over="ignore"):
@@ -78,24 +87,21 @@ class Embedder:
             raise InputError(f"Text {line + 1}: the model's vectors are not finite. {hint}.")
         return dataclasses.replace(result, vectors=vectors, line=line)
 
-    def fingerprint(self, model: "StoredModel") -> str:
-        """Of all in the model that decides this job's vectors."""
-        return model.fingerprint() + self._fingerprint_of_modules(model)
+    def identity(self, model: "StoredModel") -> dict[str, Any]:
+        """What must be the same, besides the inputs, for a job to resume from another's results."""
+        return {
+            "model": model.fingerprint() + self._fingerprint_of_modules(model),
+            "flags": [self.reading.model_dump(), vars(self.options), self.dtype, self.attention],
+            "warm_up": self.warm_up,
+        }
 
-    def released_identity(self, model: "StoredModel") -> dict[str, object]:
-        """The parts of `identity` that an earlier release wrote otherwise for the same job."""
+    def released_identity(self, model: "StoredModel") -> dict[str, Any]:
+        """The entries of `identity` for which an earlier release recorded other values."""
         from jaxemb.checkpoint.migrations import sampled_fingerprint
 
         return {"model": sampled_fingerprint(model) + self._fingerprint_of_modules(model)}
 
     def _fingerprint_of_modules(self, model: "StoredModel") -> str:
+        """A sentence model's pooling and dense modules count only if the job runs them."""
         gives_own_vector = isinstance(self.options, SentenceUnit) and model.sentence_modules()
         return modules_of(model).fingerprint() if self.sentences or gives_own_vector else ""
-
-    def identity(self, fingerprint: str) -> dict[str, object]:
-        """What must be the same, besides the inputs, for a job to go on from another's results."""
-        return {
-            "model": fingerprint,
-            "flags": [self.reading.model_dump(), vars(self.options), self.dtype, self.attention],
-            "warm_up": self.warm_up,
-        }

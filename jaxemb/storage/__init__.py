@@ -1,1 +1,1 @@
-"""Paths on this machine and in buckets: finding, writing and claiming them."""
+"""Paths on this machine and in buckets: finding, writing and locking them."""

@@ -19,7 +19,7 @@ import filelock
 
 from jaxemb.errors import ConfigError
 
-_USUAL_GIGABYTES = 20
+_DEFAULT_GIGABYTES = 20
 # The names that we give entries. Nothing else is removed, whatever folder JAXEMB_CACHE names.
 _KINDS = {
     "compiled": re.compile(r".+-[0-9a-f]{64}-(cache|atime)"),
@@ -31,22 +31,23 @@ _IN_USE = "in-use"
 
 
 class _Entry(NamedTuple):
+    """Sorts in the order of removal."""
+
+    is_whole: bool
     last_used: float
     size: int
     name: str
-    """The name that keeps it, in a list of what is in use."""
+    """Its name in the lists of what is in use."""
     path: Path
-    is_whole: bool
 
 
 def cache_folder(*parts: str) -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxemb")
-    return Path(os.environ.get("JAXEMB_CACHE") or usual, *parts).expanduser().absolute()
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxemb")
+    return Path(os.environ.get("JAXEMB_CACHE") or default, *parts).expanduser().absolute()
 
 
-def size_limit() -> float:
-    """In bytes."""
-    given = os.environ.get("JAXEMB_CACHE_GB") or str(_USUAL_GIGABYTES)
+def _max_bytes() -> float:
+    given = os.environ.get("JAXEMB_CACHE_GB") or str(_DEFAULT_GIGABYTES)
     if not re.fullmatch(r"[0-9]*\.?[0-9]+|inf", given):
         raise ConfigError(f"JAXEMB_CACHE_GB must be a number, as in 20, or inf, not '{given}'.")
     return float(given) * 1e9
@@ -60,8 +61,8 @@ def use_entry(kind: str, name: str, size: int = 0) -> Path:
     path = cache_folder(kind, name)
     path.parent.mkdir(parents=True, exist_ok=True)
     with _guarded():
-        listing = Path(_own_list(cache_folder(_IN_USE), os.getpid()).lock_file).with_suffix(".txt")
-        with listing.open("a") as file:
+        lock = _lock_of_process(cache_folder(_IN_USE), os.getpid())
+        with Path(lock.lock_file).with_suffix(".txt").open("a") as file:
             file.write(f"{name}\n")
     if path.exists():
         with contextlib.suppress(PermissionError):  # another user's, in a shared cache
@@ -73,18 +74,30 @@ def use_entry(kind: str, name: str, size: int = 0) -> Path:
 
 def trim(room: int = 0) -> None:
     """Remove the entries that were used longest ago, until `room` more bytes fit under the cap."""
-    limit = size_limit()
+    limit = _max_bytes()
     if not cache_folder().is_dir():
         return
     with _guarded():
-        entries, in_use = sorted(_entries()), set(_names_in_use())
+        entries = sorted(_entries())
+        in_use = set(_names_in_use())
         excess = sum(entry.size for entry in entries) + room - limit
-        # What a killed process left half written goes first, and goes whatever the size.
-        for entry in sorted(entries, key=lambda entry: entry.is_whole):
+        # What a killed process left half written is removed even if there is room.
+        for entry in entries:
             if entry.name not in in_use and (excess > 0 or not entry.is_whole):
                 with contextlib.suppress(OSError):
-                    shutil.rmtree(entry.path) if entry.path.is_dir() else entry.path.unlink()
+                    remove = shutil.rmtree if entry.path.is_dir() else Path.unlink
+                    remove(entry.path)
                     excess -= entry.size
+
+
+def enable_compilation_cache() -> None:
+    """Have JAX keep compiled programs for the next start. A user's own settings win."""
+    folder = cache_folder("compiled")
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        trim()
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 def _guarded() -> filelock.BaseFileLock:
@@ -93,7 +106,7 @@ def _guarded() -> filelock.BaseFileLock:
 
 
 @functools.cache
-def _own_list(folder: Path, process: int) -> filelock.BaseFileLock:
+def _lock_of_process(folder: Path, process: int) -> filelock.BaseFileLock:
     lock = filelock.FileLock(folder / f"{process}-{uuid.uuid4().hex}.lock", thread_local=False)
     lock.acquire()
     return lock
@@ -121,5 +134,6 @@ def _entries() -> Iterator[_Entry]:
                 files = [file.stat() for file in (path, *path.rglob("*")) if file.is_file()]
                 # JAX only reads a compiled program again, so its time of access counts too.
                 last_used = max([path.stat().st_mtime, *(file.st_atime for file in files)])
-                size, name = sum(file.st_size for file in files), staged[1] if staged else path.name
-                yield _Entry(last_used, size, name, path, is_whole=not staged)
+                size = sum(file.st_size for file in files)
+                name = staged[1] if staged else path.name
+                yield _Entry(not staged, last_used, size, name, path)

@@ -1,8 +1,8 @@
-"""Keeping a second job out of a folder, on this machine or on any other.
+"""A lock that keeps a second job out of a folder, on this machine or on any other.
 
-The owner is whoever creates a small file, which only one can do, and rewrites it every few
-seconds. A newcomer that sees it change is refused, and one that sees it stand still takes over.
-Within one machine a lock answers at once.
+The owner is whoever creates the lock file, which only one job can do, and it rewrites that file
+every few seconds as a heartbeat. Another job that sees the file change is refused, and one that
+sees it expire takes over. Within one machine, the system's `flock` answers without that wait.
 """
 
 import contextlib
@@ -29,11 +29,15 @@ from jaxemb.storage.paths import (
     storage_failure,
 )
 
-FLOCK_FILE, LOCK_FILE = ".lock", ".claim"
-_RENEWALS = 12  # in the time that a claim takes to lapse
+LOCK_FILE = ".claim"
+FLOCK_FILE = ".lock"
+_HEARTBEATS = 12  # in the time that a lock takes to expire
+
+Owner = dict[str, Any]
+"""What a lock file says about the job that wrote it."""
 
 
-def _lapse_seconds() -> float:
+def _expiry_seconds() -> int:
     given = os.environ.get("JAXEMB_CLAIM_SECONDS", "60")
     if not given.isdecimal() or not int(given):
         raise ConfigError(f"JAXEMB_CLAIM_SECONDS must be a whole number from 1, not '{given}'.")
@@ -47,35 +51,37 @@ def _this_machine() -> str:
 
 
 class FolderLock:
-    """Holds a folder for the length of a `with` block. If it made the folder in vain, that goes."""
+    """Locks a folder during a `with` block. A folder that it made goes again if it stays empty."""
 
     def __init__(self, folder: epath.Path, name: str = LOCK_FILE):
-        self._folder, self._name, self._path = folder, name, str(folder / name)
-        self._store, self._lapse = filesystem(folder), _lapse_seconds()
+        self._folder = folder
+        self._path = str(folder / name)
+        self._store = filesystem(folder)
+        self._expiry = _expiry_seconds()
         self._id = uuid.uuid4().hex
         self._released = threading.Event()
-        self._renewing = threading.Thread(target=self._renew, name="claim", daemon=True)
+        self._heartbeat = threading.Thread(target=self._renew, name="lock", daemon=True)
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack, storage_errors(f"Cannot write {self._folder}"):
             stack.enter_context(folder_for_writing(self._folder))
-            is_locked = self._lock(stack)
-            self._take(is_locked)
+            has_flock = self._take_flock(stack)
+            self._take(has_flock)
             if not is_remote(self._folder):
                 stack.callback(Path(self._folder, FLOCK_FILE).unlink, missing_ok=True)
             stack.callback(self._give_up)
-            self._renewing.start()
+            self._heartbeat.start()
             self._release = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
-        self._renewing.join()
+        self._heartbeat.join()
         with _tolerating_outages():
             self._release.close()
 
     def check(self) -> None:
-        """Call before changing the folder: a job that stood still for long may have lost it."""
+        """Call before changing the folder: a job that stalled for long may have lost it."""
         with storage_errors(f"Cannot read {self._folder}"):
             found = self._read()
         if found is None:
@@ -84,39 +90,37 @@ class FolderLock:
             raise self._in_use(found)
 
     def is_held(self) -> bool:
-        """Whether a live job has the folder. Unless a lock tells, this waits for a renewal."""
-        if (found := self._read()) is None:
+        """Whether a live job has the folder. Unless `flock` tells, this waits for a heartbeat."""
+        found = self._read()
+        if found is None:
             return False
         with contextlib.ExitStack() as stack:
             try:
-                if found.get("machine") == _this_machine() and self._lock(stack):
+                if found.get("machine") == _this_machine() and self._take_flock(stack):
                     return False
             except InputError:
                 return True
-        return bool(self._renewal(found, 3 * found.get("lapse", self._lapse) / _RENEWALS))
+        return bool(self._wait_for_heartbeat(found, 3 * self._interval(found)))
 
-    def _in_use(self, owner: dict[str, Any]) -> InputError:
+    def _in_use(self, owner: Owner) -> InputError:
         where = f", as process {owner.get('process')} on {owner.get('host')}" if owner else ""
         return InputError(f"{self._folder} is in use: another jaxemb is running in it{where}.")
 
-    def _read(self) -> dict[str, Any] | None:
+    def _read(self) -> Owner | None:
         try:
             return json.loads(self._store.cat_file(self._path))
         except FileNotFoundError:
             return None
-        except ValueError:  # caught in the middle of a renewal
+        except ValueError:  # its owner is rewriting it
             return {}
 
     def _content(self) -> bytes:
         owner = {"host": socket.gethostname(), "process": os.getpid(), "machine": _this_machine()}
-        claim = {"id": self._id, **owner, "time": time.time(), "lapse": self._lapse}
-        return json.dumps(claim).encode()
-
-    def _write(self) -> None:
-        self._store.pipe_file(self._path, self._content())
+        content = {"id": self._id, **owner, "time": time.time(), "lapse": self._expiry}
+        return json.dumps(content).encode()
 
     def _create(self) -> bool:
-        """Write the claim only if there is none, which the store decides in one step."""
+        """Write the lock file only if there is none, which the store decides atomically."""
         try:
             if is_remote(self._folder):
                 self._store.pipe_file(self._path, self._content(), mode="create")
@@ -127,16 +131,16 @@ class FolderLock:
             return False
         return True
 
-    def _is_own(self, found: dict[str, Any] | None) -> bool:
-        """A claim that cannot be parsed is in the middle of a renewal by its owner."""
+    def _is_own(self, found: Owner | None) -> bool:
+        """A lock file that cannot be parsed is being rewritten by its owner."""
         return found is not None and found.get("id", self._id) == self._id
 
     def _give_up(self) -> None:
         if self._is_own(self._read()):
             self._store.rm_file(self._path)
 
-    def _lock(self, stack: contextlib.ExitStack) -> bool:
-        """Take the file lock, which the system frees however we end. False if there is none."""
+    def _take_flock(self, stack: contextlib.ExitStack) -> bool:
+        """Take the lock that the system frees however we end. False if there is no such lock."""
         if is_remote(self._folder):
             return False
         lock = filelock.FileLock(
@@ -153,58 +157,62 @@ class FolderLock:
             return False
         return True
 
-    def _outwait(self, found: dict[str, Any]) -> None:
-        """Return once another job's claim has lapsed or gone. Raise if it is renewed."""
-        lapse = found.get("lapse", self._lapse)
-        beat, left = lapse / _RENEWALS, lapse - max(time.time() - found.get("time", time.time()), 0)
-        # However old it looks, watch for a few renewals, since two machines' clocks may differ.
-        seconds = max(left, 3 * beat)
-        say(f"{self._folder} is claimed. Waiting up to {seconds:.0f} s to see if the claim lapses.")
-        if renewed := self._renewal(found, seconds):
+    def _interval(self, owner: Owner) -> float:
+        """The seconds between that owner's heartbeats."""
+        return owner.get("lapse", self._expiry) / _HEARTBEATS
+
+    def _wait_for_expiry(self, found: Owner) -> None:
+        """Return once another job's lock has expired or gone. Raise if it is renewed."""
+        age = max(time.time() - found.get("time", time.time()), 0)
+        # However old it looks, watch for a few heartbeats, since two machines' clocks may differ.
+        seconds = max(found.get("lapse", self._expiry) - age, 3 * self._interval(found))
+        say(f"{self._folder} is locked. Waiting up to {seconds:.0f} s to see if the lock expires.")
+        if renewed := self._wait_for_heartbeat(found, seconds):
             raise self._in_use(renewed)
 
-    def _renewal(self, found: dict[str, Any], seconds: float) -> dict[str, Any] | None:
-        """The claim, if its owner renews it within so many seconds."""
-        beat, deadline = found.get("lapse", self._lapse) / _RENEWALS, time.monotonic() + seconds
+    def _wait_for_heartbeat(self, found: Owner, seconds: float) -> Owner | None:
+        """The owner, if it renews its lock within so many seconds."""
+        deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            time.sleep(min(beat, 1))
-            if (now := self._read()) is None:
+            time.sleep(min(self._interval(found), 1))
+            now = self._read()
+            if now is None:
                 return None
             if now != found:
                 return now or found
         return None
 
-    def _take(self, is_locked: bool) -> None:
+    def _take(self, has_flock: bool) -> None:
         while not self._create():
             found = self._read()
             if found is None:  # its owner has just finished
                 continue
             if found.get("id") == self._id:  # the client repeated a request that had got through
                 return
-            is_known_dead = is_locked and found.get("machine") == _this_machine()
+            is_known_dead = has_flock and found.get("machine") == _this_machine()
             if not is_known_dead:
-                self._outwait(found)
-            if self._replace(found, is_locked):
+                self._wait_for_expiry(found)
+            if self._replace(found, has_flock):
                 return
 
-    def _replace(self, lapsed: dict[str, Any], is_locked: bool) -> bool:
-        """Several jobs may have seen a claim lapse, so a second claim gives them turns."""
-        turn = FolderLock(self._folder, f"{self._name}-next")
-        turn._take(is_locked)
+    def _replace(self, expired: Owner, has_flock: bool) -> bool:
+        """Several jobs may have seen a lock expire, so a second lock makes them take turns."""
+        turn = FolderLock(self._folder, f"{Path(self._path).name}-next")
+        turn._take(has_flock)
         try:
-            if self._read() != lapsed:
+            if self._read() != expired:
                 return False
-            self._write()
+            self._store.pipe_file(self._path, self._content())
             return True
         finally:
             turn._give_up()
 
     def _renew(self) -> None:
-        while not self._released.wait(self._lapse / _RENEWALS):
+        while not self._released.wait(self._expiry / _HEARTBEATS):
             with _tolerating_outages():
                 if not self._is_own(self._read()):
                     return
-                self._write()
+                self._store.pipe_file(self._path, self._content())
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from etils import epath
@@ -15,8 +15,10 @@ from jaxemb.storage.writing import writing
 class Mirror:
     """Write under `local`, and `publish` copies what changed. On a disk the two are one folder."""
 
-    def __init__(self, folder: epath.Path, local: Path, names: Iterable[str]):
-        self._folder, self.local, self._names = folder, local, list(names)
+    def __init__(self, folder: epath.Path, local: Path, names: list[str]):
+        self._folder = folder
+        self.local = local
+        self._names = names
         self._published: dict[Path, tuple[int, int]] = {}
         self._publishing = threading.Lock()
 
@@ -27,10 +29,11 @@ class Mirror:
             for top in (self.local / name for name in self._names):
                 for file in filter(Path.is_file, [top, *top.rglob("*")]):
                     status = file.stat()
-                    if self._published.get(file) != (status.st_size, status.st_mtime_ns):
+                    version = (status.st_size, status.st_mtime_ns)
+                    if self._published.get(file) != version:
                         target = self._folder / file.relative_to(self.local)
                         filesystem(target).pipe_file(str(target), file.read_bytes())
-                        self._published[file] = status.st_size, status.st_mtime_ns
+                        self._published[file] = version
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ def locate(name: Name) -> epath.Path:
 
 
 def absolute(name: Name) -> epath.Path:
-    """The same place for a process that has another current folder."""
+    """A path that also works in a process that has another current folder."""
     path = locate(name)
     return path if is_remote(path) else path.resolve()
 
@@ -62,14 +62,15 @@ def read_ranges(ranges: Sequence[tuple[str, int, int | None]]) -> list[bytes]:
         return []
     paths, starts, ends = map(list, zip(*ranges, strict=True))
     found = filesystem(paths[0]).cat_ranges(paths, starts, ends)
-    if failures := [content for content in found if isinstance(content, Exception)]:
-        raise failures[0]
+    for content in found:
+        if isinstance(content, Exception):
+            raise content
     return found
 
 
 @contextlib.contextmanager
 def on_this_machine(path: epath.Path) -> Iterator[Path]:
-    """For libraries that read only local files: a file, or the files right in a folder."""
+    """A local copy of a file, or of a folder's files, for libraries that cannot read a bucket."""
     if not is_remote(path):
         yield Path(path)
         return
@@ -87,11 +88,8 @@ def on_this_machine(path: epath.Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def folder_for_writing(folder: epath.Path) -> Iterator[None]:
-    """Make a folder and its parents. At the end, those that were made and are empty go again.
-
-    A bucket has no folders to make: its objects' names imply them.
-    """
-    if is_remote(folder):
+    """Make a folder and its parents. At the end, those that were made and are empty go again."""
+    if is_remote(folder):  # a bucket has no folders to make
         yield
         return
     made = [Path(each) for each in (folder, *folder.parents) if not each.exists()]

@@ -1,11 +1,10 @@
-"""A folder that many workers fill with parts, and that a rerun completes.
+"""The one way to resume an output: a locked folder of finished shards, which a rerun completes.
 
-Until its manifest is written, `_unfinished/` in it holds what the job is, the claim, and a small
-receipt for each piece of work that is done.
+Until the job is done, a scratch folder holds its lock and a record of which job it is. When workers
+write the shards, it also holds a small receipt for each piece of work that is done.
 
-A cluster's workers finish their tasks even when the command that gave them has ended. So each
-start of a job leaves a mark there for as long as it lasts, and its workers write only while they
-see that mark.
+A cluster's workers finish their tasks even after the command that started them has ended. So the
+command keeps a `.live` file in the scratch folder, and its workers write only while that exists.
 """
 
 import contextlib
@@ -16,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxemb.errors import InputError
-from jaxemb.storage.locks import FolderLock
-from jaxemb.storage.paths import Name, absolute, read_ranges, remove_if_empty
+from jaxemb.storage.locks import FLOCK_FILE, LOCK_FILE, FolderLock
+from jaxemb.storage.paths import Name, absolute, locate, read_ranges, remove_if_empty
 from jaxemb.storage.writing import (
     check_unused,
     check_writable,
@@ -29,8 +28,9 @@ from jaxemb.storage.writing import (
 )
 
 UNFINISHED = "_unfinished"
-PREFIX = "part-"
-_JOB, _RECEIPT, _LIVE = "job.json", ".receipt", ".live"
+JOB_FILE = "job.json"
+_RECEIPT = ".receipt"
+_LIVE = ".live"
 
 
 def check_finished(folder: Name) -> None:
@@ -39,96 +39,112 @@ def check_finished(folder: Name) -> None:
 
 
 class ShardFolder:
-    """Small enough to be sent to every worker."""
+    """A job's finished shards. The object holds only paths, so it can be sent to every worker.
 
-    def __init__(self, name: Name):
-        self.path = absolute(name)
-        self.scratch = self.path / UNFINISHED
-        self._mark = self.scratch / f"{uuid.uuid4().hex}{_LIVE}"
+    Usually the shards are the output, and the scratch folder is `_unfinished/` among them. A job
+    that merges its shards into one file uses a temporary folder, which is its own scratch folder.
+    """
+
+    def __init__(self, name: Name, is_temporary: bool = False):
+        self.path = locate(name) if is_temporary else absolute(name)
+        self.scratch = self.path if is_temporary else self.path / UNFINISHED
+        self._live_file = self.scratch / f"{uuid.uuid4().hex}{_LIVE}"
 
     def check_is_free(self) -> None:
+        """Refuse a folder that holds anything but an unfinished job."""
         with writing(self.path):
             is_begun = self.scratch.exists()
-        if is_begun:
+        if self.scratch == self.path:
+            own_files = [self.path / name for name in (FLOCK_FILE, LOCK_FILE, JOB_FILE)]
+            if is_begun and not any(path.exists() for path in own_files):
+                raise InputError(f"{self.path} is in the way. Move it, or choose another output.")
+        elif is_begun:
             check_writable(self.path)
         else:
             check_unused(self.path)
 
     @contextlib.contextmanager
-    def opened(
-        self, job: Mapping[str, Any], released: Mapping[str, Any] | None = None
-    ) -> Iterator[None]:
-        """Hold the folder for a new job, or the same one again. It is finished when this ends.
-
-        `released` has the values that an earlier release would have recorded for this job.
-        """
+    def locked(self) -> Iterator[FolderLock]:
+        """Lock the folder for a job. The scratch folder goes, unless there is work to resume."""
         self.check_is_free()
         try:
-            with FolderLock(self.scratch) as claim:
-                self._describe(job, released or {})
+            with FolderLock(self.scratch) as lock:
                 try:
-                    with self._marked():
-                        yield
+                    yield lock
                 except BaseException:
-                    if not self.contents():  # a job that made nothing leaves nothing
-                        self._clear_scratch(claim)
+                    if not self.shards():
+                        clear_locked(self.scratch, lock, last=JOB_FILE)
                     raise
-                self._clear_scratch(claim)
+                clear_locked(self.scratch, lock, last=JOB_FILE)
         finally:
             remove_if_empty(self.scratch)
 
-    def contents(self) -> set[str]:
-        with writing(self.path):
-            return folder_contents(self.path) - {UNFINISHED}
+    def record_job(
+        self, job: Mapping[str, Any], released: Mapping[str, Any], is_resuming: bool
+    ) -> None:
+        """Record what decides the job's results. A job that resumes must match the record.
 
-    def _clear_scratch(self, claim: FolderLock) -> None:
-        claim.check()
-        clear_locked(self.scratch, last=_JOB)
-
-    @contextlib.contextmanager
-    def _marked(self) -> Iterator[None]:
-        with writing(self.scratch):
-            for path in list(self.scratch.iterdir()):
-                if path.suffix == _LIVE:  # of a start that was killed
-                    path.unlink()
-        write_files(self.scratch, {self._mark.name: ""})
-        try:
-            yield
-        finally:
-            with writing(self.scratch):
-                self._mark.unlink(missing_ok=True)
-
-    def _check_is_live(self) -> None:
-        with writing(self.scratch):
-            if not self._mark.exists():
-                raise InputError(f"The job in {self.path} has ended, or another has taken it over.")
-
-    def _describe(self, job: Mapping[str, Any], released: Mapping[str, Any]) -> None:
-        text, stored = json.dumps(job), self.scratch / _JOB
-        before = json.loads(stored.read_bytes()) if stored.exists() else {}
-        if not before and self.contents():
-            raise InputError(f"{self.path} already exists: another job has just written it.")
+        `released` has the values that an earlier release would have recorded for this job.
+        """
+        recorded = self._recorded_job()
+        text = json.dumps(job)
         changed = [
             key
             for key, value in json.loads(text).items()
-            if before.get(key) not in (value, released.get(key, value))
+            if recorded.get(key) not in (value, released.get(key, value))
         ]
-        if changed:
-            if self.receipts():
-                raise InputError(
-                    f"{self.path} holds an unfinished job that differs from this one in its"
-                    f" {changed[0]}. Repeat its command, or delete the folder to start again."
-                )
-            for path in list(self.scratch.iterdir()):
-                if not path.name.startswith(".") and path.name != _JOB:
-                    path.unlink()
-            write_files(self.scratch, {_JOB: text})
+        if not changed:
+            return
+        if is_resuming:
+            raise InputError(
+                f"{self.path} holds an unfinished job that differs from this one in its"
+                f" {changed[0]}. Repeat its command, or delete the folder to start again."
+            )
+        for path in list(self.scratch.iterdir()):
+            if not path.name.startswith(".") and path.name != JOB_FILE:
+                path.unlink()
+        write_files(self.scratch, {JOB_FILE: text})
+
+    def _recorded_job(self) -> dict[str, Any]:
+        try:
+            return json.loads((self.scratch / JOB_FILE).read_bytes())
+        except (FileNotFoundError, ValueError):  # a damaged record matches no job
+            return {}
+
+    def shards(self) -> set[str]:
+        with writing(self.path):
+            return folder_contents(self.path) - {UNFINISHED, JOB_FILE, FLOCK_FILE}
 
     @contextlib.contextmanager
-    def staged(self, part: str) -> Iterator[Path]:
-        """What a killed worker was writing is left in the scratch folder, and goes with it."""
+    def opened(
+        self, job: Mapping[str, Any], released: Mapping[str, Any] | None = None
+    ) -> Iterator[None]:
+        """Lock the folder, start or resume the job, and let its workers write until this ends."""
+        with self.locked():
+            if not self._recorded_job() and self.shards():
+                raise InputError(f"{self.path} already exists: another job has just written it.")
+            self.record_job(job, released or {}, is_resuming=bool(self.receipts()))
+            with writing(self.scratch):
+                for path in list(self.scratch.iterdir()):
+                    if path.suffix == _LIVE:  # left by a command that was killed
+                        path.unlink()
+            write_files(self.scratch, {self._live_file.name: ""})
+            try:
+                yield
+            finally:
+                with writing(self.scratch):
+                    self._live_file.unlink(missing_ok=True)
+
+    def _check_is_live(self) -> None:
+        with writing(self.scratch):
+            if not self._live_file.exists():
+                raise InputError(f"The job in {self.path} has ended, or another has taken it over.")
+
+    @contextlib.contextmanager
+    def staged(self, shard: str) -> Iterator[Path]:
+        """Write a shard through the scratch folder, so that a killed worker leaves no litter."""
         self._check_is_live()
-        with staged(self.path / part, within=self.scratch) as temporary:
+        with staged(self.path / shard, within=self.scratch) as temporary:
             yield temporary
             self._check_is_live()
 
@@ -145,18 +161,16 @@ class ShardFolder:
         write_files(self.scratch, {f"{name}{_RECEIPT}": json.dumps(content)})
 
     def read_receipts(self, names: Sequence[str]) -> list[dict[str, Any]]:
-        paths = [str(self.scratch / f"{name}{_RECEIPT}") for name in names]
+        whole_files = [(str(self.scratch / f"{name}{_RECEIPT}"), 0, None) for name in names]
         with writing(self.scratch):
-            return [json.loads(content) for content in read_ranges([(p, 0, None) for p in paths])]
+            return [json.loads(content) for content in read_ranges(whole_files)]
 
     def forget(self, receipts: Collection[str]) -> None:
         with writing(self.scratch):
             for name in receipts:
                 (self.scratch / f"{name}{_RECEIPT}").unlink()
 
-    def keep_only(self, parts: Collection[str]) -> None:
-        """Remove the parts of inputs that have since shrunk or gone."""
+    def remove(self, shards: Collection[str]) -> None:
         with writing(self.path):
-            for path in list(self.path.iterdir()):
-                if path.name.startswith(PREFIX) and path.name not in parts:
-                    path.unlink()
+            for name in shards:
+                (self.path / name).unlink()

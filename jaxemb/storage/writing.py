@@ -1,4 +1,4 @@
-"""Writing files and folders so that they count only once they are whole."""
+"""Atomic writes: a file or a folder appears under its name only once it is complete."""
 
 import contextlib
 import os
@@ -59,14 +59,14 @@ def check_writable(name: Name) -> None:
             return
         if _is_write_protected(Path(path)):
             raise InputError(f"{name} is write-protected. Allow writing, or choose another output.")
-        # Only an attempt tells of read-only mounts, quotas and access lists.
+        # Only an attempt reveals read-only mounts, quotas and access lists.
         existing = next(folder for folder in Path(path).absolute().parents if folder.exists())
         with _staging_folder(Path(path) if path.is_dir() else existing, path.name):
             pass
 
 
 def _is_write_protected(path: Path) -> bool:
-    """The mode counts even for root, whom the system would let through."""
+    """The mode counts even for root, whom the system would let write."""
     return path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
 
 
@@ -131,10 +131,11 @@ def staged(name: Name, within: epath.Path | None = None, replace: bool = True) -
     Unless that is in a bucket, the temporary name is beside it, or `within` another folder.
     """
     path = locate(name)
+    publish = _upload if is_remote(path) else _move
     if is_remote(path):
-        where, publish = Path(tempfile.gettempdir()), _upload
+        where = Path(tempfile.gettempdir())
     else:
-        where, publish = Path(within or (path if path.is_dir() else path.parent)), _move
+        where = Path(within or (path if path.is_dir() else path.parent))
     with writing(path), folder_for_writing(path.parent), _staging_folder(where, path.name) as own:
         temporary = own / (path.name or "folder")
         yield temporary
@@ -157,20 +158,23 @@ def _staging_folder(parent: Path, name: str) -> Iterator[Path]:
 
 
 def remove_own_staging() -> None:
-    """For a process that is about to end without having unwound."""
+    """For a process that is about to exit without running its `finally` blocks."""
     for folder in list(_own_staging):
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def remove_staged(folder: epath.Path) -> None:
-    """Clear away what killed processes were staging in a folder that we have claimed."""
-    for path in () if is_remote(folder) else Path(folder).iterdir():
+    """Clear away what killed processes were staging in a folder that we have locked."""
+    if is_remote(folder):
+        return
+    for path in Path(folder).iterdir():
         if _STAGING_NAME.fullmatch(path.name):
             shutil.rmtree(path, ignore_errors=True)
 
 
-def clear_locked(folder: epath.Path, last: str) -> None:
-    """Empty a job's own folder but for the claim. The `last` name is what marks it as ours."""
+def clear_locked(folder: epath.Path, lock: FolderLock, last: str) -> None:
+    """Empty a folder, but for its lock. The file that marks the folder as ours goes `last`."""
+    lock.check()
     with writing(folder):
         remove_staged(folder)
         names = folder_contents(folder) - {FLOCK_FILE, last}
@@ -209,7 +213,7 @@ def _copy_permissions(old: Path, new: Path) -> None:
 
 
 def _fill_folder(temporary: Path, folder: epath.Path) -> None:
-    """A user's folder is not replaced: it may be private, a mount point or a shell's own."""
+    """A user's folder is not replaced: it may be private, a mount point or a shell's folder."""
     mark = Path(folder, _UPLOADING)
     mark.touch(exist_ok=False)
     if folder_contents(folder) != {_UPLOADING}:
@@ -222,15 +226,15 @@ def _fill_folder(temporary: Path, folder: epath.Path) -> None:
 
 def _upload(temporary: Path, path: epath.Path, replace: bool) -> None:
     store = filesystem(path)
-    if temporary.is_file():  # an object appears whole
+    if temporary.is_file():  # an object appears atomically
         store.put_file(str(temporary), str(path), mode="overwrite" if replace else "create")
         return
-    with FolderLock(path) as claim:
+    with FolderLock(path) as lock:
         _check_is_new(path)
         (path / _UPLOADING).write_bytes(b"")
         for leftover in folder_contents(path) - {_UPLOADING}:  # of an upload that was cut short
             (path / leftover).rmtree()
         for file in filter(Path.is_file, temporary.rglob("*")):
             store.put_file(str(file), str(path / file.relative_to(temporary)))
-        claim.check()
+        lock.check()
         (path / _UPLOADING).unlink()

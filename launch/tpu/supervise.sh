@@ -8,7 +8,7 @@ supervise() {
     workers start "$line"
     return
   fi
-  claim
+  lock
   while is_wanted; do
     now=$(condition) || now=unknown
     case $now in
@@ -24,7 +24,7 @@ supervise() {
 }
 
 # Two supervisors would each delete the TPU that the other has just asked for.
-claim() {
+lock() {
   local other
   if other=$(cat "$record/supervisor" 2>/dev/null) && [[ $other != "$$" ]]; then
     [[ $(ps -ww -o args= -p "$other") != *" $tpu $zone supervise "* ]] ||
@@ -34,7 +34,7 @@ claim() {
   echo $$ >"$record/supervisor"
 }
 
-# `stop` and `delete` take the claim away.
+# `stop` and `delete` remove the lock.
 is_wanted() { [[ $(cat "$record/supervisor" 2>/dev/null) == "$$" ]]; }
 
 note() {

@@ -128,7 +128,7 @@ def test_fine_tuning_and_analysis(runs, bucket):
     assert b"<svg" in (bucket / "bank.svg").read_bytes()
 
 
-def test_a_released_run_goes_on_in_a_bucket(bucket, tmp_path, monkeypatch):
+def test_a_released_run_resumes_in_a_bucket(bucket, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "v1"))
     expected = yaml.safe_load(Path("expected.json").read_text())["losses"]["elmo-run"]
     run = upload(Path("elmo-run").resolve(), bucket / "run")

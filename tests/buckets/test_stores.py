@@ -71,10 +71,10 @@ def test_an_outage_is_an_error_and_the_logs_stay(folder, monkeypatch):
         assert (mirror.local / "run.log").read_text() == "Step 1"
 
 
-@pytest.mark.parametrize("has_lapsed_claim", [False, True])
-def test_of_jobs_that_start_together_one_goes_on(folder, has_lapsed_claim, monkeypatch):
+@pytest.mark.parametrize("has_expired_lock", [False, True])
+def test_of_jobs_that_start_together_one_wins(folder, has_expired_lock, monkeypatch):
     monkeypatch.setenv("JAXEMB_CLAIM_SECONDS", "6")
-    if has_lapsed_claim:
+    if has_expired_lock:
         (folder / LOCK_FILE).write_text(json.dumps({"id": "theirs", "time": 0, "lapse": 1}))
     assert count_winners(folder) == 1
 

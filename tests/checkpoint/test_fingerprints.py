@@ -13,7 +13,7 @@ from jaxemb.checkpoint.model_files import read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cli.main import app
 from jaxemb.errors import ConfigError, InputError
-from jaxemb.jobs.journal import Journal
+from jaxemb.jobs import embed_file
 from jaxemb.models.heads.bilstm import BiLSTMConfig
 from jaxemb.tasks.frozen_features import FrozenFeatures
 from jaxemb.text.words import Text
@@ -79,15 +79,15 @@ def test_frozen_features_are_computed_again(folder, change):
 
 @CHANGES
 def test_an_embedding_job_does_not_resume(folder, tmp_path, monkeypatch, change):
-    record = Journal.record
+    save_shards = embed_file._save_shards
 
-    def stop_at_the_end(self, chunks):
-        yield from record(self, chunks)
+    def stop_at_the_end(*arguments):
+        yield from save_shards(*arguments)
         raise InputError("Stopped.")
 
     command = ["embed", SAMPLE, "-m", str(folder), "-o", str(tmp_path / "out.jsonl")]
     with monkeypatch.context() as patch, pytest.raises(InputError, match="Stopped"):
-        patch.setattr(Journal, "record", stop_at_the_end)
+        patch.setattr(embed_file, "_save_shards", stop_at_the_end)
         app(command, standalone_mode=False)
     change(folder)
     with pytest.raises(InputError, match="differs from this one in its model"):

@@ -168,7 +168,7 @@ def test_sigterm_ends_hosts_that_are_not_yet_training(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_preparation_leaves_no_worker_and_goes_on(runs, tmp_path, command, number):
+def test_a_stopped_preparation_leaves_no_worker_and_resumes(runs, tmp_path, command, number):
     for shard in range(8):
         (tmp_path / f"{shard}.txt").write_text(Path(SAMPLE).read_text() * 500)
     settings = [f"data.train={tmp_path}/*.txt", f"vocabulary.path={runs('bert')}"]

@@ -142,9 +142,17 @@ def test_an_input_that_changes_fails_the_job(runs, tmp_path, monkeypatch, now, o
     assert list(tmp_path.iterdir()) == [text]
 
 
-def test_a_job_that_lost_its_claim_writes_no_more(job, tmp_path, monkeypatch):
-    claim = tmp_path / "out.h5.partial/.claim"
-    before_storing(monkeypatch, 0, lambda: claim.write_text('{"id": "theirs", "host": "far"}'))
+def test_a_job_that_lost_its_lock_writes_no_more(job, tmp_path, monkeypatch):
+    lock = tmp_path / "out.h5.partial/.claim"
+    before_storing(monkeypatch, 0, lambda: lock.write_text('{"id": "theirs", "host": "far"}'))
     with pytest.raises(InputError, match="on far"):
         job().write(str(tmp_path / "out.h5"), resume=False)
-    assert claim.exists() and not list(tmp_path.rglob("*.npz")) + list(tmp_path.glob("*.h5"))
+    assert lock.exists() and not list(tmp_path.rglob("*.npz")) + list(tmp_path.glob("*.h5"))
+
+
+def test_a_users_folder_is_not_taken_for_finished_work(job, tmp_path):
+    (tmp_path / "out.h5.partial").mkdir()
+    (tmp_path / "out.h5.partial/notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="is in the way"):
+        job().write(str(tmp_path / "out.h5"), resume=True)
+    assert [path.name for path in tmp_path.rglob("*")] == ["out.h5.partial", "notes.txt"]

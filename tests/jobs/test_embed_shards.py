@@ -13,23 +13,23 @@ from jaxemb.jobs.embedder import Embedder
 from tests.tiny import SAMPLE, contents
 
 
-def test_a_rerun_completes_a_folder_of_parts(runs, models, tmp_path, monkeypatch):
+def test_a_rerun_completes_a_folder_of_shards(runs, models, tmp_path, monkeypatch):
     monkeypatch.setattr(embed_shards, "SHARD_CHARACTERS", 2000)
     inputs = [str(shutil.copy(SAMPLE, tmp_path / name)) for name in ("a.txt", "b.txt")]
-    made, embed = [], embed_shards.embed_chunks
+    made, embed = [], Embedder.embed
 
     def run(output, **options):
         embedder = Embedder(str(runs("bert")), ReadOptions(), EmbedOptions(**options))
         embed_shards.embed_to_shards(inputs, embedder, str(tmp_path / output), None)
 
-    def fail_once(*arguments):
+    def fail_once(*arguments, **options):
         made.append(arguments)
         if len(made) == 4:
             raise KeyboardInterrupt
-        return embed(*arguments)
+        return embed(*arguments, **options)
 
     run("whole")
-    monkeypatch.setattr(embed_shards, "embed_chunks", fail_once)
+    monkeypatch.setattr(Embedder, "embed", fail_once)
     with pytest.raises(KeyboardInterrupt):
         run("out")
     with pytest.raises(jaxemb.JaxembError, match="not finished"):

@@ -73,7 +73,7 @@ def test_two_jobs_do_not_mix_their_files_in_a_folder(tmp_path, output):
     assert names(tmp_path / output) == ["quicker"]
 
 
-def test_a_job_that_waited_for_a_folder_leaves_the_finished_parts(tmp_path, monkeypatch):
+def test_a_job_that_waited_for_a_folder_leaves_the_finished_shards(tmp_path, monkeypatch):
     (tmp_path / "part-0000-000000.parquet").write_text("theirs")
     monkeypatch.setattr(ShardFolder, "check_is_free", lambda _: None)  # it was, a moment ago
     with pytest.raises(InputError, match="already exists"), ShardFolder(tmp_path).opened({"a": 1}):
