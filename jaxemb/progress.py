@@ -3,30 +3,34 @@
 import datetime
 import time
 from importlib.util import find_spec
-from typing import Self
-
-import rich.console
-import rich.progress
+from typing import TYPE_CHECKING, Self
 
 from jaxemb.errors import LOG, printable
+
+if TYPE_CHECKING:  # rich is imported when it is used, so that --help starts quickly
+    from rich.console import Console
 
 _SECONDS_BETWEEN_LINES = 15
 
 
-def _console() -> rich.console.Console:
-    return rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False)
+def plain_console(stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
 def say(message: str) -> None:
     LOG.info("%s", message)
-    _console().print(printable(message), soft_wrap=True)
+    plain_console(stderr=True).print(printable(message), soft_wrap=True)
 
 
 class Progress:
     """Counts work done, out of `total` if that is known."""
 
     def __init__(self, label: str, total: int | None, *, done: int = 0, show: bool = True):
-        console = _console()
+        import rich.progress
+
+        console = plain_console(stderr=True)
         # In a notebook, a bar is a widget.
         interactive = bool(find_spec("ipywidgets")) if console.is_jupyter else console.is_terminal
         self.done = done

@@ -1,6 +1,5 @@
-"""Commands that look at what a model knows."""
+"""The commands that analyse a model's vectors."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -8,10 +7,9 @@ import typer
 import jaxemb
 from jaxemb.cli import arguments, display
 from jaxemb.errors import InputError
+from jaxemb.progress import say
 
 if TYPE_CHECKING:
-    from jaxemb.analysis.evaluation.probes import Probe
-    from jaxemb.analysis.senses.clustering import Senses
     from jaxemb.analysis.senses.uses import Uses
 
 
@@ -29,7 +27,6 @@ WithVectors = Annotated[
     bool, typer.Option("--with-vectors", help="Print JSON, with each use's vector.")
 ]
 Layer = Annotated[int, typer.Option(help="0 is the input layer, and -1 the last.")]
-Top = Annotated[int, typer.Option(help="How many to give.")]
 
 
 def _corpora(paths: list[str], names: list[str] | None) -> str | dict[str, str]:
@@ -45,14 +42,6 @@ def _with_vectors(found: "Uses") -> list[dict[str, Any]]:
     return [row | {"vector": own} for row, own in zip(found, found.vectors.tolist(), strict=True)]
 
 
-def _saved(result: "Senses | Probe", outputs: Sequence[str]) -> None:
-    from jaxemb.progress import say
-
-    for output in outputs:
-        result.save(output)
-        say(f"Wrote {output}.")
-
-
 def neighbors(
     word: Word,
     context: Annotated[str | None, typer.Option(help="A sentence that uses the word.")] = None,
@@ -64,7 +53,7 @@ def neighbors(
     vectors: Annotated[
         str | None, typer.Option(help="Search a GloVe or word2vec file instead.")
     ] = None,
-    top: Top = 10,
+    top: arguments.Top = 10,
     layer: Layer = -1,
     all_words: Annotated[
         bool, typer.Option("--all-words", help="Search every word, not just this one.")
@@ -79,31 +68,31 @@ def neighbors(
     encoding: arguments.Encoding = None,
     as_json: arguments.Json = False,
 ) -> None:
-    """Find the uses in a corpus that are nearest to a word in a sentence."""
-    if not (context or corpus) and bool(vectors) != bool(model):
+    """Find the nearest neighbors of a word in a sentence, among the uses in a corpus."""
+    is_static = not (context or corpus) and bool(vectors) != bool(model)
+    if is_static:
         if forms or match_case or names or with_vectors:
             raise InputError("--form, --match-case, --name and --with-vectors need --corpus.")
-        return display.result(
-            jaxemb.static_neighbors(word, vectors or jaxemb.load(model or ""), top=top), as_json
-        )
+        static = vectors or jaxemb.load(model or "")
+        return display.result(jaxemb.static_neighbors(word, static, top=top), as_json)
     if vectors or not (context and corpus and model):
         raise InputError(
             "Give --context, --corpus and --model, or else just --vectors or a static --model."
         )
     options = arguments.reading(format, column, encoding, pretokenized)
     options |= {"top": top, "layer": layer, "all_words": all_words, "match_case": match_case}
-    words, corpora = [word, *(forms or ())], _corpora(corpus, names)
-    found = jaxemb.neighbors(words, context, corpora, model, **options)
+    words = [word, *(forms or ())]
+    found = jaxemb.neighbors(words, context, _corpora(corpus, names), model, **options)
     return display.result(_with_vectors(found) if with_vectors else found, as_json or with_vectors)
 
 
 def morphemes(
     words: Annotated[list[str], typer.Argument(help="Any strings.")],
     model: arguments.Model,
-    top: Top = 3,
+    top: arguments.Top = 3,
     as_json: arguments.Json = False,
 ) -> None:
-    """Find where a Char2vec model would split each word."""
+    """Split words into morphemes with a Char2vec model."""
     display.result(jaxemb.morphemes(words, model, top=top), as_json)
 
 
@@ -117,7 +106,9 @@ def senses(
         list[str] | None,
         typer.Option("--output", "-o", help="A .html page, or a .png, .svg or .pdf. May repeat."),
     ] = None,
-    count: Annotated[int | None, typer.Option(help="Of senses. By default, the best.")] = None,
+    count: Annotated[
+        int | None, typer.Option(help="How many senses. By default, the best.")
+    ] = None,
     layer: Layer = -1,
     limit: Annotated[int, typer.Option(help="The most sentences from each corpus.")] = 1000,
     seed: Annotated[int, typer.Option(help="Chooses the sample of each compared corpus.")] = 0,
@@ -131,15 +122,15 @@ def senses(
     encoding: arguments.Encoding = None,
     as_json: arguments.Json = False,
 ) -> None:
-    """Cluster a word's uses into senses, and compare corpora by them."""
+    """Cluster a word's uses into senses (word sense induction), and compare corpora by them."""
     from jaxemb.analysis.pictures import check_name
 
     for output in outputs or ():
         check_name(output, has_page=True)
     options = arguments.reading(format, column, encoding, pretokenized)
     options |= {"count": count, "layer": layer, "limit": limit, "match_case": match_case}
-    words, corpora = [word, *(forms or ())], _corpora(corpus, names)
-    found = jaxemb.senses(words, corpora, model, seed=seed, **options)
+    words = [word, *(forms or ())]
+    found = jaxemb.senses(words, _corpora(corpus, names), model, seed=seed, **options)
     tables = {"shares": found.shares(), "change": found.change()} if len(corpus) > 1 else {}
     if as_json or with_vectors:
         rows = _with_vectors(found) if with_vectors else found
@@ -149,7 +140,9 @@ def senses(
         for table in tables.values():
             print()
             display.records(table)
-    _saved(found, outputs or ())
+    for output in outputs or ():
+        found.save(output)
+        say(f"Wrote {output}.")
 
 
 def probe(
@@ -171,7 +164,7 @@ def probe(
     encoding: arguments.Encoding = None,
     as_json: arguments.Json = False,
 ) -> None:
-    """Test what each layer knows of parts of speech, or of word senses."""
+    """Probe each layer for parts of speech, or for word sense disambiguation."""
     from jaxemb.analysis.pictures import check_name
 
     if output:
@@ -179,7 +172,9 @@ def probe(
     options = {"format": format, "label_column": label_column, "encoding": encoding}
     found = jaxemb.probe(kind, train, eval, model, limit=limit, wordnet=wordnet, **options)
     display.result(found, as_json)
-    _saved(found, [output] if output else [])
+    if output:
+        found.save(output)
+        say(f"Wrote {output}.")
 
 
 def distill(
@@ -195,8 +190,7 @@ def distill(
     column: arguments.Column = None,
     encoding: arguments.Encoding = None,
 ) -> None:
-    """Make static vectors: each word's mean over its uses in a corpus."""
-    from jaxemb.progress import say
+    """Make static word embeddings: each word's mean over its uses in a corpus."""
 
     options = arguments.reading(format, column, encoding, pretokenized)
     jaxemb.distill(corpus, model, output, size=size, layer=layer, **options)

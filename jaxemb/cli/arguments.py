@@ -27,30 +27,35 @@ Config = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as data.train=corpus.txt."),
+    typer.Argument(metavar="[KEY=VALUE]...", help="Config overrides, such as train.steps=1000."),
 ]
 Workdir = Annotated[
     str,
-    typer.Option(help="The run's folder, for its checkpoints, settings and logs. It may be gs://."),
+    typer.Option(help="The run's folder, for its checkpoints, config and logs. It may be gs://."),
 ]
 Json = Annotated[
     bool, typer.Option("--json", help="Print JSON for a program to read, in place of a table.")
 ]
+Top = Annotated[int, typer.Option(help="How many results to give (top k).")]
+RowsOutput = Annotated[
+    str | None, typer.Option("--output", "-o", help="A .jsonl or .csv file. By default, print.")
+]
+WarmUp = Annotated[
+    str, typer.Option(help="A sentence for ELMo to read before each text, to warm up its state.")
+]
 Inputs = Annotated[
     list[str],
-    typer.Argument(help="Files, folders or globs: a text a line, or a table. - is standard input."),
+    typer.Argument(help="Files, folders or globs of text lines or tables. - is standard input."),
 ]
 NewFolder = Annotated[str, typer.Option("--output", "-o", help="A folder that is new or empty.")]
 Pretokenized = Annotated[
     bool,
-    typer.Option(
-        "--pretokenized", help="The text is split into words already: split it on white space only."
-    ),
+    typer.Option("--pretokenized", help="The text is in words already: split only on white space."),
 ]
 Format = Annotated[
     str | None,
     typer.Option(
-        help="The input's layout, such as text, csv, tsv, jsonl or conll. By default, a file's"
+        help="The input's format, such as text, csv, tsv, jsonl or conll. By default, a file's"
         " extension tells.",
         callback=_check_format,
     ),

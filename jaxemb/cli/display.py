@@ -1,10 +1,21 @@
-"""Results as tables on the terminal. Users' text stays text there."""
+"""Results on the terminal. Users' text is escaped, so that it is never read as markup."""
 
+import itertools
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxemb.formats import results
+from jaxemb.progress import plain_console
+
+if TYPE_CHECKING:
+    from jaxemb.formats.embeddings import Embedding
+
+PREVIEW_TEXTS = 5
+_PREVIEW_RECORDS = 20
+_PREVIEW_WORDS = 30
+_PREVIEW_NUMBERS = 6
+_MORE = "There is more. Use -o FILE for all of it."
 
 
 def _cell(value: object) -> str:
@@ -12,7 +23,6 @@ def _cell(value: object) -> str:
 
 
 def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
-    from rich.console import Console
     from rich.table import Table
 
     grid = Table(*map(_cell, header), box=None, show_header=bool(header), pad_edge=False)
@@ -20,7 +30,7 @@ def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
         grid.add_row(*map(_cell, row))
     for column in grid.columns:
         column.overflow = "fold"
-    Console(markup=False, highlight=False, emoji=False).print(grid)
+    plain_console().print(grid)
 
 
 def records(rows: Sequence[Mapping[str, Any]]) -> None:
@@ -28,12 +38,11 @@ def records(rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def concordance(rows: Sequence[dict[str, Any]]) -> None:
-    """Each use of a word on a line, with the words under one another."""
+    """Keyword in context: each use of a word on a line, with the words aligned."""
     from rich.cells import cell_len
-    from rich.console import Console
     from rich.text import Text
 
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = plain_console()
     labels = [_label(row) for row in rows]
     margin = max(map(cell_len, labels), default=0) + 2
     width = max((console.width - margin - 20) // 2, 20)
@@ -63,3 +72,29 @@ def result(rows: Sequence[dict[str, Any]], as_json: bool) -> None:
         concordance(rows)
     else:
         records(rows)
+
+
+def preview_records(rows: Iterable[Mapping[str, Any]]) -> None:
+    first = list(itertools.islice(rows, _PREVIEW_RECORDS + 1))
+    records(first[:_PREVIEW_RECORDS])
+    if len(first) > _PREVIEW_RECORDS:
+        print(_MORE)
+
+
+def preview_vectors(embeddings: Sequence["Embedding"]) -> None:
+    from rich.table import Table
+
+    console = plain_console()
+    for each in embeddings[:PREVIEW_TEXTS]:
+        console.print(f"line {each.line}: vectors of shape {each.vectors.shape}", style="bold")
+        last_layer = each.vectors[-1] if each.vectors.ndim == 3 else each.vectors
+        grid = Table.grid(padding=(0, 2), pad_edge=True)
+        for word, vector in zip(each.words[:_PREVIEW_WORDS], last_layer, strict=False):
+            label = word if word.isprintable() else ascii(word)
+            numbers = " ".join(f"{x:6.2f}" for x in vector[:_PREVIEW_NUMBERS])
+            grid.add_row(label[:24], f"{numbers} ...")
+        if len(last_layer) > _PREVIEW_WORDS:
+            grid.add_row("...")
+        console.print(grid)
+    if len(embeddings) > PREVIEW_TEXTS:
+        console.print(_MORE)

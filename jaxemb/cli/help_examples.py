@@ -16,7 +16,7 @@ EXAMPLES = {
         "A table's column, and the mean of the last two layers": (
             "jaxemb embed a.csv --column review -m runs/a --layers -2,-1 --combine mean -o a.h5"
         ),
-        "A large corpus, in parts": "jaxemb embed 'corpus/*.gz' -m runs/a -o vectors/",
+        "A large corpus, in shards": "jaxemb embed 'corpus/*.gz' -m runs/a -o vectors/",
     },
     "pretrain": {
         "From scratch": "jaxemb pretrain bert-tiny --workdir runs/a data.train=corpus.txt",

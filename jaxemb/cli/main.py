@@ -103,7 +103,7 @@ def main() -> None:
 
 
 def _message_for(error: Exception) -> str | None:
-    """None for a fault of jaxemb's own, which gets its traceback."""
+    """One line for the user, or None for a bug in jaxemb, which gets its traceback."""
     from jaxemb.storage.paths import storage_failure
 
     if isinstance(error, JaxembError):

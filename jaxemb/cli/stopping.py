@@ -26,8 +26,8 @@ class _Stopper:
 
     def handle(self, number: int, _frame: object) -> None:
         self.exit_status = self.exit_status or 128 + number
-        is_tidying_up = sys.exception() is not None
-        if not is_tidying_up and not self.has_unwound:
+        is_cleaning_up = sys.exception() is not None
+        if not is_cleaning_up and not self.has_unwound:
             raise SystemExit(self.exit_status)
 
     def watch(self, wakeups: socket.socket) -> None:
@@ -35,9 +35,9 @@ class _Stopper:
             for (number,) in iter(lambda: wakeups.recv(1), b""):
                 # The training loop sets its own handler, and may take long to save.
                 if signal.getsignal(number) == self.handle:
-                    self._insist(number)
+                    self._repeat_until_deadline(number)
 
-    def _insist(self, number: int) -> None:
+    def _repeat_until_deadline(self, number: int) -> None:
         deadline = time.monotonic() + _GRACE_SECONDS
         while time.monotonic() < deadline:
             time.sleep(_SECONDS_BETWEEN_TRIES)

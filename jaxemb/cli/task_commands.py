@@ -1,30 +1,30 @@
-"""Commands around tasks: fine-tune, score and predict."""
+"""The commands for downstream tasks: `finetune`, `evaluate` and `predict`."""
 
-import itertools
 import json
 import re
 import sys
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from jaxemb.cli import arguments, display
 from jaxemb.errors import InputError
+from jaxemb.progress import say
 
-_SHOWN = 20
 Data = Annotated[
     list[str],
-    typer.Argument(metavar="FILE... [KEY=VALUE]...", help="Files, then settings: data.length=128."),
-]
-Task = Annotated[
-    str | None, typer.Option(help="A fine-tuning preset, for files in that data set's layout.")
+    typer.Argument(
+        metavar="FILE... [KEY=VALUE]...", help="Files, then overrides: data.length=128."
+    ),
 ]
 PairColumn = Annotated[str | None, typer.Option(help="The column of the second text.")]
 
 
-def _files_and_settings(words: list[str], **flags: object) -> tuple[list[str], dict[str, object]]:
+def _files_and_settings(
+    words: list[str], flags: dict[str, Any]
+) -> tuple[list[str], dict[str, Any]]:
+    """Tell files from KEY=VALUE overrides. Each flag that was given sets a key under `data`."""
     from jaxemb.formats.sources import find_sources
 
     assignments = [word for word in words if re.match(r"[\w.]+=", word) and not Path(word).exists()]
@@ -43,7 +43,7 @@ def finetune(
     workdir: arguments.Workdir,
     overrides: arguments.Overrides = None,
 ) -> None:
-    """Train a model for a task. Run again, the same command resumes.
+    """Fine-tune a model for a task. Run the same command again to resume.
 
     With seeds=5 it makes five runs, and prints the mean and spread of their scores.
     """
@@ -71,18 +71,14 @@ def evaluate(
     pretokenized: arguments.Pretokenized = False,
     as_json: arguments.Json = False,
 ) -> None:
-    """Score a model on its task, on word pairs or analogies, or as a language model.
+    """Evaluate a model on its task, on word pairs or analogies, or as a language model.
 
     For word pairs and analogies, the model may also be a word2vec or GloVe file.
     CoVe is scored on sentence pairs: a table, or two aligned files with the source first.
     """
-    columns = {
-        "column": column,
-        "pair_column": pair_column,
-        "pretokenized": pretokenized,
-        "label_column": label_column,
-    }
-    files, settings = _files_and_settings(data, format=format, encoding=encoding, **columns)
+    flags = arguments.reading(format, column, encoding, pretokenized)
+    flags |= {"pair_column": pair_column, "label_column": label_column}
+    files, settings = _files_and_settings(data, flags)
     from jaxemb.analysis.evaluation.evaluate import evaluate as evaluate_model
 
     scores = evaluate_model(files, model, settings, task=task)
@@ -90,9 +86,9 @@ def evaluate(
         print(json.dumps(scores))
         return
     headings = {"classes": "label", "sections": "section", "metrics": "metric"}
-    parts = {heading: scores.pop(key, {}) for key, heading in headings.items()}
+    tables = {heading: scores.pop(key, {}) for key, heading in headings.items()}
     display.table(scores.items())
-    for heading, rows in parts.items():
+    for heading, rows in tables.items():
         if rows:
             print()
             display.records([{heading: name, **row} for name, row in rows.items()])
@@ -101,23 +97,22 @@ def evaluate(
 def predict(
     inputs: Data,
     model: arguments.Model,
-    output: Annotated[
-        str | None, typer.Option("--output", "-o", help="A .jsonl or .csv file. By default, print.")
+    output: arguments.RowsOutput = None,
+    task: Annotated[
+        str | None, typer.Option(help="A fine-tuning preset, for files in that data set's format.")
     ] = None,
-    task: Task = None,
     format: arguments.Format = None,
     column: arguments.Column = None,
     pair_column: PairColumn = None,
     encoding: arguments.Encoding = None,
     pretokenized: arguments.Pretokenized = False,
 ) -> None:
-    """Give each input its label, tags, answer or mention clusters."""
+    """Predict each input's label, tags, answer or coreference clusters."""
     from jaxemb.formats.sources import find_sources
     from jaxemb.formats.writers.prediction_files import prediction_writer, write_json_lines
-    from jaxemb.progress import say
 
-    columns = {"column": column, "pair_column": pair_column, "pretokenized": pretokenized}
-    files, settings = _files_and_settings(inputs, format=format, encoding=encoding, **columns)
+    flags = arguments.reading(format, column, encoding, pretokenized) | {"pair_column": pair_column}
+    files, settings = _files_and_settings(inputs, flags)
     write = prediction_writer(output) if output and output != "-" else None
     from jaxemb.tasks.predict import predict_files
 
@@ -127,13 +122,6 @@ def predict(
         write(predictions)
         say(f"Wrote {output}.")
     elif is_shown:
-        _show(predictions)
+        display.preview_records(predictions)
     else:
         write_json_lines(sys.stdout.buffer, predictions)
-
-
-def _show(predictions: Iterable[dict[str, object]]) -> None:
-    rows = list(itertools.islice(predictions, _SHOWN + 1))
-    display.records(rows[:_SHOWN])
-    if len(rows) > _SHOWN:
-        print("There is more. Use -o FILE for all of it.")

@@ -1,4 +1,4 @@
-"""Commands around pre-training."""
+"""The commands for pre-training: `pretrain`, `prepare`, `profile` and `plan`."""
 
 import dataclasses
 import json
@@ -10,6 +10,7 @@ import typer
 
 from jaxemb.cli import arguments
 from jaxemb.errors import ConfigError
+from jaxemb.progress import say
 
 if TYPE_CHECKING:
     from jaxemb.planning.plan import Plan
@@ -20,12 +21,7 @@ def pretrain(
     workdir: arguments.Workdir,
     overrides: arguments.Overrides = None,
 ) -> None:
-    """Train a language model, CoVe or word vectors. Run again, the same command resumes.
-
-    \b
-    Example:
-      jaxemb pretrain bert-tiny --workdir runs/tiny data.train=corpus.txt train.steps=1000
-    """
+    """Pre-train a language model, CoVe or word vectors. Run the same command again to resume."""
     from jaxemb.pretraining import pretrain as jobs
 
     jobs.pretrain(config, workdir, arguments.settings(overrides))
@@ -37,14 +33,8 @@ def prepare(
     overrides: arguments.Overrides = None,
     scheduler: arguments.Scheduler = None,
 ) -> None:
-    """Tokenize data.train into a folder to train from. Run again, it does the missing parts.
-
-    \b
-    Example:
-      jaxemb prepare bert-tiny -o prepared data.train=corpus.txt
-    """
+    """Tokenize data.train into shards to train from. Run the same command again to resume."""
     from jaxemb.pretraining.prepare import prepare as prepare_text
-    from jaxemb.progress import say
 
     corpus = prepare_text(config, output, arguments.settings(overrides), scheduler)
     say(
@@ -54,19 +44,12 @@ def prepare(
 
 
 def profile(workdir: Annotated[str, typer.Argument(help="The run's folder.")]) -> None:
-    """Ask a live run to trace its next few steps, for TensorBoard.
-
-    \b
-    Example:
-      jaxemb profile runs/tiny
-    """
-    from jaxemb.progress import say
+    """Ask a live run to profile its next few steps, for TensorBoard."""
     from jaxemb.training.run_folder import ask_for_profile
 
     ask_for_profile(workdir)
-    say(
-        f"Asked. The trace will be in {workdir.rstrip('/')}/tensorboard, and run.log will say when."
-    )
+    folder = workdir.rstrip("/")
+    say(f"Asked. The trace will be in {folder}/tensorboard, and run.log will say when.")
 
 
 def plan(
@@ -75,7 +58,7 @@ def plan(
     overrides: arguments.Overrides = None,
     mfu: Annotated[
         float | None,
-        typer.Option(help="A share of the chips' peak to assume, in place of the estimate."),
+        typer.Option(help="The model FLOPs utilization to assume, in place of the estimate."),
     ] = None,
     as_json: arguments.Json = False,
     embed: Annotated[
@@ -87,19 +70,14 @@ def plan(
         ),
     ] = None,
     length: Annotated[
-        int | None, typer.Option(min=1, help="With --embed, the rows' length. By default, 128.")
+        int | None, typer.Option(min=1, help="With --embed, the sequence length: 128 if unset.")
     ] = None,
     dtype: Annotated[
         Literal["float32", "bfloat16"] | None, typer.Option(help="With --embed, as for embed.")
     ] = None,
 ) -> None:
-    """Compile a job for a TPU slice, without having one: does it fit, and how long is it?
-
-    \b
-    Example:
-      jaxemb plan bert-base --topology v5e-8 train.batch_size=256
-    """
-    if overrides if embed else length or dtype:
+    """Estimate a job's memory and time on a TPU slice, by compiling it without one."""
+    if (embed and overrides) or (not embed and (length or dtype)):
         raise ConfigError(
             "--length and --dtype are for --embed. Settings such as data.length are for training."
         )
@@ -109,22 +87,24 @@ def plan(
     from jaxemb.pretraining.run_config import RunConfig
 
     if embed:
-        job = embed, length or 128, dtype or "float32"
-        found = planning.plan_embedding(config, topology, *job, mfu)
+        found = planning.plan_embedding(
+            config, topology, embed, length or 128, dtype or "float32", mfu
+        )
     else:
         found = planning.plan(RunConfig.read(config, arguments.settings(overrides)), topology, mfu)
     if as_json:
         print(json.dumps(dataclasses.asdict(found)))
     else:
-        for label, text in _lines_of(found, is_assumed=bool(mfu)):
+        for label, text in _report(found, is_assumed=bool(mfu)):
             print(f"{label:<12}{text}")
     raise typer.Exit(0 if found.fits else 1)
 
 
-def _lines_of(found: "Plan", is_assumed: bool) -> Iterator[tuple[str, str]]:
+def _report(found: "Plan", is_assumed: bool) -> Iterator[tuple[str, str]]:
     yield "Slice", f"{found.topology}, {found.devices} device(s)"
     yield "Parameters", f"{found.parameters:,}"
-    needed, capacity = found.memory_per_device_bytes / 2**30, found.device_memory_bytes / 2**30
+    needed = found.memory_per_device_bytes / 2**30
+    capacity = found.device_memory_bytes / 2**30
     verdict = "fits" if found.fits else "does not fit"
     yield "Memory", f"{needed:.1f} of {capacity:.0f} GiB per device: {verdict}"
     for phase in found.phases:

@@ -1,4 +1,4 @@
-"""Commands around vocabularies."""
+"""The commands for tokenizers: `vocab train` and `tokenize`."""
 
 import sys
 from typing import Annotated, Literal
@@ -7,7 +7,7 @@ import typer
 
 from jaxemb.cli import arguments
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Train a vocabulary.")
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Train a tokenizer.")
 
 
 @app.command()
@@ -16,11 +16,9 @@ def train(
     output: arguments.NewFolder,
     algorithm: Annotated[
         Literal["wordpiece", "bpe", "byte-bpe", "unigram", "sentencepiece-bpe", "words"],
-        typer.Option(
-            help="words is for ELMo, AWD-LSTM and word2vec; the rest are for Transformers."
-        ),
+        typer.Option(help="words is word-level, for ELMo, AWD-LSTM and word2vec; others subword."),
     ] = "wordpiece",
-    size: Annotated[int, typer.Option(help="The most entries, control pieces included.")] = 30_000,
+    size: Annotated[int, typer.Option(help="The most entries, special tokens included.")] = 30_000,
     lowercase: Annotated[
         bool | None, typer.Option(help="By default, for wordpiece and bpe.")
     ] = None,
@@ -32,21 +30,12 @@ def train(
     column: arguments.Column = None,
     encoding: arguments.Encoding = None,
 ) -> None:
-    """Train a vocabulary. The same corpus always gives the same bytes."""
+    """Train a tokenizer's vocabulary. The same corpus always gives the same bytes."""
     from jaxemb.jobs.vocabularies import train_vocabulary
 
-    report = train_vocabulary(
-        corpus,
-        output,
-        algorithm=algorithm,
-        size=size,
-        lowercase=lowercase,
-        strip_accents=strip_accents,
-        pretokenized=pretokenized,
-        format=format,
-        column=column,
-        encoding=encoding,
-    )
+    options = arguments.reading(format, column, encoding, pretokenized)
+    options |= {"lowercase": lowercase, "strip_accents": strip_accents}
+    report = train_vocabulary(corpus, output, algorithm=algorithm, size=size, **options)
     short = f" (the corpus gives no more; {size:,} were asked for)" if report["size"] < size else ""
     print(f"Entries          {report['size']:,}{short}")
     print(f"Pieces per word  {report['pieces_per_word']:.3f}")
@@ -57,7 +46,7 @@ def tokenize(
     inputs: arguments.Inputs,
     model: Annotated[str, typer.Option("--model", "-m", help="A model, or a vocabulary.")],
     sample: Annotated[
-        float | None, typer.Option(help="Draw a segmentation, with this parameter (sentencepiece).")
+        float | None, typer.Option(help="Sample with this alpha or BPE dropout (sentencepiece).")
     ] = None,
     nbest: Annotated[
         int | None, typer.Option(help="Print this many segmentations, between tabs (unigram).")
@@ -68,14 +57,12 @@ def tokenize(
     column: arguments.Column = None,
     encoding: arguments.Encoding = None,
 ) -> None:
-    """Print each line's pieces."""
+    """Print each line's tokens (pieces)."""
     from jaxemb.formats.inputs import each_text
     from jaxemb.formats.reading import ReadOptions
     from jaxemb.jobs.vocabularies import tokenize_lazily
 
-    options = ReadOptions(
-        format=format, column=column, encoding=encoding, pretokenized=pretokenized
-    )
+    options = ReadOptions(**arguments.reading(format, column, encoding, pretokenized))
     texts = each_text(inputs, options, "files")
     for result in tokenize_lazily(texts, model, sample, nbest, seed):
         line = "\t".join(map(" ".join, result)) if nbest else " ".join(result)

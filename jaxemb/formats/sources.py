@@ -9,7 +9,7 @@ from typing import Any
 from jaxemb.errors import InputError, suggestion
 from jaxemb.formats.decoding import STDIN, read_errors
 from jaxemb.formats.memory import MemorySource, check_still_there
-from jaxemb.formats.readers import tfds
+from jaxemb.formats.readers import FORMATS, tfds
 from jaxemb.formats.readers.tfds_building import INFO
 from jaxemb.storage.listing import Entry, list_folder, matching
 from jaxemb.storage.paths import Name, absolute, filesystem, is_remote, locate
@@ -64,6 +64,14 @@ def _nothing_at(name: str) -> InputError:
         return InputError(f"The folder {name} has no files.")
     beside = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
     return InputError(f"No such file: {name}.{suggestion(name, beside)}")
+
+
+def looks_like_a_file(argument: str) -> bool:
+    """For a command that takes a text or a file. A misspelt x.txt is an error, and not a text."""
+    known = {".txt", *(suffix for each in FORMATS for suffix in each.suffixes)}
+    suffixes = PurePath(argument.lower()).suffixes[-2:]  # the last may be a compression's
+    has_known_suffix = not known.isdisjoint(suffixes)
+    return argument == STDIN or is_remote(argument) or has_known_suffix or os.path.lexists(argument)
 
 
 def can_reread(source: str) -> bool:

@@ -1,14 +1,13 @@
-"""The jobs that users start around vocabularies: train one, and see how it tokenizes text."""
+"""Training a tokenizer's vocabulary, and showing how one tokenizes text."""
 
-import functools
-import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar, get_args
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 from etils import epath
 
+from jaxemb.batching.packing import in_chunks
 from jaxemb.checkpoint.loaded import Loaded, find, name_of
 from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.errors import InputError, check_choice
@@ -24,13 +23,15 @@ from jaxemb.pretraining.corpus.vocabulary_training import (
 )
 from jaxemb.storage.paths import Name, locate
 from jaxemb.storage.writing import check_unused, new_folder, write_files
-from jaxemb.text.vocabularies.vocabulary import Vocabulary
 from jaxemb.text.vocabularies.word_level import WordVocabulary
+from jaxemb.text.vocabularies.word_tokens import WordIds
 from jaxemb.text.words import Text
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from jaxemb.text.vocabularies.sentence_pieces import Segmenter
 
 _MAX_SIZE = 10_000_000
+_CHUNK_CHARACTERS = 1 << 16
 
 
 def train_vocabulary(
@@ -53,13 +54,8 @@ def train_vocabulary(
     check_choice("algorithm", algorithm, get_args(Algorithm))
     if not 4 <= size <= _MAX_SIZE:
         raise InputError(f"The size must be from 4 to {_MAX_SIZE:,}, not {size:,}.")
-    reading = {
-        "format": format,
-        "column": column,
-        "encoding": encoding,
-        "pretokenized": pretokenized,
-    }
-    options = CorpusOptions.parse(reading, "train_vocabulary")
+    reading = {"format": format, "column": column, "encoding": encoding}
+    options = CorpusOptions.parse(reading | {"pretokenized": pretokenized}, "train_vocabulary")
     text = RawText(find_inputs(corpus, "files"), options)
     check_unused(output)
     with text.workers() as workers:
@@ -75,22 +71,17 @@ def train_vocabulary(
 
 def _report(trained: Trained, pretokenized: bool) -> dict[str, float]:
     vocabulary, strings, _ = trained
-    counts = iter(strings.values())
     pieces = unknown = 0
-    for batch in _batches(strings):
-        # In running text a word follows a space, which a byte-level piece includes.
+    for batch in in_chunks(strings, len, _CHUNK_CHARACTERS):
+        # In running text a word follows a space, which a byte-level token includes.
         found = vocabulary.encode([f" {string}" for string in batch], pretokenized)
-        weights = np.repeat(np.fromiter(counts, np.int64, len(batch)), found.sizes)
+        counts = np.repeat([strings[string] for string in batch], found.sizes)
         is_unknown = (found.ids == vocabulary.unknown) | (found.ids >= len(vocabulary))
-        pieces, unknown = pieces + int(weights.sum()), unknown + int(weights[is_unknown].sum())
+        pieces += int(counts.sum())
+        unknown += int(counts[is_unknown].sum())
     words = count_words(strings, pretokenized).total()
     rates = {"pieces_per_word": pieces / words, "unknown_rate": unknown / max(pieces, 1)}
     return {"size": len(vocabulary), **rates}
-
-
-def _batches(items: Iterable[T]) -> Iterator[list[T]]:
-    remaining = iter(items)
-    return iter(lambda: list(itertools.islice(remaining, 1024)), [])
 
 
 def tokenize(
@@ -101,9 +92,7 @@ def tokenize(
     nbest: int | None = None,
     seed: int = 0,
 ) -> list[Any]:
-    """Each text's pieces, under a model or a vocabulary. A lone string gives a lone result.
-
-    A table gives those of its text column.
+    """Each text's tokens, under a model or a vocabulary. One string gives one list of tokens.
 
     For a sentencepiece vocabulary, `sample` draws a segmentation with that parameter instead of
     taking the best, and `nbest` makes each result a list of the best segmentations.
@@ -114,48 +103,47 @@ def tokenize(
 
 
 def tokenize_lazily(
-    texts: Iterable[str | Sequence[str]],
+    given: Iterable[str | Sequence[str]],
     model: str,
     sample: float | None,
     nbest: int | None,
     seed: int,
 ) -> Iterator[list[Any]]:
     vocabulary = read_vocabulary(model)
-    if sample is None and nbest is None:
-        split = _splitter(model, vocabulary)
-        return itertools.chain.from_iterable(map(split, _batches(map(Text.of, texts))))
-    segment = _other_segmentations(locate(model), sample, nbest, seed)
-    return (segment(vocabulary.normalize(Text.of(text).string)) for text in texts)
+    texts = map(Text.of, given)
+    if sample is not None or nbest is not None:
+        segmenter = _segmenter(locate(model), seed)
+        if sample is not None and nbest is not None:
+            raise InputError("Ask for a sample or for an n-best list, not both.")
+        for string in (vocabulary.normalize(text.string) for text in texts):
+            if sample is not None:
+                yield segmenter.sample(string, sample)
+            elif nbest is not None:
+                yield segmenter.best(string, nbest)
+    elif isinstance(vocabulary, WordVocabulary) and (lookup := _word_lookup(model, vocabulary)):
+        for text in texts:
+            yield [vocabulary.words[index] for index in lookup.encode(text.words)]
+    else:
+        for chunk in in_chunks(texts, lambda text: len(text.string), _CHUNK_CHARACTERS):
+            yield from vocabulary.split(chunk)
 
 
-def _splitter(model: str, vocabulary: Vocabulary) -> Callable[[list[Text]], list[list[str]]]:
+def _word_lookup(model: str, vocabulary: WordVocabulary) -> WordIds | None:
     """A word-level model has its own way to look a word up, such as trying it in lower case."""
-    if not isinstance(vocabulary, WordVocabulary):
-        return vocabulary.split
-
     from jaxemb.checkpoint import native  # which imports JAX
     from jaxemb.models.registry import word_tokens
-    from jaxemb.text.vocabularies.word_tokens import WordIds
 
     if in_memory := find(model):
         config = in_memory.config
     elif native.is_native(locate(model)):
         config, _ = native.read_description(locate(model))
     else:
-        return vocabulary.split
+        return None
     tokens = word_tokens(config, vocabulary)
-    if not isinstance(tokens, WordIds):
-        return vocabulary.split
-
-    def split(texts: list[Text]) -> list[list[str]]:
-        return [[vocabulary.words[index] for index in tokens.encode(text.words)] for text in texts]
-
-    return split
+    return tokens if isinstance(tokens, WordIds) else None
 
 
-def _other_segmentations(
-    path: epath.Path, sample: float | None, nbest: int | None, seed: int
-) -> Callable[[str], list[str] | list[list[str]]]:
+def _segmenter(path: epath.Path, seed: int) -> "Segmenter":
     from jaxemb.text.vocabularies.sentence_pieces import Segmenter
 
     path = path if path.suffix == ".model" else path / "sentencepiece.model"
@@ -164,9 +152,4 @@ def _other_segmentations(
             "Sampling and n-best lists need a sentencepiece model: a .model file, or the folder"
             " of a vocabulary trained with unigram or sentencepiece-bpe."
         )
-    segmenter = Segmenter(path.read_bytes(), seed)
-    if sample is not None and nbest is not None:
-        raise InputError("Ask for a sample or for an n-best list, not both.")
-    if sample is not None:
-        return functools.partial(segmenter.sample, alpha=sample)
-    return functools.partial(segmenter.best, count=nbest or 0)
+    return Segmenter(path.read_bytes(), seed)
