@@ -33,9 +33,8 @@ from jaxemb.training.job_config import (
     LoopConfig,
     Names,
     Sources,
-    Steps,
-    in_steps,
 )
+from jaxemb.training.optimizers import Steps, in_steps
 
 Length = Annotated[int, Field(ge=5, le=65_536)]
 SetName = Annotated[str, Field(pattern=r"^[\w-]+$")]

@@ -14,7 +14,7 @@ from jaxemb.models.registry import build_module
 from jaxemb.training.job_config import LoopConfig
 
 # Splash attention pays where plain attention's scores would outgrow a TPU's fast memory.
-_LEAST_FUSED_LENGTH = {"tpu": 1024, "gpu": FUSED_LENGTH_STEP}
+_MIN_FUSED_LENGTH = {"tpu": 1024, "gpu": FUSED_LENGTH_STEP}
 
 
 def module_to_train(
@@ -29,11 +29,12 @@ def module_to_train(
                 " task.dropout=0."
             )
         return build_module(model, train.dtype, fused_on=mesh)
-    least = _LEAST_FUSED_LENGTH.get(sharding.platform(mesh), math.inf)
-    suits = lengths and all(n >= least and n % FUSED_LENGTH_STEP == 0 for n in lengths)
-    # cuDNN would take a window as a dense mask, which is dearer than the reference's chunks.
-    needs_mask = sharding.platform(mesh) == "gpu" and model.traits().has_windows
-    if train.attention == "auto" and suits and not has_dropout and not needs_mask:
-        with contextlib.suppress(ConfigError):  # the kernel is not for this model or this card
+    platform = sharding.platform(mesh)
+    min_length = _MIN_FUSED_LENGTH.get(platform, math.inf)
+    lengths_suit = lengths and all(n >= min_length and n % FUSED_LENGTH_STEP == 0 for n in lengths)
+    # cuDNN would take a window as a dense mask, which is slower than the reference's chunks.
+    needs_mask = platform == "gpu" and model.traits().has_windows
+    if train.attention == "auto" and lengths_suit and not has_dropout and not needs_mask:
+        with contextlib.suppress(ConfigError):  # The kernel may not support this model or GPU.
             return build_module(model, train.dtype, fused_on=mesh)
     return build_module(model, train.dtype)

@@ -1,8 +1,6 @@
-"""What may differ when a run goes on, and what the user is told of it."""
+"""Which settings may change when a run resumes, and what the user is told of them."""
 
-import importlib.metadata
 import itertools
-import platform
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,19 +16,17 @@ Changes = dict[str, tuple[object, object]]
 """Each dotted key's old value and new."""
 
 # These decide which batch a step gets, or what a checkpoint holds. The rest may change.
-_FIXED = ("seed", "init_from", "model", "vocabulary", "objective", "task", "data")
+_FIXED_SECTIONS = ("seed", "init_from", "model", "vocabulary", "objective", "task", "data")
 _FIXED_KEYS = ("optimizer.name", "train.batch_size", "train.phases")
-_PACKAGES = ("jaxemb", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", "tokenizers")
+
+
+def _flattened(config: JobConfig) -> dict[str, object]:
+    settings = flatten_dict(config.model_dump(mode="json"), sep=".")
+    return {key: migrations.with_tables_by_hash(value) for key, value in settings.items()}
 
 
 def find_changes(before: JobConfig, now: JobConfig) -> Changes:
-    old, new = (
-        {
-            key: migrations.with_tables_by_hash(value)
-            for key, value in flatten_dict(settings, sep=".").items()
-        }
-        for settings in (before.model_dump(mode="json"), now.model_dump(mode="json"))
-    )
+    old, new = _flattened(before), _flattened(now)
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
@@ -38,21 +34,21 @@ def check_allowed(changes: Changes, folder: object, free: Sequence[str] = ()) ->
     """`free` has keys, or groups of them, that may change although their section may not."""
     for key, (old, new) in changes.items():
         is_free = any(f"{key}.".startswith(f"{name}.") for name in free)
-        if (key.partition(".")[0] in _FIXED and not is_free) or key in _FIXED_KEYS:
+        if (key.partition(".")[0] in _FIXED_SECTIONS and not is_free) or key in _FIXED_KEYS:
             raise ConfigError(
-                f"The run in {folder} has {key}={old}, and cannot go on with {new}."
+                f"The run in {folder} has {key}={old}, and cannot resume with {new}."
                 " Use that value, or another folder."
             )
 
 
-def listed(changes: Changes) -> str:
+def describe_changes(changes: Changes) -> str:
     return ", ".join(
         f"{key} to {new}" if old is None else f"{key} from {old} to {new}"
         for key, (old, new) in changes.items()
     )
 
 
-def in_force_at(step: int, latest: JobConfig, history: Sequence[Mapping[str, Any]]) -> JobConfig:
+def config_at(step: int, latest: JobConfig, history: Sequence[Mapping[str, Any]]) -> JobConfig:
     """The settings that trained up to `step`: the latest, less the changes made at later starts."""
     earlier: dict[str, Any] = {}
     for start in itertools.takewhile(lambda start: start["step"] >= step, reversed(history)):
@@ -61,27 +57,16 @@ def in_force_at(step: int, latest: JobConfig, history: Sequence[Mapping[str, Any
 
 
 def side_effects(before: JobConfig, now: JobConfig, step: int) -> list[str]:
-    """What moves at `step` without having been set, as when `train.steps` is raised."""
-    effects, last = [], min(step, before.train.steps - 1)
-    old, new = (
-        float(make_schedule(config.optimizer, config.train.steps)(at))
-        for config, at in ((before, last), (now, step))
-    )
+    """What changes at `step` without having been set, as when `train.steps` is raised."""
+    effects = []
+    last_step = min(step, before.train.steps - 1)
+    old = float(make_schedule(before.optimizer, before.train.steps)(last_step))
+    new = float(make_schedule(now.optimizer, now.train.steps)(step))
     if abs(new - old) > 0.05 * old:
         effects.append(f"The learning rate moves from {old:.3g} to {new:.3g}.")
     effects += now.other_effects(before, step)
     stable_end = decay_start(before.optimizer, before.train.steps)
     if effects and before.optimizer.schedule == "wsd" and stable_end < step:
-        effects += [
-            f"To go on from before the decay, add {key}." for key in now.rewind_settings(stable_end)
-        ]
+        for setting in now.rewind_settings(stable_end):
+            effects.append(f"To roll back to before the decay, add {setting}.")
     return effects
-
-
-def versions() -> dict[str, str]:
-    installed = {
-        name: found.version
-        for name in _PACKAGES
-        for found in importlib.metadata.distributions(name=name)
-    }
-    return {"python": platform.python_version(), **installed}

@@ -4,15 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    PlainValidator,
-    PositiveFloat,
-    PositiveInt,
-    PrivateAttr,
-    ValidationInfo,
-)
+from pydantic import Field, PlainValidator, PositiveInt, PrivateAttr, ValidationInfo
 
 from jaxemb.checkpoint.loaded import ModelName
 from jaxemb.checkpoint.migrations import Legacy
@@ -22,6 +14,7 @@ from jaxemb.formats.decoding import read_lines
 from jaxemb.formats.inputs import names_to_store
 from jaxemb.formats.memory import is_table
 from jaxemb.storage.paths import Name, locate
+from jaxemb.training.optimizers import OptimizerConfig, in_steps
 
 _MAX_CONFIG_CHARACTERS = 200_000
 
@@ -29,11 +22,7 @@ ConfigSource = Name | Mapping[str, Any]
 Overrides = Mapping[str, Any] | None
 
 Factor = Annotated[float, Field(gt=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
-
-Steps = Annotated[float, Field(ge=0, lt=2**31)]  # below 1, a share of the run's steps
 Names = str | tuple[str, ...]
-
 BatchSize = Annotated[int, Field(ge=1, le=1_048_576)]
 
 
@@ -46,15 +35,12 @@ Sources = Annotated[Names, PlainValidator(_as_names)]
 """The type of a key under `data` that takes files, and so also tables in memory."""
 
 
-def in_steps(amount: float, steps: int) -> int:
-    return round(amount * steps if amount < 1 else amount)
-
-
 def _config_text(path: Name) -> str:
     lines, size = [], 0
     for line in read_lines(path):
         lines.append(f"{line}\n")
-        if (size := size + len(line) + 1) > _MAX_CONFIG_CHARACTERS:
+        size += len(line) + 1
+        if size > _MAX_CONFIG_CHARACTERS:
             raise ConfigError(
                 f"{path} is past a config's limit of {_MAX_CONFIG_CHARACTERS:,} characters. In"
                 " place of a long list, name a folder, a glob, or a file of words."
@@ -62,31 +48,13 @@ def _config_text(path: Name) -> str:
     return "".join(lines)
 
 
-class OptimizerConfig(Config):
-    name: Literal["adamw", "lamb", "adagrad", "sgd"] = "adamw"
-    learning_rate: PositiveFloat = 1e-4
-    schedule: Literal["linear", "constant", "cosine", "wsd"] = "linear"
-    warmup: Steps = 0.01
-    decay: Steps = 0.1
-    initial_share: float = Field(default=0.0, ge=0, le=1)
-    final_share: float = Field(default=0.0, ge=0, le=1)
-    layer_decay: float = Field(default=1.0, gt=0, le=1)
-    unfreezing: Steps = 0
-    weight_decay: NonNegativeFloat = 0.01
-    beta1: Decay = 0.9
-    beta2: Decay = 0.999
-    epsilon: PositiveFloat = 1e-6
-    gradient_scale: PositiveFloat = 1.0
-    clip_norm: PositiveFloat | None = 1.0
-
-
 class LoopConfig(Config):
     steps: int = Field(default=1000, ge=1, lt=2**31)
     batch_size: BatchSize = 32
-    accumulation: PositiveInt = 1
+    accumulation: PositiveInt = 1  # Gradient accumulation splits a batch into so many microbatches.
     sharding: Literal["replicated", "fsdp"] = "replicated"
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    remat: bool | Literal["auto"] = False
+    dtype: Literal["float32", "bfloat16"] = "float32"  # bfloat16 means mixed precision.
+    remat: bool | Literal["auto"] = False  # See rematerialization.py.
     attention: Literal["reference", "fused", "auto"] = "reference"
     log_every: PositiveInt = 100
     checkpoint_every: PositiveInt = 1000
@@ -125,15 +93,16 @@ class JobConfig(Config):
     @classmethod
     def read(cls, config: ConfigSource, overrides: Overrides = None) -> Self:
         """From a preset's name, a YAML file, or a mapping with the content of one."""
+        source = "The config" if isinstance(config, Mapping) else str(config)
         if isinstance(config, Mapping):
-            source, own = "The config", config
-        elif (source := str(config)) not in preset_names(cls.PRESETS) and locate(config).exists():
-            own = parse_yaml(_config_text(config), source)
+            written = config
+        elif source not in preset_names(cls.PRESETS) and locate(config).exists():
+            written = parse_yaml(_config_text(config), source)
         else:
-            read_preset(source, cls.PRESETS)  # which says what is wrong with the name
-            own = {"preset": source}
+            read_preset(source, cls.PRESETS)  # This says what is wrong with an unknown name.
+            written = {"preset": source}
         changes = override({}, {} if overrides is None else overrides)
-        own = override(cls._completed(override({}, own)), cls._completed(changes))
+        own = override(cls._completed(override({}, written)), cls._completed(changes))
         settings = cls.parse(with_preset(own, cls.PRESETS), source)
         settings._own = own
         return settings
@@ -155,11 +124,11 @@ class JobConfig(Config):
             )
 
     def other_effects(self, before: Self, step: int) -> list[str]:
-        """What moves at `step`, besides the learning rate, for a run that had other settings."""
+        """What changes at `step`, besides the learning rate, for a run that had other settings."""
         return []
 
     def rewind_settings(self, step: int, batches: int = 0) -> list[str]:
-        """The setting that would take this job back to a step, if it has one."""
+        """The setting that rolls back to `step` and skips so many batches, if the job has one."""
         return []
 
     def given(self, section: str) -> set[str]:

@@ -20,7 +20,7 @@ Carry = Any
 
 
 class Score(NamedTuple):
-    """A mean, kept as a sum and a weight so that parts of a batch add up exactly."""
+    """A mean, kept as a sum and a weight so that microbatches and devices add up exactly."""
 
     total: Float[Array, ""]
     weight: Float[Array, ""]
@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
 class Keys(NamedTuple):
     dropout: jax.Array
     shared: jax.Array
-    """The same for every part of an accumulated batch."""
+    """This one is the same for every microbatch of a step."""
 
 
 class Execution(NamedTuple):
@@ -64,7 +64,7 @@ class Loss(abc.ABC, Generic[B]):
 
     loss_weights: dict[str, float]
     sums_gradients = False
-    """Whether the rate is for each example, so that a step adds up their gradients."""
+    """Whether the learning rate is for each example, so that their gradients are summed."""
     frozen: Params | None = None
     """Parameters that the loss reads, as `params["frozen"]`, but that are not trained or saved."""
 
@@ -79,7 +79,7 @@ class Loss(abc.ABC, Generic[B]):
         return None
 
     def rows_used(self, batch: B, keys: Keys) -> dict[str, Numbers]:
-        """For any large tables, by their path in the parameters, the only rows that a step reads.
+        """For sparse updates: the ids of the rows that a step reads, by their table's path.
 
         The loss may then do nothing with such a table but index it.
         """
@@ -91,7 +91,7 @@ class Loss(abc.ABC, Generic[B]):
 
     @abc.abstractmethod
     def flops_per_token(self, length: int) -> float:
-        """Of the matrix products of a training step, forward and backward."""
+        """The FLOPs of a training step's matmuls, forward and backward."""
 
 
 def classify(

@@ -1,53 +1,142 @@
-"""Optimizers and their schedules."""
+"""Optimizers and learning rate schedules.
+
+To add an optimizer, give it an entry in `OPTIMIZERS`, and any new settings in `OptimizerConfig`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Annotated, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.tree_util import KeyPath
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from jaxemb.checkpoint.migrations import Legacy
-from jaxemb.training import layer_stacks
-from jaxemb.training.job_config import OptimizerConfig, in_steps
-from jaxemb.training.layerwise import adam_from_first_steps, by_layer
+from jaxemb.config import Config
+from jaxemb.training import layer_stacks, layerwise
+
+Steps = Annotated[float, Field(ge=0, lt=2**31)]
+"""A number of steps or, below 1, a share of the run's steps."""
 
 
-def decay_start(config: OptimizerConfig, steps: int) -> int:
-    warmup = in_steps(config.warmup, steps)
-    return (
-        max(steps - in_steps(config.decay, steps), warmup) if config.schedule == "wsd" else warmup
+def in_steps(amount: float, steps: int) -> int:
+    return round(amount * steps if amount < 1 else amount)
+
+
+class Optimizer(NamedTuple):
+    """What is an optimizer's own. `make_optimizer` adds clipping, weight decay and the schedule."""
+
+    scale_gradients: Callable[["OptimizerConfig", int], optax.GradientTransformation]
+    """Given the settings and the run's steps, a transformation such as `optax.scale_by_adam()`."""
+    has_trust_ratio: bool = False
+    ignores_zero_gradients: bool = False
+    """Whether a zero gradient leaves a parameter and its state as they were."""
+
+
+def _adam(config: "OptimizerConfig", steps: int) -> optax.GradientTransformation:
+    settings = config.beta1, config.beta2, config.epsilon
+    if config.unfreezing:
+        return layerwise.scale_by_adam(*settings, in_steps(config.unfreezing, steps))
+    return optax.scale_by_adam(*settings)
+
+
+OPTIMIZERS = {
+    "adamw": Optimizer(_adam),
+    "lamb": Optimizer(_adam, has_trust_ratio=True),
+    "adagrad": Optimizer(
+        lambda *_: optax.scale_by_rss(initial_accumulator_value=1.0, eps=0.0),
+        ignores_zero_gradients=True,
+    ),
+    "sgd": Optimizer(lambda *_: optax.identity(), ignores_zero_gradients=True),
+}
+
+
+class OptimizerConfig(Config):
+    name: Literal[tuple(OPTIMIZERS)] = "adamw"  # type: ignore[valid-type]
+    learning_rate: PositiveFloat = 1e-4
+    schedule: Literal["linear", "constant", "cosine", "wsd"] = "linear"
+    warmup: Steps = 0.01
+    decay: Steps = 0.1
+    initial_share: float = Field(default=0.0, ge=0, le=1)
+    final_share: float = Field(default=0.0, ge=0, le=1)
+    layer_decay: float = Field(default=1.0, gt=0, le=1)
+    unfreezing: Steps = 0
+    weight_decay: NonNegativeFloat = 0.01
+    beta1: float = Field(default=0.9, ge=0, lt=1)
+    beta2: float = Field(default=0.999, ge=0, lt=1)
+    epsilon: PositiveFloat = 1e-6
+    gradient_scale: PositiveFloat = 1.0
+    clip_norm: PositiveFloat | None = 1.0
+
+
+def make_optimizer(
+    config: OptimizerConfig, steps: int, legacy: Legacy | None = None
+) -> optax.GradientTransformation:
+    optimizer = OPTIMIZERS[config.name]
+    # Checkpoints store each link's state by its position, so a link that is not used stays.
+    chain = optax.chain(
+        optax.scale(config.gradient_scale),
+        _clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
+        optimizer.scale_gradients(config, steps),
+        optax.add_decayed_weights(config.weight_decay, _weight_decay_mask),
+        _scale_by_trust_ratio(legacy or Legacy())
+        if optimizer.has_trust_ratio
+        else optax.identity(),
+        optax.scale_by_learning_rate(make_schedule(config, steps)),
     )
+    if config.layer_decay < 1 or config.unfreezing:
+        return layerwise.by_layer(chain, config.layer_decay, in_steps(config.unfreezing, steps))
+    return chain
+
+
+def allows_sparse_updates(config: OptimizerConfig) -> bool:
+    """Whether a step may leave out the rows of a table that its batch does not use."""
+    return OPTIMIZERS[config.name].ignores_zero_gradients and not config.weight_decay
 
 
 def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    """A linear rise from `initial_share` of the rate, perhaps a plateau, and a fall."""
-    warmup, start = in_steps(config.warmup, steps), decay_start(config, steps)
-    depth = 0.0 if config.schedule == "constant" else 1 - config.final_share
+    """The learning rate: a linear warm-up, a plateau for "wsd", and a decay.
 
-    def rate(step: jax.typing.ArrayLike) -> jax.typing.ArrayLike:
+    Optax's schedules round differently, so with them a released run would not resume exactly.
+    """
+    warmup_steps = in_steps(config.warmup, steps)
+    start = decay_start(config, steps)
+    total_decay = 0.0 if config.schedule == "constant" else 1 - config.final_share
+
+    def learning_rate(step: jax.typing.ArrayLike) -> jax.typing.ArrayLike:
         # This serves the compiled step, and also the log, which must not use a device.
-        numbers = jnp if isinstance(step, jax.Array) else np
-        fallen = numbers.clip((step - start) * (1 / max(steps - start, 1)), 0, 1)
+        xp = jnp if isinstance(step, jax.Array) else np
+        decayed = xp.clip((step - start) * (1 / max(steps - start, 1)), 0, 1)
         if config.schedule == "cosine":
-            fallen = (1 - numbers.cos(np.pi * fallen)) / 2
-        risen = config.initial_share + (1 - config.initial_share) * (step / max(warmup, 1))
-        share = numbers.where(numbers.less(step, warmup), risen, 1 - depth * fallen)
+            decayed = (1 - xp.cos(np.pi * decayed)) / 2
+        warmed = config.initial_share + (1 - config.initial_share) * (step / max(warmup_steps, 1))
+        share = xp.where(xp.less(step, warmup_steps), warmed, 1 - total_decay * decayed)
         return config.learning_rate * share
 
-    return rate
+    return learning_rate
 
 
-def _is_weight(path: KeyPath) -> bool:
-    """Not a bias or a norm. Names must tell, since stacking gives a layer's bias two axes."""
+def decay_start(config: OptimizerConfig, steps: int) -> int:
+    warmup_steps = in_steps(config.warmup, steps)
+    if config.schedule == "wsd":
+        return max(steps - in_steps(config.decay, steps), warmup_steps)
+    return warmup_steps
+
+
+def _is_matrix(path: KeyPath) -> bool:
+    """Biases and norms are told by name, since in a stack of layers they too have two axes."""
     return layer_stacks.path_names(path)[-1] not in ("bias", "scale")
 
 
-def _decays(params: optax.Params) -> optax.Params:
-    return jax.tree.map_with_path(lambda path, _: _is_weight(path), params)
+def _weight_decay_mask(params: optax.Params) -> optax.Params:
+    return jax.tree.map_with_path(lambda path, _: _is_matrix(path), params)
 
 
-def _clip(limit: float) -> optax.GradientTransformation:
-    """By the global norm, as one factor. Optax's divides each gradient, which stores a copy."""
+def _clip_by_global_norm(limit: float) -> optax.GradientTransformation:
+    """This multiplies by one factor. Optax's divides each gradient, which stores a copy."""
 
     def clip(updates: optax.Updates, _params: optax.Params | None) -> optax.Updates:
         return optax.tree.scale(jnp.minimum(limit / optax.tree.norm(updates), 1), updates)
@@ -55,48 +144,18 @@ def _clip(limit: float) -> optax.GradientTransformation:
     return optax.stateless(clip)
 
 
-def _trust_by_matrix(legacy: Legacy) -> optax.GradientTransformation:
+def _scale_by_trust_ratio(legacy: Legacy) -> optax.GradientTransformation:
     """LAMB's trust ratio, taken for each matrix, and so for each layer of a stack."""
-    trust = optax.scale_by_trust_ratio()
 
     def scale(update: jax.Array, param: jax.Array) -> optax.Updates:
-        return trust.update(update, optax.EmptyState(), param)[0]
+        return optax.scale_by_trust_ratio().update(update, optax.EmptyState(), param)[0]
 
     def scale_leaf(path: KeyPath, update: jax.Array, param: jax.Array) -> optax.Updates:
-        if not _is_weight(path):
+        if not _is_matrix(path):
             return update
         is_by_row = legacy.trust_ratio_by_row and layer_stacks.is_named_as_stack(path)
         if layer_stacks.is_stack(path, param) or is_by_row:
             return jax.vmap(scale)(update, param)
         return scale(update, param)
 
-    return optax.stateless(
-        lambda updates, params: jax.tree.map_with_path(scale_leaf, updates, params)
-    )
-
-
-def rests_without_gradient(config: OptimizerConfig) -> bool:
-    """Whether a gradient of zero leaves a parameter and its state as they were."""
-    return config.name in ("adagrad", "sgd") and not config.weight_decay
-
-
-def make_optimizer(
-    config: OptimizerConfig, steps: int, legacy: Legacy | None = None
-) -> optax.GradientTransformation:
-    if config.name == "adagrad":
-        adapt = optax.scale_by_rss(initial_accumulator_value=1.0, eps=0.0)
-    elif config.name == "sgd":
-        adapt = optax.identity()
-    elif config.unfreezing:
-        adapt = adam_from_first_steps(config, steps)
-    else:
-        adapt = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
-    chain = optax.chain(
-        optax.scale(config.gradient_scale),
-        _clip(config.clip_norm) if config.clip_norm else optax.identity(),
-        adapt,
-        optax.add_decayed_weights(config.weight_decay, _decays),
-        _trust_by_matrix(legacy or Legacy()) if config.name == "lamb" else optax.identity(),
-        optax.scale_by_learning_rate(make_schedule(config, steps)),
-    )
-    return by_layer(chain, config, steps) if config.layer_decay < 1 or config.unfreezing else chain
+    return optax.stateless(functools.partial(jax.tree.map_with_path, scale_leaf))

@@ -1,11 +1,11 @@
-"""Choosing the fastest attention kernel and rematerialization policy that fit the devices."""
+"""Choosing the fastest rematerialization (gradient checkpointing) policy that fits in memory."""
 
 import math
 from collections.abc import Callable
 
 import jax
 from jax.sharding import Mesh
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from jaxemb.devices import sharding
 from jaxemb.devices.chips import memory_capacity
@@ -14,27 +14,25 @@ from jaxemb.models.architecture import Params
 from jaxemb.training.job_config import LoopConfig
 from jaxemb.training.loss import Execution
 
+POLICY_IN_WORDS = {
+    "none": "layers unrolled, and no rematerialization",
+    "save_matmuls": "matmuls saved, and the rest rematerialized",
+    "full": "each layer rematerialized",
+}
 _USABLE_MEMORY = 0.85
-_MARGIN = 1.5  # times what is kept, for the arrays that one layer is working on
+_MARGIN = 1.5  # This multiplies the saved activations, to allow for the layer that is at work.
 
 
-def bytes_on_a_device(arrays: PyTree[jax.ShapeDtypeStruct]) -> int:
-    return sum(
-        leaf.dtype.itemsize * math.prod(leaf.sharding.shard_shape(leaf.shape))
-        for leaf in jax.tree.leaves(arrays)
-    )
-
-
-def kept_for_gradient(
+def saved_activations(
     loss: Callable[[Params], tuple[Array, object]],
     params: Params,
     frozen: Params | None,
     remat: RematPolicy,
 ) -> list[Array]:
-    """What the backward pass is handed, other than the weights.
+    """What the forward pass saves for the backward pass, other than the weights.
 
-    Where nothing is recomputed, JAX would list every small step's result. The compiler fuses
-    those away, and keeps about as much as the results of the products.
+    With no rematerialization, JAX would list the result of every small operation. The compiler
+    fuses those away, and saves about as much as the results of the matmuls.
     """
     if remat == "none":
         loss = jax.checkpoint(loss, policy=jax.checkpoint_policies.dots_saveable)
@@ -59,7 +57,7 @@ def fastest_execution(
 ) -> Execution:
     """The fastest rematerialization policy that the settings allow and that fits the devices.
 
-    `activation_bytes` gives what a whole batch keeps for its gradient. Each device holds
+    `activation_bytes` gives what a whole batch saves for the backward pass. Each device holds
     `fixed_bytes` beside its share of that, and needs at least `bytes_to_unroll` to unroll.
     """
     policies: list[RematPolicy] = []

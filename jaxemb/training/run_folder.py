@@ -1,10 +1,12 @@
-"""A run's folder: who may use it, what it remembers, and its checkpoints."""
+"""A run's folder: its lock, its config and history, and its checkpoints."""
 
 import contextlib
 import datetime
+import importlib.metadata
 import json
 import logging
 import math
+import platform
 import threading
 import time
 import uuid
@@ -32,15 +34,19 @@ from jaxemb.storage.mirror import mirrored
 from jaxemb.storage.paths import Name, absolute, is_remote, locate
 from jaxemb.storage.writing import remove_staged, write_files, writing
 from jaxemb.text.vocabularies.vocabulary import VOCABULARY_FILES
-from jaxemb.training.config_changes import Changes, versions
+from jaxemb.training.config_changes import Changes
 from jaxemb.training.job_config import JobConfig
 from jaxemb.training.monitoring.metrics import METRICS, TENSORBOARD, read_rows
 from jaxemb.training.step import State
 
 Settings = TypeVar("Settings", bound=JobConfig)
-MANIFEST, CONFIG, CORPUS = "run.json", "config.yaml", "corpus"
-HISTORY, RUN_LOG, _PROFILE_REQUEST = "history.jsonl", "run.log", "profile-wanted"
-_OURS = (
+MANIFEST = "run.json"
+CONFIG = "config.yaml"
+CORPUS = "corpus"
+HISTORY = "history.jsonl"
+RUN_LOG = "run.log"
+_PROFILE_REQUEST = "profile-wanted"
+_FILES_OF_A_RUN = (
     CONFIG,
     CORPUS,
     METRICS,
@@ -51,7 +57,9 @@ _OURS = (
     *VOCABULARY_FILES,
     *SENTENCE_FILES,
 )
-_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_COPIES = 2, 30
+_PACKAGES = ("jaxemb", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", "tokenizers")
+_POLL_SECONDS = 2
+_PUBLISH_SECONDS = 30
 
 
 def read_run_config(folder: epath.Path, kind: type[Settings]) -> Settings:
@@ -74,10 +82,10 @@ class _LogFile(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         line = f"{_now()} {record.getMessage()}\n".encode("utf-8", "backslashreplace")
-        with contextlib.suppress(OSError, JaxembError):  # a lost line must not hide the real error
+        with contextlib.suppress(OSError, JaxembError):  # This must not hide the real error.
             with (self._run.local / RUN_LOG).open("ab") as file:
                 file.write(line)
-            if record.levelno >= logging.ERROR:  # the process may be about to end
+            if record.levelno >= logging.ERROR:  # The process may be about to end.
                 self._run.publish()
 
 
@@ -85,11 +93,20 @@ def _now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        for distribution in importlib.metadata.distributions(name=name):
+            versions[name] = distribution.version
+    return versions
+
+
 class RunFolder:
     """Every host reads it and writes its share of the checkpoints. The leader writes the rest."""
 
     def __init__(self, name: Name, job: str = "pretrain"):
-        self.root, self._job = locate(name), job
+        self.root = locate(name)
+        self._job = job
         if is_remote(name) and not str(name).startswith("gs://"):
             raise ConfigError(f"{name}: a run's folder must be on a disk or in gs://.")
         self.checkpoints = self.root / native.CHECKPOINTS
@@ -105,19 +122,20 @@ class RunFolder:
         with contextlib.ExitStack() as stack, hosts.reporting_failure():
             if hosts.is_leader():
                 self._check_is_ours()
-                self._claim = stack.enter_context(FolderLock(self.root))
+                self._lock = stack.enter_context(FolderLock(self.root))
                 remove_staged(self.root)
                 growing = [METRICS, HISTORY, RUN_LOG, TENSORBOARD]
                 self._mirror = stack.enter_context(mirrored(self.root, growing))
                 stack.enter_context(self._logging())
-                stack.enter_context(self._attending())
+                stack.enter_context(self._polling())
             self._check_is_shared()
             yield
         hosts.wait_for_all()
 
     @contextlib.contextmanager
     def _logging(self) -> Iterator[None]:
-        LOG.addHandler(handler := _LogFile(self))
+        handler = _LogFile(self)
+        LOG.addHandler(handler)
         try:
             yield
         except Exception as error:
@@ -132,23 +150,24 @@ class RunFolder:
             LOG.removeHandler(handler)
 
     @contextlib.contextmanager
-    def _attending(self) -> Iterator[None]:
+    def _polling(self) -> Iterator[None]:
         """In the background, look for a request for a profile, and keep a bucket up to date."""
-        ended, request = threading.Event(), self.root / _PROFILE_REQUEST
+        ended = threading.Event()
+        request = self.root / _PROFILE_REQUEST
 
-        def attend() -> None:
+        def poll() -> None:
             published = time.monotonic()
-            while not ended.wait(_SECONDS_BETWEEN_LOOKS):
+            while not ended.wait(_POLL_SECONDS):
                 # The next checkpoint publishes too, and reports a failure that lasts.
                 with contextlib.suppress(JaxembError), writing(request):
                     if request.exists():
                         request.unlink()
                         self.profile_wanted.set()
-                    if time.monotonic() - published > _SECONDS_BETWEEN_COPIES:
+                    if time.monotonic() - published > _PUBLISH_SECONDS:
                         published = time.monotonic()
                         self.publish()
 
-        thread = threading.Thread(target=attend, name="run folder", daemon=True)
+        thread = threading.Thread(target=poll, name="run folder", daemon=True)
         thread.start()
         try:
             yield
@@ -157,21 +176,23 @@ class RunFolder:
             thread.join()
 
     def publish(self) -> None:
-        self._claim.check()
+        self._lock.check()
         self._mirror.publish()
 
     def _check_is_ours(self) -> None:
         with writing(self.root):
-            exists = self.root.exists()
-        if exists and not self.root.is_dir():
+            if not self.root.exists():
+                return
+        if not self.root.is_dir():
             raise TrainingError(f"{self.root} is a file. A run needs a folder.")
         if (self.root / MANIFEST).exists():
-            if (job := self.manifest()["job"]) != self._job:
+            job = self.manifest()["job"]
+            if job != self._job:
                 raise TrainingError(
                     f"{self.root} holds a run of `jaxemb {job}`. Choose another folder, and to"
                     " start from that run's model, set init_from to it."
                 )
-        elif taken := [name for name in _OURS if exists and (self.root / name).exists()]:
+        elif taken := [name for name in _FILES_OF_A_RUN if (self.root / name).exists()]:
             raise TrainingError(
                 f"{self.root} is not a run's folder, and a run would overwrite its {taken[0]}."
                 " Choose another."
@@ -215,7 +236,7 @@ class RunFolder:
         before = read_run_config(self.root, type(asked))
         for key in legacy.kept_keys:
             section, name = key.split(".")
-            old, new = (getattr(settings, section, None) for settings in (before, asked))
+            old, new = getattr(before, section, None), getattr(asked, section, None)
             is_in_both = type(old) is type(new) and hasattr(old, name)
             if new and is_in_both and name not in asked.given(section):
                 kept = new.model_copy(update={name: getattr(old, name)})
@@ -223,7 +244,7 @@ class RunFolder:
         return asked.with_legacy(legacy)
 
     def identity(self) -> str:
-        """The same at every start."""
+        """An id that stays the same when the run resumes."""
         return self.manifest().get("id") or id_of_format_1(str(absolute(self.root)))
 
     def check_would_keep(self, inputs: Iterable[str]) -> None:
@@ -252,7 +273,8 @@ class RunFolder:
         """A teacher is read again at every start, and must be the one that the run first saw."""
         if not (weights and hosts.is_leader()):
             return
-        facts, fingerprint = self.manifest(), hash_params(weights)
+        facts = self.manifest()
+        fingerprint = hash_params(weights)
         if "teacher" not in facts:
             version = facts.pop("format_version")
             write_files(self.root, {MANIFEST: manifest(version, **facts, teacher=fingerprint)})
@@ -267,7 +289,7 @@ class RunFolder:
         return read_rows(self.local / HISTORY)
 
     def record_start(self, config: JobConfig, step: int, changes: Changes, **facts: object) -> None:
-        row = {"step": step, "time": _now(), "changes": changes, **facts, "versions": versions()}
+        row = {"step": step, "time": _now(), "changes": changes, **facts, "versions": _versions()}
         with writing(self.root / HISTORY), (self.local / HISTORY).open("a") as file:
             file.write(json.dumps(row) + "\n")
         self.publish()
@@ -275,7 +297,7 @@ class RunFolder:
         write_files(self.root, {CONFIG: text})
 
     def restore(self, like: State, until: float = math.inf) -> tuple[int, State]:
-        """The newest whole checkpoint up to a step. Later ones are renamed, not deleted."""
+        """Resume from the newest whole checkpoint up to a step. Later ones are set aside."""
         saved = arrays.saved_steps(self.checkpoints)
         if saved[0] > until:
             raise ConfigError(
@@ -287,9 +309,9 @@ class RunFolder:
             return like._replace(**arrays.load_trees(path, checkpoint_items(like)))
 
         step, state = arrays.load_newest(self.checkpoints, load, until=until)
-        hosts.wait_for_all()  # none may still be listing the folder
-        for later in reversed(saved) if hosts.is_leader() else []:
-            if later > step:
+        hosts.wait_for_all()  # No host may still be listing the folder.
+        for later in reversed(saved):
+            if later > step and hosts.is_leader():
                 why = "abandoned" if later > until else "damaged"
                 arrays.set_aside(self.checkpoints, later, why)
                 say(f"The checkpoint of step {later:,} is set aside, as {why}.")

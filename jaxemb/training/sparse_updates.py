@@ -1,14 +1,15 @@
-"""Updating only the rows of a large table that a step uses.
+"""Sparse updates: training only the rows of a large embedding table that a batch uses.
 
-The step gathers those rows, and their optimizer state, trains them as the whole table, and puts
-them back. That is exact for an optimizer that leaves a row alone when its gradient is zero.
+The step gathers those rows and their optimizer state, trains them as if they were the whole table,
+and scatters them back. That is exact for an optimizer that ignores zero gradients.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath, keystr
 from jaxtyping import Array, Int
 
 from jaxemb.layers.basic import Numbers
@@ -21,58 +22,55 @@ class TableView(NamedTuple):
     """What a loss is given in place of a table. It can be indexed by any id that the loss named."""
 
     rows: Array
-    places: Int[Array, "table"]
+    positions: Int[Array, "table"]
 
     def __getitem__(self, ids: Numbers) -> Array:  # type: ignore[override]
-        rows, places = self
-        return rows[places[ids]]
+        rows, positions = self
+        return rows[positions[ids]]
 
 
 class _Used(NamedTuple):
     ids: Int[Array, "uses"]
     """Repeats are replaced by an id out of range, so that each row is written back once."""
-    places: Int[Array, "table"]
-    """For each id that is used, where it stands in `ids`."""
+    positions: Int[Array, "table"]
+    """For each id that is used, its position in `ids`."""
 
 
-def _name(path: jax.tree_util.KeyPath) -> str:
-    return f"/{jax.tree_util.keystr(path, simple=True, separator='/')}/"
+def _is_under(name: str, path: KeyPath) -> bool:
+    return f"/{name}/" in f"/{keystr(path, simple=True, separator='/')}/"
 
 
 class UsedRows:
     def __init__(self, params: Params, ids: Mapping[str, Numbers]):
-        """`ids` is by a path in `params`, such as "heads/softmax", for all tables under it."""
+        """Each key of `ids` is the path to some tables in `params`, such as "heads/softmax"."""
         self._used: dict[str, _Used] = {}
+        leaves = jax.tree.leaves_with_path(params)
         for name, uses in ids.items():
-            leaves = jax.tree.leaves_with_path(params)
-            size = next(len(leaf) for path, leaf in leaves if f"/{name}/" in _name(path))
-            if 2 * uses.size < size:  # or the whole table is as quick
-                uses, order = jnp.ravel(uses), jnp.arange(uses.size)
-                places = jnp.zeros(size, jnp.int32).at[uses].max(order)
-                self._used[f"/{name}/"] = _Used(
-                    jnp.where(places[uses] == order, uses, size), places
-                )
+            size = next(len(table) for path, table in leaves if _is_under(name, path))
+            if 2 * uses.size < size:  # Otherwise it is as fast to update the whole table.
+                uses = jnp.ravel(uses)
+                order = jnp.arange(uses.size)
+                positions = jnp.zeros(size, jnp.int32).at[uses].max(order)
+                is_last_use = positions[uses] == order
+                self._used[name] = _Used(jnp.where(is_last_use, uses, size), positions)
 
-    def _of(self, path: jax.tree_util.KeyPath) -> _Used | None:
-        return next((used for name, used in self._used.items() if name in _name(path)), None)
+    def _map(self, change: Callable[..., object], tree: Tree, *others: Tree) -> Tree:
+        """Apply `change(used, *leaves)` to each sparse table. The rest of `tree` is kept."""
+
+        def apply(path: KeyPath, *leaves: Array) -> object:
+            used = next((self._used[name] for name in self._used if _is_under(name, path)), None)
+            return change(used, *leaves) if used else leaves[0]
+
+        return jax.tree.map_with_path(apply, tree, *others)
 
     def take(self, whole: Tree) -> Tree:
-        def rows(path: jax.tree_util.KeyPath, table: Array) -> Array:
-            used = self._of(path)
-            return table.at[used.ids].get(mode="clip") if used else table
-
-        return jax.tree.map_with_path(rows, whole)
+        return self._map(lambda used, table: table.at[used.ids].get(mode="clip"), whole)
 
     def as_tables(self, taken: Params) -> Params:
-        def view(path: jax.tree_util.KeyPath, rows: Array) -> Array | TableView:
-            used = self._of(path)
-            return TableView(rows, used.places) if used else rows
-
-        return jax.tree.map_with_path(view, taken)
+        return self._map(lambda used, rows: TableView(rows, used.positions), taken)
 
     def put(self, whole: Tree, taken: Tree) -> Tree:
-        def table(path: jax.tree_util.KeyPath, old: Array, rows: Array) -> Array:
-            used = self._of(path)
-            return old.at[used.ids].set(rows, mode="drop") if used else rows
+        def scatter(used: _Used, rows: Array, table: Array) -> Array:
+            return table.at[used.ids].set(rows, mode="drop")
 
-        return jax.tree.map_with_path(table, whole, taken)
+        return self._map(scatter, taken, whole)

@@ -1,4 +1,4 @@
-"""The one training step, compiled over a mesh."""
+"""Compiling the training step over a mesh: sharding, rematerialization and checks of memory."""
 
 import copy
 import functools
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxemb.devices import sharding
 from jaxemb.devices.chips import device_memory, memory_capacity
@@ -20,37 +20,18 @@ from jaxemb.layers.basic import Numbers
 from jaxemb.models.architecture import Params
 from jaxemb.models.registry import count_params
 from jaxemb.training import layer_stacks
-from jaxemb.training.gradients import Differentiated
 from jaxemb.training.job_config import JobConfig
-from jaxemb.training.loss import Batch, Carry, Execution, Keys, Loss, Outcome
-from jaxemb.training.optimizers import make_optimizer, rests_without_gradient
-from jaxemb.training.rematerialization import (
-    bytes_on_a_device,
-    fastest_execution,
-    kept_for_gradient,
-)
+from jaxemb.training.loss import Batch, Execution, Loss
+from jaxemb.training.optimizers import make_optimizer
+from jaxemb.training.rematerialization import POLICY_IN_WORDS, fastest_execution, saved_activations
 from jaxemb.training.sparse_updates import UsedRows
-from jaxemb.training.step import State
+from jaxemb.training.step import BatchLoss, Report, State, init_key, step_keys, train_step
 
-Report = dict[str, Array]
-"""The losses of a step and its other figures, each a single number."""
 Shapes = Mapping[str, object]
 """A batch, or the shapes of its arrays."""
 
-_REMAT_IN_WORDS = {
-    "none": "layers unrolled, and no rematerialization",
-    "save_matmuls": "matmuls saved, and the rest rematerialized",
-    "full": "each layer rematerialized",
-}
-# What a step needs is within this factor of the arrays that it keeps for the gradient.
-_ESTIMATE_ERROR = 4
-_BYTES_BESIDE_MATMULS = 100_000  # for each token: far more than any model's lookups and features
-
-
-def _apart(state: State) -> State:
-    return State(
-        layer_stacks.unstack(state.params), layer_stacks.unstack(state.optimizer), state.rows
-    )
+_ESTIMATE_ERROR = 4  # A step's memory is within this factor of the activations that it saves.
+_BYTES_BESIDE_MATMULS = 100_000  # This is far more for each token than any model needs.
 
 
 class _Program(NamedTuple):
@@ -63,25 +44,36 @@ class _Program(NamedTuple):
 
 
 class Trainer:
-    """Makes and updates a `State`, with the batch split by rows over the mesh."""
+    """Makes and updates a `State`, with the batch sharded by rows over the mesh."""
 
     may_unroll = False
-    """That pays for a long run with few shapes of batch, since each takes minutes to compile."""
+    """Unrolled layers take minutes to compile, which pays only in a long run with few shapes."""
 
     def __init__(self, config: JobConfig, objective: Loss, mesh: Mesh):
-        self.config, self.objective, self.mesh = config, objective, mesh
-        self.abstract_state = self._sharded(jax.eval_shape(self._init, self._seed))
-        self._fresh = sharding.jit(self._init, out_shardings=_shardings(self.abstract_state))
+        self.config = config
+        self.objective = objective
+        self.mesh = mesh
+        self.abstract_state = self._with_shardings(jax.eval_shape(self._init, self._seed))
         self.norm = sharding.jit(optax.tree.norm, out_shardings=sharding.replicated(mesh))
-        self._stack = sharding.jit(
-            layer_stacks.stack, out_shardings=_shardings(self.abstract_state)
-        )
-        self._least_memory = bytes_on_a_device((self.abstract_state, self.abstract_state.params))
-        self._programs: dict[tuple[tuple[int, ...], ...], _Program] = {}
+        shardings = _shardings(self.abstract_state)
+        self._compiled_init = sharding.jit(self._init, out_shardings=shardings)
+        self._stack = sharding.jit(layer_stacks.stack, out_shardings=shardings)
+        gradients = self.abstract_state.params
+        self._min_memory = _bytes_per_device((self.abstract_state, gradients))
+        self._programs: dict[tuple[object, ...], _Program] = {}
 
     @property
     def _optimizer(self) -> optax.GradientTransformation:
         return make_optimizer(self.config.optimizer, self.config.train.steps, self.config.legacy)
+
+    @property
+    def _seed(self) -> np.uint32:
+        """The seed is an argument of the compiled programs, so that they serve every seed."""
+        return np.uint32(self.config.seed)
+
+    @functools.cached_property
+    def frozen(self) -> Params | None:
+        return sharding.place_everywhere(self.mesh, self.objective.frozen)
 
     def with_seed(self, seed: int) -> Self:
         """A trainer for another run with the same settings, which compiles nothing again."""
@@ -89,89 +81,71 @@ class Trainer:
         other.config = self.config.model_copy(update={"seed": seed})
         return other
 
-    @property
-    def _seed(self) -> np.uint32:
-        """An argument of the compiled programs, so that they serve every seed."""
-        return np.uint32(self.config.seed)
-
     def init(self) -> State:
         self._check_state_fits()
-        return self._fresh(self._seed)
+        return self._compiled_init(self._seed)
 
-    def _check_state_fits(self) -> None:
-        needed = self._least_memory  # for the state and the gradients
-        if needed > (capacity := memory_capacity(self.mesh)):
-            remedy = "Choose a smaller model, or more devices with train.sharding=fsdp."
-            if bytes_on_a_device(self.abstract_state.rows) > needed / 2:
-                remedy = "Most of that is the state that each row carries: lower train.batch_size."
-            raise ConfigError(
-                f"Training {count_params(self.abstract_state.params):,} parameters takes at least"
-                f" {needed / 2**30:,.0f} GiB on each device, which has {capacity / 2**30:,.0f}."
-                f" {remedy}"
-            )
-
-    def check_batch_fits(self, batch: Shapes, length: int, key: str = "train.batch_size") -> None:
-        """Refuse a batch of these shapes, in rows of `length`, if it cannot fit the devices.
-
-        `key` is the setting that gave its size.
-        """
-        train, capacity = self.config.train, memory_capacity(self.mesh)
-        self._check_state_fits()
-        microbatches = self.mesh.size * train.accumulation
-        tokens = jax.tree.leaves(batch)[0].shape[0] * length / microbatches
-        # A matmul takes more FLOPs than its result has bytes. This spares small runs the tracing.
-        at_most = tokens * (self.objective.flops_per_token(length) + _BYTES_BESIDE_MATMULS)
-        if _ESTIMATE_ERROR * at_most < capacity:
-            return
-        activations = self._count_kept(batch, self._program(batch).execution)
-        needed = self._least_memory + activations / microbatches
-        if capacity / _ESTIMATE_ERROR < needed < capacity * _ESTIMATE_ERROR:
-            if sharding.platform(self.mesh) != "cpu":
-                return  # an accelerator reports a lack of memory, where a CPU's process is killed
-            needed = device_memory(self.trace(batch).lower().compile())
-        if needed > capacity:
-            raise ConfigError(
-                f"A batch in rows of {length:,} takes about {needed / 2**30:,.0f} GiB on each"
-                f" device, which has {capacity / 2**30:,.0f}. Lower {key}, or take the same batch"
-                " in microbatches with a higher train.accumulation."
-            )
-
-    @functools.cached_property
-    def frozen(self) -> Params | None:
-        return sharding.place_everywhere(self.mesh, self.objective.frozen)
+    def _init(self, seed: Array | np.uint32) -> State:
+        params = self.objective.init(init_key(seed))
+        carry = self.objective.init_carry(self.config.train.batch_size)
+        return State(params, self._optimizer.init(params), {"carry": carry})
 
     def step(
         self, state: State, batch: Batch, stop: Numbers, step: np.int32
     ) -> tuple[State, Report]:
-        """`state` is donated. The new state may have its layers apart: see `as_stored`.
-
-        `stop` rides along with the batch, so that all hosts learn of a signal at one step.
-        """
+        """`state` is donated. The new state may have its layers unstacked: see `as_stored`."""
         program = self._program(batch)
-        if (is_apart := layer_stacks.is_unstacked(program.state)) != layer_stacks.is_unstacked(
-            state
-        ):
-            change = _apart if is_apart else layer_stacks.stack
-            old, state = state, sharding.jit(change, out_shardings=_shardings(program.state))(state)
-            for array in jax.tree.leaves(old):
+        needs_unstacked = layer_stacks.is_unstacked(program.state)
+        if needs_unstacked != layer_stacks.is_unstacked(state):
+            convert = _unstack if needs_unstacked else layer_stacks.stack
+            old_state = state
+            state = sharding.jit(convert, out_shardings=_shardings(program.state))(old_state)
+            for array in jax.tree.leaves(old_state):
                 array.delete()
         return program.call(state, self.frozen, batch, stop, self._seed, step)
 
     def as_stored(self, state: State) -> State:
+        """The state with its layers stacked, as checkpoints and evaluation take it."""
         return self._stack(state) if layer_stacks.is_unstacked(state) else state
 
     def trace(self, batch: Shapes) -> jax.stages.Traced:
         """The step for a batch of these shapes, ready to be lowered for any platform."""
         stop = jax.ShapeDtypeStruct(jax.tree.leaves(batch)[0].shape[:1], jnp.int32)
-        program = self._program(batch)
-        inputs = batch, stop, self._seed, np.int32(0)
-        return program.call.trace(program.state, self.objective.frozen, *inputs)
+        _, state, call = self._program(batch)
+        return call.trace(state, self.objective.frozen, batch, stop, self._seed, np.int32(0))
 
     def describe_execution(self, batch: Shapes) -> str:
-        """In words, how the step is arranged for a batch of these shapes."""
-        return _REMAT_IN_WORDS[self._program(batch).execution.remat]
+        """In words, how the step runs on a batch of these shapes."""
+        return POLICY_IN_WORDS[self._program(batch).execution.remat]
 
-    def _sharded(self, shapes: State) -> State:
+    def _program(self, batch: Shapes) -> _Program:
+        # The schedule depends on the number of steps, which may be known only with the corpus.
+        key = self.config.train.steps, *(leaf.shape for leaf in jax.tree.leaves(batch))
+        if key not in self._programs:
+            self._programs[key] = self._make_program(self._choose_execution(batch))
+        return self._programs[key]
+
+    def _make_program(self, execution: Execution) -> _Program:
+        state = self.abstract_state
+        if execution.unroll:
+            state = self._with_shardings(jax.eval_shape(lambda: _unstack(self._init(self._seed))))
+        objective = self.objective.with_execution(execution)
+        shardings = _shardings(state)
+        by_rows = sharding.by_rows(self.mesh)
+        replicated = sharding.replicated(self.mesh)
+        call = sharding.jit(
+            functools.partial(
+                train_step, self.config, objective, self._optimizer, shardings.params
+            ),
+            in_shardings=(shardings, replicated, by_rows, by_rows, replicated, replicated),
+            out_shardings=(shardings, replicated),
+            donate_argnums=0,
+        )
+        return _Program(execution, state, call)
+
+    def _with_shardings(self, shapes: State) -> State:
+        """FSDP shards the parameters and the optimizer's state. Otherwise they are replicated."""
+
         def of_weights(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             if self.config.train.sharding == "fsdp":
                 return leaf.update(sharding=sharding.fully_sharded(self.mesh, leaf.shape))
@@ -183,98 +157,82 @@ class Trainer:
             jax.tree.map(lambda x: x.update(sharding=sharding.by_rows(self.mesh)), shapes.rows),
         )
 
-    def _program(self, batch: Shapes) -> _Program:
-        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(batch))
-        if shapes not in self._programs:
-            count = functools.partial(self._count_kept, batch)
-            # A checkpoint of unrolled layers needs room for a second, stacked copy of the state.
-            twice = 2 * bytes_on_a_device(self.abstract_state) + 4 * count_params(
-                self.objective.frozen
-            )
-            memory = self._fixed_memory(), twice if self.may_unroll else math.inf
-            chosen = fastest_execution(self.config.train, self.mesh, count, *memory)
-            state = self.abstract_state
-            if chosen.unroll:
-                state = self._sharded(jax.eval_shape(lambda: _apart(self._init(self._seed))))
-            rows, everywhere = sharding.by_rows(self.mesh), sharding.replicated(self.mesh)
-            layout = _shardings(state)
-            call = sharding.jit(
-                functools.partial(self._step, chosen, layout),
-                in_shardings=(layout, everywhere, rows, rows, everywhere, everywhere),
-                out_shardings=(layout, everywhere),
-                donate_argnums=0,
-            )
-            self._programs[shapes] = _Program(chosen, state, call)
-        return self._programs[shapes]
+    def _choose_execution(self, batch: Shapes) -> Execution:
+        params = self.abstract_state.params
+        frozen_bytes = 4 * count_params(self.objective.frozen)
+        # Mixed precision makes a bfloat16 copy of the parameters, which is whole even under FSDP.
+        fixed_bytes = self._min_memory + frozen_bytes + 2 * count_params(params)
+        if self.config.train.accumulation > 1:
+            fixed_bytes += _bytes_per_device(params)  # This is the sum of the gradients.
+        # A checkpoint of unrolled layers needs room for a second, stacked copy of the state.
+        two_states = 2 * _bytes_per_device(self.abstract_state) + frozen_bytes
+        bytes_to_unroll = two_states if self.may_unroll else math.inf
+        activations = functools.partial(self._activation_bytes, batch)
+        train = self.config.train
+        return fastest_execution(train, self.mesh, activations, fixed_bytes, bytes_to_unroll)
 
-    def _fixed_memory(self) -> int:
-        """The bytes that a device holds for a batch of any size."""
-        params, frozen = self.abstract_state.params, self.objective.frozen
-        sums = bytes_on_a_device(params) * (self.config.train.accumulation > 1)
-        rounded = 2 * count_params(params)  # for the products, and whole even under FSDP
-        return self._least_memory + sums + rounded + 4 * count_params(frozen)
-
-    def _count_kept(self, batch: Shapes, execution: Execution) -> int:
-        """The bytes that the loss keeps for its gradient."""
-
-        def kept(frozen: Params | None, batch: Batch) -> list[Array]:
-            state, keys = self._init(self._seed), _keys(self._seed, 0)
-            inputs = {"carry": state.rows["carry"], "batch": batch, "keys": keys}
-            whole = self._loss(execution, frozen, UsedRows(state.params, {}))
-            loss = functools.partial(whole.loss, **inputs)
-            return kept_for_gradient(loss, state.params, frozen, execution.remat)
-
-        arrays = jax.eval_shape(kept, self.objective.frozen, batch)
-        return sum(array.size * array.dtype.itemsize for array in arrays)
-
-    def _init(self, seed: Array | np.uint32) -> State:
-        params = self.objective.init(_key(seed, 0))
-        carry = self.objective.init_carry(self.config.train.batch_size)
-        return State(params, self._optimizer.init(params), {"carry": carry})
-
-    def _loss(self, execution: Execution, frozen: Params | None, used: UsedRows) -> Differentiated:
+    def _activation_bytes(self, batch: Shapes, execution: Execution) -> int:
+        """How much the forward pass of a whole batch saves for the backward pass."""
         objective = self.objective.with_execution(execution)
 
-        def forward(params: Params, carry: Carry, batch: Batch, keys: Keys) -> Outcome:
-            params = used.as_tables(layer_stacks.stack(params))
-            return objective(params | {"frozen": frozen}, carry, batch, keys)
+        def activations(frozen: Params | None, batch: Batch) -> list[Array]:
+            params, _, rows = self._init(self._seed)
+            keys = step_keys(self._seed, 0)
+            compute = BatchLoss(objective, frozen, UsedRows(params, {})).compute
+            loss = functools.partial(compute, carry=rows["carry"], batch=batch, keys=keys)
+            return saved_activations(loss, params, frozen, execution.remat)
 
-        return Differentiated(forward, self.objective.loss_weights, self.objective.sums_gradients)
+        arrays = jax.eval_shape(activations, self.objective.frozen, batch)
+        return sum(array.size * array.dtype.itemsize for array in arrays)
 
-    def _step(
-        self,
-        execution: Execution,
-        layout: State,
-        whole: State,
-        frozen: Params | None,
-        batch: Batch,
-        stop: Array,
-        seed: Array,
-        step: Array,
-    ) -> tuple[State, Report]:
-        keys, is_sparse = _keys(seed, step), rests_without_gradient(self.config.optimizer)
-        used = UsedRows(whole.params, self.objective.rows_used(batch, keys) if is_sparse else {})
-        state, parts = used.take(whole), self.config.train.accumulation
-        gradients, found = self._loss(execution, frozen, used).gradient(
-            state.params, state.rows["carry"], batch, keys, parts, layout.params
-        )
-        with jax.named_scope("optimizer"):  # for profiles and plans
-            updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
-            params, norm = optax.apply_updates(state.params, updates), optax.tree.norm(gradients)
-            applied = jnp.isfinite(norm) & jnp.isfinite(found.loss)
-            new = State(params, optimizer, {"carry": found.carry})
-            state = jax.tree.map(functools.partial(jnp.where, applied), new, state)
-        report = {"loss": found.loss, **found.terms, "gradient_norm": norm}
-        return used.put(whole, state), report | {"applied": applied, "stop": stop.max()}
+    def _check_state_fits(self) -> None:
+        needed = self._min_memory
+        capacity = memory_capacity(self.mesh)
+        if needed > capacity:
+            hint = "Choose a smaller model, or more devices with train.sharding=fsdp."
+            if _bytes_per_device(self.abstract_state.rows) > needed / 2:
+                hint = "Most of that is the state that each row carries: lower train.batch_size."
+            raise ConfigError(
+                f"Training {count_params(self.abstract_state.params):,} parameters takes at least"
+                f" {needed / 2**30:,.0f} GiB on each device, which has {capacity / 2**30:,.0f}."
+                f" {hint}"
+            )
+
+    def check_batch_fits(self, batch: Shapes, length: int, key: str = "train.batch_size") -> None:
+        """Refuse a batch in rows of `length` that cannot fit. `key` is the setting for its size."""
+        self._check_state_fits()
+        capacity = memory_capacity(self.mesh)
+        num_shares = self.mesh.size * self.config.train.accumulation
+        tokens_at_once = jax.tree.leaves(batch)[0].shape[0] * length / num_shares
+        # A matmul takes more FLOPs than its result has bytes. This spares small runs the tracing.
+        at_most = tokens_at_once * (self.objective.flops_per_token(length) + _BYTES_BESIDE_MATMULS)
+        if _ESTIMATE_ERROR * at_most < capacity:
+            return
+        activations = self._activation_bytes(batch, self._program(batch).execution)
+        needed = self._min_memory + activations / num_shares
+        if capacity / _ESTIMATE_ERROR < needed < capacity * _ESTIMATE_ERROR:
+            if sharding.platform(self.mesh) != "cpu":
+                return  # An accelerator reports a lack of memory, where a CPU's process is killed.
+            needed = device_memory(self.trace(batch).lower().compile())
+        if needed > capacity:
+            raise ConfigError(
+                f"A batch in rows of {length:,} takes about {needed / 2**30:,.0f} GiB on each"
+                f" device, which has {capacity / 2**30:,.0f}. Lower {key}, or take the same batch"
+                " in microbatches with a higher train.accumulation."
+            )
 
 
-def _key(seed: Array | np.uint32, purpose: int) -> Array:
-    return jax.random.fold_in(jax.random.key(seed), purpose)
-
-
-def _keys(seed: Array | np.uint32, step: Array | int) -> Keys:
-    return Keys(*jax.random.split(jax.random.fold_in(_key(seed, 1), step)))
+def _unstack(state: State) -> State:
+    params, optimizer = layer_stacks.unstack((state.params, state.optimizer))
+    return State(params, optimizer, state.rows)
 
 
 def _shardings(state: State) -> State:
     return jax.tree.map(lambda leaf: leaf.sharding, state)
+
+
+def _bytes_per_device(arrays: PyTree[jax.ShapeDtypeStruct]) -> int:
+    return sum(
+        leaf.dtype.itemsize * math.prod(leaf.sharding.shard_shape(leaf.shape))
+        for leaf in jax.tree.leaves(arrays)
+    )

@@ -125,7 +125,7 @@ def test_pretraining_takes_a_table_and_a_changed_model(runs, tmp_path, monkeypat
         ("data.train", pd.DataFrame(LINES[1:])),
         ("init_from", jaxemb.load(runs("bert"))),
     ):
-        with pytest.raises(ConfigError, match=f"has {key}=.*cannot go on"):
+        with pytest.raises(ConfigError, match=f"has {key}=.*cannot resume"):
             train("bert", tmp_path / "run", in_memory | {key: other})
 
 

@@ -12,8 +12,7 @@ from jaxemb.devices import sharding
 from jaxemb.layers import dense
 from jaxemb.planning.plan import planned_trainer
 from jaxemb.pretraining.run_config import RunConfig
-from jaxemb.training import attention_choice, rematerialization
-from jaxemb.training import trainer as step
+from jaxemb.training import attention_choice, rematerialization, step
 from tests.tiny import assert_trees_close, losses, train
 
 
@@ -101,6 +100,6 @@ def test_updating_only_the_rows_used_changes_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(step.UsedRows, "take", lambda *a: taken.append(take(*a)) or taken[-1])
     sparse = train("elmo", tmp_path / "sparse", settings)
     assert taken[0].params["heads"]["softmax"]["embedding"].shape == (8 + 2 * 4 * 5, 16)
-    monkeypatch.setattr(step, "rests_without_gradient", lambda _: False)
+    monkeypatch.setattr(step, "allows_sparse_updates", lambda _: False)
     assert losses(sparse) == pytest.approx(losses(train("elmo", tmp_path / "dense", settings)))
     assert_trees_close(*(read_model(tmp_path / name).params for name in ("sparse", "dense")), 1e-6)

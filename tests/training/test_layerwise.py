@@ -15,8 +15,7 @@ from jaxemb.models.char2vec import Char2VecConfig
 from jaxemb.models.registry import param_shapes
 from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.training import layer_stacks
-from jaxemb.training.job_config import OptimizerConfig
-from jaxemb.training.optimizers import make_optimizer, make_schedule
+from jaxemb.training.optimizers import OptimizerConfig, make_optimizer, make_schedule
 from tests.tiny import ROOT, assert_trees_close
 
 RANDOM = np.random.default_rng(0)

@@ -10,11 +10,12 @@ from jaxemb.models.registry import param_shapes
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.training import layer_stacks
-from jaxemb.training.job_config import OptimizerConfig, in_steps
 from jaxemb.training.optimizers import (
+    OptimizerConfig,
+    allows_sparse_updates,
+    in_steps,
     make_optimizer,
     make_schedule,
-    rests_without_gradient,
 )
 from tests.tiny import assert_trees_close, tiny_config, train
 
@@ -52,7 +53,7 @@ def test_lambs_trust_ratio_is_for_each_matrix(name, unrolled):
 
 
 def test_lamb_sees_a_whole_table_and_not_only_the_rows_used():
-    assert not rests_without_gradient(LAMB.replace(weight_decay=0))
+    assert not allows_sparse_updates(LAMB.replace(weight_decay=0))
 
 
 def test_a_released_run_keeps_its_trust_ratio_for_each_row():

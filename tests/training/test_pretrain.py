@@ -151,7 +151,7 @@ def test_the_best_checkpoint_is_kept(tmp_path, monkeypatch):
 @pytest.mark.parametrize("key", ["seed", "model.mlp_width", "data.length", "train.batch_size"])
 def test_a_changed_config_is_refused(runs, key):
     with pytest.raises(
-        jaxemb.JaxembError, match=f"has {key.replace('mlp_', 'mlp.')}=.*cannot go on with 16"
+        jaxemb.JaxembError, match=f"has {key.replace('mlp_', 'mlp.')}=.*cannot resume with 16"
     ):
         train("bert", runs("bert"), EVAL, {key: 16})
 

@@ -17,11 +17,10 @@ from jaxemb.pretraining.objectives.masked_lm import MaskedLM
 from jaxemb.pretraining.prepare import prepare
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.training.config_changes import in_force_at
-from jaxemb.training.job_config import OptimizerConfig
 from jaxemb.training.loop import Loop
 from jaxemb.training.monitoring.divergence import LossWatch
 from jaxemb.training.monitoring.metrics import read_metrics
-from jaxemb.training.optimizers import make_schedule
+from jaxemb.training.optimizers import OptimizerConfig, make_schedule
 from jaxemb.training.run_folder import ask_for_profile
 from tests.tiny import SAMPLE, assert_trees_close, losses, steps_kept, tiny_config, train
 

@@ -4,29 +4,31 @@ import math
 import statistics
 from collections.abc import Sequence
 
-PATIENCE = 100  # how many steps the loss may stay high, so that a spike can pass
-_MEMORY = 0.9  # of the running mean, which so covers about ten steps
-_LEAST_RISE = 1.0  # a loss near zero can double by chance
+PATIENCE = 100  # The loss may stay high for so many steps, so that a spike can pass.
+_DECAY = 0.9  # The moving average then covers about ten steps.
+_MIN_RISE = 1.0  # A loss near zero can double by chance.
 
 
 class LossWatch:
-    """The loss is high while its running mean is far above the least that the mean has been."""
+    """The loss is high while its moving average is far above the lowest that it has been."""
 
     def __init__(self, factor: float | None, earlier: Sequence[float] = ()):
         """`earlier` has the losses that were logged before a resume."""
         self._factor = factor
-        self.mean = self.least = statistics.median(earlier[-5:]) if earlier else math.inf
-        self.high_steps, self._noise = 0, 0.0
+        self._noise = 0.0
+        self.mean = self.lowest = statistics.median(earlier[-5:]) if earlier else math.inf
+        self.high_steps = 0
 
     def add(self, loss: float) -> None:
         before = loss if math.isinf(self.mean) else self.mean
-        self.mean = _MEMORY * before + (1 - _MEMORY) * loss
-        self.least = min(self.least, self.mean)
+        self.mean = _DECAY * before + (1 - _DECAY) * loss
+        self.lowest = min(self.lowest, self.mean)
         if not self._factor:
             return
-        rise = max((self._factor - 1) * self.least, _LEAST_RISE, 3 * self._noise)
-        self.high_steps = self.high_steps + 1 if self.mean > self.least + rise else 0
-        # The losses of small batches scatter to both sides of the mean. That noise is measured
-        # from the falls alone, so that a divergence cannot pass for more of it.
-        if not self.high_steps:
+        rise = max((self._factor - 1) * self.lowest, _MIN_RISE, 3 * self._noise)
+        if self.mean > self.lowest + rise:
+            self.high_steps += 1
+        else:
+            self.high_steps = 0
+            # Noise is measured from the falls alone, so that a divergence cannot pass for noise.
             self._noise += (max(before - loss, 0) * 2 - self._noise) / 50

@@ -1,5 +1,6 @@
 """A run's record: metrics.jsonl, and the same numbers for TensorBoard."""
 
+import contextlib
 import json
 import math
 import os
@@ -29,27 +30,24 @@ def read_metrics(folder: Name) -> Table:
 
 
 def read_rows(name: Name) -> Table:
-    """The whole rows of a run's JSON Lines file. A kill can tear the last."""
-    rows, path = [], locate(name)
+    """The whole rows of a run's JSON Lines file. A kill can leave the last one cut short."""
+    rows = []
+    path = locate(name)
     for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
+        with contextlib.suppress(ValueError):
             rows.append(json.loads(line))
-        except ValueError:
-            continue
     return Table(row for row in rows if isinstance(row, dict) and "step" in row)
 
 
 class MetricsLog:
-    def __init__(self, folder: Path, step: int, also: Callable[[dict[str, Any]], None]):
-        """Forget what was logged after `step`, since those steps will run again.
-
-        Each new row is `also` given to that function.
-        """
-        self._also = also
-        self._path, self._board_folder = folder / METRICS, folder / TENSORBOARD
+    def __init__(self, folder: Path, step: int, track: Callable[[dict[str, Any]], None]):
+        """Forget what was logged after `step`, since those steps will run again."""
+        self._track = track
+        self._path = folder / METRICS
+        self._board_folder = folder / TENSORBOARD
         kept = [json.dumps(row) + "\n" for row in read_metrics(folder) if row["step"] <= step]
         write_files(folder, {METRICS: "".join(kept)})
-        # Not SummaryWriter, whose thread would die unseen on a full disk.
+        # SummaryWriter is not used, since its thread would die unseen on a full disk.
         with writing(self._board_folder):
             self._board_folder.mkdir(exist_ok=True)
             self._board = EventsWriter(str(self._board_folder / "events"), f".{os.getpid()}")
@@ -58,14 +56,14 @@ class MetricsLog:
     def _add_event(self, step: int, **content: Any) -> None:
         with writing(self._board_folder):
             self._board.write_event(Event(wall_time=time.time(), step=step, **content))
-            self._board.flush()  # or TensorBoard would lag
+            self._board.flush()  # Otherwise TensorBoard would lag.
 
     def write(self, step: int, values: dict[str, float]) -> None:
         # JSON has no NaN.
         row = {name: value if math.isfinite(value) else None for name, value in values.items()}
         with writing(self._path), self._path.open("a") as file:
             file.write(json.dumps({"step": step, **row, "time": round(time.time(), 3)}) + "\n")
-        self._also({"step": step, **row})
+        self._track({"step": step, **row})
         scalars = [{"tag": k, "simple_value": v} for k, v in row.items() if v is not None]
         self._add_event(step, summary={"value": scalars})
 

@@ -1,4 +1,4 @@
-"""How fast a run goes, and where its time is spent."""
+"""How fast a run goes, in tokens per second and MFU, and profiles of its steps."""
 
 import contextlib
 import time
@@ -14,20 +14,21 @@ from jaxemb.training.step import State
 from jaxemb.training.trainer import Trainer
 
 _PROFILED_STEPS = 5
-_FIRST_PROFILED = 5  # counted from where this process starts, to leave compilation out
+_FIRST_PROFILED = 5  # This counts from where the process starts, to leave compilation out.
 
 
-class Pace:
-    """Speed since the last restart, leaving out evaluations and checkpoints."""
+class Throughput:
+    """The speed since the last restart. The loop restarts it after evaluations and checkpoints."""
 
     def __init__(self, trainer: Trainer):
         self._objective = trainer.objective
         chip = find_chip(trainer.mesh.devices.flat[0].device_kind)
-        self._peak = chip.teraflops * 1e12 * trainer.mesh.size if chip else None
+        self._peak_flops = chip.teraflops * 1e12 * trainer.mesh.size if chip else None
         self.restart()
 
     def restart(self) -> None:
-        self._since, self._tokens, self._flops, self._waited = time.perf_counter(), 0, 0.0, 0.0
+        self._since = time.perf_counter()
+        self._tokens = self._flops = self._waited = 0.0
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -35,16 +36,15 @@ class Pace:
         yield
         self._waited += time.perf_counter() - asked
 
-    def count(self, batch_size: int, length: int) -> None:
+    def add_batch(self, batch_size: int, length: int) -> dict[str, float]:
+        """Count one more batch, and return the speed so far."""
         self._tokens += batch_size * length
         self._flops += batch_size * length * self._objective.flops_per_token(length)
-
-    def read(self) -> dict[str, float]:
         seconds = time.perf_counter() - self._since
-        pace = {"tokens_per_second": self._tokens / seconds, "input_wait": self._waited / seconds}
-        return pace | (
-            {"mfu": self._flops / seconds / self._peak} if self._peak and self._flops else {}
-        )
+        speed = {"tokens_per_second": self._tokens / seconds, "input_wait": self._waited / seconds}
+        if self._peak_flops and self._flops:
+            speed["mfu"] = self._flops / seconds / self._peak_flops
+        return speed
 
 
 class Profiler(contextlib.ExitStack):
@@ -52,7 +52,8 @@ class Profiler(contextlib.ExitStack):
 
     def __init__(self, run: RunFolder, first: int, early: bool):
         super().__init__()
-        self._run, self._early = run, first + _FIRST_PROFILED if early else None
+        self._run = run
+        self._early_step = first + _FIRST_PROFILED if early else None
         self._end: int | None = None
 
     def before(self, step: int, state: State) -> None:
@@ -64,7 +65,7 @@ class Profiler(contextlib.ExitStack):
                 f"Traced steps {step - _PROFILED_STEPS:,} to {step - 1:,}"
                 f" into {self._run.root / TENSORBOARD}."
             )
-        elif not self._end and (step == self._early or self._run.profile_wanted.is_set()):
+        elif not self._end and (step == self._early_step or self._run.profile_wanted.is_set()):
             self._run.profile_wanted.clear()
             jax.block_until_ready(state)
             self.enter_context(jax.profiler.trace(self._run.local / TENSORBOARD))

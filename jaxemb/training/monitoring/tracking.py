@@ -11,7 +11,7 @@ from jaxemb.training.run_folder import RunFolder
 
 @contextlib.contextmanager
 def tracker(config: JobConfig, run: RunFolder) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """A function to give each row to. Every start in one folder goes on with the same W&B run."""
+    """A function to give each row to. A run that resumes keeps its W&B run."""
     if not config.train.wandb:
         yield lambda row: None
         return
@@ -30,6 +30,6 @@ def tracker(config: JobConfig, run: RunFolder) -> Iterator[Callable[[dict[str, A
     except wandb.Error as error:
         raise ConfigError(f"train.wandb: {first_line(error)}.") from None
     with tracked:
-        # W&B's own step cannot go back, and a resumed run repeats the steps since its checkpoint.
+        # W&B's own step cannot decrease, and a resumed run repeats the steps since its checkpoint.
         tracked.define_metric("*", step_metric="step")
         yield tracked.log
