@@ -113,7 +113,7 @@ class Loop:
                 Profiler(self._run, first, train.profile and hosts.is_leader()) as self._profiler,
                 Progress("Training", train.steps, done=first, show=hosts.is_leader()) as self._bar,
                 contextlib.closing(prefetched(self._batch, range(first, train.steps))) as batches,
-                hosts.telling_others(),
+                hosts.reporting_failure(),
                 _explaining_memory(),
             ):
                 last, stop = self._steps(state, first, batches, signals)

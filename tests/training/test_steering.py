@@ -16,7 +16,7 @@ from jaxemb.checkpoint.model_files import read_model
 from jaxemb.pretraining.objectives.masked_lm import MaskedLM
 from jaxemb.pretraining.prepare import prepare
 from jaxemb.pretraining.run_config import RunConfig
-from jaxemb.training.config_changes import in_force_at
+from jaxemb.training.config_changes import config_at
 from jaxemb.training.loop import Loop
 from jaxemb.training.monitoring.divergence import LossWatch
 from jaxemb.training.monitoring.metrics import read_metrics
@@ -73,7 +73,7 @@ def test_the_settings_that_trained_a_step_are_found_in_the_history():
         {"step": 4, "changes": {"optimizer.learning_rate": [1, 2]}},
         {"step": 8, "changes": {"optimizer.learning_rate": [2, 3], "train.rewind.8": [None, 5]}},
     ]
-    rates = [in_force_at(step, latest, history).optimizer.learning_rate for step in (4, 5, 8, 9)]
+    rates = [config_at(step, latest, history).optimizer.learning_rate for step in (4, 5, 8, 9)]
     assert rates == [1, 2, 2, 3]
 
 
