@@ -19,47 +19,54 @@ class Alignment(NamedTuple):
     """How many words gave no piece, and were given the unknown one."""
 
 
-def align(texts: Sequence[Sequence[Span]], cut: Sequence[Pieces], unknown: int) -> list[Alignment]:
-    """Give each word of each text the pieces whose characters overlap its own."""
-    if not texts:
+def align(
+    word_spans: Sequence[Sequence[Span]], pieces: Sequence[Pieces], unknown: int
+) -> list[Alignment]:
+    """Gives each word of each text the pieces whose characters overlap its own."""
+    if not word_spans:
         return []
+    word_counts = [len(spans) for spans in word_spans]
+    piece_counts = [len(each.ids) for each in pieces]
+    flatten = itertools.chain.from_iterable
+    words = np.fromiter(flatten(flatten(word_spans)), np.int64).reshape(-1, 2)
+    piece_spans = np.concatenate([each.spans for each in pieces])
+
     # The texts are set far apart on one axis, so that one search serves them all.
-    word_counts, piece_counts = list(map(len, texts)), [len(pieces.ids) for pieces in cut]
-    origins = np.arange(len(texts))[:, None] << 32
-    ends_of_words = itertools.chain.from_iterable(itertools.chain.from_iterable(texts))
-    words = np.fromiter(ends_of_words, np.int64).reshape(-1, 2)
-    places = words + origins.repeat(word_counts, axis=0)
-    spans = np.concatenate([pieces.spans for pieces in cut]) + origins.repeat(piece_counts, axis=0)
-    first, last = overlapping(spans, places).T
-    earlier_pieces = np.repeat(np.cumsum(piece_counts) - piece_counts, word_counts)
-    ranges = np.stack([first, last], axis=1) - earlier_pieces[:, None]
+    origins = np.arange(len(word_spans))[:, None] << 32
+    piece_spans = piece_spans + origins.repeat(piece_counts, axis=0)
+    ranges = overlapping(piece_spans, words + origins.repeat(word_counts, axis=0))
+    earlier_pieces = np.cumsum(piece_counts) - piece_counts
+    ranges -= earlier_pieces.repeat(word_counts)[:, None]
 
     bounds = [0, *itertools.accumulate(word_counts)]
-    parts = list(itertools.starmap(slice, itertools.pairwise(bounds)))
-    aligned = [Alignment(pieces, ranges[part], 0) for pieces, part in zip(cut, parts, strict=True)]
-    for text in set(np.searchsorted(bounds, np.flatnonzero(last <= first), side="right") - 1):
-        aligned[text] = _fill_bare_words(aligned[text], words[parts[text]], unknown)
+    slices = [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+    aligned = [Alignment(each, ranges[own], 0) for each, own in zip(pieces, slices, strict=True)]
+    words_without_pieces = np.flatnonzero(ranges[:, 1] <= ranges[:, 0])
+    for text in set(np.searchsorted(bounds, words_without_pieces, side="right") - 1):
+        aligned[text] = _insert_unknown(aligned[text], words[slices[text]], unknown)
     return aligned
 
 
-def _fill_bare_words(
+def _insert_unknown(
     alignment: Alignment, words: Int[np.ndarray, "words 2"], unknown: int
 ) -> Alignment:
-    (ids, spans), (first, last) = alignment.pieces, alignment.ranges.T
-    bare = last <= first
-    pieces = Pieces(
-        np.insert(ids, first[bare], unknown), np.insert(spans, first[bare], words[bare], axis=0)
-    )
-    earlier = np.cumsum(bare) - bare
-    ranges = np.stack([first, np.where(bare, first + 1, last)], axis=1) + earlier[:, None]
-    return Alignment(pieces, ranges, int(bare.sum()))
+    """Gives the unknown token to each word that has no piece."""
+    first, last = alignment.ranges.T
+    is_empty = last <= first
+    ids = np.insert(alignment.pieces.ids, first[is_empty], unknown)
+    spans = np.insert(alignment.pieces.spans, first[is_empty], words[is_empty], axis=0)
+    inserted_before = np.cumsum(is_empty) - is_empty
+    ranges = np.stack([first, np.maximum(last, first + 1)], axis=1) + inserted_before[:, None]
+    return Alignment(Pieces(ids, spans), ranges, int(is_empty.sum()))
 
 
 def overlapping(
     pieces: Int[np.ndarray, "pieces 2"], spans: Sequence[Span] | np.ndarray
 ) -> Int[np.ndarray, "spans 2"]:
     """For each span, the first piece that shares a character with it, and one past the last."""
-    # Normalisation can reorder accents, so the offsets are only nearly sorted.
-    (starts, ends), places = np.maximum.accumulate(pieces, axis=0).T, np.asarray(spans)
-    first = np.searchsorted(ends, places[:, 0], side="right")
-    return np.stack([first, np.searchsorted(starts, places[:, 1], side="left")], axis=1)
+    # Normalization can reorder accents, so the offsets are only nearly sorted.
+    piece_starts, piece_ends = np.maximum.accumulate(pieces, axis=0).T
+    starts, ends = np.asarray(spans).T
+    first = np.searchsorted(piece_ends, starts, side="right")
+    last = np.searchsorted(piece_starts, ends, side="left")
+    return np.stack([first, last], axis=1)

@@ -35,7 +35,9 @@ def detokenize(words: Sequence[str]) -> Text:
     """The words with the usual spaces: `It rained.`, `isn't`, `(well-known)`, `水を飲む`."""
     if not all(word.strip() for word in words):
         raise InputError(f"The list {words!r:.60} has a blank word. Remove it.")
-    parts, spans, end = [], [], 0
+    parts = []
+    spans = []
+    end = 0
     for word, space in zip(words, _spaces_before(words), strict=True):
         start = end + len(space)
         end = start + len(word)

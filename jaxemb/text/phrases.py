@@ -25,7 +25,8 @@ def split_clitics(text: str, words: Iterable[Span]) -> Iterator[Span]:
     """The spans of `words`, with each clitic in a span of its own: `world`, `'s`; `l'`, `amour`."""
     for start, end in words:
         word = text[start:end]
-        if ("'" in word or "’" in word) and (parts := _WITH_CLITICS.fullmatch(word)):
+        parts = _WITH_CLITICS.fullmatch(word) if "'" in word or "’" in word else None
+        if parts:
             spans = (parts.span(group) for group, part in enumerate(parts.groups(), 1) if part)
             yield from ((start + first, start + last) for first, last in spans)
         else:
@@ -39,7 +40,7 @@ def find_phrase(phrase: str, text: str, *, match_case: bool = False) -> list[Spa
     but not in `worldly`. Any white space may stand between the words.
     """
     longest_word = max(_wanted_words(phrase, match_case), key=len)
-    if longest_word not in _spelling(text, match_case):  # far quicker than cutting it into words
+    if longest_word not in _normalized(text, match_case):  # This is far quicker than splitting it.
         return []
     return list(PhraseIndex(text, match_case).find(phrase))
 
@@ -48,8 +49,9 @@ class PhraseIndex:
     """A text that is cut into words once, to find many phrases in it as `find_phrase` does."""
 
     def __init__(self, text: str, match_case: bool):
-        self._match_case, self._spans = match_case, _parts(text)
-        self._words = [_spelling(text[start:end], match_case) for start, end in self._spans]
+        self._match_case = match_case
+        self._spans = _words_and_clitics(text)
+        self._words = [_normalized(text[start:end], match_case) for start, end in self._spans]
         self._positions: dict[str, list[int]] = {}
         for position, word in enumerate(self._words):
             self._positions.setdefault(word, []).append(position)
@@ -68,15 +70,17 @@ class PhraseIndex:
 
 
 def _wanted_words(phrase: str, match_case: bool) -> list[str]:
-    words = [_spelling(phrase[start:end], match_case) for start, end in _parts(phrase)]
+    words = [
+        _normalized(phrase[start:end], match_case) for start, end in _words_and_clitics(phrase)
+    ]
     if not words:
         raise InputError(f"Expected a word or phrase to find, not {phrase!r}.")
     return words
 
 
-def _spelling(string: str, match_case: bool) -> str:
+def _normalized(string: str, match_case: bool) -> str:
     return (string if match_case else string.casefold()).replace("’", "'")
 
 
-def _parts(text: str) -> list[Span]:
+def _words_and_clitics(text: str) -> list[Span]:
     return list(split_clitics(text, word_spans(text)))

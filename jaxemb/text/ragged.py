@@ -44,8 +44,8 @@ def by_distinct_strings(
     strings = np.array(numbers)
     sizes = found.sizes[strings]
     starts = np.cumulative_sum(sizes, include_initial=True)
-    jumps = (np.cumsum(found.sizes) - found.sizes)[strings] - starts[:-1]
-    source = np.arange(starts[-1]) + np.repeat(jumps, sizes)
+    distinct_starts = np.cumsum(found.sizes) - found.sizes
+    source = np.arange(starts[-1]) + np.repeat(distinct_starts[strings] - starts[:-1], sizes)
     copied = found._replace(
         ids=found.ids[source],
         begins_word=found.begins_word[source],

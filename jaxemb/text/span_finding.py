@@ -1,4 +1,4 @@
-"""From what a user says of a span (characters, words' numbers, a phrase) to its characters."""
+"""Finding the character offsets of a span that is given by offsets, word indices or a phrase."""
 
 import functools
 import itertools
@@ -75,11 +75,10 @@ class SpanFinder:
         count = len(self._text.words)
         if isinstance(target, slice | range):
             bounds = target.start or 0, count if target.stop is None else target.stop
-            numbers = _as_span(bounds) if target.step in (None, 1) else None
+            indices = _as_span(bounds) if target.step in (None, 1) else None
         else:
-            number = int(target)
-            numbers = number, count if number == -1 else number + 1
-        first, end = (number + count if number < 0 else number for number in numbers or (0, 0))
+            indices = int(target), count if target == -1 else int(target) + 1
+        first, end = (index + count if index < 0 else index for index in indices or (0, 0))
         if not 0 <= first < end <= count:
             raise InputError(
                 f"Span {row}, {target!r:.60}, must name a word of its text, or words in a row. The"
@@ -91,26 +90,27 @@ class SpanFinder:
         string = self._text.string
         start, end = (position + self._offset for position in span)
         is_inside = self._offset <= start < end <= len(string)
-        held = string[start:end] if is_inside else ""
-        if is_inside and self._cuts_a_list(start, end):
+        selected = string[start:end] if is_inside else ""
+        if is_inside and self._splits_a_listed_word(start, end):
             raise InputError(
-                f"Span {row}, {span}, counts characters, and {held!r:.40} is not whole words of its"
-                f" list. For words by their numbers, give slice{span}, or one word's number."
+                f"Span {row}, {span}, counts characters, and {selected!r:.40} is not whole words of"
+                f" its list. For words by their numbers, give slice{span}, or one word's number."
             )
-        if not held.strip():
+        if not selected.strip():
             raise InputError(
                 f"Span {row}, {span}, holds no word of its text, which has"
                 f" {len(string) - self._offset:,} characters. A span counts characters, from its"
                 " start up to but not including its end."
             )
         # A piece may own the space before it, so a space at either end would bring in a neighbour.
-        return end - len(held.lstrip()), start + len(held.rstrip())
+        return end - len(selected.lstrip()), start + len(selected.rstrip())
 
-    def _cuts_a_list(self, start: int, end: int) -> bool:
-        """A clitic may be parted from its word, as for a phrase."""
+    def _splits_a_listed_word(self, start: int, end: int) -> bool:
+        """Whether a span cuts into a word of a list, anywhere but at a clitic."""
         if not self._text.from_words:
             return False
-        first, last = self._parts[0], self._parts[-1]
+        first = self._parts[0]
+        last = self._parts[-1]
         part_at_start = first if start < len(first.string) else last
         part_at_end = first if end <= len(first.string) else last
         starts, ends = self._edges

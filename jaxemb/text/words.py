@@ -68,7 +68,7 @@ def split_words(text: str, pretokenized: bool = False) -> list[str]:
 def split_sentences(paragraph: str) -> list[str]:
     """Cut a paragraph after sentence-final punctuation. Good enough for training examples."""
     cuts = [0, *(end.end() for end in _SENTENCE_END.finditer(paragraph)), len(paragraph)]
-    parts = (paragraph[cuts[i] : cuts[i + 1]].strip() for i in range(len(cuts) - 1))
+    parts = (paragraph[start:end].strip() for start, end in itertools.pairwise(cuts))
     return [part for part in parts if part]
 
 
@@ -104,9 +104,11 @@ class Text:
             spans = word_spans(text)
             return cls(text, [text[start:end] for start, end in spans], spans, from_words=False)
         words = word_list(text)
-        spans, end = [], 0
+        spans = []
+        start = 1
         for word in words:
-            spans.append((end + 1, end := end + 1 + len(word)))
+            spans.append((start, start + len(word)))
+            start += len(word) + 1
         # A space before every word, the first too: some tokenizers mark word starts by it.
         return cls(" ".join(["", *words]), words, spans, from_words=True)
 
@@ -114,10 +116,9 @@ class Text:
         """The two as one text, with a space between. Its spans are what a user sees of a pair."""
         before = self.string if pair.from_words else f"{self.string} "  # A list brings its space.
         pair_spans = [(start + len(before), end + len(before)) for start, end in pair.spans]
+        words = self.words + pair.words
         from_words = self.from_words or pair.from_words
-        return Text(
-            before + pair.string, self.words + pair.words, self.spans + pair_spans, from_words
-        )
+        return Text(before + pair.string, words, self.spans + pair_spans, from_words)
 
 
 def word_list(text: Sequence[str]) -> list[str]:

@@ -16,12 +16,12 @@ def pieces(tokenizer, text):
     return [tokenizer.piece(index) for index in tokenizer.tokenize([text])[0].ids]
 
 
-def test_control_pieces_in_text_stay_text():
+def test_special_tokens_in_text_stay_text():
     for tokenizer in (TOKENIZER, pickle.loads(pickle.dumps(TOKENIZER))):
         assert pieces(tokenizer, "a [SEP]") == ["a", "[", "sep", "]"]
 
 
-def test_a_bare_vocabulary_gets_control_pieces_and_keeps_its_ids():
+def test_a_bare_vocabulary_gets_special_tokens_and_keeps_its_ids():
     tokenizer = Tokenizer.from_files({"vocab.txt": "the\nThe\n"}, "test")
     assert tokenizer.tokenize(["The the"])[0].ids.tolist() == [1, 0]
     assert tokenizer.special_ids == [2, 3, 4, 5, 6]

@@ -243,7 +243,7 @@ def test_a_plain_tokenizer_json_is_taken_as_it_is(saved, agree, whole):
     agree(saved("bert", settings, whole))
 
 
-def test_a_vocabulary_without_a_model_gets_markers(saved):
+def test_a_vocabulary_without_a_model_gets_special_tokens(saved):
     folder = saved("bert", whole={"post_processor": None})
     assert ids(read_vocabulary(str(folder / "tokenizer.json")), [""]) == [[2, 3]]
 
@@ -263,7 +263,7 @@ def test_added_tokens_of_an_older_folder(make, agree, model_type):
 
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "albert", "xlnet"])
-def test_only_control_pieces_stay_text(make, model_type):
+def test_only_special_tokens_stay_text(make, model_type):
     ours = read_vocabulary(str(make(model_type, {"additional_special_tokens": ["[E1]"]})))
     text = " ".join(["[E1]", *map(ours.piece, ours.special_ids)])
     first, *rest = ours.tokenize([text])[0].ids
@@ -297,7 +297,7 @@ def test_an_unread_token_that_the_model_has_no_row_for_is_left_out(
     assert len(read_vocabulary(str(folder))) == size
 
 
-def test_the_summary_marker_moves_between_berts_place_and_xlnets(make, transformers):
+def test_the_class_token_moves_between_berts_place_and_xlnets(make, transformers):
     folder = make("xlnet")
     ours, theirs = read_vocabulary(str(folder)), transformers.AutoTokenizer.from_pretrained(folder)
     expected = theirs(*CORPUS[:2], return_token_type_ids=True)
@@ -330,7 +330,7 @@ def test_what_cannot_be_followed_is_refused_by_name(make, settings, files, named
         read_vocabulary(str(make("bert", settings, files)))
 
 
-def test_a_template_with_two_markers_at_one_end_is_refused(saved):
+def test_a_template_with_two_special_tokens_at_one_end_is_refused(saved):
     template = tokenizers.processors.TemplateProcessing(
         single="[CLS] [CLS] $A", special_tokens=[("[CLS]", 2)]
     )

@@ -1,4 +1,7 @@
-"""Subword tokenizers. The `tokenizers` library does the work, and only this package knows it."""
+"""Subword tokenizers. The `tokenizers` library does the work, and only this package imports it.
+
+A tokenizer says which its special tokens are. `batching/special_tokens.py` adds them to a text.
+"""
 
 from jaxemb.text.tokenizers.loading import TOKENIZER_FILES
 from jaxemb.text.tokenizers.special_tokens_map import BERT_SPECIAL_TOKENS

@@ -3,74 +3,67 @@
 import json
 import math
 
-import tokenizers
-from tokenizers import AddedToken
+from tokenizers import AddedToken, Tokenizer
 
 from jaxemb.errors import ModelError
-from jaxemb.text.tokenizers.special_tokens_map import ROLES, Roles
-from jaxemb.text.tokenizers.tokenizer_config import Settings
+from jaxemb.text.tokenizers.special_tokens_map import KEYS, SpecialTokensMap
+from jaxemb.text.tokenizers.tokenizer_config import TokenizerConfig
 from jaxemb.text.tokenizers.transformers_classes import TokenizerClass
 
 
-def read_without_spares(
-    text: str, kind: TokenizerClass | None, settings: Settings
-) -> tokenizers.Tokenizer:
-    """From a tokenizer.json, which may have gained a padding token that its model never did."""
-    backend = tokenizers.Tokenizer.from_str(text)
-    added = backend.get_added_tokens_decoder().items()
-    if spare := [index for index, token in added if _is_spare(index, token, kind, settings)]:
-        content = json.loads(text)
-        content["added_tokens"] = [x for x in content["added_tokens"] if x["id"] not in spare]
-        backend = tokenizers.Tokenizer.from_str(json.dumps(content))
-    return backend
+class AddedTokens:
+    def __init__(self, config: TokenizerConfig, hf_class: TokenizerClass | None):
+        self._config = config
+        self._never_in_text = set(config.special_tokens_map.values())
+        if hf_class:
+            self._never_in_text.update(hf_class.special_tokens_map.values(), hf_class.placeholders)
+
+    def _is_unused(self, index: int, token: AddedToken) -> bool:
+        """Whether a token can be left out: the model has no row for it, and no text needs it."""
+        has_row = index < self._config.model.get("vocab_size", math.inf)
+        return token.content in self._never_in_text and not has_row
+
+    def read_without_unused(self, tokenizer_json: str) -> Tokenizer:
+        """The file may have gained a padding token that its model never did."""
+        backend = Tokenizer.from_str(tokenizer_json)
+        added = backend.get_added_tokens_decoder()
+        unused = [index for index, token in added.items() if self._is_unused(index, token)]
+        if not unused:
+            return backend
+        content = json.loads(tokenizer_json)
+        content["added_tokens"] = [x for x in content["added_tokens"] if x["id"] not in unused]
+        return Tokenizer.from_str(json.dumps(content))
+
+    def add_those_with_ids(self, backend: Tokenizer) -> None:
+        present = added_names(backend)
+        for index, token in sorted(self._config.added_tokens.items()):
+            is_new = backend.token_to_id(token.content) is None
+            if is_new and self._is_unused(index, token):
+                continue
+            if self._config.lists_added_tokens or token.content not in present:
+                backend.add_tokens([token])
+            found = backend.token_to_id(token.content)
+            if is_new and found != index:
+                raise ModelError(
+                    f"{self._config.source}: the added token {token.content!r} is listed with the"
+                    f" id {index}, but the next free id is {found}. The files are not of the same"
+                    " tokenizer."
+                )
+
+    def add_those_without_ids(
+        self, backend: Tokenizer, special: SpecialTokensMap, model_rows: float
+    ) -> None:
+        """A new special token needs a row in the model's table of embeddings."""
+        present = added_names(backend)
+        for name in filter(None, map(special.get, KEYS)):
+            has_row = backend.token_to_id(name) is not None or backend.get_vocab_size() < model_rows
+            if has_row and name not in present:
+                backend.add_tokens([AddedToken(name, special=True, normalized=False)])
+        for token in self._config.extra_special_tokens:
+            is_taken = token.content in present or token.content in special.values()
+            if not is_taken and not self._is_unused(backend.get_vocab_size(), token):
+                backend.add_tokens([token])
 
 
-def _is_spare(
-    index: int, token: AddedToken, kind: TokenizerClass | None, settings: Settings
-) -> bool:
-    """Whether a token can be left out: the model has no row for it, and no text needs it."""
-    unread = {
-        *settings.roles.values(),
-        *((*kind.roles.values(), *kind.placeholders) if kind else ()),
-    }
-    return token.content in unread and index >= settings.model.get("vocab_size", math.inf)
-
-
-def _added_names(backend: tokenizers.Tokenizer) -> set[str]:
+def added_names(backend: Tokenizer) -> set[str]:
     return {token.content for token in backend.get_added_tokens_decoder().values()}
-
-
-def add_listed(
-    backend: tokenizers.Tokenizer, kind: TokenizerClass | None, settings: Settings, source: str
-) -> None:
-    present = _added_names(backend)
-    for index, token in settings.added_tokens:
-        is_new = backend.token_to_id(token.content) is None
-        if is_new and _is_spare(index, token, kind, settings):
-            continue
-        if settings.lists_added_tokens or token.content not in present:
-            backend.add_tokens([token])
-        if is_new and (found := backend.token_to_id(token.content)) != index:
-            raise ModelError(
-                f"{source}: the added token {token.content!r} is listed with the id {index}, but"
-                f" the next free id is {found}. The files are not of the same tokenizer."
-            )
-
-
-def add_special(
-    backend: tokenizers.Tokenizer,
-    kind: TokenizerClass | None,
-    settings: Settings,
-    roles: Roles,
-    rows: float,
-) -> None:
-    """Those that the folder names without an id. A new control piece needs a row in the model."""
-    present = _added_names(backend)
-    for name in filter(None, map(roles.get, ROLES)):
-        has_row = backend.token_to_id(name) is not None or backend.get_vocab_size() < rows
-        if has_row and name not in present:
-            backend.add_tokens([AddedToken(name, special=True, normalized=False)])
-    for token in settings.special_tokens:
-        is_taken = token.content in present or token.content in roles.values()
-        if not is_taken and not _is_spare(backend.get_vocab_size(), token, kind, settings):
-            backend.add_tokens([token])

@@ -1,75 +1,76 @@
-"""Tokenizers for the vocabularies that jaxemb trains, and for bare lists of pieces."""
+"""Building the tokenizers of the vocabularies that jaxemb trains, and of bare lists of pieces."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
+from jaxemb.text.tokenizers.post_processor import set_bert_processor
 from jaxemb.text.tokenizers.special_tokens_map import (
     BERT_SPECIAL_TOKENS,
-    Parts,
-    Roles,
-    add_bert_markers,
-    with_control_pieces,
+    SpecialTokensMap,
+    TokenizerSpec,
+    complete_vocabulary,
 )
 from jaxemb.text.words import valid_unicode
 
 LEAST_BYTE_BPE_SIZE = len(BERT_SPECIAL_TOKENS) + 256
-_LONGEST_TRAINING_TEXT = 1 << 13  # characters. The trainer's time grows with the square of a word
-
+MAX_TRAINING_CHARACTERS = 1 << 13
 
 Merge = tuple[str, str]
 
 
 class SentencePieces(NamedTuple):
-    """The content of a sentencepiece model."""
+    """The content of a sentencepiece model, under that library's names."""
 
     pieces: list[str]
     scores: list[float]
     merges: list[Merge] | None
     """None for a unigram model."""
-    unknown: int
-    normalization: bytes
-    adds_space: bool
-    has_bytes: bool
-    controls: list[str]
+    unk_id: int
+    precompiled_charsmap: bytes
+    add_dummy_prefix: bool
+    byte_fallback: bool
+    control_symbols: list[str]
 
 
 def is_uncased(pieces: Sequence[str]) -> bool:
     return all(piece.islower() for piece in pieces if piece.isascii() and piece.isalpha())
 
 
-def wordpiece(pieces: Sequence[str], lowercase: bool | None, strip_accents: bool | None) -> Parts:
+def wordpiece(
+    pieces: Sequence[str], lowercase: bool | None, strip_accents: bool | None
+) -> TokenizerSpec:
     """BERT's tokenizer over the lines of a vocab.txt.
 
     Unless told, it lower-cases if no piece has a capital, and strips accents if it
-    lower-cases. Control pieces that the list lacks are added at its end.
+    lower-cases. Special tokens that the list lacks are added at its end.
     """
-    pieces, roles = with_control_pieces(pieces, {})
+    pieces, special = complete_vocabulary(pieces, {})
     lowercase = is_uncased(pieces) if lowercase is None else lowercase
-    backend = tokenizers.Tokenizer(models.WordPiece(numbered(pieces), unk_token=roles["unk_token"]))
+    backend = Tokenizer(models.WordPiece(numbered(pieces), unk_token=special["unk_token"]))
     backend.normalizer = normalizers.BertNormalizer(True, True, strip_accents, lowercase)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()
-    return _with_markers(backend, roles)
+    return _finish(backend, special)
 
 
 def bpe(
-    pieces: Sequence[str], merges: Sequence[Merge], lowercase: bool, strip_accents: bool
-) -> Parts:
-    """Merges within BERT's words, with no mark for where a word begins or ends."""
-    pieces, roles = with_control_pieces(pieces, {})
-    model = models.BPE(numbered(pieces), list(merges), unk_token=roles["unk_token"])
-    backend = tokenizers.Tokenizer(model)
+    pieces: Sequence[str], merges: list[Merge], lowercase: bool, strip_accents: bool
+) -> TokenizerSpec:
+    """Merges within BERT's words, with no prefix or suffix for where a word begins or ends."""
+    pieces, special = complete_vocabulary(pieces, {})
+    backend = Tokenizer(models.BPE(numbered(pieces), merges, unk_token=special["unk_token"]))
     backend.normalizer = normalizers.BertNormalizer(True, True, strip_accents, lowercase)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    return _with_markers(backend, roles)
+    return _finish(backend, special)
 
 
-def train_byte_bpe(texts: Iterable[str], size: int, lowercase: bool, strip_accents: bool) -> Parts:
+def train_byte_bpe(
+    texts: Iterable[str], size: int, lowercase: bool, strip_accents: bool
+) -> TokenizerSpec:
     """GPT-2's merges of bytes, which read any text and keep its white space."""
-    backend = tokenizers.Tokenizer(models.BPE())
+    backend = Tokenizer(models.BPE())
     if lowercase or strip_accents:
         backend.normalizer = _case_and_accents(lowercase, strip_accents)
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -80,63 +81,59 @@ def train_byte_bpe(texts: Iterable[str], size: int, lowercase: bool, strip_accen
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    slices = (
-        valid_unicode(text[start : start + _LONGEST_TRAINING_TEXT])
-        for text in texts
-        for start in range(0, len(text), _LONGEST_TRAINING_TEXT)
-    )
-    backend.train_from_iterator(slices, trainer)
-    _, roles = with_control_pieces(BERT_SPECIAL_TOKENS, {})
-    return _with_markers(backend, roles)
+    backend.train_from_iterator(map(valid_unicode, training_slices(texts)), trainer)
+    _, special = complete_vocabulary(BERT_SPECIAL_TOKENS, {})
+    return _finish(backend, special)
 
 
-def sentencepiece(model: SentencePieces, lowercase: bool, strip_accents: bool) -> Parts:
+def training_slices(texts: Iterable[str]) -> Iterator[str]:
+    """BPE takes time with the square of a word's length, and sentencepiece skips a long text."""
+    for text in texts:
+        for start in range(0, len(text), MAX_TRAINING_CHARACTERS):
+            yield text[start : start + MAX_TRAINING_CHARACTERS]
+
+
+def sentencepiece(model: SentencePieces, lowercase: bool, strip_accents: bool) -> TokenizerSpec:
     """Tokenizes as sentencepiece does, but with offsets, and in a form that transformers reads."""
-    pieces, roles = with_control_pieces(model.pieces, {"unk_token": model.pieces[model.unknown]})
-    core: models.Model
+    pieces, special = complete_vocabulary(model.pieces, {"unk_token": model.pieces[model.unk_id]})
     if model.merges is None:
-        scores = [*model.scores, *[0.0] * (len(pieces) - len(model.scores))]
-        core = models.Unigram(
-            list(zip(pieces, scores, strict=True)), model.unknown, model.has_bytes
-        )
+        scores = model.scores + [0.0] * (len(pieces) - len(model.scores))
+        entries = list(zip(pieces, scores, strict=True))
+        backend = Tokenizer(models.Unigram(entries, model.unk_id, model.byte_fallback))
     else:
-        core = models.BPE(
-            numbered(pieces),
-            model.merges,
-            unk_token=roles["unk_token"],
-            fuse_unk=True,
-            byte_fallback=model.has_bytes,
-        )
-    backend = tokenizers.Tokenizer(core)
-    backend.normalizer = normalizers.Sequence(
-        [
-            _case_and_accents(lowercase, strip_accents),
-            *([normalizers.Precompiled(model.normalization)] if model.normalization else []),
-        ]
-    )
-    scheme = "always" if model.adds_space else "never"
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
-        if model.adds_space
-        else [pre_tokenizers.Metaspace(prepend_scheme=scheme)]
-    )
+        backend = Tokenizer(models.BPE(numbered(pieces), model.merges, fuse_unk=True))
+        backend.model.unk_token = special["unk_token"]
+        backend.model.byte_fallback = model.byte_fallback
+
+    steps = [_case_and_accents(lowercase, strip_accents)]
+    if model.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(model.precompiled_charsmap))
+    backend.normalizer = normalizers.Sequence(steps)
+    scheme = "always" if model.add_dummy_prefix else "never"
+    splitting = [pre_tokenizers.WhitespaceSplit()] if model.add_dummy_prefix else []
+    metaspace = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splitting, metaspace])
     backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
-    return _with_markers(backend, roles)
+    return _finish(backend, special)
 
 
-def _with_markers(backend: tokenizers.Tokenizer, roles: Roles) -> Parts:
-    add_bert_markers(backend, roles)
-    backend.add_special_tokens(list(roles.values()))
-    return Parts(backend, roles)
+def _finish(backend: Tokenizer, special: SpecialTokensMap) -> TokenizerSpec:
+    set_bert_processor(backend, special)
+    backend.add_special_tokens(list(special.values()))
+    return TokenizerSpec(backend, special)
 
 
 def _case_and_accents(lowercase: bool, strip_accents: bool) -> normalizers.Normalizer:
-    accents = [normalizers.NFD(), normalizers.StripAccents(), normalizers.NFC()]
-    return normalizers.Sequence(accents * strip_accents + [normalizers.Lowercase()] * lowercase)
+    steps: list[normalizers.Normalizer] = []
+    if strip_accents:
+        steps += [normalizers.NFD(), normalizers.StripAccents(), normalizers.NFC()]
+    if lowercase:
+        steps.append(normalizers.Lowercase())
+    return normalizers.Sequence(steps)
 
 
 def fold(text: str, lowercase: bool, strip_accents: bool) -> str:
-    """What `sentencepiece` does to text before the model's own normalisation."""
+    """What `sentencepiece` does to text before the model's own normalization."""
     return _case_and_accents(lowercase, strip_accents).normalize_str(valid_unicode(text))
 
 

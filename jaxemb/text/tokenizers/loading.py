@@ -4,22 +4,22 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 
-import tokenizers
-from tokenizers import models, normalizers
+from tokenizers import Tokenizer, models, normalizers
 
 from jaxemb.errors import JaxembError, ModelError, first_line, warn
-from jaxemb.text.tokenizers import added_tokens, steps, transformers_classes, vocab_files
+from jaxemb.text.tokenizers import transformers_classes, vocab_files
+from jaxemb.text.tokenizers.added_tokens import AddedTokens
 from jaxemb.text.tokenizers.builders import SentencePieces, is_uncased
-from jaxemb.text.tokenizers.special_tokens_map import (
-    USUAL_NAMES,
-    Parts,
-    PostProcessor,
-    Roles,
-    add_bert_markers,
-    choose_name,
+from jaxemb.text.tokenizers.pipeline import pre_tokenize_sample
+from jaxemb.text.tokenizers.post_processor import PostProcessor, set_bert_processor
+from jaxemb.text.tokenizers.special_tokens_map import USUAL_NAMES, TokenizerSpec, choose_name
+from jaxemb.text.tokenizers.tokenizer_config import (
+    CONFIG,
+    LEGACY_FILES,
+    MODEL_CONFIG,
+    TokenizerConfig,
 )
-from jaxemb.text.tokenizers.tokenizer_config import CONFIG, LEGACY_FILES, MODEL_CONFIG, Settings
-from jaxemb.text.tokenizers.transformers_classes import Switches, TokenizerClass
+from jaxemb.text.tokenizers.transformers_classes import TokenizerClass
 
 TOKENIZER_JSON = "tokenizer.json"
 TOKENIZER_FILES = (TOKENIZER_JSON, CONFIG, "vocab.txt", "vocab.json", "merges.txt")
@@ -32,12 +32,12 @@ OpenModel = Callable[[str], SentencePieces | None]
 """Gives the folder's sentencepiece model of some name, if there is one."""
 
 
-def read_stored(files: Mapping[str, str], source: str) -> Parts:
-    """What jaxemb wrote. Its tokenizer.json is what a model was trained with, so it stands."""
+def read_stored(files: Mapping[str, str], source: str) -> TokenizerSpec:
+    """From what jaxemb wrote. A model was trained with that tokenizer.json, so it is unaltered."""
     if TOKENIZER_JSON not in files:
         return read_published(files, source)
     with _reading(source):
-        return _from_whole(files[TOKENIZER_JSON], None, Settings(files), {}, source)
+        return _from_tokenizer_json(files[TOKENIZER_JSON], None, TokenizerConfig(files, source))
 
 
 def read_published(
@@ -46,31 +46,30 @@ def read_published(
     open_model: OpenModel = lambda _: None,
     lowercase: bool | None = None,
     strip_accents: bool | None = None,
-) -> Parts:
-    """From whichever `PUBLISHED_FILES` a folder has. The two switches overrule those of BERT."""
+) -> TokenizerSpec:
+    """From whichever `PUBLISHED_FILES` a folder has. The last two override BERT's normalizer."""
     with _reading(source):
-        settings = Settings(files)
-        settings.check(source)
-        kind = _named_class(settings, TOKENIZER_JSON in files, source)
-        switches = {key: value for key, value in settings.given.items() if value is not None}
+        config = TokenizerConfig(files, source)
+        config.check_supported()
+        hf_class = _supported_class(config, TOKENIZER_JSON in files)
+        options = config.options
         if TOKENIZER_JSON in files:
-            parts = _from_whole(files[TOKENIZER_JSON], kind, settings, switches, source)
-            if not settings.class_name and "model_type" not in settings.model:
-                case, accents = switches.get("do_lower_case"), switches.get("strip_accents")
-                _overrule(parts.backend, lowercase=case, strip_accents=accents)
+            spec = _from_tokenizer_json(files[TOKENIZER_JSON], hf_class, config)
+            if not config.class_name and "model_type" not in config.model:
+                _override(spec.backend, options.get("do_lower_case"), options.get("strip_accents"))
         else:
-            if "vocab.txt" in files and lowercase is None and "do_lower_case" not in switches:
-                switches["do_lower_case"] = _guess_case(files["vocab.txt"], kind, source)
-            parts = _from_pieces(files, open_model, kind, settings, switches, source)
-        _overrule(parts.backend, lowercase=lowercase, strip_accents=strip_accents)
-        return parts
+            if "vocab.txt" in files and lowercase is None and "do_lower_case" not in options:
+                config.given["do_lower_case"] = _guess_case(files["vocab.txt"], hf_class, source)
+            spec = _from_vocab_files(files, open_model, hf_class, config)
+        _override(spec.backend, lowercase, strip_accents)
+        return spec
 
 
 def vocab_files_of(files: Mapping[str, str], source: str) -> tuple[str, ...]:
-    """Given a folder's two configs, the files that have its pieces if tokenizer.json is absent."""
+    """From a folder's two configs, the files of its vocabulary if it has no tokenizer.json."""
     with _reading(source):
-        kind = _class_of(Settings(files))
-    return kind.files if kind else ()
+        hf_class = _class_of(TokenizerConfig(files, source))
+    return hf_class.files if hf_class else ()
 
 
 @contextlib.contextmanager
@@ -79,37 +78,37 @@ def _reading(source: str) -> Iterator[None]:
         yield
     except (JaxembError, Warning):
         raise
-    except Exception as error:  # the library raises nothing narrower
+    except Exception as error:  # The library raises nothing narrower.
         raise ModelError(f"{source}: the tokenizer is damaged: {first_line(error)}.") from None
 
 
-def _class_of(settings: Settings) -> TokenizerClass | None:
-    if settings.class_name:
-        return transformers_classes.BY_NAME.get(settings.class_name)
-    return transformers_classes.BY_MODEL_TYPE.get(settings.model.get("model_type", ""))
+def _class_of(config: TokenizerConfig) -> TokenizerClass | None:
+    if config.class_name:
+        return transformers_classes.BY_NAME.get(config.class_name)
+    return transformers_classes.BY_MODEL_TYPE.get(config.model.get("model_type", ""))
 
 
-def _named_class(settings: Settings, has_whole: bool, source: str) -> TokenizerClass | None:
-    """The class that transformers would use, or None if the files must speak for themselves."""
-    name = settings.class_name
-    if has_whole and settings.model.get("model_type") in transformers_classes.ALWAYS_PLAIN:
+def _supported_class(config: TokenizerConfig, has_json: bool) -> TokenizerClass | None:
+    """The class that transformers would use, or None if there are only the files to go by."""
+    name = config.class_name
+    if has_json and config.model.get("model_type") in transformers_classes.ALWAYS_PLAIN:
         return None
     if name and name not in (*transformers_classes.BY_NAME, *transformers_classes.PLAIN):
-        if name in transformers_classes.IN_PYTHON or not has_whole:
+        if name in transformers_classes.IN_PYTHON or not has_json:
             raise ModelError(
-                f"{source}: the tokenizer_class {name} is not supported. jaxemb supports"
+                f"{config.source}: the tokenizer_class {name} is not supported. jaxemb supports"
                 f" {', '.join(sorted(transformers_classes.BY_NAME))} and PreTrainedTokenizerFast."
             )
         warn(
-            f"{source}: jaxemb does not know the tokenizer_class {name}, and follows"
+            f"{config.source}: jaxemb does not know the tokenizer_class {name}, and follows"
             f" {TOKENIZER_JSON} alone. If that file describes it fully, {_AS_IT_IS}."
         )
-    return _class_of(settings)
+    return _class_of(config)
 
 
-def _guess_case(vocab_txt: str, kind: TokenizerClass | None, source: str) -> bool:
+def _guess_case(vocab_txt: str, hf_class: TokenizerClass | None, source: str) -> bool:
     lowercase = is_uncased(vocab_files.lines_of(vocab_txt))
-    if kind and kind.model is models.WordPiece and not lowercase:
+    if hf_class and hf_class.model is models.WordPiece and not lowercase:
         warn(
             f"{source}: vocab.txt has capital letters, so jaxemb keeps case, but transformers would"
             f' lower-case. To settle it, set "do_lower_case" in {CONFIG}.'
@@ -117,124 +116,121 @@ def _guess_case(vocab_txt: str, kind: TokenizerClass | None, source: str) -> boo
     return lowercase
 
 
-def _from_whole(
-    text: str, kind: TokenizerClass | None, settings: Settings, switches: Switches, source: str
-) -> Parts:
-    backend = added_tokens.read_without_spares(text, kind, settings)
+def _from_tokenizer_json(
+    text: str, hf_class: TokenizerClass | None, config: TokenizerConfig
+) -> TokenizerSpec:
+    backend = AddedTokens(config, hf_class).read_without_unused(text)
     if isinstance(backend.model, models.BPE):
-        backend.model.dropout = None  # it is for training, and makes the pieces random
-    if kind and not isinstance(backend.model, kind.model):
-        kind = None  # transformers cannot read this, so the file is all that there is to go by
-    # Beside a tokenizer.json, transformers takes no notice of these two.
-    switches = {**switches, "add_bos_token": False, "add_eos_token": False}
-    written = steps.trial_words(backend)
-    parts = _complete(backend, kind, settings, switches, source)
-    if steps.trial_words(backend) != written:
+        backend.model.dropout = None  # It is for training, and makes the pieces random.
+    if hf_class and not isinstance(backend.model, hf_class.model):
+        hf_class = None  # transformers cannot read this, so the file is all that there is to go by.
+    as_written = pre_tokenize_sample(backend)
+    # Beside a tokenizer.json, transformers ignores these two options.
+    spec = _complete(backend, hf_class, config, add_bos_token=False, add_eos_token=False)
+    if pre_tokenize_sample(backend) != as_written:
         warn(
-            f"{source}: {TOKENIZER_JSON} normalizes or splits text otherwise than the tokenizer's"
-            f" class and {CONFIG} imply. jaxemb follows those, as transformers does. To follow"
-            f" {TOKENIZER_JSON}, {_AS_IT_IS}."
+            f"{config.source}: {TOKENIZER_JSON} normalizes or splits text otherwise than the"
+            f" tokenizer's class and {CONFIG} imply. jaxemb follows those, as transformers does."
+            f" To follow {TOKENIZER_JSON}, {_AS_IT_IS}."
         )
-    return parts
+    return spec
 
 
-def _from_pieces(
+def _from_vocab_files(
     files: Mapping[str, str],
     open_model: OpenModel,
-    kind: TokenizerClass | None,
-    settings: Settings,
-    switches: Switches,
-    source: str,
-) -> Parts:
-    if kind and kind.model is models.Unigram and (model := open_model(kind.files[0])):
-        backend = vocab_files.from_sentencepiece(model, kind, {**kind.roles, **settings.roles})
-        return _complete(backend, kind, settings, switches, source, is_short_of_controls=True)
-    if not kind or not files.keys() >= set(kind.files):
-        if kind and settings.class_name:
+    hf_class: TokenizerClass | None,
+    config: TokenizerConfig,
+) -> TokenizerSpec:
+    model = open_model(hf_class.files[0]) if hf_class and hf_class.model is models.Unigram else None
+    if not hf_class or not (model or files.keys() >= set(hf_class.files)):
+        if hf_class and config.class_name:
             raise ModelError(
-                f"{source} has neither a {TOKENIZER_JSON} nor the {' and '.join(kind.files)} of its"
-                f" tokenizer_class, {settings.class_name}."
+                f"{config.source} has neither a {TOKENIZER_JSON} nor the"
+                f" {' and '.join(hf_class.files)} of its tokenizer_class, {config.class_name}."
             )
-        kind = _guess_class(files, source)
-    if kind.model is models.BPE:
-        return _complete(vocab_files.from_merges(files), kind, settings, switches, source)
-    added = {token.content for _, token in settings.added_tokens}
-    wanted = {**kind.roles, **settings.roles}
-    backend = vocab_files.from_list(files["vocab.txt"], wanted, added)
-    return _complete(backend, kind, settings, switches, source)
+        hf_class = _guess_class(files, config.source)
+    special = {**hf_class.special_tokens_map, **config.special_tokens_map}
+    if model:
+        backend = vocab_files.from_sentencepiece(model, hf_class, special)
+    elif hf_class.model is models.BPE:
+        backend = vocab_files.from_merges(files)
+    else:
+        added = {token.content for token in config.added_tokens.values()}
+        backend = vocab_files.from_vocab_txt(files["vocab.txt"], special, added)
+    # A sentencepiece model often lacks special tokens that the model has rows for.
+    return _complete(backend, hf_class, config, default_rows=math.inf if model else 0)
 
 
 def _guess_class(files: Mapping[str, str], source: str) -> TokenizerClass:
-    if files.keys() >= set(transformers_classes.GPT2.files):
+    if "vocab.json" in files and "merges.txt" in files:
         if "</w>\n" in files["merges.txt"]:
             return transformers_classes.GPT1
-        return (
-            transformers_classes.ROBERTA
-            if '"<s>"' in files["vocab.json"]
-            else transformers_classes.GPT2
-        )
+        is_roberta = '"<s>"' in files["vocab.json"]
+        return transformers_classes.ROBERTA if is_roberta else transformers_classes.GPT2
     if "vocab.txt" in files:
         return transformers_classes.BERT
     raise ModelError(f"{source} has neither a {TOKENIZER_JSON} nor a vocab.txt.")
 
 
 def _complete(
-    backend: tokenizers.Tokenizer,
-    kind: TokenizerClass | None,
-    settings: Settings,
-    switches: Switches,
-    source: str,
-    is_short_of_controls: bool = False,
-) -> Parts:
-    """Give a tokenizer that has its pieces all the rest: added tokens, steps and markers."""
-    wanted = _wanted_roles(backend, kind, settings)
-    rows = settings.model.get("vocab_size", math.inf if is_short_of_controls else 0)
-    added_tokens.add_listed(backend, kind, settings, source)
-    added_tokens.add_special(backend, kind, settings, wanted, rows)
-    roles = {role: name for role, name in wanted.items() if backend.token_to_id(name) is not None}
-    if kind:
-        kind.set_steps(backend, switches, wanted)
-        kind.set_markers(backend, switches, wanted)
-    elif not settings.model and "add_bos_token" not in settings.given:
-        _ensure_markers(backend, roles)
-    template = PostProcessor.of(backend)
-    if len(template.before) > 1 or (len(template.after) > 1 and not template.summary_type):
+    backend: Tokenizer,
+    hf_class: TokenizerClass | None,
+    config: TokenizerConfig,
+    default_rows: float = 0,
+    **overrides: bool,
+) -> TokenizerSpec:
+    """Gives a tokenizer that has its vocabulary the added tokens, pipeline and post-processor."""
+    wanted = _wanted_special_tokens(backend, hf_class, config)
+    added = AddedTokens(config, hf_class)
+    added.add_those_with_ids(backend)
+    added.add_those_without_ids(backend, wanted, config.model.get("vocab_size", default_rows))
+    special = {key: name for key, name in wanted.items() if backend.token_to_id(name) is not None}
+
+    if hf_class:
+        options = config.options | overrides | wanted
+        hf_class.set_pipeline(backend, options)
+        hf_class.set_post_processor(backend, options)
+    elif not config.model and "add_bos_token" not in config.given:
+        # A vocabulary with no model is used as BERT's is, if it has the tokens for that.
+        has_tokens = "cls_token" in special and "sep_token" in special
+        if has_tokens and not PostProcessor.of(backend).wraps_in_cls_and_sep(backend, special):
+            set_bert_processor(backend, special)
+
+    processor = PostProcessor.of(backend)
+    if len(processor.before) > 1 or (len(processor.after) > 1 and not processor.cls_type):
         raise ModelError(
-            f"{source}: the post_processor in {TOKENIZER_JSON} puts several pieces at one end of"
-            " a text, which is supported only for XLNet's layout."
+            f"{config.source}: the post_processor in {TOKENIZER_JSON} puts several special tokens"
+            " at one end of a text, which is supported only for XLNet's layout."
         )
-    pair_types = "token_type_ids" in settings.given.get("model_input_names", ["token_type_ids"])
-    if settings.model and not template.second_type:
+    pair_types = "token_type_ids" in config.given.get("model_input_names", ["token_type_ids"])
+    if config.model and not processor.second_type:
         pair_types = False
-    return Parts(backend, roles, bool(settings.given.get("split_special_tokens")), pair_types)
+    split_special_tokens = bool(config.given.get("split_special_tokens"))
+    return TokenizerSpec(backend, special, split_special_tokens, pair_types)
 
 
-def _wanted_roles(
-    backend: tokenizers.Tokenizer, kind: TokenizerClass | None, settings: Settings
+def _wanted_special_tokens(
+    backend: Tokenizer, hf_class: TokenizerClass | None, config: TokenizerConfig
 ) -> dict[str, str]:
-    """A role that the folder leaves open goes to the class's piece, or to one of a usual name."""
-    named = {**(kind.roles if kind else {}), **settings.roles}
-    usual = [name for names in USUAL_NAMES.values() for name in names]
-    known = {name for name in (*usual, *named.values()) if backend.token_to_id(name) is not None}
-    known |= {token.content for _, token in settings.added_tokens}
-    known -= {token.content for token in settings.special_tokens} - set(named.values())
-    open_roles = (kind.roles if kind else USUAL_NAMES).keys() - settings.given.keys()
-    guessed = {role: choose_name(role, named, known) for role in open_roles}
-    return {role: name for role, name in guessed.items() if kind or name in known} | settings.roles
+    """A key that the folder leaves open gets the class's token, or one that has a usual name."""
+    defaults = hf_class.special_tokens_map if hf_class else {}
+    named = {**defaults, **config.special_tokens_map}
+    candidates = set(named.values()).union(*USUAL_NAMES.values())
+    known = {name for name in candidates if backend.token_to_id(name) is not None}
+    known |= {token.content for token in config.added_tokens.values()}
+    known -= {token.content for token in config.extra_special_tokens} - set(named.values())
+    open_keys = (defaults or USUAL_NAMES).keys() - config.given.keys()
+    guessed = {key: choose_name(key, named, known) for key in open_keys}
+    usable = {key: name for key, name in guessed.items() if hf_class or name in known}
+    return usable | config.special_tokens_map
 
 
-def _ensure_markers(backend: tokenizers.Tokenizer, roles: Roles) -> None:
-    """A vocabulary with no model is used as BERT's is, if it has the pieces for that."""
-    if roles.keys() >= {"cls_token", "sep_token"}:
-        start, end = ([backend.token_to_id(roles[role])] for role in ("cls_token", "sep_token"))
-        template = PostProcessor.of(backend)
-        if (template.before, template.after) != (start, end):
-            add_bert_markers(backend, roles)
-
-
-def _overrule(backend: tokenizers.Tokenizer, **asked: bool | None) -> None:
-    if isinstance(normalizer := backend.normalizer, normalizers.BertNormalizer):
-        for switch, value in asked.items():
-            if value is not None:
-                setattr(normalizer, switch, value)
-        backend.normalizer = normalizer  # so that the added tokens are normalized anew
+def _override(backend: Tokenizer, lowercase: bool | None, strip_accents: bool | None) -> None:
+    normalizer = backend.normalizer
+    if isinstance(normalizer, normalizers.BertNormalizer):
+        if lowercase is not None:
+            normalizer.lowercase = lowercase
+        if strip_accents is not None:
+            normalizer.strip_accents = strip_accents
+        backend.normalizer = normalizer  # This normalizes the added tokens anew.

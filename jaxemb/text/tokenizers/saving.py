@@ -3,53 +3,52 @@
 import json
 from collections.abc import Iterable
 
-import tokenizers
-from tokenizers import models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from jaxemb.text.tokenizers.special_tokens_map import USUAL_NAMES, Parts, PostProcessor
+from jaxemb.text.tokenizers.post_processor import PostProcessor
+from jaxemb.text.tokenizers.special_tokens_map import USUAL_NAMES, TokenizerSpec
 
 
-def write_files(parts: Parts, pieces: Iterable[str], **more: object) -> dict[str, str]:
+def write_files(spec: TokenizerSpec, pieces: Iterable[str], **more: object) -> dict[str, str]:
     """The content of each file. `more` goes into tokenizer_config.json."""
-    backend, roles = parts.backend, parts.roles
-    files, template = {"tokenizer.json": backend.to_str()}, PostProcessor.of(backend)
-    settings: dict[str, object] = {**dict.fromkeys(USUAL_NAMES), **dict(sorted(roles.items()))}
-    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-    start, end = (
-        [backend.token_to_id(roles[role])] if role in roles else None
-        for role in ("cls_token", "sep_token")
-    )
-    if _has_bert_steps(backend):
+    backend = spec.backend
+    processor = PostProcessor.of(backend)
+    is_wrapped = processor.wraps_in_cls_and_sep(backend, spec.special_tokens_map)
+    files = {"tokenizer.json": backend.to_str()}
+    config: dict[str, object] = dict.fromkeys(USUAL_NAMES)
+    config.update(sorted(spec.special_tokens_map.items()))
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if _has_bert_pipeline(backend):
         files["vocab.txt"] = "".join(f"{piece}\n" for piece in pieces)
-        settings |= {
-            "do_lower_case": backend.normalizer.lowercase,
-            "strip_accents": backend.normalizer.strip_accents,
-            "tokenize_chinese_chars": backend.normalizer.handle_chinese_chars,
-        }
-        if template == (start, end, end, 1, 0):
-            settings["tokenizer_class"] = "BertTokenizer"
-    if (template.before, template.after) != (start, end):
-        settings |= {"add_bos_token": bool(template.before), "add_eos_token": bool(template.after)}
-    if template.summary_type:  # transformers reads the summary at the very end of a row
-        settings["padding_side"] = "left"
-    if parts.splits_special:
-        settings["split_special_tokens"] = True
-    if not parts.pair_types:
-        settings["model_input_names"] = input_names(has_types=False)
-    return files | {"tokenizer_config.json": json.dumps(settings | more, indent=2) + "\n"}
+        config["do_lower_case"] = backend.normalizer.lowercase
+        config["strip_accents"] = backend.normalizer.strip_accents
+        config["tokenize_chinese_chars"] = backend.normalizer.handle_chinese_chars
+        if is_wrapped and processor.between == processor.after and processor.second_type == 1:
+            config["tokenizer_class"] = "BertTokenizer"
+    if not is_wrapped:
+        config["add_bos_token"] = bool(processor.before)
+        config["add_eos_token"] = bool(processor.after)
+    if processor.cls_type:  # transformers reads the class token at the very end of a row.
+        config["padding_side"] = "left"
+    if spec.split_special_tokens:
+        config["split_special_tokens"] = True
+    if not spec.pair_types:
+        config["model_input_names"] = input_names(has_types=False)
+    return files | {"tokenizer_config.json": json.dumps(config | more, indent=2) + "\n"}
 
 
 def input_names(has_types: bool) -> list[str]:
     """What transformers is to pass from the tokenizer to the model."""
-    return ["input_ids", *["token_type_ids"] * has_types, "attention_mask"]
+    types = ["token_type_ids"] if has_types else []
+    return ["input_ids", *types, "attention_mask"]
 
 
-def _has_bert_steps(backend: tokenizers.Tokenizer) -> bool:
-    model, normalizer = backend.model, backend.normalizer
+def _has_bert_pipeline(backend: Tokenizer) -> bool:
+    model = backend.model
     return (
         isinstance(model, models.WordPiece)
         and (model.continuing_subword_prefix, model.max_input_chars_per_word) == ("##", 100)
-        and isinstance(normalizer, normalizers.BertNormalizer)
-        and normalizer.clean_text
+        and isinstance(backend.normalizer, normalizers.BertNormalizer)
+        and backend.normalizer.clean_text
         and isinstance(backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
     )

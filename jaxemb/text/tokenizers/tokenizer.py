@@ -1,11 +1,11 @@
-"""The tokenizer, which turns text into pieces with their places in it."""
+"""The tokenizer, which turns text into pieces and their character offsets."""
 
 import functools
 import hashlib
 import itertools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -16,20 +16,20 @@ from tokenizers import models, pre_tokenizers
 
 from jaxemb.errors import ModelError
 from jaxemb.text.ragged import Ragged, by_distinct_strings
-from jaxemb.text.tokenizers import builders, loading, rules, saving, steps
-from jaxemb.text.tokenizers.special_tokens_map import (
-    USUAL_NAMES,
-    Parts,
+from jaxemb.text.tokenizers import builders, loading, pipeline, saving
+from jaxemb.text.tokenizers.added_tokens import added_names
+from jaxemb.text.tokenizers.post_processor import (
     PostProcessor,
-    add_bert_markers,
-    add_xlnet_markers,
-    marker,
+    set_bert_processor,
+    set_xlnet_processor,
+    token_id,
 )
+from jaxemb.text.tokenizers.special_tokens_map import USUAL_NAMES, TokenizerSpec
 from jaxemb.text.words import Text, valid_unicode
 
 _SPACE_MARKS = ("▁", "Ġ")  # sentencepiece's and GPT-2's
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
-_BATCH_TEXTS = 4096  # the library's results take a hundred bytes a piece
+_BATCH_TEXTS = 4096  # The library's results take a hundred bytes a piece.
 
 
 class Pieces(NamedTuple):
@@ -38,30 +38,29 @@ class Pieces(NamedTuple):
 
 
 class Tokenizer:
-    """Turns text into pieces. It never truncates, pads, or reads text as a control piece."""
+    """Turns text into pieces. It never truncates, pads, or reads text as a special token.
+
+    Nor does it add special tokens, such as [CLS]: `batching/special_tokens.py` does that.
+    """
 
     unit: ClassVar[str] = "pieces"
     target = None
 
-    def __init__(self, parts: Parts):
-        parts.backend.no_truncation()
-        parts.backend.no_padding()
-        self._stored, self._roles = parts.backend.to_str(), parts.roles
-        self.post_processor = PostProcessor.of(parts.backend)
-        self._backend = backend = _with_only_controls_special(parts, self._stored)
-        self._parts = parts._replace(backend=backend)
-        backend.encode_special_tokens = True
+    def __init__(self, spec: TokenizerSpec):
+        spec.backend.no_truncation()
+        spec.backend.no_padding()
+        self._json = spec.backend.to_str()
+        self._special = spec.special_tokens_map
+        self.post_processor = PostProcessor.of(spec.backend)
+        self.pair_types = spec.pair_types
+
+        backend = _with_special_flags(spec, self.post_processor, self._json)
+        _keep_special_tokens_out_of_text(backend, self._special.values())
+        self._backend = backend
+        self._spec = spec._replace(backend=backend)
         self._size = max(backend.get_vocab().values()) + 1
-        self._merged_strings = steps.merged_strings(backend)
+        self._merged_strings = pipeline.merged_strings(backend)
         self._space_ids = [n for n in map(backend.token_to_id, _SPACE_MARKS) if n is not None]
-        if isinstance(backend.model, models.Unigram) and self._roles:
-            # Here control pieces are ordinary entries too, so break them up before it looks.
-            names = sorted(set(self._roles.values()))
-            pattern = "|".join(f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in names)
-            split = pre_tokenizers.Split(tokenizers.Regex(pattern), "merged_with_previous")
-            backend.pre_tokenizer = pre_tokenizers.Sequence(
-                [*filter(None, [backend.pre_tokenizer]), split]
-            )
 
     @classmethod
     def wordpiece(
@@ -84,37 +83,34 @@ class Tokenizer:
 
     def export_files(self, max_length: int | None, has_types: bool) -> dict[str, str]:
         """The files for a model's Hugging Face folder, which also say what the model takes."""
-        parts, has_types = self._copy(), has_types and self.pair_types
-        # transformers must give a pair the markers and types that it has here.
-        template = self.post_processor._replace(second_type=int(has_types))
-        has_pairs = parts.backend.num_special_tokens_to_add(is_pair=True) > 0
-        if self.has_special_tokens and (
-            not has_pairs or (has_types and not self.post_processor.second_type)
-        ):
-            template.apply(parts.backend)
+        spec = self._copy()
+        has_types = has_types and self.pair_types
+        # transformers must give a pair the special tokens and types that it has here.
+        lacks_pairs = spec.backend.num_special_tokens_to_add(is_pair=True) == 0
+        lacks_types = has_types and not self.post_processor.second_type
+        if self.has_special_tokens and (lacks_pairs or lacks_types):
+            self.post_processor._replace(second_type=int(has_types)).set_on(spec.backend)
+        names = saving.input_names(has_types)
         return saving.write_files(
-            parts,
-            self.entries,
-            model_input_names=saving.input_names(has_types),
-            model_max_length=max_length,
+            spec, self.entries, model_input_names=names, model_max_length=max_length
         )
 
     @functools.cached_property
     def rules_hash(self) -> str:
-        """Of all that decides the ids of a text, and of which of them are special tokens."""
-        content = json.dumps([rules.rules_of(self._backend), self.special_ids], sort_keys=True)
-        return hashlib.sha256(content.encode()).hexdigest()
+        """A hash of all that decides the ids of a text, and of which ids are special tokens."""
+        content = [pipeline.canonical_form(self._backend), self.special_ids]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     def layout(self) -> object:
         """How special tokens and token types are laid out around a text or a pair."""
-        return [self.post_processor, self.pair_types, sorted(self._roles.items())]
+        return [self.post_processor, self.pair_types, sorted(self._special.items())]
 
-    def _copy(self) -> Parts:
-        """The parts as they were given, before `__init__` kept control pieces out of text."""
-        return self._parts._replace(backend=tokenizers.Tokenizer.from_str(self._stored))
+    def _copy(self) -> TokenizerSpec:
+        """The tokenizer as it was given, before `__init__` kept special tokens out of text."""
+        return self._spec._replace(backend=tokenizers.Tokenizer.from_str(self._json))
 
     def __reduce__(self) -> tuple[Callable[..., "Tokenizer"], tuple[dict[str, str], str]]:
-        # The library's own pickling forgets that control pieces in text must stay text.
+        # The library's own pickling forgets that special tokens in text must stay text.
         return Tokenizer.from_files, (self.files(), "a copy")
 
     def __len__(self) -> int:
@@ -132,50 +128,41 @@ class Tokenizer:
         """A piece as text, without a mark for the space before it."""
         return self._backend.decode([index], skip_special_tokens=False).strip()
 
-    def _id(self, role: str, *substitutes: str) -> int:
-        for name in filter(None, map(self._roles.get, (role, *substitutes))):
-            if (found := self._backend.token_to_id(name)) is not None:
-                return found
-        raise ModelError(f"The tokenizer has no {role}, such as {USUAL_NAMES[role][0]}.")
+    def _id(self, key: str, *fallbacks: str) -> int:
+        for name in filter(None, map(self._special.get, (key, *fallbacks))):
+            index = self._backend.token_to_id(name)
+            if index is not None:
+                return index
+        raise ModelError(f"The tokenizer has no {key}, such as {USUAL_NAMES[key][0]}.")
 
     @property
     def has_special_tokens(self) -> bool:
-        """Whether a text has a piece that ends it, and one that sums it up. GPT-2's have not."""
-        before, _, after, _, summary_type = self.post_processor
-        return bool(before and after) or bool(summary_type)
-
-    @property
-    def pair_types(self) -> bool:
-        """Whether the second text of a pair has a token type of its own, in a model with types."""
-        return self._parts.pair_types
+        """Whether a text gets a class token and a separator. GPT-2's texts do not."""
+        before, _, after, _, cls_type = self.post_processor
+        return bool(before and after) or bool(cls_type)
 
     def special_token_settings(self) -> dict[str, int]:
         """The ids that a Hugging Face config names, whose defaults are another vocabulary's."""
-        ids = {
-            f"{role}_id": self._id(role)
-            for role in ("pad_token", "bos_token", "eos_token")
-            if role in self._roles
-        }
-        ends = (
-            {"bos_token_id": self.start, "eos_token_id": self.end}
-            if self.has_special_tokens
-            else {}
-        )
-        return ends | ids
+        ids = {}
+        if self.has_special_tokens:
+            ids = {"bos_token_id": self.start, "eos_token_id": self.end}
+        for key in ("pad_token", "bos_token", "eos_token"):
+            if key in self._special:
+                ids[f"{key}_id"] = self._id(key)
+        return ids
 
     @property
     def start(self) -> int:
-        """The marker that sums up a text. It comes first everywhere but in XLNet's layout."""
-        return (
-            self.post_processor.before[0] if self.post_processor.before else self._id("cls_token")
-        )
+        """The class token. It comes first everywhere but in XLNet's layout."""
+        before = self.post_processor.before
+        return before[0] if before else self._id("cls_token")
 
     @property
     def opening(self) -> int:
-        """What a causal model reads before a document. GPT-1 has only its unknown piece."""
+        """What a causal model reads before a document. GPT-1 has only its unknown token."""
         if self.post_processor.before:
             return self.start
-        return self._id("bos_token") if "bos_token" in self._roles else self.unknown
+        return self._id("bos_token") if "bos_token" in self._special else self.unknown
 
     @property
     def end(self) -> int:
@@ -187,33 +174,36 @@ class Tokenizer:
 
     @property
     def padding(self) -> int:
-        """Nothing reads the padding, so any piece will do where the tokenizer names none."""
-        return self._id("pad_token") if "pad_token" in self._roles else 0
+        """Nothing reads the padding, so any id will do where the tokenizer names none."""
+        return self._id("pad_token") if "pad_token" in self._special else 0
 
     @property
     def unknown(self) -> int:
-        """A tokenizer of bytes may have no such piece, so another control piece stands in."""
+        """A byte-level tokenizer may have no unknown token, so another special token stands in."""
         return self._id("unk_token", "eos_token", "bos_token")
 
     @property
     def special_ids(self) -> list[int]:
-        return sorted(
-            {*map(self._id, self._roles), *self.post_processor.before, *self.post_processor.after}
-        )
+        named = {self._id(key) for key in self._special}
+        return sorted(named.union(self.post_processor.before, self.post_processor.after))
 
     def tokenize(self, texts: Sequence[str]) -> list[Pieces]:
-        """Each text's pieces, with character offsets, and without start and end markers."""
-        found, flat = self._run(texts), itertools.chain.from_iterable
-        ids = np.fromiter(flat(each.ids for each in found), np.int32)
-        spans = np.fromiter(flat(flat(each.offsets for each in found)), np.int64).reshape(-1, 2)
-        bounds = [0, *itertools.accumulate(map(len, found))]
+        """Each text's pieces, with character offsets, and without special tokens."""
+        encodings = self._run(texts)
+        flatten = itertools.chain.from_iterable
+        ids = np.fromiter(flatten(each.ids for each in encodings), np.int32)
+        offsets = flatten(each.offsets for each in encodings)
+        spans = np.fromiter(flatten(offsets), np.int64).reshape(-1, 2)
+        bounds = [0, *itertools.accumulate(map(len, encodings))]
         for text, (low, high) in zip(texts, itertools.pairwise(bounds), strict=True):
             _cover_merged(spans[low:high], text, self._merged_strings)
-        # A word may begin with a bare space mark. It is that word's, as in transformers.
-        is_mark = np.isin(ids, self._space_ids)
-        for index in np.setdiff1d(np.flatnonzero(is_mark), np.subtract(bounds, 1)):
+        # A word may begin with a bare space mark, which belongs to it, as in transformers.
+        marks = np.flatnonzero(np.isin(ids, self._space_ids))
+        last_of_texts = np.subtract(bounds, 1)
+        for index in np.setdiff1d(marks, last_of_texts):
             if not self.piece(ids[index + 1]).startswith(_SPACE_MARKS):
-                spans[index] = spans[index + 1, 0] + np.arange(2)
+                word_start = spans[index + 1, 0]
+                spans[index] = word_start, word_start + 1
         return [Pieces(ids[low:high], spans[low:high]) for low, high in itertools.pairwise(bounds)]
 
     def split(self, texts: Sequence[Text]) -> list[list[str]]:
@@ -222,10 +212,9 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], pretokenized: bool) -> Ragged:
         """A tokenizer finds the words by its own rule, so `pretokenized` changes nothing."""
-        if not self.restarts_at_spaces:
+        if not self._separators:
             return self._flat_pieces(texts)
-        separators = " \n" if self._restarts_at_line_ends else " "
-        return by_distinct_strings(texts, self._flat_pieces, separators)
+        return by_distinct_strings(texts, self._flat_pieces, self._separators)
 
     def _flat_pieces(self, texts: Sequence[str]) -> Ragged:
         ids: list[int] = []
@@ -240,20 +229,17 @@ class Tokenizer:
                 sizes.append(len(found))
         begins_word = np.append(np.diff(np.array(words), prepend=-1) != 0, True)
         begins_word[np.cumsum(sizes)] = True
-        return Ragged(
-            np.array(ids, np.int32), begins_word[:-1], np.array(sizes), ends=np.array(ends, int)
-        )
+        flat_ids = np.array(ids, np.int32)
+        return Ragged(flat_ids, begins_word[:-1], np.array(sizes), ends=np.array(ends, int))
 
     @functools.cached_property
-    def _restarts_at_line_ends(self) -> bool:
-        """Not if a line end joins the word before it, or gets a space put in front of it."""
+    def _separators(self) -> str:
+        """The characters before which a text can be cut without changing its pieces."""
+        if not pipeline.restarts_at_spaces(self._backend):
+            return ""
+        # A line end may join the word before it, or get a space put in front of it.
         apart = self.normalized_words("a.") + self.normalized_words("\nb")
-        return self.normalized_words("a.\nb") == apart
-
-    @functools.cached_property
-    def restarts_at_spaces(self) -> bool:
-        """Whether a text's pieces are those of its words, each taken with the space before it."""
-        return steps.restarts_at_spaces(self._backend)
+        return " \n" if self.normalized_words("a.\nb") == apart else " "
 
     @property
     def keeps_white_space(self) -> bool:
@@ -267,35 +253,36 @@ class Tokenizer:
 
     def with_words(self, words: Sequence[str]) -> "Tokenizer":
         """A copy in which each of `words` is a piece of its own, numbered after the old ones."""
-        parts = self._copy()
-        parts.backend.add_tokens(
-            [
-                tokenizers.AddedToken(word, single_word=not _UNSPACED.search(word), lstrip=True)
-                for word in words
-            ]
-        )
-        return Tokenizer(parts)
+        spec = self._copy()
+        tokens = [
+            tokenizers.AddedToken(word, single_word=not _UNSPACED.search(word), lstrip=True)
+            for word in words
+        ]
+        spec.backend.add_tokens(tokens)
+        return Tokenizer(spec)
 
     def with_special_tokens(self, start: str, between: str, end: str) -> "Tokenizer":
-        """A copy with three new control pieces: before a text, within a pair, and after it."""
-        parts, names = self._copy(), [start, between, end]
-        parts.backend.add_special_tokens(names)
-        first, middle, last = ([marker(parts.backend, name)[1]] for name in names)
-        PostProcessor(first, middle, last, second_type=0).apply(parts.backend)
-        roles = {**parts.roles, "cls_token": start, "sep_token": end}
-        return Tokenizer(parts._replace(roles=roles, pair_types=False))
+        """A copy with three new special tokens: before a text, within a pair, and after it."""
+        spec = self._copy()
+        spec.backend.add_special_tokens([start, between, end])
+        first, middle, last = (token_id(spec.backend, name) for name in (start, between, end))
+        PostProcessor([first], [middle], [last], second_type=0).set_on(spec.backend)
+        special = {**self._special, "cls_token": start, "sep_token": end}
+        return Tokenizer(spec._replace(special_tokens_map=special, pair_types=False))
 
     def with_summary(self, last: bool) -> "Tokenizer":
-        """With the marker that sums up a text in XLNet's place, or if it was there, in BERT's."""
-        if last == bool(self.post_processor.summary_type):
+        """A copy whose class token comes last, as XLNet's does, or first, as BERT's does."""
+        if last == bool(self.post_processor.cls_type):
             return self
-        parts = self._copy()
-        ends = {"cls_token": self.piece(self.start), "sep_token": self.piece(self.end)}
-        (add_xlnet_markers if last else add_bert_markers)(parts.backend, ends)
-        return Tokenizer(parts._replace(roles={**parts.roles, **ends}, pair_types=True))
+        spec = self._copy()
+        special = dict(self._special, cls_token=self.piece(self.start))
+        special["sep_token"] = self.piece(self.end)
+        set_processor = set_xlnet_processor if last else set_bert_processor
+        set_processor(spec.backend, special)
+        return Tokenizer(spec._replace(special_tokens_map=special, pair_types=True))
 
     def normalized_words(self, text: str) -> list[str]:
-        """The stretches of `text` that pieces cannot cross, as the vocabulary sees them."""
+        """The pre-tokenizer's words, which no piece can cross, after normalization."""
         words = self._backend.pre_tokenizer.pre_tokenize_str(self.normalize(text))
         return [word for word, _ in words]
 
@@ -308,7 +295,7 @@ class Tokenizer:
 
 
 def _cover_merged(spans: Int[np.ndarray, "pieces 2"], text: str, strings: Sequence[str]) -> None:
-    """Move each piece that starts in one of `steps.merged_strings` back to that string's start.
+    """Move each piece that starts in one of the `merged_strings` back to that string's start.
 
     The library gives such a piece the last character alone, so the others would have no piece.
     """
@@ -318,22 +305,33 @@ def _cover_merged(spans: Int[np.ndarray, "pieces 2"], text: str, strings: Sequen
             spans[np.isin(spans[:, 0], lasts), 0] -= len(string) - 1
 
 
-def _with_only_controls_special(parts: Parts, stored: str) -> tokenizers.Tokenizer:
-    """The library can keep special tokens out of text only all together.
+def _with_special_flags(
+    spec: TokenizerSpec, processor: PostProcessor, tokenizer_json: str
+) -> tokenizers.Tokenizer:
+    """The backend, in which just the tokens that must stay out of text are flagged as special.
 
-    A user's own, such as "[E1]", must be found in text, so here they stop being special.
+    A user's extra special tokens, such as "[E1]", must be found in text, so they lose the flag.
     """
-    backend, template = parts.backend, PostProcessor.of(parts.backend)
-    markers = template.before + template.between + template.after
-    controls = {*parts.roles.values(), *map(backend.id_to_token, markers)}
+    backend = spec.backend
+    inserted = map(backend.id_to_token, processor.before + processor.between + processor.after)
+    wanted = added_names(backend) & {*spec.special_tokens_map.values(), *inserted}
     added = backend.get_added_tokens_decoder().values()
-    special = {token.content for token in added if token.special}
-    wanted = {token.content for token in added} & controls | (
-        special if parts.splits_special else set()
-    )
-    if wanted == special:
+    flagged = {token.content for token in added if token.special}
+    if spec.split_special_tokens:
+        wanted |= flagged
+    if wanted == flagged:
         return backend
-    content = json.loads(stored)
+    content = json.loads(tokenizer_json)
     for token in content["added_tokens"]:
         token["special"] = token["content"] in wanted
     return tokenizers.Tokenizer.from_str(json.dumps(content))
+
+
+def _keep_special_tokens_out_of_text(backend: tokenizers.Tokenizer, names: Collection[str]) -> None:
+    backend.encode_special_tokens = True
+    if isinstance(backend.model, models.Unigram) and names:
+        # A unigram model has them as ordinary entries too, so they are split before it looks.
+        cuts = [f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in sorted(set(names))]
+        split = pre_tokenizers.Split(tokenizers.Regex("|".join(cuts)), "merged_with_previous")
+        earlier = [backend.pre_tokenizer] if backend.pre_tokenizer else []
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*earlier, split])

@@ -1,4 +1,4 @@
-"""What the small files beside a vocabulary say, merged as transformers merges them."""
+"""tokenizer_config.json and the small files beside it, merged as transformers merges them."""
 
 import json
 from collections.abc import Mapping
@@ -7,48 +7,48 @@ from typing import Any
 from tokenizers import AddedToken
 
 from jaxemb.errors import ModelError
-from jaxemb.text.tokenizers.special_tokens_map import ROLES
+from jaxemb.text.tokenizers.special_tokens_map import KEYS
 
-MODEL_CONFIG, CONFIG = "config.json", "tokenizer_config.json"
-LEGACY_FILES = _SPECIAL, _ADDED = "special_tokens_map.json", "added_tokens.json"
+MODEL_CONFIG = "config.json"
+CONFIG = "tokenizer_config.json"
+LEGACY_FILES = ("special_tokens_map.json", "added_tokens.json")
 """These count only where tokenizer_config.json does not list the added tokens itself."""
 
 _UNSUPPORTED = ("fast_tokenizer_files", "fix_mistral_regex", "init_inputs")
-_SPECIAL_LISTS = ("additional_special_tokens", "extra_special_tokens")
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-Token = str | Mapping[str, Any]
-"""A token as JSON has it: its text alone, or that under "content" with its options."""
 
 
-class Settings:
-    def __init__(self, files: Mapping[str, str]):
+class TokenizerConfig:
+    def __init__(self, files: Mapping[str, str], source: str):
+        self.source = source
         self.model: dict[str, Any] = json.loads(files.get(MODEL_CONFIG, "{}"))
         self.given: dict[str, Any] = json.loads(files.get(CONFIG, "{}"))
         self.lists_added_tokens = "added_tokens_decoder" in self.given
-        self._special = _special_tokens(self.given)
-        self._added = {
-            int(index): _token(token)
-            for index, token in self.given.get("added_tokens_decoder", {}).items()
-        }
+        self.extra_special_tokens = _extra_special_tokens(self.given)
+        listed = self.given.get("added_tokens_decoder", {})
+        self.added_tokens = {int(index): _token(token) for index, token in listed.items()}
         if not self.lists_added_tokens:
-            older = json.loads(files.get(_SPECIAL, "{}"))
-            self.given |= older
-            special = {*self.roles.values(), *(token.content for token in self._special)}
-            self._special += _special_tokens(older)
-            self._added = {
-                index: AddedToken(text, special=text in special, normalized=text not in special)
-                for text, index in json.loads(files.get(_ADDED, "{}")).items()
-            }
+            self._merge_legacy_files(files)
 
-    def check(self, source: str) -> None:
-        """Refuse what jaxemb cannot follow."""
+    def _merge_legacy_files(self, files: Mapping[str, str]) -> None:
+        legacy_map, legacy_added = (json.loads(files.get(name, "{}")) for name in LEGACY_FILES)
+        self.given |= legacy_map
+        special = {token.content for token in self.extra_special_tokens}
+        special.update(self.special_tokens_map.values())
+        self.extra_special_tokens += _extra_special_tokens(legacy_map)
+        self.added_tokens = {
+            index: AddedToken(text, special=text in special, normalized=text not in special)
+            for text, index in legacy_added.items()
+        }
+
+    def check_supported(self) -> None:
         for key in _UNSUPPORTED:
             if self.given.get(key):
-                raise ModelError(f"{source}: {key} in {CONFIG} is not supported.")
+                raise ModelError(f"{self.source}: {key} in {CONFIG} is not supported.")
         code = self.given.get("auto_map") or {}
         if isinstance(code, list) or "AutoTokenizer" in code:
             raise ModelError(
-                f"{source}: auto_map in {CONFIG} names a tokenizer with code of its own, which"
+                f"{self.source}: auto_map in {CONFIG} names a tokenizer with code of its own, which"
                 " jaxemb does not run. If the other files describe it fully, remove the key."
             )
 
@@ -58,32 +58,32 @@ class Settings:
         return name.removesuffix("Fast") if name else None
 
     @property
-    def roles(self) -> dict[str, str]:
-        return {role: _token(self.given[role]).content for role in ROLES if self.given.get(role)}
+    def special_tokens_map(self) -> dict[str, str]:
+        return {key: _token(self.given[key]).content for key in KEYS if self.given.get(key)}
 
     @property
-    def added_tokens(self) -> list[tuple[int, AddedToken]]:
-        """The tokens that come with an id, in its order."""
-        return sorted(self._added.items())
-
-    @property
-    def special_tokens(self) -> list[AddedToken]:
-        """The special tokens that have no role, such as a user's marker for entities."""
-        return list(self._special)
+    def options(self) -> dict[str, Any]:
+        """The settings that have a value, other than the special tokens."""
+        given = self.given.items()
+        return {key: value for key, value in given if value is not None and key not in KEYS}
 
 
-def _token(token: Token, **overrides: bool) -> AddedToken:
+def _token(token: str | Mapping[str, Any], **overrides: bool) -> AddedToken:
+    """JSON has a token's text alone, or that under "content" with the token's options."""
     fields = {"content": token} if isinstance(token, str) else token
     options = {key: fields[key] for key in _TOKEN_OPTIONS if key in fields} | overrides
-    return AddedToken(fields["content"], **{"normalized": not options.get("special"), **options})
+    options.setdefault("normalized", not options.get("special"))
+    return AddedToken(fields["content"], **options)
 
 
-def _special_tokens(given: Mapping[str, Any]) -> list[AddedToken]:
-    tokens: list[Token] = [
+def _extra_special_tokens(given: Mapping[str, Any]) -> list[AddedToken]:
+    """Those that are not in the special tokens map, such as a user's "[E1]" for entities."""
+    tokens = [
         token
         for key, token in given.items()
-        if key.endswith("_token") and key not in ROLES and isinstance(token, str | dict)
+        if key.endswith("_token") and key not in KEYS and isinstance(token, str | dict)
     ]
-    for listed in filter(None, map(given.get, _SPECIAL_LISTS)):
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        listed = given.get(key) or []
         tokens += listed.values() if isinstance(listed, dict) else listed
     return [_token(token, special=True) for token in tokens]

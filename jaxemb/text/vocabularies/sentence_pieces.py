@@ -12,8 +12,7 @@ from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer, builders
 from jaxemb.text.tokenizers.builders import Merge, SentencePieces
 from jaxemb.text.vocabularies.merges import too_small
 
-_MAX_SENTENCES = 2_000_000  # from a larger corpus, a seeded sample
-_MAX_SENTENCE_BYTES = 1 << 15
+_MAX_SENTENCES = 2_000_000  # A larger corpus is sampled, with a fixed seed.
 
 
 def train(sentences: Iterable[str], size: int, is_bpe: bool) -> bytes:
@@ -22,14 +21,14 @@ def train(sentences: Iterable[str], size: int, is_bpe: bool) -> bytes:
     sentencepiece.set_random_generator_seed(0)
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=(part for sentence in sentences for part in _short_enough(sentence)),
+            sentence_iterator=builders.training_slices(sentences),
             model_writer=model,
             model_type="bpe" if is_bpe else "unigram",
             vocab_size=size,
             hard_vocab_limit=False,
             character_coverage=1.0,
             input_sentence_size=_MAX_SENTENCES,
-            max_sentence_length=_MAX_SENTENCE_BYTES,
+            max_sentence_length=4 * builders.MAX_TRAINING_CHARACTERS,  # in bytes
             pad_id=0,
             unk_id=1,
             bos_id=2,
@@ -39,7 +38,7 @@ def train(sentences: Iterable[str], size: int, is_bpe: bool) -> bytes:
             bos_piece=start,
             eos_piece=end,
             control_symbols=[mask],
-            num_threads=8,  # fixed, since the number changes the order of sums
+            num_threads=8,  # It is fixed, since the number changes the order of sums.
             minloglevel=2,
         )
     except (RuntimeError, ValueError) as error:
@@ -47,12 +46,6 @@ def train(sentences: Iterable[str], size: int, is_bpe: bool) -> bytes:
             raise too_small(size, int(least[1])) from None
         raise ConfigError(f"sentencepiece cannot train on this: {first_line(error)}.") from None
     return model.getvalue()
-
-
-def _short_enough(sentence: str) -> list[str]:
-    """The trainer passes over a sentence that is too long, so give it parts."""
-    step = _MAX_SENTENCE_BYTES // 4
-    return [sentence[start : start + step] for start in range(0, len(sentence), step)]
 
 
 def to_tokenizer(

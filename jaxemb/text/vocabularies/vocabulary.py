@@ -1,4 +1,4 @@
-"""What every kind of vocabulary answers, and the list of the kinds."""
+"""The interface of word-level and subword vocabularies, and their fingerprints."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ class Vocabulary(Protocol):
 
     @property
     def target(self) -> "Vocabulary | None":
-        """For sentence pairs, that of the language which they are translated into."""
+        """For translation, the vocabulary of the target language."""
 
     @property
     def unknown(self) -> int:
@@ -60,7 +60,7 @@ UNITS: dict[str, type[Vocabulary]] = {kind.unit: kind for kind in (Tokenizer, Wo
 
 
 def with_summary(vocabulary: Vocabulary, last: bool) -> Vocabulary:
-    """With its markers laid out as a model expects. A list of words has only one layout."""
+    """With its class token where a model expects it. A word-level vocabulary has none."""
     return vocabulary.with_summary(last) if isinstance(vocabulary, Tokenizer) else vocabulary
 
 

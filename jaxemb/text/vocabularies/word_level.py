@@ -15,9 +15,9 @@ TARGET_FILE = "target_vocab.txt"
 
 
 class WordVocabulary:
-    """Three markers, and then the words by falling frequency.
+    """Three special tokens, and then the words by falling frequency.
 
-    The markers are found by position, so a text's own "<S>" is an ordinary word.
+    The special tokens are found by position, so a text's own "<S>" is an ordinary word.
     """
 
     unit: ClassVar[str] = "words"
@@ -27,12 +27,12 @@ class WordVocabulary:
     def __init__(self, words: Iterable[str], target: "WordVocabulary | None" = None):
         self.target = target
         self.words = [*self.SPECIAL_TOKENS, *words]
-        self.ids = dict(itertools.islice(zip(self.words, itertools.count()), 3, None))
+        self.ids = {word: index for index, word in enumerate(self.words) if index > self.UNKNOWN}
 
     @classmethod
     def by_frequency(cls, words: Iterable[str], counts: Mapping[str, int]) -> "WordVocabulary":
         """Sampled softmax takes a word's rank for its frequency, so the order matters."""
-        # A zero would make vocab.txt unreadable as text.
+        # A NUL character would make vocab.txt unreadable as text.
         distinct = {word for word in words if "\0" not in word} - {"", *cls.SPECIAL_TOKENS}
         return cls(sorted(distinct, key=lambda word: (-counts.get(word, 0), word)))
 
@@ -42,7 +42,7 @@ class WordVocabulary:
 
     @classmethod
     def recognizes(cls, vocab_txt: str) -> bool:
-        return vocab_txt.startswith("".join(f"{marker}\n" for marker in cls.SPECIAL_TOKENS))
+        return vocab_txt.startswith("".join(f"{token}\n" for token in cls.SPECIAL_TOKENS))
 
     @classmethod
     def from_files(cls, files: Mapping[str, str], source: str) -> "WordVocabulary":
@@ -73,9 +73,8 @@ class WordVocabulary:
         return text
 
     def split(self, texts: Sequence[Text]) -> list[list[str]]:
-        return [
-            [self.words[self.ids.get(word, self.UNKNOWN)] for word in text.words] for text in texts
-        ]
+        unknown = self.words[self.UNKNOWN]
+        return [[word if word in self.ids else unknown for word in text.words] for text in texts]
 
     def encode(self, texts: Sequence[str], pretokenized: bool) -> Ragged:
         """An unknown word gets an id past the vocabulary, since ELMo reads its spelling."""

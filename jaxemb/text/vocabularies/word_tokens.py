@@ -1,4 +1,4 @@
-"""The two ways in which a model of words is given them: spelled out, or by their ids."""
+"""The two kinds of input of a word-level model: its words' characters, or their ids."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -13,21 +13,22 @@ from jaxemb.text.vocabularies.word_level import WordVocabulary
 
 class WordTokens(Protocol):
     argument: str
-    """What the module's call names them."""
+    """The name of the module's argument for them."""
     boundaries: Int[np.ndarray, "2 ..."]
     """The tokens that begin and end a sentence, for a model that wants them."""
 
     def encode(self, words: Sequence[str]) -> Int[np.ndarray, "words ..."]: ...
 
     def caveats(self, words: Sequence[str]) -> Caveats:
-        """Of the words that their tokens do not tell in full."""
+        """Warnings about the words that are truncated or unknown."""
 
 
 class Spellings:
     argument = "character_ids"
 
     def __init__(self, length: int):
-        self._length, self.boundaries = length, characters.spell_boundaries(length)
+        self._length = length
+        self.boundaries = characters.spell_boundaries(length)
 
     def encode(self, words: Sequence[str]) -> Int[np.ndarray, "words characters"]:
         return characters.spell(list(map(characters.utf8, words)), self._length)
@@ -44,11 +45,13 @@ class WordIds:
 
     def __init__(self, vocabulary: WordVocabulary, reads_unknown: bool = False):
         """`reads_unknown` says that the model has learned a vector for the unknown word."""
-        self._ids, self._reads_unknown = vocabulary.ids, reads_unknown
+        self._ids = vocabulary.ids
+        self._reads_unknown = reads_unknown
 
     def encode(self, words: Sequence[str]) -> Int[np.ndarray, "words"]:
-        find, unknown = self._ids.get, WordVocabulary.UNKNOWN
-        return np.array([find(word) or find(word.lower(), unknown) for word in words], np.int32)
+        find = self._ids.get
+        ids = [find(word) or find(word.lower(), WordVocabulary.UNKNOWN) for word in words]
+        return np.array(ids, np.int32)
 
     def caveats(self, words: Sequence[str]) -> Caveats:
         count = int((self.encode(words) == WordVocabulary.UNKNOWN).sum())
