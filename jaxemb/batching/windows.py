@@ -1,4 +1,4 @@
-"""Overlapping windows over a text that is longer than a model can read."""
+"""Windows over a text that is longer than a model can read."""
 
 import itertools
 import math
@@ -38,6 +38,25 @@ def make_windows(
         Window(slice(start, start + size), slice(*bounds))
         for start, bounds in zip(starts.tolist(), kept, strict=True)
     ]
+
+
+def disjoint_window_bounds(
+    count: int, size: int, sentence_starts: np.ndarray, word_starts: np.ndarray
+) -> list[int]:
+    """The bounds, from 0 to `count`, of windows that do not overlap.
+
+    A window ends before a sentence, or else before a word, if that leaves it more than half full.
+    """
+    bounds = [0]
+    while bounds[-1] + size < count:
+        limit = bounds[-1] + size
+        latest_starts = [
+            int(starts[np.searchsorted(starts, limit, side="right") - 1])
+            for starts in (sentence_starts, word_starts)
+        ]
+        good_cuts = [cut for cut in latest_starts if limit - size // 2 < cut <= limit]
+        bounds.append(good_cuts[0] if good_cuts else limit)
+    return [*bounds, count]
 
 
 def _nearest(boundaries: np.ndarray, positions: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import abc
 import array
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Self, cast
 
 import flax.linen as nn
@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxemb.batching.packing import in_chunks
+from jaxemb.batching.preprocessor import single_tokens
 from jaxemb.batching.special_tokens import Template
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.errors import ConfigError, warn_of
@@ -34,13 +35,13 @@ from jaxemb.training.job_config import LoopConfig
 from jaxemb.training.loss import Execution, Keys, dropout_arguments
 
 Lookup = Callable[[np.ndarray], dict[str, np.ndarray]]
-"""From the token ids of a batch to the backbone's inputs."""
 BACKBONE_HEADS = ("mix", "bilstm", "window")
 """What a backbone may train besides the language model, by its name among the heads."""
-SPECIAL_TOKENS = 3  # that come before the words in a table: start, end, and the mark of a predicate
-_CHUNK_CHARACTERS = 1 << 17  # that are tokenized at once
+_CHUNK_CHARACTERS = 1 << 17  # So many are tokenized at once.
+# A table of words begins with three special tokens: start, end, and the mark of a predicate.
+_NUM_SPECIAL = 3
 _WORD_TEMPLATE = TaskTemplate([0], [1], [1], mark=2, second_type=1)
-# A causal model predicts the end marker, and has never read one.
+# A causal model predicts the end token, and has never read one.
 _CAUSAL_WORD_TEMPLATE = TaskTemplate([0], [0], [], mark=2, second_type=1)
 
 
@@ -57,10 +58,10 @@ class Backbone(abc.ABC):
         return other
 
     @abc.abstractmethod
-    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
-        """Each text's tokens, made as they are asked for.
+    def tokenize(self, texts: Iterable[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
+        """Each text's tokens, made lazily, and the way from token ids to the backbone's inputs.
 
-        `keep` says that training will read the texts many times.
+        `texts` may be iterated more than once. With `keep`, training will read them many times.
         """
 
     @abc.abstractmethod
@@ -72,120 +73,131 @@ class Backbone(abc.ABC):
     ) -> Float[Array, "rows length width"]: ...
 
     def summaries(self, states: Array, batch: TaskBatch) -> Array:
-        """At each place, a vector for the whole of its segment."""
+        """At each position, a vector for the whole of its segment."""
         return bilstm.pool_texts(states, jnp.asarray(batch["segment_ids"]))
 
     def flops_per_token(self, length: int) -> float:
         return 0.0
 
 
-class PieceBackbone(Backbone):
-    """Any model that reads pieces, by its last layer."""
+class SubwordBackbone(Backbone):
+    """Any subword model, read at its last layer."""
 
     shortest_row = 128
 
     def __init__(self, model: StoredModel, module: ModelModule):
-        self._model, self._module, config = model.config, module, model.config.traits()
-        self._tokenizer = tokenizer = cast(Tokenizer, model.vocabulary)
-        self.dropout = config.dropout
+        traits = model.config.traits()
+        tokenizer = cast(Tokenizer, model.vocabulary)
+        self._config, self._module, self._tokenizer = model.config, module, tokenizer
+        self.dropout = traits.dropout
         self.template = TaskTemplate(
-            **vars(Template.of(tokenizer, config.num_types)),
+            **vars(Template.of(tokenizer, traits.num_types)),
             mark=tokenizer.end if tokenizer.has_special_tokens else tokenizer.unknown,
-            causal=config.causal,
-            summary_last=config.summary_last,
+            causal=traits.causal,
+            summary_last=traits.summary_last,
         )
 
-    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
+    def tokenize(self, texts: Iterable[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
         return self._tokens(texts), lambda ids: {"piece_ids": ids}
 
-    def _tokens(self, texts: Sequence[Text]) -> Iterator[Tokens]:
+    def _tokens(self, texts: Iterable[Text]) -> Iterator[Tokens]:
         # The tokenizer's own results take kilobytes a text, so few of them exist at a time.
         for chunk in in_chunks(texts, lambda text: len(text.string), _CHUNK_CHARACTERS):
-            found = self._tokenizer.tokenize([text.string for text in chunk])
-            aligned = align([text.spans for text in chunk], found, self._tokenizer.unknown)
-            for pieces, words, _ in aligned:
-                yield Tokens(*pieces, words)
+            tokenized = self._tokenizer.tokenize([text.string for text in chunk])
+            word_spans = [text.spans for text in chunk]
+            for pieces, word_ranges, _ in align(word_spans, tokenized, self._tokenizer.unknown):
+                yield Tokens(*pieces, word_ranges)
 
     def init(self, key: jax.Array, batch: TaskBatch) -> Params:
-        return {"model": init_model(self._model, key), "heads": {}}
+        return {"model": init_model(self._config, key), "heads": {}}
 
     def states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
-        inputs = batch["piece_ids"], batch["segment_ids"], batch["type_ids"], keys and keys.dropout
-        return layers_at(self._module, params["model"], [self._model.traits().depth], *inputs)[0]
+        last_layer = [self._config.traits().depth]
+        inputs = batch["piece_ids"], batch["segment_ids"], batch["type_ids"]
+        dropout_key = keys.dropout if keys else None
+        return layers_at(self._module, params["model"], last_layer, *inputs, dropout_key)[0]
 
     def summaries(self, states: Array, batch: TaskBatch) -> Array:
-        return states  # the state of the marker that is read
+        return states  # The head reads the state of a special token, such as [CLS].
 
     def flops_per_token(self, length: int) -> float:
-        return self._model.flops_per_token(length)
+        return self._config.flops_per_token(length)
 
 
 class _WordTable:
-    """Every word of some texts, numbered in order after the markers."""
+    """The words of some texts. A token id counts through the special tokens, then all the texts."""
 
-    def __init__(self, texts: Sequence[Text], tokens: WordTokens):
-        numbers: dict[str, int] = {}
-        uses = array.array("i", range(SPECIAL_TOKENS))
+    def __init__(self, texts: Iterable[Text], tokens: WordTokens):
+        row_of_word: dict[str, int] = {}
+        rows = array.array("i", range(_NUM_SPECIAL))
         for text in texts:
-            uses.extend(
-                numbers.setdefault(word, SPECIAL_TOKENS + len(numbers)) for word in text.words
-            )
-        self.distinct = list(numbers)
-        self._texts, self._numbers = texts, np.asarray(uses)
-        ends = tokens.boundaries
-        self.encoded = np.concatenate([ends, ends[:1], tokens.encode(self.distinct)])
+            for word in text.words:
+                rows.append(row_of_word.setdefault(word, _NUM_SPECIAL + len(row_of_word)))
+        self._texts = texts
+        self._rows = np.asarray(rows)
+        self.distinct = list(row_of_word)
+        boundaries = tokens.boundaries
+        self.encoded = np.concatenate([boundaries, boundaries[:1], tokens.encode(self.distinct)])
+        self.by_word: dict[str, np.ndarray] = {}
+        """Inputs with a row for each special token, and then for each distinct word."""
+        self.by_token: dict[str, np.ndarray] = {}
+        """Inputs with a row for each token id."""
 
     def counts(self) -> list[int]:
         """How often each distinct word is used."""
-        return np.bincount(self._numbers)[SPECIAL_TOKENS:].tolist()
+        return np.bincount(self._rows)[_NUM_SPECIAL:].tolist()
 
     def tokens(self) -> Iterator[Tokens]:
-        first = SPECIAL_TOKENS
+        first = _NUM_SPECIAL
         for text in self._texts:
-            places = np.arange(len(text.words))
+            count = len(text.words)
             spans = np.array(text.spans, np.int64).reshape(-1, 2)
-            yield Tokens(first + places, spans, places[:, None] + np.arange(2))
-            first += len(places)
+            yield Tokens(np.arange(first, first + count), spans, single_tokens(count))
+            first += count
 
-    def lookup(self, **tables: np.ndarray) -> Lookup:
-        """Each table has a row for each marker, and then for each distinct word."""
-        return lambda ids: {name: table[self._numbers[ids]] for name, table in tables.items()}
+    def lookup(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        inputs = {name: table[self._rows[ids]] for name, table in self.by_word.items()}
+        return inputs | {name: table[ids] for name, table in self.by_token.items()}
 
 
 class WordBackbone(Backbone):
-    """Any model that reads whole words, through a learned mix of its layers."""
+    """Any word-level model, read through a learned mix of its layers."""
 
     def __init__(self, model: StoredModel, module: ModelModule):
-        self._model, self._module, traits = model.config, module, model.config.traits()
-        self._layers, self.dropout = range(traits.depth + 1), traits.dropout
-        self.template = _CAUSAL_WORD_TEMPLATE if traits.causal else _WORD_TEMPLATE
+        traits = model.config.traits()
+        self._config, self._module = model.config, module
+        self._layers = range(traits.depth + 1)
         self._tokens = word_tokens(model.config, model.vocabulary)
+        self.dropout = traits.dropout
+        self.template = _CAUSAL_WORD_TEMPLATE if traits.causal else _WORD_TEMPLATE
 
-    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
+    def tokenize(self, texts: Iterable[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
         table = _WordTable(texts, self._tokens)
         warn_of(self._tokens.caveats(table.distinct))
-        return table.tokens(), table.lookup(words=table.encoded)
+        table.by_word["words"] = table.encoded
+        return table.tokens(), table.lookup
 
     def init(self, key: jax.Array, batch: TaskBatch) -> Params:
         mix = ScalarMix().init(key, jnp.zeros((len(self._layers), 1)))["params"]
-        return {"model": init_model(self._model, key), "heads": {"mix": mix}}
+        return {"model": init_model(self._config, key), "heads": {"mix": mix}}
 
     def states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
-        return apply(ScalarMix(), params["heads"]["mix"], self._read(params, batch, keys))
+        return apply(ScalarMix(), params["heads"]["mix"], self._all_layers(params, batch, keys))
 
-    def _read(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
-        inputs = batch["words"], batch["segment_ids"], None, keys and keys.dropout
-        return layers_at(self._module, params["model"], self._layers, *inputs)
+    def _all_layers(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
+        inputs = batch["words"], batch["segment_ids"]
+        key = keys.dropout if keys else None
+        return layers_at(self._module, params["model"], self._layers, *inputs, dropout_key=key)
 
 
 class LastLayerBackbone(WordBackbone):
-    """A model that reads whole words, under a head that pools its last layer."""
+    """A word-level model, under a head that pools its last layer."""
 
     def init(self, key: jax.Array, batch: TaskBatch) -> Params:
-        return {"model": init_model(self._model, key), "heads": {}}
+        return {"model": init_model(self._config, key), "heads": {}}
 
     def states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
-        return self._read(params, batch, keys)[-1]
+        return self._all_layers(params, batch, keys)[-1]
 
     def summaries(self, states: Array, batch: TaskBatch) -> Array:
         return states
@@ -201,26 +213,20 @@ class _TaskModelBackbone(Backbone):
     def __init__(self, model: TaskModel):
         spec = model.spec
         # Row 0 is the unknown word's.
-        self._words = {word: row for row, word in enumerate(spec.words, 1 + SPECIAL_TOKENS)}
-        self._num_words = 1 + SPECIAL_TOKENS + len(spec.words)
+        self._words = {word: row for row, word in enumerate(spec.words, 1 + _NUM_SPECIAL)}
+        self._num_words = 1 + _NUM_SPECIAL + len(spec.words)
         self._static_words = {word: row for row, word in enumerate(spec.static_words)}
         self._static = model.heads["static"]["embedding"] if spec.static_words else None
 
-    def _inputs(
-        self, table: _WordTable, forms: Sequence[str], static_forms: Sequence[str]
-    ) -> dict[str, np.ndarray]:
-        """For `table.lookup`. The forms are what its words go by in the two tables of vectors."""
-        known = [self._words.get(form, 0) for form in forms]
-        tables = {
-            "characters": table.encoded,
-            "word_ids": np.array([*range(1, 1 + SPECIAL_TOKENS), *known], np.int32),
-        }
+    def _add_inputs(self, table: _WordTable, forms: list[str], static_forms: list[str]) -> None:
+        """The forms are its distinct words as the learned and the static vectors spell them."""
+        word_ids = [self._words.get(form, 0) for form in forms]
+        table.by_word["word_ids"] = np.array([*range(1, 1 + _NUM_SPECIAL), *word_ids], np.int32)
+        table.by_word["characters"] = table.encoded
         if self._static is not None:
-            rows = np.array(
-                [-1] * SPECIAL_TOKENS + [self._static_words.get(w, -1) for w in static_forms]
-            )
-            tables["static"] = self._static[rows] * (rows >= 0)[:, None]
-        return tables
+            word_rows = [self._static_words.get(form, -1) for form in static_forms]
+            rows = np.array([-1] * _NUM_SPECIAL + word_rows)
+            table.by_word["static"] = self._static[rows] * (rows >= 0)[:, None]
 
     def init(self, key: jax.Array, batch: TaskBatch) -> Params:
         return {"heads": {self.name: self._module.init(key, batch, True)["params"]}}
@@ -237,36 +243,36 @@ class BiLSTMBackbone(_TaskModelBackbone):
         super().__init__(model)
         spec = model.spec
         assert spec.bilstm
-        self.dropout, self._is_pair = spec.bilstm.dropout, bool(spec.pairs)
+        self.dropout = spec.bilstm.dropout
+        self._is_pair = bool(spec.pairs)
         self._module = bilstm.BiLSTM(spec.bilstm, self._num_words, self._is_pair, jnp.dtype(dtype))
-        self._features = model.backbone and FrozenFeatures(
-            model.backbone, spec.bilstm, dtype, SPECIAL_TOKENS
-        )
+        self._features = None
+        if model.backbone:
+            self._features = FrozenFeatures(model.backbone, spec.bilstm, dtype, _NUM_SPECIAL)
 
-    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
+    def tokenize(self, texts: Iterable[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
         table = _WordTable(texts, Spellings(bilstm.WORD_LENGTH))
         lowered = [word.lower() for word in table.distinct]
         static = [word if word in self._static_words else word.lower() for word in table.distinct]
-        lookup = table.lookup(**self._inputs(table, lowered, static))
-        if not self._features:
-            return table.tokens(), lookup
-        features = self._features.of(texts, keep)
-        return table.tokens(), lambda ids: lookup(ids) | {"features": features[ids]}
+        self._add_inputs(table, lowered, static)
+        if self._features:
+            table.by_token["features"] = self._features.of(texts, keep)
+        return table.tokens(), table.lookup
 
     def summaries(self, states: Array, batch: TaskBatch) -> Array:
         if not self._is_pair:
             return super().summaries(states, batch)
-        segments = jnp.asarray(batch["segment_ids"])
-        pooled = bilstm.pool_texts(states, 2 * segments + batch["type_ids"])
-        # A segment is read at its first place, and its last has the second text's summary.
-        together = segments[:, :, None] == segments[:, None, :]
-        last = (together * jnp.arange(segments.shape[1])).max(axis=-1)
+        segment_ids = jnp.asarray(batch["segment_ids"])
+        pooled = bilstm.pool_texts(states, 2 * segment_ids + batch["type_ids"])
+        # A segment is read at its first position, and its last has the second text's summary.
+        same_segment = segment_ids[:, :, None] == segment_ids[:, None, :]
+        last = (same_segment * jnp.arange(segment_ids.shape[1])).max(axis=-1)
         return jnp.concatenate([pooled, jnp.take_along_axis(pooled, last[..., None], 1)], axis=-1)
 
 
 class WindowBackbone(_TaskModelBackbone):
     name = "window"
-    shortest_row = 128  # so that batches take few shapes: to compile one costs a hundred steps
+    shortest_row = 128  # Batches should take few shapes, since compiling one costs 100 steps.
 
     def __init__(self, model: TaskModel, dtype: str):
         super().__init__(model)
@@ -275,17 +281,17 @@ class WindowBackbone(_TaskModelBackbone):
         self.dropout = config.dropout
         self._module = window.WindowNetwork(config, self._num_words, jnp.dtype(dtype))
 
-    def tokenize(self, texts: Sequence[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
+    def tokenize(self, texts: Iterable[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
         table = _WordTable(texts, window.BothEnds(window.WORD_LENGTH))
         forms = list(map(normal_form, table.distinct))
         uses: Counter[str] = Counter()
         for form, count in zip(forms, table.counts(), strict=True):
             uses[form] += count
         # A word that is used once is hidden from training half the time, and a common one seldom.
-        rates = np.array(
-            [0] * SPECIAL_TOKENS + [1 / (1 + uses[form]) for form in forms], np.float32
-        )
-        return table.tokens(), table.lookup(**self._inputs(table, forms, forms), word_dropout=rates)
+        rates = [1 / (1 + uses[form]) for form in forms]
+        table.by_word["word_dropout"] = np.array([0] * _NUM_SPECIAL + rates, np.float32)
+        self._add_inputs(table, forms, forms)
+        return table.tokens(), table.lookup
 
 
 def make_backbone(model: TaskModel, train: LoopConfig, mesh: Mesh) -> Backbone:
@@ -294,10 +300,9 @@ def make_backbone(model: TaskModel, train: LoopConfig, mesh: Mesh) -> Backbone:
             raise ConfigError("Fused attention is for training an encoder, not frozen features.")
         return (WindowBackbone if model.spec.window else BiLSTMBackbone)(model, train.dtype)
     assert model.backbone
-    config = model.backbone.config
-    by_unit: dict[str, Callable[[StoredModel, ModelModule], Backbone]] = {
-        "pieces": PieceBackbone,
-        "words": LastLayerBackbone if model.spec.concat_pooling else WordBackbone,
-    }
-    module = module_to_train(config, train, mesh)
-    return by_unit[architecture_of(config).unit](model.backbone, module)
+    module = module_to_train(model.backbone.config, train, mesh)
+    if architecture_of(model.backbone.config).unit == "pieces":
+        return SubwordBackbone(model.backbone, module)
+    if model.spec.concat_pooling:
+        return LastLayerBackbone(model.backbone, module)
+    return WordBackbone(model.backbone, module)

@@ -22,10 +22,10 @@ from jaxemb.progress import Progress, say
 from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import check_writable
 from jaxemb.tasks.data.datasets import TaskData, read_task_data
-from jaxemb.tasks.finetune_config import FinetuneConfig
-from jaxemb.tasks.items import TaskBatch
-from jaxemb.tasks.predictor import as_task_model
-from jaxemb.tasks.recipe import resolve_defaults
+from jaxemb.tasks.data.labels import abridged
+from jaxemb.tasks.finetune_config import FinetuneConfig, resolve_defaults
+from jaxemb.tasks.items import Item, TaskBatch
+from jaxemb.tasks.kinds import as_task_model
 from jaxemb.tasks.seed_runs import Seeds, check_comparable, run_seeds
 from jaxemb.tasks.starting_model import starting_model
 from jaxemb.tasks.task_network import Prepared, TaskNetwork, find_mixes, layer_weights
@@ -36,13 +36,12 @@ from jaxemb.training.monitoring.metrics import read_metrics
 from jaxemb.training.run_folder import RunFolder, read_run_config
 from jaxemb.training.trainer import Shapes, Trainer
 
-_SHOWN_WEIGHTS = 20
 # These may change on a resume, since the fingerprint shows whether they give the same examples.
 _READING_KEYS = ("data.format", "data.encoding", "data.column", "data.label_column")
 
 
 def finetune(config: ConfigSource, workdir: Name, overrides: Overrides = None) -> Table:
-    """Train a model for a task in `workdir`, or go on with the run that is there.
+    """Train a model for a task in `workdir`, or resume the run that is there.
 
     The arguments and the result are as for `pretrain`. With the key `seeds`, each seed has a run in
     a folder below `workdir`. The result is then a row of scores for each, with `mean` and `std`.
@@ -57,7 +56,7 @@ def finetune(config: ConfigSource, workdir: Name, overrides: Overrides = None) -
 
 
 def _read_examples(settings: FinetuneConfig, workdir: Name) -> TaskData:
-    """Once for all seeds, as the earliest of their runs read them."""
+    """They are read once for all seeds, in the way of the oldest release that began a run."""
     parent = RunFolder(workdir, "finetune")
     runs = [RunFolder(parent.root / f"seed-{seed}", "finetune") for seed in settings.all_seeds]
     earliest = min(runs or [parent], key=lambda run: run.legacy.run_format)
@@ -66,6 +65,8 @@ def _read_examples(settings: FinetuneConfig, workdir: Name) -> TaskData:
 
 
 class _Finetuning:
+    """Runs one seed after another, and sets training up again only if the model differs."""
+
     def __init__(self, settings: FinetuneConfig, data: TaskData):
         self._settings, self._data = settings, data
         self._training: _Training | None = None
@@ -76,30 +77,31 @@ class _Finetuning:
                 "Seeds are compared by their held-out scores, and no example is held out."
                 " Set data.eval."
             )
-        found = run_seeds(self._settings.all_seeds, workdir, self._best_scores)
+        seeds = run_seeds(self._settings.all_seeds, workdir, self._best_scores)
         if self._training and hosts.is_leader():
             metric = self._training.metric
             say(
-                f"Over {len(found)} seeds, the held-out {metric} is {found.mean[metric]:.4f},"
-                f" with a standard deviation of {found.std[metric]:.4f}."
+                f"Over {len(seeds)} seeds, the held-out {metric} is {seeds.mean[metric]:.4f},"
+                f" with a standard deviation of {seeds.std[metric]:.4f}."
             )
-        return found
+        return seeds
 
     def _best_scores(self, seed: int, run: RunFolder) -> dict[str, float]:
         rows = self.run(seed, run)
         assert self._training
-        if not (best := _best_row(rows, self._training.metric)):
+        best = _best_row(rows, self._training.metric)
+        if not best:
             raise TrainingError(f"The run in {run.root} has no held-out score.")
-        scores = {k.removeprefix("eval_"): v for k, v in best.items() if k.startswith("eval_")}
-        return {"step": best["step"], **scores}
+        names = [name for name in best if name.startswith("eval_")]
+        return {"step": best["step"]} | {name.removeprefix("eval_"): best[name] for name in names}
 
     def run(self, seed: int, run: RunFolder) -> Table:
         with run.locked():
             self._settings = run.with_kept_defaults(self._settings)
             training = self._train(self._settings.replace(seed=seed, seeds=None), run)
-        rows, heads = read_metrics(run.root), {}
-        if find_mixes(training.trainer.abstract_state.params["heads"]):
-            heads = as_task_model(read_any_model(run.root), str(run.root)).heads
+        rows = read_metrics(run.root)
+        has_mixes = find_mixes(training.trainer.abstract_state.params["heads"])
+        heads = _read_task_model(run).heads if has_mixes else {}
         if hosts.is_leader():
             _report(rows, training.metric, heads)
         return rows
@@ -120,7 +122,7 @@ class _Finetuning:
         else:
             _begin(run, model, data)
             step, state = 0, trainer.init()
-            state = state._replace(params=_started(state.params, model))
+            state = state._replace(params=_with_pretrained_weights(state.params, model))
         Loop(trainer, feed, run).run(state, step, before)
         return self._training
 
@@ -134,13 +136,17 @@ def _resume(
             "The examples have changed since the run began. Put the files back and read them as"
             " before, or start a run in another folder with init_from set to this one."
         )
-    model = as_task_model(read_any_model(run.root), str(run.root))
+    model = _read_task_model(run)
     spec = model.spec.replace(legacy_labels=data.spec.legacy_labels)
     return dataclasses.replace(model, spec=spec)
 
 
+def _read_task_model(run: RunFolder) -> TaskModel:
+    return as_task_model(read_any_model(run.root), str(run.root))
+
+
 def _begin(run: RunFolder, model: TaskModel, data: TaskData) -> None:
-    stored, frozen = model.backbone, {}
+    stored = model.backbone
     if hosts.is_leader():
         run.begin(examples=data.fingerprint())
         config, vocabulary = (stored.config, stored.vocabulary) if stored else (None, None)
@@ -148,13 +154,13 @@ def _begin(run: RunFolder, model: TaskModel, data: TaskData) -> None:
         if stored:
             write_modules(stored, run.root)
     hosts.wait_for_all()
-    if not model.trains_backbone:
-        frozen = {"model": stored and stored.params["model"], "heads": model.heads}
-    if frozen := {name: tree for name, tree in frozen.items() if tree}:
+    if not model.trains_backbone and (stored or model.heads):
+        trees = {"model": stored and stored.params["model"], "heads": model.heads}
+        frozen = {name: tree for name, tree in trees.items() if tree}
         native.write_params(run.root / native.FROZEN, frozen)
 
 
-def _started(fresh: Params, model: TaskModel) -> Params:
+def _with_pretrained_weights(fresh: Params, model: TaskModel) -> Params:
     if not model.trains_backbone:
         return fresh
     assert model.backbone
@@ -178,7 +184,8 @@ class _Training:
     def __init__(
         self, settings: FinetuneConfig, asked: FinetuneConfig, model: TaskModel, data: TaskData
     ):
-        self.identity, mesh = _identity(model), sharding.make_mesh()
+        self.identity = _identity(model)
+        mesh = sharding.make_mesh()
         network = self._network = TaskNetwork(model, mesh, settings.train, settings.task.lm_weight)
         kind, metric = network.kind, settings.task.metric
         self.metric = kind.metrics[0] if metric == "auto" else metric
@@ -188,29 +195,29 @@ class _Training:
         # This also finds a bad label before any long work.
         network.adapt_to_labels(list(map(kind.gold, data.train)))
         if kind.class_weights is not None and hosts.is_leader():
-            pairs = zip(model.spec.labels[:_SHOWN_WEIGHTS], kind.class_weights, strict=False)
-            more = ", ..." * (len(model.spec.labels) > _SHOWN_WEIGHTS)
-            say(f"Class weights: {', '.join(f'{x} {weight:.3g}' for x, weight in pairs)}{more}.")
+            pairs = zip(model.spec.labels, kind.class_weights, strict=False)
+            weights = [f"{label} {weight:.3g}" for label, weight in pairs]
+            say(f"Class weights: {abridged(weights, 20)}.")
         self._gold = list(map(kind.gold, data.held_out))
         self._prepared = network.prepare(data.train, with_targets=True, keep=True)
-        network.report_cuts("training example(s)")
+        network.warn_of_truncation("training example(s)")
         self._held_out = None
         if data.held_out:
             self._held_out = network.prepare(data.held_out, with_targets=False, keep=True)
-        network.report_cuts("held-out example(s)")
+        network.warn_of_truncation("held-out example(s)")
 
-        self._epoch = len(self._prepared.all_items) / settings.train.batch_size
-        self._settings = resolve_defaults(settings, asked, model, self._epoch)
+        self._steps_per_epoch = len(self._prepared.items) / settings.train.batch_size
+        self._settings = resolve_defaults(settings, asked, model, self._steps_per_epoch)
         self.trainer = Trainer(self._settings, network, mesh)
         batches = TaskBatches(self._settings, network, self._prepared)
         self.trainer.check_batch_fits(*batches.typical_shapes())
 
     def for_seed(self, seed: int) -> tuple[Trainer, Feed]:
-        settings, train = self._settings.replace(seed=seed), self._settings.train
+        train = self._settings.train
         return self.trainer.with_seed(seed), Feed(
-            TaskBatches(settings, self._network, self._prepared),
+            TaskBatches(self._settings.replace(seed=seed), self._network, self._prepared),
             f"{train.steps:,} steps of {train.batch_size}",
-            lambda done: {"epoch": done / self._epoch},
+            lambda steps: {"epoch": steps / self._steps_per_epoch},
             self._evaluate if self._held_out else None,
             train.checkpoint_every,
             self.metric,
@@ -227,32 +234,33 @@ class TaskBatches:
     """A step's batch: `train.batch_size` items, in an order that the seed fixes, packed in rows."""
 
     def __init__(self, settings: FinetuneConfig, network: TaskNetwork, prepared: Prepared):
-        self._settings, self._network, self._prepared = settings, network, prepared
-        self._items = prepared.all_items
+        self._seed, self._batch_size = settings.seed, settings.train.batch_size
+        self._mesh, self._prepared = network.mesh, prepared
+        # Each device gets the same number of rows in each microbatch.
+        self._row_multiple = network.mesh.size * settings.train.accumulation
 
     def __call__(self, step: int) -> tuple[TaskBatch, int]:
-        train, mesh = self._settings.train, self._network.mesh
-        everything = Rows((self._settings.seed,), step, train.batch_size, range(train.batch_size))
-        items = [self._items[index] for index in everything.examples(len(self._items))[0]]
-        parts = mesh.size * train.accumulation
-        places, rows, length = self._network.packing.plan_step(items, parts)
-        return self._prepared.batch(items, places, sharding.local_rows(mesh, rows), length), length
+        prepared = self._prepared
+        whole_batch = Rows((self._seed,), step, self._batch_size, range(self._batch_size))
+        indices, _ = whole_batch.examples(len(prepared.items))
+        items = [prepared.items[index] for index in indices]
+        shape, slots = prepared.packing.plan_step(items, self._row_multiple)
+        rows = sharding.local_rows(self._mesh, shape.rows)
+        return prepared.batch(items, slots, rows, shape.length), shape.length
 
     def typical_shapes(self) -> tuple[Shapes, int]:
-        """A mean batch's tokens in the shortest rows, without making a batch, which may be huge."""
-        train, mesh = self._settings.train, self._network.mesh
-        parts = mesh.size * train.accumulation
-        count = len(self._items)
-        sample = [self._items[index] for index in range(0, count, math.ceil(count / 1000))]
-        shortest = [min(sample, key=lambda item: item.size())]
-        places, _, length = self._network.packing.plan_step(shortest, parts)
-        one_row = self._prepared.batch(shortest, places, range(1), length)
-        tokens = train.batch_size * statistics.fmean(item.size() for item in sample)
-        rows = math.ceil(tokens / length / parts) * parts
+        """An average batch's tokens in the shortest rows. The batch may be huge, so is not made."""
+        prepared, count = self._prepared, len(self._prepared.items)
+        sample = [prepared.items[index] for index in range(0, count, math.ceil(count / 1000))]
+        shortest = [min(sample, key=Item.size)]
+        shape, slots = prepared.packing.plan_step(shortest, self._row_multiple)
+        one_row = prepared.batch(shortest, slots, range(1), shape.length)
+        tokens = self._batch_size * statistics.fmean(map(Item.size, sample))
+        rows = math.ceil(tokens / shape.length / self._row_multiple) * self._row_multiple
         shapes = jax.tree.map(
             lambda array: jax.ShapeDtypeStruct((rows, *array.shape[1:]), array.dtype), one_row
         )
-        return shapes, length
+        return shapes, shape.length
 
 
 def _best_row(rows: Table, metric: str) -> dict[str, float] | None:

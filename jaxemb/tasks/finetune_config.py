@@ -1,11 +1,13 @@
 """What a fine-tuning config can say. docs/reference/configuration.md explains each key."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from jaxemb.checkpoint.loaded import ModelName
+from jaxemb.checkpoint.stored import TaskModel
 from jaxemb.checkpoint.task_spec import LabelType
 from jaxemb.config import OneOf, override
 from jaxemb.formats.reading import RecordOptions
@@ -23,7 +25,13 @@ _METHOD_DEFAULTS: dict[str, dict[str, object]] = {
         "train": {"epochs": 3},
     },
 }
-_MOST_SEEDS = 1000
+_MAX_SEEDS = 1000
+# A few epochs of a small table end before a new head has learnt anything.
+_MIN_STEPS, _MAX_EPOCHS = 200, 100
+# Saving more often than this would take longer than training.
+_MIN_STEPS_BETWEEN_CHECKPOINTS = 20
+# The usual learning rate is for BERT-base. A narrower model hardly moves under it.
+_BASE_WIDTH, _WIDTH_EXPONENT, _MAX_LEARNING_RATE = 768, 1.5, 5e-4
 
 
 class ExampleConfig(RecordOptions):
@@ -66,13 +74,13 @@ class FinetuneConfig(JobConfig):
 
     @field_validator("seeds")
     @classmethod
-    def _several(cls, seeds: int | tuple[int, ...] | None) -> object:
+    def _check_seeds(cls, seeds: int | tuple[int, ...] | None) -> object:
         if isinstance(seeds, tuple) and len(set(seeds)) < len(seeds):
             raise ValueError("a seed is repeated")
         count = len(seeds) if isinstance(seeds, tuple) else seeds
-        if count is not None and not 2 <= count <= _MOST_SEEDS:
+        if count is not None and not 2 <= count <= _MAX_SEEDS:
             raise ValueError(
-                f"expected a number of runs from 2 to {_MOST_SEEDS:,}, or a list of their seeds."
+                f"expected a number of runs from 2 to {_MAX_SEEDS:,}, or a list of their seeds."
                 " For a single run, set seed"
             )
         return seeds
@@ -80,13 +88,14 @@ class FinetuneConfig(JobConfig):
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_the_method(cls, settings: object) -> object:
-        if not isinstance(settings, dict) or not isinstance(task := settings.get("task", {}), dict):
+        if not isinstance(settings, dict) or not isinstance(settings.get("task", {}), dict):
             return settings
-        defaults = _METHOD_DEFAULTS.get(str(task.get("method", "full")), {})
+        method = settings.get("task", {}).get("method", "full")
+        defaults = _METHOD_DEFAULTS.get(str(method), {})
         return override({"task": {"kind": DEFAULT_KIND}, **defaults}, settings)
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_inputs(self) -> Self:
         bilstm = self.task.bilstm
         if not (self.init_from or bilstm.word_width or bilstm.characters or bilstm.vectors):
             raise ValueError("with no init_from, words, characters or vectors, there is no input")
@@ -95,3 +104,35 @@ class FinetuneConfig(JobConfig):
                 "init_from's vectors have their own width: unset task.window.word_width"
             )
         return self
+
+
+def resolve_defaults(
+    settings: FinetuneConfig, asked: FinetuneConfig, model: TaskModel, steps_per_epoch: float
+) -> FinetuneConfig:
+    """The settings with a number of steps and a learning rate that suit the data and the model.
+
+    `asked` is the config as it was read, which knows the keys that the user gave. Those stand.
+    """
+    train, optimizer = settings.train, settings.optimizer
+    adapts = not settings.legacy.fixed_finetuning_defaults
+
+    steps = math.ceil(train.epochs * steps_per_epoch)
+    if adapts and "epochs" not in asked.given("train"):
+        steps = max(steps, min(_MIN_STEPS, math.ceil(_MAX_EPOCHS * steps_per_epoch)))
+    checkpoint_every = max(math.ceil(steps_per_epoch), _MIN_STEPS_BETWEEN_CHECKPOINTS)
+    defaults = {"steps": steps, "checkpoint_every": checkpoint_every}
+    unset = {key: value for key, value in defaults.items() if key not in train.model_fields_set}
+
+    if adapts and model.backbone and model.trains_backbone and _has_default_learning_rate(asked):
+        narrowness = max(_BASE_WIDTH / model.backbone.config.traits().dim, 1)
+        scaled = optimizer.learning_rate * narrowness**_WIDTH_EXPONENT
+        rounded = float(f"{min(scaled, _MAX_LEARNING_RATE):.2g}")
+        optimizer = optimizer.replace(learning_rate=rounded)
+    return settings.replace(train=train.replace(**unset), optimizer=optimizer)
+
+
+def _has_default_learning_rate(asked: FinetuneConfig) -> bool:
+    """Whether neither the user nor the preset has chosen one."""
+    default = FinetuneConfig.read({}).optimizer.learning_rate
+    is_given = "learning_rate" in asked.given("optimizer")
+    return not is_given and asked.optimizer.learning_rate == default

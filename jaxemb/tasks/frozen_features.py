@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 from jaxtyping import Float
@@ -21,18 +21,19 @@ from jaxemb.storage.writing import staged, writing
 from jaxemb.text.words import Text
 
 Layers = Float[np.ndarray, "words layers dim"]
-_HALF_MAX = float(np.finfo(np.float16).max)
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
 class FrozenFeatures:
     """Tables are float16, and begin with `blank` rows of zeros."""
 
     def __init__(self, stored: StoredModel, config: BiLSTMConfig, dtype: str, blank: int):
-        self._model, self._pooling, self._blank = Model(stored, dtype), config.pooling, blank
+        self._model = Model(stored, dtype)
+        self._pooling, self._blank = config.pooling, blank
         self._layers = EmbedOptions(config.layers).layer_numbers(self._model.num_layers)
         self._identity = [stored.fingerprint(), self._layers, config.pooling, dtype, blank]
 
-    def of(self, texts: Sequence[Text], keep: bool) -> Layers:
+    def of(self, texts: Iterable[Text], keep: bool) -> Layers:
         """With `keep`, the table is a file in the cache, which later runs find again."""
         inputs = [text.words if text.from_words else text.string for text in texts]
         rows = self._blank + sum(len(text.words) for text in texts)
@@ -62,7 +63,7 @@ class FrozenFeatures:
         with Progress("Embedding", len(inputs), show=show) as progress:
             for result in self._model.stream(texts, layers=self._layers, pooling=self._pooling):
                 vectors = result.vectors.swapaxes(0, 1)
-                table[row : row + len(vectors)] = vectors.clip(-_HALF_MAX, _HALF_MAX)
+                table[row : row + len(vectors)] = vectors.clip(-_FLOAT16_MAX, _FLOAT16_MAX)
                 row += len(vectors)
                 progress.advance()
         return table

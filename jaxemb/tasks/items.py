@@ -1,31 +1,30 @@
-"""What a network reads for an example, and how such items are packed into rows."""
+"""What a network reads for an example, and a list that holds many such items compactly."""
 
-from collections.abc import Iterable, Sequence
+import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
+from numpy.typing import DTypeLike
 
-from jaxemb.batching.packing import Slot, pack
-from jaxemb.batching.special_tokens import Template, add_special_tokens
-
-_LENGTHS = (32, 64, 128, 256, 384, 512)
+from jaxemb.batching.special_tokens import Segment, Template, TokenIds, add_special_tokens
 
 
 class TaskBatch(TypedDict):
-    """Items packed into rows. From `piece_ids` on, a backbone gets just what it reads."""
+    """Items packed into rows. From `piece_ids` on, a backbone gets only the keys that it reads."""
 
     segment_ids: Int[np.ndarray, "rows length"]
     type_ids: Int[np.ndarray, "rows length"]
     groups: Int[np.ndarray, "rows length"]
-    """0 where no score is read. The places of one item share a number within their row."""
-    places: NotRequired[Int[np.ndarray, "rows length"]]
+    """0 where no score is read. The positions of one item share a number within their row."""
+    positions: NotRequired[Int[np.ndarray, "rows length"]]
     """In a document's row, the tokens that the head reads. `groups` and `targets` follow these."""
     targets: NotRequired[Shaped[np.ndarray, "rows length ..."]]
     piece_ids: NotRequired[Int[np.ndarray, "rows length"]]
     words: NotRequired[Int[np.ndarray, "rows length ..."]]
-    """As a language model of words takes them: by ids, or spelled."""
+    """For a word-level language model: an id for each word, or the ids of its characters."""
     characters: NotRequired[Int[np.ndarray, "rows length characters"]]
     word_ids: NotRequired[Int[np.ndarray, "rows length"]]
     word_dropout: NotRequired[Float[np.ndarray, "rows length"]]
@@ -38,81 +37,100 @@ class Tokens(NamedTuple):
 
     ids: Int[np.ndarray, "tokens"]
     spans: Int[np.ndarray, "tokens 2"]
-    words: Int[np.ndarray, "words 2"]
+    word_ranges: Int[np.ndarray, "words 2"]
     """Each word's first token, and one past its last."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskTemplate(Template):
-    """A backbone's special tokens, and what else a task must know to lay its texts out."""
+    """A backbone's special tokens, and which of them a task's head should read."""
 
     mark: int
-    """Goes on each side of a predicate."""
+    """The token that goes on each side of a predicate, and stands in for an empty text."""
     causal: bool = False
     """Whether a token sees only those before it."""
     summary_last: bool = False
     """Whether the special token that stands for the whole input is the last of `after`."""
 
-    @property
-    def reads_last(self) -> bool:
-        """Whether a text is summed up at its end, and not at its start."""
-        return self.causal or self.summary_last
-
-    def join(self, first: np.ndarray, second: np.ndarray | None = None) -> np.ndarray:
-        """Three rows: the tokens, their segment (all 0), and their types."""
-        tokens, types, _ = add_special_tokens(self, first, second)
-        if not len(tokens):
-            tokens, types, _ = add_special_tokens(self, np.array([self.mark]))
-        return np.array([tokens, np.zeros_like(types), types], np.int32)
+    def segment(self, first: TokenIds, second: TokenIds | None = None) -> Segment:
+        """A text or a pair with its special tokens. It is never empty, so it can be scored."""
+        segment = add_special_tokens(self, first, second)
+        return segment if len(segment.tokens) else add_special_tokens(self, np.array([self.mark]))
 
 
 class Item(NamedTuple):
     """What must lie together in one row: a text, a pair, a window, or all of a set of choices."""
 
-    layout: Int[np.ndarray, "3 tokens"]
-    """As from `TaskTemplate.join`."""
-    places: Int[np.ndarray, "places"]
-    """Where the head's scores are read."""
+    segments: Sequence[Segment]
+    positions: Int[np.ndarray, "positions"]
+    """Where the head's scores are read, counted through the segments laid end to end."""
     targets: np.ndarray | None = None
-    """For each of those places."""
+    """One row for each of those positions."""
     notes: object = None
-    """What decoding needs."""
-    groups: Int[np.ndarray, "places"] | None = None
-    """In a document, the number of each place's sentence, from 1."""
+    """Anything that decoding needs."""
+    groups: Int[np.ndarray, "positions"] | None = None
+    """In a document, the number of each position's sentence, from 1."""
 
     def size(self) -> int:
-        return self.layout.shape[1]
+        return sum(len(segment.tokens) for segment in self.segments)
 
 
-def row_length(longest: int, least: int) -> int:
-    wanted = max(longest, least)
-    return next((n for n in _LENGTHS if n >= wanted), -(-wanted // 256) * 256)
+class ItemList(Sequence[Item]):
+    """Each NumPy array costs over 100 bytes besides its numbers, so an item is built on demand."""
 
+    def __init__(self) -> None:
+        self._tokens = _RaggedArray(np.int32)
+        self._type_ids = _RaggedArray(np.uint8)
+        self._first_segments = array.array("q", [0])
+        self._positions = _RaggedArray(np.int32)
+        self._targets = _RaggedArray()
+        self._notes: list[object] = []
+        self._groups = _RaggedArray(np.int32)
 
-def plan_batch(items: Sequence[Item], least: int, parts: int) -> tuple[list[Slot], int, int]:
-    """Places for the items, and the batch's rows and length, which are among a few that recur."""
-    sizes = [item.size() for item in items]
-    length = row_length(max(sizes), least)
-    places = pack(sizes, length)
-    each = places[-1].row // parts + 1
-    step = 1 << max(each.bit_length() - 4, 0)  # eight sizes in each doubling
-    return places, -(-each // step) * step * parts, length
-
-
-def lay_out(
-    items: Sequence[Item], places: Iterable[Slot], rows: range, length: int
-) -> dict[str, np.ndarray]:
-    """Some rows of a `TaskBatch`, with `tokens` still in place of the backbone's inputs."""
-    layout = np.zeros((3, len(rows), length), np.int32)
-    batch = {"tokens": layout[0], "segment_ids": layout[1], "type_ids": layout[2]}
-    batch["groups"] = np.zeros_like(layout[0])
-    if (like := items[0].targets) is not None:
-        batch["targets"] = np.zeros((len(rows), length, *like.shape[1:]), like.dtype)
-    for index, row, start in (place for place in places if place.row in rows):
-        item, row = items[index], row - rows.start
-        segment = layout[1, row].max() + 1
-        layout[:, row, start : start + item.size()] = item.layout + np.array([[0], [segment], [0]])
-        batch["groups"][row, start + item.places] = segment
+    def append(self, item: Item) -> None:
+        for segment in item.segments:
+            self._tokens.append(segment.tokens)
+            self._type_ids.append(segment.type_ids)
+        self._first_segments.append(len(self._tokens))
+        self._positions.append(item.positions)
+        self._notes.append(item.notes)
         if item.targets is not None:
-            batch["targets"][row, start + item.places] = item.targets
-    return batch
+            self._targets.append(item.targets)
+        if item.groups is not None:
+            self._groups.append(item.groups)
+
+    def __len__(self) -> int:
+        return len(self._notes)
+
+    def __getitem__(self, index: int) -> Item:  # type: ignore[override]
+        index = range(len(self))[index]  # This checks the bounds, and allows a negative index.
+        segments = []
+        for number in range(self._first_segments[index], self._first_segments[index + 1]):
+            tokens = self._tokens[number]
+            segments.append(Segment(tokens, self._type_ids[number], kept=range(len(tokens))))
+        targets = self._targets[index] if self._targets else None
+        groups = self._groups[index] if self._groups else None
+        return Item(segments, self._positions[index], targets, self._notes[index], groups)
+
+
+class _RaggedArray:
+    """Arrays that differ only in length, end to end in one buffer."""
+
+    def __init__(self, dtype: DTypeLike | None = None):
+        self._buffer = bytearray()
+        self._offsets = array.array("q", [0])
+        self._dtype = dtype
+        self._row_shape: tuple[int, ...] = ()
+
+    def append(self, values: np.ndarray) -> None:
+        values = np.asarray(values, self._dtype)
+        self._dtype, self._row_shape = values.dtype, values.shape[1:]
+        self._buffer += values.tobytes()
+        self._offsets.append(len(self._buffer))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        data = self._buffer[self._offsets[index] : self._offsets[index + 1]]
+        return np.frombuffer(data, self._dtype).reshape(-1, *self._row_shape)

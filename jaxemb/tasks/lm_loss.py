@@ -1,41 +1,24 @@
-"""GPT-1's way of fine-tuning: new markers around the texts, and the language model's own loss."""
-
-import dataclasses
-from typing import cast
+"""The language model's own loss, which GPT-1's way of fine-tuning adds to the task's."""
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import ConfigError
 from jaxemb.models.architecture import ModelConfig, Params, States
 from jaxemb.models.heads.pretraining_heads import output_table, tied_logits
 from jaxemb.models.registry import architecture_of, init_head
 from jaxemb.tasks.items import TaskBatch
-from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.training.loss import Score, classify
-
-_MARKERS = ("<start>", "<delimiter>", "<classify>")
-
-
-def with_special_tokens(model: StoredModel) -> StoredModel:
-    """The model with a start, a delimiter and a last piece, unless it has markers already."""
-    rows, old = model.config.traits().vocab_size or 0, cast(Tokenizer, model.vocabulary)
-    if architecture_of(model.config).unit == "words" or old.has_special_tokens:
-        return model
-    new = old.with_special_tokens(*_MARKERS)
-    config = model.config.replace(vocab_size=max(rows, len(new)))
-    params = architecture_of(config).adapt(model.params, config, old, new)
-    return dataclasses.replace(model, config=config, params=params, vocabulary=new)
 
 
 class NextPieceLoss:
-    """Predicts each piece of a task's inputs from those before it, markers included."""
+    """Predicts each piece of a task's inputs from those before it, special tokens included."""
 
     def __init__(self, model: ModelConfig, dtype: DTypeLike):
-        self._model, self._traits, self._dtype = model, model.traits(), dtype
-        traits, reads_pieces = self._traits, architecture_of(model).unit == "pieces"
+        traits = model.traits()
+        self._model, self._traits, self._dtype = model, traits, dtype
+        reads_pieces = architecture_of(model).unit == "pieces"
         if not (traits.causal and reads_pieces and traits.table_width in (None, traits.dim)):
             raise ConfigError(
                 "task.lm_weight needs a model that predicts the next piece, such as GPT-1 or"

@@ -1,6 +1,7 @@
 """The ways in which items lie in a batch's rows: several to a row, or a long document in each."""
 
 import abc
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,131 +11,155 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
-from jaxemb.batching.packing import TOKENS_PER_DEVICE, Shape, Slot, plan_batches
+from jaxemb.batching.packing import TOKENS_PER_DEVICE, Shape, Slot, fill_rows, pack, plan_batches
+from jaxemb.batching.special_tokens import Segment
 from jaxemb.devices import sharding
 from jaxemb.layers.blockwise import map_blocks
 from jaxemb.models.architecture import States
-from jaxemb.tasks.items import Item, TaskBatch, lay_out, plan_batch, row_length
+from jaxemb.tasks.items import Item, TaskBatch
 
-Call = tuple[Shape, list[Slot]]
-Reader = Callable[[TaskBatch], States]
+Plan = tuple[Shape, list[Slot]]
+"""A batch's shape, and a slot in it for each item."""
+Arrays = dict[str, np.ndarray]
+"""A `TaskBatch` that still has `tokens` in place of the backbone's inputs."""
+Forward = Callable[[TaskBatch], States]
 
-_BLOCK_TOKENS = 8192  # of a document, that the backbone reads at once in inference
+_ROW_LENGTHS = (32, 64, 128, 256, 384, 512)
+_BLOCK_TOKENS = 8192  # The backbone reads so many tokens of a document at once in inference.
 
 
 class Packing(abc.ABC):
-    shortest_row: int
+    """Batches take only a few recurring shapes, since each new shape must be compiled."""
+
+    def __init__(self, shortest_row: int):
+        self.shortest_row = shortest_row
 
     @abc.abstractmethod
-    def plan_step(self, items: Sequence[Item], parts: int) -> tuple[list[Slot], int, int]:
-        """Places in one batch, and its rows and length. The rows divide into so many parts."""
+    def plan_step(self, items: Sequence[Item], row_multiple: int) -> Plan:
+        """One batch of all the items, whose number of rows is a multiple of `row_multiple`."""
 
     @abc.abstractmethod
-    def plan_calls(self, items: Sequence[Item], mesh: Mesh) -> Iterator[Call]:
-        """Places in as many batches as suit the devices, for predicting."""
+    def plan_inference(self, items: Sequence[Item], mesh: Mesh) -> Iterator[Plan]:
+        """As many batches as suit the devices."""
 
     @abc.abstractmethod
-    def lay_out(
-        self, items: Sequence[Item], places: Sequence[Slot], rows: range, length: int
-    ) -> dict[str, np.ndarray]:
-        """Some rows of a `TaskBatch`, with `tokens` still in place of the backbone's inputs."""
+    def fill(self, items: Sequence[Item], slots: list[Slot], rows: range, length: int) -> Arrays:
+        """These rows of a batch, which are one host's share of it."""
 
-    @abc.abstractmethod
     def backbone_length(self, length: int) -> int:
-        """That of the rows which the backbone reads, in a batch of this length."""
+        """The length of the rows that the backbone reads, in a batch of this length."""
+        return length
 
     def for_backbone(self, batch: TaskBatch) -> TaskBatch:
         length = self.backbone_length(batch["segment_ids"].shape[1])
         return jax.tree.map(lambda rows: rows.reshape(-1, length, *rows.shape[2:]), batch)
 
-    def read_for_inference(self, backbone: Reader, batch: TaskBatch) -> States:
+    def run_for_inference(self, backbone: Forward, batch: TaskBatch) -> States:
         """The backbone's states, where no dropout or gradient needs the whole batch at once."""
         return backbone(self.for_backbone(batch))
 
-    @abc.abstractmethod
     def for_head(self, states: States, batch: TaskBatch) -> tuple[States, Array]:
         """From the backbone's states, the head's states and segment ids."""
+        return states, jnp.asarray(batch["segment_ids"])
 
-    @abc.abstractmethod
-    def scores_of(self, item: Item, place: Slot, scores: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
+    def scores_of(self, item: Item, slot: Slot, scores: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
         """An item's share of what the head gave for a batch."""
+        return scores[slot.row, slot.start + item.positions]
 
 
 class SharedRows(Packing):
     """Items lie end to end. The backbone and the head read the same rows."""
 
-    def __init__(self, shortest_row: int):
-        self.shortest_row = shortest_row
+    def _row_length(self, size: int) -> int:
+        needed = max(size, self.shortest_row)
+        fitting = [length for length in _ROW_LENGTHS if length >= needed]
+        return fitting[0] if fitting else _round_up(needed, 256)
 
-    def plan_step(self, items: Sequence[Item], parts: int) -> tuple[list[Slot], int, int]:
-        return plan_batch(items, self.shortest_row, parts)
+    def plan_step(self, items: Sequence[Item], row_multiple: int) -> Plan:
+        sizes = [item.size() for item in items]
+        length = self._row_length(max(sizes))
+        slots = pack(sizes, length)
+        multiples = slots[-1].row // row_multiple + 1
+        step = 2 ** max(multiples.bit_length() - 4, 0)  # This leaves eight sizes in each doubling.
+        return Shape(_round_up(multiples, step) * row_multiple, length), slots
 
-    def plan_calls(self, items: Sequence[Item], mesh: Mesh) -> Iterator[Call]:
+    def plan_inference(self, items: Sequence[Item], mesh: Mesh) -> Iterator[Plan]:
         sizes = [item.size() for item in items]
         longest = max(sizes)
-        lengths = {row_length(min(size, longest), self.shortest_row) for size in (0, 256, longest)}
-        return plan_batches(sizes, [shape for n in sorted(lengths) for shape in _shapes(n, mesh)])
+        lengths = {self._row_length(size) for size in (0, min(256, longest), longest)}
+        shapes = [shape for length in sorted(lengths) for shape in _shapes(length, mesh)]
+        return plan_batches(sizes, shapes)
 
-    def lay_out(
-        self, items: Sequence[Item], places: Sequence[Slot], rows: range, length: int
-    ) -> dict[str, np.ndarray]:
-        return lay_out(items, places, rows, length)
+    def fill(self, items: Sequence[Item], slots: list[Slot], rows: range, length: int) -> Arrays:
+        placed = _in_rows(items, slots, rows)
+        segments: list[Segment] = []
+        segment_slots = []
+        for item, row, start in placed:
+            for segment in item.segments:
+                segment_slots.append(Slot(len(segments), row, start))
+                segments.append(segment)
+                start += len(segment.tokens)
+        packed = fill_rows(segments, segment_slots, Shape(len(rows), length))
 
-    def backbone_length(self, length: int) -> int:
-        return length
-
-    def for_head(self, states: States, batch: TaskBatch) -> tuple[States, Array]:
-        return states, jnp.asarray(batch["segment_ids"])
-
-    def scores_of(self, item: Item, place: Slot, scores: np.ndarray) -> np.ndarray:
-        return scores[place.row, place.start + item.places]
+        batch = packed._asdict() | _blank_groups_and_targets(items[0], len(rows), length)
+        for item, row, start in placed:
+            columns = start + item.positions
+            batch["groups"][row, columns] = packed.segment_ids[row, start]
+            if item.targets is not None:
+                batch["targets"][row, columns] = item.targets
+        return batch
 
 
 class DocumentRows(Packing):
     """An item has a row to itself, and each of its segments has a window of that row.
 
     The backbone reads each window apart, so its work is linear in the document. The head reads
-    the states at all the item's places, side by side, with `Item.groups` for their segment ids.
+    the states at all the item's positions, side by side, with `Item.groups` for their segment ids.
     It may give any tree of arrays by row.
     """
 
-    def __init__(self, window: int, most_places: int):
-        self.shortest_row = self._window = window
-        self._most_places = most_places
+    def __init__(self, window: int, max_positions: int):
+        super().__init__(shortest_row=window)
+        self._window, self._max_positions = window, max_positions
 
-    def _length(self, item: Item) -> int:
+    def _row_length(self, item: Item) -> int:
         """One window, or a multiple of four. Past 16, there are four lengths in each doubling."""
-        count = int(item.layout[1, -1]) + 1
-        step = 1 if count == 1 else 1 << max(count.bit_length() - 3, 2)
-        return -(-count // step) * step * self._window
+        count = len(item.segments)
+        step = 1 if count == 1 else 2 ** max(count.bit_length() - 3, 2)
+        return _round_up(count, step) * self._window
 
-    def plan_step(self, items: Sequence[Item], parts: int) -> tuple[list[Slot], int, int]:
-        places = [Slot(index, index, 0) for index in range(len(items))]
-        return places, -(-len(items) // parts) * parts, max(map(self._length, items))
+    def plan_step(self, items: Sequence[Item], row_multiple: int) -> Plan:
+        shape = Shape(_round_up(len(items), row_multiple), max(map(self._row_length, items)))
+        return shape, [Slot(index, row=index, start=0) for index in range(len(items))]
 
-    def plan_calls(self, items: Sequence[Item], mesh: Mesh) -> Iterator[Call]:
+    def plan_inference(self, items: Sequence[Item], mesh: Mesh) -> Iterator[Plan]:
         by_length = defaultdict(list)
         for index, item in enumerate(items):
-            by_length[self._length(item)].append(index)
+            by_length[self._row_length(item)].append(index)
         for length, indices in by_length.items():
-            for shape, places in plan_batches([length] * len(indices), _shapes(length, mesh)):
-                yield shape, [place._replace(segment=indices[place.segment]) for place in places]
+            for shape, slots in plan_batches([length] * len(indices), _shapes(length, mesh)):
+                yield shape, [slot._replace(segment=indices[slot.segment]) for slot in slots]
 
-    def lay_out(
-        self, items: Sequence[Item], places: Sequence[Slot], rows: range, length: int
-    ) -> dict[str, np.ndarray]:
-        names = "tokens", "segment_ids", "type_ids", "places", "groups"
-        batch = {name: np.zeros((len(rows), length), np.int32) for name in names}
-        if (like := items[0].targets) is not None:
-            batch["targets"] = np.zeros((len(rows), length, *like.shape[1:]), like.dtype)
-        for index, row, _ in (place for place in places if place.row in rows):
-            item, row = items[index], row - rows.start
-            tokens, windows, types = item.layout
-            within_window = np.arange(item.size()) - np.searchsorted(windows, windows)
-            columns, count = windows * self._window + within_window, len(item.places)
-            batch["tokens"][row, columns], batch["type_ids"][row, columns] = tokens, types
-            batch["segment_ids"][row, columns] = 1
-            batch["places"][row, :count] = columns[item.places]
+    def fill(self, items: Sequence[Item], slots: list[Slot], rows: range, length: int) -> Arrays:
+        placed = _in_rows(items, slots, rows)
+        segments: list[Segment] = []
+        segment_slots = []
+        windows_per_row = length // self._window
+        for item, row, _ in placed:
+            for window, segment in enumerate(item.segments, row * windows_per_row):
+                segment_slots.append(Slot(len(segments), row=window, start=0))
+                segments.append(segment)
+        packed = fill_rows(
+            segments, segment_slots, Shape(len(rows) * windows_per_row, self._window)
+        )
+
+        batch = {name: array.reshape(-1, length) for name, array in packed._asdict().items()}
+        batch |= _blank_groups_and_targets(items[0], len(rows), length)
+        batch["positions"] = np.zeros_like(batch["groups"])
+        for item, row, _ in placed:
+            count = len(item.positions)
+            token_columns = np.flatnonzero(batch["segment_ids"][row])
+            batch["positions"][row, :count] = token_columns[item.positions]
             batch["groups"][row, :count] = 1 if item.groups is None else item.groups
             if item.targets is not None:
                 batch["targets"][row, :count] = item.targets
@@ -143,35 +168,53 @@ class DocumentRows(Packing):
     def backbone_length(self, length: int) -> int:
         return self._window
 
-    def read_for_inference(self, backbone: Reader, batch: TaskBatch) -> States:
+    def run_for_inference(self, backbone: Forward, batch: TaskBatch) -> States:
         rows = len(batch["segment_ids"])
 
         def by_window(array: Array) -> Array:
             return array.reshape(rows, -1, self._window, *array.shape[2:])
 
-        def read_windows(windows: TaskBatch) -> States:
+        def run_block(windows: TaskBatch) -> States:
             states = backbone(jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), windows))
             return states.reshape(rows, -1, *states.shape[1:])
 
         windows_at_once = max(_BLOCK_TOKENS // self._window, 1)
-        states = map_blocks(read_windows, windows_at_once, jax.tree.map(by_window, batch))
+        states = map_blocks(run_block, windows_at_once, jax.tree.map(by_window, batch))
         return jax.lax.collapse(states, 0, 2)
 
     def for_head(self, states: States, batch: TaskBatch) -> tuple[States, Array]:
-        states = states.reshape(*batch["places"].shape, -1)
-        # A row can have several times as many tokens as places. The rest would be padding.
-        places = jnp.asarray(batch["places"])[:, : self._most_places]
-        groups = jnp.asarray(batch["groups"])[:, : self._most_places]
-        return jnp.take_along_axis(states, places[..., None], 1), groups
+        states = states.reshape(*batch["positions"].shape, -1)
+        # A row can have several times as many tokens as positions. The rest would be padding.
+        positions = jnp.asarray(batch["positions"])[:, : self._max_positions]
+        groups = jnp.asarray(batch["groups"])[:, : self._max_positions]
+        return jnp.take_along_axis(states, positions[..., None], 1), groups
 
-    def scores_of(self, item: Item, place: Slot, scores: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
-        return jax.tree.map(lambda rows: rows[place.row], scores)
+    def scores_of(self, item: Item, slot: Slot, scores: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
+        return jax.tree.map(lambda rows: rows[slot.row], scores)
+
+
+def _in_rows(items: Sequence[Item], slots: list[Slot], rows: range) -> list[tuple[Item, int, int]]:
+    """Each item that lies in these rows, with its row among them and its first column."""
+    return [(items[index], row - rows.start, start) for index, row, start in slots if row in rows]
+
+
+def _blank_groups_and_targets(like: Item, rows: int, length: int) -> Arrays:
+    arrays = {"groups": np.zeros((rows, length), np.int32)}
+    if like.targets is not None:
+        arrays["targets"] = np.zeros((rows, length, *like.targets.shape[1:]), like.targets.dtype)
+    return arrays
 
 
 def _shapes(length: int, mesh: Mesh) -> list[Shape]:
-    """One row a device for a few items, and a full call for many."""
-    tokens = 1536 if sharding.platform(mesh) == "cpu" else TOKENS_PER_DEVICE
-    return [
-        Shape(rows * mesh.size, length, tokens / 4 + rows * length * (1 + length / 1536))
-        for rows in {1, max(tokens // length, 1)}
-    ]
+    """A shape with one row a device, for a few items, and a full one for many."""
+    full_tokens = 1536 if sharding.platform(mesh) == "cpu" else TOKENS_PER_DEVICE
+    shapes = []
+    for rows in {1, max(full_tokens // length, 1)}:
+        # Each call has an overhead, and attention makes a token of a long row more expensive.
+        cost = full_tokens / 4 + rows * length * (1 + length / 1536)
+        shapes.append(Shape(rows * mesh.size, length, cost))
+    return shapes
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple

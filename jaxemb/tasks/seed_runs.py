@@ -17,7 +17,7 @@ from jaxemb.training.run_folder import MANIFEST, RunFolder
 
 SUMMARY = "seeds.json"
 _NOT_SCORES = ("seed", "step", "folder")
-# Besides those that no run may change. The last says how many checkpoints the best is picked from.
+# All seeds must share these keys. The last decides how many checkpoints the best is picked from.
 _SHARED = ("optimizer.", "train.steps", "train.dtype", "train.checkpoint_every")
 
 
@@ -62,16 +62,17 @@ def run_seeds(
             check_unused(parent.root / SUMMARY)
             parent.begin()
         # Runs that have begun go first, so that a changed setting is refused before any training.
-        order, scores = sorted(seeds, key=lambda seed: not runs[seed].has_checkpoint), {}
+        order = sorted(seeds, key=lambda seed: not runs[seed].has_checkpoint)
+        scores = {}
         for number, seed in enumerate(order, 1):
             if hosts.is_leader():
                 say(f"Seed {seed} ({number} of {len(seeds)}), in {runs[seed].root}.")
             scores[seed] = train(seed, runs[seed])
-        found = Seeds({"seed": s, **scores[s], "folder": str(runs[s].root)} for s in seeds)
+        table = Seeds({"seed": s, **scores[s], "folder": str(runs[s].root)} for s in seeds)
         if hosts.is_leader():
-            summary = {"runs": found, "mean": found.mean, "std": found.std}
+            summary = {"runs": table, "mean": table.mean, "std": table.std}
             write_files(parent.root, {SUMMARY: json.dumps(summary, indent=2) + "\n"})
-    return found
+    return table
 
 
 def check_comparable(changes: Changes, folder: object) -> None:

@@ -17,13 +17,14 @@ from jaxemb.inference.word_table import word_table
 from jaxemb.models.architecture import NO_LIMIT, Params
 from jaxemb.models.heads.task_head import CONCAT_NORM_EPSILON, HeadShape
 from jaxemb.models.heads.window import WindowConfig
+from jaxemb.models.registry import architecture_of
 from jaxemb.tasks.data.datasets import TaskData
 from jaxemb.tasks.data.labels import Labels
 from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.kinds import kind_of, with_kind
-from jaxemb.tasks.lm_loss import with_special_tokens
 from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.tasks.task_network import task_heads
+from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.words import Text, normal_form
 
 _MAX_WORDS = 100_000
@@ -31,7 +32,7 @@ _MAX_WORDS = 100_000
 
 def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
     task, spec = config.task, data.spec
-    # At the rates that a BiLSTM needs, a tanh would saturate.
+    # At the learning rates that a BiLSTM needs, a tanh would saturate.
     activation = "tanh" if task.method == "full" else "relu"
     spec = spec.replace(activation=activation if kind_of(spec).is_summary else None)
     if task.method == "window":
@@ -44,28 +45,36 @@ def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
             "Set init_from to the model to fine-tune. With no init_from, a baseline needs"
             " task.method=features."
         )
+    return _over_language_model(spec, config, stored)
+
+
+def _over_language_model(spec: TaskSpec, config: FinetuneConfig, stored: StoredModel) -> TaskModel:
+    task = config.task
     if task.dropout is not None:
         rates = dict.fromkeys(stored.config.dropouts(), task.dropout)
         stored = dataclasses.replace(stored, config=stored.config.replace(**rates))
     if task.add_markers:
-        stored = with_special_tokens(stored)
+        stored = _with_special_tokens(stored)
     spec = with_length(spec, config.data.length, stored)
     shape, heads = _concat_head(spec, task) if task.concat_pooling else _usual_head(spec, stored)
     kind = kind_of(spec)
     spec = kind.for_head(spec.replace(**dict(shape)))
-    before = stored.task and with_kind(stored.task)
-    if before and not dict(task).get("labels") and _has_same_labels(before, spec):
-        spec = spec.replace(labels=before.labels)
-    continued = None
-    if before and _head_of(before) == _head_of(spec):
-        continued = kind.continuing(spec, before, task_heads(before, stored.params["heads"]))
-    if continued:
-        spec, heads = continued
-    elif before:
-        warn(
-            f"The head of {config.init_from} is for another task, other labels or other units."
-            " A new one starts."
-        )
+
+    if stored.task:
+        before = with_kind(stored.task)
+        if not dict(task).get("labels") and _has_same_labels(before, spec):
+            spec = spec.replace(labels=before.labels)
+        continued = None
+        if _head_of(before) == _head_of(spec):
+            continued = kind.continuing(spec, before, task_heads(before, stored.params["heads"]))
+        if continued:
+            spec, heads = continued
+        else:
+            warn(
+                f"The head of {config.init_from} is for another task, other labels or other units."
+                " A new one starts."
+            )
+
     if task.lm_weight and not stored.config.traits().tied_output:
         if "next_piece" not in stored.params["heads"]:
             raise ConfigError(
@@ -75,9 +84,21 @@ def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
     return TaskModel(spec, heads, stored)
 
 
+def _with_special_tokens(model: StoredModel) -> StoredModel:
+    """A subword model that has no special tokens gets those of GPT-1's fine-tuning."""
+    old = model.vocabulary
+    if not isinstance(old, Tokenizer) or old.has_special_tokens:
+        return model
+    new = old.with_special_tokens("<start>", "<delimiter>", "<classify>")
+    config = model.config.replace(vocab_size=max(model.config.traits().vocab_size or 0, len(new)))
+    params = architecture_of(config).adapt(model.params, config, old, new)
+    return dataclasses.replace(model, config=config, params=params, vocabulary=new)
+
+
 def _usual_head(spec: TaskSpec, stored: StoredModel) -> tuple[HeadShape, Params]:
     """The head's shape, and any of its layers that pre-training has made."""
-    names, family = HeadNames(activation=spec.activation), family_for(stored.config)
+    family = family_for(stored.config)
+    names = HeadNames(activation=spec.activation)
     heads: Params = {}
     if family and spec.hub_class:
         # The family's own shape of head, so that the result can be exported.
@@ -87,7 +108,7 @@ def _usual_head(spec: TaskSpec, stored: StoredModel) -> tuple[HeadShape, Params]
 
 
 def _concat_head(spec: TaskSpec, task: TaskConfig) -> tuple[HeadShape, Params]:
-    """ULMFiT's, with layer norms for its batch norms, so that a text's scores are its own."""
+    """ULMFiT's head, with layer norms for its batch norms, so that texts do not interact."""
     if not kind_of(spec).is_summary:
         raise ConfigError(
             f"task.concat_pooling sums up a whole text, which task.kind={task.kind} does not."
@@ -116,7 +137,7 @@ def with_length(spec: TaskSpec, length: int | None, stored: StoredModel | None) 
 
 
 def _count_words(data: TaskData, form: Callable[[str], str]) -> Counter[str]:
-    passages = dict.fromkeys(p for e in data.train for p in (e.text, *e.others))
+    passages = dict.fromkeys(passage for example in data.train for passage in example.passages)
     return Counter(form(word) for passage in passages for word in Text.of(passage).words)
 
 
@@ -144,11 +165,11 @@ def _over_words(
     words, vectors = _read_word_vectors(source)
     rows: dict[str, int] = {}
     for row, word in enumerate(words):
-        rows.setdefault(normal_form(word), row)  # the first form is as a rule the commonest
+        rows.setdefault(normal_form(word), row)  # The first form is as a rule the commonest.
     if counts.keys().isdisjoint(rows):
         raise ConfigError(f"{source} has a vector for no word of data.train.")
     spec = spec.replace(window=window.replace(word_width=vectors.shape[1]), static_words=list(rows))
-    if len(rows) < len(words):  # a table may be large, so it is copied only to drop rows
+    if len(rows) < len(words):  # A table may be large, so it is copied only to drop rows.
         vectors = vectors[list(rows.values())]
     return TaskModel(spec, {"static": {"embedding": vectors}}, None)
 
@@ -156,7 +177,8 @@ def _over_words(
 def _read_word_vectors(source: str) -> StaticVectors:
     if is_vector_file(source):
         return read_static_vectors(source, form=normal_form)
-    if not (table := word_table(load(source).runner)):
+    table = word_table(load(source).runner)
+    if not table:
         raise ConfigError(
             f"task.method=window starts from one vector for each word, and those of {source}"
             " depend on the context. Set init_from to a word2vec run, a word2vec or GloVe file,"

@@ -55,7 +55,3 @@ class TaskConfig(Config):
     def own_settings(self) -> dict[str, object]:
         """The keys that a kind adds. They are stored with the model, in its `TaskSpec`."""
         return {key: value for key, value in self if key not in TaskConfig.model_fields}
-
-
-class LabelledConfig(TaskConfig):
-    labels: tuple[str, ...] = ()

@@ -22,8 +22,7 @@ from jaxemb.models.architecture import Params, States
 from jaxemb.progress import Progress
 from jaxemb.tasks.backbones import BACKBONE_HEADS, Lookup, make_backbone
 from jaxemb.tasks.data.examples import Example, Passage
-from jaxemb.tasks.data.item_list import ItemList
-from jaxemb.tasks.items import Item, TaskBatch, Tokens
+from jaxemb.tasks.items import Item, ItemList, TaskBatch, Tokens
 from jaxemb.tasks.kinds import kind_of
 from jaxemb.tasks.kinds.kind import Prediction, softmax
 from jaxemb.tasks.lm_loss import NextPieceLoss
@@ -36,37 +35,28 @@ _FLOAT32 = LoopConfig()
 
 
 class Prepared(NamedTuple):
+    """Examples that have been tokenized and made into items."""
+
     examples: Sequence[Example]
-    all_items: ItemList
+    items: ItemList
     counts: list[int]
     """How many of the items each example has."""
     lookup: Lookup
     packing: Packing
 
-    @property
-    def items(self) -> Iterator[list[Item]]:
-        """Those of each example."""
-        in_order = iter(self.all_items)
-        return (list(itertools.islice(in_order, count)) for count in self.counts)
-
     def batch(
-        self, items: Sequence[Item], places: list[Slot], rows: range, length: int
+        self, items: Sequence[Item], slots: list[Slot], rows: range, length: int
     ) -> TaskBatch:
-        batch = self.packing.lay_out(items, places, rows, length)
-        return cast(TaskBatch, self.lookup(batch.pop("tokens")) | batch)
+        arrays = self.packing.fill(items, slots, rows, length)
+        backbone_inputs = self.lookup(arrays.pop("tokens"))
+        return cast(TaskBatch, backbone_inputs | arrays)
 
 
-class _Texts(Sequence[Text]):
-    """Passages that are cut into words on demand, since the words take 25 times the memory."""
+class _Texts:
+    """Passages that are split into words on demand, since the words take 25 times the memory."""
 
     def __init__(self, passages: list[Passage], text_of: Callable[[Passage], Text]):
         self._passages, self._text_of = passages, text_of
-
-    def __len__(self) -> int:
-        return len(self._passages)
-
-    def __getitem__(self, index: int) -> Text:  # type: ignore[override]
-        return self._text_of(self._passages[index])
 
     def __iter__(self) -> Iterator[Text]:
         return map(self._text_of, self._passages)
@@ -76,10 +66,10 @@ class TaskNetwork(Loss[TaskBatch]):
     def __init__(
         self, model: TaskModel, mesh: Mesh, train: LoopConfig = _FLOAT32, lm_weight: float = 0
     ):
-        spec = self.spec = model.spec
-        self.mesh, self.loss_weights = mesh, {"task_loss": 1.0}
+        self.spec, self.mesh = model.spec, mesh
+        self.loss_weights = {"task_loss": 1.0}
         self.backbone = make_backbone(model, train, mesh)
-        self.kind = kind_of(spec)(spec, self.backbone.template)
+        self.kind = kind_of(self.spec)(self.spec, self.backbone.template)
         self.packing = self.kind.packing(self.backbone.shortest_row)
         self._head = self.kind.head(self.backbone.dropout, jnp.dtype(train.dtype))
         self._initial_bias: np.ndarray | None = None
@@ -104,7 +94,8 @@ class TaskNetwork(Loss[TaskBatch]):
     def prepare(self, examples: Sequence[Example], with_targets: bool, keep: bool) -> Prepared:
         """A passage is tokenized once, at its first use, and forgotten after its last."""
         uses_left = Counter(passage for example in examples for passage in example.passages)
-        upcoming, lookup = self.backbone.tokenize(_Texts(list(uses_left), self.kind.text_of), keep)
+        texts = _Texts(list(uses_left), self.kind.text_of)
+        upcoming, lookup = self.backbone.tokenize(texts, keep)
         tokens: dict[Passage, Tokens] = {}
         all_items, counts = ItemList(), []
         for example in examples:
@@ -121,30 +112,32 @@ class TaskNetwork(Loss[TaskBatch]):
                     del tokens[passage]
         return Prepared(examples, all_items, counts, lookup, self.packing)
 
-    def report_cuts(self, what: str) -> None:
-        """Warn of what `prepare` has had to cut since the last report."""
-        cuts = self.kind.cut_short
-        if cuts["examples"]:
+    def warn_of_truncation(self, what: str) -> None:
+        """Warn of what `prepare` has had to truncate since the last warning."""
+        examples, tokens = self.kind.truncated["examples"], self.kind.truncated["tokens"]
+        if examples:
             warn(
-                f"{cuts['examples']:,} {what} were too long for data.length={self.spec.length},"
-                f" and lost {cuts['tokens']:,} token(s) in all."
+                f"{examples:,} {what} were too long for data.length={self.spec.length},"
+                f" and lost {tokens:,} token(s) in all."
             )
-        cuts.clear()
+        self.kind.truncated.clear()
 
     def init(self, key: jax.Array) -> Params:
         ids = np.zeros((self.mesh.size, self.packing.shortest_row), np.int32)
-        inputs = self.backbone.tokenize([], keep=False)[1](ids)
-        blank = dict.fromkeys(("segment_ids", "type_ids", "groups", "places"), ids)
-        batch = cast(TaskBatch, inputs | blank)
-        for_backbone, for_head = jax.random.split(key)
-        params = self.backbone.init(for_backbone, batch)
-        read, _ = jax.eval_shape(lambda: self._for_head(self._states(params, batch, None), batch))
+        _, lookup = self.backbone.tokenize([], keep=False)
+        blank = dict.fromkeys(("segment_ids", "type_ids", "groups", "positions"), ids)
+        batch = cast(TaskBatch, lookup(ids) | blank)
+
+        backbone_key, head_key = jax.random.split(key)
+        params = self.backbone.init(backbone_key, batch)
+        states, _ = jax.eval_shape(lambda: self._for_head(self._states(params, batch, None), batch))
         heads = params["heads"]
-        heads["task"] = self._head.init(for_head, jnp.zeros(read.shape), ids, True)["params"]
+        heads["task"] = self._head.init(head_key, jnp.zeros(states.shape), ids, True)["params"]
         if self._initial_bias is not None and self.spec.head_shape.bias:
             heads["task"]["output"]["bias"] = jnp.asarray(self._initial_bias, jnp.float32)
         heads |= self.kind.init_decoder(key)
-        heads |= self._next_piece.init(key) if self._next_piece else {}
+        if self._next_piece:
+            heads |= self._next_piece.init(key)
         return params
 
     def _states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> States:
@@ -158,13 +151,15 @@ class TaskNetwork(Loss[TaskBatch]):
         self, params: Params, states: States, batch: TaskBatch, keys: Keys | None
     ) -> PyTree[Array]:
         inputs = self._for_head(states, batch)
-        own = keys and keys._replace(dropout=jax.random.fold_in(keys.dropout, 1))
+        if keys:
+            keys = keys._replace(dropout=jax.random.fold_in(keys.dropout, 1))
         variables = {"params": params["heads"]["task"]}
-        return self._head.apply(variables, *inputs, **dropout_arguments(own))
+        return self._head.apply(variables, *inputs, **dropout_arguments(keys))
 
     def _scores_without_dropout(self, params: Params, batch: TaskBatch) -> PyTree[Array]:
-        read = functools.partial(self.backbone.states, params, keys=None)
-        return self._scores(params, self.packing.read_for_inference(read, batch), batch, None)
+        backbone = functools.partial(self.backbone.states, params, keys=None)
+        states = self.packing.run_for_inference(backbone, batch)
+        return self._scores(params, states, batch, None)
 
     def __call__(
         self, params: Params, carry: Carry, batch: TaskBatch, keys: Keys | None
@@ -173,8 +168,8 @@ class TaskNetwork(Loss[TaskBatch]):
         scores = self._scores(params, states, batch, keys)
         losses = {"task_loss": self.kind.loss(scores, batch, self._decoder(params))}
         if self._next_piece:
-            read = self.packing.for_backbone(batch)
-            losses["next_piece_loss"] = self._next_piece(params, states, read)
+            backbone_batch = self.packing.for_backbone(batch)
+            losses["next_piece_loss"] = self._next_piece(params, states, backbone_batch)
         return Outcome(losses, {})
 
     def flops_per_token(self, length: int) -> float:
@@ -182,36 +177,33 @@ class TaskNetwork(Loss[TaskBatch]):
         return self.backbone.flops_per_token(self.packing.backbone_length(length)) + output
 
     def predict(self, params: Params, prepared: Prepared, progress: Progress) -> list[Prediction]:
-        items = prepared.all_items
+        items = prepared.items
+        ends = list(itertools.accumulate(prepared.counts))
+        last_items = {end - 1 for end in ends}
         outputs: dict[int, PyTree[np.ndarray]] = {}
-        lasts = set(itertools.accumulate(prepared.counts))
-
-        def collect(places: list[Slot], on_devices: PyTree[Array]) -> None:
+        # A batch is fetched only once the next has been started, so that the devices never wait.
+        batches = itertools.chain(self._run_batches(params, prepared), [([], None)])
+        for (slots, on_devices), _ in itertools.pairwise(batches):
             scores = jax.tree.map(np.asarray, on_devices)
-            for place in places:
-                item = items[place.segment]
-                outputs[place.segment] = self.packing.scores_of(item, place, scores)
-            progress.advance(sum(place.segment + 1 in lasts for place in places))
+            for slot in slots:
+                outputs[slot.segment] = self.packing.scores_of(items[slot.segment], slot, scores)
+            progress.advance(sum(slot.segment in last_items for slot in slots))
 
-        previous = None
-        for shape, places in self.packing.plan_calls(items, self.mesh):
+        replicated = jax.device_put(self._decoder(params), sharding.replicated(self.mesh))
+        decoder = jax.device_get(replicated)
+        predictions = []
+        for example, count, end in zip(prepared.examples, prepared.counts, ends, strict=True):
+            own = [(items[index], outputs.pop(index)) for index in range(end - count, end)]
+            predictions.append(self.kind.decode(example, own, decoder))
+        return predictions
+
+    def _run_batches(
+        self, params: Params, prepared: Prepared
+    ) -> Iterator[tuple[list[Slot], PyTree[Array]]]:
+        for shape, slots in self.packing.plan_inference(prepared.items, self.mesh):
             rows = sharding.local_rows(self.mesh, shape.rows)
-            batch = sharding.place_rows(
-                self.mesh, prepared.batch(items, places, rows, shape.length)
-            )
-            current = places, self._infer(params, batch)
-            if previous:  # fetched while the next call runs, so that the devices never wait
-                collect(*previous)
-            previous = current
-        assert previous
-        collect(*previous)
-        everywhere = sharding.replicated(self.mesh)
-        decoder = jax.device_get(jax.device_put(self._decoder(params), everywhere))
-        in_order = map(outputs.pop, range(len(items)))
-        return [
-            self.kind.decode(example, [(item, next(in_order)) for item in own], decoder)
-            for example, own in zip(prepared.examples, prepared.items, strict=True)
-        ]
+            batch = prepared.batch(prepared.items, slots, rows, shape.length)
+            yield slots, self._infer(params, sharding.place_rows(self.mesh, batch))
 
     def _decoder(self, params: Params) -> Params:
         return {name: x for name, x in params["heads"].items() if name in self.kind.decoder_names}

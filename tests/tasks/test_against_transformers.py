@@ -12,8 +12,7 @@ from jaxemb.checkpoint.families import FAMILIES
 from jaxemb.checkpoint.huggingface.conversion import write_model
 from jaxemb.devices import sharding
 from jaxemb.tasks.data.examples import Example
-from jaxemb.tasks.items import plan_batch
-from jaxemb.tasks.predictor import as_task_model
+from jaxemb.tasks.kinds import as_task_model
 from jaxemb.tasks.task_network import TaskNetwork
 from tests.checkpoint.test_families import RANDOM
 from tests.tiny import assert_trees_close
@@ -70,9 +69,8 @@ def our_loss(model, examples, **settings):
     network = TaskNetwork(found, sharding.make_mesh())
     network.kind.class_weights = network.kind.weigh(list(map(network.kind.gold, examples)))
     prepared = network.prepare(examples, with_targets=True, keep=False)
-    items = [item for items in prepared.items for item in items]
-    places, rows, length = plan_batch(items, 128, 1)
-    batch = prepared.batch(items, places, range(rows), length)
+    (rows, length, _), slots = network.packing.plan_step(prepared.items, 1)
+    batch = prepared.batch(prepared.items, slots, range(rows), length)
     total, weight = jax.jit(network)(model.stored.params, None, batch, None).losses["task_loss"]
     return float(total / max(weight, 1))  # as the step divides
 
@@ -291,12 +289,12 @@ def test_question_answering_picks_the_best_span(published, family, settings):
 def test_pairs_are_laid_out_as_the_tokenizer_does(transformers, name):
     from jaxemb.checkpoint.stored import StoredModel
     from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
-    from jaxemb.tasks.backbones import PieceBackbone
+    from jaxemb.tasks.backbones import SubwordBackbone
 
     tokenizer = read_vocabulary(name)
     model = StoredModel(jaxemb.EncoderConfig(num_types=1), {}, tokenizer)
     first, second = (pieces.ids for pieces in tokenizer.tokenize([FIRST, SECOND]))
-    ours = PieceBackbone(model, None).template.join(first, second)[0].tolist()
+    ours = SubwordBackbone(model, None).template.segment(first, second).tokens.tolist()
     assert ours == transformers.AutoTokenizer.from_pretrained(name)(FIRST, SECOND)["input_ids"]
 
 

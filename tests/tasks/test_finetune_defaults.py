@@ -6,8 +6,7 @@ import jaxemb
 from jaxemb.checkpoint.migrations import RUN_FORMAT, Legacy
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
-from jaxemb.tasks.finetune_config import FinetuneConfig
-from jaxemb.tasks.recipe import resolve_defaults
+from jaxemb.tasks.finetune_config import FinetuneConfig, resolve_defaults
 
 
 def resolved(preset, overrides=None, rows=200, model="bert-tiny", run_format=RUN_FORMAT):

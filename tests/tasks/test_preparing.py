@@ -5,13 +5,13 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from jaxemb.batching.special_tokens import Segment
 from jaxemb.checkpoint.stored import TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.devices import sharding
 from jaxemb.tasks import backbones
 from jaxemb.tasks.data.examples import Example
-from jaxemb.tasks.data.item_list import ItemList
-from jaxemb.tasks.items import Item
+from jaxemb.tasks.items import Item, ItemList
 from jaxemb.tasks.task_network import TaskNetwork
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not in the model's vocabulary")
@@ -41,7 +41,7 @@ def test_a_row_costs_little_more_than_its_tokens(network):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    needed = sum(item.layout.nbytes for item in prepared.all_items)
+    needed = 12 * sum(item.size() for item in prepared.items)  # Three int32 for each token.
     assert peak < 4 * needed
 
 
@@ -51,17 +51,20 @@ def test_passages_that_recur_in_later_chunks_keep_their_tokens(network):
     pairs.append([pairs[0][0]] * 2)
     examples = [Example("", first, (second,), "no") for first, second in pairs]
     together = network.prepare(examples, with_targets=True, keep=False)
-    for example, items in zip(examples, together.items, strict=True):
+    for example, item in zip(examples, together.items, strict=True):
         alone = network.prepare([example], with_targets=True, keep=False)
-        np.testing.assert_equal(items, list(alone.all_items))
+        np.testing.assert_equal([item], list(alone.items))
 
 
 def test_an_item_list_gives_back_what_it_was_given():
     random, items, stored = np.random.default_rng(0), [], ItemList()
     for size in (0, 3, 1, 0, 5):
-        layout = random.integers(0, 99, (3, size + 2))
+        segments = [
+            Segment(random.integers(0, 99, length), random.integers(0, 3, length), range(length))
+            for length in range(2, size + 3)
+        ]
         targets = random.random((size, 2), np.float32)
-        items.append(Item(layout, np.arange(size), targets, f"note {size}", np.ones(size, int)))
+        items.append(Item(segments, np.arange(size), targets, f"note {size}", np.ones(size, int)))
         stored.append(items[-1])
     np.testing.assert_equal(list(stored), items)
     assert stored[-1].targets.dtype == np.float32

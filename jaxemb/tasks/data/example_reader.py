@@ -161,7 +161,7 @@ class ExampleReader:
             label,
             id=None if name is None else str(name),
             source=str(title) if title else None,
-            places=record.locations,
+            word_locations=record.locations,
         )
 
     def passage(self, value: object, where: str) -> Passage:

@@ -22,7 +22,7 @@ class Example(Generic[Label]):
     id: str | None = None
     source: str | None = None
     """What it shares with the examples that must stay on its side of a split, such as a title."""
-    places: Sequence[str] = ()
+    word_locations: Sequence[str] = ()
     """Where each word was, if it had a line of its own."""
     sentence_ends: tuple[int, ...] = ()
     """In a document, the number of words up to the end of each sentence."""

@@ -20,6 +20,11 @@ _WORDS_LIKE_CODES = ("no", "ok", "si", "ja", "da")
 _LONG_WORD = re.compile(r"[^\W\d_]{4}")
 
 
+def abridged(parts: Sequence[str], limit: int, separator: str = ", ") -> str:
+    """For a message: the first few parts, and "..." if there are more."""
+    return separator.join([*parts[:limit], "..."] if len(parts) > limit else parts)
+
+
 def without_zero_fraction(label: str) -> str:
     """A whole number without the `.0` that pandas and spreadsheets give it."""
     number = _WHOLE_NUMBER.fullmatch(label)
@@ -168,7 +173,7 @@ class Labels:
         return number
 
     def unseen(self, label: str, where: str) -> InputError:
-        listed = ", ".join([*self.names[:20], "..."][: len(self.names)])
+        listed = abridged(self.names, 20)
         return InputError(
             f"{where}: the label {label!r:.60} is not one of the model's ({listed})."
             f"{suggestion(label, self.names)}"

@@ -1,5 +1,8 @@
 """The kinds of task. Adding one takes its file and a line of `KINDS`."""
 
+import dataclasses
+
+from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ModelError
 from jaxemb.tasks.kinds.classification import Classification
@@ -37,3 +40,16 @@ def with_kind(spec: TaskSpec) -> TaskSpec:
 
 def kind_of(spec: TaskSpec) -> type[Kind]:
     return KINDS[str(spec.kind)]
+
+
+def as_task_model(model: StoredModel | TaskModel, name: str) -> TaskModel:
+    """Any model that was read from disk, with its kind named. It must have a task's head."""
+    if isinstance(model, TaskModel):
+        return dataclasses.replace(model, spec=with_kind(model.spec))
+    if not model.task:
+        translates = model.vocabulary and model.vocabulary.target
+        raise ModelError(
+            f"{name} has no head for a task that jaxemb knows. Train one with `jaxemb finetune`."
+            + (" To translate with it, call `jaxemb.translate` in Python." if translates else "")
+        )
+    return TaskModel(with_kind(model.task), model.params["heads"], model)

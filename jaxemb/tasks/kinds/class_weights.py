@@ -11,14 +11,15 @@ from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field
 
 from jaxemb.errors import ConfigError
 from jaxemb.tasks.data.labels import Labels
-from jaxemb.tasks.task_config import LabelledConfig
+from jaxemb.tasks.task_config import TaskConfig
 
-_LEAST, _MOST = 1e-6, 1e6
-Weight = Annotated[float, Field(ge=_LEAST, le=_MOST)]
+_MIN_WEIGHT, _MAX_WEIGHT = 1e-6, 1e6
+Weight = Annotated[float, Field(ge=_MIN_WEIGHT, le=_MAX_WEIGHT)]
 Weights = Float[np.ndarray, "labels"]
 
 
-class WeightedConfig(LabelledConfig):
+class WeightedConfig(TaskConfig):
+    labels: tuple[str, ...] = ()
     class_weights: Literal["balanced"] | dict[str, Weight] | tuple[Weight, ...] | None = None
     """By name, where a label that is left out has 1, or a list in the order of the labels."""
 
@@ -31,16 +32,17 @@ class WeightedConfig(LabelledConfig):
         except ValidationError:
             raise ValueError(
                 f"expected 'balanced', or weights such as {{spam: 5}} or [1, 5], each from"
-                f" {_LEAST:g} to {_MOST:g}, not {given!r:.60}"
+                f" {_MIN_WEIGHT:g} to {_MAX_WEIGHT:g}, not {given!r:.60}"
             ) from None
 
     def weights(self, counts: Counter[str], balanced: Callable[[int], float]) -> Weights | None:
         """One for each label. `balanced` gives the weight of a label that occurs so many times."""
-        given, labels = self.class_weights, Labels(self.labels)
+        given = self.class_weights
         if given is None:
             return None
         weights = np.ones(len(self.labels), np.float32)
         if isinstance(given, Mapping):
+            labels = Labels(self.labels)
             for label, weight in given.items():
                 weights[labels.number(label, "task.class_weights")] = weight
         elif given == "balanced":

@@ -27,14 +27,14 @@ class ClassReader(ExampleReader):
     )
 
 
-class Ranking(Texts):
+class Classified(Texts):
     label: str
     """The likeliest one."""
     score: float
     scores: dict[str, float]
 
 
-class Classification(WholeTexts[str, int, Ranking]):
+class Classification(WholeTexts[str, int, Classified]):
     Config, Reader = WeightedConfig, ClassReader
     hub_class = HubClass("SequenceClassification", "single_label_classification")
     metrics = ("accuracy", "f1", "macro_f1", "matthews")
@@ -56,8 +56,8 @@ class Classification(WholeTexts[str, int, Ranking]):
         return f"{listed}; F1 is for {spec.labels[1]}" if len(spec.labels) == 2 else listed
 
     @classmethod
-    def with_values(cls, prediction: Ranking, values: Mapping[str, Value]) -> Prediction:
-        scores = {values[label]: chance for label, chance in prediction["scores"].items()}
+    def with_values(cls, prediction: Classified, values: Mapping[str, Value]) -> Prediction:
+        scores = {values[label]: score for label, score in prediction["scores"].items()}
         return {**prediction, "label": values[prediction["label"]], "scores": scores}
 
     def weigh(self, gold: Sequence[int]) -> Weights | None:
@@ -72,16 +72,17 @@ class Classification(WholeTexts[str, int, Ranking]):
     def loss(self, scores: HeadScores, batch: TaskBatch, decoder: Params) -> Score:
         return class_loss(scores, batch, self.class_weights)
 
-    def decode(self, example: Example[str], outputs: Outputs, decoder: Params) -> Ranking:
+    def decode(self, example: Example[str], outputs: Outputs, decoder: Params) -> Classified:
         ((_, scores),) = outputs
-        chances = dict(zip(self.spec.labels, softmax(scores[0]).tolist(), strict=True))
-        label = max(chances, key=chances.__getitem__)
-        return {**texts_of(example), "label": label, "score": chances[label], "scores": chances}
+        by_label = dict(zip(self.spec.labels, softmax(scores[0]).tolist(), strict=True))
+        label = max(by_label, key=by_label.__getitem__)
+        return {**texts_of(example), "label": label, "score": by_label[label], "scores": by_label}
 
-    def score(self, predictions: Sequence[Ranking], gold: Sequence[int]) -> Scores:
-        labels, said = self.spec.labels, [prediction["label"] for prediction in predictions]
-        overall, classes, _ = classification_scores(said, [labels[number] for number in gold])
+    def score(self, predictions: Sequence[Classified], gold: Sequence[int]) -> Scores:
+        labels = self.spec.labels
+        predicted = [prediction["label"] for prediction in predictions]
+        overall, classes, _ = classification_scores(predicted, [labels[number] for number in gold])
         # Between two labels, GLUE's F1 is that of the second.
-        second = (classes or {}).get(labels[1], {"f1": 0.0})["f1"]
-        f1 = second if len(labels) == 2 else overall["macro_f1"]
+        second_f1 = (classes or {}).get(labels[1], {"f1": 0.0})["f1"]
+        f1 = second_f1 if len(labels) == 2 else overall["macro_f1"]
         return Scores({"accuracy": overall["accuracy"], "f1": f1, **overall}, classes)

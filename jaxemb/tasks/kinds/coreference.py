@@ -1,7 +1,7 @@
 """Coreference: which spans of a document mention the same entity."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypedDict
 
 import flax.linen as nn
@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
+from jaxemb.batching.windows import disjoint_window_bounds
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import InputError, warn
 from jaxemb.formats.readers.conll.sentences import MAX_DOCUMENT_WORDS
@@ -25,6 +26,7 @@ from jaxemb.models.heads.span_ranker import (
 from jaxemb.tasks.data.clitics import word_parts
 from jaxemb.tasks.data.cluster_reader import ClusterReader, Clusters
 from jaxemb.tasks.data.examples import Example, Passage, as_string
+from jaxemb.tasks.data.labels import abridged
 from jaxemb.tasks.items import Item, TaskBatch
 from jaxemb.tasks.kinds.kind import Kind, Prediction, Tokenized
 from jaxemb.tasks.metrics.cluster_scores import coreference_scores
@@ -35,7 +37,7 @@ from jaxemb.text.words import Span, Text
 from jaxemb.training.loss import Score
 
 # Data that leaves singletons out may have a few by mistake. Data that marks them has mostly those.
-_LEAST_SINGLETON_SHARE = 0.05
+_MIN_SINGLETON_SHARE = 0.05
 _SHOWN_CHARACTERS, _SHOWN_CLUSTERS, _SHOWN_MENTIONS = 60, 8, 5
 
 
@@ -63,11 +65,12 @@ class Coreference(Kind[Clusters, list[list[Span]], Clustered]):
 
     @classmethod
     def for_training(cls, spec: TaskSpec, examples: Sequence[Example[Clusters]]) -> TaskSpec:
-        config, sizes = CoreferenceConfig.stored_in(spec), _entity_sizes(examples)
+        config = CoreferenceConfig.stored_in(spec)
+        sizes = _entity_sizes(examples)
         _warn_of_unreachable(examples, config.max_span_words)
         if config.singletons is not None:
             return spec
-        return spec.replace(singletons=sizes.count(1) > _LEAST_SINGLETON_SHARE * len(sizes))
+        return spec.replace(singletons=sizes.count(1) > _MIN_SINGLETON_SHARE * len(sizes))
 
     @classmethod
     def for_scoring(cls, spec: TaskSpec, examples: Sequence[Example[Clusters]]) -> TaskSpec:
@@ -76,23 +79,21 @@ class Coreference(Kind[Clusters, list[list[Span]], Clustered]):
 
     @classmethod
     def describe(cls, spec: TaskSpec, examples: Sequence[Example[Clusters]]) -> str:
-        sizes, emits = _entity_sizes(examples), CoreferenceConfig.stored_in(spec).singletons
+        sizes = _entity_sizes(examples)
+        will = "will" if CoreferenceConfig.stored_in(spec).singletons else "will not"
         return (
             f"{sum(sizes):,} mentions of {len(sizes):,} entities, {sizes.count(1):,} of them"
-            f" singletons, which the model will {'' if emits else 'not '}predict"
+            f" singletons, which the model {will} predict"
         )
 
     @classmethod
     def brief(cls, prediction: Clustered) -> Prediction:
-        def some(parts: Sequence[str], most: int, separator: str) -> str:
-            return separator.join([*parts[:most], "..."][: len(parts)])
-
-        clusters = [
-            some([" ".join(mention["text"].split()) for mention in cluster], _SHOWN_MENTIONS, " = ")
-            for cluster in sorted(prediction["clusters"], key=len, reverse=True)
-        ]
-        text = some(list(" ".join(prediction["text"].split())), _SHOWN_CHARACTERS, "")
-        return {"text": text, "clusters": some(clusters, _SHOWN_CLUSTERS, "; ")}
+        clusters = []
+        for cluster in sorted(prediction["clusters"], key=len, reverse=True):
+            mentions = [" ".join(mention["text"].split()) for mention in cluster]
+            clusters.append(abridged(mentions, _SHOWN_MENTIONS, " = "))
+        text = abridged(" ".join(prediction["text"].split()), _SHOWN_CHARACTERS, "")
+        return {"text": text, "clusters": abridged(clusters, _SHOWN_CLUSTERS, "; ")}
 
     def text_of(self, passage: Passage) -> Text:
         """With clitics apart, as in the training data: the mention in "Anna's" is "Anna"."""
@@ -106,7 +107,9 @@ class Coreference(Kind[Clusters, list[list[Span]], Clustered]):
 
     @property
     def metrics(self) -> Sequence[str]:
-        endings = ["with_singletons", "without_singletons"][:: 1 if self.config.singletons else -1]
+        endings = ["with_singletons", "without_singletons"]
+        if not self.config.singletons:
+            endings.reverse()
         names = "mean", "muc", "b_cubed", "ceaf_e"
         return [f"{name}_f1_{ending}" for ending in endings for name in names]
 
@@ -116,20 +119,18 @@ class Coreference(Kind[Clusters, list[list[Span]], Clustered]):
     def items(
         self, example: Example[Clusters], tokens: Tokenized, with_targets: bool
     ) -> list[Item]:
-        template, (ids, _, words) = self.template, tokens[example.text]
-        firsts, sentence_ids = words[:, 0], _sentence_ids(example.sentence_ends, len(words))
-        openings = firsts[np.diff(sentence_ids, prepend=0) > 0]
-        cuts = [
-            0,
-            *_window_ends(len(ids), template.room(self.spec.length, False), openings, firsts),
-        ]
-        layouts = [template.join(ids[start:end]) for start, end in itertools.pairwise(cuts)]
-        for number, layout in enumerate(layouts):
-            layout[1] = number
-        windows = np.searchsorted(cuts, firsts, side="right") - 1
-        places = firsts + len(template.before) * (windows + 1) + len(template.after) * windows
-        targets = self._entity_table(example.label, len(words)) if with_targets else None
-        return [Item(np.hstack(layouts), places, targets, groups=sentence_ids)]
+        template = self.template
+        ids, _, word_ranges = tokens[example.text]
+        word_starts = word_ranges[:, 0]
+        sentence_ids = _sentence_ids(example.sentence_ends, len(word_starts))
+        sentence_starts = word_starts[np.diff(sentence_ids, prepend=0) > 0]
+        room = template.room(self.spec.length)
+        bounds = disjoint_window_bounds(len(ids), room, sentence_starts, word_starts)
+        segments = [template.segment(ids[start:end]) for start, end in itertools.pairwise(bounds)]
+        earlier_windows = np.searchsorted(bounds, word_starts, side="right") - 1
+        positions = word_starts + len(template.before) + template.count() * earlier_windows
+        targets = self._entity_table(example.label, len(word_starts)) if with_targets else None
+        return [Item(segments, positions, targets, groups=sentence_ids)]
 
     def _entity_table(self, clusters: Clusters, words: int) -> np.ndarray:
         """At `[i, w]`, the number of the entity that words `i` to `i + w` mention, or else 0."""
@@ -161,7 +162,8 @@ class Coreference(Kind[Clusters, list[list[Span]], Clustered]):
     def decode(
         self, example: Example[Clusters], outputs: Sequence[tuple[Item, Ranking]], decoder: Params
     ) -> Clustered:
-        ((_, ranking),), string = outputs, as_string(example.text)
+        ((_, ranking),) = outputs
+        string = as_string(example.text)
         firsts, lasts = ranking.spans.firsts.tolist(), ranking.spans.lasts.tolist()
         clusters = [
             [(firsts[span], lasts[span]) for span in chain]
@@ -175,11 +177,11 @@ class Coreference(Kind[Clusters, list[list[Span]], Clustered]):
         return Clustered(text=string, clusters=mentions)
 
     def score(self, predictions: Sequence[Clustered], gold: Sequence[list[list[Span]]]) -> Scores:
-        said = [
+        predicted = [
             [[(each["start"], each["end"]) for each in cluster] for cluster in found["clusters"]]
             for found in predictions
         ]
-        return coreference_scores(said, gold)
+        return coreference_scores(predicted, gold)
 
 
 def _chains(ranking: Ranking) -> list[list[int]]:
@@ -202,18 +204,6 @@ def _sentence_ids(ends: Sequence[int], words: int) -> np.ndarray:
     return np.searchsorted(ends, np.arange(words), side="right") + 1
 
 
-def _window_ends(count: int, room: int, sentences: np.ndarray, words: np.ndarray) -> Iterator[int]:
-    """Windows over so many tokens, given the tokens that begin sentences and words.
-
-    One ends before a sentence, or else before a word, if that leaves it more than half full.
-    """
-    start = 0
-    while (limit := start + room) < count:
-        lasts = (own[np.searchsorted(own, limit, side="right") - 1] for own in (sentences, words))
-        yield (start := next((int(n) for n in lasts if limit - room // 2 < n <= limit), limit))
-    yield count
-
-
 def _entity_sizes(examples: Sequence[Example[Clusters]]) -> list[int]:
     """It is an error if there is no entity at all."""
     if sizes := [len(cluster) for example in examples for cluster in example.label]:
@@ -229,7 +219,8 @@ def _warn_of_unreachable(examples: Sequence[Example[Clusters]], longest: int) ->
     for example in examples:
         sentences = _sentence_ids(example.sentence_ends, len(example.text))
         for first, last in itertools.chain(*example.label):
-            count += last - first >= longest or sentences[first] != sentences[last]
+            if last - first >= longest or sentences[first] != sentences[last]:
+                count += 1
     if count:
         warn(
             f"{count:,} mention(s) are longer than task.max_span_words={longest} or cross the end"

@@ -21,7 +21,7 @@ from jaxemb.models.architecture import Params
 from jaxemb.models.heads.task_head import TaskHead
 from jaxemb.tasks.data.example_reader import ExampleReader
 from jaxemb.tasks.data.examples import Example, Label, Passage
-from jaxemb.tasks.data.labels import Labels
+from jaxemb.tasks.data.labels import Labels, abridged
 from jaxemb.tasks.items import Item, TaskBatch, TaskTemplate, Tokens
 from jaxemb.tasks.kinds.class_weights import Weights
 from jaxemb.tasks.metrics.scores import Scores
@@ -33,8 +33,8 @@ from jaxemb.training.loss import Score, classify
 Prediction = Mapping[str, object]
 """What the user gets for an input. Each kind lists its keys in a `TypedDict`."""
 Tokenized = Mapping[Passage, Tokens]
-Outputs = Sequence[tuple[Item, Float[np.ndarray, "places outputs"]]]
-"""An example's items, each with the head's scores at its places."""
+Outputs = Sequence[tuple[Item, Float[np.ndarray, "positions outputs"]]]
+"""An example's items, each with the head's scores at its positions."""
 HeadScores = Float[Array, "rows length outputs"]
 
 Gold = TypeVar("Gold")
@@ -42,7 +42,7 @@ Predicted = TypeVar("Predicted", bound=Prediction)
 
 
 class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
-    """A head scores every place of a packed row. A kind says which places count, and how.
+    """A head scores every position of a packed row. A kind says which of them count, and how.
 
     `Label` is a label as it is read, and `Gold` is that label in the model's terms.
     """
@@ -52,7 +52,7 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
     hub_class: ClassVar[HubClass | None] = None
     """What an export is in transformers. Without one, only the jaxemb format holds the model."""
     is_summary: ClassVar[bool] = False
-    """Whether a place's scores stand for a whole text."""
+    """Whether a position's scores stand for a whole text."""
     decoder_names: ClassVar[tuple[str, ...]] = ()
     """The keys that `init_decoder` may give."""
 
@@ -60,8 +60,8 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
         self.spec, self.template = spec, template
         self.labels = Labels(spec.labels, spec.numbered_labels, spec.legacy_labels)
         self.config = self.Config.stored_in(spec)
-        self.cut_short: Counter[str] = Counter()
-        """How many "examples", and how many "tokens" of them, `items` has had to cut."""
+        self.truncated: Counter[str] = Counter()
+        """How many "examples", and how many "tokens" of them, `items` has had to truncate."""
         self.class_weights: Weights | None = None
         """For the loss. Training sets them to what `weigh` gives."""
 
@@ -87,7 +87,7 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
     def continuing(
         cls, spec: TaskSpec, before: TaskSpec, heads: Params
     ) -> tuple[TaskSpec, Params] | None:
-        """The spec and heads that train on from a head like this run's. None if it does not fit."""
+        """The spec and heads with which to train an earlier head further, or None to start anew."""
         return spec, heads
 
     @classmethod
@@ -104,16 +104,15 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
         if all(label.startswith("LABEL_") for label in spec.labels):
             return spec.replace(labels=labels)
         # The model may have the preset's labels in another order, and files number the preset's.
-        own = {label.casefold(): label for label in spec.labels}
-        if own.keys() == {label.casefold() for label in labels}:
-            return spec.replace(numbered_labels=[own[label.casefold()] for label in labels])
+        by_folded = {label.casefold(): label for label in spec.labels}
+        if by_folded.keys() == {label.casefold() for label in labels}:
+            return spec.replace(numbered_labels=[by_folded[label.casefold()] for label in labels])
         return spec
 
     @classmethod
     def describe(cls, spec: TaskSpec, examples: Sequence[Example[Label]]) -> str:
         """A few words on the labels of the training data, for the log."""
-        shown = ", ".join([*spec.labels[:10], "..."][: len(spec.labels)])
-        return f"{len(spec.labels)}: {shown}" if spec.labels else ""
+        return f"{len(spec.labels)}: {abridged(spec.labels, 10)}" if spec.labels else ""
 
     @classmethod
     def brief(cls, prediction: Predicted) -> Prediction:
@@ -124,7 +123,7 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
 
     @classmethod
     def with_values(cls, prediction: Predicted, values: Mapping[str, Value]) -> Prediction:
-        """A prediction with these values, such as integers, in place of the labels' names."""
+        """A prediction with these values, such as integers, in position of the labels' names."""
         return prediction
 
     def weigh(self, gold: Sequence[Gold]) -> Weights | None:
@@ -132,7 +131,7 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
         return None
 
     def initial_bias(self, gold: Sequence[Gold]) -> np.ndarray | None:
-        """That of a new head's output layer, for training on these labels. None leaves it at 0."""
+        """The bias that a new head's output layer starts with. None leaves it at 0."""
         return None
 
     def text_of(self, passage: Passage) -> Text:
@@ -145,7 +144,7 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
 
     @property
     def outputs(self) -> int:
-        """How many scores the head gives at each place."""
+        """How many scores the head gives at each position."""
         return len(self.spec.labels) or 1
 
     def head(self, dropout: float, dtype: DTypeLike) -> nn.Module:
@@ -187,7 +186,7 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
 
 
 def class_loss(scores: HeadScores, batch: TaskBatch, weights: Weights | None) -> Score:
-    """The cross-entropy of one label at each place. As in torch, weights make a weighted mean."""
+    """The cross-entropy of a label at each position. As in torch, weights make a weighted mean."""
     counts: Numbers = batch["groups"] > 0
     if weights is not None:
         # The step divides by a sum of at least 1. A weighted mean does not depend on the scale.
@@ -200,9 +199,9 @@ def choice_loss(
     is_right: Float[Numbers, "rows length picks"],
     groups: Int[Numbers, "rows length"],
 ) -> Score:
-    """The cross-entropy of picking one place among those of a group."""
-    together = (groups[:, :, None] == groups[:, None, :])[..., None]
-    totals = nn.logsumexp(jnp.where(together, scores[:, None], -1e30), axis=2)
+    """The cross-entropy of picking one position among those of a group."""
+    same_group = (groups[:, :, None] == groups[:, None, :])[..., None]
+    totals = nn.logsumexp(jnp.where(same_group, scores[:, None], -1e30), axis=2)
     return Score.of(totals - scores, is_right)
 
 

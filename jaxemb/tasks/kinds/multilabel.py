@@ -19,7 +19,7 @@ from jaxemb.tasks.items import TaskBatch
 from jaxemb.tasks.kinds.class_weights import Weights
 from jaxemb.tasks.kinds.kind import HeadScores, Outputs, Prediction
 from jaxemb.tasks.kinds.whole_texts import Texts, WholeTexts, texts_of
-from jaxemb.tasks.metrics.scores import Scores, by_class, f_score
+from jaxemb.tasks.metrics.scores import Scores, micro_scores
 from jaxemb.training.loss import Score
 
 
@@ -52,17 +52,16 @@ class Multilabel(WholeTexts[Names, set[str], Selection]):
 
     @classmethod
     def with_values(cls, prediction: Selection, values: Mapping[str, Value]) -> Prediction:
-        scores = {values[label]: chance for label, chance in prediction["scores"].items()}
+        scores = {values[label]: score for label, score in prediction["scores"].items()}
         return {**prediction, "labels": [values[x] for x in prediction["labels"]], "scores": scores}
 
     def weigh(self, gold: Sequence[set[str]]) -> Weights | None:
         """Balanced, the examples that have a label weigh as much as those that do not."""
-        counts = Counter(name for names in gold for name in names)
-        return self.config.weights(counts, lambda count: (len(gold) - count) / count or 1)
+        return self.config.weights(_counts(gold), lambda count: (len(gold) - count) / count or 1)
 
     def initial_bias(self, gold: Sequence[set[str]]) -> np.ndarray:
         """Each label's weighted log odds. From 0, a short run learns only that labels are rare."""
-        counts = Counter(name for names in gold for name in names)
+        counts = _counts(gold)
         positives = np.array([counts[name] for name in self.spec.labels])
         # Half an example on each side keeps the odds finite.
         odds = (positives + 0.5) / (len(gold) - positives + 0.5)
@@ -79,25 +78,27 @@ class Multilabel(WholeTexts[Names, set[str], Selection]):
 
     def loss(self, scores: HeadScores, batch: TaskBatch, decoder: Params) -> Score:
         losses = optax.sigmoid_binary_cross_entropy(scores, batch["targets"])
-        if self.class_weights is not None:  # only where the label applies: torch's `pos_weight`
+        if self.class_weights is not None:  # They apply to positives only, as torch's `pos_weight`.
             losses *= 1 + (self.class_weights - 1) * batch["targets"]
         return Score.of(losses.mean(axis=-1), batch["groups"] > 0)
 
     def decode(self, example: Example[Names], outputs: Outputs, decoder: Params) -> Selection:
         ((_, scores),) = outputs
         sigmoids = np.exp(-np.logaddexp(0, -scores[0], dtype=np.float64))
-        chances = dict(zip(self.spec.labels, sigmoids.tolist(), strict=True))
-        chosen = [name for name, chance in chances.items() if chance >= self.config.threshold]
-        return {**texts_of(example), "labels": chosen, "scores": chances}
+        by_label = dict(zip(self.spec.labels, sigmoids.tolist(), strict=True))
+        chosen = [name for name, score in by_label.items() if score >= self.config.threshold]
+        return {**texts_of(example), "labels": chosen, "scores": by_label}
 
     def score(self, predictions: Sequence[Selection], gold: Sequence[set[str]]) -> Scores:
         """`f1` pools the counts of all labels. For `accuracy`, a whole set must be right."""
-        said = [set(prediction["labels"]) for prediction in predictions]
-        pairs = list(zip(said, gold, strict=True))
+        predicted = [set(prediction["labels"]) for prediction in predictions]
+        pairs = list(zip(predicted, gold, strict=True))
         right = [found & wanted for found, wanted in pairs]
-        counts = [Counter(name for names in sets for name in names) for sets in (right, said, gold)]
-        classes = by_class(*counts)
-        overall = f_score(*(count.total() for count in counts))
+        overall, classes = micro_scores(_counts(right), _counts(predicted), _counts(gold))
         overall["macro_f1"] = sum(row["f1"] for row in classes.values()) / len(self.spec.labels)
         overall["accuracy"] = sum(found == wanted for found, wanted in pairs) / len(pairs)
         return Scores(overall, classes)
+
+
+def _counts(label_sets: Sequence[set[str]]) -> Counter[str]:
+    return Counter(name for names in label_sets for name in names)

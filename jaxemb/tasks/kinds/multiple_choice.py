@@ -27,7 +27,7 @@ class ChoiceReader(ExampleReader):
     usual_columns = UsualColumns(
         texts=("sent1", "text", "context", "question", "sentence"), labels=("label", "answer")
     )
-    pairs = False  # the choices have fields of their own
+    pairs = False  # The choices have fields of their own.
 
     def as_fields(self, given: object, where: str) -> dict[str, object]:
         if isinstance(given, tuple | list) and len(given) == 2:
@@ -43,9 +43,9 @@ class ChoiceReader(ExampleReader):
 def _choices(record: Record, by_number: bool) -> list[object]:
     choices = optional_field(record, "choices")
     if not isinstance(choices, list | tuple):
-        opening = optional_field(record, "sent2")  # SWAG's endings go on from this
-        names = {name: _CHOICE.fullmatch(name.strip()) for name in record.fields}
-        numbers = {name: int(found[2]) for name, found in names.items() if found}
+        opening = optional_field(record, "sent2")  # SWAG's endings continue this.
+        matches = {name: _CHOICE.fullmatch(name.strip()) for name in record.fields}
+        numbers = {name: int(match[2]) for name, match in matches.items() if match}
         columns = sorted(numbers, key=numbers.__getitem__) if by_number else numbers
         cells = (record.fields[name] for name in columns)
         choices = [f"{opening} {cell}" if opening else cell for cell in cells]
@@ -85,16 +85,17 @@ class MultipleChoice(WholeTexts[str, int, Choice]):
         return choice_loss(scores, batch["targets"], batch["groups"])
 
     def decode(self, example: Example[str], outputs: Outputs, decoder: Params) -> Choice:
-        chances = softmax(outputs[0][1][:, 0])
-        best = int(chances.argmax())
+        ((_, scores),) = outputs
+        probabilities = softmax(scores[:, 0])
+        best = int(probabilities.argmax())
         return Choice(
             text=as_string(example.text),
             choice=as_string(example.others[best]),
             label=best,
-            score=chances.max().item(),
-            scores=chances.tolist(),
+            score=probabilities.max().item(),
+            scores=probabilities.tolist(),
         )
 
     def score(self, predictions: Sequence[Choice], gold: Sequence[int]) -> Scores:
-        said = [prediction["label"] for prediction in predictions]
-        return Scores({"accuracy": float(np.mean(np.equal(said, gold)))})
+        predicted = [prediction["label"] for prediction in predictions]
+        return Scores({"accuracy": float(np.mean(np.equal(predicted, gold)))})

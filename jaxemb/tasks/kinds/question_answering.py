@@ -24,8 +24,8 @@ from jaxemb.tasks.metrics.scores import Scores, answer_scores
 from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.training.loss import Score
 
-_LONGEST_QUESTION = 64  # tokens
-_USUAL_ANSWER = 30  # tokens, which an answer may have whatever the training data's were
+_MAX_QUESTION_TOKENS = 64
+_USUAL_ANSWER_TOKENS = 30  # An answer may have so many, however short those in training were.
 _CANDIDATES, _SHOWN = 20, 5
 
 
@@ -53,20 +53,20 @@ class References(NamedTuple):
 
 class _Window(NamedTuple):
     spans: np.ndarray
-    """Of the context's tokens in it."""
+    """The characters of each of the context's tokens in the window."""
     own: slice
-    """Those of them at which an answer may start: no other window gives them more context."""
-    seen_before: int
-    """How many of them the window before this one also has."""
+    """The tokens at which an answer may start: no other window gives them more context."""
+    overlap: int
+    """How many of its tokens the window before this one also has."""
 
 
 class QuestionAnswering(Kind[Answers, References, Reply]):
-    """An item's first place stands for no answer, and the rest are the context's tokens."""
+    """An item's first position stands for no answer, and the rest are the context's tokens."""
 
     Config, Reader = AnswerConfig, AnswerReader
     hub_class = HubClass("QuestionAnswering")
     metrics = ("f1", "exact_match")
-    outputs = 2  # for the start of an answer, and for its end
+    outputs = 2  # One score is for the start of an answer, and one for its end.
 
     @classmethod
     def for_training(cls, spec: TaskSpec, examples: Sequence[Example[Answers]]) -> TaskSpec:
@@ -101,38 +101,36 @@ class QuestionAnswering(Kind[Answers, References, Reply]):
         return References([answer.text for answer in example.label], as_string(example.others[0]))
 
     def items(self, example: Example[Answers], tokens: Tokenized, with_targets: bool) -> list[Item]:
-        template, whole, context = (
-            self.template,
-            tokens[example.text].ids,
-            tokens[example.others[0]],
-        )
-        room = template.room(self.spec.length, True)
-        question = whole[: min(_LONGEST_QUESTION, room // 2)]
-        lost = len(whole) - len(question)
-        if not len(question):  # the first place must not be the context's
+        template = self.template
+        whole_question, context = tokens[example.text].ids, tokens[example.others[0]]
+        room = template.room(self.spec.length, is_pair=True)
+        question = whole_question[: min(_MAX_QUESTION_TOKENS, room // 2)]
+        lost = len(whole_question) - len(question)
+        if not len(question):  # The position for no answer must not be one of the context's.
             question = np.array([template.mark])
-        offset = len(template.before) + len(question) + len(template.between)
-        windows = make_windows(len(context.ids), room - len(question), context.words[:, 0])
-        ends = np.array([-1, -1])
+        windows = make_windows(len(context.ids), room - len(question), context.word_ranges[:, 0])
+        first = last = -1
         if with_targets and example.label:
-            ends = _first_and_last_token(example.label[0], context)
-            beyond = 0 if self.spec.legacy_labels else _tokens_beyond_windows(ends, windows)
-            ends[1] -= beyond
+            first, last = _first_and_last_token(example.label[0], context)
+            beyond = 0 if self.spec.legacy_labels else _tokens_beyond_windows(first, last, windows)
+            last -= beyond
             lost += beyond
-        self.cut_short.update(examples=int(lost > 0), tokens=lost)
+        self.truncated.update(examples=int(lost > 0), tokens=lost)
 
         items, previous_stop = [], 0
+        context_start = len(template.before) + len(question) + len(template.between)
         for seen, kept in windows:
-            layout = template.join(question, context.ids[seen])
-            nowhere = layout.shape[1] - 1 if template.summary_last else 0
-            places = np.array([nowhere, *range(offset, offset + len(context.ids[seen]))])
-            is_here = seen.start <= ends[0] <= ends[1] < seen.stop
-            right = (ends - seen.start + 1) * is_here
-            targets = (np.arange(len(places))[:, None] == right).astype(np.float32)
+            ids = context.ids[seen]
+            segment = template.segment(question, ids)
+            no_answer = len(segment.tokens) - 1 if template.summary_last else 0
+            positions = np.append(no_answer, context_start + np.arange(len(ids)))
+            is_here = seen.start <= first <= last < seen.stop
+            right = [1 + first - seen.start, 1 + last - seen.start] if is_here else [0, 0]
+            targets = (np.arange(len(positions))[:, None] == right).astype(np.float32)
             own = slice(kept.start - seen.start, kept.stop - seen.start)
-            window = _Window(context.spans[seen], own, previous_stop - seen.start)
+            window = _Window(context.spans[seen], own, overlap=previous_stop - seen.start)
             previous_stop = seen.stop
-            items.append(Item(layout, places, targets if with_targets else None, window))
+            items.append(Item([segment], positions, targets if with_targets else None, window))
         return items
 
     def loss(self, scores: HeadScores, batch: TaskBatch, decoder: Params) -> Score:
@@ -146,18 +144,18 @@ class QuestionAnswering(Kind[Answers, References, Reply]):
         if self.spec.no_answer or not found:
             found[0, 0] = float(min(scores[0].sum() for _, scores in outputs))
         ranked = sorted(found, key=found.__getitem__, reverse=True)[:_CANDIDATES]
-        chances = softmax(np.array([found[span] for span in ranked])).tolist()
+        probabilities = softmax(np.array([found[span] for span in ranked])).tolist()
         answers: list[Candidate] = []
-        for (start, end), chance in zip(ranked[:_SHOWN], chances, strict=False):
-            text = context[start:end].lstrip()  # a piece may begin with its space
-            answers.append({"answer": text, "start": end - len(text), "end": end, "score": chance})
+        for (start, end), score in zip(ranked[:_SHOWN], probabilities, strict=False):
+            text = context[start:end].lstrip()  # A piece may begin with its space.
+            answers.append({"answer": text, "start": end - len(text), "end": end, "score": score})
         return {"question": as_string(example.text), **answers[0], "answers": answers}
 
     def _candidates(
         self, window: _Window, starts: np.ndarray, ends: np.ndarray
     ) -> dict[tuple[int, int], float]:
         """A window's best answers, as spans of characters with their scores."""
-        spans, own, seen_before = window
+        spans, own, overlap = window
         longest = self.spec.longest_answer
         firsts = own.start + np.argsort(-starts[own])[:_CANDIDATES]
         if longest:
@@ -165,11 +163,11 @@ class QuestionAnswering(Kind[Answers, References, Reply]):
         lasts = np.argsort(-ends)[:_CANDIDATES]
 
         tokens = lasts - firsts[:, None] + 1
-        # Between the outer tokens, since those may reach past the answer that they stand for.
+        # The outer tokens are not counted, since they may reach past the answer itself.
         characters = spans[lasts, 0] - spans[firsts, 1, None]
-        fits = (tokens <= _USUAL_ANSWER) | (characters < longest if longest else False)
+        fits = (tokens <= _USUAL_ANSWER_TOKENS) | (characters < longest if longest else False)
         # An answer that starts in an earlier window's share is that window's, if it ends there.
-        is_ours = (firsts[:, None] >= own.start) | (lasts >= seen_before)
+        is_ours = (firsts[:, None] >= own.start) | (lasts >= overlap)
 
         found = {}
         for row, column in np.argwhere((tokens > 0) & fits & is_ours):
@@ -178,18 +176,17 @@ class QuestionAnswering(Kind[Answers, References, Reply]):
         return found
 
     def score(self, predictions: Sequence[Reply], gold: Sequence[References]) -> Scores:
-        said = [prediction["answer"] for prediction in predictions]
-        return Scores(answer_scores(said, *zip(*gold, strict=True)))
+        predicted = [prediction["answer"] for prediction in predictions]
+        return Scores(answer_scores(predicted, *zip(*gold, strict=True)))
 
 
-def _first_and_last_token(answer: Answer, context: Tokens) -> np.ndarray:
+def _first_and_last_token(answer: Answer, context: Tokens) -> tuple[int, int]:
     first = np.searchsorted(context.spans[:, 1], answer.start, side="right")
     last = np.searchsorted(context.spans[:, 0], answer.start + len(answer.text)) - 1
-    return np.array([first, last])
+    return int(first), int(last)
 
 
-def _tokens_beyond_windows(ends: np.ndarray, windows: Sequence[Window]) -> int:
-    """How many of an answer's tokens lie past the window that holds most of it from its start."""
-    first, last = ends
+def _tokens_beyond_windows(first: int, last: int, windows: Sequence[Window]) -> int:
+    """How many of an answer's tokens lie past the last window that holds its start."""
     stop = max(seen.stop for seen, _ in windows if seen.start <= first)
-    return max(int(last) + 1 - stop, 0)
+    return max(last + 1 - stop, 0)

@@ -19,11 +19,11 @@ from jaxemb.tasks.kinds.whole_texts import Texts, WholeTexts, texts_of
 from jaxemb.tasks.metrics.scores import Scores, regression_scores
 from jaxemb.training.loss import Score
 
-_LARGEST = 1e30  # an export's float32 weights are this many times those that were trained
-# In standard deviations of the targets: the mean that a head with no bias can learn by itself,
+_MAX_TARGET = 1e30  # An export scales float32 weights by the targets, and they must not overflow.
+# A head with no bias can learn a mean of up to so many standard deviations of the targets.
 _LEARNABLE_MEAN = 5
-# and the sizes of the last layer's weights that suit training. A new layer's are 0.1 to 1.
-_SMALLEST_NORM, _LARGEST_NORM = 0.02, 20
+# These norms of the last layer's weights suit training. A new layer's are 0.1 to 1.
+_MIN_NORM, _MAX_NORM = 0.02, 20
 
 
 class NumberReader(ExampleReader):
@@ -69,7 +69,7 @@ class Regression(WholeTexts[str, float, Estimate]):
         shift = (before.target_mean - spec.target_mean) / spec.target_scale
         offset = shift + np.sum(layer.get("bias", 0))
         can_reach_mean = abs(offset) <= np.abs(layer["kernel"]).sum() + _LEARNABLE_MEAN
-        suits_spread = _SMALLEST_NORM < np.linalg.norm(layer["kernel"]) < _LARGEST_NORM
+        suits_spread = _MIN_NORM < np.linalg.norm(layer["kernel"]) < _MAX_NORM
         if not (can_reach_mean and suits_spread):
             return None
         rescaled = heads | {"task": heads["task"] | {"output": layer}}
@@ -123,9 +123,9 @@ def _number(example: Example[str]) -> float:
         value = float(label.replace(",", "."))
     except ValueError:
         value = math.nan
-    if not abs(value) < _LARGEST:
+    if not abs(value) < _MAX_TARGET:
         raise InputError(
             f"{where}: the label {label!r:.60} is not a number, such as 3.5 or 250000, below"
-            f" {_LARGEST:g}."
+            f" {_MAX_TARGET:g}."
         )
     return value

@@ -18,7 +18,7 @@ from jaxemb.errors import ConfigError, InputError, warn
 from jaxemb.layers.basic import apply
 from jaxemb.models.architecture import Params
 from jaxemb.models.heads.crf import CRF, best_path
-from jaxemb.tasks.data.clitics import one_entity_a_word, word_parts
+from jaxemb.tasks.data.clitics import Part, one_entity_a_word, word_parts
 from jaxemb.tasks.data.examples import Example, Passage, as_string
 from jaxemb.tasks.data.labels import Labels, find_labels, in_order
 from jaxemb.tasks.data.tag_reader import TagReader, Tags
@@ -33,7 +33,7 @@ from jaxemb.tasks.kinds.kind import (
     class_loss,
     softmax,
 )
-from jaxemb.tasks.metrics.scores import Rates, Scores, by_class, classification_scores, f_score
+from jaxemb.tasks.metrics.scores import Rates, Scores, classification_scores, micro_scores
 from jaxemb.tasks.metrics.tag_schemes import are_span_tags, forbidden_transitions, to_iob2, to_spans
 from jaxemb.text.words import Text, normal_form
 from jaxemb.training.loss import Score
@@ -130,19 +130,21 @@ class Tagging(Kind[Tags, list[str], Tagged]):
         return Labels(_span_labels(self.spec.labels), merges_codes=self.spec.legacy_labels)
 
     @functools.cached_property
-    def _forbidden(self) -> np.ndarray:
-        return 1e6 * self._has_spans * forbidden_transitions(self.spec.labels)
+    def _penalties(self) -> np.ndarray:
+        penalty = 1e6 if self._has_spans else 0.0
+        return penalty * forbidden_transitions(self.spec.labels)
 
     @property
     def metrics(self) -> Sequence[str]:
         return ("f1", "accuracy") if self._has_spans else ("accuracy", "macro_f1", "matthews")
 
     def gold(self, example: Example[Tags]) -> list[str]:
-        tags = list(map(self._known, example.label, _word_places(example)))
+        tags = list(map(self._known, example.label, _word_locations(example)))
         return to_iob2(tags) if self._has_spans else tags
 
     def _known(self, tag: str, where: str) -> str:
-        if (number := self.labels.find(tag)) is not None:
+        number = self.labels.find(tag)
+        if number is not None:
             return self.spec.labels[number]
         # It may be of another scheme.
         if self._has_spans and are_span_tags([tag, *self.spec.labels]):
@@ -152,21 +154,23 @@ class Tagging(Kind[Tags, list[str], Tagged]):
         raise self.labels.unseen(tag, where)
 
     def items(self, example: Example[Tags], tokens: Tokenized, with_targets: bool) -> list[Item]:
-        template, (ids, _, words) = self.template, tokens[example.text]
-        firsts, targets = words[:, 0], None
+        template = self.template
+        ids, _, word_ranges = tokens[example.text]
+        word_starts = word_ranges[:, 0]
         if example.predicate is not None:
-            edges = words[example.predicate]
-            ids = np.insert(ids, edges, template.mark)
-            firsts = firsts + np.searchsorted(edges, firsts, side="right")
+            bounds = word_ranges[example.predicate]
+            ids = np.insert(ids, bounds, template.mark)
+            word_starts = word_starts + np.searchsorted(bounds, word_starts, side="right")
         if with_targets:
             numbers = [self.labels.number(tag, example.where) for tag in self.gold(example)]
-            targets = np.array(numbers, np.int32)
-        room, items = template.room(self.spec.length, False), []
-        for seen, kept in make_windows(len(ids), room, firsts, template.causal):
-            own = slice(*np.searchsorted(firsts, [kept.start, kept.stop]))
-            places = firsts[own] - seen.start + len(template.before)
-            part = None if targets is None else targets[own]
-            items.append(Item(template.join(ids[seen]), places, part))
+
+        items = []
+        room = template.room(self.spec.length)
+        for seen, kept in make_windows(len(ids), room, word_starts, template.causal):
+            words = slice(*np.searchsorted(word_starts, [kept.start, kept.stop]))
+            positions = word_starts[words] - seen.start + len(template.before)
+            targets = np.array(numbers[words], np.int32) if with_targets else None
+            items.append(Item([template.segment(ids[seen])], positions, targets))
         return items
 
     def loss(self, scores: HeadScores, batch: TaskBatch, decoder: Params) -> Score:
@@ -180,62 +184,66 @@ class Tagging(Kind[Tags, list[str], Tagged]):
         scores = np.concatenate([scores for _, scores in outputs])
         path = scores.argmax(axis=1).tolist()
         if self.spec.crf and path:
-            path = best_path(scores, decoder["crf"]["transitions"] - self._forbidden)
-        chances = softmax(scores)[np.arange(len(path)), path].tolist()
+            path = best_path(scores, decoder["crf"]["transitions"] - self._penalties)
+        probabilities = softmax(scores)[np.arange(len(path)), path].tolist()
         tags = [self.spec.labels[number] for number in path]
-        string, parts = as_string(example.text), word_parts(example.text, self._has_spans)
+        string = as_string(example.text)
+        parts = word_parts(example.text, self._has_spans)
         if self._has_spans:
             tags = to_iob2(one_entity_a_word(parts, to_iob2(tags)))
-        words = [
-            list(own) for _, own in itertools.groupby(range(len(parts)), lambda n: parts[n].word)
-        ]
-        spans = [(parts[own[0]].span[0], parts[own[-1]].span[1]) for own in words]
-        # A word has the tag of its first part that is in an entity, if any is.
-        telling = [min(own, key=lambda n: tags[n] == "O") for own in words]
-        found = Tagged(
+
+        spans, chosen = [], []
+        for _, group in itertools.groupby(range(len(parts)), lambda index: parts[index].word):
+            indices = list(group)
+            spans.append((parts[indices[0]].span[0], parts[indices[-1]].span[1]))
+            # A word has the tag of its first part that is in an entity, if any is.
+            chosen.append(next((index for index in indices if tags[index] != "O"), indices[0]))
+        tagged = Tagged(
             text=string,
             words=[string[start:end] for start, end in spans],
             spans=spans,
-            tags=[tags[n] for n in telling],
-            scores=[chances[n] for n in telling],
+            tags=[tags[index] for index in chosen],
+            scores=[probabilities[index] for index in chosen],
         )
         if example.predicate is not None:
-            found["predicate"] = example.predicate
+            tagged["predicate"] = example.predicate
         if self._has_spans:
-            found["entities"] = []
-            for label, first, last in to_spans(tags):
-                start, end = parts[first].span[0], parts[last - 1].span[1]
-                score = float(np.mean(chances[first:last]))
-                found["entities"].append(
-                    Entity(label=label, text=string[start:end], start=start, end=end, score=score)
-                )
-        return found
+            tagged["entities"] = list(_entities(string, parts, tags, probabilities))
+        return tagged
 
     def score(self, predictions: Sequence[Tagged], gold: Sequence[list[str]]) -> Scores:
         # In IOB2 no span runs on into the next sentence, so the sentences can be joined.
-        said = [tag for prediction in predictions for tag in prediction["tags"]]
+        predicted = [tag for prediction in predictions for tag in prediction["tags"]]
         true = [tag for tags in gold for tag in tags]
-        scores = classification_scores(said, true)
+        tag_scores = classification_scores(predicted, true)
         words = [word for prediction in predictions for word in prediction["words"]]
-        unseen = self._unseen_scores(words, said, true)
+        unseen = self._unseen_scores(words, predicted, true)
         if not self._has_spans:
-            return Scores(scores.overall | unseen, scores.classes)
-        found, wanted = set(to_spans(said)), set(to_spans(true))
+            return Scores(tag_scores.overall | unseen, tag_scores.classes)
+        found, wanted = set(to_spans(predicted)), set(to_spans(true))
         counts = [Counter(s.label for s in spans) for spans in (found & wanted, found, wanted)]
-        overall = f_score(*(count.total() for count in counts))
-        overall |= {"accuracy": scores.overall["accuracy"], **unseen}
-        return Scores(overall, by_class(*counts))
+        overall, classes = micro_scores(*counts)
+        return Scores(overall | {"accuracy": tag_scores.overall["accuracy"]} | unseen, classes)
 
-    def _unseen_scores(self, words: list[str], said: list[str], true: list[str]) -> Rates:
+    def _unseen_scores(self, words: list[str], predicted: list[str], true: list[str]) -> Rates:
         """On the words that training did not see. Only a model that lists its words can tell."""
         seen = set(map(normal_form, self.spec.words))
         if not seen:
             return {}
-        tagged = zip(words, said, true, strict=True)
+        tagged = zip(words, predicted, true, strict=True)
         right = [tag == truth for word, tag, truth in tagged if normal_form(word) not in seen]
         if not right:
             return {}
         return {"unseen_accuracy": sum(right) / len(right), "unseen_share": len(right) / len(words)}
+
+
+def _entities(
+    string: str, parts: list[Part], tags: list[str], probabilities: list[float]
+) -> Iterator[Entity]:
+    for label, first, stop in to_spans(tags):
+        start, end = parts[first].span[0], parts[stop - 1].span[1]
+        score = float(np.mean(probabilities[first:stop]))
+        yield Entity(label=label, text=string[start:end], start=start, end=end, score=score)
 
 
 def _span_labels(tags: Iterable[str]) -> tuple[str, ...]:
@@ -243,7 +251,7 @@ def _span_labels(tags: Iterable[str]) -> tuple[str, ...]:
 
 
 def _iob2_tags(labels: Sequence[str]) -> tuple[str, ...]:
-    return ("O", *(f"{place}-{label}" if label else place for label in labels for place in "BI"))
+    return ("O", *(f"{letter}-{label}" if label else letter for label in labels for letter in "BI"))
 
 
 def _check_for_stray_tags(tags: Sequence[str], examples: Sequence[Example[Tags]]) -> None:
@@ -261,8 +269,8 @@ def _check_for_stray_tags(tags: Sequence[str], examples: Sequence[Example[Tags]]
 def _uses(examples: Sequence[Example[Tags]]) -> Iterator[tuple[str, str]]:
     """Every word's tag, with where it is."""
     for example in examples:
-        yield from zip(example.label, _word_places(example), strict=True)
+        yield from zip(example.label, _word_locations(example), strict=True)
 
 
-def _word_places(example: Example[Tags]) -> Sequence[str]:
-    return example.places or [example.where] * len(example.label)
+def _word_locations(example: Example[Tags]) -> Sequence[str]:
+    return example.word_locations or [example.where] * len(example.label)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
-from jaxemb.tasks.metrics.scores import Rates, Scores
+from jaxemb.tasks.metrics.scores import Rates, Scores, ratio
 
 Entities = Sequence[Collection[Hashable]]
 """A document's clusters of mentions. No mention is in two."""
@@ -22,8 +22,8 @@ def cluster_rates(documents: Iterable[tuple[Entities, Entities]]) -> dict[str, R
     counts = sum((_counts(*document) for document in documents), np.zeros((4, 2, 2)))
     found = {}
     for name, fractions in zip((*_METRICS, "mentions"), counts.tolist(), strict=True):
-        precision, recall = (part / whole if whole else 0.0 for part, whole in fractions)
-        f1 = 2 * precision * recall / (precision + recall) if precision + recall else 0.0
+        precision, recall = (ratio(*fraction) for fraction in fractions)
+        f1 = ratio(2 * precision * recall, precision + recall)
         found[name] = {"precision": precision, "recall": recall, "f1": f1}
     return found
 
@@ -32,16 +32,19 @@ def coreference_scores(predicted: Sequence[Entities], gold: Sequence[Entities]) 
     """Each score twice, under names that say whether entities with one mention count."""
     overall: Rates = {}
     details: dict[str, Rates] = {}
-    for suffix, least in (("with_singletons", 1), ("without_singletons", 2)):
-        said, true = (
-            [[entity for entity in entities if len(entity) >= least] for entities in side]
-            for side in (predicted, gold)
+    for suffix, min_size in (("with_singletons", 1), ("without_singletons", 2)):
+        rates = cluster_rates(
+            (_at_least(min_size, found), _at_least(min_size, wanted))
+            for found, wanted in zip(predicted, gold, strict=True)
         )
-        rates = cluster_rates(zip(said, true, strict=True))
         overall[f"mean_f1_{suffix}"] = sum(rates[name]["f1"] for name in _METRICS) / len(_METRICS)
         overall |= {f"{name}_f1_{suffix}": rates[name]["f1"] for name in _METRICS}
         details |= {f"{name}_{suffix}": row for name, row in rates.items()}
     return Scores(overall, metrics=details)
+
+
+def _at_least(size: int, entities: Entities) -> Entities:
+    return [entity for entity in entities if len(entity) >= size]
 
 
 def _counts(predicted: Entities, gold: Entities) -> np.ndarray:
@@ -59,9 +62,9 @@ def _counts(predicted: Entities, gold: Entities) -> np.ndarray:
     aligned = _best_alignment(pairs, 2 * shared / (sizes[0][pairs[0]] + sizes[1][pairs[1]]))
     by_side = [
         [
-            ((shared - 1).sum(), (own - 1).sum()),  # MUC counts links
-            ((shared**2 / own[numbers]).sum(), own.sum()),  # B³ averages over mentions
-            (aligned, len(own)),  # and CEAF-e over entities
+            ((shared - 1).sum(), (own - 1).sum()),  # MUC counts links.
+            ((shared**2 / own[numbers]).sum(), own.sum()),  # B³ averages over mentions.
+            (aligned, len(own)),  # CEAF-e averages over entities.
             (shared.sum(), own.sum()),
         ]
         for own, numbers in zip(sizes, pairs, strict=True)

@@ -25,49 +25,53 @@ class Scores(NamedTuple):
     """Where the overall scores are several kinds of F1: the precision and recall of each."""
 
 
-def _ratio(part: float, whole: float) -> float:
+def ratio(part: float, whole: float) -> float:
     return float(part / whole) if whole else 0.0
 
 
 def f_score(right: float, predicted: float, gold: float) -> Rates:
     return {
-        "precision": _ratio(right, predicted),
-        "recall": _ratio(right, gold),
-        "f1": _ratio(2 * right, predicted + gold),
+        "precision": ratio(right, predicted),
+        "recall": ratio(right, gold),
+        "f1": ratio(2 * right, predicted + gold),
     }
 
 
-def by_class(right: Counter[str], predicted: Counter[str], gold: Counter[str]) -> dict[str, Rates]:
-    return {
+def micro_scores(
+    right: Counter[str], predicted: Counter[str], gold: Counter[str]
+) -> tuple[Rates, dict[str, Rates]]:
+    """From counts by label: the micro-averaged precision, recall and F1, and each label's own."""
+    classes = {
         label: {**f_score(right[label], predicted[label], gold[label]), "support": gold[label]}
         for label in sorted(predicted | gold)
     }
+    return f_score(right.total(), predicted.total(), gold.total()), classes
 
 
 def classification_scores(predicted: Sequence[str], gold: Sequence[str]) -> Scores:
     right = Counter(label for label, truth in zip(predicted, gold, strict=True) if label == truth)
-    said, true, count = Counter(predicted), Counter(gold), len(gold)
-    classes = by_class(right, said, true)
-    agreement = right.total() * count - sum(said[label] * true[label] for label in true)
-    spreads = [count**2 - sum(n * n for n in counts.values()) for counts in (said, true)]
+    guesses, truths, count = Counter(predicted), Counter(gold), len(gold)
+    _, classes = micro_scores(right, guesses, truths)
+    covariance = right.total() * count - sum(guesses[label] * truths[label] for label in truths)
+    variances = [count**2 - sum(n * n for n in counts.values()) for counts in (guesses, truths)]
     overall = {
-        "accuracy": _ratio(right.total(), count),
-        "macro_f1": _ratio(sum(row["f1"] for row in classes.values()), len(classes)),
-        "matthews": _ratio(agreement, (spreads[0] * spreads[1]) ** 0.5),
+        "accuracy": ratio(right.total(), count),
+        "macro_f1": ratio(sum(row["f1"] for row in classes.values()), len(classes)),
+        "matthews": ratio(covariance, (variances[0] * variances[1]) ** 0.5),
     }
     return Scores(overall, classes)
 
 
 def regression_scores(predicted: Sequence[float], gold: Sequence[float]) -> Rates:
     """A correlation with a constant is undefined, and counts as 0."""
-    from scipy import stats  # which takes a second to import
+    from scipy import stats  # It takes a second to import.
 
-    said, true = np.array(predicted, np.float64), np.array(gold, np.float64)
-    both_vary = np.ptp(said) and np.ptp(true)
+    guesses, truths = np.array(predicted, np.float64), np.array(gold, np.float64)
+    both_vary = np.ptp(guesses) and np.ptp(truths)
     return {
-        "pearson": float(stats.pearsonr(said, true).statistic) if both_vary else 0.0,
-        "spearman": float(stats.spearmanr(said, true).statistic) if both_vary else 0.0,
-        "mean_squared_error": float(np.mean((said - true) ** 2)),
+        "pearson": float(stats.pearsonr(guesses, truths).statistic) if both_vary else 0.0,
+        "spearman": float(stats.spearmanr(guesses, truths).statistic) if both_vary else 0.0,
+        "mean_squared_error": float(np.mean((guesses - truths) ** 2)),
     }
 
 
@@ -87,6 +91,11 @@ def _is_unspaced(text: str) -> bool:
     return len(_UNSPACED_LETTER.findall(text)) > len(text.split())
 
 
+def _word_f1(words: list[str], truth: list[str]) -> float:
+    shared = Counter(words) & Counter(truth)
+    return f_score(shared.total(), len(words), len(truth))["f1"]
+
+
 def answer_scores(
     predicted: Sequence[str], gold: Sequence[Sequence[str]], contexts: Sequence[str] | None = None
 ) -> Rates:
@@ -100,12 +109,8 @@ def answer_scores(
         split = _answer_characters if _is_unspaced(context) else _answer_words
         words = split(answer)
         truths = list(filter(None, map(split, references))) or [[]]
-        shares = (
-            f_score((Counter(words) & Counter(truth)).total(), len(words), len(truth))["f1"]
-            for truth in truths
-        )
         exact.append(float(words in truths))
-        overlap.append(max(exact[-1], *shares))
+        overlap.append(max(exact[-1], *(_word_f1(words, truth) for truth in truths)))
     scores = {"exact_match": float(np.mean(exact)), "f1": float(np.mean(overlap))}
     answerable = np.array(list(map(bool, gold)))
     if answerable.any() and not answerable.all():

@@ -30,20 +30,21 @@ def are_span_tags(tags: Iterable[str]) -> bool:
 def to_spans(tags: Sequence[str]) -> list[Span]:
     """From IOB1, IOB2, BIOES, BMES or BILOU. A bare tag's span has the label "".
 
-    As in conlleval, a tag that cannot go on begins a span.
+    As in conlleval, a tag that cannot continue a span begins one.
     """
     spans: list[Span] = []
     is_open = False
     for index, tag in enumerate(tags):
-        if not (found := _TAG.fullmatch(tag)):
+        match = _TAG.fullmatch(tag)
+        if not match:
             is_open = False
             continue
-        place, label = found[1].upper(), found[2] or ""
-        if is_open and place in "IMEL" and spans[-1].label == label:
+        letter, label = match[1].upper(), match[2] or ""
+        if is_open and letter in "IMEL" and spans[-1].label == label:
             spans[-1] = spans[-1]._replace(end=index + 1)
         else:
             spans.append(Span(label, index, index + 1))
-        is_open = place in "BIM"
+        is_open = letter in "BIM"
     return spans
 
 
@@ -56,7 +57,7 @@ def to_iob2(tags: Sequence[str]) -> list[str]:
 
 
 def forbidden_transitions(tags: Sequence[str]) -> np.ndarray:
-    """In the layout of a CRF's: in IOB2, I-X comes only after B-X or I-X."""
+    """A mask over a CRF's transitions. In IOB2, I-X comes only after B-X or I-X."""
     every = [*tags, "O"]
 
     def is_forbidden(before: str, tag: str) -> bool:

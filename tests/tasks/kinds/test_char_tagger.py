@@ -1,4 +1,4 @@
-"""The tagger of dos Santos and Zadrozny. test_scoring.py checks its likelihood and its decoding."""
+"""The tagger of dos Santos and Zadrozny. test_scores.py checks its likelihood and its decoding."""
 
 import json
 import shutil

@@ -153,8 +153,8 @@ def test_windows_keep_every_piece_and_the_head_reads_each_words_first(sentences)
     tokens = Tokens(10 + np.arange(edges[-1]), None, np.stack([edges[:-1], edges[1:]], axis=1))
     example = Example("", "", sentence_ends=tuple(itertools.accumulate(map(len, sentences))))
     items, packing = kind.items(example, {"": tokens}, False), kind.packing(32)
-    places, rows, length = packing.plan_step(items, 2)
-    batch = packing.lay_out(items, places, range(rows), length)
+    (rows, length, _), slots = packing.plan_step(items, 2)
+    batch = packing.fill(items, slots, range(rows), length)
     windows = packing.for_backbone(batch)
     read = [
         own[ids > 0] for own, ids in zip(windows["tokens"], windows["segment_ids"], strict=True)
@@ -164,15 +164,16 @@ def test_windows_keep_every_piece_and_the_head_reads_each_words_first(sentences)
     assert [piece for own in read for piece in own[1:-1]] == tokens.ids.tolist()
     assert all(len(own) > 8 for own in read[:-1])
     is_word = batch["groups"][0] > 0
-    assert batch["tokens"][0, batch["places"][0, is_word]].tolist() == (10 + edges[:-1]).tolist()
+    positions = batch["positions"][0, is_word]
+    assert batch["tokens"][0, positions].tolist() == (10 + edges[:-1]).tolist()
     numbers = [number for number, own in enumerate(sentences, 1) for _ in own]
     assert batch["groups"][0, is_word].tolist() == numbers
 
 
 def test_documents_of_up_to_a_thousand_windows_take_few_shapes():
     packing, counts = kind_with().packing(32), np.arange(1, 1001)
-    items = [Item(np.full((3, 1), count - 1), np.array([0])) for count in counts]
-    lengths = np.array([packing.plan_step([item], 1)[2] for item in items]) // 16
+    items = [Item([TEMPLATE.segment(np.array([5]))] * count, np.array([0])) for count in counts]
+    lengths = np.array([packing.plan_step([item], 1)[0].length for item in items]) // 16
     assert len(set(lengths)) == 29
     assert np.all((counts <= lengths) & (lengths <= 1.25 * counts + 3))
 
@@ -276,7 +277,7 @@ def test_predicting_for_the_longest_document_needs_under_two_gigabytes(models):
     network = TaskNetwork(TaskModel(spec, {}, bert(models, "bert-tiny")), sharding.make_mesh())
     params = jax.eval_shape(network.init, jax.random.key(0))
     ids = jax.ShapeDtypeStruct((network.mesh.size, 2560 * 128), np.int32)
-    batch = dict.fromkeys(("piece_ids", "segment_ids", "type_ids", "places", "groups"), ids)
+    batch = dict.fromkeys(("piece_ids", "segment_ids", "type_ids", "positions", "groups"), ids)
     compiled = jax.jit(network._scores_without_dropout).lower(params, batch).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2e9
 
@@ -287,7 +288,7 @@ def traced_step(model, length, mesh):
     spec = TaskSpec(kind="coreference", length=settings.data.length)
     network = TaskNetwork(TaskModel(spec, {}, model), mesh, settings.train)
     ids = jax.ShapeDtypeStruct((mesh.size, length), np.int32)
-    batch = dict.fromkeys(("piece_ids", "segment_ids", "type_ids", "places", "groups"), ids)
+    batch = dict.fromkeys(("piece_ids", "segment_ids", "type_ids", "positions", "groups"), ids)
     batch["targets"] = ids.update(shape=(*ids.shape, settings.task.max_span_words))
     return Trainer(settings, network, mesh).trace(batch)
 

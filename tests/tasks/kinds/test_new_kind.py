@@ -50,7 +50,8 @@ class Keyword(Kind):
     def items(self, example, tokens, with_targets):
         ids, _, words = tokens[example.text]
         targets = np.eye(len(words), dtype=np.float32)[:, [example.label]] if with_targets else None
-        return [Item(self.template.join(ids), len(self.template.before) + words[:, 0], targets)]
+        positions = len(self.template.before) + words[:, 0]
+        return [Item([self.template.segment(ids)], positions, targets)]
 
     def loss(self, scores, batch, decoder):
         return choice_loss(scores, batch["targets"], batch["groups"])

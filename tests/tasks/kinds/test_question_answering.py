@@ -12,7 +12,7 @@ from jaxemb.formats.reading import RecordOptions
 from jaxemb.tasks.data.answer_reader import Answer, AnswerReader
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.kinds import QuestionAnswering
-from tests.tasks.test_scoring import TEMPLATE, tokens_of
+from tests.tasks.test_items import TEMPLATE, tokens_of
 
 CONTEXT = "Anna left the mill at noon, and the clerk saw that Anna came back."
 SECOND = CONTEXT.rindex("Anna")
@@ -87,7 +87,7 @@ def taught_and_decoded(start, size, **stored):
     kind = QuestionAnswering(spec.replace(**stored), TEMPLATE)
     items = kind.items(example, {"who": tokens_of([2]), context: tokens_of([2] * 150)}, True)
     found = kind.decode(example, [(item, item.targets) for item in items], {})
-    return found["start"], len(found["answer"]), kind.cut_short["tokens"]
+    return found["start"], len(found["answer"]), kind.truncated["tokens"]
 
 
 @pytest.mark.parametrize("start", range(0, 250, 10))

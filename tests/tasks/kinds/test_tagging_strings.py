@@ -8,7 +8,7 @@ import jaxemb
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.kinds import Tagging
-from tests.tasks.test_scoring import TEMPLATE
+from tests.tasks.test_items import TEMPLATE
 
 TAGS = ("O", "B-PER", "I-PER", "B-LOC", "I-LOC")
 

@@ -1,3 +1,5 @@
+"""The tasks' scores, against published results, brute force and other libraries."""
+
 import gzip
 import itertools
 import json
@@ -7,20 +9,16 @@ import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
-from hypothesis import given
-from hypothesis import strategies as st
 
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.formats.reading import RecordOptions
 from jaxemb.models.heads.crf import CRF, best_path
 from jaxemb.tasks.data.answer_reader import Answer
 from jaxemb.tasks.data.examples import Example
-from jaxemb.tasks.items import Item, TaskTemplate, Tokens, lay_out, plan_batch
-from jaxemb.tasks.kinds import Multilabel, QuestionAnswering, Tagging
+from jaxemb.tasks.kinds import Multilabel, QuestionAnswering
 from jaxemb.tasks.metrics.scores import answer_scores, classification_scores, regression_scores
 from jaxemb.tasks.metrics.tag_schemes import to_iob2, to_spans
-
-TEMPLATE = TaskTemplate([1], [2], [2], mark=2, second_type=1)
+from tests.tasks.test_items import TEMPLATE
 
 
 @pytest.mark.parametrize(
@@ -132,41 +130,3 @@ def test_multilabel_scores_match_scikit_learn(need):
     for name, average in (("f1", "micro"), ("macro_f1", "macro")):
         expected = metrics.f1_score(gold, said, average=average, zero_division=0)
         assert scores[name] == pytest.approx(expected)
-
-
-def tokens_of(sizes):
-    """Words of these numbers of pieces, each piece one character."""
-    places, ends = np.arange(sum(sizes)), np.cumsum(sizes)
-    return Tokens(10 + places, places[:, None] + [0, 1], np.stack([ends - sizes, ends], axis=1))
-
-
-@given(st.lists(st.integers(1, 9), min_size=1, max_size=30), st.data())
-def test_every_word_is_tagged_once_at_its_first_piece(sizes, data):
-    predicate = data.draw(st.none() | st.integers(0, len(sizes) - 1))
-    tokens, kind = tokens_of(sizes), Tagging(TaskSpec(kind="tagging", length=10), TEMPLATE)
-    items = kind.items(Example("", "text", predicate=predicate), {"text": tokens}, False)
-    read = np.concatenate([item.layout[0, item.places] for item in items])
-    assert read.tolist() == tokens.ids[tokens.words[:, 0]].tolist()
-    assert max(item.size() for item in items) <= 10
-
-
-@given(st.integers(0, 56), st.integers(1, 4))
-def test_an_answer_survives_windows(start, size):
-    context = "".join(chr(0x100 + n) for n in range(60))
-    example = Example("", "who", (context,), (Answer(context[start : start + size], start),))
-    kind = QuestionAnswering(TaskSpec(kind="question_answering", length=24), TEMPLATE)
-    items = kind.items(example, {"who": tokens_of([2]), context: tokens_of([2] * 30)}, True)
-    found = kind.decode(example, [(item, item.targets) for item in items], {})
-    assert (found["answer"], found["start"]) == example.label[0]
-
-
-@given(st.lists(st.integers(1, 70), min_size=1, max_size=40), st.sampled_from([1, 4]))
-def test_packing_keeps_every_item_whole_and_apart(sizes, parts):
-    items = [Item(TEMPLATE.join(np.full(n, 10 + i)), np.array([1])) for i, n in enumerate(sizes)]
-    places, rows, length = plan_batch(items, 32, parts)
-    batch = lay_out(items, places, range(rows), length)
-    assert rows % parts == 0 and (batch["groups"] > 0).sum() == len(items)
-    for index, size in enumerate(sizes):
-        row, columns = np.nonzero(batch["tokens"] == 10 + index)
-        segment = batch["segment_ids"][row[0]] == batch["segment_ids"][row[0], columns[0]]
-        assert batch["tokens"][row[0], segment].tolist() == [1, *[10 + index] * size, 2]
