@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from jaxemb.formats.writers.vector_files import read_embeddings as read_embeddings
     from jaxemb.inference.model import Model as Model
     from jaxemb.inference.model import load as load
-    from jaxemb.jobs.vocabularies import tokenize as tokenize
-    from jaxemb.jobs.vocabularies import train_vocabulary as train_vocabulary
+    from jaxemb.jobs.tokenizer_jobs import tokenize as tokenize
+    from jaxemb.jobs.tokenizer_jobs import train_vocabulary as train_vocabulary
     from jaxemb.layers.scalar_mix import ScalarMix as ScalarMix
     from jaxemb.models.elmo import Elmo as Elmo
     from jaxemb.models.elmo import ElmoConfig as ElmoConfig
@@ -71,8 +71,8 @@ _HOMES = {
     "senses": "analysis.senses.clustering",
     "static_neighbors": "analysis.static.nearest_words",
     "surprisal": "analysis.language_models.scoring",
-    "tokenize": "jobs.vocabularies",
-    "train_vocabulary": "jobs.vocabularies",
+    "tokenize": "jobs.tokenizer_jobs",
+    "train_vocabulary": "jobs.tokenizer_jobs",
     "translate": "analysis.language_models.translate",
 }
 __all__ = list(_HOMES)

@@ -31,7 +31,7 @@ def train(
     encoding: arguments.Encoding = None,
 ) -> None:
     """Train a tokenizer's vocabulary. The same corpus always gives the same bytes."""
-    from jaxemb.jobs.vocabularies import train_vocabulary
+    from jaxemb.jobs.tokenizer_jobs import train_vocabulary
 
     options = arguments.reading(format, column, encoding, pretokenized)
     options |= {"lowercase": lowercase, "strip_accents": strip_accents}
@@ -60,7 +60,7 @@ def tokenize(
     """Print each line's tokens (pieces)."""
     from jaxemb.formats.inputs import each_text
     from jaxemb.formats.reading import ReadOptions
-    from jaxemb.jobs.vocabularies import tokenize_lazily
+    from jaxemb.jobs.tokenizer_jobs import tokenize_lazily
 
     options = ReadOptions(**arguments.reading(format, column, encoding, pretokenized))
     texts = each_text(inputs, options, "files")

@@ -106,9 +106,11 @@ class ShardFolder:
         write_files(self.scratch, {JOB_FILE: text})
 
     def _recorded_job(self) -> dict[str, Any]:
+        path = self.scratch / JOB_FILE
+        content = path.read_bytes() if path.exists() else b"{}"
         try:
-            return json.loads((self.scratch / JOB_FILE).read_bytes())
-        except (FileNotFoundError, ValueError):  # a damaged record matches no job
+            return json.loads(content)
+        except ValueError:  # a damaged record matches no job
             return {}
 
     def shards(self) -> set[str]:
