@@ -28,7 +28,7 @@ DISTINCT_WORDS = 200_000
 
 @functools.cache
 def lexicon() -> list[str]:
-    """Made-up words, from the commonest, which are the shortest."""
+    """Made-up words, most frequent first. The frequent ones are the shortest."""
     spellings = (itertools.product(SYLLABLES, repeat=count) for count in itertools.count(1))
     words = map("".join, itertools.chain.from_iterable(spellings))
     return list(itertools.islice(words, DISTINCT_WORDS))

@@ -10,11 +10,11 @@ from benchmarks.gpu_timings import jax_device, keep_jax_on_the_cpu
 from benchmarks.harness import take_step
 from benchmarks.speed import training
 
-# The largest relative error of any one array. TF32 products would exceed that of float32.
+# The largest relative error of any one array. TF32 matmuls would exceed that of float32.
 LIMITS = {"bfloat16": 0.1, "float32": 1e-4}
 
-# With these, a step moves each weight by a fixed function of its gradient alone. The rate is
-# large so that the rounding of the weights is lost in the move.
+# With these, a step moves each weight by a fixed function of its gradient alone. The learning
+# rate is large so that the weights' rounding error is negligible beside the update.
 BARE_STEP = {
     "train": {"batch_size": 4, "phases": []},
     "optimizer": {
@@ -42,11 +42,11 @@ def compare(check: str, found, expected, dtype: str, device: str) -> dict:
         found,
         expected,
     )
-    places, sizes = zip(*jax.tree.leaves_with_path(errors), strict=True)
+    paths, sizes = zip(*jax.tree.leaves_with_path(errors), strict=True)
     worst = np.argmax(sizes)  # or the first that is not a number, which then fails
     error, limit = float(sizes[worst]), LIMITS[dtype]
     result = {"check": check, "error": error, "limit": limit, "passed": error <= limit}
-    return result | {"worst": jax.tree_util.keystr(places[worst]), "device": device}
+    return result | {"worst": jax.tree_util.keystr(paths[worst]), "device": device}
 
 
 def embedding(preset, inputs, dtype):

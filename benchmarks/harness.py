@@ -123,14 +123,14 @@ def torch_step(network, dtype: str, learning_rate: float):
         network.to(device).train().parameters(), learning_rate, fused=True
     )
 
-    def place(rows):
+    def to_device(rows):
         """An ordinary copy would make the host wait for the step before."""
         return rows.pin_memory().to(device, non_blocking=True) if device == "cuda" else rows
 
     def step(batch):
         optimizer.zero_grad()
         with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
-            loss = network(**{name: place(rows) for name, rows in batch.items()}).loss
+            loss = network(**{name: to_device(rows) for name, rows in batch.items()}).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()

@@ -6,9 +6,9 @@ ulmfit     pre-trained on WikiText-2, then adapted to unlabelled questions
 scratch    the same model and vocabulary, from random weights
 own-words  from random weights too, with only the words that the 500 questions use twice
 
-The development questions choose each variant's rate and dropout, with seed 0, and each run's
-checkpoint. The test questions are only scored. Neither set is in the text for adapting. A rerun
-goes on where it stopped.
+The development questions choose each variant's learning rate and dropout, with seed 0, and each
+run's checkpoint. The test questions are only scored. Neither set is in the adaptation text. A
+rerun resumes.
 """
 
 import functools
@@ -63,12 +63,12 @@ def adapted(root):
 
 
 def untrained(folder, part, **settings):
-    """Its one step has a rate of zero."""
+    """Its one step has a learning rate of zero."""
     still = {"train.steps": 1, "optimizer": {"warmup": 1, "initial_share": 0}}
     return language_model(folder, part, still | settings)
 
 
-# How to make the model to start from; the rates and dropouts to choose among; other settings.
+# How to make the model to start from; the learning rates and dropouts to try; other settings.
 # A dropout of None keeps the language model's.
 VARIANTS = {
     "ulmfit": (adapted, [(0.01, None), (0.03, None), (0.03, 0.2)], {}),

@@ -63,12 +63,12 @@ def score(task, model, folder):
 def draw(scores, chart):
     figure, panels = plt.subplots(1, len(TASKS), figsize=(9, 3), layout="constrained", sharey=True)
     for axes, task in zip(panels, TASKS, strict=True):
-        for place, (name, found) in enumerate(scores.items()):
+        for row, (name, found) in enumerate(scores.items()):
             seeds, colour = found[task], "grey" if name == BASELINE else "C0"
             mean = sum(seeds) / len(seeds)
-            axes.barh(place, mean, 0.6, color=colour, alpha=0.4)
-            axes.plot(seeds, [place] * len(seeds), "|", color="black", markersize=10)
-            axes.text(max(seeds) + 0.015, place, f"{mean:.3f}", va="center", fontsize=9)
+            axes.barh(row, mean, 0.6, color=colour, alpha=0.4)
+            axes.plot(seeds, [row] * len(seeds), "|", color="black", markersize=10)
+            axes.text(max(seeds) + 0.015, row, f"{mean:.3f}", va="center", fontsize=9)
         axes.set(title=TITLES[task], xlim=(0, 1), ylim=(len(scores) - 0.5, -0.5))
         labels = [f"{name}, on {TEXTS.get(name, 'WikiText-2')}" for name in scores]
         axes.set_yticks(range(len(scores)), labels)

@@ -31,7 +31,7 @@ def _in_batches(embed_batch, texts, size, by_length):
 def _subword_model(model, run, size, by_length):
     """`run` gives each word's mean vector.
 
-    It takes ids, a mask, the places of the words' pieces in the flattened batch, and the index
+    It takes ids, a mask, the positions of the words' pieces in the flattened batch, and the index
     among those at which each word starts.
     """
     import transformers
@@ -45,9 +45,9 @@ def _subword_model(model, run, size, by_length):
         for row, encoding in enumerate(encodings):
             ids[row, : len(encoding)], mask[row, : len(encoding)] = encoding.ids, 1
             words[row, 1 : len(encoding) - 1] = encoding.word_ids[1:-1]
-        places = np.flatnonzero(words >= 0)
+        positions = np.flatnonzero(words >= 0)
         begins = (words >= 0) & (np.diff(words, prepend=-1) != 0)
-        vectors = run(ids, mask, places, np.flatnonzero(begins.flat[places]))
+        vectors = run(ids, mask, positions, np.flatnonzero(begins.flat[positions]))
         return np.split(vectors, begins.sum(axis=1).cumsum()[:-1])
 
     def embed(texts):
@@ -69,9 +69,11 @@ def pytorch(model, dtype, size, by_length, compiled=False):
 
     @torch.inference_mode()
     def run(*inputs):
-        ids, mask, places, starts = (torch.from_numpy(array).to(device) for array in inputs)
+        ids, mask, positions, starts = (torch.from_numpy(array).to(device) for array in inputs)
         states = encoder(ids, mask)[0].flatten(0, 1).float()
-        return torch.nn.functional.embedding_bag(places, states, starts, mode="mean").cpu().numpy()
+        return (
+            torch.nn.functional.embedding_bag(positions, states, starts, mode="mean").cpu().numpy()
+        )
 
     return _subword_model(model, run, size, by_length)
 
@@ -84,10 +86,10 @@ def onnx_runtime(model, size):
         export_onnx(model, path)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
-    def run(ids, mask, places, starts):
+    def run(ids, mask, positions, starts):
         states = session.run(None, {"input_ids": ids, "attention_mask": mask})[0]
-        sums = np.add.reduceat(states.reshape(ids.size, -1)[places], starts)
-        return sums / np.diff(starts, append=len(places)).astype(np.float32)[:, None]
+        sums = np.add.reduceat(states.reshape(ids.size, -1)[positions], starts)
+        return sums / np.diff(starts, append=len(positions)).astype(np.float32)[:, None]
 
     return _subword_model(model, run, size, by_length=True)
 
@@ -121,7 +123,7 @@ def allennlp(model, size):
 
 
 def matmul(dtype):
-    """The ceiling: the best rate of XLA's product over several shapes, in FLOP/s."""
+    """The ceiling: the best rate of XLA's matmul over several shapes, in FLOP/s."""
     import time
 
     import jax
@@ -129,7 +131,7 @@ def matmul(dtype):
 
     from jaxemb.devices import sharding
 
-    product = sharding.jit(lambda a, b: jnp.dot(a, b, precision="highest"))
+    dot = sharding.jit(lambda a, b: jnp.dot(a, b, precision="highest"))
     scale = 1 if jax.default_backend() == "cpu" else 16
     shapes = [
         (512 * scale, 768, 3072),
@@ -146,7 +148,7 @@ def matmul(dtype):
     def rate(a, b, repeats=20):
         started = time.perf_counter()
         for _ in range(repeats):
-            result = product(a, b)
+            result = dot(a, b)
             if scale == 1:
                 result.block_until_ready()
         result.block_until_ready()

@@ -41,11 +41,11 @@ print(config.num_layers * config.width * (4 * config.width + 2 * config.mlp_widt
 """
 RANDOM_ELMO = """
 import sys, jax
-from jaxemb.checkpoint import sources, stored
+from jaxemb.checkpoint import model_files, stored
 from jaxemb.models import elmo, registry
 config = elmo.ElmoConfig.preset("elmo-original")
 params = jax.device_get(registry.init_params(config, [], 1, jax.random.key(0)))
-sources.write_model(stored.StoredModel(config, params, None), sys.argv[1], "bilm")
+model_files.write_model(stored.StoredModel(config, params, None), sys.argv[1], "bilm")
 """
 
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed.preparing [--copies 40] [--corpus FILE]
 
-The corpus is copies of one file. That flatters nothing, since no part knows of another.
+The corpus is copies of one file. That gives no advantage, since shards are independent.
 """
 
 import argparse

@@ -25,7 +25,7 @@ def minimal_pairs(count):
         lines = [line.removeprefix("# text = ") for line in file if line.startswith("# text =")]
     texts = []
     for words in map(str.split, dict.fromkeys(lines)):
-        verbs = [place for place, word in enumerate(words) if word in SWAPS]
+        verbs = [index for index, word in enumerate(words) if word in SWAPS]
         if verbs and 4 <= len(words) <= 12 and all(len(word) < 20 for word in words):
             wrong = [*words[: verbs[0]], SWAPS[words[verbs[0]]], *words[verbs[0] + 1 :]]
             texts += [" ".join(words), " ".join(wrong)]
