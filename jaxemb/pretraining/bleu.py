@@ -1,4 +1,7 @@
-"""Corpus BLEU (Papineni et al., 2002) with one reference, from counts that add up over batches."""
+"""Corpus BLEU (Papineni et al., 2002) with one reference, from counts that add up over batches.
+
+The counts are made on the devices, so that they are summed over hosts like any other metric.
+"""
 
 import functools
 import math
@@ -16,7 +19,8 @@ _ORDERS = (1, 2, 3, 4)
 
 def _equal_ngrams(one: Sentences, other: Sentences, n: int) -> Bool[Array, "batch ngrams ngrams"]:
     """Which n-grams of the one are the same as which of the other, in the same sentence."""
-    (words, ids), (other_words, other_ids) = one, other
+    words, ids = one
+    other_words, other_ids = other
     equal = (words[:, :, None] == other_words[:, None]) & (ids[:, :, None] == other_ids[:, None])
     rows, columns = equal.shape[1] - n + 1, equal.shape[2] - n + 1
     shifted = (equal[:, at : at + rows, at : at + columns] for at in range(n))
@@ -24,7 +28,7 @@ def _equal_ngrams(one: Sentences, other: Sentences, n: int) -> Bool[Array, "batc
 
 
 def bleu_counts(translations: Sentences, references: Sentences) -> dict[str, Score]:
-    """A translation has the row and the segment id of its reference. Rows have 4 places or more."""
+    """A translation has the row and segment id of its reference. Rows are at least 4 long."""
     ids = translations.segment_ids
     counts = {"length_ratio": Score((ids > 0).sum(), (references.segment_ids > 0).sum())}
     for n in _ORDERS:

@@ -118,7 +118,10 @@ def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any
         return settings | {"objective": run.objective.model_dump(), "data": data}
     limit = stored.config.traits().max_length
     for name, objective in OBJECTIVES.items():
-        if objective.can_train(stored.config) and (found := objective.scoring(stored)) is not None:
+        if (
+            objective.can_train(stored.config)
+            and (found := objective.evaluation_settings(stored)) is not None
+        ):
             data = {"length": min(objective.usual_length, limit)}
             return settings | {"objective": {"name": name, **found}, "data": data}
     raise ModelError(f"{path} cannot be scored as a language model.")

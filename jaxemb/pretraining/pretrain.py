@@ -179,7 +179,7 @@ def _initial_state(
 ) -> State:
     state, config = trainer.init(), trainer.config
     params = state.params
-    if source := start or trainer.objective.head_start(vocabulary):
+    if source := start or trainer.objective.initial_model(vocabulary):
         params, fresh = warm_start.continue_from(params, source, config.model, vocabulary)
         if start and fresh:
             listed = ", ".join(fresh)

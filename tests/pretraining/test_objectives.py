@@ -183,7 +183,8 @@ def test_electra(case, torch):
     logits, _ = case.unpacked(case.theirs("ElectraForMaskedLM", objective.generator, params))
 
     # The draws are ours, since PyTorch has another generator of random numbers.
-    states = encode(objective.generator, objective._generating, params["model"], batch, None)
+    module = objective.module.clone(config=objective.generator)
+    states = encode(objective.generator, module, params["model"], batch, None)
     guesses = objective.predict_masked(objective.generator, params, states, batch)
     corrupted, _ = objective.corrupt(guesses, batch, jax.random.split(jax.random.key(0))[0])
     original = batch["piece_ids"].copy()

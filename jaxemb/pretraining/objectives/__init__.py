@@ -5,15 +5,18 @@ from typing import Annotated
 from jaxemb.config import OneOf
 from jaxemb.pretraining.objectives.bilm import BiLM
 from jaxemb.pretraining.objectives.causal_lm import CausalLM
-from jaxemb.pretraining.objectives.char_skip_gram import SpelledSkipGram
 from jaxemb.pretraining.objectives.distillation import Distillation
 from jaxemb.pretraining.objectives.masked_lm import MaskedLM
-from jaxemb.pretraining.objectives.multi_sense_skip_gram import MultiSenseSkipGram
 from jaxemb.pretraining.objectives.next_word import NextWord
 from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig
 from jaxemb.pretraining.objectives.permutation_lm import PermutationLM
 from jaxemb.pretraining.objectives.replaced_tokens import ReplacedTokens
-from jaxemb.pretraining.objectives.skip_gram import BagOfWords, SkipGram
+from jaxemb.pretraining.objectives.skip_gram import (
+    BagOfWords,
+    MultiSenseSkipGram,
+    SkipGram,
+    SpelledSkipGram,
+)
 from jaxemb.pretraining.objectives.translation import Translation
 
 OBJECTIVES: dict[str, type[Objective]] = {

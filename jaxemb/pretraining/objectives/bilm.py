@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Literal, cast
+from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -13,11 +13,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 from pydantic import PositiveInt
 
-from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.layers.basic import Numbers, apply
 from jaxemb.layers.dropout import dropout
 from jaxemb.models.architecture import Params
-from jaxemb.models.elmo import DIRECTIONS, Elmo, ElmoState, zero_state
+from jaxemb.models.elmo import DIRECTIONS, Elmo, ElmoConfig, ElmoState, zero_state
 from jaxemb.models.heads.pretraining_heads import WordSoftmax, tied_logits
 from jaxemb.models.registry import init_params
 from jaxemb.pretraining.corpus.token_shards import Corpus
@@ -37,75 +36,72 @@ class NegativeSampler:
     """Draws distinct words, the frequent ones more often, taking ranks to be log-uniform.
 
     The original draws until it has enough distinct words, which has no fixed shape. Here each
-    word gets a stretch of a line as long as its chance of being among them, and evenly spaced
+    word gets an interval of a line as long as its chance of being among them, and evenly spaced
     points from one random offset pick the words. The chances are the same.
     """
 
     def __init__(self, vocab_size: int, count: int):
         each_draw = np.log1p(1 / np.arange(1, vocab_size + 1)) / np.log1p(vocab_size)
         low, high = 1.0, 1e12
-        for _ in range(50):  # find how many draws give `count` distinct words on average
+        for _ in range(50):  # Bisect for how many draws give `count` distinct words on average.
             draws = np.sqrt(low * high)
             chances = -np.expm1(draws * np.log1p(-each_draw))
             low, high = (draws, high) if chances.sum() < count else (low, draws)
-        # Whole numbers, since float32 cannot tell the rare words' stretches apart.
-        self._count, self._spacing = count, (2**31 - 1) // count
+        # These are integers, since float32 cannot tell the rare words' intervals apart.
+        self._count = count
+        self._spacing = (2**31 - 1) // count
         ends = np.cumsum(chances) * (count * self._spacing / chances.sum())
         self._ends = np.round(ends).astype(np.int32)
         self.log_chances = np.log(chances).astype(np.float32)
 
     def __call__(self, key: jax.Array) -> Int[Array, "negatives"]:
         offset = jax.random.randint(key, (), 0, self._spacing)
-        return jnp.searchsorted(
-            self._ends, offset + self._spacing * jnp.arange(self._count), "right"
-        )
+        points = offset + self._spacing * jnp.arange(self._count)
+        return jnp.searchsorted(self._ends, points, "right")
 
 
 def _top_layers(
     elmo: Elmo, characters: Array, state: ElmoState, deterministic: bool
 ) -> tuple[Array, ElmoState]:
-    tokens, tops, after = elmo.tokens(characters), [], {}
+    tokens = elmo.tokens(characters)
+    tops = []
+    after = {}
     for index, direction in enumerate(DIRECTIONS):
-        layers, after[direction] = elmo.read(
-            direction, tokens[:, index], state, None, deterministic
-        )
+        inputs = tokens[:, index]
+        layers, after[direction] = elmo.read(direction, inputs, state, None, deterministic)
         tops.append(layers[-1])
     return dropout(elmo, jnp.stack(tops, axis=1), elmo.config.dropout, deterministic), after
 
 
 class BiLM(Objective[WordBatch]):
-    Config, unit, kinds = BiLMConfig, "words", ("elmo",)
-    carries_state, usual_length = True, 20
+    Config = BiLMConfig
+    unit = "words"
+    kinds = ("elmo",)
+    carries_state = True
+    usual_length = 20
+    config: BiLMConfig
+    model: ElmoConfig
 
     def __init__(self, config: BiLMConfig, setup: Setup):
         super().__init__(config, setup)
-        elmo, vocab_size = cast(Elmo, setup.module), setup.vocab_size
-        self.config, self.elmo, self.vocab_size = config, elmo, vocab_size
         self.loss_weights = {f"{direction}_loss": 0.5 for direction in DIRECTIONS}
-        self.softmax = WordSoftmax(vocab_size, elmo.config.width, elmo.dtype)
-        samples = config.negatives < vocab_size
-        self.sampler = NegativeSampler(vocab_size, config.negatives) if samples else None
-        self._streams = functools.cache(
-            lambda corpus, rows: SentenceStreams(corpus, elmo.config.word_length, rows)
-        )
-
-    @classmethod
-    def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
-        return {}
+        is_sampled = config.negatives < self.vocab_size
+        self.sampler = NegativeSampler(self.vocab_size, config.negatives) if is_sampled else None
+        self._streams = functools.cache(SentenceStreams)
 
     def init(self, key: jax.Array) -> Params:
-        return init_params(self.elmo.config, ["softmax"], self.vocab_size, key)
+        return init_params(self.model, ["softmax"], self.vocab_size, key)
 
     def init_carry(self, batch_size: int) -> ElmoState:
-        return zero_state(self.elmo.config, batch_size)
+        return zero_state(self.model, batch_size)
 
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> WordBatch:
-        return self._streams(corpus, len(rows)).batch(rows, length)
+        return self._streams(corpus, self.model.word_length, len(rows)).batch(rows, length)
 
     def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
         words = (batch_size, len(DIRECTIONS), length)
         return {
-            "characters": jax.ShapeDtypeStruct((*words, self.elmo.config.word_length), np.int16),
+            "characters": jax.ShapeDtypeStruct((*words, self.model.word_length), np.int16),
             "targets": jax.ShapeDtypeStruct(words, np.int32),
             "weights": jax.ShapeDtypeStruct(words, np.float32),
         }
@@ -121,9 +117,9 @@ class BiLM(Objective[WordBatch]):
     def __call__(
         self, params: Params, carry: Carry, batch: WordBatch, keys: Keys | None
     ) -> Outcome:
-        variables, characters = {"params": params["model"]}, batch["characters"]
+        variables = {"params": params["model"]}
         states, carry = self.module.apply(
-            variables, characters, carry, method=_top_layers, **dropout_arguments(keys)
+            variables, batch["characters"], carry, method=_top_layers, **dropout_arguments(keys)
         )
         softmax, targets = params["heads"]["softmax"], batch["targets"]
         if keys and self.sampler:
@@ -131,7 +127,8 @@ class BiLM(Objective[WordBatch]):
                 softmax, self.sampler, keys.shared, states, targets, self.dtype
             )
         else:
-            losses = _full_losses(functools.partial(apply, self.softmax, softmax), states, targets)
+            head = WordSoftmax(self.vocab_size, self.model.width, self.module.dtype)
+            losses = _full_losses(functools.partial(apply, head, softmax), states, targets)
         scores = {
             f"{direction}_loss": Score.of(losses[:, index], batch["weights"][:, index])
             for index, direction in enumerate(DIRECTIONS)
@@ -139,13 +136,14 @@ class BiLM(Objective[WordBatch]):
         return Outcome(scores, {}, carry)
 
     def flops_per_token(self, length: int) -> float:
-        softmax = self.elmo.config.width * min(self.config.negatives, self.vocab_size)
+        softmax = self.model.width * min(self.config.negatives, self.vocab_size)
         return self.model.flops_per_token(length) + 6 * len(DIRECTIONS) * softmax
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         report = super().summarize(means)
-        perplexities = {name.replace("loss", "perplexity"): np.exp(x) for name, x in report.items()}
-        return report | {name: float(value) for name, value in perplexities.items()}
+        return report | {
+            name.replace("loss", "perplexity"): float(np.exp(loss)) for name, loss in report.items()
+        }
 
 
 def _full_losses(
@@ -170,11 +168,12 @@ def _sampled_losses(
     targets: Int[np.ndarray, "..."],
     dtype: DTypeLike,
 ) -> Float[Array, "..."]:
-    negatives, log_chances = sampler(key), jnp.asarray(sampler.log_chances)
+    """Sampled softmax. A negative that happens to be the target is left out."""
+    negatives = sampler(key)
+    log_chances = jnp.asarray(sampler.log_chances)
     table, bias = softmax["embedding"], softmax["bias"]
     right = (states * table[targets]).sum(axis=-1) + (bias[targets] - log_chances[targets])
-    wrong = tied_logits(states, table[negatives], dtype) + (
-        bias[negatives] - log_chances[negatives]
-    )
+    wrong = tied_logits(states, table[negatives], dtype)
+    wrong += bias[negatives] - log_chances[negatives]
     wrong = jnp.where(negatives == targets[..., None], -1e30, wrong)
     return jnp.logaddexp(right, nn.logsumexp(wrong, axis=-1)) - right

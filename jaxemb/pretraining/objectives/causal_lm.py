@@ -25,7 +25,9 @@ class CausalLMConfig(ObjectiveConfig):
 
 
 class CausalLM(Objective[NextPieceBatch]):
-    Config, needed_heads = CausalLMConfig, ("next_piece",)
+    Config = CausalLMConfig
+    needed_heads = ("next_piece",)
+    main_term = "next_piece"
 
     def __init__(self, config: CausalLMConfig, setup: Setup):
         super().__init__(config, setup)
@@ -38,7 +40,7 @@ class CausalLM(Objective[NextPieceBatch]):
         self.loss_weights = {"next_piece_loss": 1.0}
 
     @classmethod
-    def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
+    def evaluation_settings(cls, stored: StoredModel) -> dict[str, str] | None:
         return {} if stored.config.traits().causal else None
 
     def init(self, key: jax.Array) -> Params:
@@ -63,11 +65,5 @@ class CausalLM(Objective[NextPieceBatch]):
         return outcome_of({"next_piece": classify(logits, batch["targets"], batch["weights"])})
 
     def flops_per_token(self, length: int) -> float:
-        return self.model.flops_per_token(length) + 6 * self.traits.dim * (
-            self.traits.vocab_size or 0
-        )
-
-    def summarize(self, means: dict[str, float]) -> dict[str, float]:
-        perplexity = float(np.exp(means["next_piece_loss"]))
-        headline = {"accuracy": means["next_piece_accuracy"], "perplexity": perplexity}
-        return super().summarize(means) | headline
+        head = self.traits.dim * (self.traits.vocab_size or 0)
+        return self.model.flops_per_token(length) + 6 * head

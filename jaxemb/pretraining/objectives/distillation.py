@@ -1,7 +1,6 @@
-"""DistilBERT's objective: follow a teacher's guesses at hidden pieces, and its vectors."""
+"""DistilBERT's objective: match a teacher's predictions of masked pieces, and its vectors."""
 
-import operator
-from typing import Literal, Self, cast
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +16,7 @@ from jaxemb.layers.basic import apply
 from jaxemb.layers.dense import Dense
 from jaxemb.models.architecture import Params
 from jaxemb.models.encoder_config import EncoderConfig
-from jaxemb.models.registry import (
-    architecture_of,
-    build_module,
-    init_params,
-    param_shapes,
-)
+from jaxemb.models.registry import architecture_of, build_module, init_params, param_shapes
 from jaxemb.pretraining.data.batches import MaskedBatch
 from jaxemb.pretraining.objectives.masked_lm import MaskedPieces, MaskingConfig, encode
 from jaxemb.pretraining.objectives.objective import Setup, outcome_of
@@ -45,26 +39,25 @@ class DistillationConfig(MaskingConfig):
 class Distillation(MaskedPieces):
     """A teacher with no masked-word head, such as a sentence model, teaches by vectors alone."""
 
-    Config, kinds = DistillationConfig, ("encoder",)
+    Config = DistillationConfig
+    kinds = ("encoder",)
+    config: DistillationConfig
+    model: EncoderConfig
 
     def __init__(self, config: DistillationConfig, setup: Setup):
         super().__init__(config, setup)
         stored = read_model(config.teacher)
-        self.teacher, teacher = stored.config, stored.config.traits()
-        if (
-            architecture_of(self.teacher).unit != self.unit
-            or teacher.causal
-            or teacher.summary_last
-        ):
+        self.teacher = stored.config
+        teacher = self.teacher.traits()
+        reads_pieces = architecture_of(self.teacher).unit == self.unit
+        if not reads_pieces or teacher.causal or teacher.summary_last:
             raise ConfigError(f"objective.teacher: {config.teacher} cannot read masked text.")
         if setup.longest_row > teacher.max_length:
             raise ConfigError(f"objective.teacher reads at most {teacher.max_length} pieces a row.")
-        self._teaching = build_module(self.teacher, jnp.dtype(self.dtype).name)
-        self.temperature = config.temperature
-        self.pieces = len(stored.vocabulary or ())
-        heads = {
-            name: head for name, head in stored.params["heads"].items() if name == "masked_word"
-        }
+        self._teacher_module = build_module(self.teacher, jnp.dtype(self.dtype).name)
+        self._num_pieces = len(stored.vocabulary or ())
+        all_heads = stored.params["heads"]
+        heads = {"masked_word": all_heads["masked_word"]} if "masked_word" in all_heads else {}
         self.frozen: Params = {"model": stored.params["model"], "heads": heads}
         self.loss_weights = {
             "masked_word_loss": config.masked_word_weight,
@@ -75,38 +68,35 @@ class Distillation(MaskedPieces):
 
     def with_execution(self, execution: Execution) -> Self:
         other = super().with_execution(execution)
-        other._teaching = execution.applied_to(self._teaching)
+        other._teacher_module = execution.applied_to(self._teacher_module)
         return other
 
     def init(self, key: jax.Array) -> Params:
         keys = jax.random.split(key)
         params = init_params(self.model, ["masked_word"], 0, keys[0])
         if self.widen:
-            params["heads"]["widen"] = self.widen.init(keys[1], jnp.zeros(self.traits.dim))[
-                "params"
-            ]
+            variables = self.widen.init(keys[1], jnp.zeros(self.traits.dim))
+            params["heads"]["widen"] = variables["params"]
         return params
 
-    def head_start(self, vocabulary: Vocabulary) -> StoredModel | None:
+    def initial_model(self, vocabulary: Vocabulary) -> StoredModel | None:
         """A student that differs only in depth starts from evenly spaced layers of the teacher."""
         if type(self.teacher) is not type(self.model):
             return None
-        student, theirs = cast(EncoderConfig, self.model), dict(self.frozen["model"])
-        depth = len(theirs["layers"]["mlp_in"]["bias"])
-        chosen = np.linspace(0, depth - 1, 1 if student.shared_layers else student.num_layers)
-        theirs["layers"] = jax.tree.map(
-            operator.itemgetter(chosen.round().astype(int)), theirs["layers"]
-        )
-        tables = theirs["embeddings"] = dict(theirs["embeddings"])
-        if (
-            not student.embeddings.num_types and {"types", "positions"} <= tables.keys()
-        ):  # every piece had the first type
+        student = self.model
+        params = dict(self.frozen["model"])
+        depth = len(params["layers"]["mlp_in"]["bias"])
+        count = 1 if student.shared_layers else student.num_layers
+        chosen = np.linspace(0, depth - 1, count).round().astype(int)
+        params["layers"] = jax.tree.map(lambda stack: stack[chosen], params["layers"])
+        tables = params["embeddings"] = dict(params["embeddings"])
+        if not student.embeddings.num_types and {"types", "positions"} <= tables.keys():
+            # The teacher would have added the first token type's vector to every piece.
             positions = tables["positions"]["embedding"] + tables.pop("types")["embedding"][0]
             tables["positions"] = {"embedding": positions}
-        fits = jax.tree.map(np.shape, theirs) == jax.tree.map(
-            np.shape, param_shapes(student)["model"]
-        )
-        return StoredModel(student, self.frozen | {"model": theirs}, vocabulary) if fits else None
+        if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, param_shapes(student)["model"]):
+            return None
+        return StoredModel(student, self.frozen | {"model": params}, vocabulary)
 
     def __call__(
         self, params: Params, carry: Carry, batch: MaskedBatch, keys: Keys | None
@@ -115,20 +105,19 @@ class Distillation(MaskedPieces):
         logits = self.predict_masked(self.model, params, states, batch)
         outcome = outcome_of({"masked_word": classify(logits, batch["targets"], batch["weights"])})
 
-        wanted = encode(self.teacher, self._teaching, params["frozen"]["model"], batch, None)
-        found = apply(self.widen, params["heads"]["widen"], states) if self.widen else states
-        distance = optax.cosine_distance(found, wanted, epsilon=1e-8)
-        outcome.losses["cosine_loss"] = Score.of(
-            distance, (batch["segment_ids"] > 0).astype(jnp.float32)
-        )
+        frozen = params["frozen"]
+        teacher_states = encode(self.teacher, self._teacher_module, frozen["model"], batch, None)
+        widened = apply(self.widen, params["heads"]["widen"], states) if self.widen else states
+        distance = optax.cosine_distance(widened, teacher_states, epsilon=1e-8)
+        weights = (batch["segment_ids"] > 0).astype(jnp.float32)
+        outcome.losses["cosine_loss"] = Score.of(distance, weights)
         if "teacher_loss" in self.loss_weights:
-            guesses = self.predict_masked(self.teacher, params["frozen"], wanted, batch)
-            ours, theirs = (
-                jax.nn.log_softmax(x[..., : self.pieces] / self.temperature)
-                for x in (logits, guesses)
-            )
+            temperature = self.config.temperature
+            teacher_logits = self.predict_masked(self.teacher, frozen, teacher_states, batch)
+            student = jax.nn.log_softmax(logits[..., : self._num_pieces] / temperature)
+            teacher = jax.nn.log_softmax(teacher_logits[..., : self._num_pieces] / temperature)
             # The square of the temperature keeps the gradient's size, whatever the temperature.
-            divergence = (jnp.exp(theirs) * (theirs - ours)).sum(axis=-1) * self.temperature**2
+            divergence = (jnp.exp(teacher) * (teacher - student)).sum(axis=-1) * temperature**2
             outcome.losses["teacher_loss"] = Score.of(divergence, batch["weights"])
         return outcome
 

@@ -53,33 +53,39 @@ class MaskedPieces(Objective[MaskedBatch]):
     """What the objectives that hide pieces share: their batches, and predicting what is hidden."""
 
     needed_heads = ("masked_word",)
+    main_term = "masked_word"
+    config: MaskingConfig
 
-    def __init__(self, masking: MaskingConfig, setup: Setup, pairs: str = "none"):
-        super().__init__(masking, setup)
+    def __init__(self, config: MaskingConfig, setup: Setup, pairs: str = "none"):
+        super().__init__(config, setup)
         if self.traits.causal:
-            raise ConfigError(f"The objective '{dict(masking)['name']}' needs model.causal=false.")
-        self.masking, self.pairs = masking, pairs
+            raise ConfigError(f"The objective '{dict(config)['name']}' needs model.causal=false.")
+        self.pairs = pairs
         self._held_out_pairs = functools.cache(HeldOutPairs)
 
+    @classmethod
+    def evaluation_settings(cls, stored: StoredModel) -> dict[str, str] | None:
+        return None
+
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> MaskedBatch:
-        tokenizer, masking = cast(Tokenizer, corpus.vocabulary), self.masking
+        tokenizer = cast(Tokenizer, corpus.vocabulary)
+        rate, unit = self.config.mask_rate, self.config.mask_unit
         if self.pairs == "none":
-            pack = overlapping_examples if self.overlapping_rows else packed_examples
-            examples = pack(corpus, tokenizer, rows, length)
-            return mask(examples, tokenizer, rows, masking.mask_rate, masking.mask_unit)
+            make_examples = overlapping_examples if self.overlapping_rows else packed_examples
+            return mask(make_examples(corpus, tokenizer, rows, length), tokenizer, rows, rate, unit)
         swap = self.pairs == "sentence_order"
         if rows.training or self.overlapping_rows:
             examples, is_wrong = pair_examples(corpus, tokenizer, rows, length, swap)
         else:
             pairs = self._held_out_pairs(corpus, length)
             examples, is_wrong = pairs.examples(tokenizer, rows, swap)
-        batch = mask(examples, tokenizer, rows, masking.mask_rate, masking.mask_unit)
+        batch = mask(examples, tokenizer, rows, rate, unit)
         batch["pair_labels"] = is_wrong.astype(np.int32)
         return batch
 
     def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
         pieces = jax.ShapeDtypeStruct((batch_size, length), np.int32)
-        masked = pieces.update(shape=(batch_size, max_predictions(length, self.masking.mask_rate)))
+        masked = pieces.update(shape=(batch_size, max_predictions(length, self.config.mask_rate)))
         return {
             **dict.fromkeys(("piece_ids", "segment_ids", "type_ids"), pieces),
             **dict.fromkeys(("positions", "targets"), masked),
@@ -103,7 +109,7 @@ class MaskedPieces(Objective[MaskedBatch]):
     def masked_flops(self, model: ModelConfig, length: int) -> float:
         traits = model.traits()
         head = (traits.table_width or traits.dim) * (traits.dim + (traits.vocab_size or 0))
-        return model.flops_per_token(length) + 6 * self.masking.mask_rate * head
+        return model.flops_per_token(length) + 6 * self.config.mask_rate * head
 
     def flops_per_token(self, length: int) -> float:
         return self.masked_flops(self.model, length)
@@ -111,15 +117,10 @@ class MaskedPieces(Objective[MaskedBatch]):
     def predict_masked(
         self, model: ModelConfig, params: Params, states: States, batch: MaskedBatch
     ) -> Array:
-        """Scores over the vocabulary, at the masked places alone."""
+        """Scores over the vocabulary, at the masked positions alone."""
         head = MaskedWordHead(model.traits().head_style, self.dtype, self.module.layout)
         weights = params["heads"]["masked_word"]
-        return apply(head, weights, at(states, batch["positions"]), piece_table(params))
-
-    def summarize(self, means: dict[str, float]) -> dict[str, float]:
-        perplexity = float(np.exp(means["masked_word_loss"]))
-        headline = {"accuracy": means["masked_word_accuracy"], "perplexity": perplexity}
-        return super().summarize(means) | headline
+        return apply(head, weights, _gather(states, batch["positions"]), piece_table(params))
 
 
 class MaskedLM(MaskedPieces):
@@ -127,7 +128,8 @@ class MaskedLM(MaskedPieces):
 
     def __init__(self, config: MaskedLMConfig, setup: Setup):
         super().__init__(config, setup, config.pairs)
-        self.heads, terms = ["masked_word"], ["masked_word"]
+        self.heads = ["masked_word"]
+        terms = ["masked_word"]
         if config.pairs != "none":
             self.heads += ["pooler", "pair"]
             terms.append(config.pairs)
@@ -137,7 +139,7 @@ class MaskedLM(MaskedPieces):
         self.loss_weights = {f"{term}_loss": 1.0 for term in terms}
 
     @classmethod
-    def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
+    def evaluation_settings(cls, stored: StoredModel) -> dict[str, str] | None:
         traits = stored.config.traits()
         pairs = "sentence_order" if traits.name == "albert" else "next_sentence"
         has_pairs = "pair" in stored.params["heads"]
@@ -149,10 +151,8 @@ class MaskedLM(MaskedPieces):
     def __call__(
         self, params: Params, carry: Carry, batch: MaskedBatch, keys: Keys | None
     ) -> Outcome:
-        heads, states = (
-            params["heads"],
-            encode(self.model, self.module, params["model"], batch, keys),
-        )
+        heads = params["heads"]
+        states = encode(self.model, self.module, params["model"], batch, keys)
         logits = self.predict_masked(self.model, params, states, batch)
         scores = {"masked_word": classify(logits, batch["targets"], batch["weights"])}
         if "pair" in self.heads:
@@ -161,32 +161,32 @@ class MaskedLM(MaskedPieces):
             is_filled = batch["segment_ids"][:, 0].astype(jnp.float32)
             scores[self.pairs] = classify(logits, batch["pair_labels"], is_filled)
         if "span_boundary" in self.heads:
-            before, after = _flanks(batch["positions"], batch["weights"] > 0)
-            flanks = jnp.concatenate([at(states, before), at(states, after)], axis=-1)
-            inputs = flanks, batch["positions"] - before - 1, piece_table(params)
+            before, after = _span_boundaries(batch["positions"], batch["weights"] > 0)
+            boundaries = jnp.concatenate([_gather(states, before), _gather(states, after)], axis=-1)
+            offsets = batch["positions"] - before - 1
             head = SpanBoundaryHead(self.traits.head_style, self.dtype, self.module.layout)
-            logits = apply(head, heads["span_boundary"], *inputs)
+            logits = apply(head, heads["span_boundary"], boundaries, offsets, piece_table(params))
             scores["span_boundary"] = classify(logits, batch["targets"], batch["weights"])
         return outcome_of(scores)
 
 
-def _flanks(positions: Numbers, live: Numbers) -> tuple[Array, Array]:
-    """For each masked place, the nearest unmasked ones before and after. Live places are sorted."""
+def _span_boundaries(positions: Numbers, is_masked: Numbers) -> tuple[Array, Array]:
+    """For each masked position, in a sorted row, the nearest unmasked ones before and after."""
     rank = jnp.arange(positions.shape[1])
-    run = jnp.where(live, positions - rank, -1)  # equal along a run of adjacent places
-    together = run[:, :, None] == run[:, None, :]
-    first = jnp.where(together, positions[:, None], positions[..., None]).min(axis=-1)
-    last = jnp.where(together, positions[:, None], positions[..., None]).max(axis=-1)
-    return jnp.where(live, first - 1, positions - 1), jnp.where(live, last + 1, 0)
+    span = jnp.where(is_masked, positions - rank, -1)  # It is equal along a span.
+    in_same_span = span[:, :, None] == span[:, None, :]
+    first = jnp.where(in_same_span, positions[:, None], positions[..., None]).min(axis=-1)
+    last = jnp.where(in_same_span, positions[:, None], positions[..., None]).max(axis=-1)
+    return jnp.where(is_masked, first - 1, positions - 1), jnp.where(is_masked, last + 1, 0)
 
 
-def at(states: Array, positions: Numbers) -> Array:
+def _gather(states: Array, positions: Numbers) -> Array:
     return jnp.take_along_axis(states, positions[..., None], axis=1, mode="clip")
 
 
 def encode(
     model: ModelConfig, module: nn.Module, params: Params, batch: PieceBatch, keys: Keys | None
 ) -> States:
-    """The last layer."""
+    """The last layer's states."""
     inputs = batch["piece_ids"], batch["segment_ids"], batch.get("type_ids")
     return layers_at(module, params, [model.traits().depth], *inputs, keys and keys.dropout)[0]

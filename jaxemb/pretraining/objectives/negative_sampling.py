@@ -1,7 +1,7 @@
 """What word2vec and its descendants share: telling a word's neighbours from noise words.
 
 The original draws noise for every pair of words, and updates after each. Here the words of a row
-share their noise, weighted to the same expectation, so that all of a row's scores are one product.
+share their noise, weighted to the same expectation, so that all of a row's scores are one matmul.
 """
 
 import functools
@@ -24,17 +24,14 @@ from jaxemb.training.loss import Score
 
 Vectors = Float[Array, "rows words width"]
 
-_MOST_UPDATES = 100  # that one step may add up for a word. Many more overshoot, at word2vec's rate
+# One step adds up at most so many updates of a word. More overshoot, at word2vec's learning rate.
+_MOST_UPDATES = 100
 
 
 class NegativeSamplingConfig(ObjectiveConfig):
     window: int = Field(5, ge=1, le=64)
     negatives: int = Field(5, ge=1, le=1000)
     subsample: PositiveFloat | None = 1e-3
-
-
-def with_gradient_of(value: Array, other: Array) -> Array:
-    return jax.lax.stop_gradient(value - other) + other
 
 
 @jax.custom_jvp
@@ -49,22 +46,24 @@ def damped(vectors: Vectors, updates: Float[Array, "rows words"]) -> Vectors:
     """`updates` is how many a step may be expected to add up for each word.
 
     Made one after another, as in the original, each would see the effect of those before. So a
-    frequent word's are scaled down, and then no size of batch or corpus needs another rate.
+    frequent word's are scaled down, and one learning rate suits any size of batch or corpus.
     """
     return _scale_gradient(vectors, _MOST_UPDATES / jnp.maximum(updates, _MOST_UPDATES))
 
 
 class NegativeSampling(Objective[ContextBatch]):
-    unit, usual_length = "words", 32
+    unit = "words"
+    usual_length = 32
+    config: NegativeSamplingConfig
 
     def __init__(self, config: NegativeSamplingConfig, setup: Setup):
         super().__init__(config, setup)
-        self.config, self.vocab_size = config, setup.vocab_size
         self.loss_weights = {"context_loss": 1.0}
         self.centres = slice(config.window, -config.window)
-        settings = config.window, config.subsample
         kind = OverlappingContexts if self.overlapping_rows else Contexts
-        self._contexts = functools.cache(lambda corpus: kind(corpus, *settings))
+        self._contexts = functools.cache(
+            lambda corpus: kind(corpus, config.window, config.subsample)
+        )
 
     def init(self, key: jax.Array) -> Params:
         return init_params(self.model, architecture_of(self.model).heads, self.vocab_size, key)
@@ -95,14 +94,15 @@ class NegativeSampling(Objective[ContextBatch]):
         self, batch: ContextBatch, radii: Numbers | int
     ) -> Float[Array, "rows centres words"]:
         """1 where a word lies within a centre's radius, and in its line."""
-        places, lines = jnp.arange(batch["words"].shape[1]), jnp.asarray(batch["lines"])
-        distances = abs(places[self.centres, None] - places)
+        positions = jnp.arange(batch["words"].shape[1])
+        lines = jnp.asarray(batch["lines"])
+        distances = abs(positions[self.centres, None] - positions)
         in_line = (lines[:, self.centres, None] == lines[:, None, :]) & (lines[:, None, :] > 0)
         near = (distances > 0) & (distances <= jnp.asarray(radii)[..., None])
         return (in_line & near).astype(jnp.float32)
 
     def updates(self, batch: ContextBatch, pairs: int) -> tuple[Array, Array]:
-        """For `damped`: those of the row's words as inputs, and of words and noise as outputs.
+        """The expected updates of a row's words as inputs, and of words and noise as outputs.
 
         `pairs` is how many times a use of a word is an output, on average.
         """
@@ -121,7 +121,7 @@ class NegativeSampling(Objective[ContextBatch]):
         outputs: Float[Array, "rows words+noise width"],
         pairs: Float[Array, "rows centres words"],
     ) -> Score:
-        """The mean loss of a pair, with its noise. Noise that is its own word is left out."""
+        """The mean loss of a pair, with its noise. Noise equal to the pair's word is left out."""
         differs = (batch["words"][:, :, None] != batch["noise"][:, None, :]).astype(jnp.float32)
         noise = einsum("rcw,rwn->rcn", pairs, differs) * (self.config.negatives / differs.shape[-1])
         weights = jnp.concatenate([pairs, noise], axis=-1)

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import NonNegativeFloat
 
-from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.layers.basic import apply
 from jaxemb.models.architecture import Ids, Params
-from jaxemb.models.awd_lstm import AwdLstm, Reading, StackState
+from jaxemb.models.awd_lstm import AwdLstm, AwdLstmConfig, Reading, StackState
 from jaxemb.models.heads.pretraining_heads import TiedHead
 from jaxemb.models.registry import init_params
 from jaxemb.pretraining.corpus.token_shards import Corpus
@@ -33,7 +32,7 @@ class NextWordConfig(ObjectiveConfig):
 
 
 def _read_window(model: AwdLstm, word_ids: Ids, state: StackState, deterministic: bool) -> Reading:
-    """A text goes on from the window before, but begins from zeros, as it will in any later use."""
+    """The state carries over from the last window, but each text starts from zeros."""
     begins = word_ids == WordVocabulary.BEGIN
     state = jax.tree.map(lambda rows: jnp.where(begins[:, :1], 0, rows), state)
     vectors = model.embed(word_ids, deterministic)
@@ -41,33 +40,30 @@ def _read_window(model: AwdLstm, word_ids: Ids, state: StackState, deterministic
 
 
 class NextWord(Objective[NextWordBatch]):
-    Config, unit, kinds = NextWordConfig, "words", ("awd_lstm",)
-    carries_state, usual_length = True, 70
+    Config = NextWordConfig
+    unit = "words"
+    kinds = ("awd_lstm",)
+    carries_state = True
+    usual_length = 70
+    model: AwdLstmConfig
 
     def __init__(self, config: NextWordConfig, setup: Setup):
         super().__init__(config, setup)
-        self._config = cast(AwdLstm, setup.module).config
         self.loss_weights = {
             "next_word_loss": 1.0,
             "activation_loss": config.activation_penalty,
             "temporal_loss": config.temporal_penalty,
         }
-        self._streams = functools.cache(
-            lambda corpus, rows: SentenceStreams(corpus, WORD_LENGTH, rows)
-        )
-
-    @classmethod
-    def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
-        return {}
+        self._streams = functools.cache(SentenceStreams)
 
     def init(self, key: jax.Array) -> Params:
         return init_params(self.model, ["next_word"], 0, key)
 
     def init_carry(self, batch_size: int) -> StackState:
-        return self._config.zero_state(batch_size)
+        return self.model.zero_state(batch_size)
 
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> NextWordBatch:
-        return self._streams(corpus, len(rows)).forward_batch(rows, length)
+        return self._streams(corpus, WORD_LENGTH, len(rows)).forward_batch(rows, length)
 
     def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
         words = jax.ShapeDtypeStruct((batch_size, length), np.int32)
@@ -79,12 +75,14 @@ class NextWord(Objective[NextWordBatch]):
     def __call__(
         self, params: Params, carry: Carry, batch: NextWordBatch, keys: Keys | None
     ) -> Outcome:
-        model, word_ids, weights = params["model"], batch["word_ids"], batch["weights"]
+        model = params["model"]
+        word_ids, weights = batch["word_ids"], batch["weights"]
         found = self.module.apply(
             {"params": model}, word_ids, carry, method=_read_window, **dropout_arguments(keys)
         )
         layers, output, carry = cast(Reading, found)
-        head, table = params["heads"]["next_word"], model["words"]["embedding"]
+        head = params["heads"]["next_word"]
+        table = model["words"]["embedding"]
         logits = apply(TiedHead(self.dtype), head, output, table)
         loss, accuracy = classify(logits, batch["targets"], weights)
         changes = jnp.diff(layers[-1], axis=1)
@@ -97,9 +95,9 @@ class NextWord(Objective[NextWordBatch]):
         return Outcome(losses, {"accuracy": accuracy}, carry)
 
     def flops_per_token(self, length: int) -> float:
-        return self.model.flops_per_token(length) + 6 * self._config.width * self._config.vocab_size
+        return self.model.flops_per_token(length) + 6 * self.model.width * self.model.vocab_size
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
-        """The penalties are a means of training, and no part of a model's score."""
+        """The penalties only regularize, so they are no part of a model's score."""
         loss = means["next_word_loss"]
         return {"loss": loss, "accuracy": means["accuracy"], "perplexity": float(np.exp(loss))}

@@ -5,6 +5,7 @@ import copy
 from typing import ClassVar, NamedTuple, Self
 
 import jax
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxemb.checkpoint.stored import StoredModel
@@ -32,7 +33,7 @@ class Setup(NamedTuple):
     module: ModelModule
     dtype: DTypeLike
     vocab_size: int
-    """The entries of the vocabulary, or of its target. The model's table may have more rows."""
+    """How many entries are predicted. The model's embedding table may have more rows."""
     longest_row: int
     overlapping_rows: bool = False
     """Whether to draw rows as a run of format 1 or 2 does. See `Legacy`."""
@@ -43,21 +44,26 @@ class Objective(Loss[B]):
 
     Config: ClassVar[type[ObjectiveConfig]]
     unit: ClassVar[str] = "pieces"
-    """Of the architectures that it can train."""
+    """What the architectures that it can train read."""
     kinds: ClassVar[tuple[str, ...] | None] = None
-    """Those architectures, if it needs more of them than the one call that all answer."""
+    """The only architectures that it can train, if it needs more than their `layers_at`."""
     needed_heads: ClassVar[tuple[str, ...]] = ()
-    """Those that an architecture must offer for it."""
+    main_term: ClassVar[str | None] = None
+    """The term of the loss whose accuracy and perplexity an evaluation reports."""
     usual_length: ClassVar[int] = 128
     carries_state = False
-    """Whether a row goes on from the same row of the step before."""
+    """Whether a row continues the same row of the step before."""
     reads_pairs: ClassVar[bool] = False
     """Whether its corpus is of sentences and their translations."""
     fixed: tuple[str, ...] = ()
     """The paths of parameters that are saved with the rest, but never updated."""
 
     def __init__(self, config: ObjectiveConfig, setup: Setup):
-        self.model, self.module, self.dtype = setup.model, setup.module, setup.dtype
+        self.model = setup.model
+        self.module = setup.module
+        self.dtype = setup.dtype
+        self.config = config
+        self.vocab_size = setup.vocab_size
         self.traits = setup.model.traits()
         self.overlapping_rows = setup.overlapping_rows
 
@@ -68,16 +74,17 @@ class Objective(Loss[B]):
 
     @classmethod
     def can_train(cls, model: ModelConfig) -> bool:
-        kind, architecture = kind_of(model), architecture_of(model)
+        architecture = architecture_of(model)
+        is_right_kind = cls.kinds is None or kind_of(model) in cls.kinds
         has_heads = all(head in architecture.heads for head in cls.needed_heads)
-        return cls.unit == architecture.unit and kind in (cls.kinds or [kind]) and has_heads
+        return cls.unit == architecture.unit and is_right_kind and has_heads
 
     @classmethod
-    def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
-        """Its settings for scoring a model that came with none, if it suits that model."""
-        return None
+    def evaluation_settings(cls, stored: StoredModel) -> dict[str, str] | None:
+        """The settings to score a model with that has no run, or None to try another objective."""
+        return {}
 
-    def head_start(self, vocabulary: Vocabulary) -> StoredModel | None:
+    def initial_model(self, vocabulary: Vocabulary) -> StoredModel | None:
         """A better start than random values, for a run that has no `init_from`."""
         return None
 
@@ -102,11 +109,15 @@ class Objective(Loss[B]):
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         """An evaluation's report, from the means of the losses and the metrics."""
         loss = sum(weight * means[name] for name, weight in self.loss_weights.items())
-        return {"loss": loss, **means}
+        report = {"loss": loss, **means}
+        if self.main_term:
+            report["accuracy"] = means[f"{self.main_term}_accuracy"]
+            report["perplexity"] = float(np.exp(means[f"{self.main_term}_loss"]))
+        return report
 
 
 def outcome_of(scores: dict[str, tuple[Score, Score]]) -> Outcome:
-    """From what `classify` gave for each term of the loss."""
+    """Name the loss and the accuracy that `classify` gave for each term."""
     return Outcome(
         {f"{name}_loss": loss for name, (loss, _) in scores.items()},
         {f"{name}_accuracy": accuracy for name, (_, accuracy) in scores.items()},

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 from pydantic import Field
 
-from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import apply
 from jaxemb.layers.dropout import drop
@@ -36,22 +35,22 @@ class PermutationLMConfig(ObjectiveConfig):
 
 
 class PermutationLM(Objective[PermutedBatch]):
-    Config, kinds = PermutationLMConfig, ("xlnet",)
-    carries_state, usual_length = True, 512
+    Config = PermutationLMConfig
+    kinds = ("xlnet",)
+    carries_state = True
+    usual_length = 512
+    main_term = "target_piece"
     model: XLNetConfig
 
     def __init__(self, config: PermutationLMConfig, setup: Setup):
         super().__init__(config, setup)
-        if (length := setup.longest_row) < SHORTEST_ROW:
+        length = setup.longest_row
+        if length < SHORTEST_ROW:
             raise ConfigError(f"XLNet's rows need a data.length of at least {SHORTEST_ROW}.")
         remembered = 3 * length // 4 if config.memory is None else config.memory
         # Rows that carry state have one length, so the methods below need not look at theirs.
         self._shape = RowShape(length, max(round(config.target_rate * length), 1), remembered)
         self.loss_weights = {"target_piece_loss": 1.0}
-
-    @classmethod
-    def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
-        return {}
 
     def init(self, key: jax.Array) -> Params:
         return init_params(self.model, ["target_piece"], 0, key)
@@ -82,7 +81,9 @@ class PermutationLM(Objective[PermutedBatch]):
     ) -> Outcome:
         output = self.module.apply(
             {"params": params["model"]},
-            *(batch["piece_ids"], batch["segment_ids"], batch["type_ids"]),
+            batch["piece_ids"],
+            batch["segment_ids"],
+            batch["type_ids"],
             memory=carry,
             order=batch["order"],
             positions=batch["positions"],
@@ -103,8 +104,3 @@ class PermutationLM(Objective[PermutedBatch]):
         _, targets, remembered = self._shape
         head = 6 * self.model.width * self.model.vocab_size * targets / length
         return self.model.flops_per_token(length, remembered, targets) + head
-
-    def summarize(self, means: dict[str, float]) -> dict[str, float]:
-        perplexity = float(np.exp(means["target_piece_loss"]))
-        headline = {"accuracy": means["target_piece_accuracy"], "perplexity": perplexity}
-        return super().summarize(means) | headline

@@ -8,7 +8,7 @@ import optax
 from jaxtyping import Array
 from pydantic import Field, PositiveFloat
 
-from jaxemb.layers.basic import Numbers, apply
+from jaxemb.layers.basic import apply
 from jaxemb.models.architecture import Params
 from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.heads.pretraining_heads import ReplacedHead
@@ -26,27 +26,28 @@ class ReplacedTokensConfig(MaskingConfig):
 
 
 class ReplacedTokens(MaskedPieces):
-    Config, kinds = ReplacedTokensConfig, ("encoder",)
+    Config = ReplacedTokensConfig
+    kinds = ("encoder",)
+    model: EncoderConfig
 
     def __init__(self, config: ReplacedTokensConfig, setup: Setup):
         super().__init__(config, setup)
         self.loss_weights = {"masked_word_loss": 1.0, "detection_loss": config.detection_weight}
-        model = cast(EncoderConfig, setup.model)
+        model = self.model
         heads = max(1, round(config.generator_share * model.attention.num_heads))
         width = heads * model.width // model.attention.num_heads
-        narrow = model.replace(
+        self.generator = model.replace(
             width=width,
             num_heads=heads,
             mlp_width=max(1, heads * model.mlp.width // model.attention.num_heads),
             embedding_width=None if width == model.table_width else model.table_width,
         )
-        self.generator = narrow
 
     def init(self, key: jax.Array) -> Params:
         keys = jax.random.split(key)
         params = init_params(self.model, ["replaced"], 0, keys[0])
         params["heads"]["generator"] = init_params(self.generator, ["masked_word"], 0, keys[1])
-        del params["heads"]["generator"]["model"]["embeddings"]  # it uses the model's
+        del params["heads"]["generator"]["model"]["embeddings"]  # It shares the model's.
         return params
 
     def generator_params(self, params: Params) -> Params:
@@ -54,30 +55,25 @@ class ReplacedTokens(MaskedPieces):
         return own | {"model": own["model"] | {"embeddings": params["model"]["embeddings"]}}
 
     def corrupt(self, logits: Array, batch: MaskedBatch, key: jax.Array) -> tuple[Array, Array]:
-        """The text with the generator's samples at the masked places, and where that changed it."""
-        live = batch["weights"] > 0
-        samples = jnp.where(live, jax.random.categorical(key, logits), batch["targets"])
-
-        def filled(values: Numbers) -> Array:
-            put = jax.vmap(lambda row, places, new: row.at[places].set(new))
-            return put(jnp.asarray(batch["piece_ids"]), batch["positions"], values)
-
-        return filled(samples), filled(samples) != filled(batch["targets"])
+        """The text with the generator's samples filled in, and where they changed it."""
+        is_masked = batch["weights"] > 0
+        samples = jnp.where(is_masked, jax.random.categorical(key, logits), batch["targets"])
+        ids = jnp.asarray(batch["piece_ids"])
+        put = jax.vmap(lambda row, positions, values: row.at[positions].set(values))
+        corrupted = put(ids, batch["positions"], samples)
+        original = put(ids, batch["positions"], batch["targets"])
+        return corrupted, corrupted != original
 
     def __call__(
         self, params: Params, carry: Carry, batch: MaskedBatch, keys: Keys | None
     ) -> Outcome:
-        sampling, generating = jax.random.split(keys.dropout if keys else jax.random.key(0))
+        sampling_key, dropout_key = jax.random.split(keys.dropout if keys else jax.random.key(0))
         generator = self.generator_params(params)
-        states = encode(
-            self.generator,
-            self.module.clone(config=self.generator),
-            generator["model"],
-            batch,
-            keys and keys._replace(dropout=generating),
-        )
+        generator_module = self.module.clone(config=self.generator)
+        generator_keys = keys and keys._replace(dropout=dropout_key)
+        states = encode(self.generator, generator_module, generator["model"], batch, generator_keys)
         logits = self.predict_masked(self.generator, generator, states, batch)
-        corrupted, is_replaced = self.corrupt(logits, batch, sampling)
+        corrupted, is_replaced = self.corrupt(logits, batch, sampling_key)
 
         changed = cast(PieceBatch, {**batch, "piece_ids": corrupted})
         states = encode(self.model, self.module, params["model"], changed, keys)

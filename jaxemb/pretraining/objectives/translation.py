@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError
 from jaxemb.formats.writers.static_vectors import read_static_vectors
@@ -42,23 +41,21 @@ class TranslationConfig(ObjectiveConfig):
     fix_vectors: bool = True
     """Whether vectors from that file stay as they are."""
     skip_long: bool = False
-    """Count the pairs that are longer than a row, and go on without them."""
+    """Count the pairs that are longer than a row, and leave them out."""
 
 
 class Translation(Objective[PairBatch]):
-    Config, unit, kinds = TranslationConfig, "words", ("cove",)
+    Config = TranslationConfig
+    unit = "words"
+    kinds = ("cove",)
     reads_pairs = True
+    config: TranslationConfig
 
     def __init__(self, config: TranslationConfig, setup: Setup):
         super().__init__(config, setup)
-        self.config, self.vocab_size = config, setup.vocab_size
         self.loss_weights = {"translation_loss": 1.0}
         self.fixed = ("model/words",) if config.vectors and config.fix_vectors else ()
         self._rows = functools.cache(functools.partial(PairRows, skip_long=config.skip_long))
-
-    @classmethod
-    def scoring(cls, stored: StoredModel) -> dict[str, str] | None:
-        return {}
 
     @property
     def decoder(self) -> Decoder:
@@ -89,7 +86,7 @@ class Translation(Objective[PairBatch]):
         self, params: Params, carry: Carry, batch: PairBatch, keys: Keys | None
     ) -> Outcome:
         model, heads = params["model"], params["heads"]
-        if self.fixed:  # so that the table has no share in the norm that is clipped
+        if self.fixed:  # The table must not count in the gradient norm that is clipped.
             model = model | {"words": jax.lax.stop_gradient(model["words"])}
         # The two modules name their layers alike, so one key would give them the same masks.
         key = keys and jax.random.fold_in(keys.dropout, 1)
@@ -97,10 +94,8 @@ class Translation(Objective[PairBatch]):
         states = layers_at(self.module, model, [self.traits.depth], *inputs)[0]
         source = Source(states, jnp.asarray(batch["source_segment_ids"]))
 
-        words, segment_ids = (
-            target_vectors(heads, batch["previous_ids"]),
-            batch["target_segment_ids"],
-        )
+        words = target_vectors(heads, batch["previous_ids"])
+        segment_ids = batch["target_segment_ids"]
         attended = self.decoder.apply(
             {"params": heads["translator"]}, words, segment_ids, source, **dropout_arguments(keys)
         )
@@ -118,12 +113,13 @@ class Translation(Objective[PairBatch]):
             jnp.where(targets == WordVocabulary.UNKNOWN, -1, targets),
             jnp.where(targets == WordVocabulary.END, 0, batch["target_segment_ids"]),
         )
-        most_sentences = targets.shape[1] // 2  # of one word and a marker
+        most_sentences = targets.shape[1] // 2  # The shortest is one word and </S>.
         return bleu_counts(decode(self.decoder, heads, source, most_sentences), references)
 
     def flops_per_token(self, length: int) -> float:
         dim, depth = self.traits.dim, self.traits.depth
-        lstms, attention = (2 * depth + 1) * dim * 4 * dim, (3 * dim + 2 * length) * dim
+        lstms = (2 * depth + 1) * dim * 4 * dim
+        attention = (3 * dim + 2 * length) * dim
         return self.model.flops_per_token(length) + 6 * (lstms + attention + dim * self.vocab_size)
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
@@ -136,19 +132,20 @@ def _static_table(path: str, vocabulary: Vocabulary, shape: tuple[int, int]) -> 
     """Each word's vector, or else its lower case's, or else a random one of the same scale."""
     wanted = {form for word in vocabulary.entries for form in (word, word.lower())}
     known, vectors = read_static_vectors(path, only=wanted)
-    if (dim := vectors.shape[1]) != shape[1]:
+    dim = vectors.shape[1]
+    if dim != shape[1]:
         raise ConfigError(
             f"{path} has {dim} numbers a word, and model.word_width is {shape[1]}. Set it to {dim}."
         )
-    find, markers = (
-        {word: row for row, word in enumerate(known)}.get,
-        len(WordVocabulary.SPECIAL_TOKENS),
-    )
-    rows = np.array([find(word, find(word.lower(), -1)) for word in vocabulary.entries[markers:]])
-    if not len(found := np.flatnonzero(rows >= 0)):
+    row_of = {word: row for row, word in enumerate(known)}
+    first_word = len(WordVocabulary.SPECIAL_TOKENS)
+    words = vocabulary.entries[first_word:]
+    rows = np.array([row_of.get(word, row_of.get(word.lower(), -1)) for word in words])
+    found = np.flatnonzero(rows >= 0)
+    if not len(found):
         raise ConfigError(f"{path} has no word of data.train. Is it for the source language?")
     given = vectors[rows[found]]
     table = np.random.default_rng(0).standard_normal(shape, np.float32) * given.std()
-    table[markers + found] = given
+    table[first_word + found] = given
     say(f"{path} has {len(found):,} of the {len(rows):,} source words. The rest are random.")
     return table
