@@ -14,7 +14,7 @@ data:
   length: 70
 optimizer:
   learning_rate: 4.0e-3
-  warmup: 0.1  # with the two shares, the slanted triangle
+  warmup: 0.1  # with initial_share and final_share, a slanted triangular schedule
   initial_share: 0.03125
   final_share: 0.03125
   beta1: 0.7

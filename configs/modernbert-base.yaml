@@ -1,5 +1,5 @@
 # ModernBERT-base (Warner et al., 2024): the best encoder here for a given amount of compute.
-# Packed rows, 30% masking, and a stable rate that can be extended. The paper read 2 trillion
+# Packed rows, 30% masking, and a warmup-stable-decay schedule. The paper read 2 trillion
 # tokens; these steps read 50 billion, the last tenth of them in rows of 8,192.
 model:
   kind: encoder

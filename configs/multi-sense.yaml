@@ -12,7 +12,7 @@ train:
   batch_size: 64
 objective:
   name: multi_sense
-  # The paper has a window of 5 and one negative. On a small corpus, these part senses better.
+  # The paper has a window of 5 and one negative. On a small corpus, these separate senses better.
   window: 10
   negatives: 5
   subsample: 2.0e-4

@@ -27,9 +27,9 @@ class Config(pydantic.BaseModel):
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
-    def _as_its_key_reads_it(cls, value: object, info: pydantic.ValidationInfo) -> object:
-        read = _reading_of(cls, info.field_name)
-        return _read_unquoted(value, read) if read else value
+    def _type_unquoted(cls, value: object, info: pydantic.ValidationInfo) -> object:
+        convert = _converter_for(cls, info.field_name)
+        return _convert_unquoted(value, convert) if convert else value
 
     @classmethod
     def parse(cls, settings: Any, source: str) -> Self:
@@ -74,6 +74,7 @@ class OneOf:
 
 
 def _explain(config: type[Config], problem: Any) -> str:
+    """Reword one of pydantic's errors so that it names the key as a user types it."""
     known = set(_keys(config))
     path: list[str] = []
     for part in map(str, problem["loc"]):
@@ -92,11 +93,13 @@ def _explain(config: type[Config], problem: Any) -> str:
     if problem["type"] == "missing":
         return f"'{key}' must be set."
     if problem["type"] == "value_error":
-        return f"{key}{': ' if key else ''}{str(problem['ctx']['error']).rstrip('.')}."
+        reason = str(problem["ctx"]["error"]).rstrip(".")
+        return f"{key}: {reason}." if key else f"{reason}."
     return f"{key or 'the top level'} is {problem['input']!r:.80}: {problem['msg']}."
 
 
 def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
+    """Every dotted key that a config accepts, under any of its kinds."""
     if isinstance(annotation, type) and issubclass(annotation, Config):
         yield from (prefix + short_key for short_key in annotation.SHORT_KEYS)
         for name, field in annotation.model_fields.items():
@@ -110,32 +113,34 @@ def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
 
 def _leaf_types(annotation: Any) -> Iterator[Any]:
     """The types of the single values in a field, whatever lists or unions they are in."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if origin is None:
         yield annotation
     elif origin is typing.Literal:
         yield from map(type, arguments)
+    elif origin is typing.Annotated:
+        yield from _leaf_types(arguments[0])
     else:
-        parts = {typing.Annotated: arguments[:1], dict: arguments[1:]}.get(origin, arguments)
-        for part in parts:
-            yield from _leaf_types(part)
+        for argument in arguments[1:] if origin is dict else arguments:
+            yield from _leaf_types(argument)
 
 
 @functools.cache
-def _reading_of(config: type[Config], key: str) -> Callable[[Unquoted], object] | None:
-    """What an unquoted value is to a key. A group of settings sees to its own."""
+def _converter_for(config: type[Config], key: str) -> Callable[[Unquoted], object] | None:
+    """How a key reads unquoted text. None for a nested config, which converts its own keys."""
     types = set(_leaf_types(config.model_fields[key].annotation))
     if any(isinstance(each, type) and issubclass(each, Config) for each in types):
         return None
     return Unquoted.as_value if types & {int, float, bool} else str
 
 
-def _read_unquoted(value: Any, read: Callable[[Unquoted], object]) -> Any:
+def _convert_unquoted(value: Any, convert: Callable[[Unquoted], object]) -> Any:
     if type(value) is list:
-        return [_read_unquoted(each, read) for each in value]
+        return [_convert_unquoted(each, convert) for each in value]
     if type(value) is dict:
-        return {key: _read_unquoted(each, read) for key, each in value.items()}
-    return read(value) if isinstance(value, Unquoted) else value
+        return {key: _convert_unquoted(each, convert) for key, each in value.items()}
+    return convert(value) if isinstance(value, Unquoted) else value
 
 
 def parse_yaml(text: str, source: str) -> dict[str, Any]:
@@ -181,13 +186,13 @@ def override(
         if isinstance(value, Mapping):
             below = merged.get(key)
             value = override(below if isinstance(below, Mapping) else {}, value, _depth + 1)
-        merged[key] = _plain(value)
+        merged[key] = _paths_as_text(value)
     return merged
 
 
-def _plain(value: Any) -> Any:
+def _paths_as_text(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return type(value)(map(_plain, value))
+        return type(value)(map(_paths_as_text, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -198,14 +203,14 @@ def presets_folder() -> Path:
 
 
 def preset_names(group: str = "") -> list[str]:
-    """Those for pre-training, or with "tasks" those for fine-tuning."""
+    """The pre-training presets, or for the group "tasks" the fine-tuning presets."""
     return sorted(path.stem for path in (presets_folder() / group).glob("*.yaml"))
 
 
 def read_preset(name: str, group: str = "") -> dict[str, Any]:
     known = preset_names(group)
-    other_group, other_job = ("", "pretrain") if group else ("tasks", "finetune")
-    if name not in known and name in preset_names(other_group):
+    if name not in known and name in preset_names("" if group else "tasks"):
+        other_job = "pretrain" if group else "finetune"
         raise ConfigError(f"'{name}' is not a preset for this job, but for `{other_job}`.")
     if name not in known:
         raise ConfigError(

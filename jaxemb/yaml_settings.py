@@ -1,6 +1,7 @@
 """Settings as users write them, in YAML or as `key=value`, before any key's type is known."""
 
 import contextlib
+import math
 import re
 from typing import Any
 
@@ -11,7 +12,6 @@ from jaxemb.errors import ConfigError, first_line
 MAX_DEPTH = 20
 _MAX_ALIASED_CHARACTERS = 100_000
 _NULLS = ("", "~", "null", "Null", "NULL")
-_FLOAT = re.compile(r"[-+]?(\d[\d_]*(\.[\d_]*)?|\.\d+)([eE][-+]?\d+)?")
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -24,8 +24,9 @@ class Unquoted(str):
         for base in (10, 0):  # 010 is ten, and 0x10 is sixteen
             with contextlib.suppress(ValueError):
                 return int(self, base)
-        if _FLOAT.fullmatch(self):
-            return float(self.replace("_", ""))
+        with contextlib.suppress(ValueError):
+            if math.isfinite(float(self)):  # "inf" and "nan" stay words
+                return float(self)
         return {"true": True, "false": False}.get(self.lower(), str(self))
 
 
@@ -42,7 +43,7 @@ class _Loader(yaml.SafeLoader):
 
     def construct_document(self, node: yaml.Node) -> Any:
         # Each character may count twice, since a lone comma or dash also stands for a value.
-        _check(node, allowance=2 * node.end_mark.index + _MAX_ALIASED_CHARACTERS)
+        _check_expanded(node, allowance=2 * node.end_mark.index + _MAX_ALIASED_CHARACTERS)
         return super().construct_document(node)
 
 
@@ -54,8 +55,8 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _check(node: yaml.Node, allowance: int, depth: int = 0) -> int:
-    """Walk a node as if its aliases were written out. Gives what is left of the characters."""
+def _check_expanded(node: yaml.Node, allowance: int, depth: int = 0) -> int:
+    """Check a node as if its aliases were expanded. Returns what is left of `allowance`."""
 
     def refusal(problem: str, where: yaml.Node = node) -> yaml.YAMLError:
         return yaml.MarkedYAMLError(problem=problem, problem_mark=where.start_mark)
@@ -68,7 +69,8 @@ def _check(node: yaml.Node, allowance: int, depth: int = 0) -> int:
         return allowance - len(node.value) - 1
     children = node.value
     if isinstance(node, yaml.MappingNode):
-        children, seen = [part for pair in node.value for part in pair], set()
+        children = [child for key_and_value in node.value for child in key_and_value]
+        seen = set()
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise refusal("a key must be a name", key)
@@ -76,7 +78,7 @@ def _check(node: yaml.Node, allowance: int, depth: int = 0) -> int:
                 raise refusal(f"'{key.value:.80}' is repeated", key)
             seen.add(key.value)
     for child in children:
-        allowance = _check(child, allowance, depth + 1)
+        allowance = _check_expanded(child, allowance, depth + 1)
     return allowance - 1
 
 
@@ -86,9 +88,9 @@ def load_yaml(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = f"{source}{line}: not valid YAML: {error.problem!s:.200}."
-        # Web pages and word processors put these in, and no editor shows them.
-        hint = " It has no-break spaces: replace them with plain ones." * ("\xa0" in text)
-        raise ConfigError(problem + hint) from None
+        if "\xa0" in text:  # Web pages and word processors put these in, and no editor shows them.
+            problem += " It has no-break spaces: replace them with plain ones."
+        raise ConfigError(problem) from None
     except RecursionError:
         raise ConfigError(f"{source}: it is more than {MAX_DEPTH} levels deep.") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # such as the escape "\UFFFFFFFF"
@@ -96,7 +98,7 @@ def load_yaml(text: str, source: str) -> Any:
 
 
 def load_argument(text: str) -> Any:
-    """From `key=value`. Only lists and mappings are read as YAML, which cuts a path at " #"."""
+    """The value in `key=value`. Only a list or mapping is YAML, which would cut a path at " #"."""
     if text.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ConfigError):  # a glob such as [ab]*.txt
             return load_yaml(text, "")

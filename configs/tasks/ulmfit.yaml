@@ -8,7 +8,7 @@ task:
   dropout: 0.2
 optimizer:
   learning_rate: 0.03
-  warmup: 0.1  # with the two shares, the slanted triangle
+  warmup: 0.1  # with initial_share and final_share, a slanted triangular schedule
   initial_share: 0.03125
   final_share: 0.03125
   layer_decay: 0.3846  # 1 / 2.6

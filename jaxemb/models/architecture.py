@@ -48,28 +48,28 @@ class Traits(NamedTuple):
     depth: int
     """The number of layers above the input layer, which is layer 0."""
     max_length: int = NO_LIMIT
-    """The most tokens in one segment, markers included."""
+    """The most tokens in one segment, special tokens included."""
     causal: bool = False
     """Whether a token sees only those before it."""
     num_types: int = 0
     """How many texts of a segment `type_ids` can tell apart."""
     dropout: float = 0.0
-    """For a task's head."""
+    """The dropout that a task's head should use."""
     vocab_size: int | None = None
-    """The rows of its table, if it has one. A table of pieces is `embeddings/pieces/embedding`."""
+    """The rows of its embedding table. A subword model's is `embeddings/pieces/embedding`."""
     table_width: int | None = None
-    """Of that table, if it is not `dim`."""
+    """The width of that table, if it is not `dim`."""
     tied_output: bool = True
-    """Whether a causal model scores the next piece through that table."""
+    """Whether a causal model's output layer shares its weights with that table."""
     head_style: HeadStyle = HeadStyle()
     mean_pooling: bool = False
-    """Whether a classifier reads the mean of a text's states, and not the state of one marker."""
+    """Whether a classifier reads the mean of a text's states, and not one special token's."""
     has_windows: bool = False
-    """Whether some layers see only the tokens nearby."""
+    """Whether some layers have sliding-window attention."""
     static: bool = False
-    """Whether it is a model of word vectors: layer 0 of its vocabulary's words can be exported."""
+    """Whether its layer 0 is a table of static word vectors, which can be exported."""
     summary_last: bool = False
-    """Whether the marker that sums up a text comes after it, as in `A <sep> B <sep> <cls>`."""
+    """Whether the classification token comes after the text, as in `A <sep> B <sep> <cls>`."""
 
 
 class ModelConfig(Config):
@@ -88,7 +88,7 @@ class ModelConfig(Config):
     def traits(self) -> Traits: ...
 
     def flops_per_token(self, length: int) -> float:
-        """Of the matrix products of a training step. Without this, MFU is not reported."""
+        """The FLOPs of a training step's matmuls. If this is 0, MFU is not reported."""
         return 0.0
 
     def meaning(self) -> dict[str, Any]:
@@ -115,10 +115,10 @@ class ModelModule(nn.Module):
 
     _: KW_ONLY
     unroll: bool = False
-    """Whether its layers are compiled one after another, and not as a loop."""
+    """Whether to unroll the scan over its layers."""
     layout: Layout = Layout()
     attention_kernel: Kernel | None = None
-    """A fused kernel, in place of the reference."""
+    """A fused kernel to use in place of the reference attention."""
 
     def layers_at(
         self,
@@ -137,15 +137,15 @@ class Stage(NamedTuple):
     """One of the compiled calls that inference runs in turn, each on the output of the last."""
 
     method: str
-    """The module's. It takes that output, segment ids and `argument`.
+    """A method of the module, called with the last stage's output, segment ids and `argument`.
 
-    The first stage takes the tokens for that output. One with no argument takes the type ids.
+    The first stage is given the tokens. If `argument` is None, the type ids take its place.
     """
     params: Params
     """Any stack of layers is under "layers", where a CPU transposes its dense kernels."""
     argument: np.ndarray | None
     gives: int | None
-    """The layer that its output is, if any."""
+    """The index of the layer that it outputs, if any."""
 
 
 Head = Callable[[Traits, int], tuple[nn.Module, tuple[Array, ...]]]
@@ -166,13 +166,13 @@ class Architecture:
     """What the vocabulary holds: "pieces", whose ids are the tokens, or "words"."""
     heads: Mapping[str, Head]
     objective: str
-    """The one that a config gets if it names none."""
+    """The pre-training objective of a config that names none."""
     adapt: Callable[[Params, Any, Vocabulary | None, Vocabulary], Params]
     """Fits a model's parameters to a new config, and from its old vocabulary to a new one."""
     input_vectors: Callable[[nn.Module, Params, Array], Array] = _rows_of_table
     """From the module, its parameters and tokens, each token's own vector, before any context."""
     word_tokens: Callable[[Any, Vocabulary | None], WordTokens] | None = None
-    """For a model of words: from the config and the vocabulary, how a word becomes a token."""
+    """For a word-level model: from the config and the vocabulary, how a word becomes a token."""
     senses: Callable[[Any, Params, int], np.ndarray] | None = None
     """From the config, the parameters and a word's id, a vector for each of its senses."""
     split_weights: Callable[[nn.Module, Params, Array], Array] | None = None
@@ -180,7 +180,8 @@ class Architecture:
     runner: str = "packed"
     """How `embed` runs it: a key of `inference.model.RUNNERS`."""
     token_shape: Callable[[Any], tuple[int, ...]] = lambda config: ()
+    """From the config, the shape of one token: () for an id, or (length,) for a spelled word."""
     stages: Callable[[Any, Params, Sequence[int], bool], list[Stage]] | None = None
-    """Cuts inference for some layers into reusable calls: with the flag, one for each layer."""
+    """Splits inference of the given layers into stages: one a layer, if the flag is set."""
     fused_attention: Callable[[Any, str, str], Kernel] | None = None
     """From the config, a platform and a dtype, the kernel for the module's `attention_kernel`."""

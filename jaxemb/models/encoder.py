@@ -1,4 +1,4 @@
-"""The Transformer that every model of the BERT and GPT families is a configuration of."""
+"""The Transformer of the BERT and GPT families, each of which is a configuration of it."""
 
 import functools
 import itertools
@@ -28,8 +28,10 @@ from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.heads.pretraining_heads import PIECE_HEADS
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 
-Pieces = Ids | States
-"""The ids of pieces, or vectors that take the place of their rows in the table."""
+Tokens = Ids | States
+"""Token ids, or vectors to use in place of their embeddings (transformers' `inputs_embeds`)."""
+LayerIndices = Int[Array, "layers"]
+_MPNET_BUCKETS = 32
 
 
 class EncoderOutput(NamedTuple):
@@ -41,9 +43,9 @@ class EncoderOutput(NamedTuple):
 def positions_in_segments(segment_ids: Ids) -> Ids:
     """Count from 0 within each run of equal ids. Padding stays at 0."""
     index = jnp.arange(segment_ids.shape[1])
-    begins = segment_ids != jnp.roll(segment_ids, 1, axis=1)
-    positions = index - jax.lax.cummax(jnp.where(begins, index, 0), axis=1)
-    return jnp.where(segment_ids > 0, positions, 0)
+    is_start = segment_ids != jnp.roll(segment_ids, 1, axis=1)
+    segment_start = jax.lax.cummax(jnp.where(is_start, index, 0), axis=1)
+    return jnp.where(segment_ids > 0, index - segment_start, 0)
 
 
 def _norm(config: EncoderConfig, name: str | None = None) -> nn.Module:
@@ -56,25 +58,30 @@ class Embeddings(nn.Module):
 
     @nn.compact
     def __call__(
-        self, pieces: Pieces, segment_ids: Ids, type_ids: Ids, deterministic: bool
+        self, tokens: Tokens, segment_ids: Ids, type_ids: Ids, deterministic: bool
     ) -> States:
         config = self.config
-        table = functools.partial(nn.Embed, features=config.table_width, embedding_init=bert_init)
+        embeddings = config.embeddings
         shard = self.layout.shard_batch
-        x = shard(table(config.vocab_size, name="pieces")(pieces)) if pieces.ndim == 2 else pieces
-        if config.embeddings.num_types:
-            x += shard(table(config.embeddings.num_types, name="types")(type_ids))
-        if config.embeddings.position_table:
-            places = jnp.minimum(positions_in_segments(segment_ids), config.max_length - 1)
-            rows = places + config.embeddings.position_offset
-            x += shard(table(config.embeddings.num_positions, name="positions")(rows))
+
+        def look_up(name: str, num_rows: int, ids: Ids) -> States:
+            table = nn.Embed(num_rows, config.table_width, embedding_init=bert_init, name=name)
+            return shard(table(ids))
+
+        x = look_up("pieces", config.vocab_size, tokens) if tokens.ndim == 2 else tokens
+        if embeddings.num_types:
+            x += look_up("types", embeddings.num_types, type_ids)
+        if embeddings.position_table:
+            position_ids = jnp.minimum(positions_in_segments(segment_ids), config.max_length - 1)
+            position_ids += embeddings.position_offset
+            x += look_up("positions", embeddings.num_positions, position_ids)
         if config.has_embedding_norm:
             x = shard(_norm(config, "norm")(x))
         return dropout(self, x, config.dropout, deterministic)
 
 
-class Shared(NamedTuple):
-    """What every block is handed."""
+class BlockContext(NamedTuple):
+    """The inputs that are the same for every block."""
 
     segment_ids: Ids
     positions: positions.Positions
@@ -107,36 +114,44 @@ class Block(nn.Module):
             kernel_init=bert_init,
             layout=self.layout,
         )
-        self.mlp_in = dense(config.mlp.width * (1 + config.mlp.gated))
+        self.mlp_in = dense(2 * config.mlp.width if config.mlp.gated else config.mlp.width)
         self.mlp_out = dense(config.width)
         norm = functools.partial(layer_norm, config.norm.epsilon, config.biases, self.dtype)
-        self.attention_norm, self.mlp_norm = norm(), norm()
+        self.attention_norm = norm()
+        self.mlp_norm = norm()
 
     def __call__(
-        self, given: States, layer: Int[Array, ""], shared: Shared, deterministic: bool
+        self, inputs: States, layer: Int[Array, ""], context: BlockContext, deterministic: bool
     ) -> tuple[States, States]:
-        config, x = self.config, given
-        drop = functools.partial(dropout, self, rate=config.dropout, deterministic=deterministic)
-        context = shared.segment_ids, deterministic, shared.positions, layer
-        if config.norm.first:
-            x += drop(self.attention(self._input_norm(x, layer), *context))
+        """Returns its output twice: as the scan's carry, and as this layer's hidden states."""
+        drop = functools.partial(
+            dropout, self, rate=self.config.dropout, deterministic=deterministic
+        )
+
+        def attend(x: States) -> States:
+            return self.attention(x, context.segment_ids, deterministic, context.positions, layer)
+
+        x = inputs
+        if self.config.norm.first:
+            x += drop(attend(self._pre_attention_norm(x, layer)))
             x += drop(self._mlp(self.mlp_norm(x)))
         else:
-            x = self.attention_norm(x + drop(self.attention(x, *context)))
+            x = self.attention_norm(x + drop(attend(x)))
             x = self.mlp_norm(x + drop(self._mlp(x)))
-        if shared.convolution:
-            x = shared.convolution.join_first_layer(x, given, shared.segment_ids, layer)
+        if context.convolution:
+            x = context.convolution.join_first_layer(x, inputs, context.segment_ids, layer)
         x = self.layout.shard_batch(x)
         return x, x
 
-    def _input_norm(self, x: States, layer: Array) -> States:
-        """The first layer's is left out where the embeddings have just been normalised."""
+    def _pre_attention_norm(self, x: States, layer: Array) -> States:
+        """The first layer skips this norm if the embeddings have just been normalised."""
         normed = self.attention_norm(x)
         x = x.astype(normed.dtype)
         return jnp.where(layer == 0, x, normed) if self.config.has_embedding_norm else normed
 
     def _mlp(self, x: States) -> States:
-        activation, hidden = ACTIVATIONS[self.config.mlp.activation], self.mlp_in(x)
+        activation = ACTIVATIONS[self.config.mlp.activation]
+        hidden = self.mlp_in(x)
         if self.config.mlp.gated:
             hidden, gate = jnp.split(hidden, 2, axis=-1)
             return self.mlp_out(activation(hidden) * gate)
@@ -144,38 +159,33 @@ class Block(nn.Module):
 
 
 class RelativePositions(nn.Module):
-    """Makes the positions that attention is handed, and holds any table that they have."""
+    """Builds the position encoding that every layer's attention uses, and owns its parameters."""
 
     config: EncoderConfig
 
     @nn.compact
     def __call__(self, segment_ids: Ids) -> positions.Positions:
-        config = self.config
-        match config.attention.relative_positions:
+        attention = self.config.attention
+        match attention.relative_positions:
             case "rotary":
-                return positions.Rotary(
-                    positions_in_segments(segment_ids), config.attention.rotary_bases
-                )
+                return positions.Rotary(positions_in_segments(segment_ids), attention.rotary_bases)
             case "bucketed":
-                return positions.Bucketed(
-                    self.param("embedding", bert_init, (32, config.attention.num_heads))
-                )
+                biases = self.param("embedding", bert_init, (_MPNET_BUCKETS, attention.num_heads))
+                return positions.Bucketed(biases)
             case "disentangled":
-                table = self.param(
-                    "embedding", bert_init, (2 * config.attention.relative_buckets, config.width)
-                )
-                return positions.Disentangled(
-                    _norm(config, "norm")(table[None]), config.attention.relative_reach
-                )
+                shape = (2 * attention.relative_buckets, self.config.width)
+                table = self.param("embedding", bert_init, shape)
+                normed = _norm(self.config, "norm")(table[None])
+                return positions.Disentangled(normed, attention.relative_reach)
         return positions.Positions()
 
 
 class Encoder(ModelModule):
-    """Piece ids to contextual vectors.
+    """Token ids to contextual vectors.
 
-    `dtype` is that of the matrix products and of what passes between them. Parameters, the sums
-    in norms, a residual stream that is never normalised, and outputs stay float32.
-    `remat` recomputes each block in the backward pass, to save memory.
+    `dtype` is that of the matmuls and the activations between them (mixed precision). Parameters,
+    the sums in norms, a pre-norm residual stream and the outputs stay float32.
+    `remat` is the rematerialization policy of each block, which trades time for memory.
     """
 
     config: EncoderConfig
@@ -189,9 +199,12 @@ class Encoder(ModelModule):
         if config.embeddings.width:
             self.projection = Dense(config.width, kernel_init=bert_init, layout=self.layout)
         if config.embeddings.convolution:
-            settings = config.embeddings.convolution_activation, config.norm.epsilon, self.dtype
             self.convolution = ConvolutionWeights(
-                config.embeddings.convolution, config.width, *settings
+                config.embeddings.convolution,
+                config.width,
+                config.embeddings.convolution_activation,
+                config.norm.epsilon,
+                self.dtype,
             )
         if config.has_final_norm:
             self.final_norm = _norm(config)
@@ -203,10 +216,14 @@ class Encoder(ModelModule):
             variable_axes={"params": 0, "intermediates": 0},
             split_rngs={"params": True, "dropout": True},
         )
-        if config.shared_layers:  # a stack of one, run many times
-            splits = {"params": False, "dropout": True}
-            scan = functools.partial(scan, variable_axes={"intermediates": 0})
-            stack = scan(stack, variable_broadcast="params", split_rngs=splits)
+        if config.shared_layers:
+            # The parameters are still a stack, of one layer, which an outer scan runs many times.
+            stack = scan(
+                stack,
+                variable_axes={"intermediates": 0},
+                variable_broadcast="params",
+                split_rngs={"params": False, "dropout": True},
+            )
         self.layers = stack(config, self.dtype, self.attention_kernel, self.layout)
 
     def __call__(
@@ -218,67 +235,70 @@ class Encoder(ModelModule):
         deterministic: bool = True,
         input_vectors: States | None = None,
     ) -> EncoderOutput:
-        """A piece sees only the pieces of its own segment, and segment 0 is padding.
+        """A token attends only to its own segment, and segment 0 is padding.
 
         So an attention mask of ones and zeros is a valid `segment_ids`, and ids 1, 2, 3...
         pack several texts into a row. A segment that is too long for the model is an error.
         Under `jit`, where its length is not known, that row's vectors are NaN.
 
-        `input_vectors` take the place of the pieces' rows in the table of embeddings.
+        `input_vectors` are used in place of the tokens' embeddings.
         """
+        max_length = self.config.max_length
+        is_long_row = piece_ids.shape[1] > max_length
+        refusal = f"The model reads at most {max_length} pieces."
         if segment_ids is None:
-            self._refuse(piece_ids.shape[1] > self.config.max_length)
+            if is_long_row:
+                raise InputError(refusal)
             segment_ids = jnp.ones_like(piece_ids)
-        everything = tuple(range(self.config.num_layers + 1))
-        pieces = piece_ids if input_vectors is None else input_vectors
-        layers = self.layers_at(everything, pieces, segment_ids, type_ids, deterministic)
-        if piece_ids.shape[1] > self.config.max_length:
-            too_long = positions_in_segments(segment_ids).max(axis=1) >= self.config.max_length
-            self._refuse(not isinstance(too_long, jax.core.Tracer) and bool(too_long.any()))
+        tokens = piece_ids if input_vectors is None else input_vectors
+        all_layers = tuple(range(self.config.num_layers + 1))
+        layers = self.layers_at(all_layers, tokens, segment_ids, type_ids, deterministic)
+        if is_long_row:
+            too_long = positions_in_segments(segment_ids).max(axis=1) >= max_length
+            if not isinstance(too_long, jax.core.Tracer) and too_long.any():
+                raise InputError(refusal)
             layers = jnp.where(too_long[:, None, None], jnp.nan, layers)
         return EncoderOutput(layers[-1], layers)
-
-    def _refuse(self, is_too_long: bool) -> None:
-        if is_too_long:
-            raise InputError(f"The model reads at most {self.config.max_length} pieces.")
 
     def layers_at(
         self,
         layers: tuple[int, ...],
-        pieces: Pieces,
+        tokens: Tokens,
         segment_ids: Ids,
         type_ids: Ids | None,
         deterministic: bool,
     ) -> Layers:
-        first = self.embed(pieces, segment_ids, type_ids, deterministic)
-        numbers = jnp.arange(self.config.num_layers)
-        last, between = self._run_blocks(first, segment_ids, numbers, deterministic)
+        first = self.embed(tokens, segment_ids, type_ids, deterministic)
+        indices = jnp.arange(self.config.num_layers)
+        last, block_outputs = self._run_blocks(first, segment_ids, indices, deterministic)
         ends = {0: first, self.config.num_layers: self.finish(last)}
-        return jnp.stack([ends[n] if n in ends else between[n - 1] for n in layers])
+        return jnp.stack([ends[n] if n in ends else block_outputs[n - 1] for n in layers])
 
     def _run_blocks(
-        self, x: States, segment_ids: Ids, numbers: Int[Array, "layers"], deterministic: bool
+        self, x: States, segment_ids: Ids, indices: LayerIndices, deterministic: bool
     ) -> EncoderOutput:
         convolution = self.convolution() if self.config.embeddings.convolution else None
-        shared = Shared(segment_ids, self.relative(segment_ids), convolution)
-        numbers = numbers[:, None] if self.config.shared_layers else numbers
-        x = x if self.config.norm.first else x.astype(self.dtype)
-        last, layers = self.layers(x, numbers, shared, deterministic)
+        context = BlockContext(segment_ids, self.relative(segment_ids), convolution)
+        if self.config.shared_layers:
+            indices = indices[:, None]  # an axis for each of the two scans
+        if not self.config.norm.first:
+            x = x.astype(self.dtype)
+        last, layers = self.layers(x, indices, context, deterministic)
         layers = layers.reshape(-1, *x.shape)
         return EncoderOutput(last.astype(jnp.float32), layers.astype(jnp.float32))
 
-    # The stages of inference.
+    # Inference compiles the next three methods separately: see `_stages`.
 
     def embed(
-        self, pieces: Pieces, segment_ids: Ids, type_ids: Ids | None, deterministic: bool = True
+        self, tokens: Tokens, segment_ids: Ids, type_ids: Ids | None, deterministic: bool = True
     ) -> States:
         type_ids = jnp.zeros(segment_ids.shape, int) if type_ids is None else type_ids
-        x = self.embeddings(pieces, segment_ids, type_ids, deterministic)
+        x = self.embeddings(tokens, segment_ids, type_ids, deterministic)
         return self.projection(x) if self.config.embeddings.width else x
 
-    def transform(self, x: States, segment_ids: Ids, numbers: Int[Array, "layers"]) -> States:
-        """Through the blocks of these numbers, from 0, given just their parameters."""
-        return self._run_blocks(x, segment_ids, numbers, True).last
+    def transform(self, x: States, segment_ids: Ids, indices: LayerIndices) -> States:
+        """Run the blocks with these indices. The parameters must be those of just these blocks."""
+        return self._run_blocks(x, segment_ids, indices, deterministic=True).last
 
     def finish(self, x: States, *_: Ids | None) -> States:
         return self.layout.shard_batch(self.final_norm(x)) if self.config.has_final_norm else x
@@ -287,20 +307,20 @@ class Encoder(ModelModule):
 def _stages(
     config: EncoderConfig, params: Params, layers: Sequence[int], one_by_one: bool
 ) -> list[Stage]:
-    """Up to the deepest layer wanted, as scans that each end at a wanted layer."""
+    """Run up to the deepest of `layers`, in scans that each end at one of them."""
 
-    def some(*names: str) -> Params:
+    def params_of(*names: str) -> Params:
         return {name: params[name] for name in names if name in params}
 
-    stages = [Stage("embed", some("embeddings", "projection"), None, 0)]
+    stages = [Stage("embed", params_of("embeddings", "projection"), None, 0)]
     ends = range(max(layers) + 1) if one_by_one else sorted({0, *layers})
     for start, end in itertools.pairwise(ends):
-        part = slice(None) if config.shared_layers else slice(start, end)
-        weights = {"layers": jax.tree.map(operator.itemgetter(part), params["layers"])}
-        weights |= some("relative", "convolution")
+        blocks = slice(None) if config.shared_layers else slice(start, end)
+        weights = {"layers": jax.tree.map(operator.itemgetter(blocks), params["layers"])}
+        weights |= params_of("relative", "convolution")
         stages.append(Stage("transform", weights, np.arange(start, end), end))
     if config.has_final_norm and config.num_layers in layers:
-        stages.append(Stage("finish", some("final_norm"), None, config.num_layers))
+        stages.append(Stage("finish", params_of("final_norm"), None, config.num_layers))
     return stages
 
 
@@ -317,9 +337,7 @@ def _fused_attention(config: EncoderConfig, platform: str, dtype: str) -> Kernel
             f"Fused attention has no place for {config.attention.relative_positions} positions."
             " Use the reference attention."
         )
-    return fused_kernel(
-        platform, dtype, config.width // config.attention.num_heads, config.attention.causal
-    )
+    return fused_kernel(platform, dtype, config.head_dim, config.attention.causal)
 
 
 ENCODER = Architecture(

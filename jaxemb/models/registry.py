@@ -1,4 +1,4 @@
-"""The architectures, and modules and parameters for any of them."""
+"""The table of architectures, and functions that build and initialize any of them."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -52,7 +52,7 @@ def architecture_of(config: ModelConfig) -> Architecture:
 
 
 def word_tokens(config: ModelConfig, vocabulary: Vocabulary | None) -> WordTokens:
-    """Of a model whose unit is words."""
+    """How a word-level model turns words into tokens."""
     make = architecture_of(config).word_tokens
     assert make
     return make(config, vocabulary)
@@ -61,7 +61,7 @@ def word_tokens(config: ModelConfig, vocabulary: Vocabulary | None) -> WordToken
 def build_module(
     config: ModelConfig, dtype: str = "float32", fused_on: Mesh | None = None
 ) -> ModelModule:
-    """With `fused_on`, attention is by the fused kernel of that mesh's devices."""
+    """With `fused_on`, attention uses the fused kernel for that mesh's devices."""
     architecture = architecture_of(config)
     module = architecture.module(config, dtype=jnp.dtype(dtype))
     if not fused_on:
@@ -83,20 +83,25 @@ def layers_at(
     type_ids: Numbers | None = None,
     dropout_key: Array | None = None,
 ) -> Layers:
-    """The one call that every module answers. Without a key there is no dropout."""
+    """The hidden states of these layers, for any architecture. No key means no dropout."""
     rngs = {} if dropout_key is None else {"dropout": dropout_key}
-    inputs = tuple(layers), tokens, segment_ids, type_ids, dropout_key is None
+    deterministic = dropout_key is None
+    inputs = tuple(layers), tokens, segment_ids, type_ids, deterministic
     return cast(Array, module.apply({"params": params}, *inputs, method="layers_at", rngs=rngs))
 
 
 def init_model(config: ModelConfig, key: jax.Array) -> Params:
     tokens = jnp.ones((1, 1, *architecture_of(config).token_shape(config)), jnp.int32)
-    inputs = (config.traits().depth,), tokens, jnp.ones((1, 1), jnp.int32), None, True
-    return dict(build_module(config).init(key, *inputs, method="layers_at")["params"])
+    segment_ids = jnp.ones((1, 1), jnp.int32)
+    layers = (config.traits().depth,)
+    module = build_module(config)
+    variables = module.init(key, layers, tokens, segment_ids, None, True, method="layers_at")
+    return dict(variables["params"])
 
 
 def init_head(name: str, config: ModelConfig, vocab_size: int, key: jax.Array) -> Params:
-    heads, traits = architecture_of(config).heads, config.traits()
+    heads = architecture_of(config).heads
+    traits = config.traits()
     if name not in heads:
         raise ConfigError(f"The objective needs a {name} head, and {traits.name} has none.")
     module, inputs = heads[name](traits, vocab_size)
@@ -117,7 +122,7 @@ def init_params(
 
 
 def param_shapes(config: ModelConfig, heads: Iterable[str] = (), vocab_size: int = 1) -> Params:
-    """Without the cost of making the parameters."""
+    """The shapes of `init_params`, found without allocating the arrays."""
     return jax.eval_shape(lambda: init_params(config, heads, vocab_size, jax.random.key(0)))
 
 
