@@ -76,32 +76,33 @@ def save_trees(path: Name, trees: Trees) -> None:
 
 
 def _reason(error: BaseException) -> str:
-    """The first cause. Orbax reports any failure to load as that of an "incompatible handler"."""
+    """The root cause. Orbax reports any failure to load as that of an "incompatible handler"."""
     if "No space left" in str(error):
         return "the disk is full"
     return _reason(error.__cause__) if error.__cause__ else first_line(error)
 
 
 class DamagedError(ModelError):
-    """The files can all be read, and still make no checkpoint."""
+    """Every file can be read, but they do not make a valid checkpoint."""
 
 
 def _read_trees(folder: epath.Path, like: Mapping[str, Any]) -> tuple[Trees, dict[str, int]]:
     with orbax_logs.muted(), _on_this_host():
         stored = ocp.checkpointables_metadata(folder)
         wanted = {
-            name: jax.tree.map(_in_numpy, stored.metadata[name]) if tree is None else tree
+            name: jax.tree.map(_numpy_like, stored.metadata[name]) if tree is None else tree
             for name, tree in like.items()
         }
         return ocp.load_checkpointables(folder, wanted), stored.custom_metadata["checksums"]
 
 
 def _is_outage(error: BaseException | None) -> bool:
-    """Whether a failure, or one behind it, was of the disk or the network."""
+    """Whether an error, or any of its causes, is a failure of the disk or the network."""
     if error is None or isinstance(error, FileNotFoundError):
         return False
-    is_own = storage_failure(error) or isinstance(error, MemoryError) or _OUTAGE.search(str(error))
-    return bool(is_own) or _is_outage(error.__cause__ or error.__context__)
+    if storage_failure(error) or isinstance(error, MemoryError) or _OUTAGE.search(str(error)):
+        return True
+    return _is_outage(error.__cause__ or error.__context__)
 
 
 def _can_read_every_file(folder: epath.Path) -> bool:
@@ -119,34 +120,38 @@ def _can_read_every_file(folder: epath.Path) -> bool:
 def load_trees(path: Name, like: Mapping[str, Any]) -> Trees:
     """Load the named trees, each into the shapes and shardings given, or if None into NumPy.
 
-    All hosts try, and try again, together: Orbax numbers its operations, and they must agree.
+    All hosts retry together, because Orbax numbers its operations, and they must agree.
     """
     folder = _for_orbax(path)
     for pause in (0, *_RETRY_SECONDS):
         time.sleep(pause)
-        reason, is_outage = "", False
+        reason = ""
+        is_outage = False
         try:
             trees, checksums = _read_trees(folder, like)
         except jax.errors.JaxRuntimeError:
             raise  # a device's trouble, such as its memory, says nothing about the files
         except Exception as error:  # damage surfaces as almost any type
-            reason, is_outage = _reason(error), _is_outage(error)
-        if failure := max(hosts.gather(reason)):
+            reason = _reason(error)
+            is_outage = _is_outage(error)
+        failure = max(hosts.gather(reason))  # any host's
+        if failure:
             continue
         if all(_checksum(trees[name]) == checksums[name] for name in like):
             return trees
         raise DamagedError(f"{path} is damaged: its arrays do not match their checksum.")
-    if any(hosts.gather("!" if is_outage or not _can_read_every_file(folder) else "")):
+    is_outage = is_outage or not _can_read_every_file(folder)
+    if any(hosts.gather("outage" if is_outage else "")):
         raise ModelError(f"Cannot read {path}: {failure}. Nothing was changed: try again.")
     raise DamagedError(f"{path} is damaged: {failure}.")
 
 
-def _in_numpy(leaf: jax.Array | np.ndarray) -> np.ndarray:
+def _numpy_like(leaf: jax.Array | np.ndarray) -> np.ndarray:
     return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
-    """On a disk, an unfinished checkpoint has another name. In a bucket it lacks Orbax's mark."""
+    """An unfinished checkpoint has another name on a disk, and no commit file in a bucket."""
     children = folder.iterdir() if folder.exists() else []
     numbered = (child for child in children if child.name.isdecimal())
     whole = (step for step in numbered if not is_remote(folder) or (step / _COMMITTED).exists())
@@ -155,15 +160,17 @@ def saved_steps(folder: epath.Path) -> list[int]:
 
 def set_aside(folder: epath.Path, step: int, why: str) -> None:
     """Rename a checkpoint, so that the run no longer counts it."""
-    old, new = folder / str(step), folder / f"{why}-{step}-{uuid.uuid4().hex[:6]}"
+    old = folder / str(step)
+    new = folder / f"{why}-{step}-{uuid.uuid4().hex[:6]}"
     with writing(new):
         if not is_remote(folder):
             old.rename(new)
             return
-        store, prefix = filesystem(folder), str(old).removeprefix("gs://")
+        store = filesystem(folder)
+        prefix = str(old).removeprefix("gs://")
         for name in store.find(str(old)):
             store.cp_file(name, f"{new}{name.removeprefix(prefix)}")
-        (old / _COMMITTED).unlink()  # first, so that no half of it can be taken for the whole
+        (old / _COMMITTED).unlink()  # first, so that a half-deleted checkpoint never counts
         old.rmtree()
 
 
@@ -179,7 +186,9 @@ def load_newest(
     """The step and content of the newest whole checkpoint, or of the one with the least loss."""
     failures: list[ModelError] = []
     steps = [step for step in saved_steps(folder) if step <= until][::-1]
-    for step in sorted(steps, key=lambda step: _loss_of(folder / str(step))) if best else steps:
+    if best:
+        steps.sort(key=lambda step: _loss_of(folder / str(step)))
+    for step in steps:
         try:
             content = load(folder / str(step))
         except DamagedError as failure:
@@ -205,19 +214,21 @@ class Checkpointer:
         held_out_id: int = 0,
     ):
         """Only checkpoints that were scored on the same held-out data compete to be the best."""
-        self._folder, self._held_out_id = folder, held_out_id
+        self._folder = folder
+        self._held_out_id = held_out_id
+
+        def comparable_loss(metrics: Any) -> float:
+            is_comparable = metrics.get("held_out", held_out_id) == held_out_id
+            return metrics["loss"] if is_comparable else math.inf
+
         policies = ocp.training.preservation_policies
         best = policies.BestN(
-            get_metric_fn=lambda metrics: (
-                metrics["loss"] if metrics.get("held_out", held_out_id) == held_out_id else math.inf
-            ),
-            reverse=True,
-            n=1,
-            keep_checkpoints_without_metrics=False,
+            get_metric_fn=comparable_loss, reverse=True, n=1, keep_checkpoints_without_metrics=False
         )
         kept = [policies.LatestN(keep), best, policies.CustomSteps(also)]
-        kept += [policies.EveryNSteps(every)] if every else []
-        self._muted_logs = contextlib.ExitStack()  # until `close`, since saving goes on in threads
+        if every:
+            kept.append(policies.EveryNSteps(every))
+        self._muted_logs = contextlib.ExitStack()  # until `close`, since Orbax saves in threads
         self._muted_logs.enter_context(orbax_logs.muted())
         with self._explained():
             self._orbax = ocp.training.Checkpointer(
@@ -250,7 +261,7 @@ class Checkpointer:
         try:
             yield
         except Exception as error:  # TensorStore reports a full disk as a ValueError
-            with self._muted_logs:  # which sees the failure, and so outlasts Orbax's threads
+            with self._muted_logs:  # After a failure, they stay muted until its threads end.
                 steps = saved_steps(self._folder)
                 whole = f" The checkpoint of step {steps[-1]} is whole." if steps else ""
                 raise TrainingError(

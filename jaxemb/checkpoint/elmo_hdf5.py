@@ -25,7 +25,7 @@ from jaxemb.storage.writing import new_folder, write_files
 from jaxemb.text.characters import NUM_CHARACTERS
 
 _MAX_UNZIPPED_BYTES = 16 << 30
-_OPTIONS = {  # our key, and its place in options.json
+_OPTIONS = {  # our key, and its path in options.json
     "width": "lstm/projection_dim",
     "cell_width": "lstm/dim",
     "num_layers": "lstm/n_layers",
@@ -50,7 +50,7 @@ class _Dataset(NamedTuple):
     name: str
     shape: tuple[int, ...]
     parts: list[tuple[str, Any]]
-    """Our arrays that it holds, one under another: each one's path, and an index into it."""
+    """Our arrays that are concatenated to make it: the path of each, and an index into it."""
 
 
 def _datasets(config: ElmoConfig, shapes: Params) -> Iterator[_Dataset]:
@@ -71,7 +71,8 @@ def _datasets(config: ElmoConfig, shapes: Params) -> Iterator[_Dataset]:
     if "tokens/projection/kernel" in shapes:
         yield whole("CNN_proj/W_proj", "projection/kernel")
         yield whole("CNN_proj/b_proj", "projection/bias")
-    width, cell = config.width, config.cell_width
+    width = config.width
+    cell = config.cell_width
     for index, direction in enumerate(DIRECTIONS):
         for layer in range(config.num_layers):
             name = f"RNN_{index}/RNN/MultiRNNCell/Cell{layer}/LSTMCell"
@@ -144,7 +145,8 @@ def _read_folder(folder: Path, source: str) -> StoredModel:
     config = _read_config(options, source)
     weights = [file for file in files if _is_weights(file.name)]
     # Vectors are HDF5 files too, and often lie beside the weights.
-    path = _only(list(filter(_has_characters, weights)) or weights, "*.hdf5 of weights", source)
+    weights = list(filter(_has_characters, weights)) or weights
+    path = _only(weights, "*.hdf5 of weights", source)
     shapes = flatten_dict(param_shapes(config)["model"], sep="/")
     datasets = list(_datasets(config, shapes))
     try:
@@ -178,11 +180,10 @@ def write_model(model: StoredModel, path: Name) -> None:
         raise ModelError("Only ELMo has a bilm form. For this model, use huggingface or jaxemb.")
     options = {key: getattr(model.config, ours) for ours, key in _OPTIONS.items()}
     options["char_cnn/n_characters"] = NUM_CHARACTERS + 1
+    options_json = json.dumps(unflatten_dict(options, sep="/"), indent=2)
     params = flatten_dict(model.params["model"], sep="/")
     with new_folder(path) as folder, h5py.File(folder / "weights.hdf5", "w") as file:
-        write_files(
-            folder, {"options.json": json.dumps(unflatten_dict(options, sep="/"), indent=2)}
-        )
+        write_files(folder, {"options.json": options_json})
         for dataset in _datasets(model.config, params):
             parts = [params[name][index] for name, index in dataset.parts]
             file[dataset.name] = np.concatenate(parts).reshape(dataset.shape)

@@ -13,10 +13,11 @@ _TYPES: dict[LabelType, type[Value]] = {"bool": bool, "int": int, "float": float
 
 
 def type_of_labels(cells: Iterable[object]) -> LabelType:
-    """Of the cells in a table's column, each a label or a list of them."""
+    """The type that a column's labels share. Each cell is a label or a list of labels."""
     lists = (cell if isinstance(cell, list) else [cell] for cell in cells)
     found = {type(label) for labels in lists for label in labels if label is not None}
-    found = {float} if found == {int, float} else found
+    if found == {int, float}:
+        return "float"
     return next((name for name, kind in _TYPES.items() if found == {kind}), "str")
 
 

@@ -1,6 +1,6 @@
 """Names for models that are in memory, so that a config can hold one as it holds any other.
 
-The name has a hash of the whole model. So a run that goes on can tell whether it was given the
+The name has a hash of the whole model. So a resumed run can tell whether it was given the
 same one, and two models never share a name.
 """
 
@@ -31,9 +31,9 @@ def name_of(value: Any) -> Any:
     Any other value is left as it is.
     """
     if isinstance(value, str) and value.startswith(_PREFIX):
-        from jaxemb.checkpoint import migrations
+        from jaxemb.checkpoint import migrations  # which imports JAX
 
-        return migrations.todays_name(value, dict(_NAMES))
+        return migrations.current_name(value, dict(_NAMES))
     stored = getattr(value, "stored", None)
     if stored is None:
         return value
@@ -47,7 +47,7 @@ ModelName = Annotated[str, BeforeValidator(name_of)]
 
 
 def find(name: object) -> "StoredModel | None":
-    """The model of such a name. None for a name of any other kind."""
+    """The model that a "loaded:" name stands for, or None for any other name."""
     if not isinstance(name, str) or not name.startswith(_PREFIX):
         return None
     for stored, known in list(_NAMES.items()):

@@ -4,7 +4,7 @@ Format 1 of a run's folder is that of release 52fcb53, and format 2 that of rele
 Such a run resumes as it would have under its own release:
 
 - Where a preset or a default has changed since, the run keeps its value: see `CHANGED_DEFAULTS`.
-- Where the code has changed since, it asks `Legacy` which way to go.
+- Where the code has changed since, it asks `Legacy` which behaviour to use.
 
 Both releases wrote format 1 of model.json. There, and in the config.yaml of their runs, an
 encoder's settings are not nested. Those keys are `EncoderConfig.SHORT_KEYS`, which migrates them.
@@ -30,17 +30,17 @@ if TYPE_CHECKING:
 RUN_FORMAT = 3
 MODEL_FORMAT = 2
 
+# Each key whose default has changed, and the first format whose runs began with today's value.
 CHANGED_DEFAULTS = {
-    # The first format whose runs began with today's values, and the keys that had other ones.
-    2: ("optimizer.clip_norm", "train.attention", "train.remat"),
-    3: (
-        "optimizer.warmup",
-        "vocabulary.algorithm",
-        # These three changed in the preset `ulmfit`.
-        "optimizer.learning_rate",
-        "task.dropout",
-        "train.batch_size",
-    ),
+    "optimizer.clip_norm": 2,
+    "train.attention": 2,
+    "train.remat": 2,
+    "optimizer.warmup": 3,
+    "vocabulary.algorithm": 3,
+    # These three changed in the preset `ulmfit`.
+    "optimizer.learning_rate": 3,
+    "task.dropout": 3,
+    "train.batch_size": 3,
 }
 
 
@@ -53,10 +53,7 @@ class Legacy:
     @property
     def kept_keys(self) -> list[str]:
         """The settings that stay as the run has them, unless the user gives them."""
-        changed_later = (
-            keys for run_format, keys in CHANGED_DEFAULTS.items() if run_format > self.run_format
-        )
-        return [key for keys in changed_later for key in keys]
+        return [key for key, since in CHANGED_DEFAULTS.items() if self.run_format < since]
 
     @property
     def overlapping_rows(self) -> bool:
@@ -92,8 +89,8 @@ class Legacy:
     def labels(self) -> bool:
         """Labels are read by the earlier rules, which `TaskSpec.legacy_labels` selects.
 
-        Spellings that could be one label are one, a line end parts no labels, an answer whose start
-        is wrong is its first occurrence, and regression targets are not standardised.
+        Spellings that could be one label are one, a newline does not separate labels, an answer
+        with a wrong start is its first occurrence, and regression targets are not standardised.
         """
         return self.run_format < 3
 
@@ -176,7 +173,7 @@ def caveats_in_words(counts: Mapping[str, int]) -> Caveats:
     return Caveats({_CAVEATS_BY_KEY.get(key, key): count for key, count in counts.items()})
 
 
-def todays_name(name: str, names: Mapping["StoredModel", str]) -> str:
+def current_name(name: str, names: Mapping["StoredModel", str]) -> str:
     """Format 2 named a model in memory by another hash. `names` has those that are loaded now."""
     if len(name) != len("loaded:") + 16:
         return name

@@ -53,7 +53,7 @@ def read_model(name: Name) -> StoredModel:
 
 
 def is_vector_file(source: object) -> bool:
-    """A model is loaded already, or is a folder, a name on the hub, or ELMo's zip."""
+    """Whether this names a file of word vectors. The only model that is one file is ELMo's zip."""
     if not isinstance(source, str | os.PathLike):
         return False
     path = locate(source)
@@ -63,7 +63,8 @@ def is_vector_file(source: object) -> bool:
 def _from_hub(name: Name) -> StoredModel:
     folder = hub.fetch(name, weights=True)
     model = conversion.read_model(folder, str(name))
-    find, traits = hub.file_getter(str(name), folder), model.config.traits()
+    find = hub.file_getter(str(name), folder)
+    traits = model.config.traits()
     # Without the hub there are no sentence vectors anyway, and a cached model must still open.
     with contextlib.suppress(ModelError):
         model = with_library_token_types(model, find)
@@ -81,9 +82,10 @@ def _with_modules(model: StoredModel, folder: epath.Path) -> StoredModel:
 
 
 def read_any_model(name: Name) -> StoredModel | TaskModel:
-    """As `read_model`, but also a task's baseline."""
+    """Like `read_model`, but this also reads a baseline: a task model with no language model."""
     path = locate(name)
-    return (native.read_baseline(path) if native.is_native(path) else None) or read_model(name)
+    baseline = native.read_baseline(path) if native.is_native(path) else None
+    return baseline or read_model(name)
 
 
 def write_model(model: StoredModel, path: Name, format: ModelFormat) -> None:

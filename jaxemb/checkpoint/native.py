@@ -63,8 +63,9 @@ def read_description(folder: epath.Path) -> tuple[ModelConfig, Vocabulary | None
     files = read_files(folder, VOCABULARY_FILES)
     reader = UNITS[architecture_of(config).unit]
     # Published ELMo weights come with no vocabulary, and read any word without one.
-    is_needed = files or config.traits().vocab_size
-    return config, reader.from_files(files, str(folder)) if is_needed else None
+    if not files and not config.traits().vocab_size:
+        return config, None
+    return config, reader.from_files(files, str(folder))
 
 
 def write_model(model: StoredModel, path: Name) -> None:
@@ -75,7 +76,7 @@ def write_model(model: StoredModel, path: Name) -> None:
 
 
 def write_params(path: Name, params: Params) -> None:
-    from jaxemb.checkpoint import arrays  # Orbax takes a second to import
+    from jaxemb.checkpoint import arrays  # Orbax takes a second to import.
 
     arrays.save_trees(path, {"params": jax.device_get(params)})
 

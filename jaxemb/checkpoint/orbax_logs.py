@@ -31,7 +31,7 @@ def root_logger_unchanged() -> Iterator[None]:
 
 class _NotFromOrbax(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
-        # asyncio reports a failed task from its own code, so the whole report has to tell.
+        # asyncio reports a failed task from its own code, so only its traceback names Orbax.
         report = record.pathname
         if record.name == "asyncio":
             report = logging.Formatter().format(record)

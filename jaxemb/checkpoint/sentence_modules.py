@@ -10,7 +10,8 @@ from jaxtyping import Float
 
 Matrix = Float[np.ndarray, "texts dim"]
 Mode = Literal["first", "max", "mean", "sqrt_length", "weighted", "last"]
-"""The sum over the square root of the length, and a mean weighted by position, are the rare two."""
+"""A way of pooling. "sqrt_length" is the sum over the root of the length, and "weighted" is a mean
+weighted by position."""
 
 
 def _sigmoid(x: Matrix) -> Matrix:
@@ -58,10 +59,10 @@ class Normalize:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SentenceModules:
-    """In the order in which they apply. The defaults are those of any other model."""
+    """The fields are in the order in which they apply. A model with no modules has the defaults."""
 
     max_length: int
-    """In pieces, with the prompt and the start and end markers."""
+    """In tokens, including the prompt and the special tokens."""
     prompts: Mapping[str, str] = dataclasses.field(default_factory=dict)
     default_prompt: str | None = None
     """The name of one of `prompts`."""
@@ -77,8 +78,9 @@ class SentenceModules:
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self).encode("utf-8", "backslashreplace"))
         for step in self.steps:
-            for _, tensor in sorted(step.tensors.items()) if isinstance(step, Dense) else ():
-                digest.update(tensor.tobytes())
+            if isinstance(step, Dense):
+                for _, tensor in sorted(step.tensors.items()):
+                    digest.update(tensor.tobytes())
         return digest.hexdigest()
 
 

@@ -27,7 +27,7 @@ class StoredModel:
     """Where a model in the jaxemb format was read, for the settings of the run that made it."""
 
     def fingerprint(self) -> str:
-        """Of all that decides the model's states: its settings, weights and vocabulary."""
+        """A hash of all that decides the model's states: its settings, weights and vocabulary."""
         # Defaults are left out, so that a setting which is added later changes no fingerprint.
         settings = self.config.by_short_key(exclude_defaults=True)
         vocabulary = self.vocabulary and tokenizer_fingerprint(self.vocabulary)
@@ -44,7 +44,7 @@ class TaskModel:
 
     @property
     def trains_backbone(self) -> bool:
-        """If not, all that a run starts from is frozen, and it trains a new task model above."""
+        """Whether a run fine-tunes the language model. If not, it trains a task model above it."""
         return bool(self.backbone) and not self.spec.bilstm
 
 

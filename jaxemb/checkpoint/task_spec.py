@@ -39,9 +39,9 @@ class TaskSpec(HeadShape):
     """None if transformers has no such head."""
     labels: tuple[str, ...] = ()
     label_type: LabelType = "str"
-    """What `predict` gives them as."""
+    """The type in which `predict` gives the labels."""
     numbered_labels: tuple[str, ...] = ()
-    """The labels as the data set in hand numbers them, where that order is known."""
+    """The labels in the order in which the data set numbers them, if that is known."""
     legacy_labels: bool = False
     """Whether labels and answers are read as in the release that began the run."""
     target_mean: float = 0.0
@@ -50,7 +50,7 @@ class TaskSpec(HeadShape):
     longest_answer: PositiveInt | None = None
     """The characters in the longest answer of the training data."""
     length: int = Field(ge=8, le=65_536)
-    """The most tokens that the model reads at once, markers included."""
+    """The most tokens that the model reads at once, special tokens included."""
     pairs: bool | None = None
     """Whether an example has two texts. A published model does not say."""
     predicates: bool = False
@@ -58,7 +58,7 @@ class TaskSpec(HeadShape):
     no_answer: bool = False
     """Whether a question may have no answer."""
     columns: RecordOptions = RecordOptions()
-    """Where training found things. Later files are tried the same way first."""
+    """The columns that training read. They are tried first for later files."""
     bilstm: BiLSTMConfig | None = None
     """The task model above frozen features. Without one, the head is on the language model."""
     window: WindowConfig | None = None
@@ -71,9 +71,7 @@ class TaskSpec(HeadShape):
     @model_validator(mode="before")
     @classmethod
     def _with_hub_class(cls, stored: object) -> object:
-        if not isinstance(stored, dict):
-            return stored
-        return migrations.with_hub_class(stored)
+        return migrations.with_hub_class(stored) if isinstance(stored, dict) else stored
 
     @property
     def head_shape(self) -> HeadShape:
@@ -81,5 +79,5 @@ class TaskSpec(HeadShape):
 
     @property
     def name(self) -> str | None:
-        """For messages."""
+        """What messages call the task."""
         return self.kind or (self.hub_class.name if self.hub_class else None)

@@ -18,15 +18,19 @@ def read_vocabulary(
     name: str, lowercase: bool | None = None, strip_accents: bool | None = None
 ) -> Vocabulary:
     """From a vocab.txt, a tokenizer.json, a sentencepiece model, a folder, or any model."""
-    if in_memory := loaded.find(name):
-        if not in_memory.vocabulary:
-            raise ModelError("This model has no vocabulary: it reads any word by its characters.")
-        if not isinstance(in_memory.vocabulary, Tokenizer) or lowercase is strip_accents is None:
-            return in_memory.vocabulary
-        files = in_memory.vocabulary.files()
+
+    def tokenizer_from(files: dict[str, str]) -> Tokenizer:
         return Tokenizer(
             read_published(files, name, lowercase=lowercase, strip_accents=strip_accents)
         )
+
+    if in_memory := loaded.find(name):
+        vocabulary = in_memory.vocabulary
+        if not vocabulary:
+            raise ModelError("This model has no vocabulary: it reads any word by its characters.")
+        if isinstance(vocabulary, Tokenizer) and (lowercase, strip_accents) != (None, None):
+            return tokenizer_from(vocabulary.files())
+        return vocabulary
     path = locate(name)
     if not path.exists():
         path = locate(hub.fetch(name, weights=False))
@@ -36,10 +40,8 @@ def read_vocabulary(
 
         return sentence_pieces.to_tokenizer(path.read_bytes(), name, lowercase, strip_accents)
     if not path.is_dir():
-        files = {"tokenizer.json" if path.suffix == ".json" else "vocab.txt": read_text(path)}
-        return Tokenizer(
-            read_published(files, name, lowercase=lowercase, strip_accents=strip_accents)
-        )
+        usual_name = "tokenizer.json" if path.suffix == ".json" else "vocab.txt"
+        return tokenizer_from({usual_name: read_text(path)})
     files = read_files(path, ["vocab.txt", TARGET_FILE])
     if WordVocabulary.recognizes(files.get("vocab.txt", "")):
         return WordVocabulary.from_files(files, name)

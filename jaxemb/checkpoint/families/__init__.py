@@ -30,6 +30,6 @@ def find_family(config: Mapping[str, Any], source: str) -> Family:
 
 def family_for(config: ModelConfig) -> Family | None:
     """The family that a model would be exported as: its own, or else the first that can hold it."""
-    alike = (family for family in FAMILIES.values() if isinstance(config, family.Config))
-    own_first = sorted(alike, key=lambda family: family.model_type != config.traits().name)
-    return next((family for family in own_first if family.can_hold(config)), None)
+    candidates = [family for family in FAMILIES.values() if isinstance(config, family.Config)]
+    candidates.sort(key=lambda family: family.model_type != config.traits().name)
+    return next((family for family in candidates if family.can_hold(config)), None)

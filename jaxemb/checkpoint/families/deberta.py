@@ -1,4 +1,4 @@
-"""DeBERTa-v2 and v3: attention between content and distances, and in v2 a convolution."""
+"""DeBERTa-v2 and v3: disentangled attention, and in v2 a convolution."""
 
 from jaxemb.checkpoint.families.bert import BERT
 from jaxemb.checkpoint.families.family import Family, HeadNames, Settings
@@ -8,38 +8,37 @@ from jaxemb.models.encoder_config import EncoderConfig
 _RELATIVE = {"share_att_key": True, "norm_rel_ebd": "layer_norm", "pos_att_type": ["c2p", "p2c"]}
 
 
-def _derive(theirs: Settings) -> Settings:
-    width, heads = theirs["hidden_size"], theirs["num_attention_heads"]
+def _check_supported(theirs: Settings) -> None:
     terms = theirs.get("pos_att_type", [])
-    terms = terms.lower().replace(" ", "").split("|") if isinstance(terms, str) else terms
-    given = {
-        "share_att_key": False,
-        "norm_rel_ebd": "none",
-        **theirs,
-        "pos_att_type": sorted(terms),
-    }
-    is_relative = theirs.get("relative_attention", False)
-    sizes = {
-        "embedding_size": width,
-        "pooler_hidden_size": width,
-        "attention_head_size": width // heads,
-    }
-    for key, value in (sizes | (_RELATIVE if is_relative else {"pos_att_type": []})).items():
+    if isinstance(terms, str):
+        terms = terms.lower().replace(" ", "").split("|")
+    given = {"share_att_key": False, "norm_rel_ebd": "none", **theirs}
+    given["pos_att_type"] = sorted(terms)
+    width = theirs["hidden_size"]
+    required: dict[str, object] = {"embedding_size": width, "pooler_hidden_size": width}
+    required["attention_head_size"] = width // theirs["num_attention_heads"]
+    required |= _RELATIVE if theirs.get("relative_attention") else {"pos_att_type": []}
+    for key, value in required.items():
         if given.get(key, value) != value:
             raise ValueError(f"{key}={given[key]} (as against {value})")
+
+
+def _derive(theirs: Settings) -> Settings:
+    _check_supported(theirs)
     ours: dict[str, object] = {}
-    if size := max(theirs.get("conv_kernel_size", 0), 0):
-        ours |= {
-            "embeddings.convolution": size,
-            "embeddings.convolution_activation": theirs.get("conv_act", "tanh"),
-        }
-    if is_relative:
-        if (buckets := theirs.get("position_buckets", -1)) < 1:
+    if theirs.get("conv_kernel_size", 0) > 0:
+        ours["embeddings.convolution"] = theirs["conv_kernel_size"]
+        ours["embeddings.convolution_activation"] = theirs.get("conv_act", "tanh")
+    if theirs.get("relative_attention"):
+        buckets = theirs.get("position_buckets", -1)
+        if buckets < 1:
             raise ValueError(f"position_buckets={buckets}")
         reach = theirs.get("max_relative_positions", -1)
-        reach = reach if reach > 0 else theirs.get("max_position_embeddings", 512)
-        ours |= {"attention.relative_buckets": buckets, "attention.relative_reach": reach}
+        if reach <= 0:
+            reach = theirs.get("max_position_embeddings", 512)
         ours["attention.relative_positions"] = "disentangled"
+        ours["attention.relative_buckets"] = buckets
+        ours["attention.relative_reach"] = reach
     return ours
 
 

@@ -1,7 +1,7 @@
 """ELECTRA's discriminator and generator: BERT, with narrow embeddings in the small sizes."""
 
 from jaxemb.checkpoint.families.bert import BERT
-from jaxemb.checkpoint.families.family import Family, HeadNames
+from jaxemb.checkpoint.families.family import Family, HeadNames, Settings
 
 _SUMMARY = (
     ("summary_type", "first"),
@@ -9,6 +9,13 @@ _SUMMARY = (
     ("summary_proj_to_labels", False),
     ("summary_activation", "gelu"),
 )
+
+
+def _derive(theirs: Settings) -> Settings:
+    has_projection = theirs["embedding_size"] != theirs["hidden_size"]
+    width = theirs["embedding_size"] if has_projection else None
+    return {"embeddings.width": width, "head.activation": "gelu"}
+
 
 ELECTRA = Family(
     model_type="electra",
@@ -21,10 +28,7 @@ ELECTRA = Family(
         "num_attention_heads": 4,
         "intermediate_size": 1024,
     },
-    derive=lambda theirs: (
-        {"head.activation": "gelu"}
-        | ({"embeddings.width": None} if theirs["embedding_size"] == theirs["hidden_size"] else {})
-    ),
+    derive=_derive,
     weights={**BERT.weights, "projection": "embeddings_project"},
     heads={
         "replaced/dense": "discriminator_predictions.dense",

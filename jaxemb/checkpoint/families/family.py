@@ -1,4 +1,7 @@
-"""A family of Hugging Face models, described as data that can be read in both directions."""
+"""A family of Hugging Face models, described as data that can be read in both directions.
+
+In this folder, "theirs" is transformers' name for something, and "ours" is jaxemb's.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -28,14 +31,14 @@ Settings = Mapping[str, Any]
 
 
 class HeadNames(NamedTuple):
-    """Where a task's head is: its last layer, and any hidden one before it."""
+    """Their names for the layers of a task's head: the last one, and any hidden one before it."""
 
     output: str = "classifier"
     hidden: str | None = None
     activation: str | None = None
     bias: bool = True
     norm: str | None = None
-    """A norm after the hidden layer. The encoder's config then gives the style of the two."""
+    """A norm after the hidden layer. Both then follow the model's `HeadStyle`."""
     required: tuple[tuple[str, object], ...] = ()
     """Keys of their config that would change this head, each with the one value that we have."""
     variant: str = ""
@@ -69,7 +72,8 @@ def _rename_activations(settings: Settings, new_names: Mapping[str, str]) -> dic
     return renamed
 
 
-_PLAIN_HEAD, _ANSWER_HEAD = HeadNames(), HeadNames("qa_outputs")
+_TAGGER = HeadNames("classifier")
+_ANSWERER = HeadNames("qa_outputs")
 
 
 @dataclass(frozen=True)
@@ -78,9 +82,9 @@ class Family:
     prefix: str
     """What the encoder's tensor names start with, in a file that also has heads."""
     config: Mapping[str, str]
-    """Our config's keys, and theirs."""
+    """The dotted paths of our config, and their keys."""
     weights: Mapping[str, str | tuple[str, ...] | BareTensor]
-    """Our modules and theirs. `{}` is a layer's number; a tuple is joined side by side."""
+    """Our modules and theirs. `{}` is a layer's index, and a tuple is concatenated."""
     heads: Mapping[str, str]
     """The same for heads. A name that starts with a dot is under the prefix."""
     architectures: Mapping[frozenset[str], str]
@@ -89,11 +93,11 @@ class Family:
     """The head for a whole text or pair."""
     chooser: HeadNames | None
     """The head for multiple choice."""
-    tagger: HeadNames | None = _PLAIN_HEAD
-    answerer: HeadNames | None = _ANSWER_HEAD
+    tagger: HeadNames | None = _TAGGER
+    answerer: HeadNames | None = _ANSWERER
     """The heads for a label at each piece, and for the ends of an answer."""
     Config: type[ModelConfig] = EncoderConfig
-    """Of the architecture that it is read as."""
+    """The config class of the architecture that the family is read as."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Our config's values that all models of the family share."""
     required: Mapping[str, Any] = field(default_factory=dict)
@@ -105,7 +109,7 @@ class Family:
     transposed: bool = True
     """PyTorch stores a dense layer as (outputs, inputs), unless it is GPT-2's."""
     absent: tuple[str, ...] = ()
-    """Tensors that our layout has a place for, but that the model neither stores nor uses."""
+    """Tensors that our parameters include, but that the model neither stores nor uses."""
     activations: Mapping[str, str] = field(default_factory=lambda: _ACTIVATIONS)
     """Their names, and ours. The last of several names is the one written."""
     derive: Callable[[Settings], Settings] = lambda _: {}
@@ -114,8 +118,13 @@ class Family:
     """The reverse of `derive`."""
 
     @property
+    def head_names(self) -> set[str]:
+        """Our names for the pre-training heads that the family can hold."""
+        return {module.partition("/")[0] for module in self.heads}
+
+    @property
     def task_heads(self) -> dict[str, HeadNames]:
-        """By what follows `AutoModelFor`, for those classes that transformers has."""
+        """The task heads that transformers has for this family, by what follows `AutoModelFor`."""
         heads = {
             "SequenceClassification": self.classifier,
             "TokenClassification": self.tagger,
@@ -124,8 +133,7 @@ class Family:
         }
         return {name: head for name, head in heads.items() if head}
 
-    def read_config(self, theirs: Settings, source: str) -> ModelConfig:
-        given = {**self.defaults, **{key: x for key, x in theirs.items() if x is not None}}
+    def _check_supported(self, given: Settings, source: str) -> None:
         required = {**_ALWAYS_REQUIRED, **self.required}
         if "is_causal" in given:  # which overrules a family's own direction
             required["is_causal"] = self.fixed.get("attention.causal", False)
@@ -138,6 +146,11 @@ class Family:
             raise ModelError(
                 f"{source}: auto_map names code of the model's own, which jaxemb does not run."
             )
+
+    def read_config(self, theirs: Settings, source: str) -> ModelConfig:
+        given = dict(self.defaults)
+        given |= {key: value for key, value in theirs.items() if value is not None}
+        self._check_supported(given, source)
         ours = {name: given[key] for name, key in self.config.items() if key in given}
         try:
             ours |= self.derive(given)
@@ -158,6 +171,7 @@ class Family:
         return {"model_type": self.model_type, **self.required, **keys, **self.describe(config)}
 
     def can_hold(self, config: ModelConfig) -> bool:
+        """Whether the config means the same after it is written and read back."""
         try:
             again = self.read_config(self.write_config(config), self.model_type)
             return again.meaning() == config.meaning()

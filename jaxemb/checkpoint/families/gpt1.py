@@ -1,4 +1,4 @@
-"""The first GPT: BERT's order of norms, looking only leftwards, with no norm of the embeddings."""
+"""The first GPT: post-norm like BERT, but causal, and with no norm of the embeddings."""
 
 import dataclasses
 

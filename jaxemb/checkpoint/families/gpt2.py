@@ -1,4 +1,4 @@
-"""GPT-2: the same encoder, looking only leftwards, with the norms first."""
+"""GPT-2: the same Transformer, with causal attention and pre-norm."""
 
 from jaxemb.checkpoint.families.family import Family, HeadNames
 

@@ -1,13 +1,10 @@
 """ModernBERT: rotary positions, local attention in most layers, gated MLPs, and no biases."""
 
 import itertools
-from collections.abc import Sequence
-from typing import TypeVar
 
 from jaxemb.checkpoint.families.family import Family, HeadNames, Settings
-from jaxemb.models.encoder_config import EncoderConfig
+from jaxemb.models.encoder_config import EncoderConfig, per_layer
 
-T = TypeVar("T")
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 _OLDER_BASES = {_GLOBAL: ("global_rope_theta", 160_000.0), _LOCAL: ("local_rope_theta", 10_000.0)}
 _BIASES = ("norm_bias", "attention_bias", "mlp_bias", "classifier_bias")
@@ -15,31 +12,31 @@ _HEAD = HeadNames("classifier", "head.dense", norm="head.norm")
 _POOLINGS = {"cls": "first", "mean": "mean"}
 
 
-def _repeated(pattern: Sequence[T], count: int) -> list[T]:
-    return list(itertools.islice(itertools.cycle(pattern), count))
-
-
-def _shortest_pattern(items: list[T]) -> list[T]:
+def _shortest_pattern(items: list[str]) -> list[str]:
+    """The shortest list that gives `items` when it is repeated."""
     starts = (items[:size] for size in range(1, len(items) + 1))
-    return next(start for start in starts if _repeated(start, len(items)) == items)
+    return next(start for start in starts if per_layer(start, len(items)) == items)
 
 
 def _rotary_base(theirs: Settings, kind: str) -> float:
-    rope = {**(theirs.get("rope_parameters", {}).get(kind) or {}), **theirs.get("rope_scaling", {})}
+    parameters = theirs.get("rope_parameters", {}).get(kind) or {}
+    rope = {**parameters, **theirs.get("rope_scaling", {})}
     if rope.get("rope_type", rope.get("type", "default")) != "default":
         raise ValueError(f"rope_parameters (or rope_scaling) of {rope}")
     return rope.get("rope_theta") or theirs.get(*_OLDER_BASES[kind])
 
 
 def _derive(theirs: Settings) -> Settings:
-    every, count = theirs.get("global_attn_every_n_layers", 3), theirs["num_hidden_layers"]
-    usual = [_LOCAL if layer % every else _GLOBAL for layer in range(min(count, 512))]
+    every = theirs.get("global_attn_every_n_layers", 3)
+    num_layers = min(theirs["num_hidden_layers"], 512)  # The config itself refuses any more.
+    usual = [_LOCAL if layer % every else _GLOBAL for layer in range(num_layers)]
     kinds = _shortest_pattern(theirs.get("layer_types", usual))
     if unknown := set(kinds) - {_GLOBAL, _LOCAL}:
         raise ValueError(f"layer_types with {min(unknown)}")
     if len({theirs.get(key, False) for key in _BIASES}) > 1:
         raise ValueError(f"a difference among {', '.join(_BIASES)}")
-    if (pooling := theirs.get("classifier_pooling", "cls")) not in _POOLINGS:
+    pooling = theirs.get("classifier_pooling", "cls")
+    if pooling not in _POOLINGS:
         raise ValueError(f"classifier_pooling={pooling}")
     window = theirs.get("local_attention", 128) // 2
     return {
@@ -52,7 +49,7 @@ def _derive(theirs: Settings) -> Settings:
 
 def _describe(config: EncoderConfig) -> Settings:
     """In the newer keys, and in the older ones that transformers 4 reads."""
-    windows = _repeated(config.attention.windows, config.num_layers)
+    windows = per_layer(config.attention.windows, config.num_layers)
     kinds = [_LOCAL if window else _GLOBAL for window in windows]
     bases = {kind: base for kind, (_, base) in _OLDER_BASES.items()}
     bases |= zip(kinds, itertools.cycle(config.attention.rotary_bases))

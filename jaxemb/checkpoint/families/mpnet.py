@@ -1,4 +1,4 @@
-"""MPNet: RoBERTa's layout, with a learned bias of attention by distance."""
+"""MPNet: RoBERTa's layout, with a learned relative position bias."""
 
 import dataclasses
 

@@ -1,6 +1,7 @@
 """Hugging Face folders, read and written through a family's table of names."""
 
 import fnmatch
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +31,7 @@ from jaxemb.text.tokenizers import Tokenizer
 
 _LEAVES = {"kernel": "weight", "embedding": "weight", "scale": "weight", "bias": "bias"}
 _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}
-_TIED_HEADS = ("masked_word", "target_piece")  # ours score through the embeddings
+_TIED_HEADS = ("masked_word", "target_piece")  # Ours share their weights with the embeddings.
 _IGNORED = (
     "*embeddings.position_ids",
     "*embeddings.token_type_ids",
@@ -58,28 +59,33 @@ class _Link(NamedTuple):
 
 
 def _links(family: Family, config: ModelConfig, shapes: Params, prefix: str) -> Iterator[_Link]:
+    """A link for each of their tensors. `shapes` has our arrays, or just their shapes, by path."""
     for path, leaf in shapes.items():
-        part, *modules, leaf_name = path.split("/")
-        table = family.weights if part == "model" else family.heads
+        section, *modules, leaf_name = path.split("/")
+        table = family.weights if section == "model" else family.heads
         theirs = table["/".join(modules)]
-        bare = theirs if isinstance(theirs, BareTensor) else None
-        if bare:
-            names, transposed = [bare.name], bare.transposed
+        if isinstance(theirs, BareTensor):
+            names = [theirs.name]
+            transposed = theirs.transposed
         else:
-            joined = (theirs,) if isinstance(theirs, str) else theirs
-            names = [f"{name}.{_LEAVES[leaf_name]}" for name in joined]
+            their_modules = [theirs] if isinstance(theirs, str) else theirs
+            names = [f"{module}.{_LEAVES[leaf_name]}" for module in their_modules]
             transposed = family.transposed and leaf_name == "kernel"
-        step = leaf.shape[-1] // len(names)
-        for layer in range(leaf.shape[0]) if modules[0] == "layers" else [None]:
-            for position, name in enumerate(names):
-                if part == "model" or name.startswith("."):
-                    name = prefix + name.removeprefix(".")
-                columns = slice(position * step, (position + 1) * step)
-                index = (..., columns) if layer is None else (layer, ..., columns)
-                link = _Link(name.format(layer), path, index, transposed)
-                shape = link.view(np.broadcast_to(0, leaf.shape)).shape
-                if link.name.removeprefix(prefix) not in family.absent:
-                    yield link._replace(shape=bare.shape(shape, config) if bare else shape)
+        # Our layers are stacked on the first axis. Query, key and value share the last one.
+        layers = range(leaf.shape[0]) if modules[0] == "layers" else [None]
+        width = leaf.shape[-1] // len(names)
+        for layer, (position, name) in itertools.product(layers, enumerate(names)):
+            if name.format(layer) in family.absent:
+                continue
+            if section == "model" or name.startswith("."):
+                name = prefix + name.removeprefix(".")
+            columns = slice(position * width, (position + 1) * width)
+            index = (..., columns) if layer is None else (layer, ..., columns)
+            link = _Link(name.format(layer), path, index, transposed)
+            shape = link.view(np.broadcast_to(0, leaf.shape)).shape
+            if isinstance(theirs, BareTensor):
+                shape = theirs.shape(shape, config)
+            yield link._replace(shape=shape)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
@@ -87,6 +93,7 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def _modern(name: str) -> str:
+    """The first BERT files call a norm's weight and bias "gamma" and "beta"."""
     module, dot, leaf = name.rpartition(".")
     return module + dot + _OLD_LEAVES.get(leaf, leaf)
 
@@ -97,12 +104,15 @@ def read_model(folder: Path, source: str) -> StoredModel:
     config = family.read_config(settings, f"{source}: {CONFIG}")
     tokenizer = read_tokenizer(folder, source)
     with open_tensors(folder, source) as tensors:
-        params = _read_params(family, config, {_modern(k): v for k, v in tensors.items()}, source)
+        renamed = {_modern(name): tensor for name, tensor in tensors.items()}
+        params = _read_params(family, config, renamed, source)
         task, heads = head_tensors.read_head(family, config, settings, tensors, source)
     params["heads"] |= heads
-    for head in _TIED_HEADS if settings.get("tie_word_embeddings") is False else ():
-        params["heads"].pop(head, None)
-    if len(tokenizer) > (rows := config.traits().vocab_size or 0):
+    if settings.get("tie_word_embeddings") is False:
+        for head in _TIED_HEADS:
+            params["heads"].pop(head, None)
+    rows = config.traits().vocab_size or 0
+    if len(tokenizer) > rows:
         raise ModelError(
             f"{source}: the tokenizer has {len(tokenizer):,} pieces, but the model has rows for"
             f" {rows:,}. They are not of the same model."
@@ -110,21 +120,47 @@ def read_model(folder: Path, source: str) -> StoredModel:
     return StoredModel(config, params, tokenizer, task)
 
 
+def _without_absent_heads(
+    links: list[_Link], heads: Iterable[str], tensors: dict[str, Tensor], ignored: Iterable[str]
+) -> list[_Link]:
+    """A file may lack a pre-training head, but only as a whole."""
+    for head in heads:
+        own = [link for link in links if link.path.startswith(f"heads/{head}/")]
+        # A task's head may share names with it, so the ignored names do not show that it is there.
+        distinctive = [link for link in own if not _matches(link.name, ignored)] or own
+        if not any(link.name in tensors for link in distinctive):
+            links = [link for link in links if link not in own]
+    return links
+
+
+def _allocate(family: Family, links: list[_Link], shapes: Params) -> dict[str, np.ndarray]:
+    """Our arrays, with their axes in the file's order, which needs no copy and suits a CPU."""
+    # In a model of one layer, an array whose tensor the first layer lacks has no link.
+    is_transposed = {path: False for path in shapes if path.startswith("model/")}
+    is_transposed |= {link.path: link.transposed for link in links}
+    params = {}
+    for path, transposed in is_transposed.items():
+        shape = shapes[path].shape
+        if transposed:
+            params[path] = aligned_empty((*shape[:-2], shape[-1], shape[-2])).swapaxes(-1, -2)
+        else:
+            params[path] = aligned_empty(shape)
+        if family.absent and path.endswith(("/scale", "/bias")):  # No tensor fills an absent norm.
+            params[path].fill(1 if path.endswith("/scale") else 0)
+    return params
+
+
 def _read_params(
     family: Family, config: ModelConfig, tensors: dict[str, Tensor], source: str
 ) -> Params:
     prefix = family.prefix if any(name.startswith(family.prefix) for name in tensors) else ""
-    heads = {module.partition("/")[0] for module in family.heads}
-    heads -= {"next_piece"} if config.traits().tied_output else set()  # it is then a copy
+    heads = family.head_names
+    if config.traits().tied_output:
+        heads -= {"next_piece"}  # which is then a copy of the embeddings
     ignored = (*_IGNORED, *family.ignored)
     shapes = flatten_dict(param_shapes(config, sorted(heads)), sep="/")
     links = list(_links(family, config, shapes, prefix))
-    for head in heads:  # a head may be absent, but only as a whole
-        own = [link for link in links if link.path.startswith(f"heads/{head}/")]
-        # A task's head may share names with it, so those that are ignored prove nothing.
-        telling = [link for link in own if not _matches(link.name, ignored)] or own
-        if not any(link.name in tensors for link in telling):
-            links = [link for link in links if link not in own]
+    links = _without_absent_heads(links, heads, tensors, ignored)
 
     for link in links:
         if link.name not in tensors:
@@ -135,17 +171,7 @@ def _read_params(
             raise ModelError(
                 f"{source}: the weights hold '{name}', which {CONFIG} does not explain."
             )
-
-    # In the file's own order of axes, which takes no transposing copy, and suits a CPU.
-    params = {link.path: _empty(shapes[link.path].shape, link.transposed) for link in links}
-    # In a model of one layer, a tensor that the first layer lacks has no link at all.
-    unlinked = [path for path in shapes if path.startswith("model/") and path not in params]
-    params |= {path: aligned_empty(shapes[path].shape) for path in unlinked}
-    for path in params if family.absent else ():
-        if path.endswith("/scale"):
-            params[path].fill(1)
-        elif path.endswith("/bias"):
-            params[path].fill(0)
+    params = _allocate(family, links, shapes)
 
     def copy(link: _Link) -> None:
         view = link.view(params[link.path])
@@ -156,46 +182,39 @@ def _read_params(
     return {"heads": {}, **unflatten_dict(params, sep="/")}
 
 
-def _empty(shape: tuple[int, ...], transposed: bool) -> np.ndarray:
-    if not transposed:
-        return aligned_empty(shape)
-    return aligned_empty((*shape[:-2], shape[-1], shape[-2])).swapaxes(-1, -2)
-
-
 def write_model(model: StoredModel, path: Name) -> None:
-    config, tokenizer = model.config, cast(Tokenizer, model.vocabulary)
-    family, traits = family_for(config), config.traits()
+    config = model.config
+    traits = config.traits()
+    family = family_for(config)
     if not family:
         raise ModelError(
             f"No architecture of transformers matches this model ({traits.name})."
             " Use the jaxemb format, or for ELMo the bilm format."
         )
-    heads = {name: head for name, head in model.params["heads"].items() if _has_place(family, name)}
-    heads = {} if model.task else heads
+    tokenizer = cast(Tokenizer, model.vocabulary)
+    exported = set() if model.task else family.head_names
+    heads = {name: head for name, head in model.params["heads"].items() if name in exported}
     params = flatten_dict({"model": model.params["model"], "heads": heads}, sep="/")
-    needed, architecture = next(
-        entry for entry in family.architectures.items() if entry[0] <= set(heads)
-    )
+    class_heads = next(needed for needed in family.architectures if needed <= heads.keys())
+    prefix = family.prefix if class_heads or model.task else ""
     tensors = {
         link.name: np.ascontiguousarray(link.view(params[link.path])).reshape(link.shape)
-        for link in _links(family, config, params, family.prefix if needed or model.task else "")
+        for link in _links(family, config, params, prefix)
     }
-    settings = {"architectures": [architecture], **family.write_config(config)}
+    settings = {"architectures": [family.architectures[class_heads]], **family.write_config(config)}
     settings |= tokenizer.special_token_settings()
-    if clash := [key for key, value in family.required.items() if settings[key] != value]:
-        raise ModelError(
-            f"transformers needs {clash[0]}={family.required[clash[0]]} for {family.model_type},"
-            f" and this model's vocabulary has {settings[clash[0]]}. Use the jaxemb format."
-        )
+    for key, value in family.required.items():
+        if settings[key] != value:
+            raise ModelError(
+                f"transformers needs {key}={value} for {family.model_type}, and this model's"
+                f" vocabulary has {settings[key]}. Use the jaxemb format."
+            )
     if model.task:
         head, described = head_tensors.write_head(family, config, model.task, model.params["heads"])
-        tensors, settings = tensors | head, settings | described
+        tensors |= head
+        settings |= described
     files = tokenizer.export_files(traits.max_length, has_types=traits.num_types > 1)
     with new_folder(path) as folder:
         write_files(folder, files | {CONFIG: json.dumps(settings, indent=2) + "\n"})
         (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))
         write_modules(model, folder)
-
-
-def _has_place(family: Family, head: str) -> bool:
-    return any(module.partition("/")[0] == head for module in family.heads)

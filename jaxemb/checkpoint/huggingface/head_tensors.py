@@ -1,4 +1,4 @@
-"""The heads of fine-tuned models in Hugging Face folders, each way."""
+"""The heads of fine-tuned models in Hugging Face folders, read and written."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from jaxemb.errors import ModelError, warn
 from jaxemb.models.architecture import ModelConfig, Params
 from jaxemb.models.heads.task_head import TaskHead
 
-_OURS = "jaxemb_task"  # a key of config.json, for what transformers has no place for
+_OURS = "jaxemb_task"  # a key of config.json, for the settings that transformers does not have
 _KEPT = ("kind", "hub_class", "label_type", "length", "pairs", "columns")
 _KEPT_FOR_ANSWERS = ("no_answer", "longest_answer")
 _SQUAD_LENGTH = 384
@@ -38,13 +38,13 @@ def _class_name(family: Family, hub_name: str) -> str:
 
 def pretrained_layers(family: Family, names: HeadNames, heads: Params) -> Params:
     """The layers of a new head that pre-training has already made, such as BERT's pooler."""
-    paths = {theirs: ours.partition("/") for ours, theirs in family.heads.items()}
-    shared = {layer: paths.get(getattr(names, layer)) for layer in ("hidden", "norm")}
-    return {
-        layer: heads[path[0]][path[2]]
-        for layer, path in shared.items()
-        if path and path[0] in heads
-    }
+    layers = {}
+    for ours, theirs in family.heads.items():
+        head, _, module = ours.partition("/")
+        for layer in ("hidden", "norm"):
+            if getattr(names, layer) == theirs and head in heads:
+                layers[layer] = heads[head][module]
+    return layers
 
 
 def read_head(
@@ -74,11 +74,13 @@ def read_head(
         return None, {}
 
     def tensor(layer: str, leaf: str) -> tuple[str, Tensor]:
-        if (name := _tensor_name(family, names, layer, leaf)) not in tensors:
+        name = _tensor_name(family, names, layer, leaf)
+        if name not in tensors:
             raise ModelError(f"{source}: the weights lack the tensor '{name}'.")
         return name, tensors[name]
 
-    labels = _labels(settings, tensor("output", "kernel")[1], source)
+    _, output_kernel = tensor("output", "kernel")
+    labels = _labels(settings, output_kernel, source)
     outputs = _UNLABELLED_OUTPUTS.get(hub_name, len(labels))
     spec = _read_spec(hub_name, labels, config, settings, source)
     spec = spec.replace(**dict(names.shape(config.traits(), hub_name in _SUMMARIES)))
@@ -95,7 +97,8 @@ def read_head(
 
 def _labels(settings: Settings, output: Tensor, source: str) -> list[str]:
     """If the config does not name the labels, the output layer says how many there are."""
-    if not (named := settings.get("id2label")):
+    named = settings.get("id2label")
+    if not named:
         return _unnamed_labels(output.shape[0] if output.shape else 1)
     if not isinstance(named, dict) or set(named) != set(map(str, range(len(named)))):
         raise ModelError(f"{source}: id2label must name the labels numbered from 0.")
@@ -116,12 +119,15 @@ def _read_spec(
     if hub_name == "SequenceClassification":
         problem_type = settings.get("problem_type") or "single_label_classification"
         if len(labels) == 1 and problem_type != "multi_label_classification":
-            problem_type, labels = "regression", []
-    most = config.traits().max_length
+            problem_type = "regression"
+            labels = []
+    max_length = config.traits().max_length
+    if hub_name == "QuestionAnswering":
+        max_length = min(max_length, _SQUAD_LENGTH)
     described = {
         "hub_class": [hub_name, problem_type],
         "labels": [] if hub_name in _UNLABELLED_OUTPUTS else labels,
-        "length": min(_SQUAD_LENGTH, most) if hub_name == "QuestionAnswering" else most,
+        "length": max_length,
     }
     # transformers keeps our key when it trains an export for another task, and it is then stale.
     ours = settings.get(_OURS)
@@ -144,16 +150,16 @@ def write_head(
     """The head's tensors, and what the config must say of it."""
     hub_name, problem_type = spec.hub_class or ("", None)
     names = family.task_heads.get(hub_name)
-    lacks = {
+    has_head = names and names.shape(config.traits(), hub_name in _SUMMARIES) == spec.head_shape
+    unsupported = {
         "a BiLSTM over frozen features": spec.bilstm,
         "a CRF": spec.crf,
         "a marked predicate": spec.predicates,
         "the targets' mean in a head with no bias": spec.target_mean and not spec.bias,
-        "this head": not names
-        or names.shape(config.traits(), hub_name in _SUMMARIES) != spec.head_shape,
+        "this head": not has_head,
     }
-    for part, is_lacking in lacks.items():
-        if is_lacking:
+    for part, is_used in unsupported.items():
+        if is_used:
             raise ModelError(f"transformers has no place for {part}. Use the jaxemb format.")
     assert names
     head = heads["task"] | {"output": _in_users_units(heads["task"]["output"], spec)}

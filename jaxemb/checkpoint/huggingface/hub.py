@@ -26,11 +26,13 @@ def fetch(name: str | os.PathLike[str], weights: bool) -> Path:
         isinstance(name, str) and _HUB_NAME.fullmatch(name) and path.suffix not in _FILE_SUFFIXES
     )
     if not is_name:
-        raise ModelError(f"No such file or folder: {name}.{_near(path)}")
+        raise ModelError(f"No such file or folder: {name}.{_suggest_path(path)}")
     repository = _Repository(str(name))
     if weights:
-        config = repository.first_of(CONFIG)
-        _check_family(config, str(name))
+        from jaxemb.checkpoint.families import find_family  # which imports JAX
+
+        # An unsupported model is refused before gigabytes are downloaded.
+        find_family(read_json(repository.first_of(CONFIG)), str(name))
     tokenizer = _fetch_tokenizer(repository, str(name))
     if weights:
         for shard in shard_names(repository.first_of(*WEIGHT_FILES)):
@@ -43,7 +45,8 @@ def _fetch_tokenizer(repository: "_Repository", name: str) -> Path:
     from jaxemb.text.tokenizers import loading, tokenizer_config
 
     is_cached = bool(repository.get(loading.TOKENIZER_JSON, cached_only=True))
-    files, failure = {}, None
+    files = {}
+    failure = None
     for file in (tokenizer_config.CONFIG, CONFIG, *tokenizer_config.LEGACY_FILES):
         is_settled = is_cached and file != tokenizer_config.CONFIG
         try:
@@ -51,12 +54,8 @@ def _fetch_tokenizer(repository: "_Repository", name: str) -> Path:
                 files[file] = read_text(found)
         except ModelError as error:
             failure = error
-    choices = (
-        loading.TOKENIZER_JSON,
-        *loading.vocab_files_of(files, name)[:1],
-        "vocab.txt",
-        "vocab.json",
-    )
+    own_vocabulary = loading.vocab_files_of(files, name)[:1]
+    choices = (loading.TOKENIZER_JSON, *own_vocabulary, "vocab.txt", "vocab.json")
     if failure and not any(repository.get(file, cached_only=True) for file in choices):
         raise failure
     if failure:
@@ -72,14 +71,7 @@ def file_getter(name: str, fetched: Path) -> Callable[[str], Path | None]:
     return _Repository(f"{name.partition('@')[0]}@{fetched.name}").get
 
 
-def _check_family(config: Path, name: str) -> None:
-    """Before gigabytes are downloaded."""
-    from jaxemb.checkpoint.families import find_family
-
-    find_family(read_json(config), name)
-
-
-def _near(path: Path) -> str:
+def _suggest_path(path: Path) -> str:
     return suggestion(str(path), map(str, path.parent.iterdir()) if path.parent.is_dir() else [])
 
 
@@ -101,7 +93,7 @@ class _Repository:
             raise failures[0]
         raise ModelError(
             f"'{self._name}' is neither a folder here nor a model on the Hugging Face hub that"
-            f" has {' or '.join(files)}.{_near(Path(self._name))}"
+            f" has {' or '.join(files)}.{_suggest_path(Path(self._name))}"
         )
 
     def get(self, file: str, cached_only: bool = False) -> Path | None:
@@ -123,7 +115,8 @@ class _Repository:
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             raise ModelError(
                 f"'{self._name}' is neither a folder here nor a model on the Hugging Face hub."
-                f"{_near(Path(self._name))} For a private model, log in with `hf auth login`."
+                f"{_suggest_path(Path(self._name))} For a private model, log in with"
+                " `hf auth login`."
             ) from None
         except Exception as error:  # network failures come from several libraries
             cause = error.__cause__

@@ -11,7 +11,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import safetensors.numpy
@@ -40,12 +40,14 @@ Find = Callable[[str], epath.Path | Path | None]
 """From a file's name within the model's folder to its path, if there is such a file."""
 C = TypeVar("C", bound=Config)
 
-_MODULES, _MODEL = "modules.json", "config_sentence_transformers.json"
-_READING = [
+_UNLIMITED = 1 << 31
+_MODULES = "modules.json"
+_MODEL = "config_sentence_transformers.json"
+_TRANSFORMER_FILES = [
     f"sentence_{family}_config.json"
     for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
-SENTENCE_FILES = (_MODULES, _MODEL, _READING[0])
+SENTENCE_FILES = (_MODULES, _MODEL, _TRANSFORMER_FILES[0])
 """Those that `write_modules` puts at the top of a folder."""
 # Each mode's name in `pooling_mode`, and its older flag. Flags are concatenated in this order.
 _MODES: dict[Mode, tuple[str, str]] = {
@@ -94,7 +96,7 @@ class _Modalities(Config):
     text: _TextInput = _TextInput()
 
 
-class _ReadingSettings(Config):
+class _TransformerSettings(Config):
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
     transformer_task: Literal["feature-extraction"] = "feature-extraction"
@@ -140,6 +142,11 @@ def read_modules(find: Find, traits: Traits, source: str) -> SentenceModules | U
         return Unsupported(str(error))
 
 
+def _tokenizer_config(find: Find) -> dict[str, Any]:
+    path = find("tokenizer_config.json")
+    return read_json(path) if path else {}
+
+
 def with_library_token_types(model: StoredModel, find: Find) -> StoredModel:
     """sentence-transformers gives XLNet token types only if its tokenizer's config asks for them.
 
@@ -147,9 +154,7 @@ def with_library_token_types(model: StoredModel, find: Find) -> StoredModel:
     """
     if model.config.traits().name != "xlnet" or not find(_MODULES):
         return model
-    path = find("tokenizer_config.json")
-    published = read_json(path) if path else {}
-    if "token_type_ids" in published.get("model_input_names", ()):
+    if "token_type_ids" in _tokenizer_config(find).get("model_input_names", ()):
         return model
     files = cast(Tokenizer, model.vocabulary).export_files(None, has_types=False)
     return dataclasses.replace(model, vocabulary=Tokenizer.from_files(files, "a copy"))
@@ -157,13 +162,15 @@ def with_library_token_types(model: StoredModel, find: Find) -> StoredModel:
 
 class _Reader:
     def __init__(self, find: Find, source: str):
-        self._find, self._source = find, source
+        self._find = find
+        self._source = source
 
     def _settings(self, kind: type[C], *names: str) -> C:
         """From the first of these files that exists, or else the defaults."""
-        found = ((name, path) for name in names if (path := self._find(name)))
-        name, path = next(found, (names[0], None))
-        return kind.parse(read_json(path) if path else {}, f"{self._source}: {name}")
+        for name in names:
+            if path := self._find(name):
+                return kind.parse(read_json(path), f"{self._source}: {name}")
+        return kind.parse({}, f"{self._source}: {names[0]}")
 
     def modules(self, listing: str, traits: Traits) -> SentenceModules:
         model = self._settings(_ModelSettings, _MODEL)
@@ -174,23 +181,24 @@ class _Reader:
                 f" '{model.default_prompt_name}', which is not among its prompts."
             )
         pooling_entry, *step_entries = self._entries(listing)
-        reading = self._settings(_ReadingSettings, *_READING)
+        transformer = self._settings(_TransformerSettings, *_TRANSFORMER_FILES)
         pooling = self._settings(_PoolingSettings, f"{pooling_entry.path}/config.json")
         modes = self._modes(pooling)
         steps: list[Dense | Normalize] = []
         dim = traits.dim * len(modes)
         for entry in step_entries:
             if entry.kind == "Dense":
-                steps.append(dense := self._dense(entry.path, dim))
+                dense = self._dense(entry.path, dim)
+                steps.append(dense)
                 dim = len(dense.tensors["linear.weight"])
             else:
                 self._settings(_StepSettings, f"{entry.path}/config.json")
                 steps.append(Normalize())
         return SentenceModules(
-            max_length=min(self._max_length(reading), traits.max_length),
+            max_length=min(self._max_length(transformer), traits.max_length),
             prompts=prompts,
             default_prompt=model.default_prompt_name,
-            lowercase=reading.do_lower_case,
+            lowercase=transformer.do_lower_case,
             modes=modes,
             pools_prompt=pooling.include_prompt,
             steps=tuple(steps),
@@ -215,15 +223,16 @@ class _Reader:
             raise ModelError(f"{source} names another Transformer, in {entries[0].path}.")
         return entries[1:]
 
-    def _max_length(self, reading: _ReadingSettings) -> int:
-        path = self._find("tokenizer_config.json")
-        tokenizer = read_json(path) if path else {}
+    def _max_length(self, transformer: _TransformerSettings) -> int:
+        tokenizer = _tokenizer_config(self._find)
         if tokenizer.get("truncation_side", "right") != "right":
             raise ModelError(
                 f"{self._source}: tokenizer_config.json has a truncation_side other than right."
             )
-        limit = reading.max_seq_length or tokenizer.get("model_max_length")
-        return int(limit) if isinstance(limit, int | float) and 0 < limit < 1 << 31 else 1 << 31
+        limit = transformer.max_seq_length or tokenizer.get("model_max_length")
+        if isinstance(limit, int | float) and 0 < limit < _UNLIMITED:
+            return int(limit)
+        return _UNLIMITED
 
     def _modes(self, pooling: _PoolingSettings) -> tuple[Mode, ...]:
         given = pooling.pooling_mode
@@ -241,7 +250,8 @@ class _Reader:
 
     def _dense(self, folder: str, inputs: int) -> Dense:
         settings = self._settings(_DenseSettings, f"{folder}/config.json")
-        source, outputs = f"{self._source}: {folder}", settings.out_features
+        source = f"{self._source}: {folder}"
+        outputs = settings.out_features
         activation = re.sub(r"^torch\.nn\.(\w+\.)*", "", settings.activation_function)
         if activation not in ACTIVATIONS:
             raise ModelError(
@@ -260,8 +270,10 @@ class _Reader:
             on_this_machine(locate(weights.parent)) as local,
             open_tensors(local, source) as stored,
         ):
-            if odd := stored.keys() ^ shapes.keys():
-                raise ModelError(f"{source}: the weights and the config disagree on '{min(odd)}'.")
+            if mismatched := stored.keys() ^ shapes.keys():
+                raise ModelError(
+                    f"{source}: the weights and the config disagree on '{min(mismatched)}'."
+                )
             for name, shape in shapes.items():
                 check_shape(source, name, stored[name].shape, shape)
             tensors = {
@@ -282,7 +294,10 @@ def write_modules(model: StoredModel, folder: Name) -> None:
         return
     entries = [("Transformer", ""), ("Pooling", "1_Pooling")]
     files: dict[str, object] = {
-        _READING[0]: {"max_seq_length": modules.max_length, "do_lower_case": modules.lowercase},
+        _TRANSFORMER_FILES[0]: {
+            "max_seq_length": modules.max_length,
+            "do_lower_case": modules.lowercase,
+        },
         _MODEL: {
             "prompts": dict(modules.prompts),
             "default_prompt_name": modules.default_prompt,
@@ -293,7 +308,8 @@ def write_modules(model: StoredModel, folder: Name) -> None:
     }
     for number, step in enumerate(modules.steps, 2):
         kind = type(step).__name__
-        entries.append((kind, path := f"{number}_{kind}"))
+        path = f"{number}_{kind}"
+        entries.append((kind, path))
         make_folder(locate(folder) / path)
         if isinstance(step, Dense):
             files[f"{path}/config.json"] = _dense_settings(step)

@@ -25,7 +25,7 @@ WEIGHT_FILES = (
 
 
 class Tensor(NamedTuple):
-    """Its shape is known before it is read."""
+    """A tensor in a file, whose shape is known before it is read."""
 
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
@@ -51,9 +51,13 @@ def open_tensors(folder: Path, source: str) -> Iterator[dict[str, Tensor]]:
         tensors: dict[str, Tensor] = {}
         for path in (folder / name for name in shard_names(first)):
             if not path.exists():
-                raise ModelError(f"{source} lacks {path.name}, one part of its weights.")
-            read = {".msgpack": _flax, ".bin": _pytorch}.get(path.suffix)
-            tensors |= read(path) if read else _safetensors(path, files)
+                raise ModelError(f"{source} lacks {path.name}, one shard of its weights.")
+            if path.suffix == ".msgpack":
+                tensors |= _flax(path)
+            elif path.suffix == ".bin":
+                tensors |= _pytorch(path)
+            else:
+                tensors |= _safetensors(path, files)
         yield tensors
 
 
@@ -79,7 +83,7 @@ def _safetensors(path: Path, files: contextlib.ExitStack) -> dict[str, Tensor]:
 
 
 def _flax(path: Path) -> dict[str, Tensor]:
-    """As PyTorch would have them: each is a "weight" or a "bias", and kernels are transposed."""
+    """Renamed as in PyTorch: each is a "weight" or a "bias", and kernels are transposed."""
     from flax import serialization, traverse_util
 
     tensors = {}
