@@ -1,4 +1,4 @@
-"""The one place where bytes become text."""
+"""The one place where bytes become text. xopen decompresses, and Python's codecs decode."""
 
 import codecs
 import contextlib
@@ -20,8 +20,9 @@ from jaxemb.storage.paths import Name, open_binary, storage_failure
 STDIN = "-"
 MAX_LINE_CHARACTERS = 5_000_000  # longer than the longest novels
 MAX_WHOLE_BYTES = 200_000_000  # of a file that is read whole
-SAMPLE_ROWS, _SAMPLE_CHARACTERS = 1000, 2_000_000
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_SAMPLE_ROWS = 1000
+_SAMPLE_CHARACTERS = 2_000_000
 _BLOCK_CHARACTERS = 1 << 20
 # Python's "surrogateescape" keeps a bad byte as one of these, until its line number is known.
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
@@ -35,7 +36,7 @@ def display_name(path: Name) -> str:
 
 @contextlib.contextmanager
 def open_bytes(path: Name) -> Iterator[io.BufferedReader]:
-    """Open a file, and undo any compression. The content tells, not the name."""
+    """Open a file and decompress it. Its first bytes say how it is compressed, not its name."""
     is_stdin = str(path) == STDIN
     with open(sys.stdin.fileno(), "rb", closefd=False) if is_stdin else open_binary(path) as file:
         raw: Any = file.raw
@@ -46,7 +47,7 @@ def open_bytes(path: Name) -> Iterator[io.BufferedReader]:
 
 
 def text_stream(stream: io.BufferedReader, encoding: str | None, errors: str) -> io.TextIOWrapper:
-    """A byte-order mark outranks the encoding given, since one setting may cover many files."""
+    """A byte-order mark overrides `encoding`, since one setting may cover many files."""
     try:
         given = webencodings.Encoding(encoding, codecs.lookup(encoding or "utf-8"))
         "".encode(given.codec_info.name)  # some of Python's codecs are not for text
@@ -65,7 +66,7 @@ def read_errors(name: str) -> Iterator[None]:
         raise
     except UnicodeError as error:
         raise InputError(
-            f"{name} does not decode: {first_line(error)}. {_name_the_encoding('utf-16-le')}"
+            f"{name} does not decode: {first_line(error)}. {_encoding_hint('utf-16-le')}"
         ) from None
     except Exception as error:  # each decompressor has error types of its own
         reason = storage_failure(error)
@@ -74,12 +75,12 @@ def read_errors(name: str) -> Iterator[None]:
         raise InputError(f"{name} is damaged or cut short: {first_line(error)}.") from None
 
 
-def _name_the_encoding(likely: str) -> str:
+def _encoding_hint(likely: str) -> str:
     return f"Name the file's encoding, as in --encoding {likely} (in a config, data.encoding)."
 
 
 OnBadRow = Callable[[InputError], None]
-"""Is told of a row that cannot be read. If it returns, the reader goes on with the next."""
+"""Called for a row that cannot be read. If it returns, the reader skips that row."""
 
 
 def refuse(error: InputError) -> None:
@@ -87,11 +88,12 @@ def refuse(error: InputError) -> None:
 
 
 def take_sample(items: Iterator[T], size: Callable[[T], int]) -> list[T]:
-    """The first items, from which a file's layout is judged. Long ones make a shorter sample."""
+    """The first items, from which a file's format is detected. Long ones make a shorter sample."""
     sample, characters = [], 0
-    for item in itertools.islice(items, SAMPLE_ROWS):
+    for item in itertools.islice(items, _SAMPLE_ROWS):
         sample.append(item)
-        if (characters := characters + size(item)) >= _SAMPLE_CHARACTERS:
+        characters += size(item)
+        if characters >= _SAMPLE_CHARACTERS:
             break
     return sample
 
@@ -104,9 +106,11 @@ class TextFile(contextlib.ExitStack):
 
     def __init__(self, path: Name, encoding: str | None = None, limit: int = MAX_LINE_CHARACTERS):
         super().__init__()
-        self.path, self.name = str(path), display_name(path)
-        self._encoding, self._limit = encoding, limit
-        self._start: list[str] = []  # what `sample` has taken, as it was in the file
+        self.path = str(path)
+        self.name = display_name(path)
+        self._encoding = encoding
+        self._limit = limit
+        self._start: list[str] = []  # the lines that `sample` has read, with their ends
 
     @functools.cached_property
     def _text(self) -> io.TextIOWrapper:
@@ -124,38 +128,41 @@ class TextFile(contextlib.ExitStack):
             self._start = take_sample(self._rest(), len)
         return list(map(_bare, self._start))
 
-    def lines(self, on_bad: OnBadRow = refuse, keep_flawed: bool = False) -> Iterator[str]:
-        """Every line, without its end. A bad one that `on_bad` lets pass comes as a blank one.
+    def lines(self, on_bad: OnBadRow = refuse, check_bytes: bool = True) -> Iterator[str]:
+        """Every line, without its end. A bad line that `on_bad` lets pass is yielded as blank.
 
-        With `keep_flawed`, the caller looks for bad bytes itself, with `flaw`.
+        Without `check_bytes`, the caller must call the method of that name itself.
         """
         with read_errors(self.name):
             parts = itertools.chain(self._start, self._rest())
             for number, part in enumerate(parts, 1):
                 line = _bare(part)
                 if len(part) > self._limit and not part.endswith("\n"):
-                    on_bad(self.flaw(line, number) or self._too_long(number))
-                    line = next(("" for part in parts if part.endswith("\n")), "")
-                elif not keep_flawed and (flaw := self.flaw(line, number)):
-                    on_bad(flaw)
+                    is_binary = _has_bad_byte(line)
+                    on_bad(self._bad_byte(line, number) if is_binary else self._too_long(number))
+                    while part and not part.endswith("\n"):
+                        part = next(parts, "")
+                    line = ""
+                elif check_bytes and _has_bad_byte(line):
+                    on_bad(self._bad_byte(line, number))
                     line = ""
                 yield line
 
     def blocks(self) -> Iterator[str]:
-        """All of the text, in blocks of any size, for a layout that does not go by lines."""
-        number = 1
+        """All of the text, in blocks of any size, for a format that is not read by lines."""
+        first_number = 1
         with read_errors(self.name):
             rest = iter(functools.partial(self._text.read, _BLOCK_CHARACTERS), "")
             for index, block in enumerate(itertools.chain(self._start, rest)):
-                if _is_flawed(block):
-                    flaws = (self.flaw(line, n) for n, line in enumerate(block.split("\n"), number))
-                    raise next(filter(None, flaws))
-                number += block.count("\n")
+                if _has_bad_byte(block):
+                    for number, line in enumerate(block.split("\n"), first_number):
+                        self.check_bytes(line, number)
+                first_number += block.count("\n")
                 yield block if index else block.lstrip("\ufeff")
 
     def whole(self, hint: str = "") -> str:
         """All of the text. One that is past the limit is refused before it fills the memory."""
-        content = bytearray()  # and not a string, all of which one emoji would widen
+        content = bytearray()  # In a string, one emoji would make every character take 4 bytes.
         for block in self.blocks():
             content += block.encode()
             if len(content) > MAX_WHOLE_BYTES:
@@ -165,17 +172,19 @@ class TextFile(contextlib.ExitStack):
                 )
         return content.decode()
 
-    def flaw(self, line: str, number: int) -> InputError | None:
-        """The error for a line with a byte that is not text."""
-        if not _is_flawed(line):
-            return None
-        where, encoding = f"{self.name}, line {number}", self._text.encoding.upper()
+    def check_bytes(self, line: str, number: int) -> None:
+        if _has_bad_byte(line):
+            raise self._bad_byte(line, number)
+
+    def _bad_byte(self, line: str, number: int) -> InputError:
+        where = f"{self.name}, line {number}"
+        encoding = self._text.encoding.upper()
         if "\0" in line:
             return InputError(
                 f"{where}: a zero byte, so this is a binary file, or is not {encoding}."
-                f" {_name_the_encoding('utf-16-le')} For a workbook, use --format xlsx."
+                f" {_encoding_hint('utf-16-le')} For a workbook, use --format xlsx."
             )
-        return InputError(f"{where}: not valid {encoding}. {_name_the_encoding('cp1252')}")
+        return InputError(f"{where}: not valid {encoding}. {_encoding_hint('cp1252')}")
 
     def _too_long(self, number: int) -> InputError:
         return InputError(
@@ -184,7 +193,7 @@ class TextFile(contextlib.ExitStack):
         )
 
 
-def _is_flawed(text: str) -> bool:
+def _has_bad_byte(text: str) -> bool:
     return "\0" in text or (not text.isascii() and bool(_BAD_BYTE.search(text)))
 
 
@@ -193,10 +202,8 @@ def _bare(line: str) -> str:
     return line.removesuffix("\n").lstrip("\ufeff")
 
 
-def read_lines(
-    path: Name, encoding: str | None = None, limit: int = MAX_LINE_CHARACTERS
-) -> Iterator[str]:
-    with TextFile(path, encoding, limit) as file:
+def read_lines(path: Name, encoding: str | None = None) -> Iterator[str]:
+    with TextFile(path, encoding) as file:
         yield from file.lines()
 
 
@@ -207,15 +214,12 @@ def read_text(path: Name) -> str:
     return text if not text or text.endswith("\n") else f"{text}\n"
 
 
-def parse_json(text: str, source: str) -> Any:
+def parse_json_object(text: str, source: str) -> dict[str, Any]:
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{source}: not valid JSON: {first_line(error)}.") from None
-
-
-def parse_json_object(text: str, source: str) -> dict[str, Any]:
-    if not isinstance(value := parse_json(text, source), dict):
+    if not isinstance(value, dict):
         raise InputError(f"{source}: expected a JSON object, in braces.")
     return value
 

@@ -23,21 +23,20 @@ class Embedding:
     vectors: np.ndarray
     """(rows, dim), or (layers, rows, dim) for a list of layers."""
     line: int
-    """The text's place among the inputs, from 0."""
+    """The text's index among the inputs, from 0."""
 
     def __repr__(self) -> str:
-        shown = ", ".join(
-            [*(f"{word!r:.40}" for word in self.words[:12]), "..."][: len(self.words)]
-        )
+        labels = [f"{word!r:.40}" for word in self.words[:12]]
+        shown = ", ".join([*labels, "..."] if len(self.words) > 12 else labels)
         return f"Embedding(words=[{shown}], vectors={self.vectors.dtype}{list(self.vectors.shape)})"
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each word, and a column for each number. Layers follow one another."""
-        rows = self.vectors.reshape(-1, self.vectors.shape[-1])
-        frame = data_frame(rows, index=self.words * (len(rows) // max(len(self.words), 1)))
-        if self.vectors.ndim == 3:
-            frame.index = [np.repeat(range(len(self.vectors)), len(self.words)), frame.index]
-        return frame
+        if self.vectors.ndim == 2:
+            return data_frame(self.vectors, index=self.words)
+        layers, words, dim = self.vectors.shape
+        index = [np.repeat(range(layers), words), self.words * layers]
+        return data_frame(self.vectors.reshape(-1, dim), index=index)
 
     def _repr_html_(self) -> str:
         rows = self.vectors[-1] if self.vectors.ndim == 3 else self.vectors
@@ -64,17 +63,12 @@ class Embeddings(list[Embedding]):
 
         With a list of layers, a vector is (layers, dim). A list of words has no offsets.
         """
-        no_span: Any = (None, None)
-        rows = [
-            (result.line, word, *span, vector)
-            for result in self
-            for word, span, vector in zip(
-                result.words,
-                result.spans or [no_span] * len(result.words),
-                np.moveaxis(result.vectors, -2, 0),
-                strict=True,
-            )
-        ]
+        rows = []
+        for result in self:
+            spans: Any = result.spans or [(None, None)] * len(result.words)
+            by_word = np.moveaxis(result.vectors, -2, 0)
+            for word, (start, end), vector in zip(result.words, spans, by_word, strict=True):
+                rows.append((result.line, word, start, end, vector))
         frame = data_frame(rows, columns=["line", "word", "start", "end", "vector"])
         if self._index is not None:
             frame.index = self._index.take(frame["line"].tolist())

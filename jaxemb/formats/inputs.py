@@ -1,8 +1,8 @@
-"""The one way in: from whatever a user gives to texts or pairs.
+"""From whatever a user gives to texts or pairs. `read_inputs` is the one function that does it.
 
-`name_inputs` tells what was given to a call. What it finds are sources, which are files or stand
-for something in memory, and `read_inputs` reads those. A command is given only files, so some
-commands begin at `find_sources`.
+It works in two steps. `find_inputs` turns the argument into sources: names of files, or a
+`MemorySource` for a list or a table. Then each source is read. A command is given only names of
+files, so some commands begin at `find_sources`.
 """
 
 import itertools
@@ -10,13 +10,13 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set, Sized
-from typing import Any, Literal, TypeGuard, TypeVar
+from typing import Any, Literal, TypeVar
 
 from jaxemb.errors import InputError
 from jaxemb.formats.memory import MemorySource, is_table, source_named
 from jaxemb.formats.reading import ReadOptions, texts_in
 from jaxemb.formats.sources import find_sources
-from jaxemb.formats.texts import Input, Words, as_input
+from jaxemb.formats.texts import Input, Words
 
 Texts = str | os.PathLike[str] | Iterable[Any]
 """A string; a list of strings, word lists or pairs; a table; or files, each as a `Path`."""
@@ -31,8 +31,40 @@ _MISSING: Any = object()
 _LIKE_A_FILE_NAME = re.compile(r".{0,4096}\w(\.\w+|/)")
 
 
+def read_inputs(
+    given: Texts,
+    options: ReadOptions = ReadOptions(),
+    strings: Strings = "texts",
+    pairs: bool | None = None,
+) -> Iterator[Input]:
+    """Each text or pair. The argument is checked at once, and each of its texts as it is read.
+
+    `strings` says what a string in the argument is. With `pairs=False`, a pair is refused.
+    """
+    items: Any = [given] if isinstance(given, str) else given
+    are_strings = type(items) is list and all(type(item) is str for item in items)
+    if are_strings and strings == "texts" and not options.pretokenized:
+        _check_not_file_names(items)
+        return map(Input, items)  # The usual case needs no reader.
+    sources = find_inputs(given, strings)
+    return (each for source in sources for each in _inputs_in(source, options, pairs))
+
+
+def _inputs_in(source: str, options: ReadOptions, pairs: bool | None) -> Iterator[Input]:
+    if isinstance(source, MemorySource) and not source.is_table:
+        return source.inputs(pairs, options.pretokenized)
+    return map(Input, texts_in(source, options))
+
+
+def each_text(
+    given: Texts, options: ReadOptions = ReadOptions(), strings: Strings = "texts"
+) -> Iterator[str | Words]:
+    """As `read_inputs`, for a call that cannot read pairs."""
+    return (each.text for each in read_inputs(given, options, strings, pairs=False))
+
+
 def find_inputs(given: Texts, strings: Strings) -> list[str]:
-    """The sources that a user's argument stands for. `strings` says what a string in it is."""
+    """The sources that a user's argument stands for."""
     return find_sources(name_inputs(given, strings))
 
 
@@ -112,57 +144,8 @@ def _not_an_input(given: object) -> InputError:
     )
 
 
-def read_inputs(
-    given: Texts,
-    options: ReadOptions = ReadOptions(),
-    strings: Strings = "texts",
-    pairs: bool | None = None,
-) -> Iterator[Input]:
-    """Each text or pair. The argument is checked at once, and each of its texts as it comes.
-
-    With `pairs=False`, a pair is refused.
-    """
-    if strings == "texts" and not options.pretokenized and _is_plain_text(given):
-        return map(Input, [given] if isinstance(given, str) else given)
-    sources = find_inputs(given, strings)
-    return (each for source in sources for each in _inputs_in(source, options, pairs))
-
-
-def _is_plain_text(given: object) -> TypeGuard[str | list[str]]:
-    """Whether it is a string or a list of strings, which need no reader."""
-    items = [given] if isinstance(given, str) else given
-    if type(items) is not list or not all(type(item) is str for item in items):
-        return False
-    _check_not_file_names(items)
-    return True
-
-
-def _inputs_in(source: str, options: ReadOptions, pairs: bool | None) -> Iterator[Input]:
-    if not isinstance(source, MemorySource) or is_table(source.content):
-        yield from map(Input, texts_in(source, options))
-        return
-    previous: object = object()
-    for number, item in enumerate(source.content):
-        # `embed_spans` is given one long list of words again for each span, and checks it once.
-        if item is not previous or not isinstance(source.content, list):
-            found = as_input(item, source.where(number), pairs)
-            if options.pretokenized and isinstance(found.text, str):
-                found = found._replace(text=Words(found.text.split()))
-        previous = item
-        yield found
-
-
-def each_text(
-    given: Texts,
-    options: ReadOptions = ReadOptions(),
-    strings: Strings = "texts",
-) -> Iterator[str | Words]:
-    """For a call that reads one text at a time."""
-    return (each.text for each in read_inputs(given, options, strings, pairs=False))
-
-
 def read_with_pairs(texts: Texts, pairs: Texts | None) -> Iterator[Input]:
-    """For a call that also takes the second texts of pairs apart. A lone one goes with each."""
+    """For a call with a `pairs` argument. If that is one text, it is paired with every text."""
     if pairs is None:
         return read_inputs(texts)
     if is_lone(pairs):
@@ -190,9 +173,11 @@ def zip_with_texts(
 
 
 def count_characters(given: Input) -> int:
-    """In a text or a pair. Each word of a list counts with a space."""
-    texts = (text for text in given if text is not None)
-    return sum(len(text if isinstance(text, str) else " ".join(["", *text])) for text in texts)
+    """The length of a text or a pair. Each word of a list counts with one space."""
+    count = 0
+    for text in filter(None, given):
+        count += len(text) if isinstance(text, str) else len("".join(text)) + len(text)
+    return count
 
 
 def read_texts(data: Data, **reading: Any) -> list[str | Words]:
@@ -219,5 +204,6 @@ def count_of(given: object) -> int | None:
     """How many texts there are, if that is known without reading them."""
     if is_lone(given) or not isinstance(given, Sized):
         return None
-    is_list = isinstance(given, list | tuple)
-    return None if is_list and given and _is_source(given[0], "texts") else len(given)  # type: ignore[index]
+    if isinstance(given, list | tuple) and given and _is_source(given[0], "texts"):
+        return None
+    return len(given)

@@ -20,7 +20,7 @@ def manifest(version: int, **content: object) -> str:
 
 
 def read_manifest(path: Name, version: int, *keys: str) -> dict[str, Any]:
-    """Read what `manifest` wrote, which must hold `keys`, in `version` or an earlier one."""
+    """Read what `manifest` wrote. It must hold `keys`, and be of `version` or an earlier one."""
     content = read_json(path)
     found = content.get("format_version")
     if isinstance(found, int) and found > version:

@@ -4,6 +4,7 @@ They are read where they are, and never copied to a disk. None of those librarie
 here: whoever made the table has done that.
 """
 
+import contextlib
 import datetime
 import decimal
 import enum
@@ -22,7 +23,7 @@ from typing import Any, Self
 from jaxemb.errors import InputError
 from jaxemb.formats.readers.file_format import Request
 from jaxemb.formats.records import Record
-from jaxemb.formats.texts import Words, as_input
+from jaxemb.formats.texts import Input, Words, as_input
 
 _BATCH_ROWS = 1024
 _WRITTEN_AS_TEXT = (datetime.date, datetime.time, decimal.Decimal, uuid.UUID, os.PathLike)
@@ -33,6 +34,8 @@ class MemorySource(str):
     """A table or a list, under a name, so that it can go wherever the name of a file goes."""
 
     content: Any
+    is_table: bool
+    """If not, it holds bare strings, word lists or pairs."""
     description: str
     """What messages call it, such as "DataFrame in data.train"."""
 
@@ -40,36 +43,38 @@ class MemorySource(str):
         kind = _kind_of(content) or "list"
         description = f"{kind} in {role}" if role else kind
         source = super().__new__(cls, name or f"the {description}")
-        source.content, source.description = content, description
+        source.content = content
+        source.is_table = is_table(content)
+        source.description = description
         return source
 
     def __deepcopy__(self, _: object) -> Self:
         return self
 
     def with_hash(self, role: str) -> "MemorySource":
-        """The same under a name that a config can hold, which tells if the content has changed."""
+        """A copy with its content's hash in its name, so that a stored config shows a change."""
         if _HASHED_NAME.fullmatch(self):
             return self
-        content = self.content if is_table(self.content) else list(self.content)
-        digest, size = MemorySource(content, role)._summary
+        content = self.content if self.is_table else list(self.content)
+        digest, size = MemorySource(content, role)._hash_and_size
         if not size:
             raise InputError(f"The {self.description} in {role} has no rows.")
         hashed = MemorySource(content, role, f"<the {self.description} in {role}, {digest[:16]}>")
-        hashed._summary = digest, size
+        hashed._hash_and_size = digest, size
         return _HASHED.setdefault(str(hashed), hashed)
 
     @property
     def size(self) -> int:
         """In bytes, as JSON Lines."""
-        return self._summary[1]
+        return self._hash_and_size[1]
 
     @functools.cached_property
-    def _summary(self) -> tuple[str, int]:
+    def _hash_and_size(self) -> tuple[str, int]:
         """The hash and the size of the rows as JSON Lines. Stored runs hold both."""
         digest = hashlib.sha256(f"{self.description}{json.dumps(self.classes)}".encode())
         size = 0
         for item in self.items():
-            row = json.dumps(item if isinstance(item, dict) else _plain(item), ensure_ascii=False)
+            row = json.dumps(item if isinstance(item, dict) else _as_json(item), ensure_ascii=False)
             line = f"{row}\n".encode(errors="backslashreplace")
             digest.update(line)
             size += len(line)
@@ -77,20 +82,41 @@ class MemorySource(str):
 
     @functools.cached_property
     def classes(self) -> dict[str, list[str]]:
-        return _classes_of(self.content)
+        """The names in each column that is a Hugging Face `ClassLabel`, or a list of them."""
+        if _kind_of(self.content) != "Dataset":
+            return {}
+        classes = {}
+        for column, declared in (self.content.features or {}).items():
+            feature = getattr(declared, "feature", declared)
+            if _is_a(feature, "datasets", "ClassLabel"):
+                classes[column] = list(feature.names)
+        return classes
 
     def where(self, number: int) -> str:
         """Rows count from 0, as `iloc` counts them."""
-        return f"the {self.description}, {'row' if is_table(self.content) else 'item'} {number}"
+        return f"the {self.description}, {'row' if self.is_table else 'item'} {number}"
 
     def items(self) -> Iterator[Any]:
         """Each row as a dict in JSON's types, and any other item of a list as it is."""
         for number, item in enumerate(_items_of(self.content, self)):
             yield self._row(item, item, number) if isinstance(item, Mapping) else item
 
+    def inputs(self, pairs: bool | None, pretokenized: bool) -> Iterator[Input]:
+        """Each item of a list that is not a table. `as_input` explains `pairs`."""
+        previous: object = object()
+        for number, item in enumerate(self.content):
+            # `embed_spans` is given one long list of words again for each span, so check it once.
+            if item is not previous or not isinstance(self.content, list):
+                found = as_input(item, self.where(number), pairs)
+                if pretokenized and isinstance(found.text, str):
+                    found = found._replace(text=Words(found.text.split()))
+            previous = item
+            yield found
+
     def records(self, request: Request) -> Iterator[Record]:
-        """As a layout reads a file. A bare text or pair has the columns that are asked for."""
-        text_column, pair_column = request.column or "text", request.pair_column or "text_pair"
+        """As `FileFormat.read`. A bare text or pair is given the columns that are asked for."""
+        text_column = request.column or "text"
+        pair_column = request.pair_column or "text_pair"
         unused: set[Any] | None = None
         lone_column = None
         for number, item in enumerate(_items_of(self.content, self)):
@@ -100,7 +126,7 @@ class MemorySource(str):
                 second = {} if pair is None else {pair_column: pair}
                 yield Record(where, {text_column: text, **second})
                 continue
-            if unused is None:
+            if unused is None:  # The first row decides which columns are read.
                 names = list(map(str, item))
                 # There is no header to be in doubt about, so a lone column is the text by any name.
                 lone_column = names[0] if len(names) == 1 and not request.needs_columns else None
@@ -114,11 +140,11 @@ class MemorySource(str):
     def _row(self, row: Mapping[Any, Any], columns: Iterable[Any], number: int) -> dict[str, Any]:
         """A missing value is None, and a `ClassLabel` is its name."""
         try:
-            cells = {str(column): _plain(row[column]) for column in columns}
+            cells = {str(column): _as_json(row[column]) for column in columns}
         except RecursionError:
             raise InputError(f"{self.where(number)}: a cell is nested too deeply.") from None
         for column in cells.keys() & self.classes.keys():
-            cells[column] = _named(cells[column], self.classes[column])
+            cells[column] = _class_name(cells[column], self.classes[column])
         return cells
 
 
@@ -132,6 +158,7 @@ def source_named(name: str) -> str:
 
 
 def check_still_there(name: str) -> None:
+    """Refuse the name of a table that is gone, as in a config from an earlier process."""
     if _HASHED_NAME.fullmatch(name) and not isinstance(name, MemorySource):
         raise InputError(
             f"{name} stands for a table that was given from Python, and is no longer in memory."
@@ -149,6 +176,7 @@ def is_table(value: object) -> bool:
 
 
 def _is_a(value: object, library: str, *classes: str) -> bool:
+    """As `isinstance`, without importing the library."""
     module = sys.modules.get(library)
     return isinstance(value, tuple(getattr(module, name, ()) for name in classes))
 
@@ -191,10 +219,10 @@ def _check_distinct(columns: Iterable[object], table: str) -> None:
         seen.add(column)
 
 
-def _plain(cell: Any) -> Any:
-    """What has no JSON form becomes a note of its type, which a reader refuses if it is used."""
+def _as_json(cell: Any) -> Any:
+    """A cell in JSON's types. Any other object becomes a dict, which is refused as a text."""
     if isinstance(cell, enum.Enum):
-        return _plain(cell.value)
+        return _as_json(cell.value)
     if hasattr(cell, "tolist"):  # NumPy's and torch's arrays and numbers
         cell = cell.tolist()
     if cell is None or isinstance(cell, str | int | Words):
@@ -202,32 +230,23 @@ def _plain(cell: Any) -> Any:
     if isinstance(cell, float):
         return None if math.isnan(cell) else cell
     if isinstance(cell, list | tuple):
-        return list(map(_plain, cell))
+        return list(map(_as_json, cell))
     if isinstance(cell, set | frozenset):
-        return sorted(map(_plain, cell), key=str)
+        return sorted(map(_as_json, cell), key=str)
     if isinstance(cell, Mapping):
-        return {str(key): _plain(part) for key, part in cell.items()}
-    if (pandas := sys.modules.get("pandas")) and (cell is pandas.NA or cell is pandas.NaT):
+        return {str(key): _as_json(part) for key, part in cell.items()}
+    pandas = sys.modules.get("pandas")
+    if pandas and (cell is pandas.NA or cell is pandas.NaT):
         return None
-    if isinstance(cell, bytes) and (text := cell.decode(errors="replace")).encode() == cell:
-        return text
+    if isinstance(cell, bytes):
+        with contextlib.suppress(UnicodeDecodeError):
+            return cell.decode()
     return str(cell) if isinstance(cell, _WRITTEN_AS_TEXT) else {"type": type(cell).__name__}
 
 
-def _classes_of(table: Any) -> dict[str, list[str]]:
-    """The names of each column that is a `ClassLabel`, or a list of them."""
-    is_data_set = _is_a(table, "datasets", "Dataset", "IterableDataset")
-    classes = {}
-    for column, declared in ((table.features or {}) if is_data_set else {}).items():
-        feature = getattr(declared, "feature", declared)
-        if _is_a(feature, "datasets", "ClassLabel"):
-            classes[column] = list(feature.names)
-    return classes
-
-
-def _named(cell: Any, names: Sequence[str]) -> Any:
+def _class_name(cell: Any, names: Sequence[str]) -> Any:
     if isinstance(cell, list):
-        return [_named(part, names) for part in cell]
+        return [_class_name(part, names) for part in cell]
     if not isinstance(cell, int) or cell >= len(names):
         return cell
     return names[cell] if cell >= 0 else None  # test sets hide their labels as -1

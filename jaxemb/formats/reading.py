@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from pydantic import field_validator
 
@@ -24,7 +25,7 @@ from jaxemb.formats.sources import is_data_set
 from jaxemb.formats.texts import Words
 
 _DATA_SET = FileFormat("tfds", lambda file, request: tfds.tfds_records(file.path, request.choose))
-_IN_MEMORY = FileFormat("memory", lambda file, request: iter(()))
+_IN_MEMORY = FileFormat("memory", lambda file, request: iter(()))  # `MemorySource` reads itself
 _SECOND_TEXT = "text_pair"
 
 
@@ -32,7 +33,7 @@ class ReadOptions(Config):
     """How to read texts from files."""
 
     format: str | None = None
-    """A layout's name. By default, each file's extension decides."""
+    """A file format's name. By default, each file's extension decides."""
     column: str | None = None
     encoding: str | None = None
     pretokenized: bool = False
@@ -47,6 +48,8 @@ class ReadOptions(Config):
 
 
 class RecordOptions(ReadOptions):
+    """How to read labelled examples from files."""
+
     pair_column: str | None = None
     label_column: str | None = None
     header: tuple[str, ...] = ()
@@ -63,53 +66,40 @@ class RecordOptions(ReadOptions):
 def open_records(
     source: str, options: ReadOptions, request: Request
 ) -> Iterator[tuple[FileFormat, Iterator[Record]]]:
-    """A source's layout, and its records. All reading of texts and examples goes through here."""
+    """A source's format, and its records. Every file and table is read through here."""
     if isinstance(source, MemorySource):
         yield _IN_MEMORY, source.records(request)
         return
     with TextFile(source, options.encoding) as file:
         if is_data_set(source):
-            layout = _DATA_SET
+            file_format = _DATA_SET
         elif options.format:
-            layout, variant = named_format(options.format)
+            file_format, variant = named_format(options.format)
             request = dataclasses.replace(request, variant=variant)
         else:
-            layout = detect_format(file, request)
-        yield layout, layout.read(file, request)
+            file_format = detect_format(file, request)
+        yield file_format, file_format.read(file, request)
 
 
 def read_records(
-    source: str,
-    options: RecordOptions,
-    known: Sequence[str],
-    is_table: bool,
-    *,
-    usual: Sequence[str] = (),
-    labelled: bool = False,
-    tags: bool = False,
-    predicates: bool = False,
-    documents: bool = False,
+    source: str, options: RecordOptions, known: Sequence[str], needs_columns: bool, **wanted: Any
 ) -> Iterator[Record]:
-    """Unless `is_table`, plain text will do. `Request` explains the other arguments."""
+    """A task's records. `known`, `needs_columns` and `wanted` are fields of `Request`."""
     request = Request(
         column=options.column,
         pair_column=options.pair_column,
         label_column=options.label_column,
         header=options.header,
         known=known,
-        usual=usual,
         examples=True,
-        needs_columns=is_table or bool(options.column),
-        labelled=labelled,
-        tags=tags,
-        predicates=predicates,
-        documents=documents,
+        needs_columns=needs_columns or bool(options.column),
+        **wanted,
     )
-    with open_records(source, options, request) as (layout, records):
-        if layout.is_table or not options.named:
+    with open_records(source, options, request) as (file_format, records):
+        if file_format.is_table or not options.named:
             yield from records
             return
-        # The layout has used the options' columns already, so its fields now stand for them.
+        # The reader has chosen the columns already. Give its fields the names in the options.
         names = dict.fromkeys(("text", "words", "sentences"), options.column)
         names |= dict.fromkeys(("label", "tags", "clusters"), options.label_column)
         for record in records:
@@ -135,10 +125,10 @@ def read_corpus_lines(
     A row of a table is a document, and comes whole, with any line ends of its own. The sentences of
     a CoNLL file are lines of one document.
     """
-    with _open_texts(source, options, on_bad) as (layout, texts):
+    with _open_texts(source, options, on_bad) as (file_format, texts):
         for text in texts:
             yield " ".join(text) if isinstance(text, list) else text
-            if layout.is_table:
+            if file_format.is_table:
                 yield ""
     yield ""
 
@@ -148,26 +138,31 @@ def _open_texts(
     source: str, options: ReadOptions, on_bad: OnBadRow
 ) -> Iterator[tuple[FileFormat, Iterator[str | list[str]]]]:
     column = options.column
+    name = display_name(source)
 
-    def text_column(names: list[str]) -> list[str]:
+    def choose(names: list[str]) -> list[str]:
         if not column and find_column(names, [_SECOND_TEXT]):
-            raise InputError(
-                f"{display_name(source)} holds pairs, and one text is read from each row. Name its"
-                " column with --column (in Python, jaxemb.read_texts(data, column=NAME))."
-            )
-        return [names[choose_column(names, column, display_name(source))]]
+            raise _holds_pairs(name)
+        return [names[choose_column(names, column, name)]]
 
     def text(record: Record) -> str | list[str]:
-        if _SECOND_TEXT in record.fields:
-            text_column(list(record.fields))
+        if not column and _SECOND_TEXT in record.fields:  # JSON has no header to choose from
+            raise _holds_pairs(name)
         return text_of(record, column)
 
     known = [column] if column else USUAL_COLUMNS
     request = Request(
-        column=column, known=known, needs_columns=bool(column), choose=text_column, on_bad=on_bad
+        column=column, known=known, needs_columns=bool(column), choose=choose, on_bad=on_bad
     )
-    with open_records(source, options, request) as (layout, records):
-        if layout.is_table:
-            yield layout, each_row(text, records, on_bad)
+    with open_records(source, options, request) as (file_format, records):
+        if file_format.is_table:
+            yield file_format, each_row(text, records, on_bad)
         else:
-            yield layout, (record.fields["text"] for record in records)
+            yield file_format, (record.fields["text"] for record in records)
+
+
+def _holds_pairs(name: str) -> InputError:
+    return InputError(
+        f"{name} holds pairs, and one text is read from each row. Name its column with --column"
+        " (in Python, jaxemb.read_texts(data, column=NAME))."
+    )

@@ -1,4 +1,4 @@
-"""Records of named fields, which every layout gives, and finding a column among them."""
+"""Records of named fields, which every file format gives, and finding a column among them."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ from jaxemb.formats.texts import Words
 
 USUAL_COLUMNS = ("text", "sentence")
 
-_LONGEST_COMPOUND = 4  # parts, as in Vietnamese
+_MAX_COMPOUND_PARTS = 4  # A word may have several parts between spaces, as in Vietnamese.
 
 T = TypeVar("T")
 Raw = TypeVar("Raw")
@@ -21,11 +21,11 @@ class Record(NamedTuple):
     """The file and the line, for messages."""
     fields: dict[str, Any]
     locations: Sequence[str] = ()
-    """Where each word was, if it had a line of its own."""
+    """The file and the line of each word, if each had a line of its own."""
 
 
 def find_column(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
-    """Where the first wanted column is: by its exact name, or whatever its case and padding."""
+    """The indices of the first of `wanted` that is there. An exact name beats one in any case."""
     for column in wanted:
         exact = [index for index, name in enumerate(names) if name == column]
         loose = column.strip().casefold()
@@ -36,7 +36,7 @@ def find_column(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
 
 
 def is_column_number(column: str | None) -> bool:
-    """Whether a column is given by its place, from 1."""
+    """Whether a column is given by its number, from 1."""
     return bool(column and re.fullmatch(r"0*[1-9][0-9]{0,8}", column))
 
 
@@ -49,8 +49,13 @@ def choose_column(names: Sequence[str], column: str | None, source: str) -> int:
     raise no_column(names, column, source)
 
 
+def quoted_list(values: Sequence[str], limit: int = 20) -> str:
+    """The first few names or cells, cut short enough for a message."""
+    return ", ".join(f"{value!r:.40}" for value in values[:limit])
+
+
 def no_column(names: Sequence[str], column: str | None, source: str) -> InputError:
-    listed = ", ".join(f"{name!r:.40}" for name in names[:20])
+    listed = quoted_list(names)
     if column:
         nearest = suggestion(column, (name[:100] for name in names[:1000]))
         return InputError(f"{source}: no column '{column}' among {listed}.{nearest}")
@@ -81,7 +86,7 @@ def as_text(value: object, source: str) -> str | list[str]:
 def _check_not_texts(words: list[str], source: str) -> None:
     """A file may have a word with a space, such as "New York", but not mostly sentences."""
     sizes = [len(word.split()) for word in words if " " in word]
-    if sizes and 2 * len(sizes) >= len(words) and max(sizes) > _LONGEST_COMPOUND:
+    if sizes and 2 * len(sizes) >= len(words) and max(sizes) > _MAX_COMPOUND_PARTS:
         raise InputError(
             f"{source}: a list stands for the words of one text, but {words!r:.80} holds sentences."
             " Give each text a row of its own, and a pair the columns text and text_pair."
@@ -89,6 +94,7 @@ def _check_not_texts(words: list[str], source: str) -> None:
 
 
 def each_row(read: Callable[[Raw], T], rows: Iterable[Raw], on_bad: OnBadRow) -> Iterator[T]:
+    """As `map`, but a row that `read` refuses goes to `on_bad`."""
     for row in rows:
         try:
             found = read(row)

@@ -1,4 +1,4 @@
-"""Results that are plain lists of dicts, and also show as tables in a notebook."""
+"""Results that show themselves in a notebook: tables, which are lists of dicts, and figures."""
 
 import html
 import io
@@ -39,14 +39,16 @@ def concordance(row: dict[str, Any], width: int = _CONTEXT) -> tuple[str, str, s
 
 
 def marked(row: dict[str, Any], width: int = _CONTEXT) -> str:
-    return "{}<mark>{}</mark>{}".format(*map(escaped, concordance(row, width)))
+    before, word, after = map(escaped, concordance(row, width))
+    return f"{before}<mark>{word}</mark>{after}"
 
 
 def cell_text(value: object) -> str:
     if isinstance(value, list | tuple):
         return " ".join(map(cell_text, value))
     if isinstance(value, dict):
-        return f"({', '.join(f'{key}: {cell_text(part)}' for key, part in value.items())})"
+        entries = ", ".join(f"{key}: {cell_text(part)}" for key, part in value.items())
+        return f"({entries})"
     return f"{value:.4f}" if isinstance(value, float) else str(value)
 
 
@@ -55,7 +57,7 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[str]], total: int)
     lines = ["".join(f'<td style="text-align:left">{cell}</td>' for cell in row) for row in rows]
     head = "".join(f'<th style="text-align:left">{escaped(name)}</th>' for name in header)
     body = "".join(f"<tr>{line}</tr>" for line in lines)
-    more = f"<p>{len(lines):,} of {total:,} rows</p>" * (len(lines) < total)
+    more = f"<p>{len(lines):,} of {total:,} rows</p>" if len(lines) < total else ""
     return f'<table class="tex2jax_ignore mathjax_ignore"><tr>{head}</tr>{body}</table>{more}'
 
 
@@ -93,30 +95,32 @@ class Table(list[dict[str, Any]]):
         """Tie the rows to those of a DataFrame: by their `line`, or else one to one."""
         if index is not None:
             for position, row in enumerate(self):
-                self[position] = tied = row if isinstance(row, Row) else Row(row)
+                tied = row if isinstance(row, Row) else Row(row)
                 tied.origin = index, row.get("line", position)
+                self[position] = tied
         return self
 
     def _repr_html_(self) -> str:
         names = list(self[0]) if self else []
-        has_marks = {"text", "start", "end"} <= set(names)
-        names = [name for name in names if not (has_marks and name in ("start", "end", "word"))]
-
-        def cell(row: dict[str, Any], name: str) -> str:
-            is_marked = has_marks and name == "text"
-            return marked(row) if is_marked else escaped(cell_text(row.get(name, "")))
-
-        rows = ([cell(row, name) for name in names] for row in self[:_SHOWN_ROWS])
+        is_marked = {"text", "start", "end"} <= set(names)
+        if is_marked:  # The mark in the text shows what these columns hold.
+            names = [name for name in names if name not in ("start", "end", "word")]
+        rows = ([_html_cell(row, name, is_marked) for name in names] for row in self[:_SHOWN_ROWS])
         return html_table(names, rows, len(self))
 
 
+def _html_cell(row: dict[str, Any], name: str, is_marked: bool) -> str:
+    return marked(row) if is_marked and name == "text" else escaped(cell_text(row.get(name, "")))
+
+
 def as_png(figure: "Figure") -> bytes:
-    figure.savefig(picture := io.BytesIO(), format="png")
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
     return picture.getvalue()
 
 
 def new_figure(width: float, height: float) -> "Figure":
-    """Not through pyplot, which would keep it, so a notebook must be told how to show it."""
+    """pyplot would keep the figure alive. Without pyplot, a notebook needs `_repr_png_`."""
     with needs_extra("analysis"):
         from matplotlib.figure import Figure
 

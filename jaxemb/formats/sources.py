@@ -34,7 +34,7 @@ def _expand(name: str) -> list[str]:
         for source in _sources_among(matching(name)):
             found.setdefault(PurePath(source), source)
     if not found:
-        raise _nothing_at(name)
+        raise _not_found(name)
     return list(found.values())
 
 
@@ -53,7 +53,7 @@ def _is_hidden(name: str) -> bool:
     return PurePath(name).name.startswith((".", "_"))
 
 
-def _nothing_at(name: str) -> InputError:
+def _not_found(name: str) -> InputError:
     if len(name.split()) > 2 and not PurePath(name).suffix.removeprefix(".").isalnum():
         return InputError(
             f"No such file: {name!r:.80}. Here a string names a file. Give texts as a table,"
@@ -62,8 +62,8 @@ def _nothing_at(name: str) -> InputError:
     path = locate(name)
     if name and path.is_dir():
         return InputError(f"The folder {name} has no files.")
-    beside = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
-    return InputError(f"No such file: {name}.{suggestion(name, beside)}")
+    siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
+    return InputError(f"No such file: {name}.{suggestion(name, siblings)}")
 
 
 def looks_like_a_file(argument: str) -> bool:
@@ -76,13 +76,11 @@ def looks_like_a_file(argument: str) -> bool:
 
 def can_reread(source: str) -> bool:
     """False for standard input and other pipes."""
-    if isinstance(source, MemorySource):
-        return True
     return source != STDIN and not (Path(source).is_fifo() or Path(source).is_char_device())
 
 
 def divide(source: str) -> list[str]:
-    """Sources that hold the same texts, under names that work from any current folder."""
+    """Split a source for several workers. The new names work from any current folder."""
     # Asking about each file in a bucket is slow, so there only tfds:gs://... is divided.
     if is_remote(source) or isinstance(source, MemorySource):
         return [source]

@@ -1,8 +1,8 @@
-"""What one Python value stands for: a string, a list of words, or a pair of those."""
+"""One input of a model: a string, a list of words, or a pair of those."""
 
 import re
 from collections.abc import Iterable, Mapping, Set
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxemb.errors import InputError
 
@@ -28,10 +28,9 @@ def as_input(value: object, where: str, pairs: bool | None = None) -> Input:
 
     `pairs` is true if the caller knows that it reads pairs, and false if it cannot read them.
     """
-    if isinstance(value, Words) or not isinstance(value, tuple | list) or len(value) != 2:
-        return Input(as_single_text(value, where))
-    if isinstance(value, list) and not pairs:
-        return Input(as_single_text(value, where))
+    pair_types = (tuple, list) if pairs else (tuple,)
+    if isinstance(value, Words) or not isinstance(value, pair_types) or len(value) != 2:
+        return Input(_as_single_text(value, where))
     if pairs is False:
         raise InputError(
             f"{where} is a pair, {value!r:.60}, where one text is read at a time. Give the two"
@@ -43,14 +42,15 @@ def as_input(value: object, where: str, pairs: bool | None = None) -> Input:
             " a list, and the second texts of pairs as pairs=[...]."
         )
     first, second = value
-    return Input(as_single_text(first, where), as_single_text(second, where))
+    return Input(_as_single_text(first, where), _as_single_text(second, where))
 
 
-def as_single_text(value: object, where: str) -> str | Words:
+def _as_single_text(value: Any, where: str) -> str | Words:
     if isinstance(value, str | Words):
         return value
-    words = _strings_in(value)
-    if words is None:
+    is_sequence = isinstance(value, Iterable) and not isinstance(value, bytes | Mapping | Set)
+    words = Words(value) if is_sequence else None
+    if words is None or not all(isinstance(word, str) for word in words):
         raise InputError(
             f"{where}: a text must be a string or a list of strings, not {value!r:.80}."
         )
@@ -62,13 +62,6 @@ def as_single_text(value: object, where: str) -> str | Words:
             " give the list as jaxemb.Words([...])."
         )
     return words
-
-
-def _strings_in(value: object) -> Words | None:
-    if isinstance(value, bytes | Mapping | Set) or not isinstance(value, Iterable):
-        return None
-    words = Words(value)
-    return words if all(isinstance(word, str) for word in words) else None
 
 
 def _is_one_word(value: object) -> bool:

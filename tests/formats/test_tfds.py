@@ -2,6 +2,7 @@ import importlib.util
 import json
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -75,6 +76,7 @@ def bucket(tmp_path, monkeypatch):
     )
     absent = {"apache_beam", "tensorflow", "mwparserfromhell", "mwxml", "nltk"}
     absent |= {"gcld3", "langdetect", "tldextract"}
+    monkeypatch.setitem(sys.modules, "apache_beam", None)
     find = importlib.util.find_spec
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *a: None if name in absent else find(name, *a)

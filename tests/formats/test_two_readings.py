@@ -13,7 +13,7 @@ import pytest
 
 from jaxemb.errors import InputError
 from jaxemb.formats import decoding
-from jaxemb.formats.readers import json as json_layout
+from jaxemb.formats.readers import json as json_format
 from jaxemb.formats.reading import ReadOptions, RecordOptions, read_records, texts_in
 from jaxemb.formats.writers.prediction_files import prediction_writer
 
@@ -192,14 +192,14 @@ def test_predictions_lose_no_column(tmp_path):
 
 @pytest.mark.parametrize("indent", [None, 1])
 def test_a_json_array_is_read_in_flat_memory(saved, monkeypatch, indent):
-    monkeypatch.setattr(json_layout, "MAX_LINE_CHARACTERS", 10_000)
+    monkeypatch.setattr(json_format, "MAX_LINE_CHARACTERS", 10_000)
     monkeypatch.setattr(decoding, "_BLOCK_CHARACTERS", 999)
     monkeypatch.setattr(decoding, "_SAMPLE_CHARACTERS", 999)
     rows = [{"text": f"{n} \ud83d é " * 40, "n": 10**30, "x": float("nan")} for n in range(3000)]
     path = saved("a.json", "\ufeff" + json.dumps(rows, indent=indent))
     tracemalloc.start()
     with decoding.TextFile(path, limit=10_000) as file:
-        records = json_layout.JSON.read(file, json_layout.Request())
+        records = json_format.JSON.read(file, json_format.Request())
         same = [one.fields["text"] == row["text"] for one, row in zip(records, rows, strict=True)]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

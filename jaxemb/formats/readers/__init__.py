@@ -1,4 +1,4 @@
-"""The layouts that a user's file may have, and the choice of one."""
+"""The formats that a user's file may have, and how one is chosen."""
 
 from pathlib import PurePath
 
@@ -21,35 +21,38 @@ FORMATS = (
     conllu.CONLLU,
     trees.TREES,
 )
-"""Of those that share an extension, the first has the files that none claims."""
+"""Of formats that share an extension, the first reads any file that none of them recognizes."""
 
 
 def named_format(format: str) -> tuple[FileFormat, str]:
-    """The layout and the variant that `--format NAME` or `--format NAME:VARIANT` stands for."""
+    """The format and the variant that `--format NAME` or `--format NAME:VARIANT` stands for."""
     name, _, variant = format.partition(":")
-    layouts = {layout.name: layout for layout in FORMATS}
-    if (layout := layouts.get(name)) is None:
-        raise InputError(f"{name!r:.40} is not one of the formats, {', '.join(layouts)}")
-    if variant and layout.variants is not None and variant not in layout.variants:
-        forms = ", ".join([name, *(f"{name}:{known}" for known in layout.variants)])
+    by_name = {each.name: each for each in FORMATS}
+    if name not in by_name:
+        raise InputError(f"{name!r:.40} is not one of the formats, {', '.join(by_name)}")
+    variants = by_name[name].variants
+    if variant and variants is not None and variant not in variants:
+        forms = ", ".join([name, *(f"{name}:{known}" for known in variants)])
         raise InputError(f"{format!r:.40} is not one of {forms}")
-    return layout, variant
+    return by_name[name], variant
 
 
 def detect_format(file: TextFile, request: Request) -> FileFormat:
-    """By the extension. Where that leaves several, by which of them claims the first lines."""
+    """By the extension. If that does not decide, by which format recognizes the first lines."""
     path = PurePath(file.path.lower())
     suffix = PurePath(path.stem).suffix if path.suffix in COMPRESSED_SUFFIXES else path.suffix
-    by_name = [layout for layout in FORMATS if suffix in layout.suffixes]
-    if len(by_name) == 1:
-        return by_name[0]
-    if not (request.examples or request.needs_columns):
-        return by_name[0] if by_name else plain_text.TEXT  # any line is a text
-    claimants = [layout for layout in by_name or FORMATS if layout.recognizes(file.sample, request)]
-    if len(claimants) > 1:
-        names = [layout.name for layout in claimants]
+    by_suffix = [each for each in FORMATS if suffix in each.suffixes]
+    fallback = csv_files.TSV if request.needs_columns else plain_text.TEXT
+    default = by_suffix[0] if by_suffix else fallback
+    wants_only_text = not (request.examples or request.needs_columns)  # which any line can be
+    if len(by_suffix) == 1 or wants_only_text:
+        return default
+    by_content = [each for each in by_suffix or FORMATS if each.recognizes(file.sample, request)]
+    if len(by_content) > 1:
+        names = [each.name for each in by_content]
+        flags = " or ".join(f"--format {name}" for name in names)
         raise InputError(
-            f"{file.name} could be read as {' or as '.join(names)}. Choose with"
-            f" {' or '.join(f'--format {name}' for name in names)} (in a config, data.format)."
+            f"{file.name} could be read as {' or as '.join(names)}. Choose with {flags} (in a"
+            " config, data.format)."
         )
-    return [*claimants, *by_name, csv_files.TSV if request.needs_columns else plain_text.TEXT][0]
+    return by_content[0] if by_content else default

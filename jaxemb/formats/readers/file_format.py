@@ -1,4 +1,4 @@
-"""What a layout is, and what a job asks of one."""
+"""What a file format is, and what a job asks of one."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,21 +18,22 @@ class Request:
     header: Sequence[str] = ()
     """Names for the columns of a table that has no header."""
     known: Sequence[str] = ()
-    """Names of which one shows a row to be a header."""
+    """Names of columns. A row that has one of them is a header."""
     usual: Sequence[str] = ()
-    """Names that could well be words or labels too, so that it takes two."""
+    """Names that could be words or labels too. A row that has two of them is a header."""
     examples: bool = False
-    """Whether a task reads, and so looks at every column. Otherwise only a text is wanted."""
+    """Whether a task reads examples, and so needs every column. Otherwise only a text is wanted."""
     needs_columns: bool = False
     """Whether plain text will not do."""
     labelled: bool = False
     tags: bool = False
     """Whether each word has a label of its own. A table's empty rows then come as empty records."""
     predicates: bool = False
+    """Whether the tags are semantic roles, with an example for each predicate."""
     documents: bool = False
     """Whether an example is a whole document, and not a line or a sentence."""
     choose: Callable[[list[str]], list[str]] = list
-    """Picks the columns that are used, for a layout that can leave the others unread."""
+    """Picks the columns that are used, for a format that can leave the others unread."""
     on_bad: OnBadRow = refuse
     variant: str = ""
     """What follows a colon in `--format`."""
@@ -43,7 +44,7 @@ class Request:
 
     @property
     def is_numbered(self) -> bool:
-        """Whether columns are given by their places, which says that there is no header."""
+        """Whether columns are given by their numbers, which means that there is no header."""
         return any(map(is_column_number, self.named))
 
 
@@ -56,20 +57,27 @@ class FileFormat:
     read: Callable[[TextFile, Request], Iterator[Record]]
     suffixes: tuple[str, ...] = ()
     recognizes: Callable[[Sequence[str], Request], bool] = lambda sample, request: False
-    """Whether a file that begins with these lines is its own. Asked if the name does not tell."""
+    """Whether a file with these first lines has this format. Asked if its name does not say."""
     is_table: bool = True
     """Whether the file names its records' fields. If not, they are `text` and perhaps `label`.
 
     In a corpus, each record of a table is a document.
     """
     variants: Collection[str] | None = ()
-    """What may follow its name and a colon, to settle a doubt. None allows anything."""
+    """What may follow `NAME:` in `--format`, to choose between readings. None allows anything."""
 
 
 class Row(NamedTuple):
     number: int
-    """Of the line where it starts."""
+    """The number of the line where the row starts."""
     cells: list[str]
+
+
+def drop_empty_end(cells: list[str]) -> list[str]:
+    """Remove the empty cells at the end of a row, in place."""
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 
 
 def format_flag(name: str) -> str:

@@ -6,13 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxemb.errors import InputError, first_line
-from jaxemb.formats.decoding import (
-    MAX_LINE_CHARACTERS,
-    TextFile,
-    parse_json_object,
-)
+from jaxemb.formats.decoding import MAX_LINE_CHARACTERS, TextFile, parse_json_object
 from jaxemb.formats.readers.file_format import FileFormat, Request
-from jaxemb.formats.records import USUAL_COLUMNS, Record, each_row
+from jaxemb.formats.records import USUAL_COLUMNS, Record
 
 _OBJECT_START = re.compile(r'\s*+(\[\s*+)?\{\s*+"(?:[^"\\\n]|\\.)*+"\s*+:')
 _SPACE = re.compile(r"[ \t\r\n]*+")
@@ -27,7 +23,7 @@ def _recognizes(sample: Sequence[str], request: Request) -> bool:
 
 
 def _is_one_object(first: str) -> bool:
-    """It is, if it goes on below its first line, or holds SQuAD."""
+    """Whether a file with this first line is one object: SQuAD, or one that spans lines."""
     if len(first) > MAX_LINE_CHARACTERS:
         return '"paragraphs"' in first
     return first.rstrip().endswith(("{", "[", ","))
@@ -36,27 +32,30 @@ def _is_one_object(first: str) -> bool:
 def _read(file: TextFile, request: Request) -> Iterator[Record]:
     first = next(filter(str.strip, file.sample), "")
     if first.lstrip().startswith("["):
-        for where, item in _array_items(file):
-            yield Record(where, item if isinstance(item, dict) else {"text": item})
-        return
-    if _is_one_object(first):
+        yield from _read_array(file)
+    elif _is_one_object(first):
         text = file.whole(" Save it as JSON Lines, an object a line.")
         value = parse_json_object(text, file.name)
         _check_not_columns(value, request, file.name)
         yield from _records_of(value, file.name, file.name)
-        return
-    is_alone = sum(bool(line.strip()) for line in file.sample) == 1
+    else:
+        yield from _read_lines(file, request)
 
-    def parse(entry: tuple[int, str]) -> Iterable[Record]:
-        where = f"{file.name}, line {entry[0]}"
-        value = parse_json_object(entry[1], where)
-        if is_alone and entry[0] <= len(file.sample):
-            _check_not_columns(value, request, where)
-        return _records_of(value, where, file.name)
 
-    lines = (entry for entry in enumerate(file.lines(request.on_bad), 1) if entry[1].strip())
-    for records in each_row(parse, lines, request.on_bad):
-        yield from records
+def _read_lines(file: TextFile, request: Request) -> Iterator[Record]:
+    has_one_line = len(list(filter(str.strip, file.sample))) == 1
+    for number, line in enumerate(file.lines(request.on_bad), 1):
+        if not line.strip():
+            continue
+        where = f"{file.name}, line {number}"
+        try:
+            value = parse_json_object(line, where)
+            if has_one_line and number <= len(file.sample):
+                _check_not_columns(value, request, where)
+        except InputError as error:
+            request.on_bad(error)
+        else:
+            yield from _records_of(value, where, file.name)
 
 
 def _check_not_columns(value: dict[str, Any], request: Request, where: str) -> None:
@@ -75,7 +74,9 @@ class _Window:
     """The next characters of a file: enough to hold the longest item of an array."""
 
     def __init__(self, file: TextFile):
-        self._blocks, self._text, self._position = file.blocks(), "", 0
+        self._blocks = file.blocks()
+        self._text = ""
+        self._position = 0
         self._decoder = json.JSONDecoder()
         self.holds_the_end = False
 
@@ -89,9 +90,10 @@ class _Window:
             self._slide()
 
     def skip(self, mark: str) -> bool:
-        """Pass the next character, if it is this one."""
+        """Move past the next character, if it is `mark`."""
         is_next = self.peek() == mark
-        self._position += is_next
+        if is_next:
+            self._position += 1
         return is_next
 
     def value(self) -> Any:
@@ -107,16 +109,18 @@ class _Window:
             self.holds_the_end = block is None
             parts.append(block or "")
             size += len(parts[-1])
-        self._text, self._position = "".join(parts), 0
+        self._text = "".join(parts)
+        self._position = 0
 
 
-def _array_items(file: TextFile) -> Iterator[tuple[str, Any]]:
-    """Each item with its place, in flat memory.
+def _read_array(file: TextFile) -> Iterator[Record]:
+    """A record for each item, without holding the whole array in memory.
 
     ijson will not do: it turns half of an emoji into "?", and refuses the NaN that pandas writes.
     """
-    window, number = _Window(file), 0
+    window = _Window(file)
     window.skip("[")
+    number = 0
     while not window.skip("]"):
         number += 1
         where = f"{file.name}, item {number}"
@@ -132,7 +136,7 @@ def _array_items(file: TextFile) -> Iterator[tuple[str, Any]]:
             raise InputError(
                 f"{where}: not valid JSON ({reason}){'' if window.holds_the_end else limit}."
             ) from None
-        yield where, item
+        yield Record(where, item if isinstance(item, dict) else {"text": item})
     if window.peek():
         raise InputError(
             f"{file.name}: more follows the array that it begins with. In JSON Lines each line is"
@@ -152,8 +156,8 @@ def _questions(articles: list[Any], name: str) -> Iterator[Record]:
         for article in articles:
             for paragraph in article["paragraphs"]:
                 shared = {"context": paragraph["context"], "title": article.get("title")}
-                for asked in paragraph["qas"]:
-                    yield Record(f"{name}, question {asked['id']}", {**asked, **shared})
+                for question in paragraph["qas"]:
+                    yield Record(f"{name}, question {question['id']}", {**question, **shared})
     except (KeyError, TypeError):
         raise InputError(
             f"{name}: in SQuAD's layout, an article has 'paragraphs', a paragraph has 'context'"

@@ -10,17 +10,19 @@ from jaxemb.formats.records import Record
 
 def _read(file: TextFile, request: Request) -> Iterator[Record]:
     if request.documents and request.variant != "lines":
-        yield _whole(file)
+        yield _as_document(file)
         return
     for number, line in enumerate(file.lines(request.on_bad), 1):
         yield Record(f"{file.name}, line {number}", {"text": line})
 
 
-def _whole(file: TextFile) -> Record:
-    lines, words, characters = [], 0, 0
+def _as_document(file: TextFile) -> Record:
+    lines = []
+    words = characters = 0
     for line in file.lines():
         lines.append(line)
-        words, characters = words + len(line.split()), characters + len(line) + 1
+        words += len(line.split())
+        characters += len(line) + 1
         check_document_length(words, file.name, characters)
     return Record(file.name, {"id": file.name, "text": "\n".join(lines)})
 

@@ -1,24 +1,22 @@
 """Text from TensorFlow Datasets (TFDS).
 
-TFDS builds a data set once, into a folder of files called shards, which hold serialized
-examples. This module reads the shards itself, so that reading is fast,
-keeps the stored order and needs no TensorFlow.
+TFDS builds a data set once, into shards of serialized examples. This module reads the shards
+itself, which is faster, keeps the stored order and needs no TensorFlow.
 """
 
 import contextlib
 import itertools
 import os
 import re
-import struct
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import IO, Any
 
 import google_crc32c
 from etils import epath
 
 from jaxemb.errors import InputError
 from jaxemb.formats.readers.tables.parquet import parquet_records
-from jaxemb.formats.readers.tfds_building import INFO, explained, open_builder
+from jaxemb.formats.readers.tfds_building import INFO, open_builder, tfds_errors
 from jaxemb.formats.records import Record
 from jaxemb.storage.paths import is_remote, locate
 
@@ -34,14 +32,15 @@ def tfds_records(source: str, choose: Callable[[list[str]], list[str]] = list) -
     Decodes only the features that `choose` picks from the names.
     """
     name, split = _parse(source)
-    with explained(name):
+    with tfds_errors(name):
         info = open_builder(name).info
-        decode = _decoder({key: info.features[key] for key in choose(list(info.features.keys()))})
+        used = choose(list(info.features.keys()))
+        decode = _decoder({key: info.features[key] for key in used})
         read = _READERS[info.file_format.value if info.file_format else "tfrecord"]
         shards = info.splits[split].file_instructions
     numbers = itertools.count(1)
     for shard in shards:
-        with explained(shard.filename):
+        with tfds_errors(shard.filename):
             for example in read(shard.filename, shard.skip, shard.skip + shard.take):
                 yield Record(f"{source}, example {next(numbers)}", decode(example))
 
@@ -51,7 +50,7 @@ def class_names(source: str, column: str) -> tuple[str, ...]:
     if not source.startswith(PREFIX) and not (locate(source) / INFO).exists():
         return ()
     name, _ = _parse(source)
-    with explained(name):
+    with tfds_errors(name):
         features = open_builder(name).info.features
     return tuple(getattr(features[column], "names", ())) if column in features else ()
 
@@ -62,22 +61,20 @@ def divide(source: str) -> list[str]:
     In order, they hold the examples of `source`. Any process that sees the folder can read them.
     """
     name, split = _parse(source)
-    with explained(name):
+    with tfds_errors(name):
         builder = open_builder(name)
         splits = builder.info.splits
         shards = splits[split].file_instructions
     folder = builder.data_dir if is_remote(builder.data_dir) else builder.data_path.resolve()
-    places = {  # each shard's split, and where in the split it starts
-        str(path): (whole, start)
-        for whole in splits.values()
-        for path, start in zip(
-            whole.filepaths, itertools.accumulate(whole.shard_lengths, initial=0), strict=False
-        )
-    }
+    starts = {}  # for each shard, its split, and the index in it of the shard's first example
+    for whole in splits.values():
+        offsets = itertools.accumulate(whole.shard_lengths, initial=0)
+        for path, offset in zip(whole.filepaths, offsets, strict=False):
+            starts[str(path)] = whole, offset
     parts, size = [], 0
     for shard in shards:
-        whole, start = places[shard.filename]
-        start += shard.skip
+        whole, offset = starts[shard.filename]
+        start = offset + shard.skip
         parts.append(f"{whole.name}[{start}:{start + shard.take}]")
         size += whole.num_bytes * shard.take / whole.num_examples  # 0 if TFDS did not record it
     if not parts or 0 < size <= _SMALL_BYTES:
@@ -106,29 +103,23 @@ def _array_records(path: str, start: int, stop: int) -> Iterator[bytes]:
 def _tf_records(path: str, start: int, stop: int) -> Iterator[bytes]:
     """A record is its length (8 bytes), a checksum (4), its content and another checksum (4)."""
     with epath.Path(path).open("rb") as file:
-
-        def read(size: int) -> bytes:
-            checked: Any = file.read(size + 4)
-            if len(checked) < size + 4:
-                raise InputError(f"{path} is cut short. Delete its folder, and build it again.")
-            content, checksum = checked[:size], int.from_bytes(checked[size:], "little")
-            if checksum != _masked_crc(content):
-                raise InputError(
-                    f"{path} fails its checksum. Delete its folder, and build it again."
-                )
-            return content
-
         for number in range(stop):
-            (length,) = struct.unpack("<Q", read(8))
-            content = read(length)
+            length = int.from_bytes(_read_checked(file, 8, path), "little")
+            content = _read_checked(file, length, path)
             if number >= start:
                 yield content
 
 
-def _masked_crc(content: bytes) -> int:
-    """TFRecord rotates a CRC-32C by 15 bits, and adds a constant."""
+def _read_checked(file: IO[Any], size: int, path: str) -> bytes:
+    stored = file.read(size + 4)
+    if len(stored) < size + 4:
+        raise InputError(f"{path} is cut short. Delete its folder, and build it again.")
+    content = stored[:size]
     crc = google_crc32c.value(content)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF  # as TFRecord stores a CRC-32C
+    if masked != int.from_bytes(stored[size:], "little"):
+        raise InputError(f"{path} fails its checksum. Delete its folder, and build it again.")
+    return content
 
 
 def _parquet_records(path: str, start: int, stop: int) -> Iterator[bytes]:
@@ -151,19 +142,19 @@ def _decoder(features: dict[str, Any]) -> Callable[[bytes], dict[str, Any]]:
         values = others.deserialize_example_np(example) if len(texts) < len(features) else {}
         stored = tf_example_pb2.Example.FromString(example).features.feature
         values |= {key: next(iter(stored[key].bytes_list.value), None) for key in texts}
-        return {key: _plain(values[key], feature) for key, feature in features.items()}
+        return {key: _as_python(values[key], feature) for key, feature in features.items()}
 
     return decode
 
 
-def _plain(value: Any, feature: Any) -> Any:
+def _as_python(value: Any, feature: Any) -> Any:
     """Lists for arrays, and names for the numbers of classes."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: _plain(part, feature[key]) for key, part in value.items()}
+        return {key: _as_python(part, feature[key]) for key, part in value.items()}
     if isinstance(value, list):
-        return [_plain(part, feature) for part in value]
+        return [_as_python(part, feature) for part in value]
     if isinstance(value, bytes):
         with contextlib.suppress(UnicodeDecodeError):  # an error only if it is used as text
             return value.decode()

@@ -3,9 +3,7 @@
 import contextlib
 import datetime
 import importlib.util
-import inspect
 import os
-import re
 import shutil
 import sys
 import tempfile
@@ -21,16 +19,27 @@ from jaxemb.storage.paths import is_remote
 INFO = "dataset_info.json"  # marks the folder of a built data set
 _READY_MADE = "tfds-data/datasets"  # in Google Cloud Storage, open to all
 _EXTRAS = {"apache_beam": "beam", "gcsfs": "gcs", "tensorflow": "tensorflow"}  # by module
+# The optional modules that the large text data sets need. TFDS has no such list, and a build
+# finds that a module is missing only after its download.
+_NEEDS = {
+    **dict.fromkeys(("imdb_reviews", "lm1b", "pg19"), ("tensorflow",)),
+    **dict.fromkeys(("dolma", "media_sum", "wiki_dialog"), ("apache_beam",)),
+    **dict.fromkeys(("beir", "c4_wsrs", "wiki40b"), ("apache_beam", "tensorflow")),
+    "big_patent": ("apache_beam", "nltk"),
+    "c4": ("apache_beam", "gcld3", "langdetect", "nltk", "tensorflow", "tldextract"),
+    "wikipedia": ("apache_beam", "mwparserfromhell", "mwxml"),
+}
 
 _Files = Mapping[str, Callable[[], Any]]  # by name, a function that opens the file
 
 
-def is_built(folder: str) -> bool:
+def _is_built(folder: str) -> bool:
     return epath.Path(folder, INFO).exists()
 
 
 @contextlib.contextmanager
-def explained(name: str) -> Iterator[None]:
+def tfds_errors(name: str) -> Iterator[None]:
+    """Turn any error of TFDS into one line that names the data set."""
     try:
         yield
     except InputError:
@@ -50,7 +59,9 @@ def _missing_module(error: BaseException | None) -> str | None:
 
 def _to_install(modules: list[str]) -> str:
     extras = ",".join(_EXTRAS[module] for module in modules if module in _EXTRAS)
-    packages = [f"'jaxemb[{extras}]'"] * bool(extras) + [m for m in modules if m not in _EXTRAS]
+    packages = [module for module in modules if module not in _EXTRAS]
+    if extras:
+        packages.insert(0, f"'jaxemb[{extras}]'")
     return f"more packages: pip install {' '.join(packages)}"
 
 
@@ -59,7 +70,7 @@ def open_builder(name: str) -> Any:
     with contextlib.redirect_stdout(sys.stderr):  # TFDS reports as it goes
         import tensorflow_datasets as tfds
 
-        if is_built(name):
+        if _is_built(name):
             return tfds.builder_from_directory(name)
         if is_remote(name) or name.startswith(("/", ".")):
             raise InputError(f"{name} is not a TFDS folder: it has no {INFO}.")
@@ -68,65 +79,55 @@ def open_builder(name: str) -> Any:
         except tfds.core.DatasetNotFoundError:
             known = tfds.list_builders(with_community_datasets=False)
             raise InputError(f"TFDS has no data set {name}.{suggestion(name, known)}") from None
-        if is_built(builder.data_dir):
+        if _is_built(builder.data_dir):
             return builder
         _build(name, builder)
         return tfds.builder_from_directory(builder.data_dir)
 
 
 def _build(name: str, builder: Any) -> None:
+    """Build a data set, or copy TFDS's ready-made one if a build is too slow or cannot run."""
     import tensorflow_datasets as tfds
 
-    # TFDS would find that a package is missing only after the download.
-    needs, note = _needs(builder), ""
+    is_beam_builder = isinstance(builder, tfds.core.BeamBasedBuilder)
+    needs = _NEEDS.get(builder.name, ("apache_beam",) if is_beam_builder else ())
     missing = [module for module in needs if not importlib.util.find_spec(module)]
-    if missing or "apache_beam" in needs:  # a build with Beam can take days on one machine
-        try:
-            files = _ready_made(builder)
-        except OSError:
-            files, note = {}, " (TFDS's ready-made copies cannot be reached)"
-        if files:
-            return _store(files, builder)
-    if missing:
-        raise InputError(f"Building {builder.info.full_name}{note} needs {_to_install(missing)}")
+    # A build with Beam can take days on one machine.
+    if (missing or "apache_beam" in needs) and _copy_ready_made(builder, missing):
+        return
+    try:
+        _download_and_prepare(name, builder)
+    except Exception as error:
+        module = _missing_module(error)
+        if not module:
+            raise
+        _copy_ready_made(builder, [module])
+
+
+def _download_and_prepare(name: str, builder: Any) -> None:
+    import tensorflow_datasets as tfds
+
     if not is_remote(builder.data_dir):
-        return builder.download_and_prepare(file_format="array_record")
+        builder.download_and_prepare(file_format="array_record")
+        return
     with tempfile.TemporaryDirectory() as scratch:  # ArrayRecord writes only to a local disk
         local = tfds.builder(name, data_dir=scratch)
-        by_hand = tfds.download.DownloadConfig(
-            manual_dir=builder.data_dir_root / "downloads/manual"
-        )
-        local.download_and_prepare(file_format="array_record", download_config=by_hand)
-        return _store({p.name: partial(p.open, "rb") for p in local.data_path.iterdir()}, builder)
+        config = tfds.download.DownloadConfig(manual_dir=builder.data_dir_root / "downloads/manual")
+        local.download_and_prepare(file_format="array_record", download_config=config)
+        _store({path.name: partial(path.open, "rb") for path in local.data_path.iterdir()}, builder)
 
 
-def _needs(builder: Any) -> list[str]:
-    """The optional modules that a build imports. TFDS has no list: the builder's code tells."""
-    import tensorflow_datasets as tfds
-
-    code = ""
-    for part in _own_code(type(builder)):
-        with contextlib.suppress(OSError, TypeError):  # a notebook's classes have no file
-            code += inspect.getsource(part)
-    needs = set()
-    if isinstance(builder, tfds.core.BeamBasedBuilder) or re.search(r"\bbeam\.[A-Za-z]", code):
-        # Lower case only: a name such as PIL_Image is not a module's.
-        needs = {"apache_beam", *re.findall(r"lazy_imports\.([a-z0-9_]+)\b", code)}
-    downloads = [info.filename or url for url, info in (builder.url_infos or {}).items()]
-    only_archives = downloads and all(n.endswith((".zip", ".tar", "gz", ".bz2")) for n in downloads)
-    unpacks = "iter_archive(" in code or (only_archives and "extract(" in code)
-    if unpacks or re.search(r"\btf\.(io|train)\.", code):
-        needs.add("tensorflow")
-    return sorted(needs)
-
-
-def _own_code(builder_class: type) -> Iterator[Any]:
-    for parent in builder_class.__mro__:
-        module = parent.__module__
-        if not module.startswith("tensorflow_datasets."):
-            yield parent  # its module may be about much else
-        elif not module.startswith("tensorflow_datasets.core."):
-            yield from (sys.modules[module], sys.modules.get(f"{module}_utils"))  # as c4_utils
+def _copy_ready_made(builder: Any, missing: list[str]) -> bool:
+    """Whether there was a copy to fetch. If not, `missing` modules are an error."""
+    try:
+        files, note = _ready_made(builder), ""
+    except OSError:
+        files, note = {}, " (TFDS's ready-made copies cannot be reached)"
+    if files:
+        _store(files, builder)
+    elif missing:
+        raise InputError(f"Building {builder.info.full_name}{note} needs {_to_install(missing)}")
+    return bool(files)
 
 
 def _ready_made(builder: Any) -> _Files:
@@ -155,6 +156,7 @@ def _store(files: _Files, builder: Any) -> None:
     with stage(builder.data_dir) as folder:
         epath.Path(folder).mkdir(parents=True, exist_ok=True)
         builder.info.features.save_config(folder)  # old copies come without features.json
-        for name in tfds.core.utils.tqdm(sorted(files, key=lambda n: n == INFO), unit=" files"):
+        names = [*(name for name in files if name != INFO), INFO]
+        for name in tfds.core.utils.tqdm(names, unit=" files"):
             with files[name]() as given, epath.Path(folder, name).open("wb") as copy:
                 shutil.copyfileobj(given, copy, 1 << 20)

@@ -16,7 +16,9 @@ _BRACKETS = {"-LRB-": "(", "-RRB-": ")"}
 def _root_label(line: str) -> str | None:
     """None unless the line is a tree: every bracket has a number, and every word a bracket."""
     tree = _TREE.fullmatch(line.strip())
-    return tree[1] or tree[3] if tree and line.count("(") == line.count(")") else None
+    if not tree or line.count("(") != line.count(")"):
+        return None
+    return tree[1] or tree[3]  # A tree of one word has its label in the last group.
 
 
 def _recognizes(sample: Sequence[str], request: Request) -> bool:

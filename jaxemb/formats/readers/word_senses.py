@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from jaxemb.errors import InputError, first_line
+from jaxemb.errors import InputError
 from jaxemb.formats.decoding import open_bytes, read_errors, read_lines, read_text
 from jaxemb.formats.sources import find_sources
 from jaxemb.storage.paths import locate
@@ -78,18 +78,12 @@ def read_sense_tagged(name: str) -> list[SenseSentence]:
 
 def _tar_lines(source: str) -> Iterator[str]:
     """Nothing is unpacked to disk."""
-    try:
-        with (
-            read_errors(source),
-            open_bytes(source) as raw,
-            tarfile.open(None, "r|", raw) as archive,
-        ):
-            for member in archive:
-                is_tagged = member.isfile() and Path(member.name).name.startswith("br-")
-                if file := is_tagged and archive.extractfile(member):
-                    yield from (line.decode("latin-1") for line in file)
-    except tarfile.TarError as error:
-        raise InputError(f"{source} is damaged or cut short: {first_line(error)}.") from None
+    with read_errors(source), open_bytes(source) as raw, tarfile.open(None, "r|", raw) as archive:
+        for member in archive:
+            is_tagged = member.isfile() and Path(member.name).name.startswith("br-")
+            file = archive.extractfile(member) if is_tagged else None
+            if file:
+                yield from (line.decode("latin-1") for line in file)
 
 
 def _from_semcor(lines: Iterable[str], source: str) -> Iterator[SenseSentence]:
@@ -121,7 +115,8 @@ def _from_xml(source: str) -> Iterator[SenseSentence]:
             if word.tag != "instance":
                 sentence.add(word.text or "")
                 continue
-            name, lemma, pos = word.get("id", ""), word.get("lemma"), word.get("pos")
+            name = word.get("id", "")
+            lemma, pos = word.get("lemma"), word.get("pos")
             if not (word.text and lemma and pos):
                 raise InputError(
                     f"{source}: the instance '{name}' needs a word, a lemma and a pos."

@@ -3,17 +3,19 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 
 from jaxemb.errors import InputError
-from jaxemb.formats.readers.tables.cells import escape_formula
 from jaxemb.storage.writing import check_unused, new_file
 
 Rows = Iterable[dict[str, Any]]
 
-# The columns of each kind of result, by which a table is known for one that jaxemb wrote.
+# A text that already begins with apostrophes is escaped too, so that the escape can be undone.
+_LIKE_A_FORMULA = re.compile(r"'*+(?!-\d+(\.\d+)?\Z)\s*+[-+=@]")
+# The columns of each kind of result. A table that has them was written by jaxemb.
 _RESULT_COLUMNS = (
     {"text", "scores"},
     {"text", "value"},
@@ -29,6 +31,10 @@ def are_predictions(header: Iterable[str]) -> bool:
     """Whether a table's cells were escaped. In any other, an apostrophe is the user's own."""
     names = set(header)
     return any(columns <= names for columns in _RESULT_COLUMNS)
+
+
+def unescape_formula(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _LIKE_A_FORMULA.match(cell) else cell
 
 
 def json_text(value: object) -> bytes:
@@ -47,13 +53,16 @@ def write_json_lines(file: IO[bytes], rows: Rows) -> None:
 def _cell(value: object) -> object:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
-    return escape_formula(value) if isinstance(value, str) else value
+    if isinstance(value, str) and _LIKE_A_FORMULA.match(value):
+        return f"'{value}"  # The apostrophe keeps a spreadsheet from running the text.
+    return value
 
 
 def _write_csv(file: IO[bytes], rows: Rows) -> None:
-    # With a byte-order mark, without which Excel takes it for a legacy encoding.
+    # Without a byte-order mark, Excel would take the file for a legacy encoding.
     with io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="") as text:
-        writer, names = csv.writer(text), None
+        writer = csv.writer(text)
+        names = None
         for row in rows:
             if names is None:
                 names = list(row)
@@ -67,7 +76,7 @@ def _write_csv(file: IO[bytes], rows: Rows) -> None:
 
 
 def prediction_writer(output: str) -> Callable[[Rows], None]:
-    """Checks the name now, and writes the file whole later."""
+    """Check the name before the work. The function that is returned writes the file atomically."""
     write = {".jsonl": write_json_lines, ".csv": _write_csv}.get(Path(output).suffix.lower())
     if not write:
         raise InputError(f"{output}: a file of predictions must end in .jsonl or .csv.")

@@ -19,11 +19,11 @@ _NUMBERS = re.compile(rb"[-+.\deE \t\r]{3,}")
 _SPARE_NUMBER = re.compile(r" (-?\d*\.\d{2,}|-\d+\.\d)([eE][-+]?\d+)?$")  # not "web 2.0"
 _UP_TO_A_SPACE = re.compile(rb"[^\x00-\x20]*+ ")
 _FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
-_SMALLEST, _LARGEST = 1e-15, 1e6  # of the numbers in a real vector, other than 0
+_SMALLEST, _LARGEST = 1e-15, 1e6  # The sizes that a real vector's numbers have, other than 0.
 _MAX_DIM = 65_536
 _MAX_WORD_BYTES = 10_000
 _MAX_BLANK_LINES = 100_000
-_BROKEN = "\ufffd"
+_BAD_BYTE = "\ufffd"
 
 
 class StaticVectors(NamedTuple):
@@ -32,7 +32,7 @@ class StaticVectors(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    place: str
+    location: str
     word: str
     vector: Float[np.ndarray, " dim"]
 
@@ -50,16 +50,17 @@ def read_static_vectors(
     `form`, it keeps the first.
     """
     words: dict[str, str] = {}  # by their forms
-    numbers = bytearray()  # which grows in place, so the vectors are never held twice
-    dim, repeated, broken = 0, _Tally(), _Tally()
+    numbers = bytearray()  # which grows in location, so the vectors are never held twice
+    repeated, broken = _Tally(), _Tally()
+    dim = 0
     with read_errors(path), open_bytes(path) as stream:
         for entry in _entries(stream, path):
             dim = len(entry.vector)
             if only is not None and entry.word not in only:
                 continue
             if not np.isfinite(entry.vector).all():
-                raise InputError(f"{path}, {entry.place}: the numbers are not finite.")
-            if _BROKEN in entry.word:
+                raise InputError(f"{path}, {entry.location}: the numbers are not finite.")
+            if _BAD_BYTE in entry.word:
                 broken.add(entry)
             key = form(entry.word)
             if words.get(key) == entry.word:
@@ -74,8 +75,9 @@ def read_static_vectors(
         raise InputError(f"{path} holds no vectors.")
     if broken.count:  # word2vec's own tool cuts long words by bytes, even inside a letter
         warn(
-            f"{path}: {broken.count:,} word(s) are not valid UTF-8, and have {_BROKEN} in place of"
-            f" the bad bytes. The first: {broken.first}. If there are many, save the file as UTF-8."
+            f"{path}: {broken.count:,} word(s) are not valid UTF-8, and have {_BAD_BYTE} in place"
+            f" of the bad bytes. The first: {broken.first}. If there are many, save the file as"
+            " UTF-8."
         )
     if repeated.count:  # as in the published glove.840B
         warn(
@@ -89,11 +91,12 @@ def read_static_vectors(
 class _Tally:
     """How many entries have a flaw, and which was the first."""
 
-    count, first = 0, ""
+    count = 0
+    first = ""
 
     def add(self, entry: _Entry) -> None:
         self.count += 1
-        self.first = self.first or f"{entry.place}, {entry.word!r:.60}"
+        self.first = self.first or f"{entry.location}, {entry.word!r:.60}"
 
 
 def _entries(stream: io.BufferedReader, path: str) -> Iterator[_Entry]:
@@ -116,7 +119,7 @@ def _entries(stream: io.BufferedReader, path: str) -> Iterator[_Entry]:
 
 
 def _is_binary(sample: bytes) -> bool:
-    """Floats soon hold a control byte or a broken character."""
+    """The bytes of floats soon include a control character, or are not UTF-8."""
     return bool(re.search("[\x00-\x08\x0e-\x1f\ufffd]", sample.decode(errors="replace")[:-3]))
 
 
@@ -127,25 +130,27 @@ def _check_dim(dim: int, path: str) -> None:
 
 def _binary_entries(stream: IO[bytes], path: str, count: int, dim: int) -> Iterator[_Entry]:
     _check_dim(dim, path)
-    size, ahead = 4 * dim, b""
+    size = 4 * dim
+    ahead = b""  # what has been read, and not yet used
     for number in range(1, count + 1):
-        place = f"word {number:,}"
+        location = f"word {number:,}"
         ahead += stream.read(_MAX_WORD_BYTES + 1 + size - len(ahead))
         start = _start_of_vector(ahead, size)
         if not start and len(ahead) > _MAX_WORD_BYTES:
             raise InputError(
-                f"{path}, {place}: longer than the limit of {_MAX_WORD_BYTES:,} bytes."
+                f"{path}, {location}: longer than the limit of {_MAX_WORD_BYTES:,} bytes."
             )
-        word, numbers, ahead = ahead[:start], ahead[start : start + size], ahead[start + size :]
-        if not start or len(numbers) < size:
+        end = start + size
+        if not start or len(ahead) < end:
             raise InputError(f"{path} is cut short: it has {number - 1:,} of its {count:,} words.")
-        text = word[:-1].lstrip(b"\r\n").decode(errors="replace")
-        if "\n" in text:
+        word = ahead[: start - 1].lstrip(b"\r\n").decode(errors="replace")
+        if "\n" in word:
             raise InputError(
-                f"{path}, {place}: {text!r:.60} is not a word. The vector before it is not"
+                f"{path}, {location}: {word!r:.60} is not a word. The vector before it is not"
                 f" {dim:,} numbers of 32 bits, or its word holds a space. Save the vectors as text."
             )
-        yield _Entry(place, text, np.frombuffer(numbers, "<f4"))
+        yield _Entry(location, word, np.frombuffer(ahead[start:end], "<f4"))
+        ahead = ahead[end:]
     if (ahead + stream.read(4096)).strip():
         raise InputError(
             f"{path} holds more than the {count:,} words of {dim:,} numbers that its first line"
@@ -170,10 +175,11 @@ def _start_of_vector(entry: bytes, size: int) -> int:
     return starts[0]
 
 
-def _filled_lines(text: IO[str], path: str) -> Iterator[tuple[int, str]]:
+def _non_blank_lines(text: IO[str], path: str) -> Iterator[tuple[int, str]]:
     blank = 0
     for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-        blank += line.isspace()
+        if line.isspace():
+            blank += 1
         if len(line) > MAX_LINE_CHARACTERS or blank > _MAX_BLANK_LINES:
             raise InputError(
                 f"{path}, line {number}: past the limit of {MAX_LINE_CHARACTERS:,} characters a"
@@ -184,18 +190,22 @@ def _filled_lines(text: IO[str], path: str) -> Iterator[tuple[int, str]]:
 
 
 def _text_entries(text: IO[str], path: str) -> Iterator[_Entry]:
-    lines = _filled_lines(text, path)
-    if not (first := next(lines, None)):
+    lines = _non_blank_lines(text, path)
+    first_number, first = next(lines, (0, ""))
+    if not first_number:
         return
-    if "\0" in first[1]:
+    if "\0" in first:
         raise InputError(
             f"{path} is neither UTF-8 text nor word2vec's binary format. If gensim saved it, write"
             " it again with save_word2vec_format."
         )
-    header, found = _HEADER.fullmatch(first[1]), 0
-    dim = int(header[2]) if header else max(first[1].lstrip(" ").count(" "), 1)
+    header = _HEADER.fullmatch(first)
+    dim = int(header[2]) if header else max(first.lstrip(" ").count(" "), 1)
     _check_dim(dim, path)
-    for number, line in lines if header else itertools.chain([first], lines):
+    if not header:
+        lines = itertools.chain([(first_number, first)], lines)
+    found = 0
+    for number, line in lines:
         # A word may hold white space, so the numbers are counted from the right.
         word, *cells = line.rsplit(" ", dim)
         try:
@@ -205,8 +215,8 @@ def _text_entries(text: IO[str], path: str) -> Iterator[_Entry]:
             vector = np.empty(0, np.float32)
         if len(vector) != dim or _SPARE_NUMBER.search(word):
             raise InputError(
-                f"{path}, line {number}: expected a word and {dim:,} number(s), as line {first[0]}"
-                f" implies, with one space between each, not {line!r:.60}."
+                f"{path}, line {number}: expected a word and {dim:,} number(s), as line"
+                f" {first_number} implies, with one space between each, not {line!r:.60}."
             )
         found += 1
         yield _Entry(f"line {number}", word.strip(" ") or word, vector)
@@ -220,8 +230,8 @@ def write_static_vectors(path: Name, table: StaticVectors) -> None:
         if "\n" in word or "\r" in word:
             raise InputError(f"{path}: word2vec's format cannot hold the line end in {word!r:.60}.")
     with new_file(path) as temporary, temporary.open("wb") as file:
+        is_binary = temporary.suffix.lower() == ".bin"
         file.write(b"%d %d\n" % table.vectors.shape)
         for word, vector in zip(table.words, table.vectors.astype("<f4", copy=False), strict=True):
-            is_binary = temporary.suffix.lower() == ".bin"
             numbers = vector.tobytes() if is_binary else " ".join(map(str, vector)).encode()
             file.write(b"%s %s\n" % (word.encode(errors="backslashreplace"), numbers))

@@ -2,7 +2,6 @@
 
 import contextlib
 import heapq
-import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +17,7 @@ from jaxemb.storage.resumable import check_finished
 from jaxemb.storage.writing import folder_contents
 
 SHARDS_VERSION = 1
-SHARDS_MANIFEST = "_vectors.json"  # readers of Parquet folders pass over names that begin so
+SHARDS_MANIFEST = "_vectors.json"  # Readers of Parquet folders skip names that begin with _.
 
 
 class _NotVectorsError(InputError):
@@ -37,7 +36,7 @@ def _opened(path: Name) -> Iterator[IO[bytes]]:
 
 
 def _read(path: str) -> Iterator[Embedding]:
-    read = vector_format(path, sentences=True).read  # these readers know both layouts
+    read = vector_format(path, sentences=True).read  # These readers also read word vectors.
     with _opened(path) as file:
         yield from read(file)
 
@@ -63,17 +62,17 @@ def is_from_embed(path: Name) -> bool:
 
 
 def read_embeddings(*paths: Name) -> Iterator[Embedding]:
-    """Read what `jaxemb embed` wrote. The parts in a folder or a glob are merged in line order."""
+    """Read what `jaxemb embed` wrote. The shards in a folder or a glob are merged in line order."""
     sources = find_sources(paths)
     for folder in {locate(source).parent for source in sources}:
         check_finished(folder)
     for path in paths:
-        _check_has_every_part(path)
+        _check_has_every_shard(path)
     _check_is_one_launch(sources)
     return _read(sources[0]) if len(sources) == 1 else _merge(sources)
 
 
-def _check_has_every_part(name: Name) -> None:
+def _check_has_every_shard(name: Name) -> None:
     folder = locate(name)
     if not (folder / SHARDS_MANIFEST).exists():
         return
@@ -87,7 +86,7 @@ def _check_has_every_part(name: Name) -> None:
 
 
 def _check_is_one_launch(sources: list[str]) -> None:
-    """A rerun on another number of hosts leaves the earlier parts beside its own."""
+    """A rerun on another number of hosts leaves the earlier shards beside its own."""
     matches = [re.fullmatch(r"(.*)\.part-\d+-of-(\d+)\.\w+", source) for source in sources]
     host_counts: dict[str, str] = {}
     for match in filter(None, matches):
@@ -100,12 +99,17 @@ def _check_is_one_launch(sources: list[str]) -> None:
 
 
 def _merge(sources: list[str]) -> Iterator[Embedding]:
-    """A part is opened only when its first line is due, since there may be thousands."""
-
-    def when_due(source: str) -> Iterator[tuple[int, Embedding | None]]:
-        if first := [result.line for result in itertools.islice(_read(source), 1)]:
-            yield first[0], None
-            yield from ((result.line, result) for result in _read(source))
-
-    merged = heapq.merge(*map(when_due, sources), key=lambda entry: entry[0])
+    merged = heapq.merge(*map(_read_lazily, sources), key=lambda entry: entry[0])
     return (result for _, result in merged if result is not None)
+
+
+def _read_lazily(source: str) -> Iterator[tuple[int, Embedding | None]]:
+    """Each result with its line, after a placeholder that has only the first line's number.
+
+    `heapq.merge` takes one item from every shard at the start, and there may be thousands. With
+    the placeholder, a shard stays closed until the merge reaches it.
+    """
+    start = next((result.line for result in _read(source)), None)
+    if start is not None:
+        yield start, None
+        yield from ((result.line, result) for result in _read(source))

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     import pyarrow
 
 _ROW_GROUP_BYTES = 16 << 20
-# A .npy file has no field for its maker, but its header may be padded to any multiple of 64
+_SENTENCE_COLUMNS = ["line", "text", "vector"]
+# A .npy file has no field for its writer, but its header may be padded to any multiple of 64
 # bytes. NumPy needs 128 for a matrix, so this length marks ours, and every reader accepts it.
 _NPY_HEADER_BYTES = 448
 
@@ -78,8 +79,9 @@ def _read_hdf5(raw: IO[bytes]) -> Iterator[Embedding]:
     with h5py.File(raw) as file:
         for line in sorted(map(int, file)):
             dataset = file[str(line)]
-            labels = (json.loads(dataset.attrs[name]) for name in ("words", "spans"))
-            yield from_stored(next(labels), next(labels), dataset[...], line)
+            words = json.loads(dataset.attrs["words"])
+            spans = json.loads(dataset.attrs["spans"])
+            yield from_stored(words, spans, dataset[...], line)
 
 
 def _is_our_hdf5(raw: IO[bytes]) -> bool:
@@ -105,6 +107,7 @@ def _row_groups(results: Iterable[Embedding]) -> Iterator[list[Embedding]]:
 
 
 def _word_table(group: list[Embedding]) -> "pyarrow.Table":
+    """A row for each text, whose vectors are nested lists: [layers,] words, dim."""
     import pyarrow as pa
 
     *layers, _, dim = group[0].vectors.shape
@@ -119,10 +122,9 @@ def _word_table(group: list[Embedding]) -> "pyarrow.Table":
         "line": pa.array([result.line for result in group], pa.int64()),
         "words": pa.array(words, pa.list_(pa.string())),
         "spans": pa.array([result.spans for result in group], pa.list_(pa.list_(pa.int32()))),
+        "vectors": vectors,
     }
-    return pa.table(
-        columns | {"vectors": vectors}, metadata={"shape": json.dumps([*layers, -1, dim])}
-    )
+    return pa.table(columns, metadata={"shape": json.dumps([*layers, -1, dim])})
 
 
 def _sentence_table(group: list[Embedding]) -> "pyarrow.Table":
@@ -162,8 +164,8 @@ def _read_parquet(raw: IO[bytes]) -> Iterator[Embedding]:
     with pyarrow.parquet.ParquetFile(raw) as file:
         for group in range(file.num_row_groups if file.metadata.num_rows else 0):
             table = file.read_row_group(group)
-            is_of_sentences = table.column_names == ["line", "text", "vector"]
-            yield from (_sentences_of if is_of_sentences else _words_of)(table)
+            is_of_sentences = table.column_names == _SENTENCE_COLUMNS
+            yield from _sentences_of(table) if is_of_sentences else _words_of(table)
 
 
 def _is_our_parquet(raw: IO[bytes]) -> bool:
@@ -174,7 +176,7 @@ def _is_our_parquet(raw: IO[bytes]) -> bool:
         names = file.schema_arrow.names
         if not file.metadata.num_rows:
             return names == ["line"]
-        if names not in (["line", "words", "spans", "vectors"], ["line", "text", "vector"]):
+        if names not in (["line", "words", "spans", "vectors"], _SENTENCE_COLUMNS):
             return False
         labels = file.metadata.row_group(0).column(1)
         return labels.compression == "UNCOMPRESSED" and not labels.is_stats_set
@@ -206,7 +208,8 @@ def _npy_header(shape: tuple[int, ...], dtype: np.dtype) -> bytes:
 
 def _write_npy(path: Path, results: Iterable[Embedding]) -> None:
     """The header comes last, since the number of rows is known only at the end."""
-    rows, vectors = 0, np.empty((0, 0), np.float32)
+    rows = 0
+    vectors = np.empty((0, 0), np.float32)
     with path.open("wb") as file:
         file.seek(_NPY_HEADER_BYTES)
         for result in results:
@@ -239,6 +242,7 @@ class VectorFormat(NamedTuple):
     write: Callable[[Path, Iterable[Embedding]], None]
     read: Callable[[IO[bytes]], Iterator[Embedding]]
     is_ours: Callable[[IO[bytes]], bool]
+    """Whether a file is just as `write` left it."""
 
 
 _HDF5 = VectorFormat(_write_hdf5, _read_hdf5, _is_our_hdf5)
@@ -258,7 +262,7 @@ SENTENCE_FORMATS = _FORMATS | {
 
 
 def vector_format(path: Name, sentences: bool = False) -> VectorFormat:
-    """With `sentences`, every text has exactly one vector, which allows simpler layouts."""
+    """With `sentences`, every text has exactly one vector, which allows simpler files."""
     formats = SENTENCE_FORMATS if sentences else _FORMATS
     if found := formats.get(Path(path).suffix.lower()):
         return found

@@ -1,1 +1,1 @@
-"""The layouts that have a word on each line."""
+"""The formats that have a word on each line."""

@@ -10,10 +10,12 @@ from jaxemb.formats.readers.conll.sentences import (
     Line,
     cells_of,
     check_document_length,
+    column_number,
     split_cells,
+    split_lines,
 )
-from jaxemb.formats.readers.file_format import FileFormat, Request, Row
-from jaxemb.formats.records import Record, is_column_number
+from jaxemb.formats.readers.file_format import FileFormat, Request
+from jaxemb.formats.records import Record
 
 _BEGIN = re.compile(r"\s*+# ?begin document\b(.*)", re.IGNORECASE)
 _END = re.compile(r"\s*+# ?end document\b", re.IGNORECASE)
@@ -29,7 +31,7 @@ _ESCAPES = {
 
 
 def _recognizes(sample: Sequence[str], request: Request) -> bool:
-    """Also a file that has lost its marks of documents, so that the message can say so."""
+    """It also takes a file that lacks its '#begin document' lines, so that the error can say so."""
     if not request.documents:
         return False
     lasts = (line.split()[-1] for line in sample if line.strip())
@@ -38,7 +40,7 @@ def _recognizes(sample: Sequence[str], request: Request) -> bool:
 
 
 def _documents(file: TextFile) -> Iterator[tuple[Line, list[list[Line]]]]:
-    """Each document's number of line and heading, and the lines of each of its sentences."""
+    """Each document's heading with its line's number, and the lines of each of its sentences."""
     heading: Line | None = None
     for number, line in enumerate(file.lines(), 1):
         where = f"{file.name}, line {number}"
@@ -48,7 +50,9 @@ def _documents(file: TextFile) -> Iterator[tuple[Line, list[list[Line]]]]:
                     f"{where}: a document begins inside that of line {heading[0]}."
                     " Put '#end document' before it."
                 )
-            heading, opening, words, characters = (number, begin[1].strip()), where, 0, 0
+            heading = (number, begin[1].strip())
+            opening = where
+            words = characters = 0
             sentences: list[list[Line]] = [[]]
         elif not heading:
             if line.strip() and (_END.match(line) or not line.startswith("#")):
@@ -61,7 +65,8 @@ def _documents(file: TextFile) -> Iterator[tuple[Line, list[list[Line]]]]:
             heading = None
         elif line.strip():
             sentences[-1].append((number, line))
-            words, characters = words + 1, characters + len(line)
+            words += 1
+            characters += len(line)
             check_document_length(words, opening, characters)
         elif sentences[-1]:
             sentences.append([])
@@ -74,12 +79,12 @@ def _documents(file: TextFile) -> Iterator[tuple[Line, list[list[Line]]]]:
 
 def _word_column(lines: Sequence[Line], request: Request, name: str) -> int:
     """The fourth, after the document, the part and the word's number. Of two, the first."""
-    for given in filter(None, (request.column, request.label_column)):
-        if not is_column_number(given):
-            raise InputError(f"{name}: CoNLL columns have no names. Give a number, from 1.")
+    if request.label_column:
+        column_number(request.label_column, name)  # refuses a name
     if request.column:
-        return int(request.column)
-    number, line = next((line for line in lines if not line[1].startswith("#")), lines[0])
+        return column_number(request.column, name)
+    words = ((number, line) for number, line in lines if not line.startswith("#"))
+    number, line = next(words, lines[0])
     cells = split_cells(line)
     if len(cells) >= 4 and cells[2].strip().isdecimal():
         return 4
@@ -93,17 +98,18 @@ def _word_column(lines: Sequence[Line], request: Request, name: str) -> int:
 
 def _mention_cell(line: Line, words: int, request: Request, name: str) -> str:
     """The last cell, or "" if it marks no mention. LitBank's is then empty, after a tab."""
-    cells = split_cells(line[1])
+    number, text = line
+    cells = split_cells(text)
     column = int(request.label_column or max(len(cells), words + 1))
     if column > len(cells) + 1 and request.label_column:
-        raise InputError(f"{name}, line {line[0]}: there is no column {column}.")
+        raise InputError(f"{name}, line {number}: there is no column {column}.")
     cell = cells[column - 1].strip() if column <= len(cells) else ""
     if _BRACKETS.fullmatch(cell):
         return cell
-    ends_empty = not request.label_column and line[1].endswith("\t")
+    ends_empty = not request.label_column and text.endswith("\t")
     if _PART_OF_BRACKET.search(cell) or not (ends_empty or cell in _NO_MENTION):
         raise InputError(
-            f"{name}, line {line[0]}: expected mentions such as (3, 3), (3)|(7 or -, and found"
+            f"{name}, line {number}: expected mentions such as (3, 3), (3)|(7 or -, and found"
             f" {cell!r:.40}. If they are in another column, give its number with --label-column"
             " (in a config, data.label_column)."
         )
@@ -126,8 +132,9 @@ def _clusters(cells: Sequence[Line], name: str) -> list[list[list[int]]]:
                 )
             if closes:
                 mentions[entity].append([unclosed[entity].pop(), word])
-    if left := [(words[0], entity) for entity, words in unclosed.items() if words]:
-        word, entity = min(left)
+    still_open = [(words[0], entity) for entity, words in unclosed.items() if words]
+    if still_open:
+        word, entity = min(still_open)
         raise InputError(
             f"{name}, line {cells[word][0]}: '({entity:.20}' opens a mention that is never closed."
             f" Put '{entity:.20})' on its last word."
@@ -136,8 +143,11 @@ def _clusters(cells: Sequence[Line], name: str) -> list[list[list[int]]]:
 
 
 def _words(sentence: Sequence[Line], column: int, name: str) -> list[str]:
-    rows = [Row(number, split_cells(line)) for number, line in sentence]
-    return [_ESCAPES.get(word, word) for word in cells_of(rows, column, name)]
+    return [_ESCAPES.get(word, word) for word in cells_of(split_lines(sentence), column, name)]
+
+
+def _without_comments(sentence: Sequence[Line]) -> list[Line]:
+    return [(number, line) for number, line in sentence if not line.startswith("#")]
 
 
 def _read(file: TextFile, request: Request) -> Iterator[Record]:
@@ -145,17 +155,18 @@ def _read(file: TextFile, request: Request) -> Iterator[Record]:
     name = file.name
     for (number, heading), sentences in _documents(file):
         column = _word_column(sentences[0], request, name) if sentences else 1
-        if column > 1:  # then no word begins a line, and this is a comment
-            sentences = [[line for line in own if line[1][0] != "#"] for own in sentences]
-            sentences = list(filter(None, sentences))
+        if column > 1:  # In the first column, "#" could be a word.
+            sentences = list(filter(None, map(_without_comments, sentences)))
         words = [_words(sentence, column, name) for sentence in sentences]
         if not request.documents:
             for sentence, text in zip(sentences, words, strict=True):
-                yield Record(f"{name}, line {sentence[0][0]}", {"text": text})
+                first_number, _ = sentence[0]
+                yield Record(f"{name}, line {first_number}", {"text": text})
             continue
-        title, part = found.groups() if (found := _TITLE.match(heading)) else (heading, None)
-        own_name = title if part is None else f"{title}_{int(part[:9])}"
-        fields: dict[str, object] = {"id": own_name, "title": title, "sentences": words}
+        found = _TITLE.match(heading)
+        title, part = found.groups() if found else (heading, None)
+        document_id = title if part is None else f"{title}_{int(part[:9])}"
+        fields: dict[str, object] = {"id": document_id, "title": title, "sentences": words}
         if request.labelled:
             lines = (line for sentence in sentences for line in sentence)
             cells = [(line[0], _mention_cell(line, column, request, name)) for line in lines]

@@ -1,4 +1,4 @@
-"""CoNLL-U, the layout of Universal Dependencies and Universal Propositions, and CoNLL-U Plus."""
+"""CoNLL-U, the format of Universal Dependencies and Universal Propositions, and CoNLL-U Plus."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -60,7 +60,7 @@ def _words(block: list[Line], declared: Sequence[str], name: str) -> Iterator[Ro
 
 
 def _column(wanted: str, columns: Sequence[str], flag: str, name: str) -> int:
-    """Its number, from 1."""
+    """The number, from 1, of a column that is given by its number or its name."""
     if is_column_number(wanted):
         return int(wanted)
     if wanted.lower() in columns:
@@ -82,8 +82,9 @@ def read_conllu(file: TextFile, request: Request) -> Iterator[Record]:
     form = request.column if request.column and request.column not in _NAMES_FOR_FORM else "form"
     for block in blocks(file.lines(), name):
         # Files that were joined may each have a declaration of their own.
-        for declaration in filter(None, (_DECLARATION.match(line) for _, line in block)):
-            declared = tuple(declaration[1].lower().split())
+        for _, line in block:
+            if declaration := _DECLARATION.match(line):
+                declared = tuple(declaration[1].lower().split())
         columns = declared or _STANDARD
         rows = list(_words(block, declared, name))
         if not rows:
@@ -105,7 +106,7 @@ def read_conllu(file: TextFile, request: Request) -> Iterator[Record]:
 
 
 def _recognizes(sample: Sequence[str], request: Request) -> bool:
-    """CoNLL-U Plus goes by all of CoNLL's extensions, so that layout claims it and hands it on."""
+    """CoNLL-U Plus may have any of CoNLL's extensions, so the format `conll` recognizes it."""
     return request.tags and is_conllu(sample) and not declares_columns(sample)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import MAX_LINE_CHARACTERS
 from jaxemb.formats.readers.file_format import Request, Row
-from jaxemb.formats.records import Record
+from jaxemb.formats.records import Record, is_column_number
 
 MAX_SENTENCE_WORDS = 200_000
 MAX_DOCUMENT_WORDS = 100_000
@@ -36,9 +36,11 @@ def blocks(lines: Iterable[str], name: str) -> Iterator[list[Line]]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             if not block:
-                where, characters = f"{name}, line {number}", 0
+                where = f"{name}, line {number}"
+                characters = 0
             block.append((number, line))
-            check_length(len(block), characters := characters + len(line), where)
+            characters += len(line)
+            check_length(len(block), characters, where)
         elif block:
             yield block
             block = []
@@ -51,6 +53,16 @@ def split_cells(line: str) -> list[str]:
     return line.rstrip().split("\t") if "\t" in line else line.split()
 
 
+def split_lines(lines: Iterable[Line]) -> list[Row]:
+    return [Row(number, split_cells(line)) for number, line in lines]
+
+
+def column_number(column: str, name: str) -> int:
+    if not is_column_number(column):
+        raise InputError(f"{name}: CoNLL columns have no names. Give a number, from 1.")
+    return int(column)
+
+
 def cells_of(rows: Sequence[Row], column: int, name: str) -> list[str]:
     """The cells of a column, which is counted from 1."""
     for number, cells in rows:
@@ -61,7 +73,8 @@ def cells_of(rows: Sequence[Row], column: int, name: str) -> list[str]:
 
 def sentence_record(rows: Sequence[Row], column: int, request: Request, name: str) -> Record:
     """The words in a column: as `words` if tags go with them, or else as `text`."""
-    where, words = f"{name}, line {rows[0].number}", cells_of(rows, column, name)
+    where = f"{name}, line {rows[0].number}"
+    words = cells_of(rows, column, name)
     if not request.tags:
         return Record(where, {"text": words})
     return Record(where, {"words": words}, [f"{name}, line {row.number}" for row in rows])

@@ -1,4 +1,4 @@
-"""What a cell of a table may hold besides plain text: a number, a list, or an escaped formula."""
+"""What a cell of a table may hold besides plain text: a number, or a list."""
 
 import ast
 import contextlib
@@ -11,22 +11,11 @@ _ITEM = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|-?\d{1,18}+"""
 # NumPy puts no commas between the items, and breaks a long list into lines.
 _LIST = re.compile(rf"\s*+\[\s*+(?:(?:{_ITEM})(?:\s*+,\s*+|\s++|(?=\])))*+\]\s*+")
 _NESTED_START = re.compile(r"\[\s*+[\[\]]")
-# With apostrophes before it, a text is escaped too, so that the escape can be undone.
-_LIKE_A_FORMULA = re.compile(r"'*+(?!-\d+(\.\d+)?\Z)\s*+[-+=@]")
 _NOT_A_VALUE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 def is_numeric(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()))
-
-
-def escape_formula(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running a text."""
-    return f"'{text}" if _LIKE_A_FORMULA.match(text) else text
-
-
-def unescape_formula(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _LIKE_A_FORMULA.match(cell) else cell
 
 
 def as_list(cell: str) -> list[str | int] | None:
@@ -36,7 +25,7 @@ def as_list(cell: str) -> list[str | int] | None:
     with contextlib.suppress(ValueError):
         return json.loads(cell)
     with contextlib.suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
-        return list(map(_value, re.findall(_ITEM, cell)))
+        return list(map(_parse_item, re.findall(_ITEM, cell)))
     return None
 
 
@@ -45,11 +34,12 @@ def as_nested_list(cell: str) -> list[object] | None:
     if _NESTED_START.match(cell):
         for parse in (json.loads, ast.literal_eval):
             with contextlib.suppress(*_NOT_A_VALUE), warnings.catch_warnings(action="ignore"):
-                return found if isinstance(found := parse(cell), list) else None
+                value = parse(cell)
+                return value if isinstance(value, list) else None
     return None
 
 
-def _value(item: str) -> str | int:
+def _parse_item(item: str) -> str | int:
     if item[0] not in "'\"":
         return int(item)
     return ast.literal_eval(item) if "\\" in item else item[1:-1]

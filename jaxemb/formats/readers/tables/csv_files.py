@@ -1,10 +1,9 @@
 """CSV and TSV files, as people really save them."""
 
-import dataclasses
 import functools
 import itertools
 import re
-from collections import Counter
+import statistics
 from collections.abc import Iterator, Sequence
 
 from jaxemb.errors import InputError
@@ -12,9 +11,9 @@ from jaxemb.formats.decoding import TextFile, refuse, take_sample
 from jaxemb.formats.readers.file_format import FileFormat, Request, Row
 from jaxemb.formats.readers.tables.headers import (
     find_header,
-    named_row,
+    find_named_row,
     names_a_column,
-    plain_cells,
+    normalized,
 )
 from jaxemb.formats.readers.tables.quoting import Dialect, read_rows, sample_rows
 from jaxemb.formats.readers.tables.table_records import table_records
@@ -23,106 +22,116 @@ from jaxemb.formats.records import Record, each_row
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|"}
 _QUOTING = {"quoted": True, "plain": False}
 _NO_DELIMITER = "\0"  # which no text has
-_EXCELS_HINT = re.compile(r'"?sep=([^"])"?\s*')
+_SEP_LINE = re.compile(r'"?sep=([^"])"?\s*')  # Excel follows a first line such as sep=;
 
 
 def _recognizes(sample: Sequence[str], request: Request) -> bool:
-    """Excel saves "text" with tabs, and then the header tells."""
+    """Excel saves a .txt file with tabs between the cells, which its header shows."""
     cells = next(filter(str.strip, sample), "").split("\t")
-    # A job that needs columns gets a table anyway, unless another layout claims the file.
+    # A job that needs columns gets a table anyway, unless another format recognizes the file.
     return not request.needs_columns and len(cells) > 1 and names_a_column(cells, request)
 
 
 def _read(usual: str, file: TextFile, request: Request) -> Iterator[Record]:
-    # A row may span lines, so where bad rows are passed over, flaws are looked for in whole rows.
+    # A row may span lines. To skip a bad one whole, its bytes are checked once it is a row.
     skips_bad_rows = request.on_bad is not refuse
-    numbered = enumerate(file.lines(keep_flawed=skips_bad_rows), 1)
-    numbered_text = itertools.dropwhile(lambda entry: not entry[1].strip(), numbered)
-    if not (start := take_sample(numbered_text, lambda entry: len(entry[1]))):
+    numbered = enumerate(file.lines(check_bytes=not skips_bad_rows), 1)
+    after_blank_lines = itertools.dropwhile(lambda entry: not entry[1].strip(), numbered)
+    start = take_sample(after_blank_lines, lambda entry: len(entry[1]))
+    if not start:
         return
-    first, head = start[0][0], [line for _, line in start]
+    head = [line for _, line in start]
+    first = start[0][0]  # the number of the first line of `head`
 
     delimiters = sorted(_DELIMITERS.values(), key=lambda delimiter: delimiter != usual)
-    if declared := _EXCELS_HINT.fullmatch(head[0]):
-        first, head, delimiters = first + 1, head[1:], [declared[1]]
+    if declared := _SEP_LINE.fullmatch(head[0]):
+        delimiters = [declared[1]]
+        head = head[1:]
+        first += 1
     if request.variant in _DELIMITERS:
         delimiters = [_DELIMITERS[request.variant]]
-    dialect, sample = _choose_dialect(head, first, delimiters, request, file.name)
+    delimiter, sample = _choose_delimiter(head, first, delimiters, request, file.name)
     header = find_header(sample, request, file.name, "line")
-    if header:
-        head, first = head[header.number - first :], header.number
-    spaced = _is_spaced(head[:1] if header else head, dialect.delimiter)
-    dialect = dataclasses.replace(dialect, spaced=spaced)
+    if header:  # Drop the titles above it.
+        head = head[header.number - first :]
+        first = header.number
+    dialect = _dialect(delimiter, request, _is_spaced(head[:1] if header else head, delimiter))
 
-    width = len(plain_cells(header.cells)) if header else _commonest_width(sample)
+    width = len(normalized(header.cells)) if header else _commonest_width(sample)
     lines = itertools.chain(head, (line for _, line in numbered))
     rows = read_rows(lines, first, dialect, width, file.name)
     if header:
         header = next(rows)
     if skips_bad_rows:
-        rows = each_row(functools.partial(_without_flaws, file), rows, request.on_bad)
-    hint = f" A text that holds {dialect.delimiter!r} must be in double quotes."
+        rows = each_row(functools.partial(_check_bytes, file), rows, request.on_bad)
+    hint = f" A text that holds {delimiter!r} must be in double quotes."
     yield from table_records(header, rows, request, f"{file.name}, line", hint)
 
 
-def _without_flaws(file: TextFile, row: Row) -> Row:
-    if flaw := file.flaw("".join(row.cells), row.number):
-        raise flaw
+def _check_bytes(file: TextFile, row: Row) -> Row:
+    file.check_bytes("".join(row.cells), row.number)
     return row
 
 
-def _choose_dialect(
+def _dialect(delimiter: str, request: Request, spaced: bool = True) -> Dialect:
+    quoted_by_default = None if delimiter == "\t" else True
+    return Dialect(delimiter, _QUOTING.get(request.variant, quoted_by_default), spaced)
+
+
+def _choose_delimiter(
     lines: list[str], first: int, delimiters: list[str], request: Request, name: str
-) -> tuple[Dialect, list[Row]]:
+) -> tuple[str, list[Row]]:
     """The delimiter that splits a header at the top, or else the most rows alike; and those rows.
 
-    The first of `delimiters` is the one that the file's name suggests.
+    The first of `delimiters` is the one that the file's name suggests. `csv.Sniffer` will not do:
+    it picks a delimiter even where two fit, and titles above a header mislead it.
     """
-
-    @functools.cache
-    def split(delimiter: str) -> tuple[Dialect, list[Row]]:
-        quoted = _QUOTING.get(request.variant, None if delimiter == "\t" else True)
-        dialect = Dialect(delimiter, quoted, spaced=True)
-        return dialect, sample_rows(lines, first, dialect)
-
-    def header_width(delimiter: str) -> int:
-        rows = split(delimiter)[1]
-        index = None if request.is_numbered else named_row(rows, request)
-        return 0 if index is None else len(rows[index].cells)
+    samples = {}
+    for delimiter in delimiters:
+        rows = sample_rows(lines, first, _dialect(delimiter, request))
+        top = rows[0].cells if rows else []
+        is_header = len(top) > 1 and not request.is_numbered and names_a_column(top, request)
+        if is_header or len(delimiters) == 1:
+            return delimiter, rows
+        samples[delimiter] = rows
 
     usual = delimiters[0]
-    if len(delimiters) == 1:
-        return split(usual)
-    for delimiter in () if request.is_numbered else delimiters:
-        top = split(delimiter)[1][:1]
-        if top and len(top[0].cells) > 1 and names_a_column(top[0].cells, request):
-            return split(delimiter)
-    scores = {delimiter: _rows_alike(split(delimiter)[1]) for delimiter in delimiters}
-    best = [d for d in delimiters if scores[d] == max(scores.values()) > 0] or [usual]
-    if with_header := [delimiter for delimiter in best if header_width(delimiter) > 1]:
-        return split(with_header[0])
-    if header_width(best[0]) == 1:  # in a table of one column, a comma can only be text
-        return split("\t" if usual == "\t" else _NO_DELIMITER)
+    scores = {delimiter: _rows_alike(rows) for delimiter, rows in samples.items()}
+    best_score = max(scores.values())
+    best = [each for each in delimiters if scores[each] == best_score] if best_score else [usual]
+    for delimiter in best:
+        if _header_width(samples[delimiter], request) > 1:
+            return delimiter, samples[delimiter]
+    if _header_width(samples[best[0]], request) == 1:  # In one column, a comma can only be text.
+        delimiter = "\t" if usual == "\t" else _NO_DELIMITER
+        return delimiter, sample_rows(lines, first, _dialect(delimiter, request))
     if len(best) > 1 and best[0] != "\t":
         flags = [f"--format csv:{key}" for key, mark in _DELIMITERS.items() if mark in best]
         raise InputError(
             f"{name}: is it {' or '.join(map(repr, best))} that separates the cells? Choose with"
             f" {' or '.join(flags)} (in a config, data.format)."
         )
-    return split(best[0])
+    return best[0], samples[best[0]]
+
+
+def _header_width(rows: Sequence[Row], request: Request) -> int:
+    index = find_named_row(rows, request)
+    return 0 if index is None else len(rows[index].cells)
 
 
 def _commonest_width(rows: Sequence[Row]) -> int:
-    widths = Counter(len(row.cells) for row in rows if row.cells)
-    return max(widths, key=lambda width: (widths[width], width), default=1)
+    return max(statistics.multimode(len(row.cells) for row in rows if row.cells), default=1)
 
 
 def _rows_alike(rows: Sequence[Row]) -> int:
-    """How many rows have one width of several cells. 0 unless most do, from the first such on."""
+    """How many rows have the commonest width above 1. It counts as 0 unless that is most rows."""
     width = _commonest_width([row for row in rows if len(row.cells) > 1])
     widths = [len(row.cells) for row in rows if row.cells]
-    count = widths.count(width) if width > 1 else 0
-    return count if count > 1 and 2 * count > len(widths) - widths.index(width) else 0
+    count = widths.count(width)
+    if width == 1 or count < 2:
+        return 0
+    rows_below_titles = len(widths) - widths.index(width)
+    return count if 2 * count > rows_below_titles else 0
 
 
 def _is_spaced(lines: list[str], delimiter: str) -> bool:

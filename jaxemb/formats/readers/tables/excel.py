@@ -12,10 +12,10 @@ from typing import Any
 
 from jaxemb.errors import InputError, JaxembError, first_line, warn
 from jaxemb.formats.decoding import MAX_WHOLE_BYTES, TextFile, open_bytes, read_errors
-from jaxemb.formats.readers.file_format import FileFormat, Request, Row, format_flag
-from jaxemb.formats.readers.tables.headers import find_header, named_row
+from jaxemb.formats.readers.file_format import FileFormat, Request, Row, drop_empty_end, format_flag
+from jaxemb.formats.readers.tables.headers import find_header, find_named_row
 from jaxemb.formats.readers.tables.table_records import sample_of, table_records
-from jaxemb.formats.records import Record, each_row
+from jaxemb.formats.records import Record, each_row, quoted_list
 
 _MAX_ROWS = 1 << 20  # Excel's own limit
 
@@ -25,7 +25,7 @@ class _Uncomputed(str):
 
 
 class _Workbook:
-    """openpyxl gives a cell's formula or its saved value, and so opens a file once for each."""
+    """openpyxl gives a cell's formula or its saved value, and so a file is opened once for each."""
 
     def __init__(self, packed: bytes):
         self._packed = packed
@@ -37,7 +37,7 @@ class _Workbook:
 
     @functools.cached_property
     def was_computed(self) -> bool:
-        """A library that cannot compute saves a 0 for each formula, and says so with this mark."""
+        """A library that cannot compute saves a 0 for each formula, and says so with this flag."""
         settings = zipfile.ZipFile(io.BytesIO(self._packed)).read("xl/workbook.xml")
         return b'fullCalcOnLoad="1"' not in settings
 
@@ -69,22 +69,26 @@ class _Workbook:
 
 def _read(file: TextFile, request: Request) -> Iterator[Record]:
     workbook = _open(file)
-    rows = _rows(workbook, _choose_sheet(workbook, request, file.name), file.name)
+    sheet = _choose_sheet(workbook, request, file.name)
+    rows = _rows(workbook, sheet, file.name)
     rows = itertools.dropwhile(lambda row: not row.cells, rows)
     sample = sample_of(rows)
     header = find_header(sample, request, file.name, "row")
-    # A sheet does not store the empty cells at the end of a row.
     width = len(header.cells) if header else max((len(row.cells) for row in sample), default=0)
     below = sample[sample.index(header) + 1 :] if header else sample
-    padded = (
-        Row(number, cells + [""] * (width - len(cells)) if cells or width == 1 else cells)
-        for number, cells in itertools.chain(below, rows)
-    )
+    padded = (_padded(row, width) for row in itertools.chain(below, rows))
     records = table_records(header, padded, request, f"{file.name}, row")
-    yield from each_row(_computed, records, request.on_bad)
+    yield from each_row(_check_computed, records, request.on_bad)
 
 
-def _computed(record: Record) -> Record:
+def _padded(row: Row, width: int) -> Row:
+    """A sheet does not store the empty cells at the end of a row."""
+    if not row.cells and width != 1:  # In a table of one column, an empty row is an empty text.
+        return row
+    return Row(row.number, row.cells + [""] * (width - len(row.cells)))
+
+
+def _check_computed(record: Record) -> Record:
     for cell in record.fields.values():
         if isinstance(cell, _Uncomputed):
             raise InputError(
@@ -96,7 +100,7 @@ def _computed(record: Record) -> Record:
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _excel_errors(name: str) -> Iterator[None]:
     try:
         yield
     except JaxembError:
@@ -116,7 +120,7 @@ def _open(file: TextFile) -> _Workbook:
     )
     if len(packed) > MAX_WHOLE_BYTES:
         raise too_large
-    with _explained(file.name):
+    with _excel_errors(file.name):
         parts = zipfile.ZipFile(io.BytesIO(packed)).infolist()
         if sum(part.file_size for part in parts) > MAX_WHOLE_BYTES:
             raise too_large
@@ -134,39 +138,39 @@ def _choose_sheet(workbook: _Workbook, request: Request, name: str) -> str:
         for title, sheet in sheets.items()
         if sheet.sheet_state == "visible" and next(_rows(workbook, title, name), None)
     ]
-    if not wanted and len(filled) > 1:
-        headed = [title for title in filled if _has_header(_rows(workbook, title, name), request)]
-        if len(headed) == 1:
-            warn(f"{name}: only the sheet {headed[0]!r} has the columns, so only it is read.")
-            return headed[0]
-    if wanted or len(filled) > 1:
-        question = f"no sheet {wanted!r:.40} among" if wanted else "which holds the texts, of"
-        listed = ", ".join(f"{title!r:.40}" for title in filled[:20])
+    hint = f"Choose with {format_flag('xlsx:NAME')}."
+    if wanted:
         raise InputError(
-            f"{name}: {question} the sheets {listed}{'.' if wanted else '?'}"
-            f" Choose with {format_flag('xlsx:NAME')}."
+            f"{name}: no sheet {wanted!r:.40} among the sheets {quoted_list(filled)}. {hint}"
         )
     if not filled:
         raise InputError(f"{name} has no sheet with anything on it.")
-    return filled[0]
+    if len(filled) == 1:
+        return filled[0]
+    headed = [title for title in filled if _has_header(_rows(workbook, title, name), request)]
+    if len(headed) != 1:
+        raise InputError(
+            f"{name}: which holds the texts, of the sheets {quoted_list(filled)}? {hint}"
+        )
+    warn(f"{name}: only the sheet {headed[0]!r} has the columns, so only it is read.")
+    return headed[0]
 
 
 def _has_header(rows: Iterator[Row], request: Request) -> bool:
-    return not request.is_numbered and named_row(sample_of(rows), request) is not None
+    return find_named_row(sample_of(rows), request) is not None
 
 
 def _rows(workbook: _Workbook, title: str, name: str) -> Iterator[Row]:
-    """Up to the last one that holds something, each without the empty cells at its end."""
+    """The rows up to the last one that holds something, each without the empty cells at its end."""
     last = 0
-    with _explained(name):
+    with _excel_errors(name):
         for number, cells in enumerate(workbook.cells(title), 1):
             if number > _MAX_ROWS:
                 raise InputError(f"{name} has more than Excel's limit of {_MAX_ROWS:,} rows.")
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
+            if drop_empty_end(cells):
                 yield from (Row(empty, []) for empty in range(last + 1, number))
-                yield Row(last := number, cells)
+                yield Row(number, cells)
+                last = number
 
 
 def _as_cell(value: object) -> str:

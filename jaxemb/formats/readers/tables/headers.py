@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 
 from jaxemb.errors import InputError, warn
-from jaxemb.formats.readers.file_format import Request, Row
+from jaxemb.formats.readers.file_format import Request, Row, drop_empty_end
 from jaxemb.formats.readers.tables.cells import is_numeric
-from jaxemb.formats.records import no_column
+from jaxemb.formats.records import no_column, quoted_list
 
 _TITLE_ROWS = 20  # how far down a header may be
 _NAME = re.compile(r"\S+( \S+){0,2}(?<![.!?])")  # a few words, and no sentence
-# What people call columns. A row with two such names is no example.
+# What people call columns. A row with two such names is not an example.
 _COMMON_NAME = re.compile(
     r"(text|sent(ence)?|review|tweet|comment|message|body|content|title|headline|abstract|post"
     r"|description|document|doc|utterance|query|passage|question|answer|context|premise|hypothesis"
@@ -21,40 +21,43 @@ _COMMON_NAME = re.compile(
     r"|(is|has|text|label)_\w+"
 )
 _TRUTH_VALUES = {"true", "false"}
-_BY_NUMBER = "give the columns' numbers, as in --column 1 (in a config, data.column=1)"
+_NUMBERS_HINT = "give the columns' numbers, as in --column 1 (in a config, data.column=1)"
 
 
-def plain_cells(cells: Sequence[str]) -> list[str]:
-    """Without case, padding, or empty cells at the end."""
-    plain = [cell.strip().casefold() for cell in cells]
-    while plain and not plain[-1]:
-        plain.pop()
-    return plain
+def normalized(cells: Sequence[str]) -> list[str]:
+    """In lower case, without padding, and without the empty cells at the end."""
+    return drop_empty_end([cell.strip().casefold() for cell in cells])
 
 
 def count_names(cells: Sequence[str], request: Request) -> int:
     """How many of the job's names for columns a row has."""
-    names = plain_cells([*request.named, *request.known, *request.usual, "id"])
-    return len(set(names).intersection(plain_cells(cells)) - {""})
+    names = normalized([*request.named, *request.known, *request.usual, "id"])
+    return len(set(names).intersection(normalized(cells)) - {""})
 
 
 def _has_any(cells: Sequence[str], names: Sequence[str]) -> bool:
-    return not set(plain_cells(names)).isdisjoint(filter(None, plain_cells(cells)))
+    return not set(normalized(names)).isdisjoint(filter(None, normalized(cells)))
 
 
 def names_a_column(cells: Sequence[str], request: Request) -> bool:
+    """Whether a row has a given or known name of a column, or two usual ones."""
     return _has_any(cells, [*request.named, *request.known]) or count_names(cells, request) > 1
 
 
-def _filled(row: Row) -> int:
+def _width(row: Row) -> int:
+    return len(normalized(row.cells))
+
+
+def _count_filled(row: Row) -> int:
     return sum(bool(cell.strip()) for cell in row.cells)
 
 
 def _columns(row: Row, rows: Sequence[Row]) -> list[tuple[str, list[str]]]:
     """Each cell of a row, with the filled cells of its column. Copies of the row are left out."""
-    cells = plain_cells(row.cells)
+    cells = normalized(row.cells)
     columns: list[tuple[str, list[str]]] = [(cell, []) for cell in cells]
-    for others in (plain_cells(other.cells) for other in rows):
+    for other in rows:
+        others = normalized(other.cells)
         if others != cells:
             for (_, column), cell in zip(columns, others, strict=False):
                 if cell:
@@ -63,118 +66,123 @@ def _columns(row: Row, rows: Sequence[Row]) -> list[tuple[str, list[str]]]:
 
 
 def _is_like_data(sample: Sequence[Row], index: int) -> bool:
-    """Names are not numbers, and do not come again in their own columns. Labels and ids do."""
+    """Whether a row has a number, or a cell that recurs in its column, as ids and labels do."""
     return any(is_numeric(cell) or cell in rest for cell, rest in _columns(sample[index], sample))
 
 
 def _follows_a_gap(sample: Sequence[Row], index: int) -> bool:
-    return index > 0 and not _filled(sample[index - 1])
+    return index > 0 and not _count_filled(sample[index - 1])
 
 
-def _as_wide(sample: Sequence[Row], index: int) -> list[Row]:
+def _wide_rows_above(sample: Sequence[Row], index: int) -> list[Row]:
     """The rows above one that are too wide to be its titles."""
-    filled, width = _filled(sample[index]), len(plain_cells(sample[index].cells))
-    return [
-        above
-        for above in sample[:index]
-        if _filled(above) >= filled and len(plain_cells(above.cells)) >= width
-    ]
+    filled, width = _count_filled(sample[index]), _width(sample[index])
+    return [row for row in sample[:index] if _count_filled(row) >= filled and _width(row) >= width]
 
 
-def named_row(sample: Sequence[Row], request: Request) -> int | None:
-    """The first row that names a column. Below the top, a cell of data may have that name too."""
+def find_named_row(sample: Sequence[Row], request: Request) -> int | None:
+    """The index of the first row that names a column, and does not seem to be data or a title."""
+    if request.is_numbered:
+        return None
     found = None
-    rows = [index for index, row in enumerate(sample) if _filled(row)][:_TITLE_ROWS]
-    for index in (index for index in rows if names_a_column(sample[index].cells, request)):
-        cells = sample[index].cells
-        has_two_names = count_names(cells, request) > 1
+    candidates = [index for index, row in enumerate(sample) if _count_filled(row)][:_TITLE_ROWS]
+    for index in candidates:
+        row = sample[index]
+        if not names_a_column(row.cells, request):
+            continue
+        has_two_names = count_names(row.cells, request) > 1
         if found is None:
-            is_top = index == rows[0]
-            is_top = is_top or (_has_any(cells, request.named) and not _as_wide(sample, index))
-            if is_top or has_two_names or not _is_like_data(sample, index):
+            is_top = index == candidates[0]
+            is_named = _has_any(row.cells, request.named) and not _wide_rows_above(sample, index)
+            if is_top or is_named or has_two_names or not _is_like_data(sample, index):
                 found = index
-        elif len(plain_cells(sample[found].cells)) == 1 < len(plain_cells(cells)) and (
-            has_two_names or _follows_a_gap(sample, index)
-        ):
-            return index  # what was found is a title that happens to be a column's name
+        else:
+            is_below_a_title = _width(sample[found]) == 1 and _width(row) > 1
+            if is_below_a_title and (has_two_names or _follows_a_gap(sample, index)):
+                return index  # The title happens to be the name of a column.
     return found
 
 
 def find_header(sample: Sequence[Row], request: Request, name: str, unit: str) -> Row | None:
     """None if every row is data. `unit` is what the rows' numbers count: lines, or rows."""
-    if request.is_numbered or not any(map(_filled, sample)):
+    if request.is_numbered or not any(map(_count_filled, sample)):
         return None
-    if (index := named_row(sample, request)) is not None:
+    index = find_named_row(sample, request)
+    if index is not None:
         _check_named_row(sample, index, request, f"{name}, {unit} {sample[index].number}")
         return sample[index]
     if request.header:
         return None
-    widest = max(sample[:_TITLE_ROWS], key=lambda row: len(plain_cells(row.cells)))
     if not request.examples:
+        widest = max(sample[:_TITLE_ROWS], key=_width)
         raise no_column(widest.cells, request.column, name)
-    if (index := next((i for i, row in enumerate(sample) if _filled(row) > 1), None)) is None:
+    index = next((i for i, row in enumerate(sample) if _count_filled(row) > 1), None)
+    if index is None:
         return None
     where = f"{name}, {unit} {sample[index].number}"
     return sample[index] if _is_unknown_header(sample, index, where) else None
 
 
 def _check_named_row(sample: Sequence[Row], index: int, request: Request, where: str) -> None:
-    """Ask if it could be data too. Naming one of its columns is the answer that it is not."""
+    """Refuse a header that could be data too, unless the user has named one of its columns."""
     row = sample[index]
-    width, is_named = len(plain_cells(row.cells)), _has_any(row.cells, request.named)
+    is_named = _has_any(row.cells, request.named)
     has_two_names = count_names(row.cells, request) > 1
-    as_wide = _as_wide(sample, index)
-    if as_wide and not (has_two_names and _follows_a_gap(sample, index)):
+    wide_rows = _wide_rows_above(sample, index)
+    if wide_rows and not (has_two_names and _follows_a_gap(sample, index)):
         if not is_named:
             raise InputError(
-                f"{where}: is {_shown(row)} the header, or data under {_shown(as_wide[0])}?"
+                f"{where}: is {_shown(row)} the header, or data under {_shown(wide_rows[0])}?"
                 " Name the text's column in the real header with --column (in a config,"
                 " data.column), or give its number if there is no header."
             )
-        warn(f"{where} is the header, so the rows above it are left out: {_shown(as_wide[0])}.")
-    if not request.examples or width == 1 or is_named or has_two_names:
+        warn(f"{where} is the header, so the rows above it are left out: {_shown(wide_rows[0])}.")
+    if not request.examples or _width(row) == 1 or is_named or has_two_names:
         return
     if _is_like_data(sample, index):
         raise _header_or_example(row, where)
     # Under "text", a name such as "rare" could be a label that only this row has.
-    if request.labelled and _common_names(row) < 2 and not _heads_numbers(sample, index):
+    if request.labelled and _count_common_names(row) < 2 and not _heads_numbers(sample, index):
         raise _header_or_example(row, where)
 
 
 def _is_unknown_header(sample: Sequence[Row], index: int, where: str) -> bool:
     """Judge a first row that has none of the job's names, by its own words and the rows below."""
-    row, columns = sample[index], _columns(sample[index], sample[index + 1 :])
+    row = sample[index]
+    columns = _columns(row, sample[index + 1 :])
     if not any(below for _, below in columns):
         raise _header_or_example(row, where)
     is_data = _is_like_data(sample, index)
-    stands_apart = any(_stands_apart(cell, below) for cell, below in columns if cell)
-    if is_data and not stands_apart:
+    differs_in_type = any(_differs_in_type(cell, below) for cell, below in columns if cell)
+    if is_data and not differs_in_type:
         return False
     are_names = all(_NAME.fullmatch(cell) for cell, _ in columns if cell)
     next_may_be_header = any(
-        len(below) > 2 and _stands_apart(below[0], below[1:]) for _, below in columns
+        len(below) > 2 and _differs_in_type(below[0], below[1:]) for _, below in columns
     )
-    has_common_names = _common_names(row) > 1 and not next_may_be_header
-    if is_data or not are_names or not (stands_apart or has_common_names):
+    has_common_names = _count_common_names(row) > 1 and not next_may_be_header
+    if is_data or not are_names or not (differs_in_type or has_common_names):
         raise _header_or_example(row, where)
-    if not _common_names(row):
-        warn(f"{where}: {_shown(row)} is taken for the header. If it is an example, {_BY_NUMBER}.")
+    if not _count_common_names(row):
+        warn(
+            f"{where}: {_shown(row)} is taken for the header. If it is an example, {_NUMBERS_HINT}."
+        )
     return True
 
 
-def _common_names(row: Row) -> int:
-    return sum(bool(_COMMON_NAME.fullmatch(cell)) for cell in plain_cells(row.cells))
+def _count_common_names(row: Row) -> int:
+    return sum(bool(_COMMON_NAME.fullmatch(cell)) for cell in normalized(row.cells))
 
 
 def _heads_numbers(sample: Sequence[Row], index: int) -> bool:
     """Whether a row has a word over a column of numbers, or has nothing at all below it."""
     columns = _columns(sample[index], sample[index + 1 :])
     is_alone = not any(below for _, below in columns)
-    return is_alone or any(_stands_apart(cell, below) for cell, below in columns)
+    return is_alone or any(_differs_in_type(cell, below) for cell, below in columns)
 
 
-def _stands_apart(cell: str, below: Sequence[str]) -> bool:
-    """A word over numbers or truth values, or a number over words, is not of its column."""
+def _differs_in_type(cell: str, below: Sequence[str]) -> bool:
+    """Whether a cell is a word above numbers or truth values, or a number above words."""
     if below and set(below) <= _TRUTH_VALUES:
         return cell not in _TRUTH_VALUES
     return bool(below) and all(is_numeric(other) != is_numeric(cell) for other in below)
@@ -183,9 +191,9 @@ def _stands_apart(cell: str, below: Sequence[str]) -> bool:
 def _header_or_example(row: Row, where: str) -> InputError:
     return InputError(
         f"{where}: is {_shown(row)} a header, or an example? If it is a header, name the text's"
-        f" column with --column. If not, {_BY_NUMBER}."
+        f" column with --column. If not, {_NUMBERS_HINT}."
     )
 
 
 def _shown(row: Row) -> str:
-    return ", ".join(f"{cell!r:.40}" for cell in row.cells[:10] if cell.strip())
+    return quoted_list([cell for cell in row.cells[:10] if cell.strip()])

@@ -213,14 +213,14 @@ def test_endless_input_is_refused_early(read, tmp_path, monkeypatch, name, start
         tracemalloc.stop()
 
 
-def test_a_new_layout_takes_one_line(read, tmp_path, monkeypatch):
+def test_a_new_format_takes_one_line(read, tmp_path, monkeypatch):
     def records(file, request):
         return (Record(file.name, {"text": json.loads(line)}) for line in file.lines())
 
-    def claims(sample, request):
+    def recognizes(sample, request):
         return sample[0].startswith('"')
 
-    strings = FileFormat("strings", records, (".strings",), claims, is_table=False)
+    strings = FileFormat("strings", records, (".strings",), recognizes, is_table=False)
     monkeypatch.setattr(readers, "FORMATS", (*readers.FORMATS, strings))
     assert read("a.strings", '"a"\n') == read("a.txt", '"a"\n', format="strings") == ["a"]
     (record,) = read_records(str(tmp_path / "a.txt"), RecordOptions(), [], False)
