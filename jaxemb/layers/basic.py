@@ -12,19 +12,18 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 Numbers = jax.Array | np.ndarray
-"""A batch is made of NumPy arrays, which are JAX's inside a compiled step."""
+"""A batch is made of NumPy arrays, which become JAX arrays inside a compiled step."""
 
 
 def layer_norm(
-    epsilon: float, biased: bool, dtype: DTypeLike = jnp.float32, name: str | None = None
+    epsilon: float, use_bias: bool, dtype: DTypeLike = jnp.float32, name: str | None = None
 ) -> nn.Module:
-    """Its sums are float32, and its result is of `dtype`.
+    """A layer norm whose sums are float32, and whose result is of `dtype`.
 
-    A variance in one pass loses digits to BERT's features in the hundreds, but fewer than
-    bfloat16 does.
+    BERT has features in the hundreds, so a one-pass variance is precise enough only for bfloat16.
     """
     one_pass = jnp.dtype(dtype) != jnp.float32
-    return nn.LayerNorm(epsilon, dtype, use_bias=biased, use_fast_variance=one_pass, name=name)
+    return nn.LayerNorm(epsilon, dtype, use_bias=use_bias, use_fast_variance=one_pass, name=name)
 
 
 def apply(module: nn.Module, params: Mapping[str, Any], *inputs: Numbers) -> jax.Array:
@@ -38,13 +37,13 @@ def gelu(x: Array) -> Array:
     For bfloat16, erf is the tanh of a fitted polynomial, which is quicker still. That is within
     3e-5 of the exact result, while bfloat16's own steps near 1 are 8e-3.
     """
-    wide = x.astype(jnp.float32)
+    x32 = x.astype(jnp.float32)
     if x.dtype == jnp.float32:
-        erf = jax.lax.erf(wide * 0.5**0.5)
+        erf = jax.lax.erf(x32 * 0.5**0.5)
     else:
-        square = jnp.minimum(wide * wide, 49.0)
-        erf = jnp.tanh(wide * (0.7975078 + square * (0.03700565 - 0.00035152 * square)))
-    return (wide * 0.5 * (1 + erf)).astype(x.dtype)
+        square = jnp.minimum(x32 * x32, 49.0)
+        erf = jnp.tanh(x32 * (0.7975078 + square * (0.03700565 - 0.00035152 * square)))
+    return (x32 * 0.5 * (1 + erf)).astype(x.dtype)
 
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {

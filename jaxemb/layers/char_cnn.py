@@ -1,7 +1,7 @@
 """ELMo's token layer: a vector for a word, from its characters alone."""
 
 import functools
-from typing import cast
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -16,37 +16,39 @@ from jaxemb.layers.execution import Layout
 
 
 @jax.custom_jvp
-def _maximum(scores: Float[Array, "places ..."]) -> Float[Array, "..."]:
-    """Over the first axis. JAX's own would keep every score to find the gradient's place."""
+def _maximum(scores: Float[Array, "positions ..."]) -> Float[Array, "..."]:
+    """Max pooling over the first axis. JAX's own keeps every score for the backward pass."""
     return scores.max(axis=0)
 
 
+@_maximum.defjvp
+def _maximum_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    best, argmax = _max_and_argmax(*primals)
+    return best, _select(tangents[0], argmax)
+
+
 @jax.custom_jvp
-def _maximum_and_place(scores: Array) -> tuple[Array, Array]:
-    """Both in one pass."""
-    places = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 0)
+def _max_and_argmax(scores: Array) -> tuple[Array, Array]:
+    """Both in one pass. Its own rule is needed only for second derivatives."""
+    indices = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 0)
 
     def larger(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
         return jnp.maximum(one[0], other[0]), jnp.where(one[0] >= other[0], one[1], other[1])
 
     least = np.array(-np.inf, scores.dtype), np.int32(0)
-    return jax.lax.reduce((scores, places), least, larger, (0,))
+    return jax.lax.reduce((scores, indices), least, larger, (0,))
 
 
-@_maximum_and_place.defjvp
-def _both_jvp(
-    primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    (best, place), (changes,) = _maximum_and_place(*primals), tangents
-    is_best = jax.lax.broadcasted_iota(jnp.int32, changes.shape, 0) == place
-    unmoved = cast(Array, np.zeros(place.shape, jax.dtypes.float0))  # JAX's tangent of an integer
-    return (best, place), (jnp.where(is_best, changes, 0).sum(axis=0), unmoved)
+@_max_and_argmax.defjvp
+def _max_and_argmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    best, argmax = _max_and_argmax(*primals)
+    argmax_tangent = np.zeros(argmax.shape, jax.dtypes.float0)
+    return (best, argmax), (_select(tangents[0], argmax), argmax_tangent)
 
 
-@_maximum.defjvp
-def _maximum_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (best, _), (change, _) = _both_jvp(primals, tangents)
-    return best, change
+def _select(values: Array, argmax: Array) -> Array:
+    is_best = jax.lax.broadcasted_iota(jnp.int32, values.shape, 0) == argmax
+    return jnp.where(is_best, values, 0).sum(axis=0)
 
 
 class Filter(nn.Module):
@@ -60,17 +62,17 @@ class Filter(nn.Module):
     def __call__(
         self,
         x: Float[Array, "characters ... width"],
-        counted: Bool[Array, "places ..."] | None = None,
+        mask: Bool[Array, "positions ..."] | None = None,
     ) -> Float[Array, "... count"]:
-        """`counted` limits the maximum to some of the places at which the filter fits."""
+        """`mask` limits the maximum to some of the positions at which the filter fits."""
         kernel = self.param("kernel", uniform_init(0.05), (self.size * x.shape[-1], self.count))
         bias = self.param("bias", nn.initializers.zeros, (self.count,))
-        # As one matrix product, which every backend does well.
-        places = len(x) - self.size + 1
-        windows = jnp.concatenate([x[i : i + places] for i in range(self.size)], axis=-1)
+        # The convolution is one matmul, which every backend does well.
+        positions = len(x) - self.size + 1
+        windows = jnp.concatenate([x[i : i + positions] for i in range(self.size)], axis=-1)
         scores = einsum("...w,wc->...c", windows, kernel.astype(self.dtype))
-        if counted is not None:
-            scores = jnp.where(counted[..., None], scores, -jnp.inf)
+        if mask is not None:
+            scores = jnp.where(mask[..., None], scores, -jnp.inf)
         return _maximum(scores) + bias
 
 
@@ -80,12 +82,11 @@ class Highway(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        def dense(name: str, bias: float) -> Array:
-            layer = functools.partial(Dense, x.shape[-1], dtype=self.dtype, kernel_init=fan_in_init)
-            return layer(bias_init=nn.initializers.constant(bias), layout=self.layout, name=name)(x)
-
-        gate = nn.sigmoid(dense("gate", -2.0))
-        return gate * nn.relu(dense("transform", 0.0)) + (1 - gate) * x
+        dense = functools.partial(
+            Dense, x.shape[-1], dtype=self.dtype, kernel_init=fan_in_init, layout=self.layout
+        )
+        gate = nn.sigmoid(dense(bias_init=nn.initializers.constant(-2.0), name="gate")(x))
+        return gate * nn.relu(dense(name="transform")(x)) + (1 - gate) * x
 
 
 class CharCNN(nn.Module):
@@ -100,15 +101,11 @@ class CharCNN(nn.Module):
 
     @nn.compact
     def __call__(self, ids: Int[Array, "... characters"]) -> Float[Array, "... width"]:
-        embed = nn.Embed(
-            self.num_characters,
-            self.character_width,
-            embedding_init=uniform_init(1.0),
-            name="characters",
-        )
-        # Id 0 fills the places that have no word, and the table has no row for it.
-        by_place = jnp.maximum(ids.reshape(-1, ids.shape[-1]).T - 1, 0)
-        characters = small_lookup(embed.embedding, by_place, self.dtype, self.layout)
+        shape = self.num_characters, self.character_width
+        embed = nn.Embed(*shape, embedding_init=uniform_init(1.0), name="characters")
+        # Id 0 is padding, and the table has no row for it.
+        by_position = jnp.maximum(ids.reshape(-1, ids.shape[-1]).T - 1, 0)
+        characters = small_lookup(embed.embedding, by_position, self.dtype, self.layout)
         features = [
             Filter(size, count, self.dtype, name=f"filter_{index}")(characters)
             for index, (size, count) in enumerate(self.filters)
@@ -118,11 +115,8 @@ class CharCNN(nn.Module):
         for index in range(self.num_highways):
             x = Highway(self.dtype, self.layout, name=f"highway_{index}")(x)
         if x.shape[-1] != self.width:
-            x = Dense(
-                self.width,
-                dtype=self.dtype,
-                kernel_init=fan_in_init,
-                layout=self.layout,
-                name="projection",
-            )(x)
+            projection = Dense(
+                self.width, True, self.dtype, fan_in_init, layout=self.layout, name="projection"
+            )
+            x = projection(x)
         return x.astype(jnp.float32)

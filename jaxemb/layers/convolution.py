@@ -13,6 +13,19 @@ from jaxemb.layers.dense import einsum
 States = Float[Array, "batch length width"]
 
 
+def neighbours(x: States, segment_ids: Int[Array, "batch length"], size: int) -> list[States]:
+    """`x` shifted by each offset in a centred window, with zeros outside a token's own segment."""
+    margins = (0, 0), (size // 2, size // 2)
+    padded = jnp.pad(x, (*margins, (0, 0)))
+    padded_ids = jnp.pad(segment_ids, margins)
+    shifted = []
+    for offset in range(size):
+        window = slice(offset, offset + x.shape[1])
+        is_own_segment = padded_ids[:, window] == segment_ids
+        shifted.append(jnp.where(is_own_segment[..., None], padded[:, window], 0))
+    return shifted
+
+
 class Convolution(flax.struct.PyTreeNode):
     """Plain arrays and not a module, since it runs inside the scan for just one of the layers."""
 
@@ -31,27 +44,14 @@ class Convolution(flax.struct.PyTreeNode):
         layer: Array,
     ) -> States:
         def join() -> States:
-            x = output + ACTIVATIONS[self.activation](self._convolve(embeddings, segment_ids))
+            x = embeddings.astype(self.kernel.dtype)
+            windows = neighbours(x, segment_ids, len(self.kernel))
+            convolved = einsum("kbli,kio->blo", jnp.stack(windows), self.kernel) + self.bias
+            x = output + ACTIVATIONS[self.activation](convolved)
             x = nn.standardize(x, variance=x.var(axis=-1, keepdims=True), epsilon=self.norm_epsilon)
             return (x * self.norm_scale + self.norm_bias).astype(output.dtype)
 
         return jax.lax.cond(layer == 0, join, lambda: output)
-
-    def _convolve(self, x: States, segment_ids: Array) -> States:
-        """Past the ends of its own segment, a piece sees zeros."""
-        size, length = len(self.kernel), x.shape[1]
-        ends = (0, 0), (size // 2, size // 2)
-        x, others = (
-            jnp.pad(x, (*ends, (0, 0))).astype(self.kernel.dtype),
-            jnp.pad(segment_ids, ends),
-        )
-        near = [
-            jnp.where(
-                (others[:, at : at + length] == segment_ids)[..., None], x[:, at : at + length], 0
-            )
-            for at in range(size)
-        ]
-        return einsum("kbli,kio->blo", jnp.stack(near), self.kernel) + self.bias
 
 
 class _Norm(nn.Module):

@@ -22,7 +22,7 @@ _FEW_ROWS = 64
 
 
 def has_bfloat16() -> bool:
-    """NVIDIA's cards before Ampere, such as the T4, have not. XLA then multiplies in float32."""
+    """NVIDIA's cards before Ampere, such as the T4, lack it. XLA then multiplies in float32."""
     capability = getattr(jax.local_devices()[0], "compute_capability", "")
     return not re.fullmatch(r"[1-7]\.\d", capability)
 
@@ -64,9 +64,11 @@ class Dense(nn.Module):
     layout: Layout = Layout()
 
     @nn.compact
-    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
+    def __call__(
+        self, x: Float[Array, "... inputs"], batch_axis: int = 0
+    ) -> Float[Array, "... features"]:
         kernel, bias = self._weights(x.shape[-1])
-        return self._project(x, kernel, bias)
+        return self._project(x, kernel, bias, batch_axis)
 
     def _weights(self, inputs: int) -> tuple[Array, Array | None]:
         is_transposed = self.layout.transposed_kernels
@@ -76,9 +78,9 @@ class Dense(nn.Module):
             return kernel, None
         return kernel, self.param("bias", self.bias_init, (self.features,), jnp.float32)
 
-    def _project(self, x: Array, kernel: Array, bias: Array | None) -> Array:
+    def _project(self, x: Array, kernel: Array, bias: Array | None, batch_axis: int = 0) -> Array:
         x, kernel = promote_dtype(x, kernel, dtype=self.dtype)
-        x = self.layout.shard_batch(x)
+        x = self.layout.shard_batch(x, batch_axis)
         rows = x.reshape(-1, x.shape[-1])
         if self.layout.transposed_kernels:
             y = _times_transposed(rows, kernel)
@@ -89,7 +91,7 @@ class Dense(nn.Module):
         y = y.reshape(*x.shape[:-1], y.shape[-1])
         if bias is not None:
             y += bias.astype(y.dtype)
-        return self.layout.shard_batch(y.astype(x.dtype))
+        return self.layout.shard_batch(y.astype(x.dtype), batch_axis)
 
 
 class QKVDense(Dense):

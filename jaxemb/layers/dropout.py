@@ -2,7 +2,7 @@
 
 Flax's runs a cipher for every element. Over attention weights that takes minutes to compile for
 a TPU, and gigabytes of its memory. Here one key is drawn, and each element takes a short hash of
-that key and its own place. So the mask is also the same however the array is sharded.
+that key and its own index. So the mask is also the same however the array is sharded.
 """
 
 import math
@@ -31,7 +31,7 @@ def drop(
     key: jax.Array,
     rows: UInt32[Array, "... 1"] | None = None,
 ) -> Float[Array, "... width"]:
-    """If `x` is a block of a larger array, its share of that one's `row_numbers` keeps the mask."""
+    """A block of a larger array gets that array's mask, if given its slice of `row_numbers`."""
     salts = jax.random.bits(key, (2,), jnp.uint32)
     rows = row_numbers(x.shape) if rows is None else rows
     columns = jnp.arange(x.shape[-1], dtype=jnp.uint32)

@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 
 import flax.linen as nn
 import jax
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 RematPolicy = Literal["none", "save_matmuls", "full"]
@@ -43,13 +43,15 @@ class Layout:
     def is_for(self, platform: str) -> bool:
         return platform == (self.platform or jax.default_backend())
 
-    def shard_batch(self, x: Array) -> Array:
+    def shard_batch(self, x: Array, batch_axis: int = 0) -> Array:
         sharding = self.batch_sharding
         if sharding is None or sharding.mesh.size == 1:
             return x
         # DeBERTa also puts a table through its dense layers, and that has no rows of the batch.
-        has_rows = len(x) % sharding.mesh.size == 0
-        return jax.lax.with_sharding_constraint(x, sharding) if has_rows else x
+        if x.shape[batch_axis] % sharding.mesh.size:
+            return x
+        spec = PartitionSpec(*[None] * batch_axis, *sharding.spec)
+        return jax.lax.with_sharding_constraint(x, sharding.update(spec=spec))
 
 
 def is_full(remat: Remat) -> bool:

@@ -56,7 +56,8 @@ def cudnn_attention(
 ) -> Heads:
     """Rows of one text each go by their lengths. Packed rows need a mask, which is slower."""
     attend = functools.partial(jax.nn.dot_product_attention, scale=1.0, implementation=library)
-    length, is_text = segment_ids.shape[1], segment_ids > 0
+    length = segment_ids.shape[1]
+    is_text = segment_ids > 0
     lengths = is_text.sum(axis=1)
 
     def by_mask(*heads: Array) -> Array:

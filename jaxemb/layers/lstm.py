@@ -23,6 +23,10 @@ class LSTMState(NamedTuple):
     cell: Float[Array, "batch ... cell"]
     output: Float[Array, "batch ... width"]
 
+    @classmethod
+    def zeros(cls, batch: int, width: int) -> "LSTMState":
+        return cls(*jnp.zeros((2, batch, width)))
+
 
 class Restarts(NamedTuple):
     """Where sentences begin, when several lie end to end, and the state that each begins in."""
@@ -36,7 +40,7 @@ def restarts_of(segment_ids: Int[Array, "batch time"], state: LSTMState) -> Rest
     return Restarts(jnp.diff(segment_ids, axis=1, prepend=-1) != 0, state)
 
 
-def _choose(rows: Bool[Array, "batch"], chosen: LSTMState, other: LSTMState) -> LSTMState:
+def _where(rows: Bool[Array, "batch"], chosen: LSTMState, other: LSTMState) -> LSTMState:
     return jax.tree.map(lambda a, b: jnp.where(rows[:, None], a, b), chosen, other)
 
 
@@ -45,7 +49,7 @@ def clip(value: Array, bound: float | None) -> Array:
 
 
 def update_cell(gates: Array, cell: Array, bound: float | None, axis: int) -> tuple[Array, Array]:
-    """The new cell, and what the projection reads of it. Units lie along `axis`."""
+    """The new cell state, and the hidden state before any projection. Units lie along `axis`."""
     input_gate, candidate, forget_gate, output_gate = jnp.split(gates, 4, axis=axis)
     cell = nn.sigmoid(input_gate) * jnp.tanh(candidate) + nn.sigmoid(forget_gate + 1) * cell
     cell = clip(cell, bound)
@@ -57,86 +61,89 @@ class _Weights(NamedTuple):
     projection: Float[Array, "cell width"] | None = None
 
 
-class _Sequence(NamedTuple):
-    """What the recurrence is given, other than its weights. Time is the first axis."""
+class _Inputs(NamedTuple):
+    """The differentiable inputs of the recurrence, other than its weights."""
 
     to_gates: Float[Array, "time batch gates"]
     to_output: Float[Array, "time batch width"] | None
     """Zeros, added before the output is clipped. Their gradient gives that of the projection."""
-    first: LSTMState
-    restart: LSTMState | None
+    first_state: LSTMState
+    restart_state: LSTMState | None
 
 
-class _Switches(NamedTuple):
-    live: Bool[Array, "time batch"] | None
-    restarts: Bool[Array, "time batch"] | None
+class _Masks(NamedTuple):
+    is_token: Bool[Array, "time batch"] | None
+    is_restart: Bool[Array, "time batch"] | None
 
 
 _Clips = tuple[float | None, float | None]
 _Result = tuple[Float[Array, "time batch width"], LSTMState]
 
 
-def _product(rows: Array, kernel: Array) -> Array:
+def _matmul(rows: Array, kernel: Array) -> Array:
     return einsum("...i,io->...o", rows, kernel, jnp.float32)
 
 
 def _scan(
-    clips: _Clips, weights: _Weights, switches: _Switches, given: _Sequence
+    clips: _Clips, weights: _Weights, masks: _Masks, inputs: _Inputs
 ) -> tuple[_Result, tuple[Array, Array | None]]:
     """The outputs and the last state, and also the rows that each of the weights multiplied."""
+    cell_clip, projection_clip = clips
     dtype = weights.recurrent.dtype
-    kept = jax.checkpoint_policies.save_only_these_names("product")
+    policy = jax.checkpoint_policies.save_only_these_names("matmul")
 
-    @functools.partial(jax.checkpoint, prevent_cse=False, policy=kept)
+    @functools.partial(jax.checkpoint, prevent_cse=False, policy=policy)
     def step(
-        old: LSTMState, now: tuple[Array, Array | None, _Switches]
+        old: LSTMState, step_inputs: tuple[Array, Array | None, _Masks]
     ) -> tuple[LSTMState, tuple[Array, Array, Array | None]]:
-        to_gates, to_output, (live, restarts) = now
-        if given.restart and restarts is not None:
-            old = _choose(restarts, given.restart, old)
+        to_gates, to_output, (is_token, is_restart) = step_inputs
+        if inputs.restart_state and is_restart is not None:
+            old = _where(is_restart, inputs.restart_state, old)
         previous = old.output.astype(dtype)
-        gates = to_gates + _product(previous, weights.recurrent)
+        gates = to_gates + _matmul(previous, weights.recurrent)
         if weights.projection is None or to_output is None:
-            cell, output = update_cell(checkpoint_name(gates, "product"), old.cell, clips[0], -1)
+            cell, output = update_cell(checkpoint_name(gates, "matmul"), old.cell, cell_clip, -1)
             hidden = None
         else:
-            # A projected cell is wide, so its gates wait for the backward pass in the short type.
-            gates = checkpoint_name(gates.astype(dtype), "product").astype(jnp.float32)
-            cell, hidden = update_cell(gates, old.cell, clips[0], axis=-1)
+            # A projected cell is wide, so its gates are saved in low precision.
+            gates = checkpoint_name(gates.astype(dtype), "matmul").astype(jnp.float32)
+            cell, hidden = update_cell(gates, old.cell, cell_clip, axis=-1)
             hidden = hidden.astype(dtype)
-            output = checkpoint_name(to_output + _product(hidden, weights.projection), "product")
-        new = LSTMState(cell, clip(output, clips[1]))
-        return (new if live is None else _choose(live, new, old)), (new.output, previous, hidden)
+            output = checkpoint_name(to_output + _matmul(hidden, weights.projection), "matmul")
+        new = LSTMState(cell, clip(output, projection_clip))
+        carry = new if is_token is None else _where(is_token, new, old)
+        return carry, (new.output, previous, hidden)
 
-    by_time = given.to_gates, given.to_output, switches
-    last, (outputs, previous, hidden) = jax.lax.scan(step, given.first, by_time)
+    by_time = inputs.to_gates, inputs.to_output, masks
+    last, (outputs, previous, hidden) = jax.lax.scan(step, inputs.first_state, by_time)
     return (outputs, last), (previous, hidden)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _recur(clips: _Clips, weights: _Weights, switches: _Switches, given: _Sequence) -> _Result:
-    return _scan(clips, weights, switches, given)[0]
+def _recur(clips: _Clips, weights: _Weights, masks: _Masks, inputs: _Inputs) -> _Result:
+    return _scan(clips, weights, masks, inputs)[0]
 
 
 @_recur.defjvp
 def _recur_jvp(
     clips: _Clips,
-    primals: tuple[_Weights, _Switches, _Sequence],
-    tangents: tuple[_Weights, _Switches, _Sequence],
+    primals: tuple[_Weights, _Masks, _Inputs],
+    tangents: tuple[_Weights, _Masks, _Inputs],
 ) -> tuple[_Result, _Result]:
-    """A change in the weights acts as a change in what is added to their products.
+    """A change in the weights acts as a change in what is added to the results of their matmuls.
 
-    So each weight's gradient is one large product after the loop, not a small one at every step.
+    So each weight's gradient is one large matmul after the loop, not a small one at every step.
     """
-    (weights, switches, given), (of_weights, _, of_given) = primals, tangents
-    run = functools.partial(_scan, clips, weights, switches)
-    result, linear, (previous, hidden) = jax.linearize(run, given, has_aux=True)
-    through_gates = einsum("tbi,io->tbo", previous, of_weights.recurrent)
-    of_given = of_given._replace(to_gates=of_given.to_gates + through_gates)
-    if of_weights.projection is not None and of_given.to_output is not None:
-        through_output = _product(hidden, of_weights.projection)
-        of_given = of_given._replace(to_output=of_given.to_output + through_output)
-    return result, linear(of_given)
+    weights, masks, inputs = primals
+    d_weights, _, d_inputs = tangents
+    run = functools.partial(_scan, clips, weights, masks)
+    result, linearized, (previous, hidden) = jax.linearize(run, inputs, has_aux=True)
+    d_gates = einsum("tbi,io->tbo", previous, d_weights.recurrent)
+    d_inputs = d_inputs._replace(to_gates=d_inputs.to_gates + d_gates)
+    if d_weights.projection is not None and d_inputs.to_output is not None:
+        d_output = _matmul(hidden, d_weights.projection)
+        d_inputs = d_inputs._replace(to_output=d_inputs.to_output + d_output)
+    return result, linearized(d_inputs)
 
 
 def _run(
@@ -147,12 +154,13 @@ def _run(
     restarts: Restarts | None,
     clips: _Clips = (None, None),
 ) -> tuple[Float[Array, "batch time width"], LSTMState]:
-    """The recurrence. The input's share of the gates does not wait for it: one large product."""
+    """The recurrence. `to_gates` is the input's share of the gates, for all steps at once."""
     shape = len(to_gates), *state.output.shape
     to_output = None if weights.projection is None else jnp.zeros(shape, jnp.float32)
-    given = _Sequence(to_gates, to_output, state, restarts.state if restarts else None)
-    switches = jax.tree.map(jnp.transpose, _Switches(mask, restarts.at if restarts else None))
-    outputs, state = _recur(clips, weights, switches, given)
+    is_restart, restart_state = restarts or (None, None)
+    masks = jax.tree.map(jnp.transpose, _Masks(mask, is_restart))
+    inputs = _Inputs(to_gates, to_output, state, restart_state)
+    outputs, state = _recur(clips, weights, masks, inputs)
     return outputs.swapaxes(0, 1), state
 
 
@@ -172,8 +180,9 @@ class ProjectedLSTM(nn.Module):
         mask: Bool[Array, "batch time"] | None = None,
         restarts: Restarts | None = None,
     ) -> tuple[Float[Array, "batch time width"], LSTMState]:
-        """With `skip`, the input is added to the output. Where `mask` is off, the state rests."""
-        width, num_gates = x.shape[-1], 4 * self.cell_width
+        """`skip` adds the input to the output. Where `mask` is off, the state is kept."""
+        width = x.shape[-1]
+        num_gates = 4 * self.cell_width
         # Glorot's bound for the input and recurrent kernels taken as one, as in the original.
         gate_init = nn.initializers.variance_scaling(
             (width + num_gates) / (2 * width + num_gates), "fan_avg", "uniform"
@@ -183,17 +192,15 @@ class ProjectedLSTM(nn.Module):
             "projection", nn.initializers.glorot_uniform(), (self.cell_width, width)
         )
         weights = _Weights(recurrent.astype(self.dtype), projection.astype(self.dtype))
-        dense = Dense(
-            num_gates, dtype=self.dtype, kernel_init=gate_init, layout=self.layout, name="input"
-        )
-        to_gates = dense(x)
+        dense = Dense(num_gates, True, self.dtype, gate_init, layout=self.layout, name="input")
+        to_gates = dense(x).swapaxes(0, 1)
         clips = self.cell_clip, self.projection_clip
-        outputs, state = _run(weights, to_gates.swapaxes(0, 1), state, mask, restarts, clips)
+        outputs, state = _run(weights, to_gates, state, mask, restarts, clips)
         return outputs + jnp.where(skip, x, 0), state
 
 
 class PlainLSTM(nn.Module):
-    """Without a projection. `dtype` is that of the products; states and outputs stay float32."""
+    """Without a projection. `dtype` is that of the matmuls; states and outputs stay float32."""
 
     width: int
     dtype: DTypeLike = jnp.float32
@@ -217,18 +224,20 @@ class PlainLSTM(nn.Module):
     ) -> tuple[Float[Array, "batch time width"], LSTMState]:
         """The outputs and the last state. The first state is zeros unless given.
 
-        Where `mask` is off, the state rests. Where `segment_ids` change, it returns to zeros.
+        Where `mask` is off, the state is kept. Where `segment_ids` change, it returns to zeros.
         """
-        zeros, restarts = LSTMState(*jnp.zeros((2, len(x), self.width))), None
+        zeros = LSTMState.zeros(len(x), self.width)
+        restarts = None
         if segment_ids is not None:
             changes = jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) != 0
             restarts = Restarts(changes, zeros)
         recurrent = dropout(self, self.recurrent, self.weight_dropout, deterministic)
         weights = _Weights(recurrent.astype(self.dtype))
-        return _run(weights, self.input(x.swapaxes(0, 1)), state or zeros, mask, restarts)
+        to_gates = self.input(x.swapaxes(0, 1), batch_axis=1)
+        return _run(weights, to_gates, state or zeros, mask, restarts)
 
     def step(self, x: Float[Array, "batch inputs"], state: LSTMState) -> LSTMState:
         """One step, for a decoder whose next input depends on this output. No weight is dropped."""
-        previous, recurrent = state.output.astype(self.dtype), self.recurrent.astype(self.dtype)
-        gates = self.input(x) + _product(previous, recurrent)
+        previous = state.output.astype(self.dtype)
+        gates = self.input(x) + _matmul(previous, self.recurrent.astype(self.dtype))
         return LSTMState(*update_cell(gates, state.cell, None, axis=-1))

@@ -1,4 +1,4 @@
-"""The ways in which attention can know where pieces are. Each is handed to every layer."""
+"""Relative position encodings for attention: rotary (RoPE), bucketed and disentangled."""
 
 from collections.abc import Callable
 
@@ -9,52 +9,53 @@ from jaxtyping import Array, Float, Int
 
 from jaxemb.layers.dense import einsum
 
-Heads = Float[Array, "batch heads length depth"]
+Heads = Float[Array, "batch heads length head_size"]
 Distances = Int[Array, "queries keys"]
-"""A query's place less a key's."""
+"""A query's position minus a key's."""
 Bias = Callable[[Heads, Heads, Distances], Float[Array, "#batch heads queries keys"]]
-"""What to add to the scores of some scaled queries and some keys."""
+"""From scaled queries, keys and their distances, what to add to the attention logits."""
 Project = Callable[[Float[Array, "batch length width"]], tuple[Heads, Heads, Heads]]
-"""A layer's own way of making queries, keys and values."""
+"""A layer's projection to queries, keys and values."""
 
 
 class Positions(flax.struct.PyTreeNode):
-    """Nothing: in BERT, positions were added to the embeddings."""
+    """No relative positions, as in BERT, which adds absolute ones to the embeddings."""
 
     def apply(
         self, query: Heads, key: Heads, layer: Array, project: Project
     ) -> tuple[Heads, Heads, Bias | None]:
-        """The scaled query, the key, and any bias of their scores."""
+        """The scaled query, the key, and any bias of their logits."""
         return query * query.shape[-1] ** -0.5, key, None
 
 
 class Rotary(Positions):
-    """Turns dimension k with k + half, by an angle that grows with the position."""
+    """Rotates dimension k with k + head_size / 2, by an angle that grows with the position."""
 
     positions: Int[Array, "batch length"]
     bases: tuple[float, ...] = flax.struct.field(pytree_node=False)
-    """Of the wavelengths, for each layer in turn."""
+    """The base of the wavelengths (theta), for each layer in turn."""
 
     def apply(
         self, query: Heads, key: Heads, layer: Array, project: Project
     ) -> tuple[Heads, Heads, Bias | None]:
-        depth = query.shape[-1]
-        powers = np.arange(0, depth, 2, dtype=np.float32) / depth
-        rates = jnp.asarray(1 / np.array(self.bases, np.float32)[:, None] ** powers)
-        angles = self.positions[:, None, :, None] * rates[layer % len(self.bases)]
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        head_size = query.shape[-1]
+        powers = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+        frequencies = jnp.asarray(1 / np.array(self.bases, np.float32)[:, None] ** powers)
+        angles = self.positions[:, None, :, None] * frequencies[layer % len(self.bases)]
+        cos = jnp.cos(angles)
+        sin = jnp.sin(angles)
 
-        def turn(heads: Heads) -> Heads:
+        def rotate(heads: Heads) -> Heads:
             first, second = jnp.split(heads, 2, axis=-1)
-            turned = [first * cos - second * sin, second * cos + first * sin]
-            return jnp.concatenate(turned, axis=-1).astype(heads.dtype)
+            rotated = [first * cos - second * sin, second * cos + first * sin]
+            return jnp.concatenate(rotated, axis=-1).astype(heads.dtype)
 
-        return super().apply(turn(query), turn(key), layer, project)
+        return super().apply(rotate(query), rotate(key), layer, project)
 
 
-def _by_distance(rows: np.ndarray, distances: Distances) -> Distances:
-    """`rows` is for the distances from -n to n. Longer ones are as those."""
-    return jnp.asarray(rows).take(distances + len(rows) // 2, mode="clip")
+def _look_up(buckets: np.ndarray, distances: Distances) -> Distances:
+    """`buckets` has an entry for each distance from -n to n. Longer distances are clipped."""
+    return jnp.asarray(buckets).take(distances + len(buckets) // 2, mode="clip")
 
 
 class Bucketed(Positions):
@@ -66,11 +67,13 @@ class Bucketed(Positions):
         self, query: Heads, key: Heads, layer: Array, project: Project
     ) -> tuple[Heads, Heads, Bias | None]:
         signed = np.arange(-128, 129)
-        far = np.minimum(8 + np.floor(2 * np.log2(np.maximum(abs(signed), 8) / 8)), 15)
-        buckets = (np.where(abs(signed) < 8, abs(signed), far) + 16 * (signed < 0)).astype(int)
+        size = abs(signed)
+        logarithmic = 8 + np.floor(2 * np.log2(np.maximum(size, 8) / 8))
+        buckets = np.where(size < 8, size, np.minimum(logarithmic, 15)).astype(int)
+        buckets[signed < 0] += 16
 
         def bias(_query: Heads, _key: Heads, distances: Distances) -> Array:
-            return self.table.T[None, :, _by_distance(buckets, distances)]
+            return self.table.T[None, :, _look_up(buckets, distances)]
 
         return query * query.shape[-1] ** -0.5, key, bias
 
@@ -79,31 +82,31 @@ class Disentangled(Positions):
     """DeBERTa's: content also attends to distances, and distances to content."""
 
     table: Float[Array, "1 buckets width"]
-    reach: int = flax.struct.field(pytree_node=False)
+    max_distance: int = flax.struct.field(pytree_node=False)
     """The distance that the last bucket stands for."""
 
-    def _rows(self) -> np.ndarray:
+    def _buckets(self) -> np.ndarray:
         """The table's row for each distance: exact in its middle half, and logarithmic beyond."""
-        side, signed = self.table.shape[1] // 2, np.arange(-2 * self.reach, 2 * self.reach + 1)
-        exact, size = side // 2, abs(signed).astype(np.float32)
-        share = np.log(np.maximum(size, exact) / exact) / np.log(
-            np.float32((self.reach - 1) / exact)
-        )
-        buckets = np.where(size <= exact, size, exact + np.ceil(share * (exact - 1)))
-        return np.clip(np.sign(signed) * buckets + side, 0, 2 * side - 1).astype(int)
+        per_side = self.table.shape[1] // 2
+        exact = per_side // 2
+        signed = np.arange(-2 * self.max_distance, 2 * self.max_distance + 1)
+        size = abs(signed).astype(np.float32)
+        log_range = np.log(np.float32((self.max_distance - 1) / exact))
+        fraction = np.log(np.maximum(size, exact) / exact) / log_range
+        buckets = np.where(size <= exact, size, exact + np.ceil(fraction * (exact - 1)))
+        return np.clip(np.sign(signed) * buckets + per_side, 0, 2 * per_side - 1).astype(int)
 
     def apply(
         self, query: Heads, key: Heads, layer: Array, project: Project
     ) -> tuple[Heads, Heads, Bias | None]:
-        scale = (3 * query.shape[-1]) ** -0.5  # for three terms
-        far_query, far_key, _ = (heads[0] for heads in project(self.table))
+        scale = (3 * query.shape[-1]) ** -0.5  # A logit is the sum of three terms.
+        position_query, position_key, _ = (heads[0] for heads in project(self.table))
 
         def bias(query: Heads, key: Heads, distances: Distances) -> Array:
-            rows = _by_distance(self._rows(), distances)
-            from_content = einsum("bhqd,hrd->bhqr", query, far_key, jnp.float32)
-            to_content = einsum("bhkd,hrd->bhrk", key, far_query * scale, jnp.float32)
-            return jnp.take_along_axis(from_content, rows[None, None], 3) + jnp.take_along_axis(
-                to_content, rows[None, None], 2
-            )
+            rows = _look_up(self._buckets(), distances)[None, None]
+            to_position = einsum("bhqd,hrd->bhqr", query, position_key, jnp.float32)
+            to_content = einsum("bhkd,hrd->bhrk", key, position_query * scale, jnp.float32)
+            to_position = jnp.take_along_axis(to_position, rows, axis=3)
+            return to_position + jnp.take_along_axis(to_content, rows, axis=2)
 
         return query * scale, key, bias

@@ -1,8 +1,9 @@
 """The AWD-LSTM, which is ULMFiT's language model: a stack of LSTMs with five kinds of dropout."""
 
+import functools
 import itertools
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxemb.layers.basic import uniform_init
 from jaxemb.layers.dropout import dropout, variational_dropout
 from jaxemb.layers.execution import Remat, is_full
 from jaxemb.layers.lstm import LSTMState, PlainLSTM
+from jaxemb.models import word2vec
 from jaxemb.models.architecture import (
     Architecture,
     Depth,
@@ -27,10 +29,7 @@ from jaxemb.models.architecture import (
 )
 from jaxemb.models.growing import with_rows_by_word
 from jaxemb.models.heads.pretraining_heads import tied_head
-from jaxemb.models.word2vec import rows_of_words
-from jaxemb.text.vocabularies.vocabulary import Vocabulary
 from jaxemb.text.vocabularies.word_level import WordVocabulary
-from jaxemb.text.vocabularies.word_tokens import WordIds
 
 StackState = tuple[LSTMState, ...]
 """One for each LSTM, from the lowest."""
@@ -77,7 +76,7 @@ class AwdLstmConfig(ModelConfig):
         return 6 * sum(4 * width * (inputs + width) for inputs, width in sizes)
 
     def zero_state(self, batch: int) -> StackState:
-        return tuple(LSTMState(*jnp.zeros((2, batch, width))) for width in self.lstm_widths)
+        return tuple(LSTMState.zeros(batch, width) for width in self.lstm_widths)
 
 
 class AwdLstmOutput(NamedTuple):
@@ -119,18 +118,20 @@ class AwdLstm(ModelModule):
         deterministic: bool = True,
         input_vectors: States | None = None,
     ) -> AwdLstmOutput:
-        """Each row begins a text, unless it goes on from the `state` of an earlier output.
+        """Each row begins a text, unless it continues from the `state` of an earlier output.
 
         `input_vectors` take the place of the words' embeddings.
         """
-        opening = 0 if state else 1
-        ids = jnp.pad(word_ids, ((0, 0), (opening, 0)), constant_values=WordVocabulary.BEGIN)
+        # Users give this method bare words, perhaps under their own `jit`, so it adds <S> itself.
+        # Everywhere else, special tokens are added before a model, in `batching/special_tokens.py`.
+        offset = 0 if state else 1
+        ids = jnp.pad(word_ids, ((0, 0), (offset, 0)), constant_values=WordVocabulary.BEGIN)
         vectors = self.embed(ids, deterministic)
         if input_vectors is not None:
-            vectors = vectors.at[:, opening:].set(input_vectors)
+            vectors = vectors.at[:, offset:].set(input_vectors)
         layers, output, state = self.read(vectors, state, None, deterministic)
         stacked = self._stacked([*layers[:-1], output])
-        return AwdLstmOutput(output[:, opening:], stacked[:, :, opening:], state)
+        return AwdLstmOutput(output[:, offset:], stacked[:, :, offset:], state)
 
     def layers_at(
         self,
@@ -140,7 +141,7 @@ class AwdLstm(ModelModule):
         _type_ids: Ids | None,
         deterministic: bool,
     ) -> Layers:
-        """The layers for rows of several texts, each with its own opening marker."""
+        """The layers for packed rows, in which each text already begins with <S>."""
         found = self.read(self.embed(word_ids, deterministic), None, segment_ids, deterministic)
         every = [*found.layers[:-1], found.output]
         return self._stacked([every[layer] for layer in layers])
@@ -158,25 +159,24 @@ class AwdLstm(ModelModule):
         def run(lstm: PlainLSTM, x: States, first: LSTMState) -> tuple[States, LSTMState]:
             return lstm(x, first, segment_ids=segment_ids, deterministic=deterministic)
 
-        # An LSTM itself recomputes all but its products. This is only to recompute those too.
+        # An LSTM always rematerializes all but its matmuls, so only "full" changes anything.
         run_layer = nn.remat(run) if is_full(self.remat) else run
-        config, layers, after = self.config, [x], []
-        rates = [config.input_dropout, *[config.hidden_dropout] * (config.num_layers - 1)]
-        firsts = state or config.zero_state(len(x))
-        for lstm, rate, first in zip(self.lstm, rates, firsts, strict=True):
-            x, last = run_layer(lstm, variational_dropout(self, x, rate, deterministic), first)
+        config = self.config
+        state = state or config.zero_state(len(x))
+        layers = [x]
+        last_states = []
+        for index, (lstm, first_state) in enumerate(zip(self.lstm, state, strict=True)):
+            rate = config.hidden_dropout if index else config.input_dropout
+            x = variational_dropout(self, x, rate, deterministic)
+            x, last_state = run_layer(lstm, x, first_state)
             layers.append(x)
-            after.append(last)
+            last_states.append(last_state)
         output = variational_dropout(self, x, config.output_dropout, deterministic)
-        return Reading(layers, output, tuple(after))
+        return Reading(layers, output, tuple(last_states))
 
     def _stacked(self, layers: Sequence[States]) -> Layers:
         dim = self.config.traits().dim
         return jnp.stack([jnp.pad(x, ((0, 0), (0, 0), (0, dim - x.shape[-1]))) for x in layers])
-
-
-def _word_ids(_config: AwdLstmConfig, vocabulary: Vocabulary | None) -> WordIds:
-    return WordIds(cast(WordVocabulary, vocabulary), reads_unknown=True)
 
 
 AWD_LSTM = Architecture(
@@ -186,6 +186,6 @@ AWD_LSTM = Architecture(
     heads={"next_word": tied_head},
     objective="next_word",
     adapt=with_rows_by_word,
-    input_vectors=rows_of_words,
-    word_tokens=_word_ids,
+    input_vectors=word2vec.rows_of_words,
+    word_tokens=functools.partial(word2vec.word_ids, reads_unknown=True),
 )

@@ -1,5 +1,6 @@
-"""Char2vec: a word's vector from its letters, by attention over the places where it could split."""
+"""Char2vec: a word's vector from its letters, by attention over the points where it could split."""
 
+import functools
 from typing import Literal
 
 import flax.linen as nn
@@ -63,29 +64,27 @@ class Char2Vec(ModelModule):
     @nn.compact
     def compose(self, character_ids: Characters) -> tuple[Array, Float[Array, "... splits"]]:
         """Each word's vector, and the weight of each split. Split i comes after i bytes."""
-        config, ids = self.config, character_ids.reshape(-1, character_ids.shape[-1])
+        config = self.config
+        lstm = functools.partial(PlainLSTM, config.width, self.dtype, layout=self.layout)
+        dense = functools.partial(Dense, layout=self.layout)
+        ids = character_ids.reshape(-1, character_ids.shape[-1])
         shape = NUM_CHARACTERS + 1, config.character_width
-        letters = small_lookup(
-            self.param("letters", nn.initializers.normal(1), shape), ids, self.dtype, self.layout
-        )
+        table = self.param("letters", nn.initializers.normal(1), shape)
+        letters = small_lookup(table, ids, self.dtype, self.layout)
 
-        # A prefix begins with the start mark and a suffix with the end mark. They share no letter.
-        before, after = ids[:, :-1], ids[:, 1:]
-        prefixes, _ = PlainLSTM(config.width, self.dtype, layout=self.layout, name="forward")(
-            letters[:, :-1]
-        )
-        backward = PlainLSTM(config.width, self.dtype, layout=self.layout, name="backward")
-        suffixes = backward(letters[:, :0:-1], mask=(after != PAD)[:, ::-1])[0][:, ::-1]
-        both = jnp.concatenate([prefixes, suffixes], axis=-1)
-        splits = Dense(config.width, dtype=self.dtype, layout=self.layout, name="projection")(both)
+        # A prefix begins with BEGIN_WORD and a suffix with END_WORD. They share no letter.
+        before = ids[:, :-1]
+        after = ids[:, 1:]
+        prefixes, _ = lstm(name="forward")(letters[:, :-1])
+        suffixes, _ = lstm(name="backward")(letters[:, :0:-1], mask=(after != PAD)[:, ::-1])
+        both = jnp.concatenate([prefixes, suffixes[:, ::-1]], axis=-1)
+        splits = dense(config.width, dtype=self.dtype, name="projection")(both)
 
-        hidden = jnp.tanh(
-            Dense(config.width, False, self.dtype, layout=self.layout, name="attention")(splits)
-        )
-        scores = Dense(1, False, layout=self.layout, name="score")(hidden)[..., 0]
-        within_a_letter = (after - 1) >> 6 == 0b10  # UTF-8 marks the bytes that go on
-        is_real = (before != END_WORD) & (before != PAD) & ~within_a_letter
-        weights = nn.softmax(jnp.where(is_real, scores, -1e30))
+        hidden = jnp.tanh(dense(config.width, False, self.dtype, name="attention")(splits))
+        logits = dense(1, False, name="score")(hidden)[..., 0]
+        is_inside_letter = (after - 1) >> 6 == 0b10  # These are UTF-8's continuation bytes.
+        is_split = (before != END_WORD) & (before != PAD) & ~is_inside_letter
+        weights = nn.softmax(jnp.where(is_split, logits, -1e30))
         vectors = einsum("ws,wsd->wd", weights, splits.astype(jnp.float32))
         words = character_ids.shape[:-1]
         return vectors.reshape(*words, -1), weights.reshape(*words, -1)

@@ -1,6 +1,8 @@
 """CoVe (McCann et al., 2017): the encoder of a translation model, a BiLSTM over word vectors."""
 
-from typing import Literal, Self, cast
+import functools
+import math
+from typing import Literal, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -27,10 +29,8 @@ from jaxemb.models.architecture import (
 )
 from jaxemb.models.growing import with_new_words, with_rows_by_word
 from jaxemb.models.heads.decoder import DECODER_HEADS
-from jaxemb.models.word2vec import WordsOutput, rows_of_words
+from jaxemb.models.word2vec import WordsOutput, rows_of_words, word_ids
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
-from jaxemb.text.vocabularies.word_level import WordVocabulary
-from jaxemb.text.vocabularies.word_tokens import WordIds
 
 
 class CoveConfig(ModelConfig):
@@ -51,28 +51,27 @@ class CoveConfig(ModelConfig):
         return self
 
     def traits(self) -> Traits:
-        dim, depth = 2 * self.width, self.num_layers
-        return Traits("cove", dim, depth, dropout=self.dropout, vocab_size=self.vocab_size)
+        dim = 2 * self.width
+        return Traits(
+            "cove", dim, self.num_layers, dropout=self.dropout, vocab_size=self.vocab_size
+        )
 
     def flops_per_token(self, length: int) -> float:
         inputs = self.word_width + (self.num_layers - 1) * 2 * self.width
         return 6 * 2 * (inputs + self.num_layers * self.width) * 4 * self.width
 
 
-class BothDirections(nn.Module):
+class BidirectionalLSTM(nn.Module):
     width: int
     dtype: DTypeLike
     layout: Layout
 
     @nn.compact
     def __call__(self, x: States, segment_ids: Ids) -> States:
-        def read(name: str, x: States, ids: Ids) -> States:
-            return PlainLSTM(self.width, self.dtype, layout=self.layout, name=name)(
-                x, segment_ids=ids
-            )[0]
-
-        behind = read("behind", x[:, ::-1], segment_ids[:, ::-1])[:, ::-1]
-        return jnp.concatenate([read("ahead", x, segment_ids), behind], axis=-1)
+        lstm = functools.partial(PlainLSTM, self.width, self.dtype, layout=self.layout)
+        backward, _ = lstm(name="behind")(x[:, ::-1], segment_ids=segment_ids[:, ::-1])
+        forward, _ = lstm(name="ahead")(x, segment_ids=segment_ids)
+        return jnp.concatenate([forward, backward[:, ::-1]], axis=-1)
 
 
 class Cove(ModelModule):
@@ -87,7 +86,7 @@ class Cove(ModelModule):
 
     def setup(self) -> None:
         config = self.config
-        layer = nn.remat(BothDirections) if is_full(self.remat) else BothDirections
+        layer = nn.remat(BidirectionalLSTM) if is_full(self.remat) else BidirectionalLSTM
         initializer = nn.initializers.normal(1.0)
         self.words = nn.Embed(config.vocab_size, config.word_width, embedding_init=initializer)
         self.lstm = [layer(config.width, self.dtype, self.layout) for _ in range(config.num_layers)]
@@ -98,8 +97,8 @@ class Cove(ModelModule):
         """A row is one sentence, padded with id 0. `input_vectors` replace the words' own."""
         is_word = word_ids > 0
         vectors = self.words(word_ids) if input_vectors is None else input_vectors
-        found = self._read(vectors, is_word.astype(int), self.config.num_layers, deterministic)
-        layers = jnp.where(is_word[..., None], jnp.stack(found), 0)
+        states = self._read(vectors, is_word.astype(int), self.config.num_layers, deterministic)
+        layers = jnp.where(is_word[..., None], jnp.stack(states), 0)
         return WordsOutput(layers[-1], layers)
 
     def layers_at(
@@ -110,16 +109,16 @@ class Cove(ModelModule):
         _type_ids: Array | None,
         deterministic: bool,
     ) -> Layers:
-        found = self._read(self.words(word_ids), segment_ids, max(layers), deterministic)
-        return jnp.stack([found[layer] for layer in layers])
+        states = self._read(self.words(word_ids), segment_ids, max(layers), deterministic)
+        return jnp.stack([states[layer] for layer in layers])
 
     def _read(self, x: States, segment_ids: Ids, depth: int, deterministic: bool) -> list[States]:
         dim = 2 * self.config.width
-        found = [jnp.tile(x, -(-dim // x.shape[-1]))[..., :dim]]
+        states = [jnp.tile(x, math.ceil(dim / x.shape[-1]))[..., :dim]]
         for lstm in self.lstm[:depth]:
             x = lstm(dropout(self, x, self.config.dropout, deterministic), segment_ids)
-            found.append(x)
-        return found
+            states.append(x)
+        return states
 
 
 def _with_new_words_on_both_sides(
@@ -127,7 +126,8 @@ def _with_new_words_on_both_sides(
 ) -> Params:
     assert old
     params = with_rows_by_word(params, config, old, new)
-    if not (softmax := params["heads"].get("target_softmax")):
+    softmax = params["heads"].get("target_softmax")
+    if not softmax:
         return params
     moved = with_new_words({"heads": {"softmax": softmax}}, config, old.target, new.target or new)
     return params | {"heads": params["heads"] | {"target_softmax": moved["heads"]["softmax"]}}
@@ -141,5 +141,5 @@ COVE = Architecture(
     objective="translation",
     adapt=_with_new_words_on_both_sides,
     input_vectors=rows_of_words,
-    word_tokens=lambda _, vocabulary: WordIds(cast(WordVocabulary, vocabulary), reads_unknown=True),
+    word_tokens=functools.partial(word_ids, reads_unknown=True),
 )

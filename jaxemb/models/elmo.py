@@ -81,11 +81,21 @@ class ElmoOutput(NamedTuple):
 
 
 def zero_state(config: ElmoConfig, batch: int) -> ElmoState:
-    sizes = (config.cell_width, config.width)
-    return {
-        direction: LSTMState(*(jnp.zeros((batch, config.num_layers, size)) for size in sizes))
-        for direction in DIRECTIONS
-    }
+    cell = (batch, config.num_layers, config.cell_width)
+    output = (batch, config.num_layers, config.width)
+    return {direction: LSTMState(jnp.zeros(cell), jnp.zeros(output)) for direction in DIRECTIONS}
+
+
+def _with_boundaries(character_ids: Array, lengths: Int[Array, "batch 1"]) -> Array:
+    """Puts <S> and </S> around each sentence. `lengths` counts those two.
+
+    Only `Elmo.__call__` needs this: its users give it bare words, perhaps under their own `jit`.
+    Everywhere else, special tokens are added before a model, in `batching/special_tokens.py`.
+    """
+    begin, end = spell_boundaries(character_ids.shape[-1])
+    ids = jnp.pad(character_ids, ((0, 0), (1, 1), (0, 0))).at[:, 0].set(begin)
+    is_end = jnp.arange(ids.shape[1]) == lengths - 1
+    return jnp.where(is_end[..., None], end, ids)
 
 
 def token_layer(config: ElmoConfig, dtype: DTypeLike, layout: Layout = Layout()) -> CharCNN:
@@ -126,7 +136,7 @@ class Elmo(ModelModule):
     """Character ids, from `batch_to_ids`, to contextual vectors.
 
     It has `num_mixes` learned mixes of its layers. With `frozen`, gradients reach only those.
-    `dtype` is that of the matrix products; parameters, states and outputs stay float32.
+    `dtype` is that of the matmuls; parameters, states and outputs stay float32.
     """
 
     config: ElmoConfig
@@ -137,7 +147,7 @@ class Elmo(ModelModule):
 
     def setup(self) -> None:
         config = self.config
-        # The LSTM itself recomputes all but its products. This is only to recompute those too.
+        # An LSTM always rematerializes all but its matmuls, so only "full" changes anything.
         layer = rematerialized(Layer, "full", static_argument=5) if is_full(self.remat) else Layer
         stack = nn.scan(
             layer,
@@ -165,30 +175,25 @@ class Elmo(ModelModule):
 
         `input_vectors` take the place of the words' vectors from the token layer.
         """
-        config = self.config
         mask = character_ids[:, :, 0] > 0
         lengths = mask.sum(axis=1, keepdims=True) + 2
-        time = jnp.arange(mask.shape[1] + 2)
-
-        begin, end = spell_boundaries(character_ids.shape[-1])
-        ids = jnp.pad(character_ids, ((0, 0), (1, 1), (0, 0))).at[:, 0].set(begin)
-        tokens = self.tokens(jnp.where((time == lengths - 1)[..., None], end, ids))
+        tokens = self.tokens(_with_boundaries(character_ids, lengths))
         if input_vectors is not None:
             words = jnp.where(mask[..., None], input_vectors, tokens[:, 1:-1])
             tokens = tokens.at[:, 1:-1].set(words)
 
         # Reversing each sentence within its own length leaves the padding last.
-        mirror = jnp.where(time < lengths, lengths - 1 - time, time)[..., None]
-        state = dict(state or zero_state(config, len(mask)))
-        no_dropout = deterministic or self.frozen
-        ahead, state["forward"] = self.read("forward", tokens, state, time < lengths, no_dropout)
-        reversed_tokens = jnp.take_along_axis(tokens, mirror, axis=1)
-        behind, state["backward"] = self.read(
-            "backward", reversed_tokens, state, time < lengths, no_dropout
-        )
-        behind = jnp.take_along_axis(behind, mirror[None], axis=2)
+        time = jnp.arange(tokens.shape[1])
+        is_token = time < lengths
+        reverse = jnp.where(is_token, lengths - 1 - time, time)[..., None]
+        state = dict(state or zero_state(self.config, len(mask)))
+        deterministic = deterministic or self.frozen
+        forward, state["forward"] = self.read("forward", tokens, state, is_token, deterministic)
+        flipped = jnp.take_along_axis(tokens, reverse, axis=1)
+        backward, state["backward"] = self.read("backward", flipped, state, is_token, deterministic)
+        backward = jnp.take_along_axis(backward, reverse[None], axis=2)
 
-        layers = jnp.concatenate([jnp.tile(tokens, 2)[None], jnp.concatenate([ahead, behind], -1)])
+        layers = _stack_layers(tokens, forward, backward)
         layers = jnp.where(mask[..., None], layers[:, :, 1:-1], 0)
         if self.frozen:
             layers, state = jax.lax.stop_gradient((layers, state))
@@ -202,14 +207,14 @@ class Elmo(ModelModule):
         _type_ids: Array | None,
         deterministic: bool,
     ) -> Float[Array, "layers batch time dim"]:
-        """The layers for rows of several sentences, each with its own two markers."""
-        tokens, zeros = self.tokens(character_ids), zero_state(self.config, len(segment_ids))
-        ahead, _ = self.read("forward", tokens, zeros, None, deterministic, segment_ids)
-        behind, _ = self.read(
+        """The layers for packed rows, in which each sentence already has its special tokens."""
+        tokens = self.tokens(character_ids)
+        zeros = zero_state(self.config, len(segment_ids))
+        forward, _ = self.read("forward", tokens, zeros, None, deterministic, segment_ids)
+        backward, _ = self.read(
             "backward", tokens[:, ::-1], zeros, None, deterministic, segment_ids[:, ::-1]
         )
-        both = jnp.concatenate([ahead, behind[:, :, ::-1]], axis=-1)
-        return jnp.concatenate([jnp.tile(tokens, 2)[None], both])[np.array(layers)]
+        return _stack_layers(tokens, forward, backward[:, :, ::-1])[np.array(layers)]
 
     def read(
         self,
@@ -223,10 +228,14 @@ class Elmo(ModelModule):
         """Run one direction's stack over tokens that are already in its reading order."""
         skips = (jnp.arange(self.config.num_layers) > 0) & self.config.skip_connections
         stack = getattr(self, direction)
-        _, (layers, after) = stack(
-            tokens, state[direction], skips, (mask, segment_ids), deterministic
-        )
-        return layers.swapaxes(0, 1), after
+        rows = mask, segment_ids
+        _, (layers, last_state) = stack(tokens, state[direction], skips, rows, deterministic)
+        return layers.swapaxes(0, 1), last_state
+
+
+def _stack_layers(tokens: Array, forward: Array, backward: Array) -> Array:
+    both = jnp.concatenate([forward, backward], axis=-1)
+    return jnp.concatenate([jnp.tile(tokens, 2)[None], both])
 
 
 def _softmax(traits: Traits, vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:

@@ -56,7 +56,8 @@ class MultiSenseConfig(ModelConfig):
 
     def sense_rows(self, ids: Numbers) -> Int[Array, "... senses"]:
         """A word's first sense has its id as its row. One with no others has that row repeated."""
-        ids, others = jnp.asarray(ids)[..., None], self.senses - 1
+        ids = jnp.asarray(ids)[..., None]
+        others = self.senses - 1
         rows = self.vocab_size + others * ids + np.arange(others)
         return jnp.concatenate([ids, jnp.where(ids < self.ambiguous_ids, rows, ids)], axis=-1)
 
@@ -70,7 +71,7 @@ def context_of(
     neighbours: Float[Array, "rows neighbours width"],
     centre: Float[Array, "width"],
 ) -> States:
-    """The mean of their directions from `centre`, which is what all words have in common."""
+    """The neighbours' mean direction from `centre`, which is what all words have in common."""
     return unit_length(einsum("rwn,rnd->rwd", weights, unit_length(neighbours - centre)))
 
 
@@ -78,7 +79,7 @@ def likeness(context: States, centroids: Float[Array, "rows words senses width"]
     return (context[..., None, :] * unit_length(centroids)).sum(axis=-1)
 
 
-def _survival(ids: Ids) -> Float[Array, "batch length"]:
+def _keep_probability(ids: Ids) -> Float[Array, "batch length"]:
     """About the chance that subsampling keeps a word: by Zipf's law, it grows with the rank."""
     return jnp.minimum(ids / _SUBSAMPLED_WORDS, 1)
 
@@ -115,14 +116,15 @@ class MultiSense(ModelModule):
         self, word_ids: Ids, segment_ids: Ids | None = None, *, input_vectors: States | None = None
     ) -> WordsOutput:
         """A word with no known neighbour gets the sense that suits its own global vector."""
-        known, places = is_word(word_ids), jnp.arange(word_ids.shape[1])
+        known = is_word(word_ids)
+        positions = jnp.arange(word_ids.shape[1])
         vectors = self.words(word_ids) if input_vectors is None else input_vectors
-        distances = abs(places[:, None] - places)
+        distances = abs(positions[:, None] - positions)
         near = (distances > 0) & (distances <= self.config.context) & known[:, None, :]
         if segment_ids is not None:
             near &= segment_ids[:, :, None] == segment_ids[:, None, :]
         near = jnp.where(near.any(axis=-1, keepdims=True), near, distances == 0)
-        context = context_of(near * _survival(word_ids)[:, None, :], vectors, self.centre)
+        context = context_of(near * _keep_probability(word_ids)[:, None, :], vectors, self.centre)
         layers = jnp.stack([vectors, self.senses(word_ids, context)]) * known[..., None]
         return WordsOutput(layers[-1], layers)
 
@@ -139,7 +141,7 @@ def _senses(config: MultiSenseConfig, params: Params, word: int) -> np.ndarray:
 def _adapt(params: Params, _config: ModelConfig, old: Vocabulary | None, new: Vocabulary) -> Params:
     if not old or fingerprint(old) != fingerprint(new):
         raise ConfigError(
-            "A multi-sense model can go on only with its own words. Set vocabulary.path to it too."
+            "A multi-sense model can train only with its own words. Set vocabulary.path to it too."
         )
     return params
 

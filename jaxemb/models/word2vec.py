@@ -47,7 +47,7 @@ def small_uniform(key: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.flo
 
 
 def is_word(word_ids: Array) -> Array:
-    """Neither a marker, nor padding, nor the unknown word."""
+    """False for padding and for the special tokens, of which the unknown word is one."""
     return word_ids >= len(WordVocabulary.SPECIAL_TOKENS)
 
 
@@ -71,8 +71,8 @@ class Word2Vec(ModelModule):
         return jnp.stack([self(word_ids).last] * len(layers))
 
 
-def word_ids(config: ModelConfig, vocabulary: Vocabulary | None) -> WordIds:
-    return WordIds(cast(WordVocabulary, vocabulary))
+def word_ids(_: ModelConfig, vocabulary: Vocabulary | None, reads_unknown: bool = False) -> WordIds:
+    return WordIds(cast(WordVocabulary, vocabulary), reads_unknown)
 
 
 def rows_of_words(module: nn.Module, params: Params, word_ids: Array) -> Array:

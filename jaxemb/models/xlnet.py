@@ -1,7 +1,7 @@
 """XLNet: a Transformer with relative attention, a memory of earlier text, and two streams.
 
 The content stream has a state for each piece, and is all that embedding and fine-tuning use. The
-query stream has one for each target of pre-training, which knows its place but not its piece.
+query stream has one for each target of pre-training, which knows its position but not its piece.
 """
 
 import functools
@@ -85,8 +85,9 @@ class XLNetConfig(ModelConfig):
         )
 
     def flops_per_token(self, length: int, remembered: int = 0, targets: int = 0) -> float:
-        """Six for each weight, and attention's three products: content, distance and values."""
-        keys, width = remembered + length, self.width
+        """Six for each weight, and attention's three matmuls: content, distance and values."""
+        keys = remembered + length
+        width = self.width
         for_a_query = 12 * width * (width + self.mlp_width) + 18 * width * keys
         for_a_key = 12 * width**2
         return self.num_layers * ((length + targets) * for_a_query + keys * for_a_key) / length
@@ -98,7 +99,7 @@ class XLNetMemory(NamedTuple):
     states: Float[Array, "batch layers remembered width"]
     """Each layer's input."""
     segment_ids: Int[Array, "batch remembered"]
-    """A piece sees those of its own segment. 0 is an empty place."""
+    """A piece sees those of its own segment. 0 is padding."""
 
     @classmethod
     def empty(cls, config: XLNetConfig, rows: int, length: int) -> "XLNetMemory":
@@ -153,12 +154,17 @@ class Block(nn.Module):
             Dense, dtype=self.dtype, kernel_init=bert_init, layout=self.layout
         )
         norm = functools.partial(layer_norm, config.norm_epsilon, True, self.dtype)
-        attend = RelativeAttention(
+        attention = RelativeAttention(
             config.num_heads, config.dropout, self.dtype, self.layout, name="attention"
         )
-        x = norm("attention_norm")(x + drop(attend(x, memory, relations, deterministic)))
-        hidden = drop(ACTIVATIONS[config.activation](dense(config.mlp_width, name="mlp_in")(x)))
-        x = norm("mlp_norm")(x + drop(dense(config.width, name="mlp_out")(hidden)))
+
+        attended = attention(x, memory, relations, deterministic)
+        x = norm("attention_norm")(x + drop(attended))
+
+        hidden = dense(config.mlp_width, name="mlp_in")(x)
+        hidden = drop(ACTIVATIONS[config.activation](hidden))
+        hidden = dense(config.width, name="mlp_out")(hidden)
+        x = norm("mlp_norm")(x + drop(hidden))
         x = self.layout.shard_batch(x)
         return x, x
 
@@ -194,23 +200,27 @@ class XLNet(ModelModule):
     ) -> XLNetOutput:
         """A piece sees only the pieces of its own segment, and segment 0 is padding.
 
-        order: each piece's turn. A piece then sees only those whose turn is not after its own.
-        positions: of the targets. A target's query sees only the pieces of earlier turns.
+        order: each piece's rank in the factorization order. It then sees no piece of a later rank.
+        positions: of the targets. A target's query sees only the pieces of earlier ranks.
         input_vectors: take the place of the pieces' rows in the table of embeddings.
         """
         if positions is not None and order is None:
             raise InputError("With `positions`, give the `order` in which they are predicted.")
-        (rows, length), zeros = piece_ids.shape, jnp.zeros(piece_ids.shape, jnp.int32)
-        positions = zeros[:, :0] if positions is None else positions
+        rows, length = piece_ids.shape
+        if segment_ids is None:
+            segment_ids = jnp.ones((rows, length), jnp.int32)
+        if positions is None:
+            positions = jnp.zeros((rows, 0), jnp.int32)
         memory = memory or XLNetMemory.empty(self.config, rows, 0)
         pieces = piece_ids if input_vectors is None else input_vectors
-        first = self.embeddings(pieces, positions.shape[1], deterministic)
-        first = self.layout.shard_batch(first)
-        segment_ids = zeros + 1 if segment_ids is None else segment_ids
-        inputs = segment_ids, type_ids, memory, order, positions, deterministic
-        _, later = self._run_blocks(first, *inputs)
-        both = jnp.concatenate([first[None], later.astype(jnp.float32)])
-        return XLNetOutput(both[-1, :, :length], both[:, :, :length], both[:, :, length:])
+
+        x = self.embeddings(pieces, positions.shape[1], deterministic)
+        x = self.layout.shard_batch(x)
+        _, outputs = self._run_blocks(
+            x, segment_ids, type_ids, memory, order, positions, deterministic
+        )
+        layers = jnp.concatenate([x[None], outputs.astype(jnp.float32)])
+        return XLNetOutput(layers[-1, :, :length], layers[:, :, :length], layers[:, :, length:])
 
     def layers_at(
         self,
@@ -234,8 +244,9 @@ class XLNet(ModelModule):
         positions: Targets,
         deterministic: bool,
     ) -> tuple[States, Layers]:
-        config, length, zeros = self.config, segment_ids.shape[1], jnp.zeros_like(segment_ids)
-        type_ids, order = (zeros if ids is None else ids for ids in (type_ids, order))
+        config = self.config
+        type_ids = jnp.zeros_like(segment_ids) if type_ids is None else type_ids
+        order = jnp.zeros_like(segment_ids) if order is None else order
 
         def of_queries(ids: Ids, change_at_targets: int = 0) -> Array:
             at_targets = jnp.take_along_axis(ids, positions, axis=1) + change_at_targets
@@ -245,17 +256,16 @@ class XLNet(ModelModule):
             before = jnp.broadcast_to(in_memory, memory.segment_ids.shape)
             return jnp.concatenate([before, ids], axis=1)[:, None]
 
-        together = of_queries(segment_ids) == of_keys(memory.segment_ids, segment_ids)
-        in_turn = of_queries(order, -1) >= of_keys(jnp.iinfo(jnp.int32).min, order)
-        table = distance_sinusoids(length, together.shape[2], config.width, config.relative_reach)
-        relations = Relations(
-            seen=together & in_turn,
-            other_type=of_queries(type_ids) != of_keys(0, type_ids),
-            sinusoids=dropout(self, table, config.dropout, deterministic),
-            positions=positions,
-        )
-        x, remembered = x.astype(self.dtype), memory.states.astype(self.dtype)
-        return self.layers(x, remembered, relations, deterministic)
+        # This is XLNet's attention mask. The memory comes before every rank.
+        mask = of_queries(segment_ids) == of_keys(memory.segment_ids, segment_ids)
+        mask &= of_queries(order, -1) >= of_keys(jnp.iinfo(jnp.int32).min, order)
+        is_other_type = of_queries(type_ids) != of_keys(0, type_ids)
+        length = segment_ids.shape[1]
+        sinusoids = distance_sinusoids(length, mask.shape[2], config.width, config.relative_reach)
+        sinusoids = dropout(self, sinusoids, config.dropout, deterministic)
+        relations = Relations(mask, is_other_type, sinusoids, positions)
+        x = x.astype(self.dtype)
+        return self.layers(x, memory.states.astype(self.dtype), relations, deterministic)
 
     # The stages of inference.
 
@@ -263,7 +273,7 @@ class XLNet(ModelModule):
         return self.embeddings(piece_ids, 0, True)
 
     def transform(self, x: States, segment_ids: Ids, type_ids: Ids) -> States:
-        """Through as many blocks as it is given the parameters of."""
+        """Runs as many blocks as it is given the parameters of."""
         count = len(jax.tree.leaves(self.variables["params"]["layers"])[0])
         memory = XLNetMemory.empty(self.config.replace(num_layers=count), len(x), 0)
         last, _ = self._run_blocks(x, segment_ids, type_ids, memory, None, type_ids[:, :0], True)
@@ -284,7 +294,7 @@ def _stages(
 
 def _refuse_fused_attention(*_: object) -> NoReturn:
     raise ConfigError(
-        "Fused attention has no place for XLNet's distances and types. Use the reference attention."
+        "Fused attention cannot add XLNet's distances and types. Use the reference attention."
     )
 
 

@@ -3,7 +3,9 @@
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxemb.layers.execution import Layout
 from jaxemb.layers.lstm import LSTMState, PlainLSTM
 from tests.tiny import assert_trees_close
 from tests.torch_lstm import lstm_params
@@ -64,3 +66,16 @@ def test_weight_dropout_is_one_rescaled_mask_for_a_whole_call(params):
     assert 0.3 < kept.mean() < 0.7
     dropped = {**params["params"], "recurrent": 2 * kept * params["params"]["recurrent"]}
     np.testing.assert_allclose(found, LSTM.apply({"params": dropped}, X)[0].sum(), atol=1e-5)
+
+
+@pytest.mark.parametrize("time", [2, 3])
+def test_only_the_batch_axis_is_sharded(params, time):
+    """The input's matmul is time-major, and the devices may divide the time too."""
+    mesh = AbstractMesh((2,), ("data",))
+    lstm = PlainLSTM(4, layout=Layout(batch_sharding=NamedSharding(mesh, PartitionSpec("data"))))
+    steps = jax.make_jaxpr(lstm.apply)(params, np.zeros((6, time, 3), np.float32)).eqns
+    pinned = [step for step in steps if step.primitive.name == "sharding_constraint"]
+    assert len(pinned) == 2
+    for step in pinned:
+        axis = tuple(step.params["sharding"].spec).index("data")
+        assert step.invars[0].aval.shape[axis] == 6

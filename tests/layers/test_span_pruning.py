@@ -49,7 +49,7 @@ def test_distances_fall_in_the_papers_buckets():
 
 def test_antecedents_sought_in_blocks_are_those_of_the_whole_matrix(monkeypatch):
     monkeypatch.setattr(span_pruning, "_BLOCK", 8)
-    monkeypatch.setattr(span_pruning, "REACH", 20)
+    monkeypatch.setattr(span_pruning, "MAX_DISTANCE", 20)
     random = np.random.default_rng(0)
     queries, keys = random.normal(size=(2, 53, 4)).astype(np.float32)
     priors, by_distance = (random.normal(size=n).astype(np.float32) for n in (53, 10))

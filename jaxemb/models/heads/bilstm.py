@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 from pydantic import Field
 
 from jaxemb.config import Config
@@ -15,14 +15,12 @@ from jaxemb.layers.dense import Dense, einsum
 from jaxemb.layers.dropout import dropout
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, restarts_of
 from jaxemb.layers.scalar_mix import ScalarMix
-from jaxemb.models.architecture import Dropout, Width
+from jaxemb.models.architecture import Dropout, Ids, States, Width
 from jaxemb.text.characters import NUM_CHARACTERS
 
-States = Float[Array, "batch length width"]
-Ids = Int[Array, "batch length"]
 WORD_LENGTH = 16
 _FILTERS = ((3, 64),)
-_WORD_DROPOUT = 0.1  # which teaches the vector of the unknown word
+_WORD_DROPOUT = 0.1  # This trains the vector of the unknown word.
 
 
 class BiLSTMConfig(Config):
@@ -42,7 +40,7 @@ class BiLSTMConfig(Config):
 
 
 def pool_texts(x: States, text_ids: Ids) -> States:
-    """At each place, the maximum and the mean over its text. Ids are below twice the length."""
+    """At each position, the maximum and the mean over its text. Ids are below twice the length."""
 
     def pool_row(row: Array, ids: Array) -> Array:
         count = 2 * len(ids) + 2
@@ -60,7 +58,7 @@ class BiLSTMLayers(nn.Module):
     @nn.compact
     def __call__(self, x: States, text_ids: Ids, deterministic: bool) -> States:
         width = self.config.width
-        zeros = LSTMState(*jnp.zeros((2, len(x), width)))
+        zeros = LSTMState.zeros(len(x), width)
 
         def read(name: str, x: States, ids: Ids) -> States:
             lstm = ProjectedLSTM(width, None, None, self.dtype, name=name)
@@ -69,8 +67,9 @@ class BiLSTMLayers(nn.Module):
         for layer in range(self.config.num_layers):
             x = dropout(self, x, self.config.dropout, deterministic)
             x = Dense(width, dtype=self.dtype, name=f"input_{layer}")(x).astype(jnp.float32)
-            behind = read(f"backward_{layer}", x[:, ::-1], text_ids[:, ::-1])[:, ::-1]
-            x = jnp.concatenate([read(f"forward_{layer}", x, text_ids), behind], axis=-1)
+            backward = read(f"backward_{layer}", x[:, ::-1], text_ids[:, ::-1])[:, ::-1]
+            forward = read(f"forward_{layer}", x, text_ids)
+            x = jnp.concatenate([forward, backward], axis=-1)
         return x
 
 
@@ -84,8 +83,9 @@ class BiLSTM(nn.Module):
 
     @nn.compact
     def __call__(self, batch: dict[str, Array], deterministic: bool) -> States:
-        config, segment_ids, type_ids = self.config, batch["segment_ids"], batch["type_ids"]
-        text_ids = 2 * segment_ids + type_ids
+        config = self.config
+        # The ids of the two texts of a pair differ only in their lowest bit.
+        text_ids = 2 * batch["segment_ids"] + batch["type_ids"]
 
         def mix(name: str) -> list[States]:
             if "features" not in batch:
@@ -103,11 +103,12 @@ class BiLSTM(nn.Module):
             other = einsum("bqk,bkw->bqw", weights, x)
             compared = jnp.concatenate([x, other, x - other, x * other], axis=-1)
             x = BiLSTMLayers(config, self.dtype, name="compare")(compared, text_ids, deterministic)
-        return jnp.concatenate([x, *(mix("mix_above") if config.mix_above else [])], axis=-1)
+        return jnp.concatenate([x, *mix("mix_above")], axis=-1) if config.mix_above else x
 
     def _words(self, batch: dict[str, Array], deterministic: bool) -> list[States]:
         """What is known of each word without its context."""
-        config, ids = self.config, batch["word_ids"]
+        config = self.config
+        ids = batch["word_ids"]
         parts = [batch["static"]] if "static" in batch else []
         if config.word_width:
             kept = dropout(self, jnp.ones(ids.shape), _WORD_DROPOUT, deterministic) > 0

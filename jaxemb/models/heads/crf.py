@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+_Triple = tuple[Array, Array, Array]
+
 
 class CRF(nn.Module):
     """`transitions[a, b]` scores tag b after tag a. Its last row and column are a chain's ends."""
@@ -19,50 +21,51 @@ class CRF(nn.Module):
     ) -> Float[Array, "batch"]:
         """Each row's negative log-likelihood.
 
-        The places of a chain share a number, and those numbered 0 are passed over.
+        The tokens of a chain share a number, and those numbered 0 are skipped.
         """
-        rows, _, edge = scores.shape
-        transitions = self.param("transitions", nn.initializers.zeros, (edge + 1, edge + 1))
-        within, opening = transitions[:edge, :edge], transitions[edge, :edge]
-        closing = transitions[:edge, edge]
+        rows, _, num_tags = scores.shape
+        transitions = self.param("transitions", nn.initializers.zeros, (num_tags + 1, num_tags + 1))
+        between = transitions[:-1, :-1]
+        start = transitions[-1, :-1]
+        end = transitions[:-1, -1]
 
-        def closed(paths: Array, tag: Array, chain: Array) -> Array:
-            return jnp.where(chain > 0, nn.logsumexp(paths + closing, axis=-1) - closing[tag], 0)
+        def end_loss(alphas: Array, tag: Array, chain: Array) -> Array:
+            """A chain's log partition function, less the score of ending in its true tag."""
+            return jnp.where(chain > 0, nn.logsumexp(alphas + end, axis=-1) - end[tag], 0)
 
-        def step(
-            old: tuple[Array, Array, Array], place: tuple[Array, Array, Array]
-        ) -> tuple[tuple[Array, Array, Array], Array]:
-            (paths, last_tag, last_chain), (score, tag, chain) = old, place
+        def forward_step(carry: _Triple, token: _Triple) -> tuple[_Triple, Array]:
+            alphas, last_tag, last_chain = carry
+            score, tag, chain = token
             begins = chain != last_chain
-            onward = nn.logsumexp(paths[:, :, None] + within, axis=1)
-            new_paths = jnp.where(begins[:, None], opening, onward) + score
-            right = jnp.where(begins, opening[tag], within[last_tag, tag])
-            right += jnp.take_along_axis(score, tag[:, None], axis=1)[:, 0]
-            loss = jnp.where(begins, closed(paths, last_tag, last_chain), 0) - right
-            live = chain > 0
-            new = (
-                jnp.where(live[:, None], new_paths, paths),
-                jnp.where(live, tag, last_tag),
-                jnp.where(live, chain, last_chain),
-            )
-            return new, jnp.where(live, loss, 0)
+            continued = nn.logsumexp(alphas[:, :, None] + between, axis=1)
+            new_alphas = jnp.where(begins[:, None], start, continued) + score
+            gold = jnp.where(begins, start[tag], between[last_tag, tag])
+            gold += jnp.take_along_axis(score, tag[:, None], axis=1)[:, 0]
+            loss = jnp.where(begins, end_loss(alphas, last_tag, last_chain), 0) - gold
+            is_token = chain > 0
+            alphas = jnp.where(is_token[:, None], new_alphas, alphas)
+            last_tag = jnp.where(is_token, tag, last_tag)
+            last_chain = jnp.where(is_token, chain, last_chain)
+            return (alphas, last_tag, last_chain), jnp.where(is_token, loss, 0)
 
-        nothing = jnp.zeros(rows, jnp.int32)
-        by_place = jax.tree.map(lambda array: array.swapaxes(0, 1), (scores, tags, chains))
-        last, losses = jax.lax.scan(step, (jnp.zeros((rows, edge)), nothing, nothing), by_place)
-        return losses.sum(axis=0) + closed(*last)
+        zeros = jnp.zeros(rows, jnp.int32)
+        first = jnp.zeros((rows, num_tags)), zeros, zeros
+        by_time = jax.tree.map(lambda array: array.swapaxes(0, 1), (scores, tags, chains))
+        last, losses = jax.lax.scan(forward_step, first, by_time)
+        return losses.sum(axis=0) + end_loss(*last)
 
 
 def best_path(
     scores: Float[np.ndarray, "words tags"], transitions: Float[np.ndarray, "ends ends"]
 ) -> list[int]:
     """Viterbi's algorithm, for one chain."""
-    best, earlier = transitions[-1, :-1] + scores[0], []
+    best = transitions[-1, :-1] + scores[0]
+    backpointers = []
     for score in scores[1:]:
         paths = best[:, None] + transitions[:-1, :-1]
-        earlier.append(paths.argmax(axis=0))
+        backpointers.append(paths.argmax(axis=0))
         best = paths.max(axis=0) + score
     path = [int((best + transitions[:-1, -1]).argmax())]
-    for choices in reversed(earlier):
+    for choices in reversed(backpointers):
         path.append(int(choices[path[-1]]))
     return path[::-1]

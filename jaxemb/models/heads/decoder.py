@@ -21,7 +21,9 @@ from jaxemb.models.architecture import Head, Ids, Params, States, Traits
 from jaxemb.models.heads.pretraining_heads import WordSoftmax, tied_logits
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 
-_STRETCH, _SPARE_WORDS = 2, 10  # a translation of n words is stopped at 2n + 10
+# The translation of n words is stopped at 2n + 10.
+_LENGTH_RATIO = 2
+_SPARE_WORDS = 10
 
 Vectors = Float[Array, "batch width"]
 
@@ -49,7 +51,7 @@ class DecoderState(NamedTuple):
     """What the next word is predicted from. The next step reads it too."""
 
 
-class Given(NamedTuple):
+class StepInput(NamedTuple):
     """What one step reads in each row."""
 
     word: Vectors
@@ -78,13 +80,16 @@ class Decoder(nn.Module):
     ) -> States:
         """From the vector of each word of the true translations, the state for the next."""
 
-        def step(decoder: Decoder, state: DecoderState, given: Given) -> tuple[DecoderState, Array]:
-            state = decoder.step(state, given, source, deterministic)
+        def step(
+            decoder: Decoder, state: DecoderState, inputs: StepInput
+        ) -> tuple[DecoderState, Array]:
+            state = decoder.step(state, inputs, source, deterministic)
             return state, state.attended
 
         begins = jnp.diff(segment_ids, axis=1, prepend=-1) != 0
         means = jnp.take_along_axis(source.means(), segment_ids[..., None], axis=1)
-        given = Given(dropout(self, words, self.dropout, deterministic), segment_ids, begins, means)
+        words = dropout(self, words, self.dropout, deterministic)
+        inputs = StepInput(words, segment_ids, begins, means)
         scan = nn.scan(
             step,
             variable_broadcast="params",
@@ -92,26 +97,29 @@ class Decoder(nn.Module):
             in_axes=1,
             out_axes=1,
         )
-        return scan(self, self.start(jnp.zeros_like(means[:, 0])), given)[1]
+        _, attended = scan(self, self.start(jnp.zeros_like(means[:, 0])), inputs)
+        return attended
 
     @nn.nowrap
     def start(self, output: Vectors) -> DecoderState:
         return DecoderState((LSTMState(jnp.zeros_like(output), output),) * self.num_layers, output)
 
     def step(
-        self, state: DecoderState, given: Given, source: Source, deterministic: bool = True
+        self, state: DecoderState, inputs: StepInput, source: Source, deterministic: bool = True
     ) -> DecoderState:
-        restart = functools.partial(jnp.where, given.begins[:, None])
-        state = jax.tree.map(restart, self.start(given.source_mean), state)
+        restart = functools.partial(jnp.where, inputs.begins[:, None])
+        state = jax.tree.map(restart, self.start(inputs.source_mean), state)
 
-        x, lstms = jnp.concatenate([given.word, state.attended], axis=-1), []
+        x = jnp.concatenate([inputs.word, state.attended], axis=-1)
+        lstms = []
         for lstm, before in zip(self.lstm, state.lstms, strict=True):
             lstms.append(lstm.step(x, before))
             x = dropout(self, lstms[-1].output, self.dropout, deterministic)
 
-        states, top = source.states.astype(self.dtype), lstms[-1].output
+        states = source.states.astype(self.dtype)
+        top = lstms[-1].output
         scores = einsum("bw,bsw->bs", self.query(top), states, jnp.float32)
-        is_own = source.segment_ids == given.segment_id[:, None]
+        is_own = source.segment_ids == inputs.segment_id[:, None]
         weights = nn.softmax(jnp.where(is_own, scores, -1e30)).astype(self.dtype)
         context = einsum("bs,bsw->bw", weights, states, jnp.float32)
         attended = jnp.tanh(self.join(jnp.concatenate([context, top], axis=-1)).astype(jnp.float32))
@@ -119,7 +127,7 @@ class Decoder(nn.Module):
 
 
 def target_vectors(heads: Params, word_ids: Numbers) -> Array:
-    """The decoder reads a word as its row of the softmax, scaled to about 1 in each place."""
+    """The decoder reads a word as its row of the softmax, scaled to entries of about 1."""
     table = heads["target_softmax"]["embedding"]
     return table[word_ids] * table.shape[1] ** 0.5
 
@@ -130,50 +138,60 @@ def target_logits(heads: Params, attended: Array, dtype: DTypeLike) -> Array:
 
 
 class Sentences(NamedTuple):
-    """Packed rows of words, without markers. Places of segment 0 hold none."""
+    """Packed rows of words, without special tokens. Segment 0 is padding."""
 
     word_ids: Ids
     segment_ids: Ids
 
 
 class _Search(NamedTuple):
-    place: Int[Array, ""]
+    position: Int[Array, ""]
     state: DecoderState
     word: Int[Array, "batch"]
     segment_id: Int[Array, "batch"]
     written: Int[Array, "batch"]
     """How many words the current sentence has so far."""
-    found: Sentences
+    output: Sentences
 
 
 def decode(decoder: Decoder, heads: Params, source: Source, most_sentences: int) -> Sentences:
-    """Take the likeliest word at each step. A row that ends a sentence goes on to its next.
+    """Greedy decoding. A row that ends a sentence continues with its next.
 
     A row's segments are numbered from 1 to at most `most_sentences`, with none left out.
     """
-    (batch, length), sizes, means = source.segment_ids.shape, source.sizes(), source.means()
-    rows, variables = jnp.arange(batch), {"params": heads["translator"]}
+    batch, length = source.segment_ids.shape
+    rows = jnp.arange(batch)
+    sizes = source.sizes()
+    means = source.means()
+    step = functools.partial(nn.apply(Decoder.step, decoder), {"params": heads["translator"]})
 
     def advance(search: _Search) -> _Search:
-        place, state, word, segment_id, written, found = search
-        size, mean = sizes[rows, segment_id], means[rows, segment_id]
-        given = Given(target_vectors(heads, word), segment_id, written == 0, mean)
-        state = cast(DecoderState, decoder.apply(variables, state, given, source, method="step"))
+        position, state, word, segment_id, written, output = search
+        size = sizes[rows, segment_id]
+        vector = target_vectors(heads, word)
+        inputs = StepInput(vector, segment_id, written == 0, means[rows, segment_id])
+        state = step(state, inputs, source)
         logits = target_logits(heads, state.attended, decoder.dtype)
         word = logits.at[:, WordVocabulary.BEGIN].set(-jnp.inf).argmax(axis=-1)
-        is_done = size == 0  # the row has no sentence left, and waits for the others
-        ends = (word == WordVocabulary.END) | (written == _STRETCH * size + _SPARE_WORDS) | is_done
-        found = Sentences(
-            found.word_ids.at[:, place].set(word),
-            found.segment_ids.at[:, place].set(segment_id * ~ends),
-        )
-        word, written = jnp.where(ends, WordVocabulary.BEGIN, word), (written + 1) * ~ends
-        return _Search(place + 1, state, word, segment_id + (ends & ~is_done), written, found)
 
-    zeros, room = jnp.zeros(batch, int), _STRETCH * length + (_SPARE_WORDS + 1) * most_sentences
-    state, nothing = decoder.start(means[:, 0]), Sentences(*jnp.zeros((2, batch, room), int))
-    first = _Search(jnp.array(0), state, zeros + WordVocabulary.BEGIN, zeros + 1, zeros, nothing)
-    return jax.lax.while_loop(lambda now: sizes[rows, now.segment_id].any(), advance, first).found
+        is_done = size == 0  # The row has no sentence left, and waits for the others.
+        is_too_long = written == _LENGTH_RATIO * size + _SPARE_WORDS
+        ends = (word == WordVocabulary.END) | is_too_long | is_done
+        output = Sentences(
+            output.word_ids.at[:, position].set(word),
+            output.segment_ids.at[:, position].set(jnp.where(ends, 0, segment_id)),
+        )
+        word = jnp.where(ends, WordVocabulary.BEGIN, word)
+        written = jnp.where(ends, 0, written + 1)
+        segment_id = jnp.where(ends & ~is_done, segment_id + 1, segment_id)
+        return _Search(position + 1, state, word, segment_id, written, output)
+
+    max_length = _LENGTH_RATIO * length + (_SPARE_WORDS + 1) * most_sentences
+    output = Sentences(*jnp.zeros((2, batch, max_length), int))
+    state = decoder.start(means[:, 0])
+    zeros = jnp.zeros(batch, int)
+    first = _Search(jnp.array(0), state, zeros + WordVocabulary.BEGIN, zeros + 1, zeros, output)
+    return jax.lax.while_loop(lambda now: sizes[rows, now.segment_id].any(), advance, first).output
 
 
 def decoder_for(
@@ -184,7 +202,8 @@ def decoder_for(
 
 
 def _decoder(traits: Traits, _vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:
-    states, ids = jnp.zeros((1, 1, traits.dim)), jnp.ones((1, 1), int)
+    states = jnp.zeros((1, 1, traits.dim))
+    ids = jnp.ones((1, 1), int)
     return decoder_for(traits), (states, ids, cast(Array, Source(states, ids)))
 
 

@@ -2,7 +2,6 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -11,16 +10,16 @@ from jaxemb.layers.dense import Dense, einsum
 from jaxemb.layers.execution import Layout
 from jaxemb.models.architecture import Head, HeadStyle, Params, Traits
 
-_SPAN_PLACES, _SPAN_PLACE_WIDTH = 32, 200
+_SPAN_POSITIONS = 32
+_SPAN_POSITION_WIDTH = 200
 
 
 def tied_logits(x: Array, table: Array, dtype: DTypeLike) -> Array:
-    operands = x.astype(dtype), table.astype(dtype)
-    return einsum("...w,vw->...v", *operands, preferred_element_type=jnp.float32)
+    return einsum("...w,vw->...v", x.astype(dtype), table.astype(dtype), jnp.float32)
 
 
 def _transform(x: Array, width: int, style: HeadStyle, dtype: DTypeLike, layout: Layout) -> Array:
-    x = Dense(width, style.biases, dtype, kernel_init=bert_init, layout=layout, name="dense")(x)
+    x = Dense(width, style.biases, dtype, bert_init, layout=layout, name="dense")(x)
     norm = layer_norm(style.norm_epsilon, style.biases, name="norm")
     return layout.shard_batch(norm(ACTIVATIONS[style.activation](x)))
 
@@ -43,13 +42,8 @@ class Pooler(nn.Module):
 
     @nn.compact
     def __call__(self, states: Float[Array, "batch length width"]) -> Float[Array, "batch width"]:
-        dense = Dense(
-            states.shape[-1],
-            dtype=self.dtype,
-            kernel_init=bert_init,
-            layout=self.layout,
-            name="dense",
-        )
+        width = states.shape[-1]
+        dense = Dense(width, True, self.dtype, bert_init, layout=self.layout, name="dense")
         return jnp.tanh(dense(states[:, 0]))
 
 
@@ -102,7 +96,7 @@ class TiedHead(nn.Module):
 
 
 class SpanBoundaryHead(nn.Module):
-    """SpanBERT's scores for a hidden piece, from just the two states that flank its span."""
+    """SpanBERT's scores for a masked piece, from just the two states that flank its span."""
 
     style: HeadStyle
     dtype: DTypeLike = jnp.float32
@@ -115,8 +109,10 @@ class SpanBoundaryHead(nn.Module):
         offsets: Int[Array, "..."],
         table: Float[Array, "pieces width"],
     ) -> Float[Array, "... pieces"]:
-        places = nn.Embed(_SPAN_PLACES, _SPAN_PLACE_WIDTH, embedding_init=bert_init, name="places")
-        x = jnp.concatenate([flanks, places(jnp.minimum(offsets, _SPAN_PLACES - 1))], axis=-1)
+        embed = nn.Embed(
+            _SPAN_POSITIONS, _SPAN_POSITION_WIDTH, embedding_init=bert_init, name="places"
+        )
+        x = jnp.concatenate([flanks, embed(jnp.minimum(offsets, _SPAN_POSITIONS - 1))], axis=-1)
         x = _transform(x, flanks.shape[-1] // 2, self.style, self.dtype, self.layout)
         return MaskedWordHead(self.style, self.dtype, self.layout, name="predict")(x, table)
 
@@ -130,13 +126,8 @@ class ReplacedHead(nn.Module):
 
     @nn.compact
     def __call__(self, states: Float[Array, "... width"]) -> Float[Array, "..."]:
-        x = Dense(
-            states.shape[-1],
-            dtype=self.dtype,
-            kernel_init=bert_init,
-            layout=self.layout,
-            name="dense",
-        )(states)
+        width = states.shape[-1]
+        x = Dense(width, True, self.dtype, bert_init, layout=self.layout, name="dense")(states)
         x = ACTIVATIONS[self.style.activation](x)
         return Dense(1, kernel_init=bert_init, name="score")(x)[..., 0]
 
@@ -165,15 +156,14 @@ def _table(traits: Traits) -> Array:
     return jnp.zeros((traits.vocab_size or 0, traits.table_width or traits.dim))
 
 
-_PLACE = np.zeros((1, 1), np.int32)
+def _ids() -> Array:
+    return jnp.zeros((1, 1), jnp.int32)
 
 
 def context_table(traits: Traits, vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:
     """word2vec's second table: a vector for each word as another's neighbour."""
-    table = nn.Embed(
-        traits.vocab_size or vocab_size, traits.dim, embedding_init=nn.initializers.zeros
-    )
-    return table, (jnp.asarray(_PLACE),)
+    rows = traits.vocab_size or vocab_size
+    return nn.Embed(rows, traits.dim, embedding_init=nn.initializers.zeros), (_ids(),)
 
 
 def tied_head(traits: Traits, _vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:
@@ -190,12 +180,12 @@ PIECE_HEADS: dict[str, Head] = {
     ),
     "span_boundary": lambda traits, _: (
         SpanBoundaryHead(traits.head_style),
-        (jnp.tile(_states(traits), 2), jnp.asarray(_PLACE), _table(traits)),
+        (jnp.tile(_states(traits), 2), _ids(), _table(traits)),
     ),
     "replaced": lambda traits, _: (ReplacedHead(traits.head_style), (_states(traits),)),
     "next_piece": lambda traits, _: (
         nn.Embed(len(_table(traits)), traits.dim, embedding_init=bert_init),
-        (jnp.asarray(_PLACE),),
+        (_ids(),),
     ),
 }
-"""For any architecture that reads pieces."""
+"""The heads of any subword architecture."""

@@ -4,6 +4,8 @@ Each function takes one document. Scores of spans are a table in which `[i, w]` 
 word `i` to word `i + w`.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -13,9 +15,9 @@ from jaxemb.layers.dense import einsum
 IMPOSSIBLE = -1e30
 """The score of a span or a link that cannot be."""
 DISTANCE_BUCKETS = 10
-REACH = 4096
+MAX_DISTANCE = 4096
 """How many kept spans back an antecedent may be. A limit keeps the time linear too."""
-_BLOCK = 256  # spans whose antecedents are sought at once
+_BLOCK = 256  # So many spans' antecedents are sought at once.
 
 SpanScores = Float[Array, "words widths"]
 
@@ -58,40 +60,41 @@ def _without_crossing(scores: SpanScores, wanted: Int[Array, ""]) -> SpanScores:
     Taking spans one by one would need a step for each. Here each round takes every span that
     beats all the undecided ones that cross it, which gives the same spans in a few rounds.
     """
-    taken = -IMPOSSIBLE  # marks a span in the table, and beats every score
+    taken = -IMPOSSIBLE  # This marks a span in the table, and beats every score.
 
     def is_undecided(table: SpanScores) -> Bool[Array, "words widths"]:
         return jnp.abs(table) < taken
 
-    def goes_on(table: SpanScores) -> Bool[Array, ""]:
+    def is_unfinished(table: SpanScores) -> Bool[Array, ""]:
         best_left = jnp.where(is_undecided(table), table, IMPOSSIBLE).max()
         settled = jnp.sum((table == taken) & (scores > best_left))
         return (best_left > IMPOSSIBLE) & (settled < wanted)
 
     def decide(table: SpanScores) -> SpanScores:
         earlier, later = _best_crossing(table)
-        wins = (table > earlier) & (table >= later)  # of two equals, the one that starts first
+        wins = (table > earlier) & (table >= later)  # A tie goes to the earlier start.
         loses = jnp.maximum(earlier, later) == taken
         decided = jnp.select([loses, wins], [IMPOSSIBLE, taken], table)
         return jnp.where(is_undecided(table), decided, table)
 
     # A NaN would never win or lose.
-    table = jax.lax.while_loop(goes_on, decide, jnp.where(is_undecided(scores), scores, IMPOSSIBLE))
+    table = jnp.where(is_undecided(scores), scores, IMPOSSIBLE)
+    table = jax.lax.while_loop(is_unfinished, decide, table)
     return jnp.where(table == taken, scores, IMPOSSIBLE)
 
 
 def best_spans(
-    scores: SpanScores, wanted: Int[Array, ""], room: int
-) -> tuple[Int[Array, "room"], Int[Array, "room"], Bool[Array, "room"]]:
+    scores: SpanScores, wanted: Int[Array, ""], slots: int
+) -> tuple[Int[Array, "slots"], Int[Array, "slots"], Bool[Array, "slots"]]:
     """The first and last words of the `wanted` best spans that do not cross. They may nest.
 
     They come in order of first word and then of last. The third array says which slots are filled.
     """
-    best, numbers = jax.lax.top_k(_without_crossing(scores, wanted).ravel(), room)
-    is_kept = (best > IMPOSSIBLE) & (jnp.arange(room) < wanted)
-    numbers = jnp.sort(jnp.where(is_kept, numbers, scores.size))
-    is_kept = numbers < scores.size
-    firsts, widths = jnp.divmod(numbers * is_kept, scores.shape[1])
+    best, indices = jax.lax.top_k(_without_crossing(scores, wanted).ravel(), slots)
+    is_kept = (best > IMPOSSIBLE) & (jnp.arange(slots) < wanted)
+    indices = jnp.sort(jnp.where(is_kept, indices, scores.size))
+    is_kept = indices < scores.size
+    firsts, widths = jnp.divmod(jnp.where(is_kept, indices, 0), scores.shape[1])
     return firsts, firsts + widths, is_kept
 
 
@@ -107,17 +110,18 @@ def best_antecedents(
     A coarse score is `queries[i] @ keys[j] + priors[j] + by_distance[distance_bucket(i - j)]`.
     """
     spans = len(keys)
-    block, seen = min(_BLOCK, spans), min(REACH + _BLOCK, spans)
+    block = min(_BLOCK, spans)
+    window = min(MAX_DISTANCE + _BLOCK, spans)
 
     def of_block(own: Int[Array, "block"]) -> tuple[Array, Array]:
-        others = jnp.clip(own[0] - REACH, 0, spans - seen) + jnp.arange(seen)
+        others = jnp.clip(own[0] - MAX_DISTANCE, 0, spans - window) + jnp.arange(window)
         distances = own[:, None] - others
         scores = einsum("iw,jw->ij", queries[own], keys[others]) + priors[others]
         scores += by_distance[distance_bucket(distances)]
-        scores = jnp.where((distances > 0) & (distances <= REACH), scores, IMPOSSIBLE)
+        scores = jnp.where((distances > 0) & (distances <= MAX_DISTANCE), scores, IMPOSSIBLE)
         best, chosen = jax.lax.top_k(scores, count)
         return others[chosen], best > IMPOSSIBLE
 
-    blocks = jnp.arange(-(-spans // block) * block).clip(max=spans - 1).reshape(-1, block)
-    chosen, are_real = (found.reshape(-1, count)[:spans] for found in jax.lax.map(of_block, blocks))
-    return chosen, are_real
+    blocks = jnp.arange(math.ceil(spans / block) * block).clip(max=spans - 1).reshape(-1, block)
+    chosen, are_real = jax.lax.map(of_block, blocks)
+    return chosen.reshape(-1, count)[:spans], are_real.reshape(-1, count)[:spans]

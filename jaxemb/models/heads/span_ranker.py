@@ -26,12 +26,13 @@ from jaxemb.models.heads.span_pruning import (
     distance_bucket,
 )
 
-_SPAN_WIDTH, _HIDDEN_WIDTH = 256, 128
+_SPAN_WIDTH = 256
+_HIDDEN_WIDTH = 128
 _HIDDEN_DROPOUT = 0.2
-_LEAST_KEPT = 32  # since a short text, such as "She told him her name", is mostly mentions
+_LEAST_KEPT = 32  # A short text, such as "She told him her name", is mostly mentions.
 # Each span has a vector for each of its words and candidates, which is too much for a whole book.
 _BLOCK_SPANS = 2048
-_MENTION_PRIOR = -5.0  # the log odds that a span is a mention, before training
+_MENTION_PRIOR = -5.0  # The log odds that a span is a mention, before training.
 
 
 class SpanRankerConfig(Config):
@@ -62,16 +63,16 @@ class Ranking(NamedTuple):
     spans: Spans
     mention_scores: Float[Array, "rows kept"]
     antecedents: Int[Array, "rows kept antecedents"]
-    """Each kept span's candidates, by their numbers among the kept spans."""
+    """Each kept span's candidates, by their indices among the kept spans."""
     link_scores: Float[Array, "rows kept antecedents"]
     """Against 0 for having no antecedent."""
 
 
-def take_by_row(values: Array, numbers: Int[Array, "rows ..."]) -> Array:
-    return jax.vmap(lambda row, chosen: row[chosen])(values, numbers)
+def take_by_row(values: Array, indices: Int[Array, "rows ..."]) -> Array:
+    return jax.vmap(lambda row, chosen: row[chosen])(values, indices)
 
 
-class SpanParts(nn.Module):
+class SpanProjection(nn.Module):
     """A linear layer over a span's [first word; last word; attended words; width], by its terms.
 
     So each word is projected once, and not once for every span that it is in.
@@ -99,12 +100,12 @@ class MentionScorer(nn.Module):
     def __call__(
         self, words: States, attention: Float[Array, "rows words"], sentence_ids: Ids
     ) -> Float[Array, "rows words widths"]:
-        parts = SpanParts(_HIDDEN_WIDTH, self.max_words, self.dtype, name="hidden")
+        parts = SpanProjection(_HIDDEN_WIDTH, self.max_words, self.dtype, name="hidden")
         first, last, inside, widths = parts(words)
         kernel = self.param("kernel", bert_init, (_HIDDEN_WIDTH,))
         bias = self.param("bias", nn.initializers.constant(_MENTION_PRIOR), ())
         padded = [
-            jnp.pad(x, [(0, self.max_words * (axis == 1)) for axis in range(x.ndim)])
+            jnp.pad(x, [(0, 0), (0, self.max_words), (0, 0)][: x.ndim])
             for x in (last, inside, attention, sentence_ids)
         ]
 
@@ -123,7 +124,8 @@ class MentionScorer(nn.Module):
             return (attended, log_total), jnp.where(is_span, scores, IMPOSSIBLE)
 
         empty = jnp.zeros_like(inside), jnp.full_like(attention, IMPOSSIBLE)
-        return jnp.moveaxis(jax.lax.scan(widen, empty, jnp.arange(self.max_words))[1], 0, -1)
+        _, scores = jax.lax.scan(widen, empty, jnp.arange(self.max_words))
+        return jnp.moveaxis(scores, 0, -1)
 
 
 class SpanEncoder(nn.Module):
@@ -136,7 +138,7 @@ class SpanEncoder(nn.Module):
     def __call__(
         self, words: States, attention: Float[Array, "rows words"], spans: Spans
     ) -> Float[Array, "rows kept width"]:
-        parts = SpanParts(_SPAN_WIDTH, self.max_words, self.dtype, name="parts")
+        parts = SpanProjection(_SPAN_WIDTH, self.max_words, self.dtype, name="parts")
         first, last, inside, widths = parts(words)
 
         def attend(firsts: Array, lasts: Array) -> Array:
@@ -179,7 +181,7 @@ class CoarseScorer(nn.Module):
 
 
 class FineScorer(nn.Module):
-    """A network over [span; antecedent; their product; distance]."""
+    """A network over [span; antecedent; their elementwise product; distance]."""
 
     dtype: DTypeLike
 
@@ -188,9 +190,8 @@ class FineScorer(nn.Module):
         self, vectors: States, antecedents: Array, buckets: Array, deterministic: bool
     ) -> Float[Array, "rows kept antecedents"]:
         dense = functools.partial(Dense, _HIDDEN_WIDTH, dtype=self.dtype)
-        distances = self.param(
-            "distances", nn.initializers.normal(0.5), (DISTANCE_BUCKETS, _HIDDEN_WIDTH)
-        )
+        shape = DISTANCE_BUCKETS, _HIDDEN_WIDTH
+        distances = self.param("distances", nn.initializers.normal(0.5), shape)
         as_span = dense(name="span")(vectors)
         as_antecedent = dense(False, name="antecedent")(vectors)
         product = _as_function(dense(False, name="product"), _SPAN_WIDTH)
@@ -228,23 +229,27 @@ class SpanRanker(nn.Module):
 
     @nn.compact
     def __call__(self, words: States, sentence_ids: Ids, deterministic: bool = True) -> Ranking:
-        config, longest = self.config, self.config.max_span_words
+        config = self.config
         words = dropout(self, words.astype(jnp.float32), self.dropout, deterministic)
         attention = Dense(1, False, kernel_init=bert_init, name="attention")(words)[..., 0]
-        scorer = MentionScorer(longest, self.dtype, name="mentions")
+        scorer = MentionScorer(config.max_span_words, self.dtype, name="mentions")
         span_scores = scorer(words, attention, sentence_ids)
         spans = self._prune(span_scores, sentence_ids)
         mention_scores = jnp.where(spans.is_kept, spans.pick(span_scores), IMPOSSIBLE)
-        vectors = SpanEncoder(longest, self.dtype, name="spans")(words, attention, spans)
+        encoder = SpanEncoder(config.max_span_words, self.dtype, name="spans")
+        vectors = encoder(words, attention, spans)
 
         # The paper adds the two mentions' scores. These are trained as log odds, which grow without
         # bound for a sure mention, so a link takes their log probabilities.
         priors = nn.log_sigmoid(jnp.where(spans.is_kept, mention_scores, 0))
         coarse = CoarseScorer(config.antecedents, name="coarse")
         antecedents, buckets, coarse_scores = coarse(vectors, priors, spans.is_kept)
-        fine, gate = FineScorer(self.dtype, name="fine"), Dense(_SPAN_WIDTH, name="gate")
+        fine = FineScorer(self.dtype, name="fine")
+        gate = Dense(_SPAN_WIDTH, name="gate")
         link_scores = coarse_scores + fine(vectors, antecedents, buckets, deterministic)
-        for _ in range(max(config.rounds - 1, self.is_initializing())):
+        # The gate gets its parameters even if there is only one round.
+        rounds = max(config.rounds, 2) if self.is_initializing() else config.rounds
+        for _ in range(rounds - 1):
             expected = _expected_antecedents(vectors, antecedents, link_scores)
             share = nn.sigmoid(gate(jnp.concatenate([vectors, expected], axis=-1)))
             vectors = share * vectors + (1 - share) * expected
@@ -253,9 +258,9 @@ class SpanRanker(nn.Module):
 
     def _prune(self, scores: Float[Array, "rows words widths"], sentence_ids: Ids) -> Spans:
         share = self.config.spans_per_word
-        room = min(max(math.ceil(share * scores.shape[1]), _LEAST_KEPT), scores[0].size)
+        slots = min(max(math.ceil(share * scores.shape[1]), _LEAST_KEPT), scores[0].size)
         wanted = (share * (sentence_ids > 0).sum(axis=1)).astype(jnp.int32).clip(_LEAST_KEPT)
-        choose = functools.partial(best_spans, room=room)
+        choose = functools.partial(best_spans, slots=slots)
         return Spans(*jax.vmap(choose)(jax.lax.stop_gradient(scores), wanted))
 
 
@@ -265,11 +270,11 @@ def with_no_antecedent(link_scores: Array) -> Array:
 
 
 def _expected_antecedents(vectors: States, antecedents: Array, link_scores: Array) -> States:
-    """A span that has none stands for itself."""
+    """The mean of each span's antecedents, in which the span itself stands for having none."""
 
     def weighted_sum(weights: Array, chosen: Array) -> Array:
         return einsum("rka,rkaw->rkw", weights, take_by_row(vectors, chosen))
 
-    chances = nn.softmax(with_no_antecedent(link_scores))
-    others = map_blocks(weighted_sum, _BLOCK_SPANS, chances[..., 1:], antecedents)
-    return chances[..., :1] * vectors + others
+    probabilities = nn.softmax(with_no_antecedent(link_scores))
+    others = map_blocks(weighted_sum, _BLOCK_SPANS, probabilities[..., 1:], antecedents)
+    return probabilities[..., :1] * vectors + others

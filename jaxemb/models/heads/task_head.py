@@ -31,15 +31,15 @@ class HeadShape(Config):
     norm_epsilon: PositiveFloat | None = None
     """Of the norm after the hidden layer, if there is one."""
     mean_pooling: bool = False
-    """Whether each place reads the mean of its segment, in place of its own state."""
+    """Whether each position reads the mean of its segment, in place of its own state."""
     concat_pooling: bool = False
-    """Whether each place reads its segment's last state, maximum and mean, joined and normed."""
+    """Whether each position reads its segment's last state, maximum and mean, after a norm."""
     head_width: Width | None = None
     """Of the hidden layer, if it is not that of its input."""
 
 
 def segment_means(states: States, segment_ids: Ids) -> States:
-    """At each place, the mean over its segment."""
+    """At each position, the mean over its segment."""
 
     def of_row(row: Array, ids: Array) -> Array:
         sums = jax.ops.segment_sum(row, ids, len(ids) + 1)
@@ -49,19 +49,19 @@ def segment_means(states: States, segment_ids: Ids) -> States:
 
 
 def concat_pool(states: States, segment_ids: Ids) -> States:
-    """At each place, its segment's last state, maximum and mean, side by side."""
+    """At each position, its segment's last state, maximum and mean, side by side."""
 
     def of_row(row: Array, ids: Array) -> Array:
         last = jax.ops.segment_max(jnp.arange(len(ids)), ids, len(ids) + 1)
         maximum = jax.ops.segment_max(row, ids, len(ids) + 1)
         return jnp.concatenate([row[last[ids]], maximum[ids]], axis=-1)
 
-    pooled = jax.vmap(of_row)(states, segment_ids), segment_means(states, segment_ids)
-    return jnp.concatenate(pooled, axis=-1)
+    last_and_maximum = jax.vmap(of_row)(states, segment_ids)
+    return jnp.concatenate([last_and_maximum, segment_means(states, segment_ids)], axis=-1)
 
 
 class TaskHead(nn.Module):
-    """A task's scores at each place."""
+    """A task's scores at each position."""
 
     outputs: int
     shape: HeadShape
@@ -79,10 +79,8 @@ class TaskHead(nn.Module):
             x = layer_norm(CONCAT_NORM_EPSILON, True, name="pooled")(concat_pool(x, segment_ids))
         if shape.activation:
             width = shape.head_width or x.shape[-1]
-            hidden = Dense(
-                width, shape.hidden_bias, self.dtype, kernel_init=bert_init, name="hidden"
-            )
-            x = ACTIVATIONS[shape.activation](hidden(x))
+            x = Dense(width, shape.hidden_bias, self.dtype, bert_init, name="hidden")(x)
+            x = ACTIVATIONS[shape.activation](x)
         if shape.norm_epsilon:
             x = layer_norm(shape.norm_epsilon, shape.hidden_bias, name="norm")(x)
         x = dropout(self, x.astype(jnp.float32), self.dropout, deterministic)

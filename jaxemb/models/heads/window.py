@@ -17,14 +17,15 @@ from pydantic import AfterValidator, Field
 from jaxemb.config import Config
 from jaxemb.layers.basic import uniform_init
 from jaxemb.layers.char_cnn import Filter
+from jaxemb.layers.convolution import neighbours
 from jaxemb.layers.dense import Dense, small_lookup
 from jaxemb.layers.dropout import dropout
-from jaxemb.models.architecture import Dropout, Ids, States, Width
+from jaxemb.models.architecture import Dropout, States, Width
 from jaxemb.text.characters import NUM_CHARACTERS, PAD, spell, utf8
 from jaxemb.text.vocabularies.word_tokens import Spellings
 
 WORD_LENGTH = 32
-_UNKNOWN = 0  # the row of the word table for every word that training did not see
+_UNKNOWN = 0  # The row of the word table for every word that training did not see.
 
 
 def _odd(size: int) -> int:
@@ -61,18 +62,6 @@ class BothEnds(Spellings):
         return spell(ends, self._length)
 
 
-def windows(x: States, segment_ids: Ids, size: int) -> Float[Array, "batch length joined"]:
-    """Each place's vector joined with its neighbours', which are zeros outside its own segment."""
-    margins, length = ((0, 0), (size // 2, size // 2)), x.shape[1]
-    padded, padded_ids = jnp.pad(x, (*margins, (0, 0))), jnp.pad(segment_ids, margins)
-
-    def neighbours(offset: int) -> States:
-        places = slice(offset, offset + length)
-        return jnp.where((padded_ids[:, places] == segment_ids)[..., None], padded[:, places], 0)
-
-    return jnp.concatenate([neighbours(offset) for offset in range(size)], axis=-1)
-
-
 class Spelling(nn.Module):
     """A convolution centred on each of a word's characters, and its maximum over those alone."""
 
@@ -81,13 +70,14 @@ class Spelling(nn.Module):
 
     @nn.compact
     def __call__(self, ids: Int[Array, "... characters"]) -> Float[Array, "... filters"]:
-        config, margin = self.config, self.config.filter_size // 2
+        config = self.config
+        margin = config.filter_size // 2
         table = self.param("embedding", uniform_init(1.0), (NUM_CHARACTERS, config.character_width))
-        by_place = ids.reshape(-1, ids.shape[-1]).T
-        padded = jnp.pad(by_place, ((margin, margin), (0, 0)), constant_values=PAD)
-        characters = small_lookup(table, padded - 1, self.dtype)  # ids begin at 1
+        by_position = ids.reshape(-1, ids.shape[-1]).T
+        padded = jnp.pad(by_position, ((margin, margin), (0, 0)), constant_values=PAD)
+        characters = small_lookup(table, padded - 1, self.dtype)  # The ids begin at 1.
         convolve = Filter(config.filter_size, config.filters, self.dtype, name="filter")
-        return convolve(characters, counted=by_place != PAD).reshape(*ids.shape[:-1], -1)
+        return convolve(characters, mask=by_position != PAD).reshape(*ids.shape[:-1], -1)
 
 
 class WindowNetwork(nn.Module):
@@ -99,12 +89,13 @@ class WindowNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, batch: dict[str, Array], deterministic: bool) -> States:
-        config, x = self.config, self._words(batch, deterministic)
+        config = self.config
+        x = self._words(batch, deterministic)
         if config.characters:
             spelling = Spelling(config, self.dtype, name="spelling")(batch["characters"])
             x = jnp.concatenate([x, spelling], axis=-1)
         x = dropout(self, x, config.dropout, deterministic)
-        x = windows(x, batch["segment_ids"], config.size)
+        x = jnp.concatenate(neighbours(x, batch["segment_ids"], config.size), axis=-1)
         return jnp.tanh(Dense(config.width, dtype=self.dtype, name="hidden")(x)).astype(jnp.float32)
 
     def _words(self, batch: dict[str, Array], deterministic: bool) -> States:
@@ -118,10 +109,6 @@ class WindowNetwork(nn.Module):
             # Rare words often stand in for unseen ones, which they resemble more than others do.
             draws = jax.random.uniform(self.make_rng("dropout"), ids.shape)
             ids = jnp.where(draws < batch["word_dropout"], _UNKNOWN, ids)
-        table = nn.Embed(
-            self.num_words,
-            self.config.word_width,
-            embedding_init=nn.initializers.zeros,
-            name="words",
-        )
+        shape = self.num_words, self.config.word_width
+        table = nn.Embed(*shape, embedding_init=nn.initializers.zeros, name="words")
         return table(ids) + batch.get("static", 0.0)
