@@ -38,12 +38,13 @@ class AnswerReader(ExampleReader):
         return question, as_string(context)
 
     def label(self, value: object, record: Record, texts: tuple[Passage, ...]) -> Answers:
-        context, is_legacy = as_string(texts[1]), self.spec.legacy_labels
+        context = as_string(texts[1])
+        is_legacy = self.spec.legacy_labels
         is_impossible = str(optional_field(record, "is_impossible")).lower() in ("true", "1")
         if is_impossible and not is_legacy:
             return ()
         if isinstance(value, str) and value.strip() not in context:
-            value = _as_saved(value)
+            value = _parse_cell(value)
 
         answers = []
         for given, start in _texts_and_starts(value, record, is_legacy):
@@ -61,7 +62,7 @@ class _WithoutNumPy(ast.NodeTransformer):
         return self.visit(call.args[0]) if call.args else call
 
 
-def _as_saved(cell: str) -> object:
+def _parse_cell(cell: str) -> object:
     """The list or dict that JSON, pandas or `datasets` wrote into a cell, or else the cell."""
     if cell.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
@@ -83,7 +84,7 @@ def _texts_and_starts(
     """From SQuAD's list of objects, its columns turned into lists, or bare strings."""
     if not isinstance(value, dict) and not any(isinstance(x, dict) for x in _as_list(value)):
         starts = optional_field(record, "answer_start")
-        starts = _as_saved(starts) if isinstance(starts, str) else starts
+        starts = _parse_cell(starts) if isinstance(starts, str) else starts
         if is_legacy or not isinstance(starts, list):
             starts = [starts] * len(_as_list(value))
         value = {"text": value, "answer_start": starts}

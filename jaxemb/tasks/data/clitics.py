@@ -20,9 +20,10 @@ class Part(NamedTuple):
 def word_parts(passage: Passage, with_clitics_apart: bool) -> list[Part]:
     """The words of a list are the user's own choice, so they stay whole."""
     text, string = Text.of(passage), as_string(passage)
+    shift = 1 if text.from_words else 0  # The `Text` of a list of words begins with a space.
     parts = []
     for number, (start, end) in enumerate(text.spans):
-        spans = [(start - text.from_words, end - text.from_words)]
+        spans = [(start - shift, end - shift)]
         if with_clitics_apart and not text.from_words:
             spans = list(split_clitics(string, spans))
         parts += [Part(string[slice(*span)], span, number) for span in spans]

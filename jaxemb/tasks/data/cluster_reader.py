@@ -56,13 +56,13 @@ class ClusterReader(ExampleReader):
         return super().choose_columns(sample, options)
 
     def passage(self, value: object, where: str) -> Passage:
-        value = _as_saved(value)
+        value = _parse_cell(value)
         if _is_nested(value):
             value = [word for sentence in value for word in sentence]
         return super().passage(value, where)
 
     def label(self, value: object, record: Record, texts: tuple[Passage, ...]) -> Clusters:
-        clusters = _as_saved(value)
+        clusters = _parse_cell(value)
         if not _is_nested(clusters):
             raise InputError(
                 f"{record.where}: expected a list of clusters, each a list of [first, last] words,"
@@ -71,8 +71,8 @@ class ClusterReader(ExampleReader):
         if isinstance(texts[0], str):
             raise InputError(
                 f"{record.where}: clusters count words, and the text is one string. Give it as a"
-                " list of words or of sentences, or if spaces part its words, use --pretokenized"
-                " (in a config, data.pretokenized=true)."
+                " list of words or of sentences, or if spaces separate its words, use"
+                " --pretokenized (in a config, data.pretokenized=true)."
             )
         return tuple(
             tuple(_mention(span, len(texts[0]), record.where) for span in cluster)
@@ -80,7 +80,7 @@ class ClusterReader(ExampleReader):
         )
 
     def example(self, record: Record, columns: Columns) -> Example[Clusters]:
-        given = _as_saved(required_field(record, columns.text))
+        given = _parse_cell(required_field(record, columns.text))
         if "subtoken_map" in record.fields or _is_segmented(given):
             raise InputError(
                 f"{record.where}: this is SpanBERT's layout, whose sentences and clusters count"
@@ -107,7 +107,7 @@ def _is_segmented(text: object) -> bool:
     return _is_nested(text) and any([*part[:1], *part[-1:]] == ["[CLS]", "[SEP]"] for part in text)
 
 
-def _as_saved(cell: object) -> object:
+def _parse_cell(cell: object) -> object:
     """In a spreadsheet, a list of lists is a string."""
     listed = as_nested_list(cell) if isinstance(cell, str) else None
     return cell if listed is None else listed
@@ -124,12 +124,13 @@ def _mention(span: object, words: int, where: str) -> tuple[int, int]:
 
 
 def _without_repeats(clusters: Clusters) -> Clusters:
-    owners: dict[tuple[int, int], int] = {}
-    kept = (
-        tuple(span for span in sorted(set(cluster)) if owners.setdefault(span, number) == number)
-        for number, cluster in enumerate(clusters)
-    )
-    return tuple(filter(None, kept))
+    seen: set[tuple[int, int]] = set()
+    kept = []
+    for cluster in clusters:
+        if new_spans := set(cluster) - seen:
+            kept.append(tuple(sorted(new_spans)))
+            seen |= new_spans
+    return tuple(kept)
 
 
 def _sentence_ends(passage: Passage) -> Iterator[int]:
@@ -137,4 +138,5 @@ def _sentence_ends(passage: Passage) -> Iterator[int]:
     string, end = as_string(passage), 0
     for paragraph in _PARAGRAPH_BREAK.split(string):
         for sentence in split_sentences(paragraph):
-            yield (end := string.index(sentence, end) + len(sentence))
+            end = string.index(sentence, end) + len(sentence)
+            yield end

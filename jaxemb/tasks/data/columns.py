@@ -1,7 +1,7 @@
 """Which fields of a user's records hold the texts and the label."""
 
+import itertools
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,9 +22,8 @@ _PAIRS = (
     ("text_a", "text_b"),
 )
 _QUERY_PAIRS = (("query", "text"), ("query", "passage"), ("query", "document"))
-_IN_A_PAIR = {name for pair in _PAIRS + _QUERY_PAIRS for name in pair} - {"text", "sentence"} | {
-    "claim"
-}
+# A column with one of these names is probably half of a pair.
+_IN_A_PAIR = {"claim", *itertools.chain(*_PAIRS, *_QUERY_PAIRS)} - {"text", "sentence"}
 
 
 class UsualColumns(NamedTuple):
@@ -70,8 +69,8 @@ def choose_columns(
         return names[choose_column(names, name, where)] if name else None
 
     def found(*wanted: str | None) -> str | None:
-        places = find_column(names, [name for name in wanted if name])
-        return names[places[0]] if places else None
+        indices = find_column(names, [name for name in wanted if name])
+        return names[indices[0]] if indices else None
 
     may_pair = pairs is not False
     text, pair = given(options.column), given(options.pair_column)
@@ -80,8 +79,10 @@ def choose_columns(
     if may_pair and not (text or pair):
         usual_pairs = _PAIRS + _QUERY_PAIRS if queries else _PAIRS
         known = [(trained.column, trained.pair_column), *usual_pairs]
-        both = ((found(first), found(second)) for first, second in known)
-        text, pair = next(filter(all, both), (None, None))
+        for first, second in known:
+            if found(first) and found(second):
+                text, pair = found(first), found(second)
+                break
     text = text or found(trained.column, *usual.texts)
     if pair and text == pair:
         raise InputError(
@@ -92,28 +93,14 @@ def choose_columns(
     if labelled:
         label = given(options.label_column) or found(trained.label_column, *usual.labels)
 
-    cells = defaultdict(list)
-    for record in sample:
-        for name, cell in record.fields.items():
-            cells[name].append(str(cell).strip().casefold())
-
-    def holds_numbers(name: str) -> bool:
-        return all(map(str.isdecimal, cells[name]))
-
-    if text and is_column_number(text) and not options.column and holds_numbers(text):
-        text = None  # this table is not laid out as the one in training was
+    if text and is_column_number(text) and not options.column and _holds_numbers(sample, text):
+        text = None  # This table is not laid out as the one in training was.
     taken = (text, pair, label, found("id", "idx", "index"))
-    left = [name for name in names if name.strip() and name not in taken and any(cells[name])]
-    # Texts are long and varied, and labels are short and few.
-    left.sort(key=lambda name: sum(map(len, set(cells[name]))))
-    lacking = (not text) + (labelled and not label)
+    left = [name for name in names if name.strip() and name not in taken]
     # A lone column with no known name may or may not begin with a header.
     is_unsure = names == ["1"] and not is_column_number(trained.column)
-    if lacking == len(left) == 2 and not _are_labels(*(cells[name] for name in left)):
-        is_unsure = True
-    if lacking == len(left) and not is_unsure:
-        text = text or (None if holds_numbers(left[-1]) else left.pop())
-        label = label or (left.pop() if labelled else None)
+    if not is_unsure:
+        text, label = _by_elimination(sample, left, text, label, labelled)
     for missing, role, key in (
         (not text, "text", "column"),
         (pairs and not pair, "second text", "pair_column"),
@@ -129,8 +116,34 @@ def choose_columns(
     return Columns(text, pair, label)
 
 
+def _by_elimination(
+    sample: Sequence[Record], left: list[str], text: str | None, label: str | None, labelled: bool
+) -> tuple[str | None, str | None]:
+    """The text's and the label's columns, if just as many columns are left as are lacking."""
+    cells = {name: _cells(sample, name) for name in left}
+    # Texts are long and varied, and labels are short and few.
+    left = [name for name in left if any(cells[name])]
+    left.sort(key=lambda name: sum(map(len, set(cells[name]))))
+    lacking = [not text, labelled and not label].count(True)
+    if len(left) != lacking or (lacking == 2 and not _are_labels(cells[left[0]], cells[left[1]])):
+        return text, label
+    if not text and not _holds_numbers(sample, left[-1]):
+        text = left.pop()
+    if labelled and not label:
+        label = left.pop()
+    return text, label
+
+
+def _cells(sample: Sequence[Record], name: str) -> list[str]:
+    return [str(row.fields[name]).strip().casefold() for row in sample if name in row.fields]
+
+
+def _holds_numbers(sample: Sequence[Record], name: str) -> bool:
+    return all(map(str.isdecimal, _cells(sample, name)))
+
+
 def check_no_second_text(sample: Sequence[Record], columns: Columns, any_name: bool) -> None:
-    """Ask about an unused column of strings: any, or only one named as a pair's text is."""
+    """Ask about an unused column of strings that is named like half of a pair, or has any name."""
     for name in sample[0].fields:
         if name in columns:
             continue

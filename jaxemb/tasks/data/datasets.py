@@ -16,9 +16,9 @@ from jaxemb.tasks.data.example_reader import ExampleReader, sample_of
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.data.preview import preview
 from jaxemb.tasks.finetune_config import FinetuneConfig
-from jaxemb.tasks.kinds import KINDS
+from jaxemb.tasks.kinds import KINDS, kind_of
 
-_LEAST_FOR_HOLDOUT = 20
+_MIN_FOR_HOLDOUT = 20
 
 
 class TaskData(NamedTuple):
@@ -30,19 +30,16 @@ class TaskData(NamedTuple):
     """What was read, with the first example."""
 
     def fingerprint(self) -> str:
-        def label(example: Example) -> object:
-            is_legacy = self.spec.legacy_labels
-            return label_as_fingerprinted(example.label) if is_legacy else example.label
-
-        content = [
-            [[e.text, e.others, label(e), e.predicate, *e.sentence_ends] for e in examples]
-            for examples in (self.train, self.held_out)
-        ]
+        content = [list(map(self._content, side)) for side in (self.train, self.held_out)]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+    def _content(self, example: Example) -> list[object]:
+        label = label_as_fingerprinted(example.label) if self.spec.legacy_labels else example.label
+        return [example.text, example.others, label, example.predicate, *example.sentence_ends]
 
 
 def read_task_data(config: FinetuneConfig, begun: TaskSpec | None = None) -> TaskData:
-    """`begun` is that of a run that an earlier release began, whose columns are not in doubt."""
+    """`begun` is the spec of a run that an earlier release began. Its columns are used again."""
     task, data = config.task, config.data
     if not data.train:
         raise ConfigError("There are no examples to read. Set data.train=FILE.")
@@ -57,48 +54,53 @@ def read_task_data(config: FinetuneConfig, begun: TaskSpec | None = None) -> Tas
     train = list(reader.read(sources))
     assert reader.columns
     text, pair, label = reader.columns
-    columns = RecordOptions(
-        column=text,
-        pair_column=pair,
-        label_column=label,
-        header=data.header,
-        skip_labels=data.skip_labels,
-        pretokenized=data.pretokenized,
-    )
+    reading = data.model_dump(include={"header", "skip_labels", "pretokenized"})
+    columns = RecordOptions(column=text, pair_column=pair, label_column=label, **reading)
     if len({bool(example.others) for example in train}) > 1:
         raise ConfigError("data.train: some files hold pairs of texts, and some do not.")
     spec = spec.replace(columns=columns, pairs=bool(train[0].others))
-    summary = f"text from '{text}'{f' and {pair!r}' if pair else ''}, labels from '{label}'"
 
-    # Before any are set aside, so that a rare label is known on both sides.
-    is_ordered, spec = bool(spec.labels), kind.for_training(spec, train)
-    if spec.labels and not is_ordered and not spec.legacy_labels:
-        names = parquet.class_names(str(sources[-1]), str(label))
-        if names and not any(map(str.isdecimal, names)):  # or else a number could mean either
-            spec = kind.for_training(spec.replace(labels=names, numbered_labels=names), train)
-    declared = [x for x in kind.declared_labels(reader, sources[-1]) if x not in data.skip_labels]
-    if spec.labels and not is_ordered and set(spec.labels) <= set(declared):
-        spec = spec.replace(labels=declared)
+    # This comes before any example is held out, so that a rare label is known on both sides.
+    is_order_given = bool(spec.labels)
+    spec = kind.for_training(spec, train)
+    if spec.labels and not is_order_given:
+        spec = _with_declared_order(spec, train, reader, sources[-1])
     if spec.labels:
         spec = spec.replace(label_type=data.label_type or _label_type(reader, sources))
-        label_values(spec.labels, spec.label_type)  # which refuses a type that does not fit
-    first = preview(train[0], reader.columns)
+        label_values(spec.labels, spec.label_type)  # This refuses a type that does not fit.
+
+    summary = f"text from '{text}'{f' and {pair!r}' if pair else ''}, labels from '{label}'"
     if remark := kind.describe(spec, train):
         summary += f" ({remark})"
+    summary += f".\n{preview(train[0], reader.columns)}"
     if data.eval:
-        held_out = list(kind.Reader(spec, data.options, True).read(find_inputs(data.eval, "files")))
+        eval_reader = kind.Reader(spec, data.options, labelled=True)
+        held_out = list(eval_reader.read(find_inputs(data.eval, "files")))
     else:
-        train, held_out = _split(train, data.holdout * (len(train) >= _LEAST_FOR_HOLDOUT))
+        train, held_out = _split(train, data.holdout if len(train) >= _MIN_FOR_HOLDOUT else 0)
     train = train[: data.limit]
     origin = "" if data.eval or not held_out else " from data.train"
-    summary = (
-        f"{len(train):,} examples, and {len(held_out):,} held out{origin}: {summary}.\n{first}"
-    )
-    return TaskData(spec, train, held_out, summary)
+    counts = f"{len(train):,} examples, and {len(held_out):,} held out{origin}"
+    return TaskData(spec, train, held_out, f"{counts}: {summary}")
+
+
+def _with_declared_order(
+    spec: TaskSpec, train: list[Example], reader: ExampleReader, source: str
+) -> TaskSpec:
+    """The spec with its labels as the source lists them, if it does."""
+    kind = kind_of(spec)
+    if not spec.legacy_labels:
+        names = parquet.class_names(str(source), str(spec.columns.label_column))
+        # If a name were a number, a number in the file could mean either.
+        if names and not any(map(str.isdecimal, names)):
+            spec = kind.for_training(spec.replace(labels=names, numbered_labels=names), train)
+    skipped = spec.columns.skip_labels
+    declared = [name for name in kind.declared_labels(reader, source) if name not in skipped]
+    return spec.replace(labels=declared) if set(spec.labels) <= set(declared) else spec
 
 
 def _label_type(reader: ExampleReader, sources: list[str]) -> LabelType:
-    """That of the cells of a table in memory. A file's labels are text."""
+    """A table in memory has labels of its cells' type. A file's labels are text."""
     if not all(isinstance(source, MemorySource) for source in sources):
         return "str"
     assert reader.columns
@@ -109,12 +111,15 @@ def _label_type(reader: ExampleReader, sources: list[str]) -> LabelType:
 
 def _split(examples: list[Example], share: float) -> tuple[list[Example], list[Example]]:
     """The same split for every seed. Examples of one article, or of one text, stay together."""
-    for key in (lambda example: example.source or example.text, lambda example: example.text):
-        groups = [hashlib.sha256(ascii(key(example)).encode()).digest() for example in examples]
-        if len(distinct := sorted(set(groups))) >= _LEAST_FOR_HOLDOUT // 2:
-            break
+    groups = [_digest(example.source or example.text) for example in examples]
+    if len(set(groups)) < _MIN_FOR_HOLDOUT // 2:
+        groups = [_digest(example.text) for example in examples]
+    distinct = sorted(set(groups))
     held = set(distinct[: min(round(share * len(distinct)), len(distinct) - 1)])
-    sides: tuple[list[Example], list[Example]] = [], []
-    for example, group in zip(examples, groups, strict=True):
-        sides[group in held].append(example)
-    return sides
+    train = [example for example, group in zip(examples, groups, strict=True) if group not in held]
+    held_out = [example for example, group in zip(examples, groups, strict=True) if group in held]
+    return train, held_out
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(ascii(value).encode()).digest()

@@ -20,7 +20,7 @@ from jaxemb.tasks.data.columns import (
 from jaxemb.tasks.data.examples import Example, Passage, as_string
 from jaxemb.tasks.data.labels import without_zero_fraction
 
-if TYPE_CHECKING:  # it imports JAX, which reading does not need
+if TYPE_CHECKING:  # It imports JAX, which reading does not need.
     from jaxemb.checkpoint.task_spec import TaskSpec
 
 _TOTALS = ("total", "totals", "grand total")
@@ -42,10 +42,11 @@ class ExampleReader:
 
     def __init__(self, spec: "TaskSpec", options: RecordOptions, labelled: bool):
         self.spec, self.labelled = spec, labelled
-        usual = {
-            key: getattr(spec.columns, key) for key in ("header", "skip_labels", "pretokenized")
-        }
-        self.options = options.replace(**{k: getattr(options, k) or v for k, v in usual.items()})
+        self.options = options.replace(
+            header=options.header or spec.columns.header,
+            skip_labels=options.skip_labels or spec.columns.skip_labels,
+            pretokenized=options.pretokenized or spec.columns.pretokenized,
+        )
         self.columns: Columns | None = None
         """Those of the last source that was read."""
         self.listed_labels = frozenset((*spec.labels, *self.options.skip_labels))
@@ -82,6 +83,7 @@ class ExampleReader:
             return Record(where, self.as_fields(item, where)), False
 
         rows = map(as_record, enumerate(items))
+        # The user's options name the columns of rows, and do not apply to bare values.
         for (_, is_row), run in itertools.groupby(rows, lambda row: (list(row[0].fields), row[1])):
             options = self.options if is_row else RecordOptions()
             yield from self._examples((record for record, _ in run), options)
@@ -147,12 +149,11 @@ class ExampleReader:
         return one_label(value, record.where, self.listed_labels)
 
     def example(self, record: Record, columns: Columns) -> Example:
-        texts, name = self.texts(record, columns), optional_field(record, "id")
-        label = (
-            self.label(required_field(record, columns.label), record, texts)
-            if columns.label
-            else None
-        )
+        texts = self.texts(record, columns)
+        label = None
+        if columns.label:
+            label = self.label(required_field(record, columns.label), record, texts)
+        name = optional_field(record, "id")
         title = optional_field(record, "title")
         return Example(
             record.where,
@@ -170,19 +171,20 @@ class ExampleReader:
         return words if isinstance(words, str) else tuple(words)
 
     def _examples(self, records: Iterator[Record], options: RecordOptions) -> Iterator[Example]:
-        sample, skipped, blank = sample_of(records), 0, []
+        sample = sample_of(records)
         if not sample:
             return
         self.columns = columns = self.choose_columns(sample, options)
         is_checked = self.labelled and not self.spec.legacy_labels
         if is_checked:
             _check_not_units(sample, columns)
+        skipped, blank = 0, []
         for record in itertools.chain(sample, records):
             example = self.example(record, columns)
             if isinstance(example.label, str) and example.label in options.skip_labels:
                 skipped += 1
                 continue
-            texts = map(as_string, (example.text, *example.others))
+            texts = map(as_string, example.passages)
             if self.labelled and not all(map(str.strip, texts)):
                 blank.append(example.where)
             yield example

@@ -32,7 +32,7 @@ def without_zero_fraction(label: str) -> str:
 
 
 @functools.lru_cache(MAX_LABELS)
-def _in_one_encoding(label: str) -> str:
+def _normal_unicode(label: str) -> str:
     """With accents composed, and full-width and half-width letters in their usual forms."""
     letters = (
         unicodedata.normalize("NFKC", letter)
@@ -48,12 +48,12 @@ def _folded(label: str) -> str:
 
 
 @functools.lru_cache(MAX_LABELS)
-def _likeness(label: str) -> str:
+def _normal_spelling(label: str) -> str:
     """What the spellings that could be one label have in common."""
     folded = _folded(label)
     if _NUMBER.fullmatch(folded):
         number = Decimal(without_zero_fraction(folded))
-        return f"{number.normalize() + 0:f}"  # adding 0 turns -0 into 0
+        return f"{number.normalize() + 0:f}"  # Adding 0 turns -0 into 0.
     return _FINAL_STOP.sub("", _GAP.sub(" ", folded))
 
 
@@ -82,13 +82,13 @@ def find_labels(uses: Iterable[tuple[str, str]], merge_alike: bool = False) -> t
         first_use.setdefault(label, where)
 
     are_whole_numbers = all(map(_WHOLE_NUMBER.fullmatch, written))
-    alike: dict[str, dict[str, str]] = defaultdict(dict)  # the commonest spelling comes first
+    alike: dict[str, dict[str, str]] = defaultdict(dict)  # The commonest spelling comes first.
     for label, _ in written.most_common():
-        spelling = _in_one_encoding(label)
+        spelling = _normal_unicode(label)
         if are_whole_numbers:
             spelling = without_zero_fraction(spelling)
             spelling = "0" if spelling == "-0" else spelling
-        alike[_likeness(label)].setdefault(spelling, first_use[label])
+        alike[_normal_spelling(label)].setdefault(spelling, first_use[label])
     if len(alike) > MAX_LABELS:
         raise InputError(
             f"There are {len(alike):,} labels, and the limit is {MAX_LABELS:,}."
@@ -132,11 +132,11 @@ class Labels:
     ):
         """`numbered` has the names as a data set numbers them, where that order is known."""
         self.names, self._merges_codes = names, merges_codes
-        self._exact = {_in_one_encoding(name): number for number, name in enumerate(names)}
+        self._exact = {_normal_unicode(name): number for number, name in enumerate(names)}
         self._exact |= {name: number for number, name in enumerate(names)}
         self._alike = defaultdict(list)
         for number, name in enumerate(names):
-            self._alike[_likeness(name)].append(number)
+            self._alike[_normal_spelling(name)].append(number)
         self._by_number = [self._exact[name] for name in numbered] or range(len(names))
         self._takes_numbers = not any(map(str.isdecimal, self._alike))
         self._is_order_known = bool(numbered) or all(name.startswith("LABEL_") for name in names)
@@ -145,22 +145,22 @@ class Labels:
         """A label by its name; or else by the only name like it; or else by its number from 0."""
         if label in self._exact:
             return self._exact[label]
-        if _in_one_encoding(label) in self._exact:
-            return self._exact[_in_one_encoding(label)]
+        if _normal_unicode(label) in self._exact:
+            return self._exact[_normal_unicode(label)]
         if _is_code(label) and not self._merges_codes:
             return None
-        likeness = _likeness(label)
-        alike = self._alike.get(likeness, [])
+        normal = _normal_spelling(label)
+        alike = self._alike.get(normal, [])
         if len(alike) > 1:
             alike = [number for number in alike if _folded(self.names[number]) == _folded(label)]
         if len(alike) == 1:
             return alike[0]
-        if self._takes_numbers and likeness.isdecimal() and Decimal(likeness) < len(self.names):
-            self._tell_order()
-            return self._by_number[int(Decimal(likeness))]
+        if self._takes_numbers and normal.isdecimal() and Decimal(normal) < len(self.names):
+            self._warn_of_order()
+            return self._by_number[int(Decimal(normal))]
         return None
 
-    def _tell_order(self) -> None:
+    def _warn_of_order(self) -> None:
         if not self._is_order_known:
             self._is_order_known = True
             listed = ", ".join(f"{n} as {name}" for n, name in enumerate(self.names[:10]))

@@ -22,8 +22,8 @@ _USUAL_SEPARATORS = (",", ";", "|")
 _POSSIBLE_SEPARATOR = regex.compile(r"(?<=[\w.)])\s*+[^\w\s.'’()-]++\s*+(?=\w)|\s++")
 _NO, _YES = ("0", "0.", "0.0", "false"), ("1", "1.", "1.0", "true")
 _FLAGS = dict.fromkeys(_NO, False) | dict.fromkeys(_YES, True)
-_LISTED = "columns of 0 and 1"  # the field that gathers them, under a name that suits the log
-_PLAIN_COLUMNS = 3  # an id and two texts
+_LISTED = "columns of 0 and 1"  # The log shows this name for the field that gathers them.
+_PLAIN_COLUMNS = 3  # A table with no notes has at most an id and two texts.
 
 
 class MultilabelConfig(WeightedConfig):
@@ -49,18 +49,18 @@ class LabelListReader(ExampleReader):
         self._possible_separators: dict[str, tuple[str, str]] = {}
         """Each with the first label that has it, and where that is."""
         self._has_several = False
-        """Whether any cell has yet been parted into several labels."""
+        """Whether any cell has yet been split into several labels."""
         self.flagged: Names = spec.labels
         """The labels that flags stand for, in order. The first source with flags fixes them."""
 
     def read(self, sources: Iterable[str]) -> Iterator[Example]:
         yield from super().read(sources)
         for mark, (label, where) in self._possible_separators.items():
-            # Once cells are seen to be parted in a usual way, other marks belong to the names.
+            # Once cells are seen to be split in a usual way, other marks belong to the names.
             if mark == "#" or not self._has_several:
                 raise InputError(
                     f"{where}: is {label!r:.60} one label, or several? If several, set"
-                    f" task.separator='{mark}'. If one, set task.separator to what does part"
+                    f" task.separator='{mark}'. If one, set task.separator to what separates"
                     f" labels, such as '{min(self._separators_seen, default=',')}'."
                 )
 
@@ -70,16 +70,19 @@ class LabelListReader(ExampleReader):
         records = itertools.chain(sample, records)
         if not sample:
             return records, options
-        names, column = list(sample[0].fields), self._column_of_lists(sample[0], options)
-        if self.flagged and set(names) >= set(self.flagged) and not options.label_column:
+        column = self._column_of_lists(sample[0], options)
+        has_flag_columns = self.flagged and set(sample[0].fields) >= set(self.flagged)
+        if has_flag_columns and not options.label_column:
             return map(self._from_columns, records), options.replace(label_column=_LISTED)
         if not self.labelled:
             return records, options
-        if column and (count := self._count_flags(sample, column)):
+        count = self._count_flags(sample, column) if column else 0
+        if column and count:
             self.flagged = self.flagged or tuple(map(str, range(count)))
             listed = (self._from_list(record, column) for record in records)
             return listed, options.replace(label_column=column)
-        if not column and (flags := _columns_of_flags(sample)):
+        flags = () if column else _columns_of_flags(sample)
+        if flags:
             self._check_has_all(flags, sample[0].where)
             if not self.spec.legacy_labels:
                 _check_all_are_labels(flags, sample)
@@ -130,8 +133,8 @@ class LabelListReader(ExampleReader):
                 f"{record.where}: expected a 0 or 1 for each of {len(self.flagged)} labels, not"
                 f" {len(flags)} value(s)."
             )
-        where = f"{record.where}: each place of the list"
-        numbers = range(len(flags))  # stand for the labels that have no names
+        where = f"{record.where}: each item of the list"
+        numbers = range(len(flags))  # These stand for labels that have no names.
         labels = numbers if self.flagged == tuple(map(str, numbers)) else self.flagged
         listed = itertools.compress(labels, [_flag(flag, where) for flag in flags])
         return Record(record.where, record.fields | {column: list(listed)})
@@ -152,10 +155,12 @@ class LabelListReader(ExampleReader):
         if isinstance(value, dict):
             raise InputError(f"{where}: expected a list of labels, not {value!r:.60}.")
         cell = "" if value is None else str(value).strip()
-        if cell[:1] + cell[-1:] in ("[]", "()", "{}"):  # as pandas writes them into a CSV file
-            if (listed := as_list(f"[{cell[1:-1]}]")) is not None:
+        if cell[:1] + cell[-1:] in ("[]", "()", "{}"):  # pandas writes lists so in a CSV file.
+            listed = as_list(f"[{cell[1:-1]}]")
+            if listed is not None:
                 return listed
-            if _holds_flags(flags := cell[1:-1].replace(",", " ").split()):
+            flags = cell[1:-1].replace(",", " ").split()
+            if _holds_flags(flags):
                 return flags
             if cell.startswith("["):
                 raise InputError(f"{where}: {cell!r:.60} is not a list of labels.")
@@ -168,9 +173,10 @@ class LabelListReader(ExampleReader):
             parts = [line for part in parts for line in part.splitlines()]
         parts = [part.strip() for part in parts if part.strip()]
         self._has_several |= len(parts) > 1
-        for part in parts if self._may_ask_for_separator else ():
-            for mark in _POSSIBLE_SEPARATOR.findall(part):
-                self._possible_separators.setdefault(mark.strip() or mark[0], (part, where))
+        if self._may_ask_for_separator:
+            for part in parts:
+                for mark in _POSSIBLE_SEPARATOR.findall(part):
+                    self._possible_separators.setdefault(mark.strip() or mark[0], (part, where))
         return parts
 
 
@@ -179,7 +185,8 @@ def _as_flag(value: object) -> bool | None:
 
 
 def _flag(value: object, holder: str, hint: str = "") -> bool:
-    if (flag := _as_flag(value)) is None:
+    flag = _as_flag(value)
+    if flag is None:
         raise InputError(f"{holder} must hold 0 or 1, not {value!r:.60}.{hint}")
     return flag
 

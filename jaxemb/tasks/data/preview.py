@@ -3,7 +3,7 @@
 from jaxemb.tasks.data.columns import Columns
 from jaxemb.tasks.data.examples import Example
 
-_WIDTH = 200  # characters shown of each value
+_SHOWN_CHARACTERS = 200
 
 
 def preview(example: Example, columns: Columns) -> str:
@@ -28,4 +28,4 @@ def _printable(name: str) -> str:
 def _shown(value: object) -> str:
     """As Python writes it, so that spaces, quotes and the edges of words can be seen."""
     written = repr(list(value) if isinstance(value, tuple) else value)
-    return written if len(written) <= _WIDTH else f"{written[:_WIDTH]}..."
+    return written if len(written) <= _SHOWN_CHARACTERS else f"{written[:_SHOWN_CHARACTERS]}..."

@@ -24,7 +24,7 @@ Tags = tuple[str, ...]
 
 _LIST_START = re.compile(r"""\[(('[^']*+'|"[^"]*+"|\d++),? |np\.)""")
 _ONE_WORD = ("word", "token", "form")
-_LONGEST_LONE_SENTENCE = 200  # words
+_MAX_LONE_SENTENCE_WORDS = 200
 _SENTENCE_ID = re.compile(r"sent(ence)?[ _]?(#|id|idx|index|no\.?|num|number)?", re.IGNORECASE)
 
 
@@ -41,17 +41,16 @@ class TagReader(ExampleReader):
         records, options = super().records(source)
         records = itertools.dropwhile(lambda record: not record.fields, records)
         sample = sample_of(records)
-        records, rows = itertools.chain(sample, records), [row for row in sample if row.fields]
+        records = itertools.chain(sample, records)
+        rows = [row for row in sample if row.fields]
         if rows and not self.spec.predicates:
             columns = self.choose_columns(rows, options)
-            others = (name for name in rows[0].fields if name not in columns)
-            others = (name for name in others if any(_is_filled(row, name) for row in rows))
-            key = next((name for name in others if _SENTENCE_ID.fullmatch(name.strip())), None)
-            is_parted = bool(key) or len(rows) < len(sample)
-            if _has_a_word_a_row(rows, columns, is_parted):
-                if not is_parted and not _is_one_sentence(rows):
+            key = _sentence_id_column(rows, columns)
+            has_breaks = bool(key) or len(rows) < len(sample)
+            if _has_a_word_a_row(rows, columns, has_breaks):
+                if not has_breaks and not _is_one_sentence(rows):
                     raise InputError(
-                        f"{rows[0].where}: each row is a word, and nothing parts the sentences."
+                        f"{rows[0].where}: each row is a word, and nothing separates the sentences."
                         " Put an empty row after each, or number them in a column 'sentence_id'."
                     )
                 options = options.replace(column=columns.text, label_column=columns.label)
@@ -62,16 +61,16 @@ class TagReader(ExampleReader):
         """Tags and predicates count the words between spaces, so the text is split there."""
         (text,) = super().texts(record, columns)
         if isinstance(text, str) and (columns.label or self.spec.predicates):
-            text = tuple(_items(text, record.where))
+            text = tuple(_split_cell(text, record.where))
         return (text,)
 
     def label(self, value: object, record: Record, texts: tuple[Passage, ...]) -> Tags:
         cell = "" if value is None else value
-        tags = cell if isinstance(cell, list) else _items(str(cell), record.where)
+        tags = cell if isinstance(cell, list) else _split_cell(str(cell), record.where)
         if len(tags) != len(texts[0]):
             raise InputError(f"{record.where}: {len(texts[0])} word(s), but {len(tags)} tag(s).")
-        places = record.locations or itertools.repeat(record.where)
-        return tuple(map(one_label, tags, places, itertools.repeat(self.listed_labels)))
+        locations = record.locations or itertools.repeat(record.where)
+        return tuple(map(one_label, tags, locations, itertools.repeat(self.listed_labels)))
 
     def example(self, record: Record, columns: Columns) -> Example[Tags]:
         example = super().example(record, columns)
@@ -79,13 +78,14 @@ class TagReader(ExampleReader):
             return example
         index = str(optional_field(record, "predicate")).strip()
         if not re.fullmatch(r"\d{1,9}", index) or int(index) >= len(example.text):
-            raise InputError(f"{record.where}: 'predicate' must be the place of a word, from 0.")
+            raise InputError(f"{record.where}: 'predicate' must be the index of a word, from 0.")
         return dataclasses.replace(example, predicate=int(index))
 
 
-def _items(cell: str, where: str) -> list[str]:
+def _split_cell(cell: str, where: str) -> list[str]:
     """The words or the tags in one cell: a list as pandas saves it, or what spaces separate."""
-    if (listed := as_list(cell)) is not None:
+    listed = as_list(cell)
+    if listed is not None:
         return list(map(str, listed))
     if _LIST_START.match(cell) and cell.endswith("]"):
         raise InputError(
@@ -95,8 +95,16 @@ def _items(cell: str, where: str) -> list[str]:
     return cell.split()
 
 
-def _has_a_word_a_row(rows: Sequence[Record], columns: Columns, is_parted: bool) -> bool:
-    """Its cells are single words and tags, and its column's name or parted sentences say so."""
+def _sentence_id_column(rows: Sequence[Record], columns: Columns) -> str | None:
+    for name in rows[0].fields:
+        is_candidate = name not in columns and any(_is_filled(row, name) for row in rows)
+        if is_candidate and _SENTENCE_ID.fullmatch(name.strip()):
+            return name
+    return None
+
+
+def _has_a_word_a_row(rows: Sequence[Record], columns: Columns, has_breaks: bool) -> bool:
+    """Its cells are single words and tags, and its column's name or sentence breaks say so."""
     words = [row.fields.get(columns.text) for row in rows]
     tags = [row.fields.get(columns.label) for row in rows if columns.label]
     if any(isinstance(cell, list) for cell in (*words, *tags)):
@@ -105,12 +113,12 @@ def _has_a_word_a_row(rows: Sequence[Record], columns: Columns, is_parted: bool)
         return False
     are_single = 2 * sum(" " not in str(word).strip() for word in words) > len(words)
     is_named_so = columns.text.strip().casefold() in _ONE_WORD
-    return (are_single or bool(tags)) and (is_parted or is_named_so)
+    return (are_single or bool(tags)) and (has_breaks or is_named_so)
 
 
 def _is_one_sentence(rows: Sequence[Record]) -> bool:
-    """Not if it is too long for one, or has a third column that may be meant to part it."""
-    return len(rows) == 1 or (len(rows) <= _LONGEST_LONE_SENTENCE and len(rows[0].fields) <= 2)
+    """Not if it is too long for one, or has a third column that may be meant to divide it."""
+    return len(rows) == 1 or (len(rows) <= _MAX_LONE_SENTENCE_WORDS and len(rows[0].fields) <= 2)
 
 
 def _sentences(records: Iterable[Record], columns: Columns, key: str | None) -> Iterator[Record]:
@@ -127,7 +135,8 @@ def _sentences(records: Iterable[Record], columns: Columns, key: str | None) -> 
     for record in records:
         is_new = not key and not record.fields
         if key and _is_filled(record, key):
-            is_new, current = record.fields[key] != current, record.fields[key]
+            is_new = record.fields[key] != current
+            current = record.fields[key]
         if rows and is_new:
             yield joined(rows)
             rows, characters = [], 0
@@ -140,7 +149,8 @@ def _sentences(records: Iterable[Record], columns: Columns, key: str | None) -> 
 
 
 def _is_filled(row: Record, column: str) -> bool:
-    return (cell := row.fields.get(column)) is not None and bool(str(cell).strip())
+    cell = row.fields.get(column)
+    return cell is not None and bool(str(cell).strip())
 
 
 def _word(row: Record, column: str) -> str:

@@ -206,7 +206,8 @@ def _sentence_ids(ends: Sequence[int], words: int) -> np.ndarray:
 
 def _entity_sizes(examples: Sequence[Example[Clusters]]) -> list[int]:
     """It is an error if there is no entity at all."""
-    if sizes := [len(cluster) for example in examples for cluster in example.label]:
+    sizes = [len(cluster) for example in examples for cluster in example.label]
+    if sizes:
         return sizes
     raise InputError(
         f"{examples[0].where}: no mention is marked in this document or in any other. In a"

@@ -80,7 +80,7 @@ def test_tagged_sentences_in_any_form(read, name, content):
 
 
 def test_words_that_nothing_parts_are_refused(read):
-    with pytest.raises(InputError, match=r"line 2: .* nothing parts the sentences"):
+    with pytest.raises(InputError, match=r"line 2: .* nothing separates the sentences"):
         read(TagReader, "a.csv", "doc,word,tag\n1,Rain,O\n2,Snow,O\n")
 
 
