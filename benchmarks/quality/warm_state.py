@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxemb
 from benchmarks.harness import DATA, read_sentences
-from jaxemb.analysis.language_models.likelihood import BothDirections, WarmUp
+from jaxemb.analysis.language_models.likelihood import ElmoScorer, WarmUp
 from jaxemb.text.words import Text, split_sentences
 
 WARM_UP = "The town lies on the river , and it is known for its old stone bridge ."
@@ -17,12 +17,12 @@ WARM_UP = "The town lies on the river , and it is known for its old stone bridge
 
 def bits(run, sentences):
     model = jaxemb.load(run)
-    from_zeros = BothDirections(model)
+    from_zeros = ElmoScorer(model)
     from_zeros.warm_up = WarmUp([], [])
     scorers = {
         "zeros": from_zeros,
-        "the default": BothDirections(model),
-        "a given sentence": BothDirections(jaxemb.load(run, warm_up=WARM_UP)),
+        "the default": ElmoScorer(model),
+        "a given sentence": ElmoScorer(jaxemb.load(run, warm_up=WARM_UP)),
     }
     for title, scorer in scorers.items():
         results = scorer.score(list(map(Text.of, sentences)), [0] * len(sentences))

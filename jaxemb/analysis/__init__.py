@@ -1,1 +1,1 @@
-"""Looking at what the vectors know: neighbours, senses, guesses and probes."""
+"""Looking at what the vectors know: neighbours, senses, predictions and probes."""

@@ -9,8 +9,7 @@ from jaxemb.formats.inputs import Data, each_text, find_inputs
 from jaxemb.formats.reading import ReadOptions
 from jaxemb.text.words import StringOrWords
 
-Corpus = Data
-Corpora = Corpus | Mapping[Any, Corpus]
+Corpora = Data | Mapping[Any, Data]
 """One corpus, or several to compare, each under its name."""
 
 
@@ -19,7 +18,7 @@ class Line(NamedTuple):
     text: StringOrWords
 
 
-def by_name(corpora: Corpora) -> dict[Any, Corpus]:
+def by_name(corpora: Corpora) -> dict[Any, Data]:
     """A lone corpus has the name None."""
     if not isinstance(corpora, Mapping):
         return {None: corpora}
@@ -32,7 +31,7 @@ def corpus_title(name: object) -> str:
     return "The corpus" if name is None else f"The corpus '{name}'"
 
 
-def find_corpus(corpus: Corpus) -> list[str]:
+def find_corpus(corpus: Data) -> list[str]:
     """Its sources. A lone string names a file, and the strings of a list are texts."""
     return find_inputs(corpus, "files" if isinstance(corpus, str) else "texts")
 

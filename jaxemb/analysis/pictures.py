@@ -1,37 +1,24 @@
-"""The plot of a probe, and saving any picture."""
+"""Saving a Matplotlib figure or an HTML page."""
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jaxemb.errors import InputError, warn
-from jaxemb.formats.results import new_figure
 from jaxemb.storage.writing import check_unused, new_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-Rows = Sequence[dict[str, Any]]
-PICTURES = (".png", ".svg", ".pdf")
+_PICTURES = (".png", ".svg", ".pdf")
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 
 
-def plot_layers(rows: Rows, metric: str, title: str) -> "Figure":
-    figure = new_figure(5, 3.2)
-    axes, layers = figure.subplots(), [row["layer"] for row in rows]
-    axes.plot(layers, [row[metric] for row in rows], "o-", color=COLOURS[0], label="probe")
-    axes.axhline(rows[0]["baseline"], color="grey", linestyle="--", linewidth=1, label="baseline")
-    axes.set(title=title, xlabel="layer", ylabel=metric, xticks=layers)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    return figure
-
-
 def check_name(path: str | os.PathLike[str], has_page: bool) -> None:
-    suffixes = (*PICTURES, *[".html"] * has_page)
+    suffixes = (*_PICTURES, ".html") if has_page else _PICTURES
     if Path(path).suffix.lower() not in suffixes:
         raise InputError(f"{path} must end in one of {', '.join(suffixes)}.")
     check_unused(path)

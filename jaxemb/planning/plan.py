@@ -35,7 +35,7 @@ class PlannedPhase:
     batch_size: int
     length: int
     execution: str
-    """The attention and the recomputation that its step has."""
+    """The attention kernel and the rematerialization policy of its step."""
     estimate: Estimate
 
 
@@ -71,63 +71,69 @@ def planned_trainer(config: RunConfig, mesh: Mesh) -> CorpusTrainer:
 
 
 def _advice(trainer: CorpusTrainer, capacity: int) -> list[str]:
-    """Settings that would cut memory, the likeliest hint first."""
-    train, devices = trainer.config.train, trainer.mesh.size
+    """Settings that would cut memory, the most promising first."""
+    train = trainer.config.train
+    devices = trainer.mesh.size
     advice = []
     if train.remat is not True:
-        advice.append("train.remat=true recomputes activations instead of keeping them")
+        advice.append("train.remat=true rematerializes activations instead of saving them")
     rows = math.gcd(*(phase.batch_size for phase in trainer.config.phases)) // devices
     more = next((n for n in range(2 * train.accumulation, rows + 1) if rows % n == 0), None)
     if more:
-        advice.append(f"train.accumulation={more} takes the same batch in smaller parts")
+        advice.append(f"train.accumulation={more} takes the same batch in smaller microbatches")
     if train.dtype != "bfloat16":
         advice.append("train.dtype=bfloat16 shrinks activations")
     if train.sharding != "fsdp" and devices > 1:
-        is_weights = 4 * count_params(trainer.abstract_state[:2]) > capacity / 2
-        hint = "train.sharding=fsdp splits the parameters and the optimizer's state"
-        advice.insert(0 if is_weights else len(advice), hint)
+        params, optimizer, _ = trainer.abstract_state
+        is_mostly_weights = 4 * count_params((params, optimizer)) > capacity / 2
+        hint = "train.sharding=fsdp shards the parameters and the optimizer's state"
+        advice.insert(0 if is_mostly_weights else len(advice), hint)
     return advice or ["a larger slice, a smaller model, or a shorter data.length"]
 
 
 def _summary(
     topology: str, mesh: Mesh, parameters: int, phases: list[PlannedPhase], mfu: float | None
 ) -> Plan:
-    memory, capacity = max(p.estimate.memory_bytes for p in phases), memory_capacity(mesh)
-    at_peak = sum(p.steps * p.estimate.seconds_at_peak for p in phases)
-    is_compiled = all(p.estimate.seconds for p in phases)
-    seconds = sum(p.steps * (p.estimate.seconds or 0) for p in phases) if is_compiled else 0
-    seconds, first = at_peak / mfu if mfu else seconds, phases[0].estimate
+    memory = max(phase.estimate.memory_bytes for phase in phases)
+    capacity = memory_capacity(mesh)
+    at_peak = sum(phase.steps * phase.estimate.seconds_at_peak for phase in phases)
+    is_compiled = all(phase.estimate.seconds for phase in phases)
+    estimated = sum(phase.steps * (phase.estimate.seconds or 0) for phase in phases)
+    seconds = estimated if is_compiled else 0
+    if mfu:
+        seconds = at_peak / mfu
     return Plan(
-        topology,
-        mesh.size,
-        parameters,
-        is_compiled and memory <= capacity,
-        memory,
-        capacity,
-        mfu or (at_peak / seconds if seconds else 0),
-        seconds / 86_400,
-        [],
-        first.seconds,
-        first.mfu,
-        phases,
+        topology=topology,
+        devices=mesh.size,
+        parameters=parameters,
+        fits=is_compiled and memory <= capacity,
+        memory_per_device_bytes=memory,
+        device_memory_bytes=capacity,
+        mfu=mfu or (at_peak / seconds if seconds else 0),
+        days=seconds / 86_400,
+        advice=[],
+        estimated_step_seconds=phases[0].estimate.seconds,
+        estimated_mfu=phases[0].estimate.mfu,
+        phases=phases,
     )
 
 
-def _check(mfu: float | None) -> None:
+def _check_mfu(mfu: float | None) -> None:
     if mfu is not None and not 0 < mfu <= 1:
         raise ConfigError(f"--mfu is a share of the chips' peak, such as 0.4, not {mfu}.")
 
 
 @tpu_compiler()
 def plan(config: RunConfig, topology: str, mfu: float | None = None) -> Plan:
-    _check(mfu)
+    _check_mfu(mfu)
     if config.train.epochs:
         warn(
             f"The corpus would decide this run's length, so the days are for {config.train.steps:,}"
             " steps. Give train.steps for another number."
         )
     mesh = tpu_mesh(topology)
-    trainer, phases = planned_trainer(config, mesh), []
+    trainer = planned_trainer(config, mesh)
+    phases = []
     for phase, steps in config.steps_in_phases(config.train.steps):
         size, length = phase.batch_size, phase.length
         batch = trainer.objective.blank_batch(size, length)
@@ -145,7 +151,7 @@ def plan_embedding(
     model: str, topology: str, tokens: int, length: int, dtype: str, mfu: float | None = None
 ) -> Plan:
     """For the last layer of a model or a preset, over full rows of `length` tokens."""
-    _check(mfu)
+    _check_mfu(mfu)
     mesh = tpu_mesh(topology)
     if model in preset_names(""):
         config = RunConfig.read(model)
@@ -155,16 +161,18 @@ def plan_embedding(
     traits = architecture.traits()
     if length > traits.max_length:
         raise ConfigError(f"{model} reads at most {traits.max_length} tokens, not {length}.")
-    rows, params = max(TOKENS_PER_DEVICE // length, 1) * mesh.size, param_shapes(architecture)
+    rows = max(TOKENS_PER_DEVICE // length, 1) * mesh.size
+    params = param_shapes(architecture)
     token = architecture_of(architecture).token_shape(architecture)
-    inputs = [jax.ShapeDtypeStruct((rows, length, *shape), np.int32) for shape in (token, ())]
+    ids = jax.ShapeDtypeStruct((rows, length, *token), np.int32)
+    segment_ids = jax.ShapeDtypeStruct((rows, length), np.int32)
     module = build_module(architecture, dtype).clone(layout=Layout("tpu"))
     by_rows = sharding.by_rows(mesh)
     call = jax.jit(
         lambda params, *inputs: layers_at(module, params, [traits.depth], *inputs),
         in_shardings=(sharding.replicated(mesh), by_rows, by_rows),
     )
-    traced = call.trace(params["model"], *inputs)
+    traced = call.trace(params["model"], ids, segment_ids)
     # A training step is three times its forward pass.
     found = estimate(traced, mesh, rows * length * architecture.flops_per_token(length) / 3)
     calls = PlannedPhase(math.ceil(tokens / rows / length), rows, length, dtype, found)

@@ -15,18 +15,19 @@ from jaxemb.devices import private_jax, sharding
 from jaxemb.errors import ConfigError, first_line
 
 # Without these, libtpu asks a cloud metadata server what machine this is.
-_AWAY_FROM_A_TPU = {
+_ENVIRONMENT = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-8",
     "TPU_WORKER_HOSTNAMES": "localhost",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
+_SLICE = re.compile(r"(?:([1-9]\d?)x)?(v2|v3|v4|v5e|v5p|v6e|7x)-(\d{1,5})")
 
 
 @contextlib.contextmanager
 def tpu_compiler() -> Iterator[None]:
     """Set up the compiler for a machine with no TPU, and leave the process as it was."""
-    unset = {name: value for name, value in _AWAY_FROM_A_TPU.items() if name not in os.environ}
+    unset = {name: value for name, value in _ENVIRONMENT.items() if name not in os.environ}
     os.environ.update(unset)
     try:
         with private_jax.older_kernel_format():
@@ -41,22 +42,18 @@ def _grid(generation: str, chips: int) -> list[int]:
     if generation in ("v4", "v5p", "7x"):
         grid = [2, 2, 1]
         while math.prod(grid) < chips:  # 2x2x2, 2x2x4, 2x4x4, 4x4x4, 4x4x8...
-            grid[max(axis for axis in range(3) if grid[axis] == min(grid))] *= 2
+            last_shortest = max(axis for axis in range(3) if grid[axis] == min(grid))
+            grid[last_shortest] *= 2
         return grid
-    rows = 1 << (chips.bit_length() - 1) // 2
+    rows = 2 ** int(math.log2(chips) / 2)
     return [rows, chips // rows]
 
 
 @tpu_compiler()
 def tpu_mesh(slice_name: str) -> Mesh:
-    """Stand-ins for the devices of a slice, such as v5e-8, that the real compiler can target.
-
-    2xv5e-8 is two such slices.
-    """
-    found = re.fullmatch(
-        r"(?:([1-9]\d?)x)?(v2|v3|v4|v5e|v5p|v6e|7x)-(\d{1,5})",
-        re.sub("(tpu|v)7x", "7x", slice_name.lower().replace("v5litepod", "v5e")),
-    )
+    """A mesh for a slice such as v5e-8, or two as 2xv5e-8, that the real compiler can target."""
+    usual_name = re.sub("(tpu|v)7x", "7x", slice_name.lower().replace("v5litepod", "v5e"))
+    found = _SLICE.fullmatch(usual_name)
     if not found:
         raise ConfigError(
             f"'{slice_name}' is not a TPU slice. Give v2, v3, v4, v5e, v5p, v6e or 7x and a size:"
@@ -65,15 +62,16 @@ def tpu_mesh(slice_name: str) -> Mesh:
     slices, generation, size = int(found[1] or 1), found[2], int(found[3])
     counts_cores = generation not in ("v5e", "v6e")
     least, most = (8, 8192) if counts_cores else (1, 256)
-    if size & (size - 1) or not least <= size <= most:
+    if size.bit_count() != 1 or not least <= size <= most:
         raise ConfigError(f"A {generation} slice's size is a power of two from {least} to {most}.")
     if not importlib.util.find_spec("libtpu"):
         raise ConfigError("Planning needs the TPU compiler: install jaxemb's 'tpu' extra.")
     chips = size // 2 if counts_cores else size
     grid = "x".join(map(str, _grid(generation, max(chips, 4))))
-    is_megacore = generation in ("v4", "v5p")  # where a chip's two cores are one device
+    is_megacore = generation in ("v4", "v5p")  # A chip's two cores are then one device.
     options: dict[str, str | int] = {"chip_config_name": "megacore"} if is_megacore else {}
-    options |= {"num_slices": slices} if slices > 1 else {}
+    if slices > 1:
+        options["num_slices"] = slices
     try:
         name = "tpu7x" if generation == "7x" else generation
         topology = topologies.get_topology_desc(f"{name}:{grid}", "tpu", **options)

@@ -27,11 +27,7 @@ class _WordSettings(Config):
 
 
 def evaluate(
-    data: Data,
-    model: ModelSource,
-    overrides: Overrides = None,
-    *,
-    task: str | None = None,
+    data: Data, model: ModelSource, overrides: Overrides = None, *, task: str | None = None
 ) -> dict[str, Any]:
     """Score a model, or a word2vec or GloVe file, on files or tables.
 
@@ -42,20 +38,22 @@ def evaluate(
     or a fine-tuning preset, for files in that data set's layout.
     """
     names = names_to_store(data, "data.eval")
-    if not (sources := find_sources(names)):
+    sources = find_sources(names)
+    if not sources:
         raise InputError("There is nothing to evaluate on: the list is empty.")
     if is_test_kind(task):
         return _score_words(sources, model, overrides, task)
     if not task:
         if is_vector_file(model):
             return _score_words(sources, model, overrides, None)
-        kind = recognize(sources[0], _reading(overrides))
-        if kind and (headless := _unless_it_has_a_task(model)):
+        kind = recognize(sources[0], _read_options(overrides))
+        headless = _without_task(model) if kind else None
+        if headless:
             return _score_words(sources, headless, overrides, kind)
     return predict.evaluate(names, model, overrides, task=task)
 
 
-def _reading(overrides: Overrides) -> RecordOptions:
+def _read_options(overrides: Overrides) -> RecordOptions:
     """Only the keys for reading a file. Which others are allowed depends on what it holds."""
     data = override({}, overrides or {}).get("data", {})
     if isinstance(data, dict):
@@ -63,7 +61,8 @@ def _reading(overrides: Overrides) -> RecordOptions:
     return _WordSettings.parse({"data": data}, "The settings").data
 
 
-def _unless_it_has_a_task(model: ModelSource) -> Model | None:
+def _without_task(model: ModelSource) -> Model | None:
+    """The loaded model, unless it has a task's head."""
     if isinstance(model, Model):
         return None if model.stored.task else model
     stored = read_any_model(model)
@@ -93,7 +92,10 @@ def _lexicon(model: ModelSource, words: list[str], layer: int | None) -> Lexicon
     table: tuple[list[str], Any] | None
     if not isinstance(model, Model) and is_vector_file(model):
         table = read_static_vectors(os.fspath(model), limit=MAX_WORDS)
-    elif not (table := word_table((loaded := as_model(model)).runner)):
+    else:
+        loaded = as_model(model)
+        table = word_table(loaded.runner)
+    if not table:
         return Lexicon.of_words_alone(words, loaded, -1 if layer is None else layer)
     if layer is not None:
         raise ConfigError("'layer' is for contextual models. These words have one vector each.")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxemb.analysis.senses.uses import unit_length
+from jaxemb.analysis.cosine import unit_length
 from jaxemb.errors import InputError
 from jaxemb.formats.readers.word_benchmarks import Analogy, Pair, Sections
 from jaxemb.formats.texts import Words
@@ -16,10 +16,10 @@ from jaxemb.inference.model import Model
 from jaxemb.progress import Progress
 
 MAX_WORDS = 300_000
-_TRIES = 5  # gensim looks no further than this for an answer that is not in the question
+_TRIES = 5  # gensim looks no further than this for an answer that is not in the question.
 _BLOCK_QUESTIONS = 4096
-_BLOCK_COSINES = 1 << 19  # 2 MB, which a processor's cache holds
-_SYNTACTIC = "gram"  # how the names of such sections begin in Mikolov's questions
+_BLOCK_COSINES = 1 << 19  # That is 2 MB, which a processor's cache holds.
+_SYNTACTIC = "gram"  # The names of such sections begin so in Mikolov's questions.
 
 
 def without_case(word: str) -> str:
@@ -40,7 +40,8 @@ class Lexicon:
         asked: Iterable[str],
         key: Callable[[str], str] = without_case,
     ):
-        self.words, self.vectors, self._key = words[:MAX_WORDS], vectors[:MAX_WORDS], key
+        self.words, self.vectors = words[:MAX_WORDS], vectors[:MAX_WORDS]
+        self._key = key
         self._spellings: dict[str, list[int]] = {without_case(word): [] for word in asked}
         self._rows: dict[str, int] = {}
         for row, word in enumerate(self.words):
@@ -52,7 +53,8 @@ class Lexicon:
     @classmethod
     def of_words_alone(cls, words: Iterable[str], model: Model, layer: int) -> "Lexicon":
         """Each word as a text of its own, as written. One with an unknown piece has no vector."""
-        distinct, vocabulary = list(dict.fromkeys(words)), model.stored.vocabulary
+        distinct = list(dict.fromkeys(words))
+        vocabulary = model.stored.vocabulary
         unknown = vocabulary.entries[vocabulary.unknown] if vocabulary else None
         results = model.stream((Words([word]) for word in distinct), layers=layer, unit="piece")
         known = {
@@ -125,12 +127,11 @@ def analogy_scores(sections: Sections, lexicon: Lexicon, name: str) -> dict[str,
     groups: Sections = defaultdict(list)
     for section, asked in sections.items():
         groups["syntactic" if section.startswith(_SYNTACTIC) else "semantic"] += asked
-    if "syntactic" in groups:  # or else the file does not follow that custom
+    if "syntactic" in groups:  # Otherwise the file does not name its sections so.
         for group, asked in groups.items():
             scores |= {f"{group}_{key}": value for key, value in rates(asked).items()}
-    return scores | {
-        "sections": {title: rates(asked) for title, asked in sections.items() if title}
-    }
+    scores["sections"] = {title: rates(asked) for title, asked in sections.items() if title}
+    return scores
 
 
 def _none_known(name: str, item: str, words: list[str], lexicon: Lexicon) -> InputError:
@@ -164,10 +165,11 @@ def _answers(questions: Sequence[Analogy], lexicon: Lexicon) -> Int[np.ndarray, 
         candidates = lexicon.vectors[start : start + width]
         cosines = units @ unit_length(candidates).T
         opposites = -cosines
+        # A score of minus infinity rules out the question's own words.
         is_here = (start <= own_rows) & (own_rows < start + width)
         for terms in (cosines, opposites):
             terms[own_words[is_here], own_rows[is_here] - start] = -np.inf
-        cosines[:, ~candidates.any(axis=1)] = -np.inf  # a zero vector has no direction
+        cosines[:, ~candidates.any(axis=1)] = -np.inf  # A zero vector has no direction.
 
         scores = cosines[b]
         scores += opposites[a]
@@ -175,7 +177,8 @@ def _answers(questions: Sequence[Analogy], lexicon: Lexicon) -> Int[np.ndarray, 
         rows = scores.argmax(axis=1)
         highest = scores[np.arange(len(rows)), rows]
         is_better = highest > best_scores
-        best_rows[is_better], best_scores[is_better] = start + rows[is_better], highest[is_better]
+        best_rows[is_better] = start + rows[is_better]
+        best_scores[is_better] = highest[is_better]
     return best_rows
 
 

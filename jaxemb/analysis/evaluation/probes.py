@@ -1,5 +1,6 @@
 """The ELMo paper's two tests of what each layer knows: parts of speech, and word senses."""
 
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -9,9 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import Float
 
 from jaxemb.analysis import pictures
-from jaxemb.analysis.senses.uses import check_positive, unit_length
+from jaxemb.analysis.argument_checks import check_positive
+from jaxemb.analysis.cosine import unit_length
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.devices import sharding
 from jaxemb.errors import InputError, check_choice
@@ -25,7 +28,7 @@ from jaxemb.formats.readers.word_senses import (
     read_sense_tagged,
 )
 from jaxemb.formats.reading import RecordOptions
-from jaxemb.formats.results import Table
+from jaxemb.formats.results import Table, new_figure
 from jaxemb.formats.texts import Words
 from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.layers.basic import Numbers
@@ -40,7 +43,8 @@ if TYPE_CHECKING:
 
 Kind = Literal["pos", "senses"]
 _WORDNET = "/usr/share/wordnet/index.sense"
-_STEPS, _BATCH = 2000, 256
+_STEPS = 2000
+_BATCH = 256
 
 
 class Probe(Table):
@@ -48,9 +52,18 @@ class Probe(Table):
 
     def plot(self) -> "Figure":
         """A Matplotlib figure."""
-        if "f1" in self[0]:
-            return pictures.plot_layers(self, "f1", "Word senses")
-        return pictures.plot_layers(self, "accuracy", "A linear tagger")
+        metric = "f1" if "f1" in self[0] else "accuracy"
+        title = "Word senses" if metric == "f1" else "A linear tagger"
+        layers = [row["layer"] for row in self]
+        scores = [row[metric] for row in self]
+        figure = new_figure(5, 3.2)
+        axes = figure.subplots()
+        axes.plot(layers, scores, "o-", color=pictures.COLOURS[0], label="probe")
+        axes.axhline(self[0]["baseline"], color="grey", ls="--", linewidth=1, label="baseline")
+        axes.set(title=title, xlabel="layer", ylabel=metric, xticks=layers)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+        return figure
 
     def save(self, path: str | os.PathLike[str]) -> None:
         pictures.save(path, self.plot)
@@ -82,8 +95,8 @@ def probe(
         tagged = _read_tagged(train, options)[:limit], _read_tagged(eval, options)
         return _tags(*tagged, as_model(model))
     index = read_sense_index(os.fspath(wordnet or _WORDNET))
-    known, unknown = _read_senses(train, "train", options), _read_senses(eval, "eval", options)
-    return _senses(known, unknown, index, limit, as_model(model))
+    training, held_out = _read_senses(train, "train", options), _read_senses(eval, "eval", options)
+    return _senses(training, held_out, index, limit, as_model(model))
 
 
 def _embedded(model: Model, sentences: Sequence[Sequence[str]]) -> Iterator[np.ndarray]:
@@ -107,7 +120,8 @@ def _read_senses(data: Data, role: str, options: RecordOptions) -> list[SenseSen
         return [each for name in name_inputs(data, "files") for each in read_sense_tagged(name)]
     sentences = []
     for words, tags in _read_tagged(data, options):
-        sentences.append(sentence := SenseSentence([], []))
+        sentence = SenseSentence([], [])
+        sentences.append(sentence)
         for word, tag in zip(words, tags, strict=True):
             sentence.add(word, entry_of(tag) if "%" in tag else None, [tag])
     if not any(sentence.mentions for sentence in sentences):
@@ -115,60 +129,66 @@ def _read_senses(data: Data, role: str, options: RecordOptions) -> list[SenseSen
     return sentences
 
 
-def _word_table(model: Model, sentences: Tagged) -> np.ndarray:
-    """(words, layers, dim), each vector standardised, so that float16 holds any model's."""
+def _word_vectors(model: Model, sentences: Tagged) -> Float[np.ndarray, "words layers dim"]:
+    """Each vector is standardised, so that float16 can hold those of any model."""
     count = sum(len(words) for words, _ in sentences)
-    table, row = np.empty((count, model.num_layers, model.dim), np.float16), 0
+    table = np.empty((count, model.num_layers, model.dim), np.float16)
+    row = 0
     for vectors in _embedded(model, [words for words, _ in sentences]):
         table[row : row + vectors.shape[1]] = unit_length(vectors).swapaxes(0, 1) * model.dim**0.5
         row += vectors.shape[1]
     return table
 
 
+def _words_with_tags(sentences: Tagged) -> list[tuple[str, str]]:
+    return [pair for words, tags in sentences for pair in zip(words, tags, strict=True)]
+
+
 def _tags(train: Tagged, held_out: Tagged, model: Model) -> Probe:
-    pairs, wanted = (
-        [pair for words, tags in side for pair in zip(words, tags, strict=True)]
-        for side in (train, held_out)
-    )
-    numbers = {tag: n for n, (tag, _) in enumerate(Counter(t for _, t in pairs).most_common())}
-    usual = {word: numbers[tag] for (word, tag), _ in Counter(pairs).most_common()[::-1]}
-    gold = np.array([numbers.get(tag, -1) for _, tag in wanted])
-    baseline = float(np.mean(gold == [usual.get(word, 0) for word, _ in wanted]))
-    tagger = _fit_linear(_word_table(model, train), np.array([numbers[t] for _, t in pairs]))
-    table = _word_table(model, held_out)
-    parts = np.array_split(table, -(-len(table) // 4096))
-    right = np.vstack([tagger(part) for part in parts]) == gold[:, None]
+    train_pairs, held_out_pairs = _words_with_tags(train), _words_with_tags(held_out)
+    tag_counts = Counter(tag for _, tag in train_pairs)
+    tag_ids = {tag: index for index, (tag, _) in enumerate(tag_counts.most_common())}
+    labels = np.array([tag_ids[tag] for _, tag in train_pairs])
+    gold = np.array([tag_ids.get(tag, -1) for _, tag in held_out_pairs])
+
+    rarest_first = reversed(Counter(train_pairs).most_common())
+    commonest_tags = {word: tag_ids[tag] for (word, tag), _ in rarest_first}
+    baseline = float(np.mean(gold == [commonest_tags.get(word, 0) for word, _ in held_out_pairs]))
+
+    tagger = _fit_linear(_word_vectors(model, train), labels)
+    vectors = _word_vectors(model, held_out)
+    batches = np.array_split(vectors, math.ceil(len(vectors) / 4096))
+    is_right = np.vstack([tagger(batch) for batch in batches]) == gold[:, None]
     return Probe(
         {"layer": layer, "accuracy": accuracy, "baseline": baseline}
-        for layer, accuracy in enumerate(right.mean(axis=0).tolist())
+        for layer, accuracy in enumerate(is_right.mean(axis=0).tolist())
     )
 
 
 def _fit_linear(table: np.ndarray, labels: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """A softmax regression on each layer, all trained at once."""
     sample = table[:: max(len(table) // 4096, 1)].astype(np.float32)
-    centre, scale = sample.mean(axis=0), 1 / (sample.std(axis=0) + 1e-2)
+    centre = sample.mean(axis=0)
+    scale = 1 / (sample.std(axis=0) + 1e-2)
     optimizer = optax.adamw(optax.linear_schedule(3e-3, 0, _STEPS), weight_decay=0.3)
 
     def logits(params: Params, x: Numbers) -> jax.Array:
         return einsum("nld,ldc->nlc", (x - centre) * scale, params["kernel"]) + params["bias"]
 
-    @sharding.jit
-    def step(
-        params: Params, state: optax.OptState, x: jax.Array, y: jax.Array
-    ) -> tuple[optax.Params, optax.OptState]:
-        def loss(params: Params) -> jax.Array:
-            targets = jnp.broadcast_to(y[:, None], x.shape[:2])
-            return optax.softmax_cross_entropy_with_integer_labels(
-                logits(params, x), targets
-            ).mean()
+    def loss(params: Params, x: Numbers, y: Numbers) -> jax.Array:
+        targets = jnp.broadcast_to(y[:, None], x.shape[:2])
+        return optax.softmax_cross_entropy_with_integer_labels(logits(params, x), targets).mean()
 
-        updates, state = optimizer.update(jax.grad(loss)(params), state, params)
+    @sharding.jit
+    def step(params: Params, state: optax.OptState, x: Numbers, y: Numbers) -> tuple[Any, Any]:
+        updates, state = optimizer.update(jax.grad(loss)(params, x, y), state, params)
         return optax.apply_updates(params, updates), state
 
-    shape = (*table.shape[1:], labels.max() + 1)
-    params = {"kernel": jnp.zeros(shape), "bias": jnp.zeros(shape[::2])}
-    state, random = optimizer.init(params), np.random.default_rng(0)
+    _, layers, dim = table.shape
+    classes = labels.max() + 1
+    params = {"kernel": jnp.zeros((layers, dim, classes)), "bias": jnp.zeros((layers, classes))}
+    state = optimizer.init(params)
+    random = np.random.default_rng(0)
     for _ in range(_STEPS):
         rows = random.integers(len(table), size=min(_BATCH, len(table)))
         params, state = jax.block_until_ready(step(params, state, table[rows], labels[rows]))
@@ -195,7 +215,8 @@ def _senses(
     held_out = [sentence for sentence in held_out if sentence.mentions]
     choices = (index.get(m.entry, []) for sentence in held_out for m in sentence.mentions)
     wanted = {key for keys in choices if len(keys) > 1 for key in keys}
-    needed, counts = [], Counter[str]()
+    needed = []
+    counts = Counter[str]()
     for words, mentions in train:
         keys = [key for mention in mentions for key in mention.senses if key in wanted]
         if any(not limit or counts[key] < limit for key in keys):
@@ -211,8 +232,8 @@ def _senses(
         listed = index.get(mention.entry, [""])
         answers = [listed[0]] * len(vector)
         if seen := [key for key in listed if key in centroids]:
-            nearness = (unit_length(np.array([centroids[key] for key in seen])) * vector).sum(-1)
-            answers = [seen[best] for best in nearness.argmax(axis=0)]
+            cosines = (unit_length(np.array([centroids[key] for key in seen])) * vector).sum(-1)
+            answers = [seen[best] for best in cosines.argmax(axis=0)]
         right.append([answer in mention.senses for answer in answers])
         baseline.append(listed[0] in mention.senses)
     # Every mention gets one answer, so precision, recall and F1 are the same.

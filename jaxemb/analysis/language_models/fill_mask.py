@@ -1,15 +1,14 @@
 """What a masked model expects in the place of a mask."""
 
-import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 
+from jaxemb.analysis.argument_checks import check_positive
 from jaxemb.analysis.language_models.likelihood import masked_word_layer
 from jaxemb.analysis.language_models.output_layer import States, states_at
-from jaxemb.analysis.senses.uses import check_positive
 from jaxemb.batching.packing import in_chunks
 from jaxemb.batching.special_tokens import add_special_tokens
 from jaxemb.errors import InputError
@@ -26,18 +25,24 @@ _CHUNK_CHARACTERS = 1 << 17
 # pieces that it would have beside a word. It is a letter too rare to merge with its neighbours.
 _STAND_IN = "\u9f98"
 
-Ids = tuple[int, ...]
-
 
 class _Mask(NamedTuple):
     line: int
     parts: list[str]
     """Its text, cut at every mask."""
     number: int
-    """Among the masks of its text."""
+    """Its index among the masks of its text."""
 
 
-Guesses = list[tuple[str, float]]
+class _Masked(NamedTuple):
+    """A text's tokens, the index among its masks of the one to fill, and any token to score."""
+
+    ids: tuple[int, ...]
+    number: int
+    target: int | None
+
+
+Predictions = list[tuple[str, float]]
 """Words, each with its probability."""
 
 
@@ -59,14 +64,15 @@ def fill_mask(
             raise InputError(f"Write [MASK] in {which}, in the place of the word to guess.")
         masks += [_Mask(line, parts, number) for number in range(len(parts) - 1)]
 
-    guesser, rows = _Guesser(as_model(model)), Table()
+    filler = _MaskFiller(as_model(model))
+    rows = Table()
     for chunk in in_chunks(masks, lambda mask: sum(map(len, mask.parts)), _CHUNK_CHARACTERS):
-        found = guesser.of_targets(chunk, words) if words else guesser.likeliest(chunk, top)
-        for mask, guesses in zip(chunk, found, strict=True):
+        found = filler.of_targets(chunk, words) if words else filler.likeliest(chunk, top)
+        for mask, predictions in zip(chunk, found, strict=True):
             where = {} if is_lone(text) else {"line": mask.line}
             rows += [
                 {**where, "mask": mask.number, "word": word, "score": probability}
-                for word, probability in sorted(guesses, key=lambda guess: -guess[1])
+                for word, probability in sorted(predictions, key=lambda pair: -pair[1])
             ]
     return rows.with_index(index_of(text))
 
@@ -78,9 +84,11 @@ def _checked_targets(targets: Iterable[str]) -> list[str]:
     return words
 
 
-class _Guesser:
+class _MaskFiller:
     def __init__(self, model: Model):
-        self._model, self._output = model, masked_word_layer(model)
+        self._model = model
+        self._output = masked_word_layer(model)
+        self._template = model.runner.preprocessor.template
         self._tokenizer = cast(Tokenizer, model.stored.vocabulary)
         self._special_ids = set(self._tokenizer.special_ids)
         self._max_length = model.config.traits().max_length
@@ -88,43 +96,48 @@ class _Guesser:
         (trial,) = self._tokenizer.tokenize([f"a{_STAND_IN}a"])
         self._stand_in = _STAND_IN if len(trial.ids) > 2 else f" {_STAND_IN} "
 
-    def likeliest(self, masks: Sequence[_Mask], top: int) -> Iterator[Guesses]:
-        tokenizer, batch = self._tokenizer, _Batch(self._model, self._tokenizer)
-        rows = [batch.add(self._encode(mask)[0], mask.number) for mask in masks]
-        for probabilities in self._output.probabilities(batch.states()[rows]):
+    def likeliest(self, masks: Sequence[_Mask], top: int) -> Iterator[Predictions]:
+        tokenizer = self._tokenizer
+        states, rows = self._states([self._encode(mask) for mask in masks])
+        for probabilities in self._output.probabilities(states[rows]):
             of_pieces = probabilities[: len(tokenizer)]
             best = np.argpartition(-of_pieces, min(top, len(of_pieces)) - 1)[:top]
             yield [(tokenizer.spelling(piece), float(of_pieces[piece])) for piece in best.tolist()]
 
-    def of_targets(self, masks: Sequence[_Mask], words: list[str]) -> Iterator[Guesses]:
-        batch, rows, pieces = _Batch(self._model, self._tokenizer), [], []
-        for mask, word in itertools.product(masks, words):
-            ids, (piece,) = self._encode(mask, word.strip())
-            rows.append(batch.add(ids, mask.number))
-            pieces.append(piece)
-        bits = self._output.bits(batch.states(), np.array(rows), np.array(pieces))
+    def of_targets(self, masks: Sequence[_Mask], words: list[str]) -> Iterator[Predictions]:
+        inputs = [self._encode(mask, word.strip()) for mask in masks for word in words]
+        states, rows = self._states(inputs)
+        bits = self._output.bits(states, rows, np.array([each.target for each in inputs]))
         for probabilities in np.exp2(-bits).reshape(len(masks), len(words)).tolist():
             yield list(zip(words, probabilities, strict=True))
 
-    def _encode(self, mask: _Mask, word: str | None = None) -> tuple[Ids, list[int]]:
-        """The text's ids with its masks, and the pieces that `word` has in this mask's place."""
-        tokenizer, string, spans = self._tokenizer, mask.parts[0], []
+    def _encode(self, mask: _Mask, word: str | None = None) -> _Masked:
+        """Tokenize the text with `word` in this mask's place, and then put the masks back."""
+        tokenizer = self._tokenizer
+        string = mask.parts[0]
+        spans = []
         for number, part in enumerate(mask.parts[1:]):
             filler = word if word and number == mask.number else self._stand_in
             spans.append((len(string), len(string) + len(filler)))
             string += filler + part
         (pieces,) = tokenizer.tokenize([string])
-        ids, ranges = pieces.ids.tolist(), overlapping(pieces.spans, spans)
+        ids = pieces.ids.tolist()
+        ranges = overlapping(pieces.spans, spans)
 
-        first, end = ranges[mask.number]
+        target = None
         if word:
-            # A piece that is only the space before the word stays in the model's sight.
+            first, end = ranges[mask.number]
+            # A piece that is only the space before the word is not masked.
             if end - first > 1 and not tokenizer.spelling(ids[first]):
                 first = ranges[mask.number, 0] = first + 1
             is_one_piece = end - first == 1 and ids[first] not in self._special_ids
             if not is_one_piece or string[slice(*pieces.spans[first])].strip() not in word:
-                raise self._not_one_piece(mask, word, ids[first:end])
-        hidden = ids[first:end]
+                raise InputError(
+                    f"A mask stands for one piece, and in text {mask.line} this model reads"
+                    f" '{word}' as {list(map(tokenizer.piece, ids[first:end]))}. Compare whole"
+                    " texts with `score`."
+                )
+            target = ids[first]
 
         masked: list[int] = []
         position = 0
@@ -132,44 +145,26 @@ class _Guesser:
             masked += [*ids[position:first], tokenizer.mask]
             position = end
         masked += ids[position:]
-        length = len(masked) + self._model.runner.preprocessor.template.count()
+        length = len(masked) + self._template.count()
         if length > self._max_length:
             raise InputError(
                 f"Text {mask.line} has {length:,} pieces, and this model reads"
                 f" {self._max_length:,}. Shorten it. It begins {mask.parts[0]!r:.40}."
             )
-        return tuple(masked), hidden
+        return _Masked(tuple(masked), mask.number, target)
 
-    def _not_one_piece(self, mask: _Mask, word: str, ids: list[int]) -> InputError:
-        return InputError(
-            f"A mask stands for one piece, and in text {mask.line} this model reads"
-            f" '{word}' as {list(map(self._tokenizer.piece, ids))}. Compare whole texts"
-            " with `score`."
-        )
-
-
-class _Batch:
-    """Inputs that have masks. The model reads each distinct one once."""
-
-    def __init__(self, model: Model, tokenizer: Tokenizer):
-        self._model, self._mask = model, tokenizer.mask
-        self._first_rows: dict[Ids, int] = {}
-        self._rows = 0
-
-    def add(self, ids: Ids, number: int) -> int:
-        """The row of `states` that the input's mask of this number will have."""
-        if ids not in self._first_rows:
-            self._first_rows[ids] = self._rows
-            self._rows += ids.count(self._mask)
-        return self._first_rows[ids] + number
-
-    def states(self) -> States:
+    def _states(self, inputs: list[_Masked]) -> tuple[States, np.ndarray]:
+        """The states at all masks, and each input's row of them. Equal texts are read once."""
         segments, is_mask = [], []
-        for ids in self._first_rows:
-            segment = add_special_tokens(self._model.runner.preprocessor.template, np.array(ids))
-            tokens = segment.tokens
-            positions = np.flatnonzero(tokens == self._mask)
+        first_rows = {}
+        num_rows = 0
+        for ids in dict.fromkeys(each.ids for each in inputs):
+            segment = add_special_tokens(self._template, np.array(ids))
+            positions = np.flatnonzero(segment.tokens == self._tokenizer.mask)
             kept = range(positions[0], positions[-1] + 1)
             segments.append(segment._replace(kept=kept))
-            is_mask.append(tokens[kept] == self._mask)
-        return states_at(self._model, segments)[np.concatenate(is_mask)]
+            is_mask.append(segment.tokens[kept] == self._tokenizer.mask)
+            first_rows[ids] = num_rows
+            num_rows += len(positions)
+        rows = np.array([first_rows[each.ids] + each.number for each in inputs])
+        return states_at(self._model, segments)[np.concatenate(is_mask)], rows

@@ -1,10 +1,11 @@
-"""How a model gives a text a probability: causal or masked by pieces, or by whole words."""
+"""The surprisal of each token of a text, under each kind of language model."""
 
 import abc
 import functools
+import itertools
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol, cast
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -24,16 +25,17 @@ from jaxemb.models.heads.pretraining_heads import (
     output_table,
     piece_table,
 )
-from jaxemb.models.registry import architecture_of, word_tokens
+from jaxemb.models.registry import architecture_of
 from jaxemb.text.alignment import Alignment, align
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 from jaxemb.text.words import Text
 
 _CHUNK_TOKENS = 1 << 16
-_WARM_UPS, _WARM_UP_WORDS = 4, 12
+_WARM_UPS = 4
+_WARM_UP_WORDS = 12
 _FULL_STOPS = (".", "。", "।", "۔")
-# By a model's runner, which is replaced whenever its parameters are.
+# The key is a model's runner, which is replaced whenever the parameters are.
 _chosen_warm_ups: "weakref.WeakKeyDictionary[object, WarmUp]" = weakref.WeakKeyDictionary()
 _apply = sharding.jit(apply, static_argnums=0)
 
@@ -49,21 +51,16 @@ class Scored(NamedTuple):
     """A value for each token after any prefix: "bits", and whatever else the model has to say."""
 
 
-class LanguageModel(Protocol):
-    def score(self, texts: Sequence[Text], starts: Sequence[int]) -> list[Scored]:
-        """What lies before a text's start, in characters, is read but not scored."""
-
-
-def language_model(model: Model, whole_words: bool = False) -> LanguageModel:
+def scorer_for(model: Model, whole_words: bool = False) -> "_SubwordScorer | _WordScorer":
     heads = model.stored.params["heads"]
     if "softmax" in heads:
-        return BothDirections(model)
+        return ElmoScorer(model)
     if "next_word" in heads:
-        return Forwards(model)
+        return AwdLstmScorer(model)
     if model.config.traits().causal and architecture_of(model.config).unit == "pieces":
-        return Causal(model)
+        return CausalScorer(model)
     if "masked_word" in heads:
-        return Masked(model, whole_words)
+        return MaskedScorer(model, whole_words)
     raise ModelError(
         "This model has no output layer for words. Scoring needs a causal model such as GPT-2, a"
         " masked one such as google-bert/bert-base-uncased, or an ELMo or AWD-LSTM that was"
@@ -75,152 +72,162 @@ def masked_word_layer(model: Model) -> OutputLayer:
     params = model.stored.params
     if "masked_word" not in params["heads"]:
         raise ModelError("This model has no masked-word head. Try google-bert/bert-base-uncased.")
-    head, table = params["heads"]["masked_word"], piece_table(params)
+    head = params["heads"]["masked_word"]
+    table = piece_table(params)
     module = MaskedWordFeatures(model.config.traits().head_style, table.shape[1])
     return OutputLayer(table, head["bias"], functools.partial(_apply, module, jax.device_put(head)))
 
 
-class _Question(NamedTuple):
-    """A segment, and a piece to be guessed at each of its kept tokens."""
+class _Example(NamedTuple):
+    """A segment, and the token to be predicted at each of its kept positions."""
 
     segment: Segment
     targets: Int[np.ndarray, "kept"]
 
 
-class _PieceModel:
-    """Texts that differ in a word ask many of the same things, and each is computed once."""
+class _SubwordScorer(abc.ABC):
+    """Texts that differ in one word share many contexts, and each context is computed once."""
 
-    _output: OutputLayer
-
-    def __init__(self, model: Model):
-        self._model, self._max_length = model, model.config.traits().max_length
+    def __init__(self, model: Model, output: OutputLayer):
+        self._model = model
+        self._output = output
+        self._max_length = model.config.traits().max_length
         self._tokenizer = cast(Tokenizer, model.stored.vocabulary)
 
-    def _questions(self, text: Alignment, first: int) -> Iterator[_Question]:
-        """Their targets are the text's pieces from the first that is scored, in order."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _examples(self, text: Alignment, first: int) -> Iterator[_Example]:
+        """Their targets are the text's tokens from the `first`, in order."""
 
-    def _contexts(self, segment: Segment, known: dict[Hashable, int]) -> list[Hashable]:
-        """For each kept token, a value that is equal wherever its state is. `known` is scratch."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _contexts(self, segment: Segment, trie: dict[Hashable, int]) -> list[Hashable]:
+        """For each kept position, a key that is equal wherever the model's state is equal."""
 
     def score(self, texts: Sequence[Text], starts: Sequence[int]) -> list[Scored]:
+        """What lies before a text's start, in characters, is read but not scored."""
         tokenized = self._tokenizer.tokenize([text.string for text in texts])
         aligned = align([text.spans for text in texts], tokenized, self._tokenizer.unknown)
         firsts = [
-            int((text.pieces.spans[:, 1] <= start).sum()) if start else 0
+            _first_scored(text.pieces.spans, start)
             for text, start in zip(aligned, starts, strict=True)
         ]
-        each = list(zip(aligned, firsts, strict=True))
-        questions = (question for text, first in each for question in self._questions(text, first))
-        chunks = in_chunks(questions, lambda question: len(question.segment.tokens), _CHUNK_TOKENS)
-        bits = np.concatenate([[], *map(self._answer, chunks)])
-        ends = np.cumsum([len(text.pieces.ids) - first for text, first in each])
+        examples = itertools.chain.from_iterable(map(self._examples, aligned, firsts))
+        chunks = in_chunks(examples, lambda example: len(example.segment.tokens), _CHUNK_TOKENS)
+        bits = np.concatenate([[], *map(self._bits, chunks)])
+        ends = np.cumsum(np.subtract([len(text.pieces.ids) for text in aligned], firsts))
         return [
             Scored(text.ranges, text.pieces.spans, {"bits": own})
             for text, own in zip(aligned, np.split(bits, ends[:-1]), strict=True)
         ]
 
-    def _answer(self, questions: Iterable[_Question]) -> Float[np.ndarray, "targets"]:
+    def _bits(self, examples: list[_Example]) -> Float[np.ndarray, "targets"]:
         row_of: dict[Hashable, int] = {}
-        known: dict[Hashable, int] = {}
-        segments, rows, targets = [], [], []
-        for segment, own in questions:
-            contexts, before = self._contexts(segment, known), len(row_of)
-            rows += [row_of.setdefault(context, len(row_of)) for context in contexts]
-            if new := len(row_of) - before:  # they are its last ones
-                segments.append(segment._replace(kept=segment.kept[-new:]))
-            targets.append(own)
-        states = states_at(self._model, segments)
-        return self._output.bits(states, np.array(rows), np.concatenate(targets))
+        trie: dict[Hashable, int] = {}
+        segments, rows = [], []
+        for segment, _ in examples:
+            num_known = len(row_of)
+            rows += [row_of.setdefault(key, len(row_of)) for key in self._contexts(segment, trie)]
+            if num_new := len(row_of) - num_known:  # The new contexts are always the last ones.
+                segments.append(segment._replace(kept=segment.kept[-num_new:]))
+        targets = np.concatenate([example.targets for example in examples])
+        return self._output.bits(states_at(self._model, segments), np.array(rows), targets)
 
 
-class Causal(_PieceModel):
+def _first_scored(spans: Int[np.ndarray, "tokens 2"], start: int) -> int:
+    """How many tokens lie wholly before the character at `start`."""
+    return int((spans[:, 1] <= start).sum()) if start else 0
+
+
+class CausalScorer(_SubwordScorer):
     """Each piece, given those before it."""
 
     def __init__(self, model: Model):
-        super().__init__(model)
         params = model.stored.params
         if not model.config.traits().tied_output and "next_piece" not in params["heads"]:
             raise ModelError("This model's output table is not tied, and its files lack it.")
-        self._output = OutputLayer(output_table(params))
+        super().__init__(model, OutputLayer(output_table(params)))
 
-    def _questions(self, text: Alignment, first: int) -> Iterator[_Question]:
+    def _examples(self, text: Alignment, first: int) -> Iterator[_Example]:
         ids = text.pieces.ids
-        # Each piece is guessed at the position before its own.
+        # The opening token shifts the text, so each piece is predicted at its index in `ids`.
         whole = add_special_tokens(Template(before=[self._tokenizer.opening]), ids)
-        for seen, kept in make_windows(len(ids), self._max_length, text.ranges[:, 0], True):
-            if (start := max(kept.start, first)) < kept.stop:
-                places = range(start - seen.start, kept.stop - seen.start)
-                segment = Segment(whole.tokens[seen], whole.type_ids[seen], places)
-                yield _Question(segment, ids[start : kept.stop])
+        for seen, kept in make_windows(len(ids), self._max_length, text.ranges[:, 0], causal=True):
+            start = max(kept.start, first)
+            if start < kept.stop:
+                positions = range(start - seen.start, kept.stop - seen.start)
+                segment = Segment(whole.tokens[seen], whole.type_ids[seen], positions)
+                yield _Example(segment, ids[start : kept.stop])
 
-    def _contexts(self, segment: Segment, known: dict[Hashable, int]) -> list[Hashable]:
-        node, path = -1, []  # through a tree of all beginnings
+    def _contexts(self, segment: Segment, trie: dict[Hashable, int]) -> list[Hashable]:
+        """`trie` numbers the prefixes seen so far, each by its parent's number and last token."""
+        nodes = [-1]
         for token in segment.tokens[: segment.kept.stop].tolist():
-            path.append(node := known.setdefault((node, token), len(known)))
-        return [(segment.kept.start, node) for node in path[segment.kept.start :]]
+            nodes.append(trie.setdefault((nodes[-1], token), len(trie)))
+        return [(segment.kept.start, node) for node in nodes[1 + segment.kept.start :]]
 
 
-class Masked(_PieceModel):
+class MaskedScorer(_SubwordScorer):
     """Each piece, masked, given all the others. `whole_words` also masks the rest of its word."""
 
     def __init__(self, model: Model, whole_words: bool):
-        super().__init__(model)
-        self._output, self._whole_words = masked_word_layer(model), whole_words
+        super().__init__(model, masked_word_layer(model))
+        self._whole_words = whole_words
 
-    def _questions(self, text: Alignment, first: int) -> Iterator[_Question]:
-        template, mask = self._model.runner.preprocessor.template, self._tokenizer.mask
-        ids, room = text.pieces.ids, template.room(self._max_length)
-        hidden_to = np.arange(len(ids)) + 1
-        for start, end in text.ranges.tolist() if self._whole_words else ():
-            hidden_to[start:end] = end
+    def _examples(self, text: Alignment, first: int) -> Iterator[_Example]:
+        template = self._model.runner.preprocessor.template
+        ids = text.pieces.ids
+        mask_ends = np.arange(len(ids)) + 1
+        if self._whole_words:
+            for start, end in text.ranges.tolist():
+                mask_ends[start:end] = end
+        room = template.room(self._max_length)
         for seen, kept in make_windows(len(ids), room, text.ranges[:, 0]):
             window = add_special_tokens(template, ids[seen])
             shift = len(template.before) - seen.start
-            for piece in range(max(kept.start, first), kept.stop):
-                tokens, place = window.tokens.copy(), piece + shift
-                tokens[place : min(hidden_to[piece], seen.stop) + shift] = mask
-                segment = Segment(tokens, window.type_ids, range(place, place + 1))
-                yield _Question(segment, ids[piece : piece + 1])
+            for index in range(max(kept.start, first), kept.stop):
+                masked = range(index + shift, min(mask_ends[index], seen.stop) + shift)
+                tokens = window.tokens.copy()
+                tokens[masked] = self._tokenizer.mask
+                yield _Example(Segment(tokens, window.type_ids, masked[:1]), ids[index : index + 1])
 
-    def _contexts(self, segment: Segment, known: dict[Hashable, int]) -> list[Hashable]:
+    def _contexts(self, segment: Segment, trie: dict[Hashable, int]) -> list[Hashable]:
         return [(segment.tokens.tobytes(), segment.kept.start)]
 
 
-class _WordModel(abc.ABC):
+_Sentence = tuple[list[str], int]
+"""A text's words, and the index of the first that is scored."""
+_Targets = Int[np.ndarray, "words"]
+
+
+class _WordScorer(abc.ABC):
     """A word outside the vocabulary is scored as the unknown word."""
 
     def __init__(self, model: Model):
-        self._model, self._vocabulary = model, cast(WordVocabulary, model.stored.vocabulary)
-        self._tokens = word_tokens(model.config, self._vocabulary)
+        self._model = model
+        self._vocabulary = cast(WordVocabulary, model.stored.vocabulary)
+        self._preprocessor = cast(WordPreprocessor, model.runner.preprocessor)
 
     @abc.abstractmethod
-    def _bits(
-        self, texts: list[tuple[list[str], int]], targets: Int[np.ndarray, "words"]
-    ) -> dict[str, np.ndarray]:
-        """Each text comes with the first of its words to be scored. `targets` are their ids."""
+    def _bits(self, texts: list[_Sentence], targets: _Targets) -> dict[str, np.ndarray]:
+        """`targets` are the ids of all the scored words."""
 
     def score(self, texts: Sequence[Text], starts: Sequence[int]) -> list[Scored]:
         vocabulary = self._vocabulary
-        each = [
-            (text.words, sum(end <= start for _, end in text.spans) if start else 0)
-            for text, start in zip(texts, starts, strict=True)
-        ]
-        scored = [word for words, first in each for word in words[first:]]
+        spans = [np.array(text.spans, int).reshape(-1, 2) for text in texts]
+        firsts = map(_first_scored, spans, starts)
+        sentences = [(text.words, first) for text, first in zip(texts, firsts, strict=True)]
+        scored = [word for words, first in sentences for word in words[first:]]
         targets = np.array([vocabulary.ids.get(word, vocabulary.UNKNOWN) for word in scored], int)
-        columns = self._bits(each, targets) | {"known": targets != vocabulary.UNKNOWN}
-        counts = [len(words) - first for words, first in each]
+        columns = self._bits(sentences, targets) | {"known": targets != vocabulary.UNKNOWN}
+        counts = [len(words) - first for words, first in sentences]
         results = []
-        for text, count, end in zip(texts, counts, np.cumsum(counts), strict=True):
-            spans = np.array(text.spans, int).reshape(-1, 2)
+        for own_spans, count, end in zip(spans, counts, np.cumsum(counts), strict=True):
             own_columns = {name: column[end - count : end] for name, column in columns.items()}
-            results.append(Scored(single_tokens(len(spans)), spans, own_columns))
+            results.append(Scored(single_tokens(len(own_spans)), own_spans, own_columns))
         return results
 
 
-class Forwards(_WordModel):
-    """The AWD-LSTM: each word, given those before it."""
+class AwdLstmScorer(_WordScorer):
+    """Each word, given those before it."""
 
     def __init__(self, model: Model):
         super().__init__(model)
@@ -231,17 +238,14 @@ class Forwards(_WordModel):
 
     def _segments(self, words: list[str], first: int) -> Iterator[Segment]:
         """Each keeps the tokens just before its scored words."""
-        preprocessor = cast(WordPreprocessor, self._model.runner.preprocessor)
-        (encoding,) = preprocessor.encode_texts([Text.of(words)], Caveats())
+        (encoding,) = self._preprocessor.encode_texts([Text.of(words)], Caveats())
         seen = 0
-        for segment in preprocessor.windows(encoding):
+        for segment in self._preprocessor.windows(encoding):
             if scored := segment.kept[max(first - seen, 0) :]:
                 yield segment._replace(kept=range(scored.start - 1, scored.stop - 1))
             seen += len(segment.kept)
 
-    def _bits(
-        self, texts: list[tuple[list[str], int]], targets: Int[np.ndarray, "words"]
-    ) -> dict[str, np.ndarray]:
+    def _bits(self, texts: list[_Sentence], targets: _Targets) -> dict[str, np.ndarray]:
         segments = [segment for text in texts for segment in self._segments(*text)]
         states = states_at(self._model, segments)[:, : self._width]
         return {"bits": self._output.bits(states, np.arange(len(targets)), targets)}
@@ -254,14 +258,15 @@ class WarmUp(NamedTuple):
     after: np.ndarray
 
 
-class BothDirections(_WordModel):
-    """ELMo: each word given those before it, and again given those after it.
+class ElmoScorer(_WordScorer):
+    """Each word given those before it, and again given those after it.
 
-    In training its state runs on from sentence to sentence, so a text is scored after another.
+    In training, its state carries over between sentences, so a warm-up sentence is read first.
     """
 
     def __init__(self, model: Model):
         super().__init__(model)
+        self._tokens = self._preprocessor.tokens
         softmax = model.stored.params["heads"]["softmax"]
         self._output = OutputLayer(softmax["embedding"], softmax["bias"])
         if model.runner.warm_up:
@@ -299,24 +304,22 @@ class BothDirections(_WordModel):
 
     def _segment(self, words: list[str], first: int, warm_up: WarmUp) -> Segment:
         """It keeps the scored words, and a token on each side of them."""
-        sentence, start = self._sentence(words), len(warm_up.before)
+        sentence = self._sentence(words)
+        start = len(warm_up.before)
         segment = add_special_tokens(Template(before=warm_up.before, after=warm_up.after), sentence)
         return segment._replace(kept=range(start + first, start + len(sentence)))
 
-    def _bits(
-        self, texts: list[tuple[list[str], int]], targets: Int[np.ndarray, "words"]
-    ) -> dict[str, np.ndarray]:
+    def _bits(self, texts: list[_Sentence], targets: _Targets) -> dict[str, np.ndarray]:
         warn_of(self._tokens.caveats([word for words, first in texts for word in words[first:]]))
         segments = [self._segment(words, first, self.warm_up) for words, first in texts]
         return self._both_ways(segments, targets)
 
-    def _both_ways(
-        self, segments: list[Segment], targets: Int[np.ndarray, "words"]
-    ) -> dict[str, np.ndarray]:
+    def _both_ways(self, segments: list[Segment], targets: _Targets) -> dict[str, np.ndarray]:
+        # A word is predicted from the token before it, and backwards from the token after it.
         counts = [len(segment.kept) - 2 for segment in segments]
         rows = np.arange(len(targets)) + 2 * np.repeat(range(len(segments)), counts)
-        states, half = states_at(self._model, segments), self._model.dim // 2
+        forward, backward = np.split(states_at(self._model, segments), 2, axis=1)
         return {
-            "bits": self._output.bits(states[:, :half], rows, targets),
-            "backward_bits": self._output.bits(states[:, half:], rows + 2, targets),
+            "bits": self._output.bits(forward, rows, targets),
+            "backward_bits": self._output.bits(backward, rows + 2, targets),
         }

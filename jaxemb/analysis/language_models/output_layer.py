@@ -1,4 +1,4 @@
-"""A language model's probabilities at chosen places of many segments, computed in packed rows."""
+"""A language model's probabilities at chosen positions of many segments, in packed rows."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -15,10 +15,10 @@ from jaxemb.inference.pooling import pool
 from jaxemb.layers.basic import Numbers
 from jaxemb.models.heads.pretraining_heads import tied_logits
 
-States = Float[np.ndarray, "places dim"]
+States = Float[np.ndarray, "positions dim"]
 
-_FEW, _MANY = 32, 1024  # places that the output layer takes at once
-_ENTRIES = 2048  # of the vocabulary at once, so that their scores stay in a CPU's cache
+_SMALL_BLOCK, _LARGE_BLOCK = 32, 1024  # The output layer takes so many positions at once.
+_SLICE_ROWS = 2048  # The logits for so many rows of the table stay in a CPU's cache.
 
 
 def states_at(model: Model, segments: Sequence[Segment]) -> States:
@@ -29,7 +29,7 @@ def states_at(model: Model, segments: Sequence[Segment]) -> States:
 
 
 @sharding.jit
-def _log_total(features: Array, table: Array, bias: Array) -> Array:
+def _log_normalizer(features: Array, table: Array, bias: Array) -> Array:
     return nn.logsumexp(tied_logits(features, table, np.float32) + bias, axis=-1)
 
 
@@ -43,34 +43,38 @@ class OutputLayer:
         transform: Callable[[States], Array] = jax.device_put,
     ):
         """`transform` makes the features that the rows are multiplied by."""
-        self._table, self._transform = np.asarray(table), transform
+        self._transform = transform
+        self._table = np.asarray(table)
         self._bias = np.zeros(len(table), np.float32) if bias is None else np.asarray(bias)
-        parts = [slice(start, start + _ENTRIES) for start in range(0, len(table), _ENTRIES)]
-        self._parts = jax.device_put([(self._table[part], self._bias[part]) for part in parts])
+        slices = [slice(start, start + _SLICE_ROWS) for start in range(0, len(table), _SLICE_ROWS)]
+        self._slices = jax.device_put([(self._table[rows], self._bias[rows]) for rows in slices])
 
-    def _features_and_totals(self, states: States) -> tuple[np.ndarray, np.ndarray]:
-        """In blocks of two sizes, so that little is compiled."""
+    def _features_and_normalizers(self, states: States) -> tuple[np.ndarray, np.ndarray]:
+        """The states go through in blocks of just two sizes, so that little is compiled."""
         features = np.empty((len(states), self._table.shape[1]), np.float32)
-        totals, start = np.empty(len(states)), 0
+        normalizers = np.empty(len(states))
+        start = 0
         while start < len(states):
-            size = _MANY if len(states) - start > 8 * _FEW else _FEW
-            here, count = slice(start, start + size), min(size, len(states) - start)
+            size = _LARGE_BLOCK if len(states) - start > 8 * _SMALL_BLOCK else _SMALL_BLOCK
+            here = slice(start, start + size)
+            count = len(states[here])
             block = self._transform(np.pad(states[here], ((0, size - count), (0, 0))))
-            by_part = jax.device_get([_log_total(block, *part) for part in self._parts])
-            totals[here] = np.logaddexp.reduce(by_part, axis=0, dtype=np.float64)[:count]
-            features[here], start = np.asarray(block)[:count], start + size
-        return features, totals
+            by_slice = jax.device_get([_log_normalizer(block, *each) for each in self._slices])
+            normalizers[here] = np.logaddexp.reduce(by_slice, axis=0, dtype=np.float64)[:count]
+            features[here] = np.asarray(block)[:count]
+            start += size
+        return features, normalizers
 
     def probabilities(self, states: States) -> Iterator[Float[np.ndarray, "vocabulary"]]:
-        features, totals = self._features_and_totals(states)
-        for start in range(0, len(states), _FEW):
-            here = slice(start, start + _FEW)
-            yield from np.exp(features[here] @ self._table.T + self._bias - totals[here, None])
+        features, normalizers = self._features_and_normalizers(states)
+        for start in range(0, len(states), _SMALL_BLOCK):
+            here = slice(start, start + _SMALL_BLOCK)
+            yield from np.exp(features[here] @ self._table.T + self._bias - normalizers[here, None])
 
     def bits(
-        self, states: States, rows: Int[np.ndarray, "guesses"], targets: Int[np.ndarray, "guesses"]
-    ) -> Float[np.ndarray, "guesses"]:
+        self, states: States, rows: Int[np.ndarray, "targets"], targets: Int[np.ndarray, "targets"]
+    ) -> Float[np.ndarray, "targets"]:
         """The surprisal of each target at its row of the states. Several may share a row."""
-        features, totals = self._features_and_totals(states)
+        features, normalizers = self._features_and_normalizers(states)
         logits = np.einsum("gw,gw->g", features[rows], self._table[targets], dtype=np.float64)
-        return (totals[rows] - logits - self._bias[targets]) / np.log(2)
+        return (normalizers[rows] - logits - self._bias[targets]) / np.log(2)

@@ -1,13 +1,11 @@
 """How surprising a model finds whole texts, and each word of one."""
 
 import re
-from collections.abc import Iterable
-from typing import cast
+from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxemb.analysis.language_models.likelihood import Scored, language_model
+from jaxemb.analysis.language_models.likelihood import Scored, scorer_for
 from jaxemb.batching.packing import in_chunks, positions_within
 from jaxemb.errors import InputError, ModelError, warn
 from jaxemb.formats.inputs import (
@@ -53,16 +51,18 @@ def score(
     """
     # A tuple could be (prefix, text) or (text, prefix), so it is refused.
     requests = read_with_pairs(each_text(texts), prefix)
-    scorer, rows, unknown = language_model(as_model(model), whole_words), Table(), 0
+    scorer = scorer_for(as_model(model), whole_words)
+    rows = Table()
+    unknown = 0
     with Progress("Scoring", count_of(texts), show=progress) as bar:
         for chunk in in_chunks(requests, count_characters, _CHUNK_CHARACTERS):
             wholes, starts = zip(*(_after_prefix(each, separator) for each in chunk), strict=True)
-            for request, (_, _, columns) in zip(chunk, scorer.score(wholes, starts), strict=True):
-                given = request.text
+            for (given, _), scored in zip(chunk, scorer.score(wholes, starts), strict=True):
                 text = given if isinstance(given, str) else detokenize(given).string
-                bits = columns["bits"]
+                bits = scored.columns["bits"]
                 rows.append({"text": text, "bits": float(bits.sum()), "tokens": len(bits)})
-                unknown += int(np.sum(~columns["known"])) if "known" in columns else 0
+                if "known" in scored.columns:
+                    unknown += int(np.sum(~scored.columns["known"]))
             bar.advance(len(chunk))
     if unknown:
         warn(
@@ -83,13 +83,14 @@ def _after_prefix(request: Input, separator: str) -> tuple[Text, int]:
     if not request.pair or not text.words:
         return text, 0
     prefix = as_written(request.pair)
-    is_apart = prefix.string[-1:].isspace() or text.string[:1].isspace()
-    if text.from_words and separator == " " and not is_apart:
+    has_space = prefix.string[-1:].isspace() or text.string[:1].isspace()
+    if text.from_words and separator == " " and not has_space:
         # The list's first word may be a punctuation mark, which follows the prefix directly.
         spans = detokenize(prefix.words + text.words).spans
-        (_, prefix_end), (text_start, _) = spans[len(prefix.words) - 1], spans[len(prefix.words)]
+        _, prefix_end = spans[len(prefix.words) - 1]
+        text_start, _ = spans[len(prefix.words)]
         separator = " " * (text_start - prefix_end)
-    before = prefix.string + ("" if is_apart else separator)
+    before = prefix.string + ("" if has_space else separator)
     spans = [(start + len(before), end + len(before)) for start, end in text.spans]
     whole = Text(before + text.string, prefix.words + text.words, prefix.spans + spans, False)
     return whole, len(before.rstrip(" "))
@@ -105,11 +106,13 @@ def surprisal(text: Texts, model: ModelSource, *, progress: bool = False) -> Tab
     loaded = as_model(model)
     heads = loaded.stored.params["heads"]
     if not loaded.config.traits().causal and "softmax" not in heads:
+        hint = " With a masked model, use `score`." if "masked_word" in heads else ""
         raise ModelError(
             "Surprisal needs GPT-2, GPT-1, an AWD-LSTM, or an ELMo that has its softmax, as one"
-            " trained here does." + " With a masked model, use `score`." * ("masked_word" in heads)
+            f" trained here does.{hint}"
         )
-    scorer, rows = language_model(loaded), Table()
+    scorer = scorer_for(loaded)
+    rows = Table()
     numbered = enumerate(map(_to_score, texts))
     with Progress("Scoring", len(texts), show=progress) as bar:
         for chunk in in_chunks(numbered, lambda item: len(item[1].string), _CHUNK_CHARACTERS):
@@ -128,9 +131,9 @@ def _one_or_many(given: Texts) -> tuple[list[StringOrWords], bool]:
     if is_lone(given):
         return items, True
     is_list = isinstance(sources[0], MemorySource) and not is_table(sources[0].content)
-    if not is_list or not all(isinstance(x, str) for x in items):
+    strings = [item for item in items if isinstance(item, str)]
+    if not is_list or len(strings) < len(items):
         return items, False
-    strings = cast(list[str], items)
     sentences = list(filter(_SENTENCE.search, strings))
     words = [string for string in strings if string.strip() and not _SENTENCE.search(string)]
     if words and sentences:
@@ -142,23 +145,19 @@ def _one_or_many(given: Texts) -> tuple[list[StringOrWords], bool]:
     return (items, False) if sentences else ([strings], True)
 
 
-def _word_rows(text: Text, scored: Scored) -> Iterable[dict[str, object]]:
+def _word_rows(text: Text, scored: Scored) -> Iterator[dict[str, object]]:
     if not text.words:
-        return []
+        return
     words, tokens, shares = _shares(text, scored)
     columns = {
         name: np.bincount(words, shares * column[tokens]).astype(column.dtype).tolist()
         for name, column in scored.columns.items()
     }
-    return (
-        {"word": word, **{name: column[index] for name, column in columns.items()}}
-        for index, word in enumerate(text.words)
-    )
+    for index, word in enumerate(text.words):
+        yield {"word": word} | {name: column[index] for name, column in columns.items()}
 
 
-def _shares(
-    text: Text, scored: Scored
-) -> tuple[np.ndarray, np.ndarray, Float[np.ndarray, "pairs"]]:
+def _shares(text: Text, scored: Scored) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Pairs of a word and a token, and the word's share of that token. A token's shares add to 1.
 
     Words that lie in one token share it by their characters in it.

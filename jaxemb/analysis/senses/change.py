@@ -7,7 +7,8 @@ from jaxtyping import Float, Int
 from scipy.special import rel_entr
 
 MEASURES = ("jsd", "prt", "apd")
-_SHUFFLES, _AT_ONCE = 999, 111
+_PERMUTATIONS = 999
+_AT_ONCE = 111
 
 
 class Sample(NamedTuple):
@@ -23,25 +24,25 @@ class Sample(NamedTuple):
 def measure_change(first: Sample, second: Sample) -> list[dict[str, object]]:
     """A row for each measure, with a permutation test.
 
-    The test deals whole lines to the two corpora, not single uses. The uses in one review or
-    paragraph are alike, so dealing them apart would make chance look smaller than it is.
+    The test shuffles whole lines between the two corpora, not single uses. The uses in one review
+    or paragraph are alike, so separating them would make chance look smaller than it is.
     """
     sides = _sums_by_line(first), _sums_by_line(second)
     lines = np.concatenate(sides)
     in_first = np.arange(len(lines)) < len(sides[0])
 
-    def measured(deals: np.ndarray) -> Float[np.ndarray, "deals measures"]:
-        sums = deals @ lines, ~deals @ lines
+    def measured(splits: np.ndarray) -> Float[np.ndarray, "splits measures"]:
+        sums = splits @ lines, ~splits @ lines
         return _measures(*sums, senses=first.senses.shape[1])
 
     random = np.random.default_rng(0)
     values = measured(in_first[None])[0]
-    deals = np.tile(in_first, (_AT_ONCE, 1))
+    splits = np.tile(in_first, (_AT_ONCE, 1))
     by_chance = np.concatenate(
-        [measured(random.permuted(deals, axis=1)) for _ in range(_SHUFFLES // _AT_ONCE)]
+        [measured(random.permuted(splits, axis=1)) for _ in range(_PERMUTATIONS // _AT_ONCE)]
     )
-    as_large = (by_chance >= values - 1e-12).sum(axis=0)  # a tie may differ by rounding
-    columns = values, by_chance.mean(axis=0), (1 + as_large) / (1 + _SHUFFLES)
+    as_large = (by_chance >= values - 1e-12).sum(axis=0)  # A tie may differ by rounding.
+    columns = values, by_chance.mean(axis=0), (1 + as_large) / (1 + _PERMUTATIONS)
     return [
         {"measure": name, "value": float(value), "noise": float(noise), "p": float(p)}
         for name, value, noise, p in zip(MEASURES, *columns, strict=True)
@@ -58,15 +59,15 @@ def _sums_by_line(sample: Sample) -> Float[np.ndarray, "lines senses+dim"]:
 
 
 def _measures(
-    first: Float[np.ndarray, "deals senses+dim"],
-    second: Float[np.ndarray, "deals senses+dim"],
+    first: Float[np.ndarray, "splits senses+dim"],
+    second: Float[np.ndarray, "splits senses+dim"],
     senses: int,
-) -> Float[np.ndarray, "deals measures"]:
+) -> Float[np.ndarray, "splits measures"]:
     sums = np.stack([first, second])
     means = sums / sums[..., :senses].sum(axis=-1, keepdims=True)
     shares, prototypes = means[..., :senses], means[..., senses:]
     jsd = rel_entr(shares, shares.mean(axis=0)).sum(axis=-1).mean(axis=0) / np.log(2)
-    # The product of two means of unit vectors is the mean cosine of all the pairs.
+    # The dot product of two means of unit vectors is the mean cosine of all the pairs.
     mean_cosine = prototypes.prod(axis=0).sum(axis=-1)
     prt = 1 - mean_cosine / np.linalg.norm(prototypes, axis=-1).prod(axis=0)
     return np.stack([jsd, prt, 1 - mean_cosine], axis=1).clip(min=0)

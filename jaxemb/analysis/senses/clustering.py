@@ -1,6 +1,7 @@
 """A word's uses, clustered into senses, in one corpus or in several that are compared."""
 
 import itertools
+import math
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -9,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxemb.analysis import pictures
+from jaxemb.analysis.argument_checks import check_one_layer, check_positive
 from jaxemb.analysis.corpora import Corpora, Line, by_name, corpus_title, find_corpus, read_corpus
+from jaxemb.analysis.cosine import unit_length
 from jaxemb.analysis.senses import sense_pictures, uses
 from jaxemb.analysis.senses.change import Sample, measure_change
 from jaxemb.analysis.senses.passages import Forms, Passage, first_distinct, random_distinct
-from jaxemb.analysis.senses.uses import Use, Uses, Vectors, corpus_column, unit_length
+from jaxemb.analysis.senses.uses import Use, Uses, Vectors, corpus_column
 from jaxemb.errors import InputError, needs_extra, warn
 from jaxemb.formats.inputs import index_of
 from jaxemb.formats.reading import ReadOptions
@@ -24,9 +27,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-_MOST_SENSES = 6
-_LEAST_USES = 3
-_SILHOUETTE_USES = 3000  # its cost is their square
+_MAX_SENSES = 6
+_MIN_USES = 3
+_SILHOUETTE_USES = 3000  # The silhouette's cost grows with the square of the uses.
 
 
 class Senses(Uses):
@@ -42,12 +45,12 @@ class Senses(Uses):
         """A row for each sense in each corpus: its `uses`, and their `share` of that corpus's."""
         counts = Counter((row["sense"], row.get("corpus")) for row in self)
         totals = Counter(row.get("corpus") for row in self)
-        return Table(
-            {"sense": sense, **corpus_column(name), "uses": count, "share": count / total}
-            for sense in sorted({sense for sense, _ in counts})
-            for name, total in totals.items()
-            for count in [counts[sense, name]]
-        )
+        rows = Table()
+        for sense, name in itertools.product(sorted({row["sense"] for row in self}), totals):
+            count = counts[sense, name]
+            share = count / totals[name]
+            rows.append({"sense": sense, **corpus_column(name), "uses": count, "share": share})
+        return rows
 
     def change(self) -> Table:
         """A row for each pair of corpora and each `measure` of how their uses differ.
@@ -56,7 +59,7 @@ class Senses(Uses):
         prt: the cosine distance between the two mean vectors.
         apd: the mean cosine distance between a use in one corpus and a use in the other.
 
-        `noise` is the measure's mean when the lines are dealt to the two corpora at random, and
+        `noise` is the measure's mean when the lines are shuffled between the two corpora, and
         `p` is how often it then reaches `value`.
         """
         samples = {name: self._sample(name) for name in self._corpora()}
@@ -122,16 +125,17 @@ def senses(
     """
     with needs_extra("analysis"):
         from sklearn.decomposition import PCA
-    uses.check_positive(limit=limit, count=1 if count is None else count)
-    uses.check_one_layer(layer)
+    check_positive(limit=limit, count=1 if count is None else count)
+    check_one_layer(layer)
     if not isinstance(seed, int | np.integer):
         raise InputError(f"seed must be a whole number, not {seed!r}.")
-    forms, options = Forms(word, match_case), ReadOptions.parse(reading, "senses")
+    forms = Forms(word, match_case)
+    options = ReadOptions.parse(reading, "senses")
     sources = {name: find_corpus(given) for name, given in by_name(corpus).items()}
     corpora = {name: read_corpus(found, options) for name, found in sources.items()}
     chosen = {name: _choose(name, lines, forms, limit, seed) for name, lines in corpora.items()}
     sentences = list(itertools.chain.from_iterable(chosen.values()))
-    if len(sentences) < max(_LEAST_USES, count or 0):
+    if len(sentences) < max(_MIN_USES, count or 0):
         raise InputError(f"Only {len(sentences)} different sentence(s) have {forms}: too few.")
 
     embedded = uses.embed_uses(as_model(model), sentences, layer, len(sentences))
@@ -142,20 +146,17 @@ def senses(
     numbers, scores = _cluster(directions, count)
     points = PCA(2, random_state=0).fit_transform(directions).tolist()
 
-    places = (
-        (name, uses.describe(sentence, span))
-        for name, own in chosen.items()
-        for sentence in own
-        for span in sentence.spans
-    )
-    rows = (
-        Use({**corpus_column(name), "sense": sense, "score": score, **place, "x": x, "y": y}, own)
-        for (name, place), sense, score, (x, y), own in zip(
-            places, numbers, scores, points, vectors, strict=True
+    named = [(name, sentence) for name in chosen for sentence in chosen[name]]
+    occurrences = [(name, sentence, span) for name, sentence in named for span in sentence.spans]
+    found = Senses()
+    for index, (name, sentence, span) in enumerate(occurrences):
+        x, y = points[index]
+        columns = corpus_column(name) | {"sense": numbers[index], "score": scores[index]}
+        found.append(
+            Use(columns | uses.describe(sentence, span) | {"x": x, "y": y}, vectors[index])
         )
-    )
-    order = {name: number for number, name in enumerate(chosen)}
-    found = Senses(sorted(rows, key=lambda r: (order[r.get("corpus")], r["sense"], -r["score"])))
+    order = list(chosen)
+    found.sort(key=lambda row: (order.index(row.get("corpus")), row["sense"], -row["score"]))
     return found.with_index(index_of(corpus))
 
 
@@ -184,12 +185,12 @@ def _cluster(directions: Vectors, count: int | None) -> tuple[list[int], list[fl
     from threadpoolctl import threadpool_limits
 
     def silhouette(fit: KMeans) -> float:
-        spaced = np.arange(0, len(directions), -(-len(directions) // _SILHOUETTE_USES))
+        spaced = np.arange(0, len(directions), math.ceil(len(directions) / _SILHOUETTE_USES))
         _, one_of_each = np.unique(fit.labels_, return_index=True)
         sample = np.union1d(spaced, one_of_each)
         return float(silhouette_score(directions[sample], fit.labels_[sample]))
 
-    most = min(_MOST_SENSES, len(directions) - 1, len({row.tobytes() for row in directions}))
+    most = min(_MAX_SENSES, len(directions) - 1, len({row.tobytes() for row in directions}))
     counts = [count] if count else range(2, most + 1)
     # Each step is so short that, on a busy machine, threads spend it waiting for one another.
     with threadpool_limits(1):

@@ -7,17 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxemb.analysis.corpora import (
-    Corpora,
-    Line,
-    by_name,
-    corpus_title,
-    find_corpus,
-    read_corpus,
-)
+from jaxemb.analysis.argument_checks import check_one_layer, check_positive
+from jaxemb.analysis.corpora import Corpora, Line, by_name, corpus_title, find_corpus, read_corpus
+from jaxemb.analysis.cosine import unit_length
 from jaxemb.analysis.senses import uses
 from jaxemb.analysis.senses.passages import Forms, Passage
-from jaxemb.analysis.senses.uses import Use, Uses, Vectors, check_positive, unit_length
+from jaxemb.analysis.senses.uses import Use, Uses, Vectors
 from jaxemb.errors import InputError, suggestion, warn
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.inputs import each_text, index_of
@@ -29,8 +24,8 @@ from jaxemb.formats.writers.vector_files import holds_vectors, read_embeddings
 from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.text.words import StringOrWords, Text
 
-# Above that of a model's neighbouring layers, and below that of its vectors in half precision.
-_LEAST_COSINE_WITH_ITSELF = 0.995
+# Neighbouring layers have a lower cosine, and the same vectors in half precision a higher one.
+_MIN_COSINE_WITH_ITSELF = 0.995
 
 
 def neighbors(
@@ -52,15 +47,17 @@ def neighbors(
         layer. A dict from names to those gives the `top` uses of each.
     """
     check_positive(top=top)
-    uses.check_one_layer(layer)
-    forms, options = Forms(word, match_case), ReadOptions.parse(reading, "neighbors")
+    check_one_layer(layer)
+    forms = Forms(word, match_case)
+    options = ReadOptions.parse(reading, "neighbors")
     (sentence,) = each_text(iter([context]), options)
     asked = forms.find(Line(0, sentence))
     if not asked.spans:
         nearest = suggestion(forms.forms[0], Text.of(asked.text).words)
         raise InputError(f"{forms} is not a word of the context.{nearest}")
     corpora = {name: find_corpus(given) for name, given in by_name(corpus).items()}
-    loaded, wanted = as_model(model), None if all_words else forms
+    loaded = as_model(model)
+    wanted = None if all_words else forms
     query = unit_length(loaded.embed_spans([asked.text], asked.spans[:1], layers=layer)[0])
     found = Uses()
     for name, sources in corpora.items():
@@ -69,7 +66,8 @@ def neighbors(
             embedded = _stored(sources, wanted)
         else:
             embedded = _embedded(read_corpus(sources, options), wanted, loaded, layer)
-        if not (rows := _nearest(query, embedded, top)):
+        rows = _nearest(query, embedded, top)
+        if not rows:
             warn(f"{corpus_title(name)} has no use of {forms}.")
         found += (Use(uses.corpus_column(name) | row, row.vector) for row in rows)
     return found.with_index(index_of(corpus))
@@ -94,8 +92,8 @@ def _check_made_by(model: Model, layer: int, files: list[str]) -> None:
     fresh = model.embed([{"text": _text_of(first)}], layer=layer)[0]
     if fresh.words == first.words:
         cosines = (unit_length(fresh.vectors) * unit_length(first.vectors)).sum(axis=-1)
-        is_same = np.isclose(fresh.vectors, first.vectors).all(axis=-1)  # which zeros can be
-        if np.median(np.where(is_same, 1, cosines)) >= _LEAST_COSINE_WITH_ITSELF:
+        is_same = np.isclose(fresh.vectors, first.vectors).all(axis=-1)  # Zeros have no cosine.
+        if np.median(np.where(is_same, 1, cosines)) >= _MIN_COSINE_WITH_ITSELF:
             return
     raise InputError(
         f"{files[0]} does not hold this model's word vectors of layer {layer}. Search it with the"
@@ -107,11 +105,12 @@ def _text_of(result: Embedding) -> str | Words:
     """The text that was embedded, with spaces for whatever stood between its words."""
     if result.spans is None:
         return Words(result.words)
-    parts, previous_end = [], 0
+    text = ""
+    previous_end = 0
     for word, (start, end) in zip(result.words, result.spans, strict=True):
-        parts.append(" " * (start - previous_end) + word)
+        text += " " * (start - previous_end) + word
         previous_end = end
-    return "".join(parts)
+    return text
 
 
 def _embedded(
@@ -129,7 +128,8 @@ def _stored(files: list[str], forms: Forms | None) -> Iterator[tuple[Passage, Ve
         line = Line(result.line, result.words)
         if not forms:
             yield Passage.of_every_word(line), result.vectors
-        elif (passage := forms.find(line)).spans:
+            continue
+        for passage in forms.passages([line]):
             starts = [start for start, _ in Passage.of_every_word(line).spans]
             touched = (
                 slice(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, end))
@@ -139,16 +139,18 @@ def _stored(files: list[str], forms: Forms | None) -> Iterator[tuple[Passage, Ve
 
 
 def _nearest(query: np.ndarray, embedded: Iterable[tuple[Passage, Vectors]], top: int) -> list[Use]:
-    best: list[tuple[float, int, Use]] = []  # a heap, in which the earlier of equals is the better
+    best: list[tuple[float, int, Use]] = []  # This is a heap. Of equal scores, the earlier wins.
     searched = 0
     for passage, vectors in embedded:
         scores = unit_length(vectors) @ query
-        for place in np.argsort(-scores, kind="stable")[:top]:
-            score = float(scores[place])
+        for index in np.argsort(-scores, kind="stable")[:top]:
+            score = float(scores[index])
             if len(best) == top and score <= best[0][0]:
                 break
-            columns = {"score": score, **uses.describe(passage, passage.spans[place])}
-            entry = score, -(searched + int(place)), Use(columns, vectors[place].copy())
-            (heapq.heappush if len(best) < top else heapq.heappushpop)(best, entry)
+            columns = {"score": score, **uses.describe(passage, passage.spans[index])}
+            entry = score, -(searched + int(index)), Use(columns, vectors[index].copy())
+            heapq.heappush(best, entry)
+            if len(best) > top:
+                heapq.heappop(best)
         searched += len(scores)
     return [row for *_, row in sorted(best, reverse=True)]

@@ -13,10 +13,10 @@ from jaxemb.formats.texts import Words
 from jaxemb.text.phrases import find_phrase, split_clitics
 from jaxemb.text.words import Span, StringOrWords, split_sentences, word_spans
 
-_LONGEST = 1000  # characters of a passage that is kept whole
-_MOST_USES = 20  # in a sentence that is kept whole, so that a limit on sentences bounds the work
-_WINDOW = 100  # characters on each side of a use, where its passage is not kept whole
-_NEAR = 400  # characters within which uses share a window, so that the model reads it once
+_MAX_CHARACTERS = 1000  # A longer passage is cut into windows.
+_MAX_USES = 20  # So is a sentence with more uses, so that a limit on sentences bounds the work.
+_WINDOW = 100  # A window has so many characters on each side of its uses.
+_NEAR = 400  # Uses within so many characters share a window, so that the model reads it once.
 
 
 class Passage(NamedTuple):
@@ -42,18 +42,22 @@ class Passage(NamedTuple):
         left, right = max(start - _WINDOW, 0), end + _WINDOW
         if left > 0:
             left = max(left, self.string.find(" ", left, start) + 1)
-        if right < len(self.string) and (space := self.string.rfind(" ", end, right)) >= 0:
-            right = space
-        return self._part(left, right, spans)
+        if right < len(self.string) and " " in self.string[end:right]:
+            right = self.string.rfind(" ", end, right)
+        return self._slice(left, right, spans)
 
     def excerpt(self, span: Span) -> "Passage":
         """One use, in the whole passage if that is short enough to show."""
-        return self.window([span]) if len(self.string) > _LONGEST else self._replace(spans=[span])
+        return (
+            self.window([span])
+            if len(self.string) > _MAX_CHARACTERS
+            else self._replace(spans=[span])
+        )
 
     def sentences(self) -> Iterator["Passage"]:
-        """Those with a use. One that runs on, as unpunctuated text does, gives each use apart."""
+        """The sentences that have a use. A very long one gives a passage for each use."""
         for sentence in self._split() if isinstance(self.text, str) else [self]:
-            if len(sentence.string) > _LONGEST or len(sentence.spans) > _MOST_USES:
+            if len(sentence.string) > _MAX_CHARACTERS or len(sentence.spans) > _MAX_USES:
                 yield from sentence._each_use()
             else:
                 yield sentence
@@ -67,18 +71,21 @@ class Passage(NamedTuple):
             first = last
 
     def _split(self) -> Iterator["Passage"]:
-        start, end, taken = None, 0, 0
+        start = None
+        end = uses_done = 0
         for sentence in split_sentences(self.string):
-            first = self.string.index(sentence, end)
-            start, end = first if start is None else start, first + len(sentence)
-            reached = bisect.bisect_left(self.spans, (end, 0))
-            if reached > taken:
-                if self.spans[reached - 1][1] > end:  # no sentence ends inside "Yahoo! Mail"
+            position = self.string.index(sentence, end)
+            start = position if start is None else start
+            end = position + len(sentence)
+            uses_begun = bisect.bisect_left(self.spans, (end, 0))
+            if spans := self.spans[uses_done:uses_begun]:
+                if spans[-1][1] > end:  # No sentence ends inside a use, such as "Yahoo! Mail".
                     continue
-                yield self._part(start, end, self.spans[taken:reached])
-            start, taken = None, reached
+                yield self._slice(start, end, spans)
+            start = None
+            uses_done = uses_begun
 
-    def _part(self, left: int, right: int, spans: list[Span]) -> "Passage":
+    def _slice(self, left: int, right: int, spans: list[Span]) -> "Passage":
         string = self.string[left:right]
         text = string if isinstance(self.text, str) else Words(string.split(" "))
         moved = [(start - left, end - left) for start, end in spans]
@@ -92,7 +99,8 @@ class Forms:
         forms = [word] if isinstance(word, str) or not isinstance(word, Iterable) else list(word)
         if not forms or not all(isinstance(form, str) and form.strip() for form in forms):
             raise InputError(f"Expected a word, a phrase or a list of them, not {word!r:.80}.")
-        self.forms, self._match_case = forms, match_case
+        self.forms = forms
+        self._match_case = match_case
 
     def __str__(self) -> str:
         return " or ".join(f"'{form}'" for form in self.forms)
@@ -104,12 +112,10 @@ class Forms:
     def find(self, line: Line) -> Passage:
         """Where uses overlap, the first wins, and then the longest."""
         string = line.text if isinstance(line.text, str) else " ".join(line.text)
-        found = [
-            span
-            for form in self.forms
-            for span in find_phrase(form, string, match_case=self._match_case)
-        ]
-        if found and not isinstance(line.text, str):  # the user has said what the words are
+        found: list[Span] = []
+        for form in self.forms:
+            found += find_phrase(form, string, match_case=self._match_case)
+        if found and not isinstance(line.text, str):  # The user has said what the words are.
             words = split_clitics(string, Passage.of_every_word(line).spans)
             edges = set(itertools.chain.from_iterable(words))
             found = [span for span in found if edges.issuperset(span)]

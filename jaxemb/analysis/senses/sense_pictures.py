@@ -1,9 +1,11 @@
-"""A word's senses as a plot, or as an HTML page. In each, users' text stays text."""
+"""A word's senses as a plot, or as an HTML page. Users' text is never read as markup."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxemb.analysis.pictures import COLOURS, Rows
+from jaxemb.analysis.pictures import COLOURS
 from jaxemb.formats.results import Table, concordance, escaped, marked, new_figure, visible
 
 if TYPE_CHECKING:
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+Rows = Sequence[dict[str, Any]]
 _TYPICAL = 3
 _MAPS_ACROSS = 4
 _PLAIN: dict[str, Any] = {"parse_math": False, "va": "baseline", "fontsize": 9, "in_layout": False}
@@ -51,11 +54,11 @@ def _label(text: object, width: int) -> str:
 def _title(rows: Rows) -> str:
     forms = Counter(_label(row["word"].lower(), 30) for row in rows)
     shown = [f"“{form}”" for form, _ in forms.most_common(3)]
-    return f"Uses of {', '.join(shown)}{', …' * (len(forms) > 3)}"
+    return f"Uses of {', '.join(shown)}{', …' if len(forms) > 3 else ''}"
 
 
 def _counted(uses: int) -> str:
-    return f"{uses:,} use{'s' * (uses != 1)}"
+    return "1 use" if uses == 1 else f"{uses:,} uses"
 
 
 def _scatter(axes: "Axes", rows: Rows, colour: str | None = None) -> None:
@@ -82,7 +85,8 @@ def plot_senses(rows: Rows) -> "Figure":
     axes.set_title(_title(rows), parse_math=False)
     axes.set_xlabel("first two principal components")
     for number, (sense, own) in enumerate(senses.items()):
-        top, heading = number * (_TYPICAL + 2), f"Sense {sense}: {_counted(len(own))}"
+        top = number * (_TYPICAL + 2)
+        heading = f"Sense {sense}: {_counted(len(own))}"
         key.text(0, top, heading, color=_colour(sense), weight="bold", **_PLAIN)
         for line, row in enumerate(own[:_TYPICAL], top + 1):
             _quote(key, 0.45, line, row, 32)
@@ -95,14 +99,15 @@ def plot_comparison(rows: Rows, shares: Rows, change: Rows) -> "Figure":
     """A map for each corpus. Below, each sense's share of each, beside its most typical use."""
     corpora, senses = _grouped(rows, "corpus"), _grouped(shares, "sense")
     across = min(len(corpora), _MAPS_ACROSS)
-    down, lines = -(-len(corpora) // across), len(senses) * (len(corpora) + 1.5)
+    down = math.ceil(len(corpora) / across)
+    lines = len(senses) * (len(corpora) + 1.5)
     heights = (down * min(3.2, 10 / across), 0.22 * lines)
     figure = new_figure(11, sum(heights) + 0.6)
     figure.suptitle(_title(rows), parse_math=False, weight="bold")
     above, below = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
     for number, (name, own) in enumerate(corpora.items(), 1):
         axes = above.add_subplot(down, across, number)
-        _scatter(axes, rows, "#e4e4e4")  # all the uses, so that every map has the same frame
+        _scatter(axes, rows, "#e4e4e4")  # All uses are drawn, so that the maps have one frame.
         _scatter(axes, own)
         title = f"{_label(name, 80 // across)}: {_counted(len(own))}"
         axes.set_title(title, parse_math=False, fontsize=10)
@@ -114,12 +119,14 @@ def plot_comparison(rows: Rows, shares: Rows, change: Rows) -> "Figure":
         )
         above.supxlabel("        ".join(measures), fontsize=9, color="#444444")
 
-    table, line = below.subplots(), 0.0
+    table = below.subplots()
+    line = 0.0
     typical = {(row["sense"], row["corpus"]): row for row in reversed(rows)}
     for sense, own in senses.items():
         table.text(0.13, line, f"Sense {sense}", color=_colour(sense), weight="bold", **_PLAIN)
         for share in own:
-            line, length = line + 1, 0.16 * share["share"]
+            line += 1
+            length = 0.16 * share["share"]
             table.text(0.12, line, _label(share["corpus"], 18), ha="right", **_PLAIN)
             table.barh(line - 0.2, [0.16, length], 0.75, 0.13, color=["#eeeeee", _colour(sense)])
             table.text(0.33, line, f"{share['share']:.0%}", ha="right", **_PLAIN)
@@ -148,11 +155,11 @@ def page(rows: Rows, shares: Rows, change: Table) -> str:
 
 
 def _maps(rows: Rows) -> str:
-    ranges = {axis: [end(row[axis] for row in rows) for end in (min, max)] for axis in "xy"}
+    lows = {axis: min(row[axis] for row in rows) for axis in "xy"}
+    highs = {axis: max(row[axis] for row in rows) for axis in "xy"}
 
     def fraction(row: dict[str, Any], axis: str) -> float:
-        low, high = ranges[axis]
-        return float(0.04 + 0.9 * (row[axis] - low) / (high - low or 1))
+        return float(0.04 + 0.9 * (row[axis] - lows[axis]) / (highs[axis] - lows[axis] or 1))
 
     def point(row: dict[str, Any]) -> str:
         place = f"left:{fraction(row, 'x'):.1%};top:{22 * (0.98 - fraction(row, 'y')):.2f}em"
@@ -170,12 +177,15 @@ def _maps(rows: Rows) -> str:
 
 
 def _typical_uses(rows: Rows, shares: Rows) -> str:
-    parts, senses = [], _grouped(rows, "sense")
+    parts = []
+    senses = _grouped(rows, "sense")
     for sense, own_shares in _grouped(shares, "sense").items():
-        colour, corpora = _colour(sense), _grouped(senses[sense], "corpus")
+        colour = _colour(sense)
+        corpora = _grouped(senses[sense], "corpus")
         parts.append(f'<h2 style="color:{colour}">Sense {sense}</h2>')
         for share in own_shares:
-            name, style = share.get("corpus"), f"width:{share['share'] / 2:.1%};background:{colour}"
+            name = share.get("corpus")
+            style = f"width:{share['share'] / 2:.1%};background:{colour}"
             items = "".join(f"<li>{marked(row, 150)}</li>" for row in corpora.get(name, [])[:5])
             parts.append(
                 f'<p><span class="bar" style="{style}"></span>{_named(name)}'

@@ -10,7 +10,6 @@ from jaxtyping import Float
 from jaxemb.analysis.corpora import Line
 from jaxemb.analysis.senses.passages import Passage
 from jaxemb.batching.packing import in_chunks
-from jaxemb.errors import InputError
 from jaxemb.formats.results import Row, Table
 from jaxemb.inference.model import Model
 from jaxemb.progress import Progress
@@ -38,7 +37,7 @@ class Uses(Table):
         return np.array(vectors, np.float32) if vectors else np.empty((0, 0), np.float32)
 
     def _repr_html_(self) -> str:
-        """A use's place on the map says nothing in a table."""
+        """A table leaves out the coordinates on the map, which mean nothing to its reader."""
         shown = Table({key: row[key] for key in row if key not in ("x", "y")} for row in self)
         return shown._repr_html_()
 
@@ -76,19 +75,3 @@ def embed_lines(model: Model, lines: Iterable[Line], layer: int) -> Iterator[tup
         for line, result in zip(lines, results, strict=True):
             progress.advance()
             yield line, result.vectors
-
-
-def unit_length(vectors: np.ndarray) -> np.ndarray:
-    vectors = vectors.astype(np.float32, copy=False)
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
-
-
-def check_positive(**numbers: int) -> None:
-    for name, number in numbers.items():
-        if not isinstance(number, int | np.integer) or number < 1:
-            raise InputError(f"{name} must be a whole number from 1, not {number!r}.")
-
-
-def check_one_layer(layer: int) -> None:
-    if not isinstance(layer, int | np.integer):
-        raise InputError(f"layer must be the number of one layer, not {layer!r}.")

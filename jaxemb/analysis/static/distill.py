@@ -2,14 +2,16 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
 
-from jaxemb.analysis.corpora import Corpus, Line, find_corpus, read_corpus
+from jaxemb.analysis.argument_checks import check_one_layer, check_positive
+from jaxemb.analysis.corpora import Line, find_corpus, read_corpus
 from jaxemb.analysis.senses import uses
 from jaxemb.errors import InputError
+from jaxemb.formats.inputs import Data
 from jaxemb.formats.reading import ReadOptions
 from jaxemb.formats.sources import can_reread
 from jaxemb.formats.writers.static_vectors import StaticVectors, write_static_vectors
@@ -21,7 +23,7 @@ _ENOUGH_USES = 100
 
 
 def distill(
-    corpus: Corpus,
+    corpus: Data,
     model: ModelSource,
     output: str | os.PathLike[str],
     *,
@@ -33,21 +35,23 @@ def distill(
 
     A line is embedded only if it holds a word that has had fewer than 100 uses.
     """
-    uses.check_positive(size=size)
-    uses.check_one_layer(layer)
+    check_positive(size=size)
+    check_one_layer(layer)
     options = ReadOptions.parse(reading, "distill")
     check_unused(output)
     sources = find_corpus(list(corpus) if isinstance(corpus, Iterator) else corpus)
     if not all(map(can_reread, sources)):
         raise InputError("The corpus is read twice, so it cannot be a pipe.")
-    counts = Counter(w for line in read_corpus(sources, options) for w in _words(line))
+    counts = Counter(word for line in read_corpus(sources, options) for word in _words(line))
     del counts[""]
     rows = {word: row for row, (word, _) in enumerate(counts.most_common(size))}
     if not rows:
         raise InputError("The corpus has no words.")
     loaded = as_model(model)
-    sums, seen = np.zeros((len(rows), loaded.dim), np.float32), Counter[str]()
-    for line, vectors in uses.embed_lines(loaded, _needed(sources, options, rows, seen), layer):
+    sums = np.zeros((len(rows), loaded.dim), np.float32)
+    seen = Counter[str]()
+    lines = _needed(read_corpus(sources, options), rows, seen)
+    for line, vectors in uses.embed_lines(loaded, lines, layer):
         for word, vector in zip(_words(line), vectors, strict=True):
             if word in rows:
                 sums[rows[word]] += vector
@@ -60,10 +64,9 @@ def _words(line: Line) -> list[str]:
     return ["_".join(word.split()) for word in Text.of(line.text).words]
 
 
-def _needed(
-    sources: list[str], options: ReadOptions, wanted: Iterable[str], seen: Counter[str]
-) -> Iterator[Line]:
-    for line in read_corpus(sources, options):
+def _needed(lines: Iterator[Line], wanted: Container[str], seen: Counter[str]) -> Iterator[Line]:
+    """The lines that have a word with too few uses so far. `seen` counts their words."""
+    for line in lines:
         words = [word for word in _words(line) if word in wanted]
         if any(seen[word] < _ENOUGH_USES for word in words):
             seen.update(words)

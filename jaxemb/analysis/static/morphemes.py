@@ -1,10 +1,8 @@
 """Where Char2vec would split a word."""
 
-import functools
-
 import numpy as np
 
-from jaxemb.analysis.senses.uses import check_positive
+from jaxemb.analysis.argument_checks import check_positive
 from jaxemb.devices import sharding
 from jaxemb.errors import InputError, ModelError
 from jaxemb.formats.inputs import Texts, each_text
@@ -23,25 +21,27 @@ def morphemes(words: Texts, model: ModelSource, *, top: int = 3) -> Table:
     have a share too, so a word whose splits all weigh little is taken whole.
     """
     check_positive(top=top)
-    given = [word for text in each_text(words) for word in _words_of(text)]
+    given: list[str] = []
+    for text in each_text(words):
+        given += [text] if isinstance(text, str) else text
     loaded = as_model(model)
-    if not (weigh := architecture_of(loaded.config).split_weights):
+    split_weights = architecture_of(loaded.config).split_weights
+    if not split_weights:
         raise ModelError("This model does not split words. Train one with the preset char2vec.")
-    tokens, rows = word_tokens(loaded.config, loaded.stored.vocabulary), Table()
-    if long := next((word for word in given if tokens.caveats([word]).total()), None):
-        raise InputError(f"{long!r:.60} is longer than the model reads (model.word_length).")
-    run = functools.partial(sharding.jit(weigh, static_argnums=0), loaded.module, loaded.params)
+    tokens = word_tokens(loaded.config, loaded.stored.vocabulary)
+    for word in given:
+        if tokens.caveats([word]).total():
+            raise InputError(f"{word!r:.60} is longer than the model reads (model.word_length).")
+    compiled = sharding.jit(split_weights, static_argnums=0)
+    rows = Table()
     for start in range(0, len(given), _WORDS_AT_ONCE):
-        some = given[start : start + _WORDS_AT_ONCE]
-        weights = np.asarray(run(tokens.encode(some + [""] * (_WORDS_AT_ONCE - len(some)))))
-        for word, own in zip(some, weights, strict=False):
+        batch = given[start : start + _WORDS_AT_ONCE]
+        padded = tokens.encode(batch + [""] * (_WORDS_AT_ONCE - len(batch)))
+        weights = np.asarray(compiled(loaded.module, loaded.params, padded))
+        for word, own in zip(batch, weights, strict=False):
             splits = [(float(own[len(utf8(word[:at]))]), at) for at in range(1, len(word))]
             rows += [
                 {"word": word, "prefix": word[:at], "suffix": word[at:], "weight": weight}
                 for weight, at in sorted(splits, reverse=True)[:top]
             ]
     return rows
-
-
-def _words_of(text: str | list[str]) -> list[str]:
-    return [text] if isinstance(text, str) else text
