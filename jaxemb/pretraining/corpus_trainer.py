@@ -1,4 +1,4 @@
-"""The training step with what pre-training adds: phases, and batches from a corpus."""
+"""A `Trainer` with what pre-training adds: phases, and batches from corpora."""
 
 import functools
 import math
@@ -27,6 +27,8 @@ from jaxemb.training.loss import Batch
 from jaxemb.training.step import State
 from jaxemb.training.trainer import Shapes, Trainer
 
+_LATER_SIZES = "the sizes in train.phases (train.phases=[] has no later phase)"
+
 
 class CorpusTrainer(Trainer):
     config: RunConfig
@@ -34,20 +36,21 @@ class CorpusTrainer(Trainer):
     may_unroll = True
 
     def __init__(self, config: RunConfig, vocab_size: int, mesh: Mesh):
-        parts = mesh.size * config.train.accumulation
+        divisor = mesh.size * config.train.accumulation
         for phase in config.phases:
-            if phase.batch_size % parts:
+            if phase.batch_size % divisor:
                 raise ConfigError(
                     f"A batch of {phase.batch_size} does not split over {mesh.size} device(s) and"
                     f" {config.train.accumulation} accumulation step(s)."
-                    f" Make train.batch_size a multiple of {parts}."
+                    f" Make train.batch_size a multiple of {divisor}."
                 )
         super().__init__(config, make_objective(config, vocab_size, mesh), mesh)
 
     @property
     def _optimizer(self) -> optax.GradientTransformation:
         """What the objective holds fixed gets no update, not even from weight decay."""
-        if not (fixed := tuple(f"{path}/" for path in self.objective.fixed)):
+        fixed = tuple(f"{path}/" for path in self.objective.fixed)
+        if not fixed:
             return super()._optimizer
 
         def unless_fixed(path: jax.tree_util.KeyPath, update: jax.Array) -> jax.Array:
@@ -64,10 +67,8 @@ class CorpusTrainer(Trainer):
         for phase, steps in self.config.steps_in_phases(self.config.train.steps):
             if steps:
                 batch = self.objective.blank_batch(phase.batch_size, phase.length)
-                later = "the sizes in train.phases (train.phases=[] has no later phase)"
-                self.check_batch_fits(
-                    batch, phase.length, later if phase.number else "train.batch_size"
-                )
+                key = _LATER_SIZES if phase.number else "train.batch_size"
+                self.check_batch_fits(batch, phase.length, key)
         return super().init()
 
     def describe_execution(self, batch: Shapes) -> str:
@@ -77,36 +78,30 @@ class CorpusTrainer(Trainer):
     def trace_phase(self, phase: Phase) -> jax.stages.Traced:
         return self.trace(self.objective.blank_batch(phase.batch_size, phase.length))
 
-    def take_epochs_of(self, corpora: Sequence[Corpus]) -> None:
-        """Set `train.steps` from `train.epochs`, before the first step."""
-        train, length = self.config.train, self.config.data.length
-        rows = sum(self.objective.count_rows(corpus, length) for corpus in corpora)
+    def set_steps_from_epochs(self, corpora: Sequence[Corpus]) -> None:
+        train = self.config.train
+        rows = self._count_rows(corpora, self.config.data.length)
         steps = math.ceil((train.epochs or 1) * rows / train.batch_size)
         self.config = self.config.replace(train=train.replace(steps=steps))
 
     def feed(self, train: Sequence[Corpus], held_out: Mapping[str, Corpus]) -> Feed:
-        config, loop = self.config, self.config.train
+        config = self.config
         weights: Sequence[float] = config.data.weights or list(map(self._size_of, train))
         if self.objective.carries_state:
-            weights = whole_rows(loop.batch_size, weights)
-        sizes = " + ".join(f"{corpus.size:,}" for corpus in train)
-        vocabulary = train[0].vocabulary
-        target = f" into {len(vocabulary.target):,}" if vocabulary.target else ""
-        description = f"a vocabulary of {len(vocabulary):,}{target}, {sizes} tokens of text"
-        if len(train) > 1:
-            shares = " + ".join(f"{100 * weight / sum(weights):.3g}%" for weight in weights)
-            description += f" in {shares} of the rows"
+            weights = whole_rows(config.train.batch_size, weights)
+        held_out_sizes = sorted((name, int(corpus.size)) for name, corpus in held_out.items())
         return Feed(
             functools.partial(self._batch, train, weights),
-            description,
+            _describe(train, weights),
             functools.partial(self._position, train),
             self._evaluation(held_out) if held_out else None,
-            loop.eval_every or loop.checkpoint_every,
+            config.train.eval_every or config.train.checkpoint_every,
             new_phases=[phase.first_step for phase in config.phases[1:]],
-            held_out_id=zlib.crc32(
-                repr(sorted((n, int(c.size)) for n, c in held_out.items())).encode()
-            ),
+            held_out_id=zlib.crc32(repr(held_out_sizes).encode()),
         )
+
+    def _count_rows(self, corpora: Sequence[Corpus], length: int) -> float:
+        return sum(self.objective.count_rows(corpus, length) for corpus in corpora)
 
     def _size_of(self, corpus: Corpus) -> float:
         """Mixed by their numbers of rows, all corpora finish an epoch at the same step."""
@@ -132,15 +127,14 @@ class CorpusTrainer(Trainer):
         """An epoch is as much text as all the corpora have together."""
         tokens, epoch = 0, 0.0
         for phase, count in self.config.steps_in_phases(steps):
-            in_one_pass = sum(self.objective.count_rows(corpus, phase.length) for corpus in corpora)
             tokens += count * phase.batch_size * phase.length
-            epoch += count * phase.batch_size / in_one_pass
+            epoch += count * phase.batch_size / self._count_rows(corpora, phase.length)
         return {"tokens": tokens, "epoch": epoch}
 
     def _evaluation(self, sets: Mapping[str, Corpus]) -> Callable[[Params, int], dict[str, float]]:
         loop = self.config.train
-        for corpus in sets.values():  # one that cannot be scored is refused before any training
-            self.objective.count_rows(corpus, self.config.data.length)
+        # Counting refuses a corpus that cannot be scored, before any training.
+        self._count_rows(list(sets.values()), self.config.data.length)
 
         @functools.cache
         def evaluator(phase: Phase) -> Evaluator:
@@ -156,3 +150,14 @@ class CorpusTrainer(Trainer):
             return {"loss": statistics.fmean(each["loss"] for each in found.values()), **named}
 
         return evaluate
+
+
+def _describe(corpora: Sequence[Corpus], weights: Sequence[float]) -> str:
+    sizes = " + ".join(f"{corpus.size:,}" for corpus in corpora)
+    vocabulary = corpora[0].vocabulary
+    target = f" into {len(vocabulary.target):,}" if vocabulary.target else ""
+    description = f"a vocabulary of {len(vocabulary):,}{target}, {sizes} tokens of text"
+    if len(corpora) > 1:
+        shares = " + ".join(f"{100 * weight / sum(weights):.3g}%" for weight in weights)
+        description += f" in {shares} of the rows"
+    return description

@@ -19,9 +19,7 @@ from jaxemb.formats.records import is_column_number
 from jaxemb.models.architecture import Params
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.sampling import Rows
-from jaxemb.pretraining.named_corpora import (
-    NamedCorpus,
-)
+from jaxemb.pretraining.named_corpora import NamedCorpus
 from jaxemb.pretraining.objectives import OBJECTIVES
 from jaxemb.pretraining.objectives.objective import Objective
 from jaxemb.pretraining.run_config import RunConfig, count_predicted, make_objective
@@ -39,7 +37,8 @@ class Evaluator:
     def __init__(self, objective: Objective, mesh: Mesh, batch_size: int, length: int):
         self._objective = objective.with_execution(execution_on(mesh))
         self._mesh = mesh
-        self._batch_size, self._length = batch_size, length
+        self._batch_size = batch_size
+        self._length = length
         rows = sharding.by_rows(mesh)
         self._init_carry = sharding.jit(
             lambda: objective.init_carry(batch_size), out_shardings=rows
@@ -81,9 +80,9 @@ def evaluate(
     """Score a language model, on text read and masked as in its own run, if it has one."""
     changes = override({"data.eval": data, "train.attention": "reference"}, overrides or {})
     settings = RunConfig.read(_evaluation_settings(stored, locate(stored.folder or model)), changes)
-    split = NamedCorpus("data.eval", "eval", tuple(data), settings.reading)
+    held_out = NamedCorpus("data.eval", "eval", tuple(data), settings.reading)
     mesh = sharding.make_mesh(jax.local_devices())
-    split.check()
+    held_out.check()
     objective = make_objective(settings, count_predicted(stored.vocabulary), mesh)
     needed = jax.eval_shape(objective.init, jax.random.key(0))["heads"]
     if missing := [name for name in needed if name not in stored.params["heads"]]:
@@ -93,13 +92,12 @@ def evaluate(
         )
     assert stored.vocabulary
     with tempfile.TemporaryDirectory() as temporary:
-        split.prepare(stored.vocabulary, locate(temporary), settings.legacy)
-        corpus = split.open(stored.vocabulary, locate(temporary), settings.legacy)
-        batch_size = -(-settings.train.batch_size // mesh.size) * mesh.size
+        held_out.prepare(stored.vocabulary, locate(temporary), settings.legacy)
+        corpus = held_out.open(stored.vocabulary, locate(temporary), settings.legacy)
+        batch_size = math.ceil(settings.train.batch_size / mesh.size) * mesh.size
         evaluator = Evaluator(objective, mesh, batch_size, settings.data.length)
-        params = jax.device_put(
-            stored.params | {"frozen": objective.frozen}, sharding.replicated(mesh)
-        )
+        params = stored.params | {"frozen": objective.frozen}
+        params = jax.device_put(params, sharding.replicated(mesh))
         return evaluator(params, corpus, settings.train.eval_batches, show_progress=True)
 
 
@@ -111,17 +109,15 @@ def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any
         data = run.data.model_dump(include={"pretokenized", "split_sentences"})
         columns = run.data.model_dump(include={"column", "pair_column"})
         if run.data.pair_column and not any(map(is_column_number, columns.values())):
-            data |= columns  # which say what is translated into what
+            data |= columns  # They say which column is translated into which.
         is_step = path != folder and path.name.isdecimal()
         step = int(path.name) if is_step else saved_steps(folder / native.CHECKPOINTS)[-1]
         data["length"] = run.phase_at(step - 1).length
         return settings | {"objective": run.objective.model_dump(), "data": data}
     limit = stored.config.traits().max_length
-    for name, objective in OBJECTIVES.items():
-        if (
-            objective.can_train(stored.config)
-            and (found := objective.evaluation_settings(stored)) is not None
-        ):
-            data = {"length": min(objective.usual_length, limit)}
+    for name, kind in OBJECTIVES.items():
+        found = kind.evaluation_settings(stored) if kind.can_train(stored.config) else None
+        if found is not None:
+            data = {"length": min(kind.usual_length, limit)}
             return settings | {"objective": {"name": name, **found}, "data": data}
     raise ModelError(f"{path} cannot be scored as a language model.")

@@ -29,6 +29,8 @@ from jaxemb.training.job_config import Names
 
 
 class Stamp(NamedTuple):
+    """What a raw text's tokens depend on."""
+
     method: str
     """A hash of the vocabulary and of the way to read."""
     files: str
@@ -40,14 +42,16 @@ def _hash(content: object) -> str:
 
 
 class NamedCorpus:
-    """A prepared corpus, or raw text that is to be prepared in the subfolder `place` of a run."""
+    """A prepared corpus, or raw text that is to be prepared in a `subfolder` of a run's corpora."""
 
-    def __init__(self, key: str, place: str, names: Names, options: CorpusOptions):
-        self.key, self.place, self._options = key, place, options
+    def __init__(self, key: str, subfolder: str, names: Names, options: CorpusOptions):
+        self.key = key
+        self.subfolder = subfolder
+        self._options = options
         self.names = _listed(names)
         if not self.names:
             raise ConfigError(f"There is no text to read. Set {key}=FILE.")
-        prepared = list(filter(_is_prepared, self.names))
+        prepared = list(filter(_names_prepared_corpus, self.names))
         if prepared and len(self.names) > 1:
             raise ConfigError(
                 f"{key}: a prepared corpus cannot be listed with other sources. Give each held-out"
@@ -65,35 +69,33 @@ class NamedCorpus:
                 self.text.check(workers)
 
     def stamp(self, vocabulary: Vocabulary) -> Stamp:
-        """What the raw text's tokens depend on."""
         options = self._options.model_dump(exclude={"skip_bad_rows"})
         method = [FORMAT_VERSION, encoding_fingerprint(vocabulary), options]
         return Stamp(_hash(method), _hash(self.text.groups))
 
     def can_reuse(self, parent: epath.Path, before: Stamp, now: Stamp) -> bool:
-        """An unfinished folder can tell for itself which of its parts are of changed files."""
-        is_unfinished = (parent / self.place / UNFINISHED).exists()
+        """An unfinished folder can tell for itself which of its shards are of changed files."""
+        is_unfinished = (parent / self.subfolder / UNFINISHED).exists()
         return before.method == now.method and (before.files == now.files or is_unfinished)
 
     def is_outdated(self, parent: epath.Path) -> bool:
         """Whether the run has prepared it from files of other names or sizes."""
-        folder = parent / self.place
-        is_made = not self.prepared and is_prepared(folder) and not (folder / UNFINISHED).exists()
-        return is_made and self._has_changed(Corpus(folder))
+        folder = parent / self.subfolder
+        return not self.prepared and _is_finished(folder) and self._has_changed(Corpus(folder))
 
     def discard(self, parent: epath.Path) -> None:
         with writing(parent):
-            (parent / self.place).rmtree(missing_ok=True)
+            (parent / self.subfolder).rmtree(missing_ok=True)
 
     def prepare(self, vocabulary: Vocabulary, parent: epath.Path, legacy: Legacy) -> None:
-        folder = parent / self.place
-        if not self.prepared and (not is_prepared(folder) or (folder / UNFINISHED).exists()):
+        folder = parent / self.subfolder
+        if not self.prepared and not _is_finished(folder):
             with self.text.workers() as workers:
                 version = 2 if legacy.stripped_sentences else FORMAT_VERSION
                 prepare_corpus(self.text, vocabulary, folder, workers, version)
 
     def open(self, vocabulary: Vocabulary, parent: epath.Path, legacy: Legacy) -> Corpus:
-        corpus = self.prepared or Corpus(parent / self.place)
+        corpus = self.prepared or Corpus(parent / self.subfolder)
         if fingerprint(corpus.vocabulary) != fingerprint(vocabulary):
             raise ConfigError(
                 f"{self.key}: {corpus.folder} was prepared with a different vocabulary."
@@ -124,15 +126,19 @@ class NamedCorpus:
     def _has_changed(self, corpus: Corpus) -> bool:
         try:
             return self.text.origin() != corpus.origin["sources"]
-        except InputError:  # once prepared, the text itself need not be kept
+        except InputError:  # Once it is prepared, the text itself need not be kept.
             return False
+
+
+def _is_finished(folder: epath.Path) -> bool:
+    return is_prepared(folder) and not (folder / UNFINISHED).exists()
 
 
 def _listed(names: Names | None) -> list[str]:
     return [names] if isinstance(names, str) and names else list(names or ())
 
 
-def _is_prepared(name: str) -> bool:
+def _names_prepared_corpus(name: str) -> bool:
     if name.startswith(PREFIX):
         return False
     with read_errors(name):
@@ -142,8 +148,9 @@ def _is_prepared(name: str) -> bool:
 
 def training_corpora(config: RunConfig) -> list[NamedCorpus]:
     """Each name is a corpus of its own if they have weights, or if any is prepared."""
-    data, names = config.data, _listed(config.data.train)
-    if len(names) < 2 or not (data.weights or any(map(_is_prepared, names))):
+    data = config.data
+    names = _listed(config.data.train)
+    if len(names) < 2 or not (data.weights or any(map(_names_prepared_corpus, names))):
         return [NamedCorpus("data.train", "train", tuple(names), config.reading)]
     return [
         NamedCorpus("data.train", f"train-{number}", name, config.reading)
@@ -153,14 +160,12 @@ def training_corpora(config: RunConfig) -> list[NamedCorpus]:
 
 def held_out_corpora(config: RunConfig) -> dict[str, NamedCorpus]:
     """By name. A lone set's name is empty."""
-    data = config.data
-    if not isinstance(data.eval, dict):
-        return (
-            {"": NamedCorpus("data.eval", "eval", data.eval, config.reading)} if data.eval else {}
-        )
+    sets = config.data.eval or {}
+    if not isinstance(sets, dict):
+        return {"": NamedCorpus("data.eval", "eval", sets, config.reading)}
     return {
         name: NamedCorpus(f"data.eval.{name}", f"eval-{name}", names, config.reading)
-        for name, names in data.eval.items()
+        for name, names in sets.items()
     }
 
 

@@ -26,16 +26,15 @@ def prepare(
         raise ConfigError("Corpora are mixed when training. Prepare each without data.weights.")
     ShardFolder(output).check_is_free()
     start = read_model(settings.init_from) if settings.init_from else None
-    given, text = run_vocabulary.given_vocabulary(settings, corpora, start), corpora[0].text
-    recipe = settings.model_dump(
-        mode="json",
-        include={
-            "seed": True,
-            "init_from": True,
-            "vocabulary": True,
-            "model": {"kind", "vocab_size"},
-        },
-    )
+    given = run_vocabulary.given_vocabulary(settings, corpora, start)
+    text = corpora[0].text
+    keys: dict = {
+        "seed": True,
+        "init_from": True,
+        "vocabulary": True,
+        "model": {"kind", "vocab_size"},
+    }
+    recipe = settings.model_dump(mode="json", include=keys)
     with text.workers(scheduler) as workers:
         text.check(workers)
         learn = functools.partial(run_vocabulary.learn_vocabulary, settings, start, text, workers)

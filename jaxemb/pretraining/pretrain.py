@@ -1,4 +1,4 @@
-"""The jobs that users start: pre-train a language model, and evaluate one."""
+"""`jaxemb pretrain`: beginning or resuming a run that trains a language model."""
 
 import math
 
@@ -11,12 +11,7 @@ from jaxemb.errors import ConfigError, ModelError, warn
 from jaxemb.formats.results import Table
 from jaxemb.pretraining import run_vocabulary, warm_start
 from jaxemb.pretraining.corpus_trainer import CorpusTrainer
-from jaxemb.pretraining.named_corpora import (
-    Stamp,
-    all_text,
-    held_out_corpora,
-    training_corpora,
-)
+from jaxemb.pretraining.named_corpora import Stamp, all_text, held_out_corpora, training_corpora
 from jaxemb.pretraining.run_config import RunConfig, count_predicted
 from jaxemb.progress import say
 from jaxemb.storage.paths import Name
@@ -32,46 +27,52 @@ from jaxemb.training.step import State
 
 
 def pretrain(config: ConfigSource, workdir: Name, overrides: Overrides = None) -> Table:
-    """Train a language model in `workdir`, or go on with the run that is there.
+    """Train a language model in `workdir`, or resume the run that is there.
 
     `config` is a preset's name, a YAML file or a mapping, and `overrides` has dotted keys, as in
     `{"data.train": "corpus.txt", "train.steps": 100}`. Returns the rows of metrics.jsonl.
     """
-    asked, run = RunConfig.read(config, overrides), RunFolder(workdir)
+    asked = RunConfig.read(config, overrides)
+    run = RunFolder(workdir)
     check_writable(workdir)
     with hosts.together():
         job = _Pretraining(run.with_kept_defaults(asked), run)
         with run.locked():
-            (job.resume if run.has_checkpoint else job.begin)()
+            if run.has_checkpoint:
+                job.resume()
+            else:
+                job.begin()
     return read_metrics(run.root)
 
 
 class _Pretraining:
     def __init__(self, asked: RunConfig, run: RunFolder):
         self._asked, self._run = asked, run
-        self._train, self._held_out = training_corpora(asked), held_out_corpora(asked)
+        self._train = training_corpora(asked)
+        self._held_out = held_out_corpora(asked)
         self._corpora = [*self._train, *self._held_out.values()]
-        for corpus in self._corpora if hosts.is_leader() and not run.has_checkpoint else ():
-            corpus.check()
+        self._corpus_folder = run.root / run_folder.CORPUS
+        if hosts.is_leader() and not run.has_checkpoint:
+            for corpus in self._corpora:
+                corpus.check()
 
     def begin(self) -> None:
-        asked = self._asked
-        start = read_model(asked.init_from) if asked.init_from else None
-        hosts.wait_for_all()  # to have seen that there is no checkpoint
+        start = read_model(self._asked.init_from) if self._asked.init_from else None
+        hosts.wait_for_all()  # Every host must first have seen that there is no checkpoint.
         if hosts.is_leader():
-            self._describe(start)
+            self._write_description(start)
         hosts.wait_for_all()
-        settings, vocabulary = self._described()
-        trainer = CorpusTrainer(settings, count_predicted(vocabulary), sharding.make_mesh())
-        self._run.check_teacher(trainer.objective.frozen)
+        settings, vocabulary = self._read_description()
+        trainer = self._trainer(settings, vocabulary)
         state = _initial_state(trainer, start, vocabulary)
         Loop(trainer, self._feed(trainer, vocabulary), self._run).run(state, 0, None)
 
     def resume(self) -> None:
-        settings, vocabulary = self._described()
+        settings, vocabulary = self._read_description()
         before = run_folder.read_run_config(self._run.root, RunConfig)
-        # A skip is part of the run for good, whether or not later commands repeat it.
-        old, new = before.train.rewind, before.train.rewind | settings.train.rewind
+        # A skip in train.rewind stays part of the run, whether or not later commands repeat it.
+        old = before.train.rewind
+        new = before.train.rewind | settings.train.rewind
         settings = settings.replace(train=settings.train.replace(rewind=new))
         until = min((step for step in new if new[step] != old.get(step)), default=math.inf)
         changes = find_changes(before, settings)
@@ -79,14 +80,18 @@ class _Pretraining:
         self._check_prepared_sizes()
         if hosts.is_leader():
             self._discard_changed_held_out(changes)
-        trainer = CorpusTrainer(settings, count_predicted(vocabulary), sharding.make_mesh())
-        self._run.check_teacher(trainer.objective.frozen)
+        trainer = self._trainer(settings, vocabulary)
         feed = self._feed(trainer, vocabulary)
         step, state = self._run.restore(trainer.abstract_state, until)
         Loop(trainer, feed, self._run).run(state, step, before)
 
+    def _trainer(self, settings: RunConfig, vocabulary: Vocabulary) -> CorpusTrainer:
+        trainer = CorpusTrainer(settings, count_predicted(vocabulary), sharding.make_mesh())
+        self._run.check_teacher(trainer.objective.frozen)
+        return trainer
+
     def _discard_changed_held_out(self, changes: Changes) -> None:
-        folder = self._run.root / run_folder.CORPUS
+        folder = self._corpus_folder
         for corpus in self._held_out.values():
             if not corpus.prepared and (corpus.key in changes or corpus.is_outdated(folder)):
                 corpus.check()
@@ -100,21 +105,21 @@ class _Pretraining:
     def _check_prepared_sizes(self) -> None:
         """A folder that was prepared again, from other text, would give other batches."""
         now = self._prepared_sizes()
-        if (before := self._run.manifest().get("prepared", now)) != now:
+        before = self._run.manifest().get("prepared", now)
+        if before != now:
             raise ConfigError(
                 f"data.train had {before or 'no'} prepared tokens when the run began, and now has"
                 f" {now or 'none'}. Put that corpus back, or start a run in another folder with"
                 " init_from set to this one."
             )
 
-    def _describe(self, start: StoredModel | None) -> None:
+    def _write_description(self, start: StoredModel | None) -> None:
         """Write the model's architecture and vocabulary, which all hosts then read."""
         settings = self._asked
         self._run.check_would_keep(name for corpus in self._corpora for name in corpus.names)
         if start:
-            settings = warm_start.with_architecture(
-                settings, warm_start.grown(start.config, settings)
-            )
+            architecture = warm_start.grown(start.config, settings)
+            settings = warm_start.with_architecture(settings, architecture)
         vocabulary = run_vocabulary.given_vocabulary(settings, self._train, start)
         if not vocabulary:
             text = all_text(self._train)
@@ -122,7 +127,8 @@ class _Pretraining:
                 vocabulary = run_vocabulary.learn_vocabulary(settings, start, text, workers)
         vocabulary = with_summary(vocabulary, last=settings.model.traits().summary_last)
         model = run_vocabulary.with_vocab_size(settings, len(vocabulary)).model
-        stamps = {each.place: each.stamp(vocabulary) for each in self._corpora if not each.prepared}
+        raw = [corpus for corpus in self._corpora if not corpus.prepared]
+        stamps = {corpus.subfolder: corpus.stamp(vocabulary) for corpus in raw}
         self._clear_corpus(stamps)
         self._run.begin(prepared=self._prepared_sizes(), corpora=stamps)
         native.write_description(self._run.root, model, vocabulary)
@@ -131,22 +137,21 @@ class _Pretraining:
 
     def _clear_corpus(self, stamps: dict[str, Stamp]) -> None:
         """Of what an earlier attempt tokenized, keep only what would come out the same."""
-        root, folder = self._run.root, self._run.root / run_folder.CORPUS
-        before = (
-            self._run.manifest().get("corpora", {}) if (root / run_folder.MANIFEST).exists() else {}
-        )
+        folder = self._corpus_folder
+        has_manifest = (self._run.root / run_folder.MANIFEST).exists()
+        before = self._run.manifest().get("corpora", {}) if has_manifest else {}
         kept = [
-            each.place
+            each.subfolder
             for each in self._corpora
-            if each.place in before.keys() & stamps.keys()
-            and each.can_reuse(folder, Stamp(*before[each.place]), stamps[each.place])
+            if each.subfolder in before.keys() & stamps.keys()
+            and each.can_reuse(folder, Stamp(*before[each.subfolder]), stamps[each.subfolder])
         ]
         with writing(folder):
             for path in list(folder.iterdir()) if folder.exists() else []:
                 if path.is_dir() and path.name not in kept:
                     path.rmtree()
 
-    def _described(self) -> tuple[RunConfig, Vocabulary]:
+    def _read_description(self) -> tuple[RunConfig, Vocabulary]:
         """The config, completed with what the run's folder says of the model."""
         settings = self._asked
         architecture, vocabulary = native.read_description(self._run.root)
@@ -158,28 +163,26 @@ class _Pretraining:
         return run_vocabulary.with_vocab_size(settings, len(vocabulary)), vocabulary
 
     def _feed(self, trainer: CorpusTrainer, vocabulary: Vocabulary) -> Feed:
-        folder, legacy = self._run.root / run_folder.CORPUS, trainer.config.legacy
-        for corpus in self._corpora if hosts.is_leader() else ():
-            corpus.prepare(vocabulary, folder, legacy)
+        arguments = vocabulary, self._corpus_folder, trainer.config.legacy
+        if hosts.is_leader():
+            for corpus in self._corpora:
+                corpus.prepare(*arguments)
         hosts.wait_for_all()
-        train = [corpus.open(vocabulary, folder, legacy) for corpus in self._train]
+        train = [corpus.open(*arguments) for corpus in self._train]
         if self._asked.train.epochs:
-            trainer.take_epochs_of(train)
-        return trainer.feed(
-            train,
-            {
-                name: corpus.open(vocabulary, folder, legacy)
-                for name, corpus in self._held_out.items()
-            },
-        )
+            trainer.set_steps_from_epochs(train)
+        held_out = {name: corpus.open(*arguments) for name, corpus in self._held_out.items()}
+        return trainer.feed(train, held_out)
 
 
 def _initial_state(
     trainer: CorpusTrainer, start: StoredModel | None, vocabulary: Vocabulary
 ) -> State:
-    state, config = trainer.init(), trainer.config
+    state = trainer.init()
+    config = trainer.config
     params = state.params
-    if source := start or trainer.objective.initial_model(vocabulary):
+    source = start or trainer.objective.initial_model(vocabulary)
+    if source:
         params, fresh = warm_start.continue_from(params, source, config.model, vocabulary)
         if start and fresh:
             listed = ", ".join(fresh)

@@ -5,13 +5,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from jaxemb.checkpoint.loaded import ModelName
 from jaxemb.config import Config, override
@@ -26,17 +20,11 @@ from jaxemb.pretraining.objectives import AnyObjective, objective_of
 from jaxemb.pretraining.objectives.objective import Objective, Setup
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 from jaxemb.training.attention_choice import module_to_train
-from jaxemb.training.job_config import (
-    BatchSize,
-    Factor,
-    JobConfig,
-    LoopConfig,
-    Names,
-    Sources,
-)
+from jaxemb.training.job_config import BatchSize, Factor, JobConfig, LoopConfig, Names, Sources
 from jaxemb.training.optimizers import Steps, in_steps
 
 Length = Annotated[int, Field(ge=5, le=65_536)]
+BatchCount = Annotated[int, Field(ge=0, lt=2**31)]
 SetName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
@@ -78,13 +66,11 @@ class TrainConfig(LoopConfig):
     eval_every: PositiveInt | None = None
     eval_batches: PositiveInt | None = None
     divergence: Factor | None = 1.5
-    rewind: dict[NonNegativeInt, Annotated[int, Field(ge=0, lt=2**31)]] = Field(
-        default_factory=dict
-    )
+    rewind: dict[NonNegativeInt, BatchCount] = Field(default_factory=dict)
 
 
 class Phase(NamedTuple):
-    """A stretch of the run with one shape of batch."""
+    """A span of steps with one shape of batch."""
 
     number: int
     first_step: int
@@ -110,7 +96,8 @@ class RunConfig(JobConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        objective, kind = objective_of(self.objective), kind_of(self.model)
+        objective = objective_of(self.objective)
+        kind = kind_of(self.model)
         if not objective.can_train(self.model):
             name = dict(self.objective)["name"]
             raise ValueError(f"the objective '{name}' cannot train a model of the kind {kind}")
@@ -128,7 +115,7 @@ class RunConfig(JobConfig):
 
     @classmethod
     def _completed(cls, layer: dict[str, Any]) -> dict[str, Any]:
-        """Epochs decide the steps, so steps that are given alone put an end to them."""
+        """`train.epochs` decides the steps, so a layer that gives only the steps unsets it."""
         if isinstance(layer.get("model"), dict):
             layer = layer | {"model": EncoderConfig.with_short_keys(layer["model"])}
         train = layer.get("train")
@@ -146,13 +133,11 @@ class RunConfig(JobConfig):
     @property
     def phases(self) -> list[Phase]:
         train = self.train
-        later = [
-            Phase(
-                number, in_steps(p.start, train.steps), p.length, p.batch_size or train.batch_size
-            )
-            for number, p in enumerate(train.phases, 1)
-        ]
-        return [Phase(0, 0, self.data.length, train.batch_size), *later]
+        phases = [Phase(0, 0, self.data.length, train.batch_size)]
+        for number, phase in enumerate(train.phases, 1):
+            start = in_steps(phase.start, train.steps)
+            phases.append(Phase(number, start, phase.length, phase.batch_size or train.batch_size))
+        return phases
 
     def phase_at(self, step: int) -> Phase:
         """The phase of the update that starts from `step` finished ones."""
@@ -165,10 +150,11 @@ class RunConfig(JobConfig):
         return list(zip(self.phases, lengths, strict=True))
 
     def other_effects(self, before: Self, step: int) -> list[str]:
-        old, new = before.phase_at(min(step, before.train.steps - 1)), self.phase_at(step)
-        return [f"The rows' length moves from {old.length} to {new.length}."] * (
-            old.length != new.length
-        )
+        old = before.phase_at(min(step, before.train.steps - 1))
+        new = self.phase_at(step)
+        if old.length == new.length:
+            return []
+        return [f"The rows' length moves from {old.length} to {new.length}."]
 
     def rewind_settings(self, step: int, batches: int = 0) -> list[str]:
         # A skip holds only within its own phase, and replaces any earlier one at the same step.
@@ -177,8 +163,10 @@ class RunConfig(JobConfig):
 
 
 def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
-    train, lengths = config.train, [phase.length for phase in config.phases]
-    if max(lengths) > (limit := config.model.traits().max_length):
+    train = config.train
+    lengths = [phase.length for phase in config.phases]
+    limit = config.model.traits().max_length
+    if max(lengths) > limit:
         raise ConfigError(
             f"Rows of {max(lengths)} pieces (data.length or train.phases) are longer than the"
             f" {limit} that the model has positions for (model.num_positions)."
@@ -187,10 +175,12 @@ def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
     if can_fuse and any(length % FUSED_LENGTH_STEP for length in lengths):
         raise ConfigError(f"Fused attention needs lengths that {FUSED_LENGTH_STEP} divides.")
     module = module_to_train(config.model, train, mesh, lengths)
-    dtype, overlapping_rows = jnp.dtype(train.dtype), config.legacy.overlapping_rows
+    dtype = jnp.dtype(train.dtype)
+    overlapping_rows = config.legacy.overlapping_rows
     setup = Setup(config.model, module, dtype, vocab_size, max(lengths), overlapping_rows)
     return objective_of(config.objective)(config.objective, setup)
 
 
 def count_predicted(vocabulary: Vocabulary | None) -> int:
+    """How many entries a model chooses among: for translation, those of the target language."""
     return len(vocabulary.target or vocabulary) if vocabulary else 1

@@ -1,5 +1,6 @@
 """A run's vocabulary: the one that it is given, or one learned from its text."""
 
+import itertools
 from collections.abc import Sequence
 
 from jaxemb.checkpoint import loaded
@@ -9,16 +10,23 @@ from jaxemb.devices.workers import Workers
 from jaxemb.errors import ConfigError, InputError, warn
 from jaxemb.formats.decoding import read_lines
 from jaxemb.models.registry import architecture_of
-from jaxemb.pretraining.corpus.new_words import with_added_words
 from jaxemb.pretraining.corpus.raw_text import RawText
 from jaxemb.pretraining.corpus.translations import PairOptions
-from jaxemb.pretraining.corpus.vocabulary_training import Recipe, Sample, train_vocabulary
+from jaxemb.pretraining.corpus.vocabulary_training import (
+    Recipe,
+    Sample,
+    count_words,
+    train_vocabulary,
+)
 from jaxemb.pretraining.named_corpora import NamedCorpus
 from jaxemb.pretraining.objectives import objective_of
 from jaxemb.pretraining.run_config import RunConfig, VocabularyConfig
+from jaxemb.progress import say
 from jaxemb.storage.paths import locate
 from jaxemb.text.vocabularies.vocabulary import Vocabulary, encoding_fingerprint
 from jaxemb.text.vocabularies.word_level import WordVocabulary
+
+_MAX_NEW_WORDS = 1_000_000
 
 
 def _given_pieces(
@@ -37,11 +45,11 @@ def _given_pieces(
         )
     source, vocabulary = next(iter(given.items()), ("data.train", prepared))
     if vocabulary:
-        _check_switches(config, vocabulary, source)
+        _check_normalization(config, vocabulary, source)
     return vocabulary
 
 
-def _check_switches(config: RunConfig, vocabulary: Vocabulary, source: str) -> None:
+def _check_normalization(config: RunConfig, vocabulary: Vocabulary, source: str) -> None:
     """A model or a prepared corpus brings its own tokenizer, which the user may not know."""
     found = {
         "lowercase": vocabulary.normalize("E") == vocabulary.normalize("e"),
@@ -56,16 +64,14 @@ def _check_switches(config: RunConfig, vocabulary: Vocabulary, source: str) -> N
             )
 
 
-def _learn_pieces(config: RunConfig, _start: StoredModel | None, sample: Sample) -> Vocabulary:
+def _learn_pieces(config: RunConfig, sample: Sample) -> Vocabulary:
     settings = config.vocabulary
     size = dict(config.model)["vocab_size"] if sets_vocab_size(config) else settings.size
     recipe = Recipe(settings.algorithm, size, settings.lowercase, settings.strip_accents)
     return train_vocabulary(sample, recipe).vocabulary
 
 
-def _given_words(
-    config: RunConfig, _start: StoredModel | None, prepared: Vocabulary | None
-) -> Vocabulary | None:
+def _given_words(config: RunConfig, prepared: Vocabulary | None) -> Vocabulary | None:
     """A bare list of words must be sorted by the corpus's counts. A folder of ours has been."""
     path = config.vocabulary.path
     if config.vocabulary.lowercase or config.vocabulary.strip_accents:
@@ -77,8 +83,9 @@ def _given_words(
     return read_vocabulary(path) if path and is_ours else prepared
 
 
-def _learn_words(config: RunConfig, start: StoredModel | None, sample: Sample) -> Vocabulary:
-    settings, old, text = config.vocabulary, start.vocabulary if start else None, sample.text
+def _learn_words(config: RunConfig, old: Vocabulary | None, sample: Sample) -> Vocabulary:
+    settings = config.vocabulary
+    text = sample.text
     if not isinstance(text.options, PairOptions):
         return _choose_words(settings, old, sample)
     sources, targets = (
@@ -93,7 +100,8 @@ def _learn_words(config: RunConfig, start: StoredModel | None, sample: Sample) -
 def _choose_words(
     settings: VocabularyConfig, old: Vocabulary | None, sample: Sample
 ) -> WordVocabulary:
-    counts, least = sample.count_words(), settings.min_count
+    counts = count_words(sample.count_strings(), sample.text.options.pretokenized)
+    least = settings.min_count
     if settings.path:
         return WordVocabulary.by_frequency(map(str.strip, read_lines(settings.path)), counts)
     # The words of init_from are kept if there is room.
@@ -107,24 +115,24 @@ def _choose_words(
     return WordVocabulary.most_frequent(kept, settings.size)
 
 
-# By the unit that an architecture reads.
-_GIVEN = {"pieces": _given_pieces, "words": _given_words}
-_LEARNED = {"pieces": _learn_pieces, "words": _learn_words}
-
-
 def given_vocabulary(
     config: RunConfig, corpora: Sequence[NamedCorpus], start: StoredModel | None
 ) -> Vocabulary | None:
     """The vocabulary, if it can be had without reading the text."""
     prepared = next((corpus.prepared.vocabulary for corpus in corpora if corpus.prepared), None)
     unit = architecture_of(config.model).unit
-    found = _GIVEN[unit](config, start, prepared)
-    if found and found.unit != unit:
+    if unit == "pieces":
+        found = _given_pieces(config, start, prepared)
+    else:
+        found = _given_words(config, prepared)
+    if not found:
+        return None
+    if found.unit != unit:
         raise ConfigError(
             f"The vocabulary (of vocabulary.path, or of a prepared corpus) has {found.unit}, and"
             f" {config.model.traits().name} reads {unit}."
         )
-    if found and bool(found.target) != objective_of(config.objective).reads_pairs:
+    if bool(found.target) != objective_of(config.objective).reads_pairs:
         kinds = ["plain text", "sentence pairs"]
         made_for, needed = kinds[::-1] if found.target else kinds
         raise ConfigError(
@@ -132,15 +140,36 @@ def given_vocabulary(
             f" {config.model.traits().name} trains on {needed}. To use just its words, set"
             " vocabulary.path to its vocab.txt, and give the raw text."
         )
-    return found and with_added_words(found, config.vocabulary.add)
+    return with_added_words(found, config.vocabulary.add)
 
 
 def learn_vocabulary(
     config: RunConfig, start: StoredModel | None, text: RawText, workers: Workers
 ) -> Vocabulary:
     sample = Sample(text, workers, config.vocabulary.sample, config.seed)
-    learned = _LEARNED[architecture_of(config.model).unit](config, start, sample)
+    if architecture_of(config.model).unit == "pieces":
+        learned = _learn_pieces(config, sample)
+    else:
+        learned = _learn_words(config, start.vocabulary if start else None, sample)
     return with_added_words(learned, config.vocabulary.add)
+
+
+def with_added_words(vocabulary: Vocabulary, words: str | Sequence[str] | None) -> Vocabulary:
+    """Give a vocabulary a domain's `words`: a list, or a file that has one on each line."""
+    if not words:
+        return vocabulary
+    lines = read_lines(words) if isinstance(words, str) else words
+    listed = list(itertools.islice(filter(None, map(str.strip, lines)), _MAX_NEW_WORDS + 1))
+    if not 0 < len(listed) <= _MAX_NEW_WORDS:
+        raise ConfigError(f"vocabulary.add must have from 1 to {_MAX_NEW_WORDS:,} words.")
+    # Two spellings that the tokenizer cannot tell apart, such as "COVID" and "covid", are one.
+    distinct = list({vocabulary.normalize(word): word for word in listed}.values())
+    new = [word for word in distinct if not vocabulary.has_word(word)]
+    extended = vocabulary.with_words(new)
+    if failed := [word for word in new if not extended.has_word(word)]:
+        raise ConfigError(f"vocabulary.add: {failed[0]!r:.60} cannot be made one piece.")
+    say(f"Added {len(new):,} word(s); {len(distinct) - len(new):,} had a piece already.")
+    return extended
 
 
 def sets_vocab_size(config: RunConfig) -> bool:
@@ -149,7 +178,8 @@ def sets_vocab_size(config: RunConfig) -> bool:
 
 def with_vocab_size(config: RunConfig, size: int) -> RunConfig:
     """Give the model a row for each piece, unless it has more, or the config fixes the number."""
-    if not (rows := config.model.traits().vocab_size):
+    rows = config.model.traits().vocab_size
+    if not rows:
         return config
     if not sets_vocab_size(config) or (config.init_from and size > rows):
         return config.replace(model=config.model.replace(vocab_size=size))

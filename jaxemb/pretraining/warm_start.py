@@ -1,4 +1,4 @@
-"""Continuing a model: its architecture and its parameters, with new words and more positions."""
+"""Starting from a trained model (`init_from`), perhaps with new words and more positions."""
 
 import functools
 
@@ -34,10 +34,10 @@ def with_architecture(config: RunConfig, architecture: ModelConfig) -> RunConfig
 
 
 def warn_of_ignored_keys(asked: RunConfig, model: ModelConfig) -> None:
-    wanted, actual = asked.model.by_short_key(), model.by_short_key()
-    if ignored := [
-        key for key in sorted(asked.given("model") & wanted.keys()) if wanted[key] != actual[key]
-    ]:
+    wanted = asked.model.by_short_key()
+    actual = model.by_short_key()
+    keys = sorted(asked.given("model") & wanted.keys())
+    if ignored := [key for key in keys if wanted[key] != actual[key]]:
         kept = ", ".join(f"model.{key} stays {actual[key]}" for key in ignored)
         warn(f"The architecture comes from init_from, so {kept}.")
 
@@ -56,5 +56,6 @@ def continue_from(
         for name, head in old["heads"].items()
         if shapes(head) == shapes(fresh["heads"][name])
     }
-    params = {"model": sharding.place_like(old["model"], fresh["model"])}
-    return params | {"heads": fresh["heads"] | kept}, sorted(fresh["heads"].keys() - kept.keys())
+    placed = sharding.place_like(old["model"], fresh["model"])
+    fresh_heads = sorted(fresh["heads"].keys() - kept.keys())
+    return {"model": placed, "heads": fresh["heads"] | kept}, fresh_heads

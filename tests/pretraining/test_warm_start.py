@@ -4,7 +4,7 @@ import pytest
 import jaxemb
 from jaxemb.checkpoint.model_files import read_model
 from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
-from jaxemb.pretraining.corpus.new_words import with_added_words
+from jaxemb.pretraining.run_vocabulary import with_added_words
 from tests.tiny import SAMPLE
 
 UNCHANGED = {"data.train": SAMPLE, "data.length": 32, "train.steps": 1, "optimizer.warmup": 1}

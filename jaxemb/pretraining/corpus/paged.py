@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,7 +20,7 @@ _LEAST_CACHE_BYTES = 16 << 20
 _PAGES_KEPT = 8
 
 
-class Stretch(NamedTuple):
+class FileSpan(NamedTuple):
     """Some of the array's entries, as they lie in one file."""
 
     path: str
@@ -27,25 +28,25 @@ class Stretch(NamedTuple):
     """In bytes."""
     length: int
     shift: int = 0
-    """Is added to each entry."""
+    """This is added to each entry."""
 
 
 class PagedArray:
-    """Keeps the pages that were last used. Several threads may read at once."""
+    """An array behind an LRU cache of pages. Several threads may read at once."""
 
-    def __init__(
-        self, stretches: Sequence[Stretch], stored: str, dtype: str, page_length: int = 1024
-    ):
+    def __init__(self, spans: Sequence[FileSpan], stored: str, dtype: str, page_length: int = 1024):
         """`stored` is the entries' type in the files. `page_length` is a power of two."""
-        self._stretches = [stretch for stretch in stretches if stretch.length]
-        self._starts = np.cumsum([0, *(stretch.length for stretch in self._stretches)])
-        self._stored, self._dtype, self._page_length = np.dtype(stored), dtype, page_length
+        self._spans = [span for span in spans if span.length]
+        self._starts = np.cumsum([0, *(span.length for span in self._spans)])
+        self._stored = np.dtype(stored)
+        self._dtype = dtype
+        self._page_length = page_length
         self._page_bits = page_length.bit_length() - 1
         self._changed = threading.Condition()
         self._clock = itertools.count(1)
         self._arriving: set[int] = set()
         # For each page: its slot in the cache or -1, and how far its entries move to lie there.
-        self._slot_of = np.full(-(-len(self) // page_length), -1, np.int32)
+        self._slot_of = np.full(math.ceil(len(self) / page_length), -1, np.int32)
         self._offset_of = np.zeros(len(self._slot_of), np.int64)
         # For each slot of the cache: its entries, its page, and when it was last used.
         self._cache = np.empty((0, page_length), dtype)
@@ -72,7 +73,8 @@ class PagedArray:
         index = np.minimum(np.maximum(index, 0), len(self) - 1)
         pages = (index >> self._page_bits).ravel()
         # Neighbouring entries mostly share a page, which need be asked for only once.
-        with self._holding(np.append(pages[:1], pages[1:][pages[1:] != pages[:-1]])) as cache:
+        wanted = np.append(pages[:1], pages[1:][pages[1:] != pages[:-1]])
+        with self._holding(wanted) as cache:
             return cache[index + self._offset_of[pages].reshape(index.shape)]
 
     def search(self, first: np.ndarray, last: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -85,9 +87,9 @@ class PagedArray:
         bits = self._page_bits
         with self._holding(np.append(first, last) >> bits) as cache:
             # A range lies in one page or two. Choose the page, then bisect within it.
-            turn = np.maximum(last >> bits << bits, first)
-            is_later = cache[turn + self._offset_of[turn >> bits]] <= values
-            first, last = np.where(is_later, (turn, last), (first, turn - 1))
+            page_start = np.maximum((last >> bits) << bits, first)
+            is_later = cache[page_start + self._offset_of[page_start >> bits]] <= values
+            first, last = np.where(is_later, (page_start, last), (first, page_start - 1))
             offset = self._offset_of[first >> bits]
             found, end = first + offset, last + offset
             for bit in reversed(range(bits)):
@@ -108,23 +110,27 @@ class PagedArray:
                     return
                 self._make_room(len(np.unique(pages)))
                 missing = set(pages[~is_here].tolist()) - self._arriving
-                if not missing:  # another thread is fetching them
+                if not missing:  # Another thread is fetching them.
                     self._changed.wait()
                 self._arriving |= missing
             self._load(sorted(missing))
 
     def _make_room(self, pages: int) -> None:
         least = _LEAST_CACHE_BYTES // (self._page_length * self._cache.itemsize)
-        have, most = len(self._cache), len(self._slot_of)
-        if have < min(max(least, _PAGES_KEPT * pages), most):
-            size = min(max(least, _PAGES_KEPT * pages, have + have // 4), most)
+        have = len(self._cache)
+        most = len(self._slot_of)
+        wanted = max(least, _PAGES_KEPT * pages)
+        if have < min(wanted, most):
+            size = min(max(wanted, have + have // 4), most)
             cache = np.empty((size, self._page_length), self._dtype)
-            cache[:have], self._cache = self._cache, cache
+            cache[:have] = self._cache
+            self._cache = cache
             self._page_in = np.append(self._page_in, np.full(size - have, -1))
             self._used = np.append(self._used, np.zeros(size - have, np.int64))
 
     def _load(self, pages: list[int]) -> None:
-        size, contents = self._page_length, []
+        size = self._page_length
+        contents = []
         try:
             contents = self._fetch([(page * size, (page + 1) * size) for page in pages])
         finally:
@@ -134,20 +140,22 @@ class PagedArray:
                     if self._page_in[slot] >= 0:
                         self._slot_of[self._page_in[slot]] = -1
                     self._cache[slot, : len(content)] = content
-                    self._slot_of[page], self._page_in[slot] = slot, page
+                    self._slot_of[page] = slot
+                    self._page_in[slot] = page
                     self._offset_of[page] = (slot - page) * size
                     self._used[slot] = next(self._clock)
                 self._arriving.difference_update(pages)
                 self._changed.notify_all()
 
-    def _overlaps(self, start: int, stop: int) -> Iterator[Stretch]:
+    def _overlaps(self, start: int, stop: int) -> Iterator[FileSpan]:
         """Where in the files a range of entries is."""
         first, last = np.searchsorted(self._starts, [start, min(stop, len(self)) - 1], "right") - 1
         for number in range(first, last + 1):
-            stretch, origin = self._stretches[number], int(self._starts[number])
-            low, high = max(start - origin, 0), min(stop - origin, stretch.length)
-            offset = stretch.offset + low * self._stored.itemsize
-            yield stretch._replace(offset=offset, length=high - low)
+            span = self._spans[number]
+            origin = int(self._starts[number])
+            low, high = max(start - origin, 0), min(stop - origin, span.length)
+            offset = span.offset + low * self._stored.itemsize
+            yield span._replace(offset=offset, length=high - low)
 
     def _fetch(self, ranges: list[tuple[int, int]]) -> list[np.ndarray]:
         overlaps = [list(self._overlaps(int(start), int(stop))) for start, stop in ranges]
@@ -158,9 +166,9 @@ class PagedArray:
         with read_errors(wanted[0][0] if wanted else ""):
             contents = iter(read_ranges(wanted))
 
-            def entries(stretch: Stretch) -> np.ndarray:
-                found = np.frombuffer(next(contents), self._stored, stretch.length)
-                return found.astype(self._dtype) + stretch.shift if stretch.shift else found
+            def entries(span: FileSpan) -> np.ndarray:
+                found = np.frombuffer(next(contents), self._stored, span.length)
+                return found.astype(self._dtype) + span.shift if span.shift else found
 
             return [
                 np.concatenate(list(map(entries, group)), dtype=self._dtype) for group in overlaps

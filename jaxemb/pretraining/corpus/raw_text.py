@@ -1,6 +1,5 @@
 """The raw text of a corpus: checking its files, and reading them a batch at a time."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -16,12 +15,12 @@ from jaxemb.pretraining.corpus.token_shards import MANIFEST
 from jaxemb.text.tokenizers import TOKENIZER_FILES
 
 BATCH_CHARACTERS = 1 << 22
-_PASSAGES_IN_BATCH = 64  # if they are of one long document
+_PASSAGES_IN_BATCH = 64  # A long document is cut into so many for each batch.
 _CONTEXT_CHARACTERS = 1000
-_LEAST_PARALLEL_BYTES = 1 << 22  # for less, starting processes takes longer than the work
-_DATA_SET_BYTES = 1 << 26  # about what a share of a TensorFlow data set holds
+_LEAST_PARALLEL_BYTES = 1 << 22  # For less, starting processes takes longer than the work.
+_DATA_SET_BYTES = 1 << 26  # A shard of a TensorFlow data set holds about this much.
 
-Line = tuple[str, bool]  # its text, and whether it begins a document
+Line = tuple[str, bool]  # The text, and whether it begins a document.
 
 
 class Passage(NamedTuple):
@@ -43,7 +42,7 @@ class CorpusOptions(ReadOptions):
     split_sentences: bool = True
     """Cut lines into sentences, so that a line may be a paragraph."""
     skip_bad_rows: bool = False
-    """Count a row that cannot be read, and go on."""
+    """Count a row that cannot be read, and leave it out."""
 
     def find(self, names: Sequence[str]) -> list[str]:
         return find_sources(names)
@@ -98,16 +97,19 @@ class TextBatch(NamedTuple, Generic[Item]):
 
 class _BadRows:
     def __init__(self, skips: bool):
-        self._skips, self.count = skips, 0
+        self._skips = skips
+        self.count = 0
         self.first: str | None = None
 
     def __call__(self, error: InputError) -> None:
         if not self._skips:
             raise InputError(f"{error} To count such rows and go on, set data.skip_bad_rows=true.")
-        self.count, self.first = self.count + 1, self.first or str(error)
+        self.count += 1
+        self.first = self.first or str(error)
 
     def take(self) -> tuple[int, str | None]:
-        found, self.count, self.first = (self.count, self.first), 0, None
+        found = self.count, self.first
+        self.count, self.first = 0, None
         return found
 
 
@@ -115,7 +117,8 @@ def read_batches(
     read: Reader[Item], sources: Sequence[str], skip_bad_rows: bool
 ) -> Iterator[TextBatch[Item]]:
     items: list[Item] = []
-    size, bad = 0, _BadRows(skip_bad_rows)
+    size = 0
+    bad = _BadRows(skip_bad_rows)
     for item in read(sources, bad):
         if size >= BATCH_CHARACTERS:
             yield TextBatch(items, *bad.take())
@@ -153,12 +156,14 @@ class RawText:
 
     @functools.cached_property
     def groups(self) -> list[Group]:
-        shares = [share for source in self.sources for share in divide(source)]
-        facts = dict(zip(shares, describe(shares), strict=True))
-        return [
-            Group(names, sum(_size(facts[name]) for name in names), [facts[name] for name in names])
-            for names in self.options.grouped(shares)
-        ]
+        files = [file for source in self.sources for file in divide(source)]
+        facts = dict(zip(files, describe(files), strict=True))
+        groups = []
+        for names in self.options.grouped(files):
+            identity = [facts[name] for name in names]
+            sizes = [_DATA_SET_BYTES if size is None else size for _, size, _ in identity]
+            groups.append(Group(names, sum(sizes), identity))
+        return groups
 
     def check_is_unchanged(self) -> None:
         """A file that was written to while it was read may have lost lines in the corpus."""
@@ -174,19 +179,13 @@ class RawText:
         """Names and sizes: enough to notice another corpus, and the same for a copy of this one."""
         return [[name, size] for name, size, _ in describe(self.sources)]
 
-    @contextlib.contextmanager
-    def workers(self, scheduler: str | None = None) -> Iterator[Workers]:
+    def workers(self, scheduler: str | None = None) -> Workers:
         is_large = sum(group.size for group in self.groups) >= _LEAST_PARALLEL_BYTES
         # Other processes would each need a copy of a table in memory.
         in_memory = any(isinstance(source, MemorySource) for source in self.sources)
-        with Workers(scheduler, all_cores() if is_large and not in_memory else 1) as workers:
-            yield workers
+        return Workers(scheduler, all_cores() if is_large and not in_memory else 1)
 
     def check(self, workers: Workers) -> None:
-        """Look into every file now, so that an empty or unreadable one is not found hours in."""
+        """Look into every file now, so that an empty or unreadable one fails the job at once."""
         check = functools.partial(_check, self.options)
         list(workers.map(check, [group.sources for group in self.groups]))
-
-
-def _size(facts: list[Any]) -> int:
-    return _DATA_SET_BYTES if facts[1] is None else facts[1]

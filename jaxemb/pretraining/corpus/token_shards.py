@@ -1,12 +1,12 @@
-"""A prepared corpus: one long stream of tokens, in parts that are read only where needed.
+"""A prepared corpus: one long stream of tokens, in shards that are read only where needed.
 
-corpus.json   the format version, each part's counts, and what the corpus was made from
+corpus.json   the format version, each shard's counts, and what the corpus was made from
 part-*.bin    four little-endian arrays, one after another:
                 uint32 for each token: its id, shifted left past three flags
-                uint32 for each sentence: the token of this part that it begins at
+                uint32 for each sentence: the token of this shard that it begins at
                 uint32 for each document: the same
                 48 bytes for each of ELMo's unknown words, which the ids past the vocabulary count
-index.bin     int64: where each part's every 1,024th sentence begins in the whole stream, and
+index.bin     int64: where each shard's every 1,024th sentence begins in the whole stream, and
               then the same for documents
 
 In a corpus of sentence pairs, a document is a source and its translation. The translation's ids
@@ -23,7 +23,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -32,7 +32,7 @@ from jaxtyping import Int
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import read_errors
 from jaxemb.formats.manifests import manifest, read_files, read_manifest
-from jaxemb.pretraining.corpus.paged import PagedArray, Stretch
+from jaxemb.pretraining.corpus.paged import FileSpan, PagedArray
 from jaxemb.storage.paths import Name, filesystem, locate
 from jaxemb.storage.resumable import check_finished
 from jaxemb.storage.writing import staged, write_files
@@ -41,33 +41,28 @@ from jaxemb.text.vocabularies.vocabulary import UNITS, VOCABULARY_FILES, Vocabul
 
 FORMAT_VERSION = 3
 WHOLE_DOCUMENTS_SINCE = 3
-MANIFEST, _INDEX = "corpus.json", "index.bin"
+MANIFEST = "corpus.json"
+_INDEX = "index.bin"
 
 FLAG_BITS = 3
 BEGINS_WORD, BEGINS_SENTENCE, BEGINS_DOCUMENT = 1, 2, 4
 SPELLING = f"S{WORD_LENGTH - 2}"
-INDEX_STRIDE = 1024  # at most the length of a page, for `PagedArray.search`
+INDEX_STRIDE = 1024  # `PagedArray.search` needs this to be at most the length of a page.
 
 BLOCK_TOKENS = 1 << 14
-MOST_UNBLOCKED_TOKENS = 1 << 22  # so few stay in memory whole, and can be shuffled freely
+MOST_UNBLOCKED_TOKENS = 1 << 22  # So few stay in memory, and can be shuffled freely.
 _ITEM_BYTES = {"tokens": 4, "sentences": 4, "documents": 4, "spellings": WORD_LENGTH - 2}
 _FLAGS = {"sentences": BEGINS_SENTENCE, "documents": BEGINS_DOCUMENT}
-
-
-class Part(NamedTuple):
-    tokens: Int[np.ndarray, "tokens"]
-    unknown_words: np.ndarray
 
 
 def is_prepared(name: Name) -> bool:
     return (locate(name) / MANIFEST).exists()
 
 
-def write_shard(part: Part, path: Path) -> dict[str, Any]:
+def write_shard(tokens: np.ndarray, spellings: np.ndarray, path: Path) -> dict[str, Any]:
     """Returns what `write_description` needs to know of it."""
-    starts = {name: np.flatnonzero(part.tokens & flag) for name, flag in _FLAGS.items()}
-    numbers = [array.astype("<u4") for array in (part.tokens, *starts.values())]
-    arrays = dict(zip(_ITEM_BYTES, [*numbers, part.unknown_words.astype(SPELLING)], strict=True))
+    starts = {name: np.flatnonzero(tokens & flag).astype("<u4") for name, flag in _FLAGS.items()}
+    arrays = {"tokens": tokens.astype("<u4"), **starts, "spellings": spellings.astype(SPELLING)}
     path.write_bytes(b"".join(array.tobytes() for array in arrays.values()))
     index = {name: array[::INDEX_STRIDE].tolist() for name, array in starts.items()}
     return {name: len(array) for name, array in arrays.items()} | {"index": index}
@@ -76,34 +71,40 @@ def write_shard(part: Part, path: Path) -> dict[str, Any]:
 def write_description(
     folder: epath.Path,
     version: int,
-    parts: Sequence[Mapping[str, Any]],
+    shards: Sequence[Mapping[str, Any]],
     vocabulary: Vocabulary,
     **facts: object,
 ) -> None:
-    origins = np.cumsum([0, *(part["tokens"] for part in parts)])
+    origins = np.cumsum([0, *(shard["tokens"] for shard in shards)])
     index = [
-        np.array(part["index"][name], "<i8") + origin
+        np.array(shard["index"][name], "<i8") + origin
         for name in _FLAGS
-        for part, origin in zip(parts, origins, strict=False)
+        for shard, origin in zip(shards, origins, strict=False)
     ]
     with staged(folder / _INDEX) as temporary:
         temporary.write_bytes(np.concatenate(index).tobytes())
     description = manifest(
         version,
         unit=vocabulary.unit,
-        **{name: sum(part[name] for part in parts) for name in _ITEM_BYTES},
+        **{name: sum(shard[name] for shard in shards) for name in _ITEM_BYTES},
         block_tokens=BLOCK_TOKENS if origins[-1] > MOST_UNBLOCKED_TOKENS else None,
         **facts,
-        parts=[{key: part[key] for key in ("file", *_ITEM_BYTES)} for part in parts],
+        parts=[{key: shard[key] for key in ("file", *_ITEM_BYTES)} for shard in shards],
     )
     write_files(folder, vocabulary.files() | {MANIFEST: description})
+
+
+def _indexed_numbers(shard_starts: np.ndarray) -> np.ndarray:
+    """Which boundaries are in the index: each shard's first, and every INDEX_STRIDE-th after it."""
+    return np.concatenate([np.arange(*ends, INDEX_STRIDE) for ends in pairwise(shard_starts)])
 
 
 class Boundaries:
     """Where the sentences begin, or the documents. Only a sparse index of them is in memory."""
 
     def __init__(self, starts: PagedArray, numbers: np.ndarray, positions: np.ndarray, end: int):
-        self._starts, self._end = starts, end
+        self._starts = starts
+        self._end = end
         self.indexed_numbers = np.append(numbers, len(starts))
         self.indexed_positions = np.append(positions, end)
 
@@ -131,7 +132,8 @@ class Boundaries:
         """
         indexed_slots = self.indexed_positions + gap * self.indexed_numbers
         entry = np.searchsorted(indexed_slots[:-1], slots, side="right") - 1
-        number, last = self.indexed_numbers[entry], self.indexed_numbers[entry + 1] - 1
+        number = self.indexed_numbers[entry]
+        last = self.indexed_numbers[entry + 1] - 1
         while (number < last).any():
             middle = (number + last + 1) // 2
             has_begun = self._starts.take(middle) + gap * middle <= slots
@@ -142,7 +144,8 @@ class Boundaries:
     def _around(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The boundaries on each side: found roughly in the index, then within its stride."""
         entry = np.searchsorted(self.indexed_positions, positions, side="right") - 1
-        number, last = self.indexed_numbers[entry], self.indexed_numbers[entry + 1] - 1
+        number = self.indexed_numbers[entry]
+        last = self.indexed_numbers[entry + 1] - 1
         number = self._starts.search(number, last, positions)
         before, after = self._starts.take(np.stack([number, np.minimum(number + 1, last)]))
         return before, np.where(number < last, after, self.indexed_positions[entry + 1])
@@ -158,15 +161,19 @@ class Corpus:
         self.size: int = content["tokens"]
         self.skipped_rows: int = content.get("skipped_rows", 0)
         self.block_tokens: int | None = content.get("block_tokens")
-        """If set, training reads blocks of this size, so that it need not jump all over."""
-        if not (kind := UNITS.get(content["unit"])):
+        """If set, training reads blocks of this size, so that it reads few pages at a time."""
+        kind = UNITS.get(content["unit"])
+        if not kind:
             raise InputError(f"{folder / MANIFEST} is damaged.")
         self.vocabulary = kind.from_files(read_files(folder, VOCABULARY_FILES), str(folder))
         with read_errors(str(folder)):
             listing = filesystem(folder).ls(str(folder), detail=True)
         self._sizes = {Path(entry["name"]).name: entry["size"] for entry in listing}
         try:
-            (self._open_arrays if self.version == 1 else self._open_parts)(content)
+            if self.version == 1:
+                self._open_format_1(content)
+            else:
+                self._open_shards(content)
         except (KeyError, TypeError):
             raise InputError(f"{folder / MANIFEST} is damaged.") from None
 
@@ -176,54 +183,52 @@ class Corpus:
             raise InputError(f"{path} is missing or has the wrong size. Prepare the corpus again.")
         return path
 
-    def _open_parts(self, content: dict[str, Any]) -> None:
-        stretches: dict[str, list[Stretch]] = {name: [] for name in _ITEM_BYTES}
+    def _open_shards(self, content: dict[str, Any]) -> None:
+        spans: dict[str, list[FileSpan]] = {name: [] for name in _ITEM_BYTES}
         origin = 0
-        for part in content["parts"]:
-            sizes = [part[name] * size for name, size in _ITEM_BYTES.items()]
-            path = self._file(part["file"], sum(sizes))
-            for place, name in enumerate(_ITEM_BYTES):
+        for shard in content["parts"]:
+            sizes = [shard[name] * size for name, size in _ITEM_BYTES.items()]
+            path = self._file(shard["file"], sum(sizes))
+            for number, name in enumerate(_ITEM_BYTES):
                 shift = origin if name in _FLAGS else 0
-                stretches[name].append(Stretch(path, sum(sizes[:place]), part[name], shift))
-            origin += part["tokens"]
+                spans[name].append(FileSpan(path, sum(sizes[:number]), shard[name], shift))
+            origin += shard["tokens"]
         starts = {
-            name: np.cumsum([0, *(stretch.length for stretch in found)])
-            for name, found in stretches.items()
+            name: np.cumsum([0, *(span.length for span in found)]) for name, found in spans.items()
         }
-        self._part_starts, self._part_spellings = starts["tokens"], starts["spellings"]
-        self._tokens = PagedArray(stretches["tokens"], "<u4", "u4", BLOCK_TOKENS)
-        self._spellings = PagedArray(stretches["spellings"], SPELLING, SPELLING)
-        numbers = [
-            np.concatenate([np.arange(*ends, INDEX_STRIDE) for ends in pairwise(starts[name])])
-            for name in _FLAGS
-        ]
-        count = sum(map(len, numbers))
-        index = PagedArray([Stretch(self._file(_INDEX, 8 * count), 0, count)], "<i8", "i8")
-        positions = np.split(index.read(0, count), [len(numbers[0])])
-        self.sentences, self.documents = (
-            Boundaries(PagedArray(stretches[name], "<u4", "i8"), numbered, placed, self.size)
-            for name, numbered, placed in zip(_FLAGS, numbers, positions, strict=True)
-        )
+        self._shard_starts = starts["tokens"]
+        self._shard_spellings = starts["spellings"]
+        self._tokens = PagedArray(spans["tokens"], "<u4", "u4", BLOCK_TOKENS)
+        self._spellings = PagedArray(spans["spellings"], SPELLING, SPELLING)
+        boundaries = {name: PagedArray(spans[name], "<u4", "i8") for name in _FLAGS}
+        sentences, documents = (_indexed_numbers(starts[name]) for name in _FLAGS)
+        count = len(sentences) + len(documents)
+        index = PagedArray([FileSpan(self._file(_INDEX, 8 * count), 0, count)], "<i8", "i8")
+        positions = np.split(index.read(0, count), [len(sentences)])
+        self.sentences = Boundaries(boundaries["sentences"], sentences, positions[0], self.size)
+        self.documents = Boundaries(boundaries["documents"], documents, positions[1], self.size)
 
-    def _open_arrays(self, content: dict[str, Any]) -> None:
-        each = content["shard_tokens"]
-        lengths = [min(each, self.size - start) for start in range(0, self.size, each)]
+    def _open_format_1(self, content: dict[str, Any]) -> None:
+        shard_size = content["shard_tokens"]
+        lengths = [min(shard_size, self.size - start) for start in range(0, self.size, shard_size)]
         shards = [
-            Stretch(self._file(f"tokens-{shard:05}.bin", 4 * length), 0, length)
+            FileSpan(self._file(f"tokens-{shard:05}.bin", 4 * length), 0, length)
             for shard, length in enumerate(lengths)
         ]
         self._tokens = PagedArray(shards, "<u4", "u4")
         self.sentences, self.documents = (self._index(name, content[name]) for name in _FLAGS)
         if rows := content["spellings"]:
-            known, size = len(self.vocabulary), _ITEM_BYTES["spellings"]
-            unknown = Stretch(self._file("spellings.bin", size * rows), size * known, rows - known)
+            known = len(self.vocabulary)
+            size = _ITEM_BYTES["spellings"]
+            unknown = FileSpan(self._file("spellings.bin", size * rows), size * known, rows - known)
             self._spellings = PagedArray([unknown], SPELLING, SPELLING)
-            self._part_starts = self._part_spellings = np.zeros(1, int)
+            self._shard_starts = self._shard_spellings = np.zeros(1, int)
 
     def _index(self, name: str, count: int) -> Boundaries:
         """Format 1 has no index, so one is made by reading the boundaries through."""
         path = self._file(f"{name}.bin", 8 * (count + 1))
-        starts, step = PagedArray([Stretch(path, 0, count)], "<i8", "i8"), INDEX_STRIDE << 10
+        starts = PagedArray([FileSpan(path, 0, count)], "<i8", "i8")
+        step = INDEX_STRIDE << 10
         found = [starts.read(at, at + step)[::INDEX_STRIDE].copy() for at in range(0, count, step)]
         numbers = np.arange(0, count, INDEX_STRIDE)
         return Boundaries(starts, numbers, np.concatenate(found), self.size)
@@ -240,15 +245,18 @@ class Corpus:
         return self.block_tokens and max(self.block_tokens // length, 1)
 
     def words(self, start: int, stop: int) -> tuple[Int[np.ndarray, "words"], np.ndarray]:
-        """ELMo's words in a range within one part, and the spellings of the unknown ones.
+        """ELMo's words in a range within one shard, and the spellings of the unknown ones.
 
         Ids past the vocabulary count into those spellings.
         """
-        ids, known = (self._tokens.read(start, stop) >> FLAG_BITS).astype(int), len(self.vocabulary)
-        if not len(unknown := ids[ids >= known] - known):
+        ids = (self._tokens.read(start, stop) >> FLAG_BITS).astype(int)
+        known = len(self.vocabulary)
+        unknown = ids[ids >= known] - known
+        if not len(unknown):
             return ids, np.empty(0, SPELLING)
-        row = self._part_spellings[np.searchsorted(self._part_starts, start, side="right") - 1]
-        spellings = self._spellings.read(row + unknown.min(), row + unknown.max() + 1)
+        shard = np.searchsorted(self._shard_starts, start, side="right") - 1
+        first = self._shard_spellings[shard]
+        spellings = self._spellings.read(first + unknown.min(), first + unknown.max() + 1)
         return np.where(ids >= known, ids - unknown.min(), ids), spellings
 
     @functools.cached_property

@@ -15,7 +15,7 @@ from jaxemb.pretraining.corpus.raw_text import CorpusOptions, Line
 Pair = tuple[str, str]
 
 _USUAL_COLUMNS = (("source", "text"), ("target", "text_pair", "translation"))
-_WAYS = (
+_HINT = (
     "Name two files that are aligned by line, the source first, as in data.train=[train.en,"
     "train.de]. Or name a table, with data.column and data.pair_column."
 )
@@ -34,16 +34,17 @@ class PairOptions(CorpusOptions):
         found = [find_sources([name]) for name in names]
         for name, sources in zip(names, found, strict=True):
             if len(sources) > 1 and not all(map(self._is_table, sources)):
-                raise InputError(f"Which of the files of {name} is translated into which? {_WAYS}")
+                raise InputError(f"Which of the files of {name} is translated into which? {_HINT}")
         return list(itertools.chain.from_iterable(found))
 
     def grouped(self, sources: Sequence[str]) -> list[list[str]]:
         """Each table alone, and each text file with the one after it."""
         groups = []
         for is_table, run in itertools.groupby(sources, self._is_table):
-            files, size = list(run), 1 if is_table else 2
+            files = list(run)
+            size = 1 if is_table else 2
             if len(files) % size:
-                raise InputError(f"{display_name(files[-1])} has no file of translations. {_WAYS}")
+                raise InputError(f"{display_name(files[-1])} has no file of translations. {_HINT}")
             groups += [files[at : at + size] for at in range(0, len(files), size)]
         return groups
 
@@ -56,20 +57,20 @@ class PairOptions(CorpusOptions):
 
     def _is_table(self, source: str) -> bool:
         """By its name or its format. If columns are named, text with tabs is one too."""
-        if not can_reread(source):  # it is refused later, and must not be read before
+        if not can_reread(source):  # A pipe is refused later, and must not be read here.
             return True
         with open_records(source, self, Request()) as (layout, _):
             if layout.is_table or self.format or not (self.column or self.pair_column):
                 return layout.is_table
         with TextFile(source, self.encoding) as file:
-            return 2 * sum("\t" in line for line in file.sample) > len(file.sample)
+            return sum("\t" in line for line in file.sample) > len(file.sample) / 2
 
     def _table(self, source: str, on_bad: OnBadRow) -> Iterator[Pair]:
         def read(record: Record) -> Pair:
             columns = self._columns(list(record.fields), record.where)
             first, second = (_joined(text_of(record, column)) for column in columns)
             if not (first and second):
-                blank = columns[bool(first)]
+                blank = columns[1] if first else columns[0]
                 raise InputError(f"{record.where}: the column '{blank}' is blank. Fill it in.")
             return first, second
 
@@ -87,7 +88,8 @@ class PairOptions(CorpusOptions):
     def _columns(self, names: list[str], where: str) -> list[str]:
         chosen = []
         for given, usual in zip((self.column, self.pair_column), _USUAL_COLUMNS, strict=True):
-            if not (given or (found := find_column(names, usual))):
+            found = find_column(names, usual)
+            if not (given or found):
                 listed = ", ".join(f"{name!r:.40}" for name in names[:20])
                 raise InputError(
                     f"{where}: which of the columns {listed} is translated into which? Name them"

@@ -21,6 +21,7 @@ from jaxemb.text.vocabularies.word_level import WordVocabulary
 from jaxemb.text.words import split_sentences, split_words
 
 T = TypeVar("T")
+Task = tuple[int, list[str]]  # A group's number, and its sources.
 SubwordAlgorithm = Literal["wordpiece", "bpe", "byte-bpe", "unigram", "sentencepiece-bpe"]
 Algorithm = Literal[SubwordAlgorithm, "words"]
 
@@ -36,9 +37,9 @@ class Recipe(NamedTuple):
     algorithm: Algorithm
     size: int
     lowercase: bool | None = None
-    """By default wordpiece and bpe do, as BERT did, and the others keep the text as it is."""
+    """By default only wordpiece and bpe lower-case, as BERT did."""
     strip_accents: bool | None = None
-    """By default, as wordpiece and bpe lower-case, unless that would strip a script's vowels."""
+    """By default wordpiece and bpe strip them if they lower-case, but for a script's vowels."""
 
 
 class Trained(NamedTuple):
@@ -56,10 +57,10 @@ class Sample(NamedTuple):
     share: float = 1.0
     seed: int = 0
 
-    def _drawing(self, read: Reader) -> "_Drawing":
-        return _Drawing(read, self.text.options.skip_bad_rows, self.share, self.seed)
+    def _sampler(self, read: Reader) -> "_GroupSampler":
+        return _GroupSampler(read, self.text.options.skip_bad_rows, self.share, self.seed)
 
-    def _each_group(self, function: Callable[["Task"], T]) -> Iterator[T]:
+    def _each_group(self, function: Callable[[Task], T]) -> Iterator[T]:
         tasks = enumerate(group.sources for group in self.text.groups)
         return self.workers.map(function, tasks, ahead=2 * self.workers.count)
 
@@ -67,7 +68,7 @@ class Sample(NamedTuple):
         """How often each string between white space occurs."""
         counts: Counter[str] = Counter()
         with Progress("Counting words", len(self.text.groups)) as progress:
-            for found in self._each_group(self._drawing(self.text.options.lines).count_strings):
+            for found in self._each_group(self._sampler(self.text.options.lines).count_strings):
                 counts = _add(counts, found)
                 progress.advance()
         if not counts:
@@ -77,33 +78,24 @@ class Sample(NamedTuple):
     def _too_small(self) -> ConfigError:
         return ConfigError(f"A vocabulary.sample of {self.share} takes no line. Raise it.")
 
-    def count_words(self) -> Counter[str]:
-        return count_words(self.count_strings(), self.text.options.pretokenized)
-
-    def lines(self) -> Iterator[str]:
-        return self._texts(self.text.options.lines)
-
     def passages(self) -> Iterator[str]:
         """Running text, with its line ends."""
-        passages = self._texts(self.text.options.passages)
+        passages = self.texts(self.text.options.passages)
         first = next(passages, None)
         if first is None:
             raise self._too_small()
         return itertools.chain([first], passages)
 
-    def _texts(self, read: Reader) -> Iterator[str]:
-        drawing = self._drawing(read)
+    def texts(self, read: Reader) -> Iterator[str]:
+        sampler = self._sampler(read)
         if self.share < 1:
-            return itertools.chain.from_iterable(self._each_group(drawing.collect))
+            return itertools.chain.from_iterable(self._each_group(sampler.collect))
         # All of a group's text would be too much to send from a worker.
         sources = [source for group in self.text.groups for source in group.sources]
-        return itertools.chain.from_iterable(drawing.batches((0, sources)))
+        return itertools.chain.from_iterable(sampler.batches((0, sources)))
 
 
-Task = tuple[int, list[str]]  # a group's number, and its sources
-
-
-class _Drawing(NamedTuple):
+class _GroupSampler(NamedTuple):
     """What a worker needs to draw its share of a sample."""
 
     read: Reader
@@ -145,7 +137,8 @@ def count_words(strings: Counter[str], pretokenized: bool) -> Counter[str]:
 
 def _can_strip_accents(strings: Iterable[str]) -> bool:
     decomposed = (unicodedata.normalize("NFD", text) for text in strings if not text.isascii())
-    if example := max(filter(_SPELLING_MARK.search, decomposed), key=len, default=None):
+    example = max(filter(_SPELLING_MARK.search, decomposed), key=len, default=None)
+    if example:
         say(
             f"Accents are kept, since stripping them would also strip the marks that spell"
             f" {example[:20]!r}. To strip them, pass --strip-accents (in a config,"
@@ -178,6 +171,7 @@ def train_vocabulary(sample: Sample, recipe: Recipe) -> Trained:
 
     from jaxemb.text.vocabularies import sentence_pieces
 
-    sentences = (fold(text, *switches) for line in sample.lines() for text in split_sentences(line))
+    lines = sample.texts(sample.text.options.lines)
+    sentences = (fold(text, *switches) for line in lines for text in split_sentences(line))
     model = sentence_pieces.train(sentences, size, is_bpe=algorithm == "sentencepiece-bpe")
     return Trained(sentence_pieces.to_tokenizer(model, "the new model", *switches), strings, model)

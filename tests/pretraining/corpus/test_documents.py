@@ -115,7 +115,7 @@ def read_in_an_epoch(corpus, length, hosts, training):
 def test_a_document_has_its_own_ids_and_an_epoch_has_each_once(
     trained, tmp_path, monkeypatch, algorithm, edit, layout
 ):
-    # Parts and passages so small that most documents of a text file are cut in several places.
+    # Shards and passages so small that most documents of a text file are cut in several places.
     monkeypatch.setattr(raw_text, "BATCH_CHARACTERS", 1500)
     library = tokenizers.Tokenizer.from_file(str(trained / algorithm / "tokenizer.json"))
     if edit:
@@ -298,16 +298,16 @@ def test_a_corpus_with_no_token_is_refused(tmp_path):
 
 
 def test_a_file_that_shrinks_during_the_job_fails_it(tmp_path, monkeypatch):
-    from jaxemb.pretraining.corpus import tokenizing as preparing
+    from jaxemb.pretraining.corpus import tokenizing
 
     (text := tmp_path / "in.txt").write_text("We sat on the bank.\n" * 9)
-    make_shards = preparing.make_shards
+    make_shards = tokenizing.make_shards
 
     def shrink_first(*arguments):
         text.write_text("We sat on the bank.\n" * 3)
         return make_shards(*arguments)
 
-    monkeypatch.setattr(preparing, "make_shards", shrink_first)
+    monkeypatch.setattr(tokenizing, "make_shards", shrink_first)
     with pytest.raises(ValueError, match="changed during the job"):
         prepare("elmo-tiny", tmp_path / "corpus", {"data.train": text})
 

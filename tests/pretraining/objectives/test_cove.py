@@ -185,7 +185,7 @@ def test_static_vectors_must_fit(glove, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_model_goes_on_with_new_words_on_both_sides(learnt, tmp_path):
+def test_a_model_continues_with_new_words_on_both_sides(learnt, tmp_path):
     rows = [{"source": "Zebras, zebras, zebras", "target": "Zebras! Zebras! Pferde!"}] * 20
     settings = {"init_from": learnt, "data.train": [rows, PAIRS], "optimizer.learning_rate": 1e-9}
     train("cove", tmp_path, settings)

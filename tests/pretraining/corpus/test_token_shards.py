@@ -21,9 +21,9 @@ SENTENCES = [
 
 
 @pytest.fixture
-def small_parts(monkeypatch):
+def small_shards(monkeypatch):
     monkeypatch.setattr(raw_text, "BATCH_CHARACTERS", 900)
-    for module in ("prepared", "encoding"):
+    for module in ("token_shards", "tokenizing"):
         monkeypatch.setattr(f"jaxemb.pretraining.corpus.{module}.INDEX_STRIDE", 4)
 
 
@@ -32,7 +32,7 @@ def words_corpus(folder):
     return prepared([SAMPLE], WordVocabulary.most_frequent(counts, 50), folder)
 
 
-def test_parts_read_as_one_stream(numbered, tmp_path, small_parts):
+def test_shards_read_as_one_stream(numbered, tmp_path, small_shards):
     corpus = prepared([numbered.folder.parent / "text"], numbered.vocabulary, tmp_path)
     positions = np.random.default_rng(0).integers(numbered.size, size=(9, 90))
     np.testing.assert_array_equal(corpus.tokens(positions), numbered.tokens(positions))
@@ -64,15 +64,15 @@ def test_boundaries_are_where_the_flags_are(tmp_path, monkeypatch, characters, c
 def test_threads_read_true_values_through_a_small_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(paged, "_LEAST_CACHE_BYTES", 0)
     np.arange(50_000, dtype="<u4").tofile(tmp_path / "numbers")
-    stretches = [paged.Stretch(str(tmp_path / "numbers"), 0, 50_000, at) for at in (0, 50_000)]
-    array = paged.PagedArray(stretches, "<u4", "i8", page_length=64)
+    spans = [paged.FileSpan(str(tmp_path / "numbers"), 0, 50_000, at) for at in (0, 50_000)]
+    array = paged.PagedArray(spans, "<u4", "i8", page_length=64)
     lookups = np.random.default_rng(0).integers(100_000, size=(400, 10))
     with ThreadPoolExecutor(4) as pool:
         np.testing.assert_array_equal(list(pool.map(array.take, lookups)), lookups)
     assert array._cache.size < 10_000
 
 
-def test_parts_keep_every_word_in_order(tmp_path, small_parts):
+def test_shards_keep_every_word_in_order(tmp_path, small_shards):
     corpus = words_corpus(tmp_path / "corpus")
     found = []
     for start, stop in pairwise(corpus.sentences.between(0, len(corpus.sentences))):
@@ -88,7 +88,7 @@ def unspell(ids):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_an_epoch_reads_each_sentence_once_in_each_direction(tmp_path, small_parts, training):
+def test_an_epoch_reads_each_sentence_once_in_each_direction(tmp_path, small_shards, training):
     corpus, lanes = words_corpus(tmp_path / "corpus"), 3
     source, steps = streams.SentenceStreams(corpus, 50, lanes), corpus.size + len(SENTENCES)
     count = -(-steps // (lanes * 7))

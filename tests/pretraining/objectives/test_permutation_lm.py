@@ -208,7 +208,7 @@ def test_a_corpus_in_which_a_row_would_meet_itself_is_refused(counting):
 
 
 @pytest.mark.slow
-def test_xlnet_base_lowers_with_all_its_products_in_bfloat16(use_devices):
+def test_xlnet_base_lowers_with_all_its_matmuls_in_bfloat16(use_devices):
     use_devices(4)
     config = RunConfig.read("xlnet-base", {"train.sharding": "fsdp"})
     trainer = planned_trainer(config, sharding.make_mesh())

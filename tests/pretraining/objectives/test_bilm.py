@@ -52,7 +52,7 @@ def test_each_direction_predicts_the_next_word_from_the_top_layer(runs, models, 
     carry, totals = objective.init_carry(1), np.zeros(2)
     for step in range(2):
         batch = objective.batch(corpus, Rows((0,), step, 1, range(1), False), 3)
-        batch["weights"][:, :, 0] = step  # `embed` has no row for the opening marker
+        batch["weights"][:, :, 0] = step  # `embed` has no row for the opening <S>
         scores, _, carry = jax.jit(objective)(stored.params, carry, batch, None)
         totals += [scores["forward_loss"].total, scores["backward_loss"].total]
 

@@ -70,7 +70,7 @@ def test_every_form_gives_the_same_pairs(read, files, data):
     assert "Boot" not in corpus.vocabulary.ids and "boat" not in corpus.vocabulary.target.ids
 
 
-def test_several_sources_are_joined_even_if_a_part_ends_within_a_pair(read, monkeypatch):
+def test_several_sources_are_joined_even_if_a_shard_ends_within_a_pair(read, monkeypatch):
     monkeypatch.setattr("jaxemb.pretraining.corpus.raw_text.BATCH_CHARACTERS", 1)
     files = {"a.en": EN, "a.de": DE, "b.tsv": table([("source", "target")]), "c.en": EN, "c.de": DE}
     assert one_pass(read(files), 16) == sorted(WORDS * 3)

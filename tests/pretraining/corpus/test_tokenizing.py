@@ -7,8 +7,7 @@ from xopen import xopen
 
 import jaxemb
 from jaxemb.devices.workers import Workers
-from jaxemb.pretraining.corpus import raw_text
-from jaxemb.pretraining.corpus import tokenizing as preparing
+from jaxemb.pretraining.corpus import raw_text, tokenizing
 from jaxemb.pretraining.prepare import prepare
 from jaxemb.storage.resumable import ShardFolder
 from tests.tiny import SAMPLE, contents, tiny_config
@@ -27,11 +26,11 @@ def shards(tmp_path):
 
 @pytest.fixture
 def made(monkeypatch):
-    """The lines of each part that is tokenized."""
+    """The lines of each shard that is tokenized."""
     parts = []
     for name in ("encode_documents", "encode_sentences"):
-        encode = getattr(preparing, name)
-        monkeypatch.setattr(preparing, name, lambda *a, f=encode: parts.append(a[0]) or f(*a))
+        encode = getattr(tokenizing, name)
+        monkeypatch.setattr(tokenizing, name, lambda *a, f=encode: parts.append(a[0]) or f(*a))
     return parts
 
 
@@ -74,9 +73,9 @@ def test_a_rerun_does_only_the_mended_shard(runs, shards, tmp_path, made):
 
 
 def test_a_rerun_keeps_the_vocabulary_that_it_learned(shards, tmp_path, monkeypatch, made):
-    write = preparing.write_shard
+    write = tokenizing.write_shard
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(preparing, "write_shard", lambda *all: 1 / (len(made) < 5) and write(*all))
+        patch.setattr(tokenizing, "write_shard", lambda *all: 1 / (len(made) < 5) and write(*all))
         run("bert", shards, tmp_path / "corpus")
     monkeypatch.delattr("jaxemb.pretraining.run_vocabulary.train_vocabulary")
     max(shards.iterdir()).unlink()
@@ -133,7 +132,7 @@ def test_a_vocabulary_learned_anew_is_not_mixed_with_the_old(shards, tmp_path, m
     for path in others:
         path.unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(preparing, "write_description", lambda *_, **__: 1 / 0)
+        patch.setattr(tokenizing, "write_description", lambda *_, **__: 1 / 0)
         for mended in (second, first):
             with pytest.raises(ZeroDivisionError):
                 run("elmo", shards, tmp_path / "corpus")

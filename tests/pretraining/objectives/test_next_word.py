@@ -42,7 +42,7 @@ def test_sharding_and_remat_change_nothing(runs, tmp_path, use_devices, monkeypa
 
 
 def log_chances(model, words):
-    """Of every word of the vocabulary, after the opening marker and after each of `words`."""
+    """Of every word of the vocabulary, after the opening <S> and after each of `words`."""
     ids = [[0, *model.inputs([words]).arrays["word_ids"][0]]]
     states = model.module.apply({"params": model.params}, np.array(ids), model.config.zero_state(1))
     logits = np.asarray(states.last[0] @ model.params["words"]["embedding"].T, np.float64)

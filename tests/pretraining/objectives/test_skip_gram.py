@@ -187,7 +187,7 @@ def test_char2vec_is_two_of_pytorchs_lstms_and_attention(models, torch):
 
 
 @pytest.mark.parametrize("preset", ["word2vec", "char2vec"])
-def test_going_on_with_new_words(models, tmp_path, preset):
+def test_continuing_with_new_words(models, tmp_path, preset):
     (tmp_path / "new.txt").write_text("zebra stripes and zebra hooves\n" * 20)
     settings = {"init_from": models(preset), "data.train": tmp_path / "new.txt", "train.steps": 1}
     train(preset, tmp_path / "run", settings | {"optimizer.learning_rate": 1e-9})
