@@ -103,7 +103,7 @@ class _BadRows:
 
     def __call__(self, error: InputError) -> None:
         if not self._skips:
-            raise InputError(f"{error} To count such rows and go on, set data.skip_bad_rows=true.")
+            raise InputError(f"{error} To count and skip such rows, set data.skip_bad_rows=true.")
         self.count += 1
         self.first = self.first or str(error)
 

@@ -92,7 +92,7 @@ def _examples_at(
         return (breaks + rows.uniform(purpose, num_cuts)).argmax(axis=1)
 
     first_size = shape.reused + 1 + random_break(starts + shape.reused + 1, "cut")
-    # A wrong B is from about half a corpus further on, so a host reads few places at a time.
+    # A wrong B is from about half a corpus further on, so a host reads few pages at a time.
     wrong_draws, other_draws = rows.uniform("pair", 2).T
     spread = min(spare, BLOCK_TOKENS)
     other = starts + shape.length + (spare - spread) // 2 + pick(other_draws, spread)

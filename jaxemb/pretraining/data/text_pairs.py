@@ -55,7 +55,7 @@ def pair_examples(
         return _lay_out_pairs(corpus, tokenizer, first, second, is_valid, length), is_wrong
 
     is_wrong = (wrong_draws < 0.5) | (second.size == 0)
-    if block:  # One block's rows all draw from one other, so that a host reads few places.
+    if block:  # One block's rows all draw from one other, so that a host reads few pages.
         num_blocks = math.ceil(count / block)
         partners = rows.shuffled("partner", index // block, num_blocks, rows.numbers // count)
         other_draws = (partners + other_draws) / num_blocks
