@@ -36,7 +36,7 @@ def test_models_embed_as_they_did(expected):
 
 @BOTH
 @pytest.mark.parametrize("name", ["bert-run", "elmo-run"])
-def test_runs_go_on_as_they_would_have(expected, name):
+def test_runs_resume_as_they_would_have(expected, name):
     rows = jaxemb.pretrain(f"{name}/config.yaml", name, {"train.steps": 4})
     assert losses(rows) == pytest.approx(expected["losses"][name], abs=1e-4)
 
@@ -65,7 +65,7 @@ def test_a_folder_of_vectors_holds_what_it_did():
     assert_holds_the_text(FIXTURES / "v2/vectors", FIXTURES / "v2/bert-run")
 
 
-def test_an_interrupted_embedding_job_goes_on(tmp_path, monkeypatch):
+def test_an_interrupted_embedding_job_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "v1-journal", tmp_path / "stored"))
     os.utime("text.txt", (1_700_000_000, 1_700_000_000))  # as the journal remembers it
     model = str(FIXTURES / "v1/model")

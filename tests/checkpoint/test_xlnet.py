@@ -49,7 +49,7 @@ def make(torch, transformers, pieces, tmp_path):
         assert not report["missing_keys"] and not report["unexpected_keys"]
         assert exported.config.architectures == [class_name]
         torch.testing.assert_close(exported.state_dict(), theirs.state_dict(), atol=0, rtol=0)
-        # Weights mapped from a file are not aligned, and some CPUs then round products otherwise.
+        # Weights mapped from a file are not aligned, and some CPUs then round matmuls otherwise.
         for parameter in exported.parameters():
             parameter.data = parameter.data.clone()
         ids = torch.arange(24).reshape((1, 2, 12) if "Choice" in class_name else (2, 12))
@@ -157,7 +157,7 @@ def test_both_streams_with_memory_over_three_steps(make, torch, settings):
         assert memory.segment_ids.sum() == 2 * kept
 
 
-def test_classification_reads_the_last_marker(make, tokenize):
+def test_classification_reads_the_last_special_token(make, tokenize):
     theirs, ours = make("XLNetForSequenceClassification", num_labels=3)
     found = jaxemb.predict([FIRST, (FIRST, SECOND)], ours)
     logits = [theirs(**tokenize(*texts)).logits[0] for texts in ([FIRST], [FIRST, SECOND])]
@@ -183,12 +183,12 @@ def test_tagging_reads_first_pieces(make, tokenize):
 
 
 @pytest.mark.slow
-def test_no_answer_is_the_last_marker(make, tokenize):
+def test_no_answer_is_the_last_special_token(make, tokenize):
     theirs, ours = make("XLNetForQuestionAnsweringSimple")
     inputs = tokenize(FIRST, SECOND)
-    places = [place for place, text in enumerate(inputs.sequence_ids()) if text == 1] + [-1]
+    indices = [index for index, text in enumerate(inputs.sequence_ids()) if text == 1] + [-1]
     output = theirs(**inputs)
-    losses = [-x[0, places].log_softmax(0)[-1] for x in (output.start_logits, output.end_logits)]
+    losses = [-x[0, indices].log_softmax(0)[-1] for x in (output.start_logits, output.end_logits)]
     close(our_loss(ours, [Example("", FIRST, (SECOND,), ())]), np.mean(losses))
 
 
