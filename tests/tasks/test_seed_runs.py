@@ -22,7 +22,7 @@ def test_seeds_from_memory(task_config, examples, models, classifier, tmp_path, 
     config = override(task_config("classification"), changes)
     with caplog.at_level(logging.WARNING), jax.log_compiles():
         found = jaxemb.finetune(config, tmp_path / "all", {"seed": 4, "seeds": 2})
-    assert sum(line.startswith("Compiling jit(_step)") for line in caplog.messages) == 1
+    assert sum(line.startswith("Compiling jit(train_step)") for line in caplog.messages) == 1
 
     folders = [tmp_path / "all" / name for name in ("seed-4", "seed-5")]
     assert [(row["seed"], row["folder"]) for row in found] == [
