@@ -5,7 +5,7 @@ same one, and two models never share a name.
 """
 
 import weakref
-from typing import TYPE_CHECKING, Annotated, Any, Protocol
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator
 
@@ -16,13 +16,6 @@ if TYPE_CHECKING:
 
 _PREFIX = "loaded:"
 _NAMES: "weakref.WeakKeyDictionary[StoredModel, str]" = weakref.WeakKeyDictionary()
-
-
-class Loaded(Protocol):
-    """A `Model`, whose class is a layer above this one."""
-
-    @property
-    def stored(self) -> "StoredModel": ...
 
 
 def name_of(value: Any) -> Any:
@@ -38,7 +31,7 @@ def name_of(value: Any) -> Any:
     if stored is None:
         return value
     if stored not in _NAMES:
-        _NAMES[stored] = f"{_PREFIX}{_hash(stored)}"
+        _NAMES[stored] = f"{_PREFIX}{stored.fingerprint_with_heads()[:20]}"
     return _NAMES[stored]
 
 
@@ -57,10 +50,3 @@ def find(name: object) -> "StoredModel | None":
         f"'{name}' stands for a model that was given from Python, and is no longer loaded."
         " Give that model again."
     )
-
-
-def _hash(stored: "StoredModel") -> str:
-    from jaxemb.checkpoint.fingerprints import hash_json, hash_params  # which imports JAX
-
-    task = stored.task and stored.task.model_dump_json(exclude_defaults=True)
-    return hash_json([stored.fingerprint(), hash_params(stored.params["heads"]), task])[:20]

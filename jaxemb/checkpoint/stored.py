@@ -1,16 +1,20 @@
 """A model as it passes between files and the rest of jaxemb."""
 
+import hashlib
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
-from jaxemb.checkpoint.fingerprints import hash_json, hash_params
 from jaxemb.checkpoint.sentence_modules import FindModules
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ModelError
 from jaxemb.models.architecture import ModelConfig, Params
-from jaxemb.text.vocabularies.vocabulary import Vocabulary, tokenizer_fingerprint
+from jaxemb.text.vocabularies.vocabulary import Vocabulary, hash_json, tokenizer_fingerprint
+
+_BLOCK_BYTES = 1 << 23
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,10 @@ class StoredModel:
         vocabulary = self.vocabulary and tokenizer_fingerprint(self.vocabulary)
         return hash_json([settings, hash_params(self.params["model"]), vocabulary])
 
+    def fingerprint_with_heads(self) -> str:
+        task = self.task and self.task.model_dump_json(exclude_defaults=True)
+        return hash_json([self.fingerprint(), hash_params(self.params["heads"]), task])
+
 
 @dataclass(frozen=True, eq=False)
 class TaskModel:
@@ -46,6 +54,24 @@ class TaskModel:
     def trains_backbone(self) -> bool:
         """Whether a run fine-tunes the language model. If not, it trains a task model above it."""
         return bool(self.backbone) and not self.spec.bilstm
+
+
+def hash_params(params: Params) -> str:
+    """A hash of every value, name and shape, however the arrays lie in memory."""
+    arrays = [np.atleast_1d(leaf) for leaf in jax.tree.leaves(params)]
+    # A transposed array is copied to be hashed, so it is taken a block at a time.
+    blocks = [
+        block
+        for array in arrays
+        for block in np.array_split(array, array.nbytes // _BLOCK_BYTES + 1)
+    ]
+    with ThreadPoolExecutor(4) as pool:
+        hashes = list(pool.map(_hash_block, blocks))
+    return hash_json([jax.tree.map(np.shape, params), hashes])
+
+
+def _hash_block(block: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(block).ravel().view(np.uint8).data).hexdigest()
 
 
 def aligned_empty(shape: tuple[int, ...]) -> np.ndarray:

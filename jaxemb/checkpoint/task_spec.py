@@ -1,10 +1,13 @@
 """What a model fine-tuned for a task stores beside its parameters."""
 
+import contextlib
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, TypeAdapter, model_validator
 
 from jaxemb.checkpoint import migrations
+from jaxemb.errors import ConfigError
 from jaxemb.formats.reading import RecordOptions
 from jaxemb.models.heads.bilstm import BiLSTMConfig
 from jaxemb.models.heads.task_head import HeadShape
@@ -12,6 +15,9 @@ from jaxemb.models.heads.window import WindowConfig
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 LabelType = Literal["str", "int", "float", "bool"]
+"""Labels are text inside jaxemb, and are given back in the type that the user's table had."""
+Value = str | int | float | bool
+_TYPES: dict[LabelType, type[Value]] = {"bool": bool, "int": int, "float": float, "str": str}
 
 
 class HubClass(NamedTuple):
@@ -81,3 +87,32 @@ class TaskSpec(HeadShape):
     def name(self) -> str | None:
         """What messages call the task."""
         return self.kind or (self.hub_class.name if self.hub_class else None)
+
+
+def type_of_labels(cells: Iterable[object]) -> LabelType:
+    """The type that a column's labels share. Each cell is a label or a list of labels."""
+    lists = (cell if isinstance(cell, list) else [cell] for cell in cells)
+    found = {type(label) for labels in lists for label in labels if label is not None}
+    if found == {int, float}:
+        return "float"
+    return next((name for name, kind in _TYPES.items() if found == {kind}), "str")
+
+
+def label_values(labels: Sequence[str], label_type: LabelType) -> dict[str, Value]:
+    """What each label is predicted as. Names, such as "spam", become their numbers from 0."""
+    converter = TypeAdapter[Value](_TYPES[label_type])
+
+    def converted(given: Iterable[str | int]) -> list[Value]:
+        values = []
+        for label in given:
+            with contextlib.suppress(ValueError):
+                values.append(converter.validate_python(label))
+        return values
+
+    values = converted(labels) or converted(range(len(labels)))
+    if len(set(values)) < len(labels):
+        raise ConfigError(
+            f"data.label_type={label_type} cannot tell the labels {', '.join(labels[:10])} apart."
+            " Set it to str."
+        )
+    return dict(zip(labels, values, strict=True))

@@ -14,9 +14,9 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from jaxemb.batching.padding import Inputs, padded_batch
-from jaxemb.checkpoint.label_types import label_values
 from jaxemb.checkpoint.model_files import ModelFormat, read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.checkpoint.task_spec import label_values
 from jaxemb.errors import Caveats, InputError, check_choice
 from jaxemb.formats.embeddings import Embedding, Embeddings
 from jaxemb.formats.inputs import Texts, count_of, index_of, is_lone, read_with_pairs

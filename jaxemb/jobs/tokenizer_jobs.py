@@ -8,7 +8,7 @@ import numpy as np
 from etils import epath
 
 from jaxemb.batching.packing import in_chunks
-from jaxemb.checkpoint.loaded import Loaded, find, name_of
+from jaxemb.checkpoint.loaded import find, name_of
 from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.errors import InputError, check_choice
 from jaxemb.formats.inputs import Data, Texts, each_text, find_inputs, is_lone
@@ -28,6 +28,7 @@ from jaxemb.text.vocabularies.word_tokens import WordIds
 from jaxemb.text.words import Text
 
 if TYPE_CHECKING:
+    from jaxemb.inference.model import Model
     from jaxemb.text.vocabularies.sentence_pieces import Segmenter
 
 _MAX_SIZE = 10_000_000
@@ -86,7 +87,7 @@ def _report(trained: Trained, pretokenized: bool) -> dict[str, float]:
 
 def tokenize(
     texts: Texts,
-    model: Name | Loaded,
+    model: "Name | Model",
     *,
     sample: float | None = None,
     nbest: int | None = None,

@@ -9,10 +9,9 @@ from typing import Any
 import jax
 
 from jaxemb.batching.packing import in_chunks
-from jaxemb.checkpoint.label_types import label_values
 from jaxemb.checkpoint.model_files import read_any_model
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
-from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.checkpoint.task_spec import TaskSpec, label_values
 from jaxemb.config import Config, override
 from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError, InputError

@@ -19,9 +19,9 @@ import yaml
 from etils import epath
 
 from jaxemb.checkpoint import arrays, native
-from jaxemb.checkpoint.fingerprints import hash_params
 from jaxemb.checkpoint.huggingface.sentence_folder import SENTENCE_FILES
 from jaxemb.checkpoint.migrations import RUN_FORMAT, Legacy, id_of_format_1
+from jaxemb.checkpoint.stored import hash_params
 from jaxemb.config import parse_yaml
 from jaxemb.devices import hosts
 from jaxemb.errors import LOG, ConfigError, JaxembError, TrainingError

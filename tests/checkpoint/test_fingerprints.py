@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxemb
-from jaxemb.checkpoint import fingerprints, loaded
+from jaxemb.checkpoint import loaded, stored
 from jaxemb.checkpoint.model_files import read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.cli.main import app
@@ -52,13 +52,13 @@ def folder(models, tmp_path):
 
 
 def test_every_value_counts_and_the_layout_in_memory_does_not(monkeypatch):
-    monkeypatch.setattr(fingerprints, "_BLOCK_BYTES", 20)
+    monkeypatch.setattr(stored, "_BLOCK_BYTES", 20)
     matrix = np.arange(24, dtype=np.float32).reshape(4, 6)
     variants = [matrix + np.eye(24, dtype=np.float32)[n].reshape(4, 6) for n in range(24)]
     variants += [matrix, matrix.reshape(6, 4)]
-    hashes = {fingerprints.hash_params({"kernel": variant}) for variant in variants}
+    hashes = {stored.hash_params({"kernel": variant}) for variant in variants}
     assert len(hashes) == len(variants)
-    assert fingerprints.hash_params({"kernel": np.asfortranarray(matrix)}) in hashes
+    assert stored.hash_params({"kernel": np.asfortranarray(matrix)}) in hashes
 
 
 def test_a_model_has_one_fingerprint_in_any_format(models, folder):

@@ -4,9 +4,8 @@ import hashlib
 import json
 from typing import NamedTuple
 
-from jaxemb.checkpoint.label_types import label_values, type_of_labels
 from jaxemb.checkpoint.migrations import label_as_fingerprinted
-from jaxemb.checkpoint.task_spec import LabelType, TaskSpec
+from jaxemb.checkpoint.task_spec import LabelType, TaskSpec, label_values, type_of_labels
 from jaxemb.errors import ConfigError
 from jaxemb.formats.inputs import find_inputs
 from jaxemb.formats.memory import MemorySource

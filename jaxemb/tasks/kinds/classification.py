@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxemb.checkpoint.label_types import Value
-from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
+from jaxemb.checkpoint.task_spec import HubClass, TaskSpec, Value
 from jaxemb.errors import InputError
 from jaxemb.models.architecture import Params
 from jaxemb.tasks.data.columns import UsualColumns

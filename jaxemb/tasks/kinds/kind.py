@@ -12,8 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxemb.checkpoint.label_types import Value
-from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
+from jaxemb.checkpoint.task_spec import HubClass, TaskSpec, Value
 from jaxemb.formats import memory
 from jaxemb.formats.readers import tfds
 from jaxemb.layers.basic import Numbers

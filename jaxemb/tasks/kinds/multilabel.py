@@ -7,8 +7,7 @@ from typing import cast
 import numpy as np
 import optax
 
-from jaxemb.checkpoint.label_types import Value
-from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
+from jaxemb.checkpoint.task_spec import HubClass, TaskSpec, Value
 from jaxemb.errors import InputError
 from jaxemb.models.architecture import Params
 from jaxemb.tasks.data.example_reader import ExampleReader

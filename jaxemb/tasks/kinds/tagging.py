@@ -12,8 +12,7 @@ import numpy as np
 from pydantic import model_validator
 
 from jaxemb.batching.windows import make_windows
-from jaxemb.checkpoint.label_types import Value
-from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
+from jaxemb.checkpoint.task_spec import HubClass, TaskSpec, Value
 from jaxemb.errors import ConfigError, InputError, warn
 from jaxemb.layers.basic import apply
 from jaxemb.models.architecture import Params

@@ -67,20 +67,20 @@ def with_summary(vocabulary: Vocabulary, last: bool) -> Vocabulary:
 def fingerprint(vocabulary: Vocabulary) -> str:
     """Equal for vocabularies that give the same ids the same meanings."""
     target = [list(vocabulary.target.entries)] if vocabulary.target else []
-    return _hash([*vocabulary.entries, *target])
+    return hash_json([*vocabulary.entries, *target])
 
 
 def encoding_fingerprint(vocabulary: Vocabulary) -> str:
     """Equal for vocabularies that also give every text the same ids, and so can share a corpus."""
     rules = vocabulary.rules_hash if isinstance(vocabulary, Tokenizer) else None
-    return _hash([fingerprint(vocabulary), rules])
+    return hash_json([fingerprint(vocabulary), rules])
 
 
 def tokenizer_fingerprint(vocabulary: Vocabulary) -> str:
     """Equal for vocabularies that also add the same special tokens and token types to a text."""
     layout = vocabulary.layout() if isinstance(vocabulary, Tokenizer) else None
-    return _hash([encoding_fingerprint(vocabulary), layout])
+    return hash_json([encoding_fingerprint(vocabulary), layout])
 
 
-def _hash(content: object) -> str:
+def hash_json(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import jaxemb
-from jaxemb.checkpoint.label_types import label_values
 from jaxemb.checkpoint.migrations import Legacy
+from jaxemb.checkpoint.task_spec import label_values
 from jaxemb.tasks.data.datasets import read_task_data
 from jaxemb.tasks.finetune_config import FinetuneConfig
 
