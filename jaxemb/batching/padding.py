@@ -52,9 +52,8 @@ def padded_batch(
     preprocessor: Preprocessor, inputs: Sequence[Input], length: int | None, max_length: int
 ) -> Inputs:
     """Without a `length`, rows are as long as the longest text, which must fit `max_length`."""
-    if length is not None and not (
-        isinstance(length, int | np.integer) and 0 < length <= max_length
-    ):
+    is_in_range = isinstance(length, int | np.integer) and 0 < length <= max_length
+    if length is not None and not is_in_range:
         raise InputError(f"length must be a whole number from 1 to {max_length:,}, not {length!r}.")
     if not inputs:
         raise InputError("There are no texts.")

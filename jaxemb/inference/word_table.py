@@ -20,9 +20,8 @@ def word_table(runner: Runner) -> StaticVectors | None:
     """The commonest word is first. A contextual model has no such table."""
     if not runner.traits.static:
         return None
-    words = cast(WordVocabulary, runner.stored.vocabulary).words[
-        len(WordVocabulary.SPECIAL_TOKENS) :
-    ]
+    vocabulary = cast(WordVocabulary, runner.stored.vocabulary)
+    words = vocabulary.words[len(vocabulary.SPECIAL_TOKENS) :]
     starts = range(0, len(words), _WORDS_IN_A_TEXT)
     texts = (Input(Words(words[start : start + _WORDS_IN_A_TEXT])) for start in starts)
     vectors = np.empty((len(words), runner.traits.dim), np.float32)
