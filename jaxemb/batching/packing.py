@@ -1,7 +1,6 @@
 """Packing segments of any lengths into rows of a few fixed shapes, with little padding."""
 
 import bisect
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -92,22 +91,39 @@ def _pack(waiting: _Waiting, shape: Shape) -> tuple[list[Slot], _Waiting]:
 
 
 def fill_rows(
-    segments: Sequence[Segment], slots: Iterable[Slot], shape: Shape, padding: int = 0
+    segments: Sequence[Segment], slots: Sequence[Slot], shape: Shape, padding: int = 0
 ) -> PackedRows:
-    """Copy each segment into its slot."""
-    token_shape = segments[0].tokens.shape[1:] if segments else ()
-    tokens = np.full((shape.rows, shape.length, *token_shape), padding, np.int32)
-    segment_ids = np.zeros((shape.rows, shape.length), np.int32)
-    type_ids = np.zeros((shape.rows, shape.length), np.int32)
-    segments_in_row: Counter[int] = Counter()
-    for index, row, start in slots:
-        segment = segments[index]
-        columns = slice(start, start + len(segment.tokens))
-        segments_in_row[row] += 1
-        tokens[row, columns] = segment.tokens
-        segment_ids[row, columns] = segments_in_row[row]
-        type_ids[row, columns] = segment.type_ids
-    return PackedRows(tokens, segment_ids, type_ids)
+    """Copy each segment into its slot. The slots are in the order of their rows."""
+    indices, rows, starts = np.array(slots, int).reshape(-1, 3).T
+    placed = [segments[index] for index in indices.tolist()]
+    no_tokens = segments[0].tokens[:0] if segments else np.empty(0, np.int32)
+    tokens = np.concatenate([no_tokens, *(segment.tokens for segment in placed)])
+    type_ids = np.concatenate([np.empty(0, np.int32), *(segment.type_ids for segment in placed)])
+    lengths = np.array([len(segment.tokens) for segment in placed], int)
+    return pack_rows(tokens, type_ids, lengths, rows, starts, shape, padding)
+
+
+def pack_rows(
+    tokens: Int[np.ndarray, "tokens ..."],
+    type_ids: Int[np.ndarray, "tokens"],
+    lengths: Int[np.ndarray, "segments"],
+    rows: Int[np.ndarray, "segments"],
+    starts: Int[np.ndarray, "segments"],
+    shape: Shape,
+    padding: int = 0,
+) -> PackedRows:
+    """The one place where rows are packed. The segments come end to end, in the rows' order."""
+    shifts = rows * shape.length + starts - (np.cumsum(lengths) - lengths)
+    destinations = np.repeat(shifts, lengths) + np.arange(len(tokens))
+    segment_numbers = 1 + positions_within(np.bincount(rows))
+    segment_ids = np.repeat(segment_numbers.astype(np.int32), lengths)
+
+    def padded(values: np.ndarray, padding: int = 0) -> np.ndarray:
+        flat = np.full((shape.rows * shape.length, *values.shape[1:]), padding, np.int32)
+        flat[destinations] = values
+        return flat.reshape(shape.rows, shape.length, *values.shape[1:])
+
+    return PackedRows(padded(tokens, padding), padded(segment_ids), padded(type_ids))
 
 
 def in_chunks(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:

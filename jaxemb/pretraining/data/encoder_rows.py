@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxemb.batching.packing import Shape, positions_within
+from jaxemb.batching.packing import Shape, pack_rows
 from jaxemb.batching.special_tokens import Template, add_special_tokens_to_all
 from jaxemb.pretraining.corpus.token_shards import BEGINS_DOCUMENT, BEGINS_WORD, FLAG_BITS, Corpus
 from jaxemb.pretraining.data.batches import NextPieceBatch
@@ -53,20 +53,16 @@ def lay_out(
 ) -> Examples:
     """Add special tokens to a corpus's flagged `tokens`, which are in order, and pad each row."""
     ids, type_ids, is_text = add_special_tokens_to_all(template, tokens >> FLAG_BITS, lengths)
-    begins_word = np.zeros_like(is_text)
-    begins_word[is_text] = tokens & BEGINS_WORD
     sizes = lengths.sum(axis=1) + template.count(is_pair=lengths.shape[1] == 2)
-    segment_numbers = 1 + positions_within(np.bincount(row_of_segment))
-    segment_ids = np.repeat(segment_numbers.astype(np.int32), sizes)
-    row_sizes = np.bincount(row_of_segment, sizes, minlength=shape.rows).astype(int)
-    is_filled = np.arange(shape.length) < row_sizes[:, None]
+    offsets = np.cumsum(sizes) - sizes
+    starts = offsets - offsets[np.searchsorted(row_of_segment, row_of_segment)]
+    packed = pack_rows(ids, type_ids, sizes, row_of_segment, starts, shape)
 
-    def padded(values: np.ndarray) -> np.ndarray:
-        rows = np.zeros(is_filled.shape, values.dtype)
-        rows[is_filled] = values
-        return rows
-
-    return Examples(*map(padded, (ids, segment_ids, type_ids, is_text, begins_word)))
+    holds_text = packed.segment_ids > 0
+    holds_text[holds_text] = is_text
+    begins_word = np.zeros_like(holds_text)
+    begins_word[holds_text] = tokens & BEGINS_WORD
+    return Examples(*packed, holds_text, begins_word)
 
 
 def count_random_rows(corpus: Corpus, length: int) -> int:
