@@ -47,7 +47,7 @@ def test_a_run_learns_and_records(runs, kind):
 def test_four_devices_give_the_same_losses(runs, kind, tmp_path, use_devices, layout, monkeypatch):
     expected = losses(read_metrics(runs(kind)))
     use_devices(4)
-    monkeypatch.setattr("jaxemb.devices.sharding._LEAST_SHARDED_SIZE", 1)
+    monkeypatch.setattr("jaxemb.devices.sharding._MIN_SHARDED_SIZE", 1)
     assert losses(train(kind, tmp_path, {"train.sharding": layout})) == pytest.approx(
         expected, abs=1e-4
     )

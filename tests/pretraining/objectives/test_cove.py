@@ -150,7 +150,7 @@ def test_resuming_is_exact(runs, tmp_path):
 def test_four_devices_give_the_same_run(runs, tmp_path, use_devices, monkeypatch):
     expected = read_metrics(runs("cove"))
     use_devices(4)
-    monkeypatch.setattr("jaxemb.devices.sharding._LEAST_SHARDED_SIZE", 1)
+    monkeypatch.setattr("jaxemb.devices.sharding._MIN_SHARDED_SIZE", 1)
     settings = {"train.sharding": "fsdp", "train.remat": True, "data.eval": PAIRS}
     found = train("cove", tmp_path, settings)
     assert losses(found) == pytest.approx(losses(expected), abs=1e-4)

@@ -36,7 +36,7 @@ def test_a_resumed_run_is_identical(runs, tmp_path):
 def test_sharding_and_remat_change_nothing(runs, tmp_path, use_devices, monkeypatch):
     expected = losses(read_metrics(runs(KIND)))
     use_devices(4)
-    monkeypatch.setattr("jaxemb.devices.sharding._LEAST_SHARDED_SIZE", 1)
+    monkeypatch.setattr("jaxemb.devices.sharding._MIN_SHARDED_SIZE", 1)
     found = train(KIND, tmp_path, {"train": {"sharding": "fsdp", "remat": True}})
     assert losses(found) == pytest.approx(expected, abs=1e-4)
 

@@ -181,7 +181,7 @@ def test_devices_accumulation_and_bfloat16_give_the_same_losses(tmp_path, use_de
     rough = losses(train("xlnet", tmp_path / "b", plain, {"train.dtype": "bfloat16"}))
     assert rough != expected and rough == pytest.approx(expected, abs=0.02)
     use_devices(4)
-    monkeypatch.setattr("jaxemb.devices.sharding._LEAST_SHARDED_SIZE", 1)
+    monkeypatch.setattr("jaxemb.devices.sharding._MIN_SHARDED_SIZE", 1)
     split = {"train": {"sharding": "fsdp", "accumulation": 2, "remat": True}}
     assert losses(train("xlnet", tmp_path / "c", plain, split)) == pytest.approx(expected, abs=1e-4)
 
