@@ -15,10 +15,10 @@ from jaxemb.checkpoint.task_spec import TaskSpec, label_values
 from jaxemb.config import Config, override
 from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError, InputError
-from jaxemb.formats.inputs import Data, Texts, find_inputs, index_of, is_lone, names_to_store
+from jaxemb.formats.inputs import Texts, find_inputs, index_of, is_lone
 from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.results import Table
-from jaxemb.formats.sources import can_reread, find_sources
+from jaxemb.formats.sources import can_reread
 from jaxemb.inference.model import Model, ModelSource
 from jaxemb.pretraining import lm_evaluation
 from jaxemb.progress import Progress
@@ -35,17 +35,9 @@ _CHUNK_CHARACTERS = 1 << 17  # So many are prepared at once for each device.
 
 
 def evaluate(
-    data: Data, model: ModelSource, overrides: Overrides = None, *, task: str | None = None
+    names: list[str], sources: list[str], model: ModelSource, overrides: Overrides, task: str | None
 ) -> dict[str, Any]:
-    """Score a model on files or tables: for its task if it has one, or else as a language model.
-
-    `overrides` has dotted keys, such as `data.column`. `task` names a fine-tuning preset, for
-    files in that data set's layout.
-    """
-    names = names_to_store(data, "data.eval")
-    sources = find_sources(names)
-    if not sources:
-        raise InputError("There is nothing to evaluate on: the list is empty.")
+    """Score a model for its task, or else as a language model. `names` expand to `sources`."""
     stored, name = _open(model)
     if isinstance(stored, StoredModel) and not stored.task and not task:
         return lm_evaluation.evaluate(names, stored, name, overrides)

@@ -4,7 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PlainValidator, PositiveInt, PrivateAttr, ValidationInfo
+from pydantic import (
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PositiveInt,
+    PrivateAttr,
+    ValidationInfo,
+)
 
 from jaxemb.checkpoint.loaded import ModelName
 from jaxemb.checkpoint.migrations import Legacy
@@ -31,7 +38,8 @@ def _as_names(value: object, info: ValidationInfo) -> Names:
     return names[0] if isinstance(value, str | os.PathLike) or is_table(value) else tuple(names)
 
 
-Sources = Annotated[Names, PlainValidator(_as_names)]
+# Without a serializer, pydantic warns of every tuple that it dumps as JSON.
+Sources = Annotated[Names, PlainValidator(_as_names), PlainSerializer(lambda names: names)]
 """The type of a key under `data` that takes files, and so also tables in memory."""
 
 

@@ -50,7 +50,7 @@ def evaluate(
         headless = _without_task(model) if kind else None
         if headless:
             return _score_words(sources, headless, overrides, kind)
-    return predict.evaluate(names, model, overrides, task=task)
+    return predict.evaluate(names, sources, model, overrides, task)
 
 
 def _read_options(overrides: Overrides) -> RecordOptions:
