@@ -96,7 +96,7 @@ def make_shards(
     if missing := wanted - found:
         raise JaxembError(f"{folder.path / min(missing)} has gone. Run the same command again.")
     # Any other shards are those of inputs that have since shrunk or gone.
-    folder.remove([name for name in found - wanted if name.startswith(_SHARD_PREFIX)])
+    folder.remove(folder.path / name for name in found - wanted if name.startswith(_SHARD_PREFIX))
     return receipts
 
 

@@ -2,12 +2,12 @@
 
 Neither HDF5 nor Parquet survives being killed in mid-write. So each chunk of results is also saved
 as a shard in `OUTPUT.partial/`, and a job that resumes writes those shards out again first.
+A shard's name counts the texts up to its end.
 """
 
 import contextlib
 import itertools
 import json
-import re
 import zipfile
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from jaxemb.inference.model import Model
 
 _FORMAT_VERSION = 1
-_SHARD_NAME = re.compile(r"\d+\.npz")  # the number counts the texts up to the shard's end
 
 
 class EmbedJob:
@@ -134,7 +133,7 @@ class EmbedJob:
         identity = self._embedder.identity(model.stored)
         released = self._embedder.released_identity(model.stored)
         folder.record_job(job | identity, released, is_resuming=bool(finished))
-        folder.remove(_all_shards(folder)[len(finished) :])
+        folder.remove(folder.path / name for name in folder.shards().difference(finished))
 
     def _check_output(self, path: epath.Path, overwrite: bool) -> None:
         check_writable(path)
@@ -170,15 +169,11 @@ def _is_same_file(name: str, other: str) -> bool:
     return Path(name).samefile(other) if both_local else name == other
 
 
-def _all_shards(folder: ShardFolder) -> list[str]:
-    return sorted(filter(_SHARD_NAME.fullmatch, folder.shards()))
-
-
 def _finished_shards(folder: ShardFolder) -> tuple[list[str], int]:
     """The shards before the first missing one, and how many texts they hold."""
     finished = []
     done = 0
-    for name in _all_shards(folder):
+    for name in sorted(folder.shards()):
         with _open_shard(folder.path / name) as stored:
             count = len(json.loads(stored["labels"].tobytes()))
         if name != f"{done + count:012}.npz":

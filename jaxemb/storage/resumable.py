@@ -9,19 +9,30 @@ command keeps a `.live` file in the scratch folder, and its workers write only w
 
 import contextlib
 import json
+import re
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from etils import epath
+
 from jaxemb.errors import InputError
 from jaxemb.storage.locks import FLOCK_FILE, LOCK_FILE, FolderLock
-from jaxemb.storage.paths import Name, absolute, locate, read_ranges, remove_if_empty
+from jaxemb.storage.paths import (
+    Name,
+    absolute,
+    filesystem,
+    is_remote,
+    locate,
+    read_ranges,
+    remove_if_empty,
+)
 from jaxemb.storage.writing import (
     check_unused,
     check_writable,
-    clear_locked,
     folder_contents,
+    remove_staged,
     staged,
     write_files,
     writing,
@@ -31,6 +42,7 @@ UNFINISHED = "_unfinished"
 JOB_FILE = "job.json"
 _RECEIPT = ".receipt"
 _LIVE = ".live"
+_TEMPORARY_SHARD = re.compile(r"\d{12}\.npz")
 
 
 def check_finished(folder: Name) -> None:
@@ -43,9 +55,11 @@ class ShardFolder:
 
     Usually the shards are the output, and the scratch folder is `_unfinished/` among them. A job
     that merges its shards into one file uses a temporary folder, which is its own scratch folder.
+    That one lies among the user's files, so only what has one of our names is removed from it.
     """
 
     def __init__(self, name: Name, is_temporary: bool = False):
+        self._is_temporary = is_temporary
         self.path = locate(name) if is_temporary else absolute(name)
         self.scratch = self.path if is_temporary else self.path / UNFINISHED
         self._live_file = self.scratch / f"{uuid.uuid4().hex}{_LIVE}"
@@ -54,7 +68,7 @@ class ShardFolder:
         """Refuse a folder that holds anything but an unfinished job."""
         with writing(self.path):
             is_begun = self.scratch.exists()
-        if self.scratch == self.path:
+        if self._is_temporary:
             own_files = [self.path / name for name in (FLOCK_FILE, LOCK_FILE, JOB_FILE)]
             if is_begun and not any(path.exists() for path in own_files):
                 raise InputError(f"{self.path} is in the way. Move it, or choose another output.")
@@ -69,15 +83,29 @@ class ShardFolder:
         self.check_is_free()
         try:
             with FolderLock(self.scratch) as lock:
+                is_done = False
                 try:
                     yield lock
-                except BaseException:
-                    if not self.shards():
-                        clear_locked(self.scratch, lock, last=JOB_FILE)
-                    raise
-                clear_locked(self.scratch, lock, last=JOB_FILE)
+                    is_done = True
+                finally:
+                    if is_done or not self.shards():
+                        lock.check()
+                        self._clear_scratch()
         finally:
             remove_if_empty(self.scratch)
+
+    def _clear_scratch(self) -> None:
+        """The lock stays. The job's record goes last, since it marks the folder as ours."""
+        with writing(self.scratch):
+            remove_staged(self.scratch)
+            ours = self.shards() if self._is_temporary else folder_contents(self.scratch)
+            paths = [self.scratch / name for name in ours - {FLOCK_FILE, JOB_FILE}]
+            if is_remote(self.scratch) and paths:  # a bucket removes many objects in one request
+                filesystem(self.scratch).rm([str(path) for path in paths])
+            else:
+                for path in paths:
+                    path.unlink()
+            (self.scratch / JOB_FILE).unlink(missing_ok=True)
 
     def record_job(
         self, job: Mapping[str, Any], released: Mapping[str, Any], is_resuming: bool
@@ -100,22 +128,25 @@ class ShardFolder:
                 f"{self.path} holds an unfinished job that differs from this one in its"
                 f" {changed[0]}. Repeat its command, or delete the folder to start again."
             )
-        for path in list(self.scratch.iterdir()):
-            if not path.name.startswith(".") and path.name != JOB_FILE:
-                path.unlink()
+        self._clear_scratch()
         write_files(self.scratch, {JOB_FILE: text})
 
     def _recorded_job(self) -> dict[str, Any]:
         path = self.scratch / JOB_FILE
-        content = path.read_bytes() if path.exists() else b"{}"
-        try:
-            return json.loads(content)
-        except ValueError:  # a damaged record matches no job
+        if not path.exists():
             return {}
+        with contextlib.suppress(ValueError):
+            recorded = json.loads(path.read_bytes())
+            if isinstance(recorded, dict):
+                return recorded
+        if self.shards():
+            raise InputError(f"{path} is damaged. Delete {self.path} to start again.")
+        return {}
 
     def shards(self) -> set[str]:
         with writing(self.path):
-            return folder_contents(self.path) - {UNFINISHED, JOB_FILE, FLOCK_FILE}
+            names = folder_contents(self.path) - {UNFINISHED}
+        return set(filter(_TEMPORARY_SHARD.fullmatch, names)) if self._is_temporary else names
 
     @contextlib.contextmanager
     def opened(
@@ -126,10 +157,7 @@ class ShardFolder:
             if not self._recorded_job() and self.shards():
                 raise InputError(f"{self.path} already exists: another job has just written it.")
             self.record_job(job, released or {}, is_resuming=bool(self.receipts()))
-            with writing(self.scratch):
-                for path in list(self.scratch.iterdir()):
-                    if path.suffix == _LIVE:  # left by a command that was killed
-                        path.unlink()
+            self.remove(self._scratch_files(_LIVE))  # left by commands that were killed
             write_files(self.scratch, {self._live_file.name: ""})
             try:
                 yield
@@ -150,9 +178,12 @@ class ShardFolder:
             yield temporary
             self._check_is_live()
 
-    def receipts(self) -> set[str]:
+    def _scratch_files(self, suffix: str) -> list[epath.Path]:
         with writing(self.scratch):
-            return {path.stem for path in self.scratch.iterdir() if path.suffix == _RECEIPT}
+            return [path for path in self.scratch.iterdir() if path.suffix == suffix]
+
+    def receipts(self) -> set[str]:
+        return {path.stem for path in self._scratch_files(_RECEIPT)}
 
     def has_receipt(self, name: str) -> bool:
         with writing(self.scratch):
@@ -167,12 +198,10 @@ class ShardFolder:
         with writing(self.scratch):
             return [json.loads(content) for content in read_ranges(whole_files)]
 
-    def forget(self, receipts: Collection[str]) -> None:
-        with writing(self.scratch):
-            for name in receipts:
-                (self.scratch / f"{name}{_RECEIPT}").unlink()
+    def forget(self, receipts: Iterable[str]) -> None:
+        self.remove(self.scratch / f"{name}{_RECEIPT}" for name in receipts)
 
-    def remove(self, shards: Collection[str]) -> None:
+    def remove(self, files: Iterable[epath.Path]) -> None:
         with writing(self.path):
-            for name in shards:
-                (self.path / name).unlink()
+            for file in files:
+                file.unlink()

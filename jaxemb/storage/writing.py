@@ -14,7 +14,7 @@ from etils import epath
 
 from jaxemb.errors import InputError
 from jaxemb.storage.listing import list_folder
-from jaxemb.storage.locks import FLOCK_FILE, LOCK_FILE, FolderLock
+from jaxemb.storage.locks import LOCK_FILE, FolderLock
 from jaxemb.storage.paths import (
     Name,
     filesystem,
@@ -170,20 +170,6 @@ def remove_staged(folder: epath.Path) -> None:
     for path in Path(folder).iterdir():
         if _STAGING_NAME.fullmatch(path.name):
             shutil.rmtree(path, ignore_errors=True)
-
-
-def clear_locked(folder: epath.Path, lock: FolderLock, last: str) -> None:
-    """Empty a folder, but for its lock. The file that marks the folder as ours goes `last`."""
-    lock.check()
-    with writing(folder):
-        remove_staged(folder)
-        names = folder_contents(folder) - {FLOCK_FILE, last}
-        if is_remote(folder) and names:  # a bucket removes many objects in one request
-            filesystem(folder).rm([str(folder / name) for name in names])
-        else:
-            for name in names:
-                (folder / name).unlink()
-        (folder / last).unlink(missing_ok=True)
 
 
 def _move(temporary: Path, path: epath.Path, replace: bool) -> None:

@@ -156,3 +156,28 @@ def test_a_users_folder_is_not_taken_for_finished_work(job, tmp_path):
     with pytest.raises(InputError, match="is in the way"):
         job().write(str(tmp_path / "out.h5"), resume=True)
     assert [path.name for path in tmp_path.rglob("*")] == ["out.h5.partial", "notes.txt"]
+
+
+def test_a_stray_file_among_finished_work_is_never_deleted(job, tmp_path, monkeypatch):
+    output, partial = str(tmp_path / "out.h5"), tmp_path / "out.h5.partial"
+    (partial / "mine").mkdir(parents=True)
+    for name in ("job.json", "notes.txt", "1.npz", ".hidden"):
+        (partial / name).write_text("{}")
+    before_storing(monkeypatch, 18, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        job().write(output, resume=False)
+    job().write(output, resume=True)
+    assert {path.name for path in partial.iterdir()} == {"mine", "notes.txt", "1.npz", ".hidden"}
+
+
+def test_a_damaged_record_gives_a_message_and_the_shards_stay(job, tmp_path, monkeypatch):
+    output, partial = str(tmp_path / "out.h5"), tmp_path / "out.h5.partial"
+    before_storing(monkeypatch, 18, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        job().write(output, resume=False)
+    kept = set(partial.iterdir())
+    for content in ('{"model": ', "[1]", "{}"):
+        (partial / "job.json").write_text(content)
+        with pytest.raises(InputError, match=r"job\.json"):
+            job().write(output, resume=True)
+        assert set(partial.iterdir()) == kept
