@@ -80,11 +80,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def check_choice(argument: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise not_a_choice(argument, value, choices)
-
-
-def not_a_choice(argument: str, value: object, choices: Collection[str]) -> InputError:
-    return InputError(f"{argument} must be one of {', '.join(choices)}, not {value!r}.")
+        raise InputError(f"{argument} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def first_line(error: BaseException) -> str:

@@ -53,8 +53,7 @@ class Progress:
         )
 
     def __enter__(self) -> Self:
-        if not self._bar.disable:
-            self._bar.start()
+        self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -21,11 +21,11 @@ Task = TypeVar("Task")
 
 
 class Workers:
-    """Dask's workers if there is a `scheduler`, or else a pool. With 1 process, tasks run here."""
+    """Dask's workers if there is a `scheduler`; or else a process for each core, or this one."""
 
-    def __init__(self, scheduler: str | None = None, processes: int = 1):
+    def __init__(self, scheduler: str | None = None, all_cores: bool = False):
         self._scheduler = scheduler
-        self._processes = processes
+        self._processes = loky.cpu_count() if all_cores else 1  # LOKY_MAX_CPU_COUNT lowers it
         self._stack = contextlib.ExitStack()
         self._executor: Any = None
         self._client: Any = None
@@ -68,11 +68,6 @@ class Workers:
         while waiting:
             yield _result(waiting.popleft())
             waiting.extend(itertools.islice(submitted, 1))
-
-
-def all_cores() -> int:
-    """How many cores this process may use. LOKY_MAX_CPU_COUNT lowers the number."""
-    return loky.cpu_count()
 
 
 _unpickle = functools.lru_cache(1)(pickle.loads)

@@ -11,8 +11,15 @@ from jaxemb.formats.decoding import STDIN, read_errors
 from jaxemb.formats.memory import MemorySource, check_still_there
 from jaxemb.formats.readers import FORMATS, tfds
 from jaxemb.formats.readers.tfds_building import INFO
-from jaxemb.storage.listing import Entry, list_folder, matching
-from jaxemb.storage.paths import Name, absolute, filesystem, is_remote, locate
+from jaxemb.storage.paths import (
+    Name,
+    absolute,
+    filesystem,
+    is_remote,
+    list_folder,
+    locate,
+    matching,
+)
 
 
 def find_sources(names: Iterable[Name]) -> list[str]:
@@ -38,14 +45,15 @@ def _expand(name: str) -> list[str]:
     return list(found.values())
 
 
-def _sources_among(entries: Iterable[Entry]) -> Iterator[str]:
+def _sources_among(entries: dict[str, bool]) -> Iterator[str]:
     """A folder stands for everything in it, unless it is a TensorFlow data set."""
-    for name, is_folder in entries:
-        inside = list_folder(name) if is_folder else []
-        if not is_folder or any(PurePath(entry.name).name == INFO for entry in inside):
+    for name, is_folder in sorted(entries.items()):
+        inside = list_folder(name) if is_folder else {}
+        if not is_folder or any(PurePath(each).name == INFO for each in inside):
             yield name
         else:
-            yield from _sources_among(entry for entry in inside if not _is_hidden(entry.name))
+            visible = {each: inside[each] for each in inside if not _is_hidden(each)}
+            yield from _sources_among(visible)
 
 
 def _is_hidden(name: str) -> bool:

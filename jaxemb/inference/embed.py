@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, get_args
 import numpy as np
 
 from jaxemb.batching.preprocessor import Encoding, Preprocessor, single_tokens
-from jaxemb.errors import Caveats, InputError, not_a_choice
+from jaxemb.errors import Caveats, InputError, check_choice
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.inputs import count_characters
 from jaxemb.formats.texts import Input
@@ -32,12 +32,10 @@ class EmbedOptions:
     unit: Unit = "word"
 
     def __post_init__(self) -> None:
-        if self.combine not in (None, *get_args(Combine)):
-            raise not_a_choice("combine", self.combine, get_args(Combine))
-        if self.pooling not in get_args(Pooling):
-            raise not_a_choice("pooling", self.pooling, get_args(Pooling))
-        if self.unit not in get_args(Unit):
-            raise not_a_choice("unit", self.unit, get_args(Unit))
+        if self.combine is not None:
+            check_choice("combine", self.combine, get_args(Combine))
+        check_choice("pooling", self.pooling, get_args(Pooling))
+        check_choice("unit", self.unit, get_args(Unit))
 
     @property
     def is_one_layer(self) -> bool:

@@ -47,23 +47,23 @@ class BucketPath(PosixGPath):
         info = self._info()
         return info is not None and _is_folder(info)
 
-    def children(self) -> dict[Self, bool]:
+    def children(self) -> dict[str, bool]:
         """What the folder holds, and whether each is a folder, from one listing."""
         own_key = str(self).partition("://")[2].rstrip("/")
         found = {}
         for info in self.client.ls(str(self), detail=True):
             key = info["name"].rstrip("/")
             if key != own_key:
-                found[self / posixpath.basename(key)] = _is_folder(info)
+                found[str(self / posixpath.basename(key))] = _is_folder(info)
         return found
 
     def iterdir(self) -> Iterator[Self]:
-        return iter(self.children())
+        return map(type(self), self.children())
 
     def glob(self, pattern: str) -> Iterator[Self]:
-        return iter(self.matching(pattern.split("/")))
+        return map(type(self), self.matching(pattern.split("/")))
 
-    def matching(self, pattern: list[str]) -> dict[Self, bool]:
+    def matching(self, pattern: list[str]) -> dict[str, bool]:
         """As `children`, for a glob below this folder, given as a name for each level.
 
         fsspec's own glob would pass over a folder that it fails to list, and so lose its files.
@@ -76,13 +76,14 @@ class BucketPath(PosixGPath):
         except FileNotFoundError:
             return {}
         found = self.matching(rest) if first == "**" and rest else {}
-        for child, is_child_folder in children.items():
+        for name, is_child_folder in children.items():
+            child = type(self)(name)
             # As in a shell, a wildcard matches no leading dot.
             is_hidden = child.name.startswith(".") and not first.startswith(".")
             if is_hidden or not fnmatch.fnmatchcase(child.name, first):
                 continue
             if not rest:
-                found[child] = is_child_folder
+                found[name] = is_child_folder
             if is_child_folder and (rest or first == "**"):
                 found |= child.matching(pattern if first == "**" else rest)
         return found

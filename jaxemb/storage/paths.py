@@ -5,6 +5,7 @@ It is etils' `epath.Path`, as in Orbax. Never turn one into a `pathlib.Path` or 
 """
 
 import contextlib
+import glob
 import importlib.util
 import io
 import os
@@ -49,6 +50,29 @@ def filesystem(name: Name) -> fsspec.AbstractFileSystem:
     return path.client if isinstance(path, BucketPath) else fsspec.filesystem("file")
 
 
+def list_folder(name: Name) -> dict[str, bool]:
+    """What a folder holds, and whether each is a folder: asking a bucket about each is slow."""
+    folder = locate(name)
+    if isinstance(folder, BucketPath):
+        return folder.children()
+    return {str(child): child.is_dir() for child in Path(folder).iterdir()}
+
+
+def matching(pattern: str) -> dict[str, bool]:
+    """As `list_folder`, for a glob. A name that exists is taken as it is, and not as a glob."""
+    if pattern and (path := locate(pattern)).exists():
+        return {pattern: path.is_dir()}
+    if not is_remote(pattern):
+        # On a disk, fsspec's glob would pass over linked folders, and so lose their files.
+        names = glob.glob(pattern, recursive=True)  # noqa: PTH207  (patterns may be absolute)
+        return {name: Path(name).is_dir() for name in names}
+    scheme, _, key = pattern.partition("://")
+    bucket, _, below = key.rstrip("/").partition("/")
+    found = BucketPath(f"{scheme}://{bucket}").matching(below.split("/"))
+    takes_files = not pattern.endswith("/")
+    return {name: is_folder for name, is_folder in found.items() if is_folder or takes_files}
+
+
 def open_binary(name: Name) -> io.BufferedReader:
     path = locate(name)
     if is_remote(path):
@@ -78,9 +102,9 @@ def on_this_machine(path: epath.Path) -> Iterator[Path]:
         copy = Path(temporary, path.name)
         if path.is_dir():
             copy.mkdir()
-            for child, is_folder in BucketPath(path).children().items():
+            for child, is_folder in list_folder(path).items():
                 if not is_folder:
-                    filesystem(path).get_file(str(child), str(copy / child.name))
+                    filesystem(path).get_file(child, str(copy / Path(child).name))
         else:
             filesystem(path).get_file(str(path), str(copy))
         yield copy

@@ -13,13 +13,13 @@ from pathlib import Path
 from etils import epath
 
 from jaxemb.errors import InputError
-from jaxemb.storage.listing import list_folder
 from jaxemb.storage.locks import LOCK_FILE, FolderLock
 from jaxemb.storage.paths import (
     Name,
     filesystem,
     folder_for_writing,
     is_remote,
+    list_folder,
     locate,
     storage_errors,
 )
@@ -90,7 +90,7 @@ def _already_exists(path: Name) -> InputError:
 
 def folder_contents(folder: epath.Path) -> set[str]:
     """The names in a folder, without those that we keep there only while writing."""
-    names = (Path(entry.name).name for entry in list_folder(str(folder)))
+    names = (Path(child).name for child in list_folder(folder))
     return {name for name in names if not _TEMPORARY_NAME.fullmatch(name)}
 
 

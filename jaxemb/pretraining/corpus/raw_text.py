@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from jaxemb.devices.parallel_writing import Group, in_groups
-from jaxemb.devices.workers import Workers, all_cores
+from jaxemb.devices.workers import Workers
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import OnBadRow, display_name
 from jaxemb.formats.memory import MemorySource
@@ -183,7 +183,7 @@ class RawText:
         is_large = sum(group.size for group in self.groups) >= _LEAST_PARALLEL_BYTES
         # Other processes would each need a copy of a table in memory.
         in_memory = any(isinstance(source, MemorySource) for source in self.sources)
-        return Workers(scheduler, all_cores() if is_large and not in_memory else 1)
+        return Workers(scheduler, all_cores=is_large and not in_memory)
 
     def check(self, workers: Workers) -> None:
         """Look into every file now, so that an empty or unreadable one fails the job at once."""
