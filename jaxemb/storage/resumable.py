@@ -91,11 +91,12 @@ class ShardFolder:
                     if is_done or not self.shards():
                         lock.check()
                         self._clear_scratch()
+                        self.remove([self.scratch / JOB_FILE])
         finally:
             remove_if_empty(self.scratch)
 
     def _clear_scratch(self) -> None:
-        """The lock stays. The job's record goes last, since it marks the folder as ours."""
+        """The lock and the job's record stay, since they mark the folder as ours."""
         with writing(self.scratch):
             remove_staged(self.scratch)
             ours = self.shards() if self._is_temporary else folder_contents(self.scratch)
@@ -105,7 +106,6 @@ class ShardFolder:
             else:
                 for path in paths:
                     path.unlink()
-            (self.scratch / JOB_FILE).unlink(missing_ok=True)
 
     def record_job(
         self, job: Mapping[str, Any], released: Mapping[str, Any], is_resuming: bool
@@ -162,8 +162,7 @@ class ShardFolder:
             try:
                 yield
             finally:
-                with writing(self.scratch):
-                    self._live_file.unlink(missing_ok=True)
+                self.remove([self._live_file])
 
     def _check_is_live(self) -> None:
         with writing(self.scratch):
@@ -204,4 +203,4 @@ class ShardFolder:
     def remove(self, files: Iterable[epath.Path]) -> None:
         with writing(self.path):
             for file in files:
-                file.unlink()
+                file.unlink(missing_ok=True)
