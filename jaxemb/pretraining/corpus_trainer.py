@@ -47,18 +47,18 @@ class CorpusTrainer(Trainer):
         super().__init__(config, make_objective(config, vocab_size, mesh), mesh)
 
     @property
-    def _optimizer(self) -> optax.GradientTransformation:
+    def optimizer(self) -> optax.GradientTransformation:
         """What the objective holds fixed gets no update, not even from weight decay."""
         fixed = tuple(f"{path}/" for path in self.objective.fixed)
         if not fixed:
-            return super()._optimizer
+            return super().optimizer
 
         def unless_fixed(path: jax.tree_util.KeyPath, update: jax.Array) -> jax.Array:
             is_fixed = f"{'/'.join(layer_stacks.path_names(path))}/".startswith(fixed)
             return jnp.zeros_like(update) if is_fixed else update
 
         hold = optax.stateless(lambda updates, _: jax.tree.map_with_path(unless_fixed, updates))
-        return optax.chain(super()._optimizer, hold)
+        return optax.chain(super().optimizer, hold)
 
     def init(self) -> State:
         """Refuses what it can before the corpus is tokenized, which may take hours."""

@@ -63,7 +63,7 @@ class Trainer:
         self._programs: dict[tuple[object, ...], _Program] = {}
 
     @property
-    def _optimizer(self) -> optax.GradientTransformation:
+    def optimizer(self) -> optax.GradientTransformation:
         return make_optimizer(self.config.optimizer, self.config.train.steps, self.config.legacy)
 
     @property
@@ -88,7 +88,7 @@ class Trainer:
     def _init(self, seed: Array | np.uint32) -> State:
         params = self.objective.init(init_key(seed))
         carry = self.objective.init_carry(self.config.train.batch_size)
-        return State(params, self._optimizer.init(params), {"carry": carry})
+        return State(params, self.optimizer.init(params), {"carry": carry})
 
     def step(
         self, state: State, batch: Batch, stop: Numbers, step: np.int32
@@ -134,9 +134,7 @@ class Trainer:
         by_rows = sharding.by_rows(self.mesh)
         replicated = sharding.replicated(self.mesh)
         call = sharding.jit(
-            functools.partial(
-                train_step, self.config, objective, self._optimizer, shardings.params
-            ),
+            functools.partial(train_step, self.config, objective, self.optimizer, shardings.params),
             in_shardings=(shardings, replicated, by_rows, by_rows, replicated, replicated),
             out_shardings=(shardings, replicated),
             donate_argnums=0,
