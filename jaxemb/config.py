@@ -14,6 +14,10 @@ from pydantic_core import core_schema
 from jaxemb.errors import ConfigError, suggestion
 from jaxemb.yaml_settings import MAX_DEPTH, Unquoted, load_argument, load_yaml
 
+_PRESETS = Path(__file__).parent / "configs"
+if not _PRESETS.is_dir():  # In a checkout, they are beside the package.
+    _PRESETS = Path(__file__).parent.parent / "configs"
+
 
 class Config(pydantic.BaseModel):
     """An immutable, hashable group of settings that refuses unknown keys."""
@@ -196,15 +200,9 @@ def _paths_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def presets_folder() -> Path:
-    package = Path(__file__).parent
-    installed = package / "configs"
-    return installed if installed.is_dir() else package.parent / "configs"
-
-
 def preset_names(group: str = "") -> list[str]:
     """The pre-training presets, or for the group "tasks" the fine-tuning presets."""
-    return sorted(path.stem for path in (presets_folder() / group).glob("*.yaml"))
+    return sorted(path.stem for path in (_PRESETS / group).glob("*.yaml"))
 
 
 def read_preset(name: str, group: str = "") -> dict[str, Any]:
@@ -217,5 +215,5 @@ def read_preset(name: str, group: str = "") -> dict[str, Any]:
             f"'{name:.200}' is neither a file nor a preset for this job.{suggestion(name, known)}"
             f" The presets are {', '.join(known)}."
         )
-    text = (presets_folder() / group / f"{name}.yaml").read_text("utf-8")
+    text = (_PRESETS / group / f"{name}.yaml").read_text("utf-8")
     return with_preset(parse_yaml(text, name), group)

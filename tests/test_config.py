@@ -168,6 +168,7 @@ def test_short_keys_in_python():
     config = jaxemb.EncoderConfig(num_heads=4, attention={"causal": True})
     assert config == jaxemb.EncoderConfig(causal=True).replace(attention={"num_heads": 4})
     assert (config.num_heads, config.replace(num_heads=2).causal) == (4, True)
+    assert config.model_copy(update={"num_heads": 1}).attention.num_heads == 1
 
 
 def test_a_repeated_key_is_refused(tmp_path):

@@ -14,7 +14,7 @@ import numpy as np
 from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_shape
+from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_tensors
 from jaxemb.errors import ModelError, first_line
 from jaxemb.formats.decoding import read_json
 from jaxemb.models.architecture import Params
@@ -59,9 +59,8 @@ def _datasets(config: ElmoConfig, shapes: Params) -> Iterator[_Dataset]:
 
     yield whole("char_embed", "characters/embedding")
     for i, (size, count) in enumerate(config.filters):
-        yield whole(
-            f"CNN/W_cnn_{i}", f"filter_{i}/kernel", (1, size, config.character_width, count)
-        )
+        kernel_shape = (1, size, config.character_width, count)
+        yield whole(f"CNN/W_cnn_{i}", f"filter_{i}/kernel", kernel_shape)
         yield whole(f"CNN/b_cnn_{i}", f"filter_{i}/bias")
     for i in range(config.num_highways):
         # Despite its name, "carry" gates the transformed branch.
@@ -151,27 +150,18 @@ def _read_folder(folder: Path, source: str) -> StoredModel:
     datasets = list(_datasets(config, shapes))
     try:
         with h5py.File(path) as file:
-            _check_datasets(file, datasets, source)
+            names: list[str] = []
+            file.visit(names.append)
+            found = {name: file[name] for name in names if isinstance(file[name], h5py.Dataset)}
+            check_tensors(source, found, {dataset.name: dataset.shape for dataset in datasets})
             params = {name: aligned_empty(leaf.shape) for name, leaf in shapes.items()}
             for dataset in datasets:
-                parts = np.split(file[dataset.name][...], len(dataset.parts))
+                parts = np.split(found[dataset.name][...], len(dataset.parts))
                 for (name, index), part in zip(dataset.parts, parts, strict=True):
                     params[name][index] = part.reshape(params[name][index].shape)
     except OSError as error:
         raise ModelError(f"{source}: {path.name} is damaged: {first_line(error)}.") from None
     return StoredModel(config, {"model": unflatten_dict(params, sep="/"), "heads": {}}, None)
-
-
-def _check_datasets(file: h5py.File, datasets: list[_Dataset], source: str) -> None:
-    names: list[str] = []
-    file.visit(names.append)
-    present = {name for name in names if isinstance(file[name], h5py.Dataset)}
-    for dataset in datasets:
-        if dataset.name not in present:
-            raise ModelError(f"{source}: the weights lack '{dataset.name}'.")
-        check_shape(source, dataset.name, file[dataset.name].shape, dataset.shape)
-    if extra := present - {dataset.name for dataset in datasets}:
-        raise ModelError(f"{source}: the weights hold '{min(extra)}', which the options rule out.")
 
 
 def write_model(model: StoredModel, path: Name) -> None:

@@ -44,6 +44,11 @@ CHANGED_DEFAULTS = {
 }
 
 
+def _before_format(version: int) -> property:
+    """A property of `Legacy` that is true for a run which began before this format."""
+    return property(lambda legacy: legacy.run_format < version)
+
+
 @dataclass(frozen=True)
 class Legacy:
     """The behaviours that a run keeps because it began in an older format. A new run has none."""
@@ -55,44 +60,24 @@ class Legacy:
         """The settings that stay as the run has them, unless the user gives them."""
         return [key for key, since in CHANGED_DEFAULTS.items() if self.run_format < since]
 
-    @property
-    def overlapping_rows(self) -> bool:
-        """Packed rows overlap and leave gaps, where today an epoch reads each token once."""
-        return self.run_format < 3
+    overlapping_rows = _before_format(3)
+    """Packed rows overlap and leave gaps, where today an epoch reads each token once."""
+    stripped_sentences = _before_format(3)
+    """Text is tokenized a sentence at a time, as in a corpus of format 2."""
+    unchecked_tokenizer = _before_format(3)
+    """A prepared corpus needs only the run's pieces, and not its whole tokenizer."""
+    unchecked_warmup = _before_format(3)
+    """The warm-up may be longer than the run."""
+    fixed_finetuning_defaults = _before_format(3)
+    """The default epochs and learning rate hold for data and models of any size."""
+    trust_ratio_by_row = _before_format(3)
+    """LAMB takes its trust ratio for each row of char2vec's matrices."""
+    labels = _before_format(3)
+    """Labels are read by the earlier rules, which `TaskSpec.legacy_labels` selects.
 
-    @property
-    def stripped_sentences(self) -> bool:
-        """Text is tokenized a sentence at a time, as in a corpus of format 2."""
-        return self.run_format < 3
-
-    @property
-    def unchecked_tokenizer(self) -> bool:
-        """A prepared corpus needs only the run's pieces, and not its whole tokenizer."""
-        return self.run_format < 3
-
-    @property
-    def unchecked_warmup(self) -> bool:
-        """The warm-up may be longer than the run."""
-        return self.run_format < 3
-
-    @property
-    def fixed_finetuning_defaults(self) -> bool:
-        """The default epochs and learning rate hold for data and models of any size."""
-        return self.run_format < 3
-
-    @property
-    def trust_ratio_by_row(self) -> bool:
-        """LAMB takes its trust ratio for each row of char2vec's matrices."""
-        return self.run_format < 3
-
-    @property
-    def labels(self) -> bool:
-        """Labels are read by the earlier rules, which `TaskSpec.legacy_labels` selects.
-
-        Spellings that could be one label are one, a newline does not separate labels, an answer
-        with a wrong start is its first occurrence, and regression targets are not standardised.
-        """
-        return self.run_format < 3
+    Spellings that could be one label are one, a newline does not separate labels, an answer
+    with a wrong start is its first occurrence, and regression targets are not standardised.
+    """
 
 
 def label_as_fingerprinted(label: object) -> object:

@@ -14,7 +14,7 @@ from flax.traverse_util import flatten_dict
 
 from jaxemb.checkpoint.huggingface.sentence_folder import write_modules
 from jaxemb.checkpoint.migrations import MODEL_FORMAT
-from jaxemb.checkpoint.stored import StoredModel, TaskModel, check_shape
+from jaxemb.checkpoint.stored import StoredModel, TaskModel, check_tensors
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config, override
 from jaxemb.errors import ModelError
@@ -125,9 +125,7 @@ def read_model(path: epath.Path) -> StoredModel:
     params = _read_params(path, best=bool(task))
     found = flatten_dict(params.get("model", {}), sep="/")
     expected = flatten_dict(param_shapes(config)["model"], sep="/")
-    if mismatched := found.keys() ^ expected.keys():
-        raise ModelError(f"{path}: the weights and {MANIFEST} disagree on '{min(mismatched)}'.")
-    for name, array in found.items():
-        check_shape(str(path), name, array.shape, expected[name].shape)
-    params = {"heads": {}, **params}
-    return StoredModel(config, params, vocabulary, task, folder=str(absolute(path)))
+    check_tensors(str(path), found, {name: leaf.shape for name, leaf in expected.items()})
+    return StoredModel(
+        config, {"heads": {}, **params}, vocabulary, task, folder=str(absolute(path))
+    )

@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -81,9 +83,19 @@ def aligned_empty(shape: tuple[int, ...]) -> np.ndarray:
     return raw[start : start + len(raw) - 64].view(np.float32).reshape(shape)
 
 
-def check_shape(source: str, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
-    if tuple(found) != tuple(expected):
+def check_tensors(
+    source: str, found: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]
+) -> None:
+    """The tensors `found` in a file must be just those that the config implies, in those shapes."""
+    for name, shape in shapes.items():
+        if name not in found:
+            raise ModelError(f"{source}: the weights lack the tensor '{name}'.")
+        if found[name].shape != shape:
+            raise ModelError(
+                f"{source}: '{name}' has shape {found[name].shape}, but the config implies"
+                f" {shape}. The weights and the config are not of the same model."
+            )
+    if extra := found.keys() - shapes.keys():
         raise ModelError(
-            f"{source}: '{name}' has shape {tuple(found)}, but the config implies"
-            f" {tuple(expected)}. The weights and the config are not of the same model."
+            f"{source}: the weights hold '{min(extra)}', which the config does not explain."
         )

@@ -179,7 +179,9 @@ class Model:
         )
 
     def _repr_html_(self) -> str:
-        rows = Table({"setting": key, "value": value} for key, value in self.config)
+        settings = flatten_dict(self.config.model_dump(mode="json"), sep=".")
+        # As text, since a table would round an epsilon to 0.0000.
+        rows = Table({"setting": key, "value": str(value)} for key, value in settings.items())
         summary = html.escape(repr(self)[1:-1])
         return f"<details><summary>{summary}</summary>{rows._repr_html_()}</details>"
 

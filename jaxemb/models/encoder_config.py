@@ -186,6 +186,10 @@ class EncoderConfig(ModelConfig):
         """A dict for a group, as in `attention={"dropout": 0}`, changes only the keys it has."""
         return self.parse(override(self.model_dump(), changes), type(self).__name__)
 
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """pydantic's own would put a short key beside its group, where no layer reads it."""
+        return self.replace(**(update or {}))
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         attention = self.attention

@@ -108,7 +108,7 @@ def test_damaged_elmo_folders(models, tmp_path):
     models("elmo").save(tmp_path, "bilm")
     with h5py.File(tmp_path / "weights.hdf5", "a") as file:
         del file["CNN_proj/b_proj"]
-    with pytest.raises(jaxemb.JaxembError, match="lack 'CNN_proj/b_proj'"):
+    with pytest.raises(jaxemb.JaxembError, match="lack the tensor 'CNN_proj/b_proj'"):
         jaxemb.load(tmp_path)
     cut_short(tmp_path / "weights.hdf5")
     with pytest.raises(jaxemb.JaxembError, match="damaged"):

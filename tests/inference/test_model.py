@@ -205,3 +205,8 @@ def test_a_word_or_text_that_spans_calls_is_pooled_whole(models, pooling):
     close(
         elmo.embed(text, unit="sentence", **options).vectors[0], getattr(words, pooling)(1).sum(0)
     )
+
+
+def test_a_notebook_shows_each_nested_setting(models):
+    page = models("bert")._repr_html_()
+    assert ">attention.num_heads<" in page and ">1e-12<" in page

@@ -1,7 +1,7 @@
 """ALBERT: one layer run many times, above narrow embeddings."""
 
 from jaxemb.checkpoint.families.bert import BERT
-from jaxemb.checkpoint.families.family import Family, HeadNames
+from jaxemb.checkpoint.families.family import Family, HeadNames, usual_heads
 
 _LAYER = "encoder.albert_layer_groups.{}.albert_layers.0"
 
@@ -43,7 +43,6 @@ ALBERT = Family(
         frozenset({"masked_word"}): "AlbertForMaskedLM",
         frozenset(): "AlbertModel",
     },
-    classifier=HeadNames("classifier", ".pooler", "tanh"),
-    chooser=HeadNames("classifier", ".pooler", "tanh"),
+    task_heads=usual_heads(HeadNames("classifier", ".pooler", "tanh")),
     ignored=("predictions.decoder.*",),
 )

@@ -1,6 +1,6 @@
 """BERT, and whatever shares its architecture, such as MiniLM and SpanBERT."""
 
-from jaxemb.checkpoint.families.family import Family, HeadNames
+from jaxemb.checkpoint.families.family import Family, HeadNames, usual_heads
 
 BERT = Family(
     model_type="bert",
@@ -45,7 +45,6 @@ BERT = Family(
         frozenset({"masked_word"}): "BertForMaskedLM",
         frozenset(): "BertModel",
     },
-    classifier=HeadNames("classifier", ".pooler.dense", "tanh"),
-    chooser=HeadNames("classifier", ".pooler.dense", "tanh"),
+    task_heads=usual_heads(HeadNames("classifier", ".pooler.dense", "tanh")),
     ignored=("cls.predictions.decoder.*",),
 )

@@ -1,14 +1,20 @@
 """DeBERTa-v2 and v3: disentangled attention, and in v2 a convolution."""
 
 from jaxemb.checkpoint.families.bert import BERT
-from jaxemb.checkpoint.families.family import Family, HeadNames, Settings
+from jaxemb.checkpoint.families.family import (
+    Family,
+    HeadNames,
+    Settings,
+    check_supported,
+    usual_heads,
+)
 from jaxemb.models.encoder_config import EncoderConfig
 
 # As in every published model that has relative attention.
 _RELATIVE = {"share_att_key": True, "norm_rel_ebd": "layer_norm", "pos_att_type": ["c2p", "p2c"]}
 
 
-def _check_supported(theirs: Settings) -> None:
+def _check_attention(theirs: Settings) -> None:
     terms = theirs.get("pos_att_type", [])
     if isinstance(terms, str):
         terms = terms.lower().replace(" ", "").split("|")
@@ -18,13 +24,11 @@ def _check_supported(theirs: Settings) -> None:
     required: dict[str, object] = {"embedding_size": width, "pooler_hidden_size": width}
     required["attention_head_size"] = width // theirs["num_attention_heads"]
     required |= _RELATIVE if theirs.get("relative_attention") else {"pos_att_type": []}
-    for key, value in required.items():
-        if given.get(key, value) != value:
-            raise ValueError(f"{key}={given[key]} (as against {value})")
+    check_supported(given, required)
 
 
 def _derive(theirs: Settings) -> Settings:
-    _check_supported(theirs)
+    _check_attention(theirs)
     ours: dict[str, object] = {}
     if theirs.get("conv_kernel_size", 0) > 0:
         ours["embeddings.convolution"] = theirs["conv_kernel_size"]
@@ -83,8 +87,7 @@ DEBERTA = Family(
         frozenset({"masked_word"}): "DebertaV2ForMaskedLM",
         frozenset(): "DebertaV2Model",
     },
-    classifier=HeadNames("classifier", "pooler.dense", "gelu"),
-    chooser=HeadNames("classifier", "pooler.dense", "gelu"),
+    task_heads=usual_heads(HeadNames("classifier", "pooler.dense", "gelu")),
     # The published v3 files keep the heads of their pre-training, and an unused table for those.
     ignored=(
         *BERT.ignored,

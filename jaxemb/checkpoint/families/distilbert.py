@@ -1,6 +1,6 @@
 """DistilBERT: BERT without token types or a pooler, under other names."""
 
-from jaxemb.checkpoint.families.family import Family, HeadNames
+from jaxemb.checkpoint.families.family import Family, HeadNames, usual_heads
 
 DISTILBERT = Family(
     model_type="distilbert",
@@ -39,7 +39,6 @@ DISTILBERT = Family(
         frozenset({"masked_word"}): "DistilBertForMaskedLM",
         frozenset(): "DistilBertModel",
     },
-    classifier=HeadNames("classifier", "pre_classifier", "relu"),
-    chooser=HeadNames("classifier", "pre_classifier", "relu"),
+    task_heads=usual_heads(HeadNames("classifier", "pre_classifier", "relu")),
     ignored=("vocab_projector.weight",),
 )

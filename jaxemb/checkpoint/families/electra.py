@@ -1,14 +1,10 @@
 """ELECTRA's discriminator and generator: BERT, with narrow embeddings in the small sizes."""
 
 from jaxemb.checkpoint.families.bert import BERT
-from jaxemb.checkpoint.families.family import Family, HeadNames, Settings
+from jaxemb.checkpoint.families.family import Family, HeadNames, Settings, usual_heads
 
-_SUMMARY = (
-    ("summary_type", "first"),
-    ("summary_use_proj", True),
-    ("summary_proj_to_labels", False),
-    ("summary_activation", "gelu"),
-)
+_CLASSIFIER = HeadNames("classifier.out_proj", "classifier.dense", "gelu")
+_CHOOSER = HeadNames("classifier", "sequence_summary.summary", "gelu", summary_type="first")
 
 
 def _derive(theirs: Settings) -> Settings:
@@ -42,8 +38,7 @@ ELECTRA = Family(
         frozenset({"masked_word"}): "ElectraForMaskedLM",
         frozenset(): "ElectraModel",
     },
-    classifier=HeadNames("classifier.out_proj", "classifier.dense", "gelu"),
-    chooser=HeadNames("classifier", "sequence_summary.summary", "gelu", required=_SUMMARY),
+    task_heads=usual_heads(_CLASSIFIER) | {"MultipleChoice": _CHOOSER},
     # The base and large files carry a projection that their models never use.
     ignored=("generator_lm_head.weight", "*embeddings_project.*"),
 )

@@ -39,8 +39,8 @@ class HeadNames(NamedTuple):
     bias: bool = True
     norm: str | None = None
     """A norm after the hidden layer. Both then follow the model's `HeadStyle`."""
-    required: tuple[tuple[str, object], ...] = ()
-    """Keys of their config that would change this head, each with the one value that we have."""
+    summary_type: str | None = None
+    """If the hidden layer is transformers' `SequenceSummary`, the token that it must read."""
     variant: str = ""
     """What ends the name of this head's class, if transformers has several for the task."""
 
@@ -72,8 +72,20 @@ def _rename_activations(settings: Settings, new_names: Mapping[str, str]) -> dic
     return renamed
 
 
-_TAGGER = HeadNames("classifier")
-_ANSWERER = HeadNames("qa_outputs")
+def usual_heads(summary: HeadNames) -> dict[str, HeadNames]:
+    """The task heads of most families, which differ only in the one that scores a whole text."""
+    return {
+        "SequenceClassification": summary,
+        "TokenClassification": HeadNames("classifier"),
+        "QuestionAnswering": HeadNames("qa_outputs"),
+        "MultipleChoice": summary,
+    }
+
+
+def check_supported(theirs: Settings, required: Settings) -> None:
+    for key, value in required.items():
+        if theirs.get(key, value) != value:
+            raise ModelError(f"{key}={theirs[key]!s:.80} is not supported, only {value}.")
 
 
 @dataclass(frozen=True)
@@ -89,13 +101,8 @@ class Family:
     """The same for heads. A name that starts with a dot is under the prefix."""
     architectures: Mapping[frozenset[str], str]
     """The class in transformers for a set of heads, the largest set first."""
-    classifier: HeadNames
-    """The head for a whole text or pair."""
-    chooser: HeadNames | None
-    """The head for multiple choice."""
-    tagger: HeadNames | None = _TAGGER
-    answerer: HeadNames | None = _ANSWERER
-    """The heads for a label at each piece, and for the ends of an answer."""
+    task_heads: Mapping[str, HeadNames]
+    """The task heads that transformers has for this family, by what follows `AutoModelFor`."""
     Config: type[ModelConfig] = EncoderConfig
     """The config class of the architecture that the family is read as."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
@@ -122,38 +129,21 @@ class Family:
         """Our names for the pre-training heads that the family can hold."""
         return {module.partition("/")[0] for module in self.heads}
 
-    @property
-    def task_heads(self) -> dict[str, HeadNames]:
-        """The task heads that transformers has for this family, by what follows `AutoModelFor`."""
-        heads = {
-            "SequenceClassification": self.classifier,
-            "TokenClassification": self.tagger,
-            "QuestionAnswering": self.answerer,
-            "MultipleChoice": self.chooser,
-        }
-        return {name: head for name, head in heads.items() if head}
-
-    def _check_supported(self, given: Settings, source: str) -> None:
-        required = {**_ALWAYS_REQUIRED, **self.required}
-        if "is_causal" in given:  # which overrules a family's own direction
-            required["is_causal"] = self.fixed.get("attention.causal", False)
-        for key, value in required.items():
-            if given.get(key, value) != value:
-                raise ModelError(
-                    f"{source}: {key}={given[key]!s:.80} is not supported, only {value}."
-                )
+    def read_config(self, theirs: Settings, source: str) -> ModelConfig:
+        given = dict(self.defaults)
+        given |= {key: value for key, value in theirs.items() if value is not None}
         if "AutoModel" in given.get("auto_map", ()):
             raise ModelError(
                 f"{source}: auto_map names code of the model's own, which jaxemb does not run."
             )
-
-    def read_config(self, theirs: Settings, source: str) -> ModelConfig:
-        given = dict(self.defaults)
-        given |= {key: value for key, value in theirs.items() if value is not None}
-        self._check_supported(given, source)
+        # This key would overrule the family's own direction.
+        direction = {"is_causal": self.fixed.get("attention.causal", False)}
         ours = {name: given[key] for name, key in self.config.items() if key in given}
         try:
+            check_supported(given, {**_ALWAYS_REQUIRED, **self.required, **direction})
             ours |= self.derive(given)
+        except ModelError as error:
+            raise ModelError(f"{source}: {error}") from None
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             raise ModelError(f"{source}: {first_line(error)} is not supported.") from None
         ours = _rename_activations(ours, self.activations)

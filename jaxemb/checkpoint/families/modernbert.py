@@ -2,6 +2,7 @@
 
 import itertools
 
+from jaxemb.checkpoint.families.bert import BERT
 from jaxemb.checkpoint.families.family import Family, HeadNames, Settings
 from jaxemb.models.encoder_config import EncoderConfig, per_layer
 
@@ -124,9 +125,6 @@ MODERNBERT = Family(
         frozenset({"masked_word"}): "ModernBertForMaskedLM",
         frozenset(): "ModernBertModel",
     },
-    classifier=_HEAD,
-    chooser=_HEAD,
-    tagger=_HEAD,
-    answerer=_HEAD,
+    task_heads=dict.fromkeys(BERT.task_heads, _HEAD),
     ignored=("decoder.weight", "head.*"),
 )

@@ -5,6 +5,8 @@ import dataclasses
 from jaxemb.checkpoint.families.bert import BERT
 from jaxemb.checkpoint.families.family import HeadNames
 
+_CLASSIFIER = HeadNames("classifier.out_proj", "classifier.dense", "tanh")
+
 ROBERTA = dataclasses.replace(
     BERT,
     model_type="roberta",
@@ -20,7 +22,7 @@ ROBERTA = dataclasses.replace(
         "masked_word/norm": "lm_head.layer_norm",
     },
     architectures={frozenset({"masked_word"}): "RobertaForMaskedLM", frozenset(): "RobertaModel"},
-    classifier=HeadNames("classifier.out_proj", "classifier.dense", "tanh"),
+    task_heads={**BERT.task_heads, "SequenceClassification": _CLASSIFIER},
     ignored=("lm_head.decoder.*",),
 )
 

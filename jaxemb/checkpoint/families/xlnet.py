@@ -1,19 +1,10 @@
 """XLNet, which is an architecture of its own. Its attention keeps bare tensors, split by head."""
 
-from jaxemb.checkpoint.families.family import BareTensor, Family, HeadNames, Settings
+from jaxemb.checkpoint.families.family import BareTensor, Family, HeadNames, Settings, usual_heads
 from jaxemb.models.xlnet import XLNetConfig
 
-_SUMMARY = HeadNames(
-    "logits_proj",
-    "sequence_summary.summary",
-    "tanh",
-    required=(
-        ("summary_type", "last"),
-        ("summary_use_proj", True),
-        ("summary_proj_to_labels", False),
-        ("summary_activation", "tanh"),
-    ),
-)
+_CLASSIFIER = HeadNames("logits_proj", "sequence_summary.summary", "tanh", summary_type="last")
+_ANSWERER = HeadNames("qa_outputs", variant="Simple")
 
 
 def _by_head(name: str, transposed: bool = False) -> BareTensor:
@@ -67,9 +58,7 @@ XLNET = Family(
     },
     heads={"target_piece": "lm_loss"},
     architectures={frozenset({"target_piece"}): "XLNetLMHeadModel", frozenset(): "XLNetModel"},
-    classifier=_SUMMARY,
-    chooser=_SUMMARY,
-    answerer=HeadNames("qa_outputs", variant="Simple"),
+    task_heads=usual_heads(_CLASSIFIER) | {"QuestionAnswering": _ANSWERER},
     # The last three are of the other head for answers, which picks an end for each start.
     ignored=("lm_loss.weight", "logits_proj.*", "start_logits.*", "end_logits.*", "answer_class.*"),
 )

@@ -19,7 +19,7 @@ from jaxemb.checkpoint.huggingface import head_tensors
 from jaxemb.checkpoint.huggingface.hub import CONFIG
 from jaxemb.checkpoint.huggingface.sentence_folder import write_modules
 from jaxemb.checkpoint.huggingface.tensors import WEIGHTS, Tensor, open_tensors
-from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_shape
+from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_tensors
 from jaxemb.checkpoint.vocabulary_reading import read_tokenizer
 from jaxemb.errors import ModelError
 from jaxemb.formats.decoding import read_json
@@ -103,10 +103,10 @@ def read_model(folder: Path, source: str) -> StoredModel:
     family = find_family(settings, source)
     config = family.read_config(settings, f"{source}: {CONFIG}")
     tokenizer = read_tokenizer(folder, source)
-    with open_tensors(folder, source) as tensors:
-        renamed = {_modern(name): tensor for name, tensor in tensors.items()}
-        params = _read_params(family, config, renamed, source)
-        task, heads = head_tensors.read_head(family, config, settings, tensors, source)
+    tensors = open_tensors(folder, source)
+    renamed = {_modern(name): tensor for name, tensor in tensors.items()}
+    params = _read_params(family, config, renamed, source)
+    task, heads = head_tensors.read_head(family, config, settings, tensors, source)
     params["heads"] |= heads
     if settings.get("tie_word_embeddings") is False:
         for head in _TIED_HEADS:
@@ -162,15 +162,9 @@ def _read_params(
     links = list(_links(family, config, shapes, prefix))
     links = _without_absent_heads(links, heads, tensors, ignored)
 
-    for link in links:
-        if link.name not in tensors:
-            raise ModelError(f"{source}: the weights lack the tensor '{link.name}'.")
-        check_shape(source, link.name, tensors[link.name].shape, link.shape)
-    for name in sorted(tensors.keys() - {link.name for link in links}):
-        if not _matches(name, ignored):
-            raise ModelError(
-                f"{source}: the weights hold '{name}', which {CONFIG} does not explain."
-            )
+    needed = {link.name: link.shape for link in links}
+    kept = (name for name in tensors if name in needed or not _matches(name, ignored))
+    check_tensors(source, {name: tensors[name] for name in kept}, needed)
     params = _allocate(family, links, shapes)
 
     def copy(link: _Link) -> None:

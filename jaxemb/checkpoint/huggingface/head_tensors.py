@@ -8,9 +8,9 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxemb.checkpoint.families import Family
-from jaxemb.checkpoint.families.family import HeadNames, Settings
+from jaxemb.checkpoint.families.family import HeadNames, Settings, check_supported
 from jaxemb.checkpoint.huggingface.tensors import Tensor
-from jaxemb.checkpoint.stored import check_shape
+from jaxemb.checkpoint.stored import check_tensors
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ModelError, warn
 from jaxemb.models.architecture import ModelConfig, Params
@@ -60,26 +60,19 @@ def read_head(
     names = family.task_heads.get(hub_name)
     if not names:
         return None, {}
-    unsupported = [
-        (key, value) for key, value in names.required if settings.get(key, value) != value
-    ]
+    required: dict[str, object] = {}
+    if names.summary_type:
+        required |= {"summary_type": names.summary_type, "summary_activation": names.activation}
+        required |= {"summary_use_proj": True, "summary_proj_to_labels": False}
     if names.variant not in architecture:
-        unsupported.append(("architectures", _class_name(family, hub_name)))
-    if unsupported:
-        key, value = unsupported[0]
-        warn(
-            f"{source}: {key}={settings[key]!s:.80} is not supported, only {value}."
-            " The model is opened without its head."
-        )
+        required["architectures"] = _class_name(family, hub_name)
+    try:
+        check_supported(settings, required)
+    except ModelError as error:
+        warn(f"{source}: {error} The model is opened without its head.")
         return None, {}
 
-    def tensor(layer: str, leaf: str) -> tuple[str, Tensor]:
-        name = _tensor_name(family, names, layer, leaf)
-        if name not in tensors:
-            raise ModelError(f"{source}: the weights lack the tensor '{name}'.")
-        return name, tensors[name]
-
-    _, output_kernel = tensor("output", "kernel")
+    output_kernel = tensors.get(_tensor_name(family, names, "output", "kernel"))
     labels = _labels(settings, output_kernel, source)
     outputs = _UNLABELLED_OUTPUTS.get(hub_name, len(labels))
     spec = _read_spec(hub_name, labels, config, settings, source)
@@ -89,17 +82,18 @@ def read_head(
     shapes = jax.eval_shape(module.init, jax.random.key(0), inputs, np.zeros((1, 1), np.int32))
     head = {}
     for path, expected in flatten_dict(shapes["params"]).items():
-        name, found = tensor(*path)
-        check_shape(source, name, found.shape, expected.shape[::-1])
-        head[path] = np.ascontiguousarray(found.read().T, np.float32)
+        name = _tensor_name(family, names, *path)
+        found = {name: tensors[name]} if name in tensors else {}
+        check_tensors(source, found, {name: expected.shape[::-1]})
+        head[path] = np.ascontiguousarray(tensors[name].read().T, np.float32)
     return spec, {"task": unflatten_dict(head)}
 
 
-def _labels(settings: Settings, output: Tensor, source: str) -> list[str]:
+def _labels(settings: Settings, output: Tensor | None, source: str) -> list[str]:
     """If the config does not name the labels, the output layer says how many there are."""
     named = settings.get("id2label")
     if not named:
-        return _unnamed_labels(output.shape[0] if output.shape else 1)
+        return _unnamed_labels(output.shape[0] if output and output.shape else 1)
     if not isinstance(named, dict) or set(named) != set(map(str, range(len(named)))):
         raise ModelError(f"{source}: id2label must name the labels numbered from 0.")
     names = [str(named[str(index)]) for index in range(len(named))]

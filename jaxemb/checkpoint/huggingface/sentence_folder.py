@@ -27,9 +27,9 @@ from jaxemb.checkpoint.sentence_modules import (
     SentenceModules,
     Unsupported,
 )
-from jaxemb.checkpoint.stored import StoredModel, check_shape
+from jaxemb.checkpoint.stored import StoredModel, check_tensors
 from jaxemb.config import Config
-from jaxemb.errors import JaxembError, ModelError, warn
+from jaxemb.errors import JaxembError, ModelError, check_choice, warn
 from jaxemb.formats.decoding import read_json, read_text
 from jaxemb.models.architecture import Traits
 from jaxemb.storage.paths import Name, locate, on_this_machine
@@ -40,7 +40,6 @@ Find = Callable[[str], epath.Path | Path | None]
 """From a file's name within the model's folder to its path, if there is such a file."""
 C = TypeVar("C", bound=Config)
 
-_UNLIMITED = 1 << 31
 _MODULES = "modules.json"
 _MODEL = "config_sentence_transformers.json"
 _TRANSFORMER_FILES = [
@@ -92,15 +91,11 @@ class _TextInput(Config):
     method_output_name: Literal["last_hidden_state"] = "last_hidden_state"
 
 
-class _Modalities(Config):
-    text: _TextInput = _TextInput()
-
-
 class _TransformerSettings(Config):
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
     transformer_task: Literal["feature-extraction"] = "feature-extraction"
-    modality_config: _Modalities = _Modalities()
+    modality_config: dict[Literal["text"], _TextInput] = Field(default_factory=dict)
     module_output_name: Literal["token_embeddings"] = "token_embeddings"
     unpad_inputs: bool | None = None
 
@@ -160,24 +155,24 @@ def with_library_token_types(model: StoredModel, find: Find) -> StoredModel:
     return dataclasses.replace(model, vocabulary=Tokenizer.from_files(files, "a copy"))
 
 
+@dataclasses.dataclass(frozen=True)
 class _Reader:
-    def __init__(self, find: Find, source: str):
-        self._find = find
-        self._source = source
+    find: Find
+    source: str
 
     def _settings(self, kind: type[C], *names: str) -> C:
         """From the first of these files that exists, or else the defaults."""
         for name in names:
-            if path := self._find(name):
-                return kind.parse(read_json(path), f"{self._source}: {name}")
-        return kind.parse({}, f"{self._source}: {names[0]}")
+            if path := self.find(name):
+                return kind.parse(read_json(path), f"{self.source}: {name}")
+        return kind.parse({}, f"{self.source}: {names[0]}")
 
     def modules(self, listing: str, traits: Traits) -> SentenceModules:
         model = self._settings(_ModelSettings, _MODEL)
         prompts = {name: text or "" for name, text in model.prompts.items()}
         if model.default_prompt_name not in (None, *prompts):
             raise ModelError(
-                f"{self._source}: {_MODEL} names the default prompt"
+                f"{self.source}: {_MODEL} names the default prompt"
                 f" '{model.default_prompt_name}', which is not among its prompts."
             )
         pooling_entry, *step_entries = self._entries(listing)
@@ -195,7 +190,7 @@ class _Reader:
                 self._settings(_StepSettings, f"{entry.path}/config.json")
                 steps.append(Normalize())
         return SentenceModules(
-            max_length=min(self._max_length(transformer), traits.max_length),
+            max_length=self._max_length(transformer, traits.max_length),
             prompts=prompts,
             default_prompt=model.default_prompt_name,
             lowercase=transformer.do_lower_case,
@@ -208,7 +203,7 @@ class _Reader:
 
     def _entries(self, listing: str) -> list[_Entry]:
         """The modules that follow the Transformer."""
-        source = f"{self._source}: {_MODULES}"
+        source = f"{self.source}: {_MODULES}"
         try:
             entries = [_Entry.parse(entry, source) for entry in list(json.loads(listing))]
         except (json.JSONDecodeError, TypeError):
@@ -223,16 +218,14 @@ class _Reader:
             raise ModelError(f"{source} names another Transformer, in {entries[0].path}.")
         return entries[1:]
 
-    def _max_length(self, transformer: _TransformerSettings) -> int:
-        tokenizer = _tokenizer_config(self._find)
+    def _max_length(self, transformer: _TransformerSettings, longest: int) -> int:
+        tokenizer = _tokenizer_config(self.find)
         if tokenizer.get("truncation_side", "right") != "right":
             raise ModelError(
-                f"{self._source}: tokenizer_config.json has a truncation_side other than right."
+                f"{self.source}: tokenizer_config.json has a truncation_side other than right."
             )
         limit = transformer.max_seq_length or tokenizer.get("model_max_length")
-        if isinstance(limit, int | float) and 0 < limit < _UNLIMITED:
-            return int(limit)
-        return _UNLIMITED
+        return int(limit) if isinstance(limit, int | float) and 0 < limit < longest else longest
 
     def _modes(self, pooling: _PoolingSettings) -> tuple[Mode, ...]:
         given = pooling.pooling_mode
@@ -241,44 +234,28 @@ class _Reader:
             return tuple(flagged) or ("mean",)
         known = {name: mode for mode, (name, _) in _MODES.items()}
         names = [given] if isinstance(given, str) else given
-        if unknown := set(names) - known.keys():
-            raise ModelError(
-                f"{self._source}: the pooling_mode '{min(unknown)}' is not one of"
-                f" {', '.join(known)}."
-            )
+        for name in names:
+            check_choice(f"{self.source}: pooling_mode", name, known)
         return tuple(known[name] for name in names)
 
     def _dense(self, folder: str, inputs: int) -> Dense:
         settings = self._settings(_DenseSettings, f"{folder}/config.json")
-        source = f"{self._source}: {folder}"
+        source = f"{self.source}: {folder}"
         outputs = settings.out_features
         activation = re.sub(r"^torch\.nn\.(\w+\.)*", "", settings.activation_function)
-        if activation not in ACTIVATIONS:
-            raise ModelError(
-                f"{source}: the activation_function {settings.activation_function} is not one of"
-                f" PyTorch's {', '.join(ACTIVATIONS)}."
-            )
+        check_choice(f"{source}: activation_function", activation, ACTIVATIONS)
         shapes: dict[str, tuple[int, ...]] = {"linear.weight": (outputs, inputs)}
         if settings.bias:
             shapes["linear.bias"] = (outputs,)
         if settings.use_residual and inputs != outputs:
             shapes["residual.weight"] = (outputs, inputs)
-        weights = self._find(f"{folder}/{WEIGHTS}") or self._find(f"{folder}/pytorch_model.bin")
+        weights = self.find(f"{folder}/{WEIGHTS}") or self.find(f"{folder}/pytorch_model.bin")
         if not weights:
             raise ModelError(f"{source} has no {WEIGHTS} or pytorch_model.bin.")
-        with (
-            on_this_machine(locate(weights.parent)) as local,
-            open_tensors(local, source) as stored,
-        ):
-            if mismatched := stored.keys() ^ shapes.keys():
-                raise ModelError(
-                    f"{source}: the weights and the config disagree on '{min(mismatched)}'."
-                )
-            for name, shape in shapes.items():
-                check_shape(source, name, stored[name].shape, shape)
-            tensors = {
-                name: np.array(stored[name].read(), np.float32, order="C") for name in shapes
-            }
+        with on_this_machine(locate(weights.parent)) as local:
+            stored = open_tensors(local, source)
+            check_tensors(source, stored, shapes)
+            tensors = {key: np.array(stored[key].read(), np.float32, order="C") for key in shapes}
         return Dense(activation, settings.use_residual, tensors)
 
 

@@ -1,9 +1,8 @@
 """The named tensors in a Hugging Face folder, whichever files hold them."""
 
-import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,23 +41,18 @@ def shard_names(path: Path) -> list[str]:
     return names
 
 
-@contextlib.contextmanager
-def open_tensors(folder: Path, source: str) -> Iterator[dict[str, Tensor]]:
+def open_tensors(folder: Path, source: str) -> dict[str, Tensor]:
+    """A file stays open for as long as any of its tensors is referred to."""
     first = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
     if not first:
         raise ModelError(f"{source} has no {WEIGHTS}, pytorch_model.bin or flax_model.msgpack.")
-    with contextlib.ExitStack() as files:
-        tensors: dict[str, Tensor] = {}
-        for path in (folder / name for name in shard_names(first)):
-            if not path.exists():
-                raise ModelError(f"{source} lacks {path.name}, one shard of its weights.")
-            if path.suffix == ".msgpack":
-                tensors |= _flax(path)
-            elif path.suffix == ".bin":
-                tensors |= _pytorch(path)
-            else:
-                tensors |= _safetensors(path, files)
-        yield tensors
+    readers = {".msgpack": _flax, ".bin": _pytorch}
+    tensors: dict[str, Tensor] = {}
+    for path in (folder / name for name in shard_names(first)):
+        if not path.exists():
+            raise ModelError(f"{source} lacks {path.name}, one shard of its weights.")
+        tensors |= readers.get(path.suffix, _safetensors)(path)
+    return tensors
 
 
 def _damaged(path: Path, error: Exception) -> ModelError:
@@ -67,19 +61,18 @@ def _damaged(path: Path, error: Exception) -> ModelError:
     )
 
 
-def _safetensors(path: Path, files: contextlib.ExitStack) -> dict[str, Tensor]:
+def _safetensors(path: Path) -> dict[str, Tensor]:
     import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 
     try:
-        file = files.enter_context(safetensors.safe_open(path, "numpy"))
+        file = safetensors.safe_open(path, "numpy")
     except safetensors.SafetensorError as error:
         raise _damaged(path, error) from None
-    return {
-        name: Tensor(
-            tuple(file.get_slice(name).get_shape()), functools.partial(file.get_tensor, name)
-        )
-        for name in file.keys()  # noqa: SIM118  (it is no mapping)
-    }
+    tensors = {}
+    for name in file.keys():  # noqa: SIM118  (it is no mapping)
+        shape = tuple(file.get_slice(name).get_shape())
+        tensors[name] = Tensor(shape, functools.partial(file.get_tensor, name))
+    return tensors
 
 
 def _flax(path: Path) -> dict[str, Tensor]:

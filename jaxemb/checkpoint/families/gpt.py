@@ -1,6 +1,10 @@
-"""GPT-2: the same Transformer, with causal attention and pre-norm."""
+"""GPT-2, which is causal and pre-norm, and the first GPT."""
+
+import dataclasses
 
 from jaxemb.checkpoint.families.family import Family, HeadNames
+
+_CLASSIFIER = HeadNames("score", bias=False)
 
 GPT2 = Family(
     model_type="gpt2",
@@ -42,7 +46,33 @@ GPT2 = Family(
     },
     heads={"next_piece": "lm_head"},
     architectures={frozenset({"next_piece"}): "GPT2LMHeadModel", frozenset(): "GPT2LMHeadModel"},
-    classifier=HeadNames("score", bias=False),
-    chooser=None,
+    task_heads={
+        "SequenceClassification": _CLASSIFIER,
+        "TokenClassification": HeadNames("classifier"),
+        "QuestionAnswering": HeadNames("qa_outputs"),
+    },
     ignored=("lm_head.weight", "*.attn.bias", "*.attn.masked_bias"),
+)
+
+# It is post-norm like BERT, but has no norm of the embeddings.
+GPT1 = dataclasses.replace(
+    GPT2,
+    model_type="openai-gpt",
+    config={
+        **{ours: theirs for ours, theirs in GPT2.config.items() if ours != "mlp.width"},
+        "mlp.activation": "afn",
+    },
+    fixed={"attention.causal": True, "embeddings.norm": False, "embeddings.num_types": 0},
+    required={},
+    defaults={"vocab_size": 40_478, "n_embd": 768, "afn": "gelu", "layer_norm_epsilon": 1e-5},
+    activations={"gelu": "gelu_tanh", "relu": "relu", "swish": "silu", "silu": "silu"},
+    derive=lambda theirs: {"mlp.width": 4 * theirs["n_embd"]},
+    weights={
+        **GPT2.weights,
+        "embeddings/pieces": "tokens_embed",
+        "embeddings/positions": "positions_embed",
+    },
+    architectures=dict.fromkeys(GPT2.architectures, "OpenAIGPTLMHeadModel"),
+    task_heads={"SequenceClassification": _CLASSIFIER},
+    ignored=(*GPT2.ignored, "*position_ids", "multiple_choice_head.*"),
 )
