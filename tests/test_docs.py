@@ -4,6 +4,7 @@ import gzip
 import re
 import shlex
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -85,3 +86,29 @@ def test_links_lead_somewhere(page):
 def test_every_public_name_is_listed():
     page = (ROOT / "docs" / "reference" / "api.md").read_text("utf-8")
     assert [name for name in jaxemb.__all__ if f"`{name}" not in page] == []
+
+
+def is_in_the_code(name, definition):
+    is_from_root = name.startswith(("tests/", "configs/", "notebooks/"))
+    path = ROOT / name if is_from_root else ROOT / "jaxemb" / name
+    if not (path.exists() and definition):
+        return path.exists()
+    source = path.read_text("utf-8")
+    patterns = (rf"\b(def|class) {part}\b|^{part}\b" for part in definition.split("."))
+    return all(re.search(pattern, source, re.MULTILINE) for pattern in patterns)
+
+
+def test_development_names_only_code_that_exists():
+    page = (ROOT / "docs" / "development.md").read_text("utf-8")
+    references = re.findall(r"`([\w/]+(?:\.py|/))(?:::([\w.]+))?`", page)
+    assert references
+    assert [each for each in references if not is_in_the_code(*each)] == []
+
+
+def test_development_shows_the_layers_that_import_linter_holds():
+    page = (ROOT / "docs" / "development.md").read_text("utf-8")
+    tree = page.partition("## The tree")[2].partition("\n## ")[0]
+    first_cells = re.findall(r"^\| (`.*?) \|", tree, re.MULTILINE)
+    shown = [" | ".join(re.findall(r"`(\w+)", cell)) for cell in first_cells]
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    assert shown[::-1] == settings["tool"]["importlinter"]["contracts"][0]["layers"]
