@@ -10,11 +10,11 @@ import functools
 import hashlib
 import json
 import math
-import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from jaxemb.devices.threads import repeating
 from jaxemb.devices.workers import Workers
 from jaxemb.errors import JaxembError
 from jaxemb.progress import Progress, say
@@ -152,18 +152,10 @@ def _split_tasks(tasks: list[_Task], num_workers: int) -> Iterator[_Task]:
 @contextlib.contextmanager
 def _showing_progress(folder: ShardFolder, label: str, done: int) -> Iterator[None]:
     """Count the receipts in the folder, and not the tasks, since one task may take hours."""
-    ended = threading.Event()
 
-    def show() -> None:
-        with Progress(label, None, done=done) as progress, contextlib.suppress(JaxembError):
-            while not ended.wait(_SECONDS_BETWEEN_COUNTS):
-                count = len(_of_shards(folder.receipts()))
-                progress.advance(count - progress.done, "shards")
+    def count() -> None:
+        with contextlib.suppress(JaxembError):
+            progress.advance(len(_of_shards(folder.receipts())) - progress.done, "shards")
 
-    thread = threading.Thread(target=show, daemon=True)
-    thread.start()
-    try:
+    with Progress(label, None, done=done) as progress, repeating(count, _SECONDS_BETWEEN_COUNTS):
         yield
-    finally:
-        ended.set()
-        thread.join()

@@ -1,12 +1,10 @@
 """Running a model on the devices: chunks of texts, packed into batches of a few shapes."""
 
-import collections
 import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar, cast
 
 import jax
@@ -25,6 +23,7 @@ from jaxemb.batching.preprocessor import Preprocessor, SubwordPreprocessor, Word
 from jaxemb.batching.special_tokens import Segment
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.devices import sharding
+from jaxemb.devices.threads import map_in_threads
 from jaxemb.errors import Caveats, ConfigError, warn_of
 from jaxemb.inference.device_pooling import DeviceReduction
 from jaxemb.inference.pooling import Activations, HostReduction, Outputs
@@ -41,6 +40,7 @@ _LENGTHS = (32, 64, 128, 256, 384, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192
 _CHUNK_BYTES = 1 << 30  # Of vectors, in the worst case of a token for every character.
 _WORD_WINDOW = 512  # Each word is then at least a quarter of this from a window's edge.
 _CHUNKS_AHEAD = 3  # One is being tokenized, one computed, and one collected.
+_map_ahead = functools.partial(map_in_threads, threads=_CHUNKS_AHEAD, ahead=_CHUNKS_AHEAD)
 
 
 class Runner:
@@ -110,7 +110,7 @@ class Runner:
             return function(chunk, counted), counted, is_last
 
         # A CPU's cores are all at work on the model. With an accelerator the host is the slower.
-        map_in_order = map if self._on_cpu else _map_in_threads
+        map_in_order = map if self._on_cpu else _map_ahead
         total = Caveats() if caveats is None else caveats
         for result, counted, is_last in map_in_order(run_chunk, _with_is_last(chunks)):
             total += counted
@@ -199,18 +199,3 @@ def _run_whole(
 def _with_is_last(chunks: Iterator[list[Item]]) -> Iterator[tuple[list[Item], bool]]:
     for chunk, following in itertools.pairwise(itertools.chain(chunks, [[]])):
         yield chunk, not following
-
-
-def _map_in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """As `map`, but working ahead of the caller. The items are read only in the caller's thread."""
-    threads = ThreadPoolExecutor(_CHUNKS_AHEAD, "jaxemb-embed")
-    pending: collections.deque[Future[Result]] = collections.deque()
-    try:
-        for item in items:
-            pending.append(threads.submit(function, item))
-            if len(pending) > _CHUNKS_AHEAD:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)

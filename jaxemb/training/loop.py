@@ -1,14 +1,13 @@
 """The one training loop: batches in, and metrics, evaluations and checkpoints out."""
 
-import collections
 import contextlib
+import functools
 import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,6 +15,7 @@ import numpy as np
 from jaxemb.checkpoint.arrays import Checkpointer, saved_steps
 from jaxemb.devices import hosts, sharding
 from jaxemb.devices.chips import peak_memory
+from jaxemb.devices.threads import map_in_threads
 from jaxemb.errors import TrainingError, first_line, warn
 from jaxemb.models.architecture import Params
 from jaxemb.models.registry import count_params
@@ -40,10 +40,8 @@ from jaxemb.training.trainer import Trainer
 
 _MAX_SKIPPED_STEPS = 10
 # Enough batches are made ahead that training need not wait while a bucket is read.
-_BATCHES_AHEAD = 16
-_BATCH_THREADS = 4
+prefetched = functools.partial(map_in_threads, threads=4, ahead=16)
 
-T = TypeVar("T")
 _PlacedBatch = tuple[Batch, int, int]
 """The global batch on the devices, this host's number of rows, and their length."""
 
@@ -324,20 +322,6 @@ def _stop_requests() -> Iterator[list[int]]:
     finally:
         for number, handler in zip(numbers, before, strict=True):
             signal.signal(number, handler or signal.SIG_DFL)
-
-
-def prefetched(make: Callable[[int], T], steps: range) -> Generator[T, None, None]:
-    pool = ThreadPoolExecutor(_BATCH_THREADS, "batches")
-    ahead: collections.deque[Future[T]] = collections.deque()
-    try:
-        for step in steps:
-            ahead.append(pool.submit(make, step))
-            if len(ahead) > _BATCHES_AHEAD:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,6 @@ import logging
 import math
 import platform
 import threading
-import time
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -24,6 +23,7 @@ from jaxemb.checkpoint.migrations import RUN_FORMAT, Legacy, id_of_format_1
 from jaxemb.checkpoint.stored import hash_params
 from jaxemb.config import parse_yaml
 from jaxemb.devices import hosts
+from jaxemb.devices.threads import repeating
 from jaxemb.errors import LOG, ConfigError, JaxembError, TrainingError
 from jaxemb.formats.decoding import read_text
 from jaxemb.formats.manifests import manifest, read_manifest
@@ -127,7 +127,8 @@ class RunFolder:
                 growing = [METRICS, HISTORY, RUN_LOG, TENSORBOARD]
                 self._mirror = stack.enter_context(mirrored(self.root, growing))
                 stack.enter_context(self._logging())
-                stack.enter_context(self._polling())
+                stack.enter_context(repeating(self._poll, _POLL_SECONDS))
+                stack.enter_context(repeating(self._try_to_publish, _PUBLISH_SECONDS))
             self._check_is_shared()
             yield
         hosts.wait_for_all()
@@ -149,31 +150,18 @@ class RunFolder:
         finally:
             LOG.removeHandler(handler)
 
-    @contextlib.contextmanager
-    def _polling(self) -> Iterator[None]:
-        """In the background, look for a request for a profile, and keep a bucket up to date."""
-        ended = threading.Event()
+    def _poll(self) -> None:
+        """Look for a request for a profile."""
         request = self.root / _PROFILE_REQUEST
+        with contextlib.suppress(JaxembError), writing(request):
+            if request.exists():
+                request.unlink()
+                self.profile_wanted.set()
 
-        def poll() -> None:
-            published = time.monotonic()
-            while not ended.wait(_POLL_SECONDS):
-                # The next checkpoint publishes too, and reports a failure that lasts.
-                with contextlib.suppress(JaxembError), writing(request):
-                    if request.exists():
-                        request.unlink()
-                        self.profile_wanted.set()
-                    if time.monotonic() - published > _PUBLISH_SECONDS:
-                        published = time.monotonic()
-                        self.publish()
-
-        thread = threading.Thread(target=poll, name="run folder", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            ended.set()
-            thread.join()
+    def _try_to_publish(self) -> None:
+        """The next checkpoint publishes too, and reports a failure that lasts."""
+        with contextlib.suppress(JaxembError), writing(self.root):
+            self.publish()
 
     def publish(self) -> None:
         self._lock.check()

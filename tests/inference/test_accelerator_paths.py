@@ -150,6 +150,6 @@ def test_a_failure_in_a_stage_reaches_the_caller(runs, monkeypatch):
     with as_accelerator(), pytest.raises(MemoryError, match="the device is full"):
         jaxemb.load(runs("bert")).embed(["bank"])
     for thread in threading.enumerate():
-        if thread.name.startswith("jaxemb-embed"):
+        if thread.name.startswith("jaxemb-ahead"):
             thread.join(60)
             assert not thread.is_alive()
