@@ -1,30 +1,31 @@
 """Reading a tokenizer from a folder's files, to give the ids that transformers gives."""
 
 import contextlib
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 
-from tokenizers import Tokenizer, models, normalizers
+from tokenizers import AddedToken, Tokenizer, models, normalizers
 
 from jaxemb.errors import JaxembError, ModelError, first_line, warn
-from jaxemb.text.tokenizers import transformers_classes, vocab_files
-from jaxemb.text.tokenizers.added_tokens import AddedTokens
-from jaxemb.text.tokenizers.builders import SentencePieces, is_uncased
+from jaxemb.text.tokenizers import transformers_classes
+from jaxemb.text.tokenizers.builders import SentencePieces, is_uncased, numbered
 from jaxemb.text.tokenizers.pipeline import pre_tokenize_sample
 from jaxemb.text.tokenizers.post_processor import PostProcessor, set_bert_processor
-from jaxemb.text.tokenizers.special_tokens_map import USUAL_NAMES, TokenizerSpec, choose_name
-from jaxemb.text.tokenizers.tokenizer_config import (
-    CONFIG,
-    LEGACY_FILES,
-    MODEL_CONFIG,
-    TokenizerConfig,
+from jaxemb.text.tokenizers.special_tokens_map import (
+    USUAL_NAMES,
+    SpecialTokensMap,
+    TokenizerSpec,
+    choose_name,
+    complete_vocabulary,
 )
+from jaxemb.text.tokenizers.tokenizer_config import CONFIG, LEGACY_FILES, TokenizerConfig
 from jaxemb.text.tokenizers.transformers_classes import TokenizerClass
 
 TOKENIZER_JSON = "tokenizer.json"
 TOKENIZER_FILES = (TOKENIZER_JSON, CONFIG, "vocab.txt", "vocab.json", "merges.txt")
 """What a folder of jaxemb's may hold."""
-PUBLISHED_FILES = (*TOKENIZER_FILES, *LEGACY_FILES, MODEL_CONFIG)
+PUBLISHED_FILES = (*TOKENIZER_FILES, *LEGACY_FILES, "config.json")
 """The text files that bear on the tokenizer of a Hugging Face folder."""
 _AS_IT_IS = f'set "tokenizer_class" to "PreTrainedTokenizerFast" in {CONFIG}'
 
@@ -37,7 +38,7 @@ def read_stored(files: Mapping[str, str], source: str) -> TokenizerSpec:
     if TOKENIZER_JSON not in files:
         return read_published(files, source)
     with _reading(source):
-        return _from_tokenizer_json(files[TOKENIZER_JSON], None, TokenizerConfig(files, source))
+        return _from_tokenizer_json(TokenizerConfig(files, source))
 
 
 def read_published(
@@ -51,16 +52,16 @@ def read_published(
     with _reading(source):
         config = TokenizerConfig(files, source)
         config.check_supported()
-        hf_class = _supported_class(config, TOKENIZER_JSON in files)
+        config.hf_class = _supported_class(config)
         options = config.options
         if TOKENIZER_JSON in files:
-            spec = _from_tokenizer_json(files[TOKENIZER_JSON], hf_class, config)
+            spec = _from_tokenizer_json(config)
             if not config.class_name and "model_type" not in config.model:
                 _override(spec.backend, options.get("do_lower_case"), options.get("strip_accents"))
         else:
             if "vocab.txt" in files and lowercase is None and "do_lower_case" not in options:
-                config.given["do_lower_case"] = _guess_case(files["vocab.txt"], hf_class, source)
-            spec = _from_vocab_files(files, open_model, hf_class, config)
+                config.given["do_lower_case"] = _guess_case(config)
+            spec = _from_vocab_files(config, open_model)
         _override(spec.backend, lowercase, strip_accents)
         return spec
 
@@ -88,9 +89,10 @@ def _class_of(config: TokenizerConfig) -> TokenizerClass | None:
     return transformers_classes.BY_MODEL_TYPE.get(config.model.get("model_type", ""))
 
 
-def _supported_class(config: TokenizerConfig, has_json: bool) -> TokenizerClass | None:
+def _supported_class(config: TokenizerConfig) -> TokenizerClass | None:
     """The class that transformers would use, or None if there are only the files to go by."""
     name = config.class_name
+    has_json = TOKENIZER_JSON in config.files
     if has_json and config.model.get("model_type") in transformers_classes.ALWAYS_PLAIN:
         return None
     if name and name not in (*transformers_classes.BY_NAME, *transformers_classes.PLAIN):
@@ -106,27 +108,25 @@ def _supported_class(config: TokenizerConfig, has_json: bool) -> TokenizerClass 
     return _class_of(config)
 
 
-def _guess_case(vocab_txt: str, hf_class: TokenizerClass | None, source: str) -> bool:
-    lowercase = is_uncased(vocab_files.lines_of(vocab_txt))
-    if hf_class and hf_class.model is models.WordPiece and not lowercase:
+def _guess_case(config: TokenizerConfig) -> bool:
+    lowercase = is_uncased(_lines_of(config.files["vocab.txt"]))
+    if config.hf_class and config.hf_class.model is models.WordPiece and not lowercase:
         warn(
-            f"{source}: vocab.txt has capital letters, so jaxemb keeps case, but transformers would"
-            f' lower-case. To settle it, set "do_lower_case" in {CONFIG}.'
+            f"{config.source}: vocab.txt has capital letters, so jaxemb keeps case, but"
+            f' transformers would lower-case. To settle it, set "do_lower_case" in {CONFIG}.'
         )
     return lowercase
 
 
-def _from_tokenizer_json(
-    text: str, hf_class: TokenizerClass | None, config: TokenizerConfig
-) -> TokenizerSpec:
-    backend = AddedTokens(config, hf_class).read_without_unused(text)
+def _from_tokenizer_json(config: TokenizerConfig) -> TokenizerSpec:
+    backend = config.read_without_unused(config.files[TOKENIZER_JSON])
     if isinstance(backend.model, models.BPE):
         backend.model.dropout = None  # It is for training, and makes the pieces random.
-    if hf_class and not isinstance(backend.model, hf_class.model):
-        hf_class = None  # transformers cannot read this, so the file is all that there is to go by.
+    if config.hf_class and not isinstance(backend.model, config.hf_class.model):
+        config.hf_class = None  # transformers cannot read this, so only the file is left to go by.
     as_written = pre_tokenize_sample(backend)
     # Beside a tokenizer.json, transformers ignores these two options.
-    spec = _complete(backend, hf_class, config, add_bos_token=False, add_eos_token=False)
+    spec = _complete(backend, config, add_bos_token=False, add_eos_token=False)
     if pre_tokenize_sample(backend) != as_written:
         warn(
             f"{config.source}: {TOKENIZER_JSON} normalizes or splits text otherwise than the"
@@ -136,12 +136,9 @@ def _from_tokenizer_json(
     return spec
 
 
-def _from_vocab_files(
-    files: Mapping[str, str],
-    open_model: OpenModel,
-    hf_class: TokenizerClass | None,
-    config: TokenizerConfig,
-) -> TokenizerSpec:
+def _from_vocab_files(config: TokenizerConfig, open_model: OpenModel) -> TokenizerSpec:
+    files = config.files
+    hf_class = config.hf_class
     model = open_model(hf_class.files[0]) if hf_class and hf_class.model is models.Unigram else None
     if not hf_class or not (model or files.keys() >= set(hf_class.files)):
         if hf_class and config.class_name:
@@ -149,17 +146,54 @@ def _from_vocab_files(
                 f"{config.source} has neither a {TOKENIZER_JSON} nor the"
                 f" {' and '.join(hf_class.files)} of its tokenizer_class, {config.class_name}."
             )
-        hf_class = _guess_class(files, config.source)
+        hf_class = config.hf_class = _guess_class(files, config.source)
     special = {**hf_class.special_tokens_map, **config.special_tokens_map}
     if model:
-        backend = vocab_files.from_sentencepiece(model, hf_class, special)
+        backend = _read_sentencepiece(model, hf_class, special)
     elif hf_class.model is models.BPE:
-        backend = vocab_files.from_merges(files)
+        backend = _read_merges(files)
     else:
-        added = {token.content for token in config.added_tokens.values()}
-        backend = vocab_files.from_vocab_txt(files["vocab.txt"], special, added)
+        backend = _read_vocab_txt(config, special)
     # A sentencepiece model often lacks special tokens that the model has rows for.
-    return _complete(backend, hf_class, config, default_rows=math.inf if model else 0)
+    return _complete(backend, config, default_rows=math.inf if model else 0)
+
+
+def _lines_of(vocab_txt: str) -> list[str]:
+    pieces = [line.rstrip(" \t") for line in vocab_txt.rstrip("\n \t").split("\n")]
+    if not any(pieces):
+        raise ValueError("its list of pieces is empty")
+    return pieces
+
+
+def _read_vocab_txt(config: TokenizerConfig, special: SpecialTokensMap) -> Tokenizer:
+    """Special tokens that the list lacks go at its end, unless the config adds them later."""
+    listed = _lines_of(config.files["vocab.txt"])
+    pieces, _ = complete_vocabulary(listed, special)
+    added = {token.content for token in config.added_tokens.values()}
+    missing = [piece for piece in pieces[len(listed) :] if piece not in added]
+    return Tokenizer(models.WordPiece(numbered([*listed, *missing])))
+
+
+def _read_merges(files: Mapping[str, str]) -> Tokenizer:
+    lines = files["merges.txt"].split("\n")
+    pairs = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+    merges = [(left, right) for left, right in pairs]
+    return Tokenizer(models.BPE(json.loads(files["vocab.json"]), merges))
+
+
+def _read_sentencepiece(
+    model: SentencePieces, hf_class: TokenizerClass, special: SpecialTokensMap
+) -> Tokenizer:
+    """As in transformers, it is read as a unigram model, even if it was trained with merges."""
+    entries = hf_class.reorder(list(zip(model.pieces, model.scores, strict=True)), special)
+    pieces = [piece for piece, _ in entries]
+    unk_id = pieces.index(special["unk_token"]) if special["unk_token"] in pieces else model.unk_id
+    backend = Tokenizer(models.Unigram(entries, unk_id, byte_fallback=False))
+    if model.precompiled_charsmap:
+        backend.normalizer = normalizers.Precompiled(model.precompiled_charsmap)
+    names = [name for name in model.control_symbols if name in pieces]
+    backend.add_tokens([AddedToken(name, special=True, normalized=False) for name in names])
+    return backend
 
 
 def _guess_class(files: Mapping[str, str], source: str) -> TokenizerClass:
@@ -174,23 +208,18 @@ def _guess_class(files: Mapping[str, str], source: str) -> TokenizerClass:
 
 
 def _complete(
-    backend: Tokenizer,
-    hf_class: TokenizerClass | None,
-    config: TokenizerConfig,
-    default_rows: float = 0,
-    **overrides: bool,
+    backend: Tokenizer, config: TokenizerConfig, default_rows: float = 0, **overrides: bool
 ) -> TokenizerSpec:
     """Gives a tokenizer that has its vocabulary the added tokens, pipeline and post-processor."""
-    wanted = _wanted_special_tokens(backend, hf_class, config)
-    added = AddedTokens(config, hf_class)
-    added.add_those_with_ids(backend)
-    added.add_those_without_ids(backend, wanted, config.model.get("vocab_size", default_rows))
+    wanted = _wanted_special_tokens(backend, config)
+    config.add_tokens_with_ids(backend)
+    config.add_tokens_without_ids(backend, wanted, config.model.get("vocab_size", default_rows))
     special = {key: name for key, name in wanted.items() if backend.token_to_id(name) is not None}
 
-    if hf_class:
+    if config.hf_class:
         options = config.options | overrides | wanted
-        hf_class.set_pipeline(backend, options)
-        hf_class.set_post_processor(backend, options)
+        config.hf_class.set_pipeline(backend, options)
+        config.hf_class.set_post_processor(backend, options)
     elif not config.model and "add_bos_token" not in config.given:
         # A vocabulary with no model is used as BERT's is, if it has the tokens for that.
         has_tokens = "cls_token" in special and "sep_token" in special
@@ -210,11 +239,9 @@ def _complete(
     return TokenizerSpec(backend, special, split_special_tokens, pair_types)
 
 
-def _wanted_special_tokens(
-    backend: Tokenizer, hf_class: TokenizerClass | None, config: TokenizerConfig
-) -> dict[str, str]:
+def _wanted_special_tokens(backend: Tokenizer, config: TokenizerConfig) -> dict[str, str]:
     """A key that the folder leaves open gets the class's token, or one that has a usual name."""
-    defaults = hf_class.special_tokens_map if hf_class else {}
+    defaults = config.hf_class.special_tokens_map if config.hf_class else {}
     named = {**defaults, **config.special_tokens_map}
     candidates = set(named.values()).union(*USUAL_NAMES.values())
     known = {name for name in candidates if backend.token_to_id(name) is not None}
@@ -222,7 +249,7 @@ def _wanted_special_tokens(
     known -= {token.content for token in config.extra_special_tokens} - set(named.values())
     open_keys = (defaults or USUAL_NAMES).keys() - config.given.keys()
     guessed = {key: choose_name(key, named, known) for key in open_keys}
-    usable = {key: name for key, name in guessed.items() if hf_class or name in known}
+    usable = {key: name for key, name in guessed.items() if config.hf_class or name in known}
     return usable | config.special_tokens_map
 
 

@@ -1,4 +1,4 @@
-"""Inspecting a tokenizer's pipeline: the steps of its normalizer and of its pre-tokenizer."""
+"""Inspecting a tokenizer's pipeline: its added tokens, its normalizer and its pre-tokenizer."""
 
 import base64
 import json
@@ -30,6 +30,10 @@ def _flatten(step: Step) -> list[Step]:
         return [step]
     children = step.get("normalizers") or step.get("pretokenizers") or []
     return [leaf for child in children for leaf in _flatten(child)]
+
+
+def added_names(backend: Tokenizer) -> set[str]:
+    return {token.content for token in backend.get_added_tokens_decoder().values()}
 
 
 def pre_tokenize_sample(backend: Tokenizer) -> list[str]:

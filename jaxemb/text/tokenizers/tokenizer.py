@@ -17,7 +17,6 @@ from tokenizers import models, pre_tokenizers
 from jaxemb.errors import ModelError
 from jaxemb.text.ragged import Ragged, by_distinct_strings
 from jaxemb.text.tokenizers import builders, loading, pipeline, saving
-from jaxemb.text.tokenizers.added_tokens import added_names
 from jaxemb.text.tokenizers.post_processor import (
     PostProcessor,
     set_bert_processor,
@@ -70,7 +69,7 @@ class Tokenizer:
 
     @classmethod
     def from_files(cls, files: Mapping[str, str], source: str) -> "Tokenizer":
-        """The reverse of `files`."""
+        """The reverse of `files`. `source` names the folder in an error."""
         return cls(loading.read_stored(files, source))
 
     def files(self) -> dict[str, str]:
@@ -248,6 +247,7 @@ class Tokenizer:
         return whole.ids != [index for sentence in sentences for index in sentence.ids]
 
     def has_word(self, word: str) -> bool:
+        """Whether a word in running text is read as one piece of its own."""
         ids = self._run([f" {word.strip()}"])[0].ids
         return len(ids) == 1 and ids[0] not in self.special_ids
 
@@ -314,7 +314,7 @@ def _with_special_flags(
     """
     backend = spec.backend
     inserted = map(backend.id_to_token, processor.before + processor.between + processor.after)
-    wanted = added_names(backend) & {*spec.special_tokens_map.values(), *inserted}
+    wanted = pipeline.added_names(backend) & {*spec.special_tokens_map.values(), *inserted}
     added = backend.get_added_tokens_decoder().values()
     flagged = {token.content for token in added if token.special}
     if spec.split_special_tokens:

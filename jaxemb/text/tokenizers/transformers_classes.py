@@ -194,31 +194,23 @@ CAMEMBERT = dataclasses.replace(
     XLM_ROBERTA, reorder=_camembert_order, placeholders=("<unk>NOTUSED",)
 )
 
-_BERT_NAMES = ("Bert", "ConvBert", "DistilBert", "Electra", "MobileBert", "SqueezeBert")
-BY_NAME = {
-    **{f"{name}Tokenizer": BERT for name in _BERT_NAMES},
-    "AlbertTokenizer": ALBERT,
-    "CamembertTokenizer": CAMEMBERT,
-    "DebertaV2Tokenizer": DEBERTA,
-    "GPT2Tokenizer": GPT2,
-    "MPNetTokenizer": MPNET,
-    "OpenAIGPTTokenizer": GPT1,
-    "RobertaTokenizer": ROBERTA,
-    "XLMRobertaTokenizer": XLM_ROBERTA,
-    "XLNetTokenizer": XLNET,
+_FAMILIES = {
+    "albert": ("Albert", ALBERT),
+    "bert": ("Bert", BERT),
+    "camembert": ("Camembert", CAMEMBERT),
+    "deberta-v2": ("DebertaV2", DEBERTA),
+    "distilbert": ("DistilBert", BERT),
+    "electra": ("Electra", BERT),
+    "gpt2": ("GPT2", GPT2),
+    "mpnet": ("MPNet", MPNET),
+    "openai-gpt": ("OpenAIGPT", GPT1),
+    "roberta": ("Roberta", ROBERTA),
+    "xlm-roberta": ("XLMRoberta", XLM_ROBERTA),
+    "xlnet": ("XLNet", XLNET),
 }
-BY_MODEL_TYPE = {
-    **dict.fromkeys(("bert", "distilbert", "electra"), BERT),
-    "albert": ALBERT,
-    "camembert": CAMEMBERT,
-    "deberta-v2": DEBERTA,
-    "gpt2": GPT2,
-    "mpnet": MPNET,
-    "openai-gpt": GPT1,
-    "roberta": ROBERTA,
-    "xlm-roberta": XLM_ROBERTA,
-    "xlnet": XLNET,
-}
+BY_NAME = {f"{name}Tokenizer": hf_class for name, hf_class in _FAMILIES.values()}
+BY_NAME |= {f"{name}Tokenizer": BERT for name in ("ConvBert", "MobileBert", "SqueezeBert")}
+BY_MODEL_TYPE = {model_type: hf_class for model_type, (_, hf_class) in _FAMILIES.items()}
 """The class of a folder that names none."""
 PLAIN = ("PreTrainedTokenizer", "TokenizersBackend")
 """The names that mean: take tokenizer.json as it is."""

@@ -18,11 +18,13 @@ class WordVocabulary:
     """Three special tokens, and then the words by falling frequency.
 
     The special tokens are found by position, so a text's own "<S>" is an ordinary word.
+    For translation, `target` is the vocabulary of the target language.
     """
 
     unit: ClassVar[str] = "words"
     SPECIAL_TOKENS = ("<S>", "</S>", "<UNK>")
     BEGIN, END, UNKNOWN = range(3)
+    unknown = UNKNOWN
 
     def __init__(self, words: Iterable[str], target: "WordVocabulary | None" = None):
         self.target = target
@@ -64,10 +66,6 @@ class WordVocabulary:
     @property
     def entries(self) -> list[str]:
         return self.words
-
-    @property
-    def unknown(self) -> int:
-        return self.UNKNOWN
 
     def normalize(self, text: str) -> str:
         return text

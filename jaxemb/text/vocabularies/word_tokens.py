@@ -1,7 +1,10 @@
-"""The two kinds of input of a word-level model: its words' characters, or their ids."""
+"""The two kinds of input of a word-level model: its words' characters, or their ids.
+
+Each has the name of the module's `argument` for it, the `boundaries` that begin and end a sentence,
+and `caveats` about the words that it truncates or does not know.
+"""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 from jaxtyping import Int
@@ -9,18 +12,6 @@ from jaxtyping import Int
 from jaxemb.errors import Caveats
 from jaxemb.text import characters
 from jaxemb.text.vocabularies.word_level import WordVocabulary
-
-
-class WordTokens(Protocol):
-    argument: str
-    """The name of the module's argument for them."""
-    boundaries: Int[np.ndarray, "2 ..."]
-    """The tokens that begin and end a sentence, for a model that wants them."""
-
-    def encode(self, words: Sequence[str]) -> Int[np.ndarray, "words ..."]: ...
-
-    def caveats(self, words: Sequence[str]) -> Caveats:
-        """Warnings about the words that are truncated or unknown."""
 
 
 class Spellings:
@@ -57,3 +48,6 @@ class WordIds:
         count = int((self.encode(words) == WordVocabulary.UNKNOWN).sum())
         fate = "They are read as <UNK>" if self._reads_unknown else "Their vectors are zeros"
         return Caveats({f"word(s) are not in the model's vocabulary. {fate}.": count})
+
+
+WordTokens = Spellings | WordIds
