@@ -23,8 +23,7 @@ from jaxemb.inference.pooling import Activations, Outputs
 from jaxemb.inference.runner import Runner
 from jaxemb.layers.char_cnn import CharCNN
 from jaxemb.layers.dense import transpose_kernels
-from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts
-from jaxemb.layers.transposed_lstm import run_transposed
+from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, Restarts, run_transposed
 from jaxemb.models.architecture import Params
 from jaxemb.models.elmo import DIRECTIONS, ElmoConfig, token_layer
 from jaxemb.models.registry import word_tokens

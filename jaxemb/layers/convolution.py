@@ -31,8 +31,7 @@ class Convolution(flax.struct.PyTreeNode):
 
     kernel: Float[Array, "size width width"]
     bias: Float[Array, "width"]
-    norm_scale: Float[Array, "width"]
-    norm_bias: Float[Array, "width"]
+    norm: dict[str, Float[Array, "width"]]
     activation: str = flax.struct.field(pytree_node=False)
     norm_epsilon: float = flax.struct.field(pytree_node=False)
 
@@ -49,16 +48,9 @@ class Convolution(flax.struct.PyTreeNode):
             convolved = einsum("kbli,kio->blo", jnp.stack(windows), self.kernel) + self.bias
             x = output + ACTIVATIONS[self.activation](convolved)
             x = nn.standardize(x, variance=x.var(axis=-1, keepdims=True), epsilon=self.norm_epsilon)
-            return (x * self.norm_scale + self.norm_bias).astype(output.dtype)
+            return (x * self.norm["scale"] + self.norm["bias"]).astype(output.dtype)
 
         return jax.lax.cond(layer == 0, join, lambda: output)
-
-
-class _Norm(nn.Module):
-    @nn.compact
-    def __call__(self, width: int) -> tuple[Array, Array]:
-        scale = self.param("scale", nn.initializers.ones, (width,))
-        return scale, self.param("bias", nn.initializers.zeros, (width,))
 
 
 class ConvolutionWeights(nn.Module):
@@ -72,7 +64,8 @@ class ConvolutionWeights(nn.Module):
     def __call__(self) -> Convolution:
         kernel = self.param("kernel", bert_init, (self.size, self.width, self.width))
         bias = self.param("bias", nn.initializers.zeros, (self.width,))
-        norm = _Norm(name="norm")(self.width)
+        identity = {"scale": jnp.ones(self.width), "bias": jnp.zeros(self.width)}
+        norm = self.param("norm", lambda _: identity)
         return Convolution(
-            kernel.astype(self.dtype), bias, *norm, self.activation, self.norm_epsilon
+            kernel.astype(self.dtype), bias, norm, self.activation, self.norm_epsilon
         )

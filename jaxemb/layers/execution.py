@@ -1,15 +1,18 @@
 """How a module runs on its devices: rematerialization, unrolling and layout.
 
-These are arguments of the modules. None of them changes the mathematics.
+None of these changes the mathematics.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 RematPolicy = Literal["none", "save_matmuls", "full"]
 """What the backward pass computes again, in order to save memory (gradient checkpointing).
@@ -73,3 +76,27 @@ def scan_unroll(unroll: bool, num_layers: int) -> int:
     layers do neither, but are compiled one after another.
     """
     return num_layers if unroll and num_layers <= MAX_UNROLLED_LAYERS else 1
+
+
+def map_blocks(function: Callable[..., Array], block_size: int, *inputs: PyTree[Array]) -> Array:
+    """`function(*inputs)`, for a function that treats each index of the second axis by itself.
+
+    Only one block's activations exist at a time, since the backward pass rematerializes them.
+    The first axis stays whole, since it is the one that is sharded.
+    """
+    rows, length = jax.tree.leaves(inputs)[0].shape[:2]
+    if length <= block_size:
+        return function(*inputs)
+    count = math.ceil(length / block_size)
+    size = math.ceil(length / count)
+
+    def split(array: Array) -> Array:
+        padding = [(0, 0)] * array.ndim
+        padding[1] = (0, count * size - length)
+        blocks = jnp.pad(array, padding).reshape(rows, count, size, *array.shape[2:])
+        return blocks.swapaxes(0, 1)
+
+    rematerialized = jax.checkpoint(function, prevent_cse=False)
+    results = jax.lax.map(lambda block: rematerialized(*block), jax.tree.map(split, inputs))
+    joined = results.swapaxes(0, 1).reshape(rows, count * size, *results.shape[3:])
+    return joined[:, :length]

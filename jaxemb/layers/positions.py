@@ -16,15 +16,14 @@ Bias = Callable[[Heads, Heads, Distances], Float[Array, "#batch heads queries ke
 """From scaled queries, keys and their distances, what to add to the attention logits."""
 Project = Callable[[Float[Array, "batch length width"]], tuple[Heads, Heads, Heads]]
 """A layer's projection to queries, keys and values."""
+Positioned = tuple[Heads, Heads, Bias | None]
+"""The scaled query, the key, and any bias of their logits."""
 
 
 class Positions(flax.struct.PyTreeNode):
     """No relative positions, as in BERT, which adds absolute ones to the embeddings."""
 
-    def apply(
-        self, query: Heads, key: Heads, layer: Array, project: Project
-    ) -> tuple[Heads, Heads, Bias | None]:
-        """The scaled query, the key, and any bias of their logits."""
+    def apply(self, query: Heads, key: Heads, layer: Array, project: Project) -> Positioned:
         return query * query.shape[-1] ** -0.5, key, None
 
 
@@ -35,9 +34,7 @@ class Rotary(Positions):
     bases: tuple[float, ...] = flax.struct.field(pytree_node=False)
     """The base of the wavelengths (theta), for each layer in turn."""
 
-    def apply(
-        self, query: Heads, key: Heads, layer: Array, project: Project
-    ) -> tuple[Heads, Heads, Bias | None]:
+    def apply(self, query: Heads, key: Heads, layer: Array, project: Project) -> Positioned:
         head_size = query.shape[-1]
         powers = np.arange(0, head_size, 2, dtype=np.float32) / head_size
         frequencies = jnp.asarray(1 / np.array(self.bases, np.float32)[:, None] ** powers)
@@ -63,9 +60,7 @@ class Bucketed(Positions):
 
     table: Float[Array, "32 heads"]
 
-    def apply(
-        self, query: Heads, key: Heads, layer: Array, project: Project
-    ) -> tuple[Heads, Heads, Bias | None]:
+    def apply(self, query: Heads, key: Heads, layer: Array, project: Project) -> Positioned:
         signed = np.arange(-128, 129)
         size = abs(signed)
         logarithmic = 8 + np.floor(2 * np.log2(np.maximum(size, 8) / 8))
@@ -96,9 +91,7 @@ class Disentangled(Positions):
         buckets = np.where(size <= exact, size, exact + np.ceil(fraction * (exact - 1)))
         return np.clip(np.sign(signed) * buckets + per_side, 0, 2 * per_side - 1).astype(int)
 
-    def apply(
-        self, query: Heads, key: Heads, layer: Array, project: Project
-    ) -> tuple[Heads, Heads, Bias | None]:
+    def apply(self, query: Heads, key: Heads, layer: Array, project: Project) -> Positioned:
         scale = (3 * query.shape[-1]) ** -0.5  # A logit is the sum of three terms.
         position_query, position_key, _ = (heads[0] for heads in project(self.table))
 

@@ -1,6 +1,5 @@
 """The AWD-LSTM, which is ULMFiT's language model: a stack of LSTMs with five kinds of dropout."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -13,9 +12,7 @@ from jaxemb.layers.basic import uniform_init
 from jaxemb.layers.dropout import dropout, variational_dropout
 from jaxemb.layers.execution import Remat, is_full
 from jaxemb.layers.lstm import LSTMState, PlainLSTM
-from jaxemb.models import word2vec
 from jaxemb.models.architecture import (
-    Architecture,
     Depth,
     Dropout,
     Ids,
@@ -27,8 +24,8 @@ from jaxemb.models.architecture import (
     Traits,
     Width,
 )
-from jaxemb.models.growing import with_rows_by_word
 from jaxemb.models.heads.pretraining_heads import tied_head
+from jaxemb.models.word2vec import word_level_architecture
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 
 StackState = tuple[LSTMState, ...]
@@ -179,13 +176,6 @@ class AwdLstm(ModelModule):
         return jnp.stack([jnp.pad(x, ((0, 0), (0, 0), (0, dim - x.shape[-1]))) for x in layers])
 
 
-AWD_LSTM = Architecture(
-    AwdLstmConfig,
-    AwdLstm,
-    unit="words",
-    heads={"next_word": tied_head},
-    objective="next_word",
-    adapt=with_rows_by_word,
-    input_vectors=word2vec.rows_of_words,
-    word_tokens=functools.partial(word2vec.word_ids, reads_unknown=True),
+AWD_LSTM = word_level_architecture(
+    AwdLstmConfig, AwdLstm, heads={"next_word": tied_head}, objective="next_word"
 )

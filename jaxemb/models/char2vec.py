@@ -13,7 +13,6 @@ from jaxemb.layers.dense import Dense, einsum, small_lookup
 from jaxemb.layers.execution import Remat
 from jaxemb.layers.lstm import PlainLSTM
 from jaxemb.models.architecture import (
-    Architecture,
     Layers,
     ModelConfig,
     ModelModule,
@@ -22,9 +21,9 @@ from jaxemb.models.architecture import (
     Traits,
     Width,
 )
-from jaxemb.models.growing import with_rows_by_word
+from jaxemb.models.encoder import EncoderOutput
 from jaxemb.models.heads.pretraining_heads import context_table
-from jaxemb.models.word2vec import WordsOutput
+from jaxemb.models.word2vec import word_level_architecture
 from jaxemb.text.characters import END_WORD, NUM_CHARACTERS, PAD, WORD_LENGTH
 from jaxemb.text.vocabularies.word_tokens import Spellings
 
@@ -56,10 +55,10 @@ class Char2Vec(ModelModule):
 
     def __call__(
         self, character_ids: Characters, *, input_vectors: States | None = None
-    ) -> WordsOutput:
+    ) -> EncoderOutput:
         vectors = self.compose(character_ids)[0] if input_vectors is None else input_vectors
         vectors = vectors * (character_ids[..., :1] > 0)
-        return WordsOutput(vectors, vectors[None])
+        return EncoderOutput(vectors, vectors[None])
 
     @nn.compact
     def compose(self, character_ids: Characters) -> tuple[Array, Float[Array, "... splits"]]:
@@ -97,13 +96,11 @@ def _composed(module: nn.Module, params: Params, character_ids: Array) -> tuple[
     return nn.apply(Char2Vec.compose, module)({"params": params}, character_ids)
 
 
-CHAR2VEC = Architecture(
+CHAR2VEC = word_level_architecture(
     Char2VecConfig,
     Char2Vec,
-    unit="words",
     heads={"contexts": context_table},
     objective="char2vec",
-    adapt=with_rows_by_word,
     input_vectors=lambda *inputs: _composed(*inputs)[0],
     word_tokens=lambda config, _: Spellings(config.word_length),
     token_shape=lambda config: (config.word_length,),

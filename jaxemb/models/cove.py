@@ -14,7 +14,6 @@ from jaxemb.layers.dropout import dropout
 from jaxemb.layers.execution import Layout, Remat, is_full
 from jaxemb.layers.lstm import PlainLSTM
 from jaxemb.models.architecture import (
-    Architecture,
     Depth,
     Dropout,
     Ids,
@@ -27,9 +26,10 @@ from jaxemb.models.architecture import (
     Traits,
     Width,
 )
+from jaxemb.models.encoder import EncoderOutput
 from jaxemb.models.growing import with_new_words, with_rows_by_word
 from jaxemb.models.heads.decoder import DECODER_HEADS
-from jaxemb.models.word2vec import WordsOutput, rows_of_words, word_ids
+from jaxemb.models.word2vec import word_level_architecture
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 
 
@@ -93,13 +93,13 @@ class Cove(ModelModule):
 
     def __call__(
         self, word_ids: Ids, *, deterministic: bool = True, input_vectors: States | None = None
-    ) -> WordsOutput:
+    ) -> EncoderOutput:
         """A row is one sentence, padded with id 0. `input_vectors` replace the words' own."""
         is_word = word_ids > 0
         vectors = self.words(word_ids) if input_vectors is None else input_vectors
         states = self._read(vectors, is_word.astype(int), self.config.num_layers, deterministic)
         layers = jnp.where(is_word[..., None], jnp.stack(states), 0)
-        return WordsOutput(layers[-1], layers)
+        return EncoderOutput(layers[-1], layers)
 
     def layers_at(
         self,
@@ -133,13 +133,10 @@ def _with_new_words_on_both_sides(
     return params | {"heads": params["heads"] | {"target_softmax": moved["heads"]["softmax"]}}
 
 
-COVE = Architecture(
+COVE = word_level_architecture(
     CoveConfig,
     Cove,
-    unit="words",
     heads=DECODER_HEADS,
     objective="translation",
     adapt=_with_new_words_on_both_sides,
-    input_vectors=rows_of_words,
-    word_tokens=functools.partial(word_ids, reads_unknown=True),
 )

@@ -19,7 +19,6 @@ from jaxemb.layers.basic import Numbers
 from jaxemb.layers.dense import einsum
 from jaxemb.layers.execution import Remat
 from jaxemb.models.architecture import (
-    Architecture,
     Ids,
     Layers,
     ModelConfig,
@@ -30,7 +29,8 @@ from jaxemb.models.architecture import (
     Traits,
     Width,
 )
-from jaxemb.models.word2vec import WordsOutput, is_word, rows_of_words, small_uniform, word_ids
+from jaxemb.models.encoder import EncoderOutput
+from jaxemb.models.word2vec import is_word, small_uniform, word_level_architecture
 from jaxemb.text.vocabularies.vocabulary import Vocabulary, fingerprint
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 
@@ -114,7 +114,7 @@ class MultiSense(ModelModule):
 
     def __call__(
         self, word_ids: Ids, segment_ids: Ids | None = None, *, input_vectors: States | None = None
-    ) -> WordsOutput:
+    ) -> EncoderOutput:
         """A word with no known neighbour gets the sense that suits its own global vector."""
         known = is_word(word_ids)
         positions = jnp.arange(word_ids.shape[1])
@@ -126,7 +126,7 @@ class MultiSense(ModelModule):
         near = jnp.where(near.any(axis=-1, keepdims=True), near, distances == 0)
         context = context_of(near * _keep_probability(word_ids)[:, None, :], vectors, self.centre)
         layers = jnp.stack([vectors, self.senses(word_ids, context)]) * known[..., None]
-        return WordsOutput(layers[-1], layers)
+        return EncoderOutput(layers[-1], layers)
 
     def layers_at(
         self, layers: tuple[int, ...], word_ids: Ids, segment_ids: Ids, *_: object
@@ -146,14 +146,6 @@ def _adapt(params: Params, _config: ModelConfig, old: Vocabulary | None, new: Vo
     return params
 
 
-MULTI_SENSE = Architecture(
-    MultiSenseConfig,
-    MultiSense,
-    unit="words",
-    heads={},
-    objective="multi_sense",
-    adapt=_adapt,
-    input_vectors=rows_of_words,
-    word_tokens=word_ids,
-    senses=_senses,
+MULTI_SENSE = word_level_architecture(
+    MultiSenseConfig, MultiSense, heads={}, objective="multi_sense", adapt=_adapt, senses=_senses
 )

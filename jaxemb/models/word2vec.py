@@ -1,6 +1,7 @@
 """word2vec: a table with one vector for each word."""
 
-from typing import Literal, NamedTuple, cast
+import functools
+from typing import Literal, cast
 
 import flax.linen as nn
 import jax
@@ -21,6 +22,7 @@ from jaxemb.models.architecture import (
     Traits,
     Width,
 )
+from jaxemb.models.encoder import EncoderOutput
 from jaxemb.models.growing import with_rows_by_word
 from jaxemb.models.heads.pretraining_heads import context_table
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
@@ -35,11 +37,6 @@ class Word2VecConfig(ModelConfig):
 
     def traits(self) -> Traits:
         return Traits("word2vec", self.width, 0, vocab_size=self.vocab_size, static=True)
-
-
-class WordsOutput(NamedTuple):
-    last: States
-    layers: Layers
 
 
 def small_uniform(key: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Array:
@@ -62,30 +59,33 @@ class Word2Vec(ModelModule):
         config = self.config
         self.words = nn.Embed(config.vocab_size, config.width, embedding_init=small_uniform)
 
-    def __call__(self, word_ids: Ids, *, input_vectors: States | None = None) -> WordsOutput:
+    def __call__(self, word_ids: Ids, *, input_vectors: States | None = None) -> EncoderOutput:
         vectors = self.words(word_ids) if input_vectors is None else input_vectors
         vectors = vectors * is_word(word_ids)[..., None]
-        return WordsOutput(vectors, vectors[None])
+        return EncoderOutput(vectors, vectors[None])
 
     def layers_at(self, layers: tuple[int, ...], word_ids: Ids, *_: object) -> Layers:
         return jnp.stack([self(word_ids).last] * len(layers))
 
 
-def word_ids(_: ModelConfig, vocabulary: Vocabulary | None, reads_unknown: bool = False) -> WordIds:
-    return WordIds(cast(WordVocabulary, vocabulary), reads_unknown)
+def _word_ids(config: ModelConfig, vocabulary: Vocabulary | None) -> WordIds:
+    """A table of static vectors learns none for the unknown word."""
+    return WordIds(cast(WordVocabulary, vocabulary), reads_unknown=not config.traits().static)
 
 
-def rows_of_words(module: nn.Module, params: Params, word_ids: Array) -> Array:
+def _rows_of_words(module: nn.Module, params: Params, word_ids: Array) -> Array:
     return params["words"]["embedding"][word_ids]
 
 
-WORD2VEC = Architecture(
-    Word2VecConfig,
-    Word2Vec,
+word_level_architecture = functools.partial(
+    Architecture,
     unit="words",
-    heads={"contexts": context_table},
-    objective="skip_gram",
     adapt=with_rows_by_word,
-    input_vectors=rows_of_words,
-    word_tokens=word_ids,
+    input_vectors=_rows_of_words,
+    word_tokens=_word_ids,
+)
+"""An `Architecture` that by default reads word ids, and has its table at `words/embedding`."""
+
+WORD2VEC = word_level_architecture(
+    Word2VecConfig, Word2Vec, heads={"contexts": context_table}, objective="skip_gram"
 )

@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 from jaxemb.batching.packing import TOKENS_PER_DEVICE, Shape, Slot, fill_rows, pack, plan_batches
 from jaxemb.batching.special_tokens import Segment
 from jaxemb.devices import sharding
-from jaxemb.layers.blockwise import map_blocks
+from jaxemb.layers.execution import map_blocks
 from jaxemb.models.architecture import States
 from jaxemb.tasks.items import Item, TaskBatch
 

@@ -14,7 +14,7 @@ from jaxemb.errors import InputError, ModelError, warn_of
 from jaxemb.formats.inputs import Texts, each_text, is_lone
 from jaxemb.inference.model import ModelSource, as_model
 from jaxemb.models.architecture import Ids, Params, Traits
-from jaxemb.models.heads.decoder import DECODER_HEADS, Sentences, Source, decode, decoder_for
+from jaxemb.models.heads.decoder import DECODER_HEADS, Decoder, Sentences, Source, decode
 from jaxemb.models.registry import layers_at, word_tokens
 from jaxemb.text.words import Text
 
@@ -28,7 +28,7 @@ def _translate(
     module: nn.Module, traits: Traits, params: Params, word_ids: Ids, segment_ids: Ids
 ) -> Sentences:
     states = layers_at(module, params["model"], [traits.depth], word_ids, segment_ids)[0]
-    return decode(decoder_for(traits), params["heads"], Source(states, segment_ids), 1)
+    return decode(Decoder(traits), params["heads"], Source(states, segment_ids), 1)
 
 
 def translate(texts: Texts, model: ModelSource) -> list[Any]:

@@ -62,18 +62,18 @@ class StepInput(NamedTuple):
 
 
 class Decoder(nn.Module):
-    width: int
-    num_layers: int
-    dropout: float = 0.0
+    encoder: Traits
+    """The decoder has the same width, depth and dropout."""
     dtype: DTypeLike = jnp.float32
     layout: Layout = Layout()
 
     def setup(self) -> None:
+        width = self.encoder.dim
         self.lstm = [
-            PlainLSTM(self.width, self.dtype, layout=self.layout) for _ in range(self.num_layers)
+            PlainLSTM(width, self.dtype, layout=self.layout) for _ in range(self.encoder.depth)
         ]
-        self.query = Dense(self.width, dtype=self.dtype, layout=self.layout)
-        self.join = Dense(self.width, dtype=self.dtype, layout=self.layout)
+        self.query = Dense(width, dtype=self.dtype, layout=self.layout)
+        self.join = Dense(width, dtype=self.dtype, layout=self.layout)
 
     def __call__(
         self, words: States, segment_ids: Ids, source: Source, deterministic: bool = True
@@ -88,7 +88,7 @@ class Decoder(nn.Module):
 
         begins = jnp.diff(segment_ids, axis=1, prepend=-1) != 0
         means = jnp.take_along_axis(source.means(), segment_ids[..., None], axis=1)
-        words = dropout(self, words, self.dropout, deterministic)
+        words = dropout(self, words, self.encoder.dropout, deterministic)
         inputs = StepInput(words, segment_ids, begins, means)
         scan = nn.scan(
             step,
@@ -102,7 +102,8 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def start(self, output: Vectors) -> DecoderState:
-        return DecoderState((LSTMState(jnp.zeros_like(output), output),) * self.num_layers, output)
+        first = LSTMState(jnp.zeros_like(output), output)
+        return DecoderState((first,) * self.encoder.depth, output)
 
     def step(
         self, state: DecoderState, inputs: StepInput, source: Source, deterministic: bool = True
@@ -114,7 +115,7 @@ class Decoder(nn.Module):
         lstms = []
         for lstm, before in zip(self.lstm, state.lstms, strict=True):
             lstms.append(lstm.step(x, before))
-            x = dropout(self, lstms[-1].output, self.dropout, deterministic)
+            x = dropout(self, lstms[-1].output, self.encoder.dropout, deterministic)
 
         states = source.states.astype(self.dtype)
         top = lstms[-1].output
@@ -123,7 +124,8 @@ class Decoder(nn.Module):
         weights = nn.softmax(jnp.where(is_own, scores, -1e30)).astype(self.dtype)
         context = einsum("bs,bsw->bw", weights, states, jnp.float32)
         attended = jnp.tanh(self.join(jnp.concatenate([context, top], axis=-1)).astype(jnp.float32))
-        return DecoderState(tuple(lstms), dropout(self, attended, self.dropout, deterministic))
+        attended = dropout(self, attended, self.encoder.dropout, deterministic)
+        return DecoderState(tuple(lstms), attended)
 
 
 def target_vectors(heads: Params, word_ids: Numbers) -> Array:
@@ -194,17 +196,10 @@ def decode(decoder: Decoder, heads: Params, source: Source, most_sentences: int)
     return jax.lax.while_loop(lambda now: sizes[rows, now.segment_id].any(), advance, first).output
 
 
-def decoder_for(
-    traits: Traits, dtype: DTypeLike = jnp.float32, layout: Layout = Layout()
-) -> Decoder:
-    """As wide and as deep as the encoder."""
-    return Decoder(traits.dim, traits.depth, traits.dropout, dtype, layout)
-
-
 def _decoder(traits: Traits, _vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:
     states = jnp.zeros((1, 1, traits.dim))
     ids = jnp.ones((1, 1), int)
-    return decoder_for(traits), (states, ids, cast(Array, Source(states, ids)))
+    return Decoder(traits), (states, ids, cast(Array, Source(states, ids)))
 
 
 def _softmax(traits: Traits, vocab_size: int) -> tuple[nn.Module, tuple[Array, ...]]:

@@ -14,9 +14,9 @@ from pydantic import Field
 
 from jaxemb.config import Config
 from jaxemb.layers.basic import apply, bert_init, layer_norm
-from jaxemb.layers.blockwise import map_blocks
 from jaxemb.layers.dense import Dense, einsum, small_lookup
 from jaxemb.layers.dropout import drop, dropout, row_numbers
+from jaxemb.layers.execution import map_blocks
 from jaxemb.models.architecture import Ids, States
 from jaxemb.models.heads.span_pruning import (
     DISTANCE_BUCKETS,

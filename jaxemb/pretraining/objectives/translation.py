@@ -18,7 +18,6 @@ from jaxemb.models.heads.decoder import (
     Sentences,
     Source,
     decode,
-    decoder_for,
     target_logits,
     target_vectors,
 )
@@ -59,7 +58,7 @@ class Translation(Objective[PairBatch]):
 
     @property
     def decoder(self) -> Decoder:
-        return decoder_for(self.traits, self.dtype, self.module.layout)
+        return Decoder(self.traits, self.dtype, self.module.layout)
 
     def init(self, key: jax.Array) -> Params:
         return init_params(self.model, DECODER_HEADS, self.vocab_size, key)
