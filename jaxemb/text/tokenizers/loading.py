@@ -86,7 +86,9 @@ def _reading(source: str) -> Iterator[None]:
 def _class_of(config: TokenizerConfig) -> TokenizerClass | None:
     if config.class_name:
         return transformers_classes.BY_NAME.get(config.class_name)
-    return transformers_classes.BY_MODEL_TYPE.get(config.model.get("model_type", ""))
+    model_type = config.model.get("model_type", "")
+    _, hf_class = transformers_classes.BY_MODEL_TYPE.get(model_type, (None, None))
+    return hf_class
 
 
 def _supported_class(config: TokenizerConfig) -> TokenizerClass | None:

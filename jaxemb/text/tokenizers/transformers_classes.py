@@ -194,7 +194,7 @@ CAMEMBERT = dataclasses.replace(
     XLM_ROBERTA, reorder=_camembert_order, placeholders=("<unk>NOTUSED",)
 )
 
-_FAMILIES = {
+BY_MODEL_TYPE = {
     "albert": ("Albert", ALBERT),
     "bert": ("Bert", BERT),
     "camembert": ("Camembert", CAMEMBERT),
@@ -208,10 +208,9 @@ _FAMILIES = {
     "xlm-roberta": ("XLMRoberta", XLM_ROBERTA),
     "xlnet": ("XLNet", XLNET),
 }
-BY_NAME = {f"{name}Tokenizer": hf_class for name, hf_class in _FAMILIES.values()}
+"""The class of a folder that names none, after its name in transformers."""
+BY_NAME = {f"{name}Tokenizer": hf_class for name, hf_class in BY_MODEL_TYPE.values()}
 BY_NAME |= {f"{name}Tokenizer": BERT for name in ("ConvBert", "MobileBert", "SqueezeBert")}
-BY_MODEL_TYPE = {model_type: hf_class for model_type, (_, hf_class) in _FAMILIES.items()}
-"""The class of a folder that names none."""
 PLAIN = ("PreTrainedTokenizer", "TokenizersBackend")
 """The names that mean: take tokenizer.json as it is."""
 ALWAYS_PLAIN = ("modernbert",)
