@@ -10,37 +10,23 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 from pydantic import Field
 
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers
 from jaxemb.layers.dense import einsum
-from jaxemb.layers.execution import Remat
-from jaxemb.models.architecture import (
-    Ids,
-    Layers,
-    ModelConfig,
-    ModelModule,
-    Params,
-    States,
-    TableRows,
-    Traits,
-    Width,
-)
+from jaxemb.models import word2vec
+from jaxemb.models.architecture import Ids, Layers, ModelConfig, Params, States, TableRows, Traits
 from jaxemb.models.encoder import EncoderOutput
-from jaxemb.models.word2vec import is_word, small_uniform, word_level_architecture
 from jaxemb.text.vocabularies.vocabulary import Vocabulary, fingerprint
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 
 _SUBSAMPLED_WORDS = 300
 
 
-class MultiSenseConfig(ModelConfig):
-    kind: Literal["multi_sense"] = "multi_sense"
-    vocab_size: TableRows = 100_000
-    width: Width = 100
+class MultiSenseConfig(word2vec.Word2VecConfig):
+    kind: Literal["multi_sense"] = "multi_sense"  # type: ignore[assignment]
     senses: int = Field(3, ge=2, le=32)
     ambiguous_words: TableRows = 30_000
     """So many of the commonest words have several senses, and the rest have one."""
@@ -90,7 +76,7 @@ class _Senses(nn.Module):
     def setup(self) -> None:
         config = self.config
         shape = config.vocab_size + (config.senses - 1) * config.ambiguous_ids, config.width
-        self.embedding = self.param("embedding", small_uniform, shape)
+        self.embedding = self.param("embedding", word2vec.small_uniform, shape)
         self.centroids = self.param("centroids", nn.initializers.normal(1e-4), shape)
 
     def __call__(self, ids: Ids, context: States) -> States:
@@ -99,24 +85,21 @@ class _Senses(nn.Module):
         return self.embedding[jnp.take_along_axis(rows, choice, axis=-1)[..., 0]]
 
 
-class MultiSense(ModelModule):
+class MultiSense(word2vec.Word2Vec):
     """Word ids to their global vectors in layer 0, and their senses' vectors in layer 1."""
 
     config: MultiSenseConfig
-    dtype: DTypeLike = jnp.float32
-    remat: Remat = False
 
     def setup(self) -> None:
-        config = self.config
-        self.words = nn.Embed(config.vocab_size, config.width, embedding_init=small_uniform)
-        self.senses = _Senses(config)
-        self.centre = self.param("centre", nn.initializers.zeros, (config.width,))
+        super().setup()
+        self.senses = _Senses(self.config)
+        self.centre = self.param("centre", nn.initializers.zeros, (self.config.width,))
 
     def __call__(
         self, word_ids: Ids, segment_ids: Ids | None = None, *, input_vectors: States | None = None
     ) -> EncoderOutput:
         """A word with no known neighbour gets the sense that suits its own global vector."""
-        known = is_word(word_ids)
+        known = word2vec.is_word(word_ids)
         positions = jnp.arange(word_ids.shape[1])
         vectors = self.words(word_ids) if input_vectors is None else input_vectors
         distances = abs(positions[:, None] - positions)
@@ -146,6 +129,6 @@ def _adapt(params: Params, _config: ModelConfig, old: Vocabulary | None, new: Vo
     return params
 
 
-MULTI_SENSE = word_level_architecture(
+MULTI_SENSE = word2vec.word_level_architecture(
     MultiSenseConfig, MultiSense, heads={}, objective="multi_sense", adapt=_adapt, senses=_senses
 )

@@ -64,7 +64,9 @@ class Word2Vec(ModelModule):
         vectors = vectors * is_word(word_ids)[..., None]
         return EncoderOutput(vectors, vectors[None])
 
-    def layers_at(self, layers: tuple[int, ...], word_ids: Ids, *_: object) -> Layers:
+    def layers_at(
+        self, layers: tuple[int, ...], word_ids: Ids, segment_ids: Ids, *_: object
+    ) -> Layers:
         return jnp.stack([self(word_ids).last] * len(layers))
 
 
