@@ -14,13 +14,7 @@ from jaxemb.errors import InputError, check_choice
 from jaxemb.formats.inputs import Data, Texts, each_text, find_inputs, is_lone
 from jaxemb.pretraining.corpus import vocabulary_training
 from jaxemb.pretraining.corpus.raw_text import CorpusOptions, RawText
-from jaxemb.pretraining.corpus.vocabulary_training import (
-    Algorithm,
-    Recipe,
-    Sample,
-    Trained,
-    count_words,
-)
+from jaxemb.pretraining.corpus.vocabulary_training import Algorithm, Sample, Trained, count_words
 from jaxemb.storage.paths import Name, locate
 from jaxemb.storage.writing import check_unused, new_folder, write_files
 from jaxemb.text.vocabularies.word_level import WordVocabulary
@@ -61,8 +55,8 @@ def train_vocabulary(
     check_unused(output)
     with text.workers() as workers:
         text.check(workers)
-        recipe = Recipe(algorithm, size, lowercase, strip_accents)
-        trained = vocabulary_training.train_vocabulary(Sample(text, workers), recipe)
+        recipe = algorithm, size, lowercase, strip_accents
+        trained = vocabulary_training.train_vocabulary(Sample(text, workers), *recipe)
     with new_folder(output) as folder:
         write_files(folder, trained.vocabulary.files())
         if trained.sentencepiece_model:

@@ -17,6 +17,7 @@ from jaxemb.devices import sharding
 from jaxemb.errors import ModelError
 from jaxemb.formats.records import is_column_number
 from jaxemb.models.architecture import Params
+from jaxemb.models.registry import architecture_of
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.named_corpora import NamedCorpus
@@ -114,10 +115,14 @@ def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any
         step = int(path.name) if is_step else saved_steps(folder / native.CHECKPOINTS)[-1]
         data["length"] = run.phase_at(step - 1).length
         return settings | {"objective": run.objective.model_dump(), "data": data}
-    limit = stored.config.traits().max_length
-    for name, kind in OBJECTIVES.items():
-        found = kind.evaluation_settings(stored) if kind.can_train(stored.config) else None
-        if found is not None:
-            data = {"length": min(kind.usual_length, limit)}
-            return settings | {"objective": {"name": name, **found}, "data": data}
-    raise ModelError(f"{path} cannot be scored as a language model.")
+    traits = stored.config.traits()
+    objective = {"name": architecture_of(stored.config).objective}
+    if objective["name"] == "masked_lm":
+        if traits.causal:
+            objective["name"] = "causal_lm"
+        elif "pair" not in stored.params["heads"]:
+            objective["pairs"] = "none"
+        elif traits.name == "albert":
+            objective["pairs"] = "sentence_order"
+    length = min(OBJECTIVES[objective["name"]].usual_length, traits.max_length)
+    return settings | {"objective": objective, "data": {"length": length}}

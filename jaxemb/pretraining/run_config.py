@@ -3,7 +3,6 @@
 import itertools
 from typing import Annotated, Any, NamedTuple, Self
 
-import jax.numpy as jnp
 from jax.sharding import Mesh
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -16,7 +15,7 @@ from jaxemb.models.registry import ARCHITECTURES, DEFAULT_KIND, AnyConfig, archi
 from jaxemb.pretraining.corpus.raw_text import CorpusOptions
 from jaxemb.pretraining.corpus.translations import PairOptions
 from jaxemb.pretraining.corpus.vocabulary_training import SubwordAlgorithm
-from jaxemb.pretraining.objectives import AnyObjective, objective_of
+from jaxemb.pretraining.objectives import OBJECTIVES, AnyObjective
 from jaxemb.pretraining.objectives.objective import Objective, Setup
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 from jaxemb.training.attention_choice import module_to_train
@@ -96,10 +95,10 @@ class RunConfig(JobConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        objective = objective_of(self.objective)
+        objective = OBJECTIVES[self.objective.name]
         kind = kind_of(self.model)
         if not objective.can_train(self.model):
-            name = dict(self.objective)["name"]
+            name = self.objective.name
             raise ValueError(f"the objective '{name}' cannot train a model of the kind {kind}")
         if self.data.pair_column and not objective.reads_pairs:
             raise ValueError("data.pair_column is for translation, and this model reads plain text")
@@ -125,7 +124,7 @@ class RunConfig(JobConfig):
     @property
     def reading(self) -> CorpusOptions:
         options = self.data.model_dump(include=set(CorpusOptions.model_fields))
-        if objective_of(self.objective).reads_pairs:
+        if OBJECTIVES[self.objective.name].reads_pairs:
             del options["split_sentences"]
             return PairOptions(**options, pair_column=self.data.pair_column)
         return CorpusOptions(**options)
@@ -175,10 +174,8 @@ def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
     if can_fuse and any(length % FUSED_LENGTH_STEP for length in lengths):
         raise ConfigError(f"Fused attention needs lengths that {FUSED_LENGTH_STEP} divides.")
     module = module_to_train(config.model, train, mesh, lengths)
-    dtype = jnp.dtype(train.dtype)
-    overlapping_rows = config.legacy.overlapping_rows
-    setup = Setup(config.model, module, dtype, vocab_size, max(lengths), overlapping_rows)
-    return objective_of(config.objective)(config.objective, setup)
+    setup = Setup(module, vocab_size, max(lengths), config.legacy.overlapping_rows)
+    return OBJECTIVES[config.objective.name](config.objective, setup)
 
 
 def count_predicted(vocabulary: Vocabulary | None) -> int:

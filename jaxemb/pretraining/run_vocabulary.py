@@ -12,14 +12,9 @@ from jaxemb.formats.decoding import read_lines
 from jaxemb.models.registry import architecture_of
 from jaxemb.pretraining.corpus.raw_text import RawText
 from jaxemb.pretraining.corpus.translations import PairOptions
-from jaxemb.pretraining.corpus.vocabulary_training import (
-    Recipe,
-    Sample,
-    count_words,
-    train_vocabulary,
-)
+from jaxemb.pretraining.corpus.vocabulary_training import Sample, count_words, train_vocabulary
 from jaxemb.pretraining.named_corpora import NamedCorpus
-from jaxemb.pretraining.objectives import objective_of
+from jaxemb.pretraining.objectives import OBJECTIVES
 from jaxemb.pretraining.run_config import RunConfig, VocabularyConfig
 from jaxemb.progress import say
 from jaxemb.storage.paths import locate
@@ -62,13 +57,6 @@ def _check_normalization(config: RunConfig, vocabulary: Vocabulary, source: str)
                 f"The tokenizer of {source} was made with vocabulary.{key}={str(value).lower()},"
                 " and cannot be changed. Leave that setting out, or make one with it from raw text."
             )
-
-
-def _learn_pieces(config: RunConfig, sample: Sample) -> Vocabulary:
-    settings = config.vocabulary
-    size = dict(config.model)["vocab_size"] if sets_vocab_size(config) else settings.size
-    recipe = Recipe(settings.algorithm, size, settings.lowercase, settings.strip_accents)
-    return train_vocabulary(sample, recipe).vocabulary
 
 
 def _given_words(config: RunConfig, prepared: Vocabulary | None) -> Vocabulary | None:
@@ -132,7 +120,7 @@ def given_vocabulary(
             f"The vocabulary (of vocabulary.path, or of a prepared corpus) has {found.unit}, and"
             f" {config.model.traits().name} reads {unit}."
         )
-    if bool(found.target) != objective_of(config.objective).reads_pairs:
+    if bool(found.target) != OBJECTIVES[config.objective.name].reads_pairs:
         kinds = ["plain text", "sentence pairs"]
         made_for, needed = kinds[::-1] if found.target else kinds
         raise ConfigError(
@@ -146,12 +134,15 @@ def given_vocabulary(
 def learn_vocabulary(
     config: RunConfig, start: StoredModel | None, text: RawText, workers: Workers
 ) -> Vocabulary:
-    sample = Sample(text, workers, config.vocabulary.sample, config.seed)
+    settings = config.vocabulary
+    sample = Sample(text, workers, settings.sample, config.seed)
     if architecture_of(config.model).unit == "pieces":
-        learned = _learn_pieces(config, sample)
+        size = dict(config.model)["vocab_size"] if sets_vocab_size(config) else settings.size
+        switches = settings.lowercase, settings.strip_accents
+        learned = train_vocabulary(sample, settings.algorithm, size, *switches).vocabulary
     else:
         learned = _learn_words(config, start.vocabulary if start else None, sample)
-    return with_added_words(learned, config.vocabulary.add)
+    return with_added_words(learned, settings.add)
 
 
 def with_added_words(vocabulary: Vocabulary, words: str | Sequence[str] | None) -> Vocabulary:

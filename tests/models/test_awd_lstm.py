@@ -20,7 +20,7 @@ IDS = np.random.default_rng(0).integers(2, 20, (3, 11))
 
 
 def objective_for(config):
-    return NextWord(NextWordConfig(), Setup(config, AwdLstm(config), np.float32, 20, 5))
+    return NextWord(NextWordConfig(name="next_word"), Setup(AwdLstm(config), 20, 5))
 
 
 def window(start):

@@ -1,8 +1,8 @@
 """The raw text of a corpus: checking its files, and reading them a batch at a time."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from jaxemb.devices.parallel_writing import Group, in_groups
 from jaxemb.devices.workers import Workers
@@ -33,9 +33,6 @@ class Passage(NamedTuple):
     before: str = ""
     """Empty if it begins its document."""
     after: str = ""
-
-
-Item = TypeVar("Item", Line, Passage)
 
 
 class CorpusOptions(ReadOptions):
@@ -84,12 +81,9 @@ class CorpusOptions(ReadOptions):
                 begins = is_blank
 
 
-Reader = Callable[[Sequence[str], OnBadRow], Iterator[Item]]
-"""`CorpusOptions.lines` or `CorpusOptions.passages`."""
-
-
-class TextBatch(NamedTuple, Generic[Item]):
-    items: list[Item]
+class TextBatch(NamedTuple):
+    items: list[Any]
+    """Lines, or passages."""
     skipped: int
     """How many bad rows were passed over among them."""
     first_fault: str | None
@@ -114,11 +108,12 @@ class _BadRows:
 
 
 def read_batches(
-    read: Reader[Item], sources: Sequence[str], skip_bad_rows: bool
-) -> Iterator[TextBatch[Item]]:
-    items: list[Item] = []
+    options: CorpusOptions, sources: Sequence[str], whole_documents: bool
+) -> Iterator[TextBatch]:
+    read = options.passages if whole_documents else options.lines
+    items: list[Line | Passage] = []
     size = 0
-    bad = _BadRows(skip_bad_rows)
+    bad = _BadRows(options.skip_bad_rows)
     for item in read(sources, bad):
         if size >= BATCH_CHARACTERS:
             yield TextBatch(items, *bad.take())

@@ -23,7 +23,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from etils import epath
@@ -37,6 +37,7 @@ from jaxemb.storage.paths import Name, filesystem, locate
 from jaxemb.storage.resumable import check_finished
 from jaxemb.storage.writing import staged, write_files
 from jaxemb.text.characters import WORD_LENGTH, utf8
+from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.vocabularies.vocabulary import UNITS, VOCABULARY_FILES, Vocabulary
 
 FORMAT_VERSION = 3
@@ -232,6 +233,11 @@ class Corpus:
         found = [starts.read(at, at + step)[::INDEX_STRIDE].copy() for at in range(0, count, step)]
         numbers = np.arange(0, count, INDEX_STRIDE)
         return Boundaries(starts, numbers, np.concatenate(found), self.size)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The vocabulary of a corpus of pieces."""
+        return cast(Tokenizer, self.vocabulary)
 
     def tokens(self, positions: Int[np.ndarray, "..."]) -> Int[np.ndarray, "..."]:
         """Flagged tokens. A position outside the stream gives the nearest one inside."""

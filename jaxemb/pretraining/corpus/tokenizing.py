@@ -17,7 +17,6 @@ from jaxemb.pretraining.corpus.raw_text import (
     Line,
     Passage,
     RawText,
-    Reader,
     TextBatch,
     read_batches,
 )
@@ -55,8 +54,7 @@ class _ShardWriter:
     suffix: ClassVar[str] = ".bin"
 
     def batches(self, group: Group) -> Iterator[TextBatch]:
-        read: Reader = self.options.passages if self.whole_documents else self.options.lines
-        return read_batches(read, group.sources, self.options.skip_bad_rows)
+        return read_batches(self.options, group.sources, self.whole_documents)
 
     def write(self, batch: TextBatch, path: Path) -> Receipt:
         encode = encode_documents if self.whole_documents else encode_sentences

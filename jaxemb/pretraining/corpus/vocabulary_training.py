@@ -11,7 +11,7 @@ import regex
 
 from jaxemb.devices.workers import Workers
 from jaxemb.errors import ConfigError
-from jaxemb.pretraining.corpus.raw_text import RawText, Reader, read_batches
+from jaxemb.pretraining.corpus.raw_text import CorpusOptions, RawText, read_batches
 from jaxemb.progress import Progress, say
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.tokenizers.builders import LEAST_BYTE_BPE_SIZE, fold, train_byte_bpe
@@ -21,7 +21,6 @@ from jaxemb.text.vocabularies.word_level import WordVocabulary
 from jaxemb.text.words import split_sentences, split_words
 
 T = TypeVar("T")
-Task = tuple[int, list[str]]  # A group's number, and its sources.
 SubwordAlgorithm = Literal["wordpiece", "bpe", "byte-bpe", "unigram", "sentencepiece-bpe"]
 Algorithm = Literal[SubwordAlgorithm, "words"]
 
@@ -31,15 +30,6 @@ _MAX_COUNTED_STRINGS = 5_000_000
 _SPELLING_MARK = regex.compile(
     r"(?V1)[\p{Mn}--[\u0300-\u036f\u1ab0-\u1aff\u1dc0-\u1dff\u20d0-\u20ff\ufe20-\ufe2f\p{VS}]]"
 )
-
-
-class Recipe(NamedTuple):
-    algorithm: Algorithm
-    size: int
-    lowercase: bool | None = None
-    """By default only wordpiece and bpe lower-case, as BERT did."""
-    strip_accents: bool | None = None
-    """By default wordpiece and bpe strip them if they lower-case, but for a script's vowels."""
 
 
 class Trained(NamedTuple):
@@ -57,18 +47,18 @@ class Sample(NamedTuple):
     share: float = 1.0
     seed: int = 0
 
-    def _sampler(self, read: Reader) -> "_GroupSampler":
-        return _GroupSampler(read, self.text.options.skip_bad_rows, self.share, self.seed)
-
-    def _each_group(self, function: Callable[[Task], T]) -> Iterator[T]:
-        tasks = enumerate(group.sources for group in self.text.groups)
-        return self.workers.map(function, tasks, ahead=2 * self.workers.count)
+    def _each_group(self, draw: Callable[["_GroupSample"], T], whole: bool) -> Iterator[T]:
+        samples = (
+            _GroupSample(self.text.options, group.sources, whole, self.share, f"{self.seed} {n}")
+            for n, group in enumerate(self.text.groups)
+        )
+        return self.workers.map(draw, samples, ahead=2 * self.workers.count)
 
     def count_strings(self) -> Counter[str]:
         """How often each string between white space occurs."""
         counts: Counter[str] = Counter()
         with Progress("Counting words", len(self.text.groups)) as progress:
-            for found in self._each_group(self._sampler(self.text.options.lines).count_strings):
+            for found in self._each_group(_GroupSample.count_strings, whole=False):
                 counts = _add(counts, found)
                 progress.advance()
         if not counts:
@@ -80,41 +70,42 @@ class Sample(NamedTuple):
 
     def passages(self) -> Iterator[str]:
         """Running text, with its line ends."""
-        passages = self.texts(self.text.options.passages)
+        passages = self.texts(whole_documents=True)
         first = next(passages, None)
         if first is None:
             raise self._too_small()
         return itertools.chain([first], passages)
 
-    def texts(self, read: Reader) -> Iterator[str]:
-        sampler = self._sampler(read)
+    def texts(self, whole_documents: bool) -> Iterator[str]:
         if self.share < 1:
-            return itertools.chain.from_iterable(self._each_group(sampler.collect))
+            groups = self._each_group(_GroupSample.texts, whole_documents)
+            return itertools.chain.from_iterable(groups)
         # All of a group's text would be too much to send from a worker.
         sources = [source for group in self.text.groups for source in group.sources]
-        return itertools.chain.from_iterable(sampler.batches((0, sources)))
+        batches = read_batches(self.text.options, sources, whole_documents)
+        return (item[0] for batch in batches for item in batch.items)
 
 
-class _GroupSampler(NamedTuple):
-    """What a worker needs to draw its share of a sample."""
+class _GroupSample(NamedTuple):
+    """What a worker needs to draw one group's part of a sample."""
 
-    read: Reader
-    skip_bad_rows: bool
+    options: CorpusOptions
+    sources: list[str]
+    whole_documents: bool
     share: float
-    seed: int
+    seed: str
 
-    def batches(self, task: Task) -> Iterator[list[str]]:
-        number, sources = task
-        chance = random.Random(f"{self.seed} {number}").random
-        for batch in read_batches(self.read, sources, self.skip_bad_rows):
+    def _batches(self) -> Iterator[list[str]]:
+        chance = random.Random(self.seed).random
+        for batch in read_batches(self.options, self.sources, self.whole_documents):
             yield [item[0] for item in batch.items if chance() < self.share]
 
-    def collect(self, task: Task) -> list[str]:
-        return list(itertools.chain.from_iterable(self.batches(task)))
+    def texts(self) -> list[str]:
+        return list(itertools.chain.from_iterable(self._batches()))
 
-    def count_strings(self, task: Task) -> Counter[str]:
+    def count_strings(self) -> Counter[str]:
         counts: Counter[str] = Counter()
-        for lines in self.batches(task):
+        for lines in self._batches():
             counts = _add(counts, itertools.chain.from_iterable(map(str.split, lines)))
         return counts
 
@@ -147,8 +138,14 @@ def _can_strip_accents(strings: Iterable[str]) -> bool:
     return not example
 
 
-def train_vocabulary(sample: Sample, recipe: Recipe) -> Trained:
-    algorithm, size, lowercase, strip_accents = recipe
+def train_vocabulary(
+    sample: Sample,
+    algorithm: Algorithm,
+    size: int,
+    lowercase: bool | None,
+    strip_accents: bool | None,
+) -> Trained:
+    """By default wordpiece and bpe lower-case and strip accents, as BERT did. The rest do not."""
     if algorithm == "words" and (lowercase or strip_accents):
         raise ConfigError("A vocabulary of words keeps case and accents, as ELMo does.")
     strings = sample.count_strings()
@@ -171,7 +168,7 @@ def train_vocabulary(sample: Sample, recipe: Recipe) -> Trained:
 
     from jaxemb.text.vocabularies import sentence_pieces
 
-    lines = sample.texts(sample.text.options.lines)
+    lines = sample.texts(whole_documents=False)
     sentences = (fold(text, *switches) for line in lines for text in split_sentences(line))
     model = sentence_pieces.train(sentences, size, is_bpe=algorithm == "sentencepiece-bpe")
     return Trained(sentence_pieces.to_tokenizer(model, "the new model", *switches), strings, model)

@@ -5,7 +5,7 @@ of the corpus to itself, which it thins to a fixed number of centres, so a step 
 """
 
 import math
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -34,6 +34,8 @@ class ContextBatch(TypedDict):
     """Each word's share of all centres, and of all noise."""
     batch_centres: Float[np.ndarray, "rows 1"]
     """How many centres the whole batch has, on all hosts and in all its microbatches."""
+    characters: NotRequired[Int[np.ndarray, "rows centres characters"]]
+    """For a model that reads each centre's letters."""
 
 
 def noise_size(length: int) -> int:

@@ -1,20 +1,29 @@
 """Rows of pieces for a Transformer, from spans of a corpus."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxemb.batching.packing import Shape, pack_rows
 from jaxemb.batching.special_tokens import Template, add_special_tokens_to_all
 from jaxemb.pretraining.corpus.token_shards import BEGINS_DOCUMENT, BEGINS_WORD, FLAG_BITS, Corpus
-from jaxemb.pretraining.data.batches import NextPieceBatch
 from jaxemb.pretraining.data.sampling import Rows, pick
-from jaxemb.text.tokenizers import Tokenizer
 
 Flags = Bool[np.ndarray, "rows length"]
 _SPECIAL_TOKENS = 2  # [CLS] and [SEP], around each document of a packed row
+
+
+class PieceBatch(TypedDict):
+    piece_ids: Int[np.ndarray, "rows length"]
+    segment_ids: Int[np.ndarray, "rows length"]
+    type_ids: NotRequired[Int[np.ndarray, "rows length"]]
+
+
+class NextPieceBatch(PieceBatch):
+    targets: Int[np.ndarray, "rows length"]
+    weights: Float[np.ndarray, "rows length"]
 
 
 class Examples(NamedTuple):
@@ -39,9 +48,10 @@ class Spans(NamedTuple):
         return np.repeat(shifts, sizes) + np.arange(sizes.sum())
 
 
-def bert_template(tokenizer: Tokenizer) -> Template:
+def bert_template(corpus: Corpus) -> Template:
     """`[CLS] A [SEP] B [SEP]`, which pre-training uses whatever the tokenizer's own layout."""
-    return Template([tokenizer.start], [tokenizer.end], [tokenizer.end], second_type=1)
+    cls, sep = corpus.tokenizer.start, corpus.tokenizer.end
+    return Template([cls], [sep], [sep], second_type=1)
 
 
 def lay_out(
@@ -87,7 +97,7 @@ def sentence_start(corpus: Corpus, anchors: np.ndarray, room: int) -> np.ndarray
     return np.where(anchors - starts < room, starts, anchors)
 
 
-def packed_examples(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: int) -> Examples:
+def packed_examples(corpus: Corpus, rows: Rows, length: int) -> Examples:
     """Running text, each token in one row of an epoch. Each document is a segment of its own.
 
     The corpus is laid out with two slots between documents, for their special tokens, and cut into
@@ -98,22 +108,20 @@ def packed_examples(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: in
     slots = np.stack([index, index + 1]) * (length - _SPECIAL_TOKENS)
     starts, stops = corpus.documents.token_at_slot(slots, gap=_SPECIAL_TOKENS)
     sizes = np.where(is_valid, stops - starts, 0)
-    return _split_into_documents(corpus, tokenizer, Spans(starts, sizes), length)
+    return _split_into_documents(corpus, Spans(starts, sizes), length)
 
 
-def overlapping_examples(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: int) -> Examples:
+def overlapping_examples(corpus: Corpus, rows: Rows, length: int) -> Examples:
     """The packed rows of a run of format 1 or 2, which each begin at a random sentence."""
     count = count_random_rows(corpus, length)
     index, is_valid = rows.examples(count, corpus.rows_per_block(length))
     anchors = random_anchors(corpus, rows, index, count)
     starts = sentence_start(corpus, anchors, length - _SPECIAL_TOKENS)
     sizes = np.where(is_valid, length, 0)
-    return _split_into_documents(corpus, tokenizer, Spans(starts, sizes), length)
+    return _split_into_documents(corpus, Spans(starts, sizes), length)
 
 
-def _split_into_documents(
-    corpus: Corpus, tokenizer: Tokenizer, spans: Spans, length: int
-) -> Examples:
+def _split_into_documents(corpus: Corpus, spans: Spans, length: int) -> Examples:
     """A row for each span, with as much of it as fits, and a segment for each document."""
     offsets = np.arange(length - _SPECIAL_TOKENS)
     tokens = corpus.tokens((spans.start[:, None] + offsets) % corpus.size)
@@ -126,10 +134,10 @@ def _split_into_documents(
     lengths = np.diff(np.flatnonzero(begins_segment[is_kept]), append=len(tokens))
     row_of_segment, _ = np.nonzero(begins_segment & is_kept)
     shape = Shape(len(spans.start), length)
-    return lay_out(bert_template(tokenizer), tokens, lengths[:, None], row_of_segment, shape)
+    return lay_out(bert_template(corpus), tokens, lengths[:, None], row_of_segment, shape)
 
 
-def next_piece_batch(corpus: Corpus, start_token: int, rows: Rows, length: int) -> NextPieceBatch:
+def next_piece_batch(corpus: Corpus, rows: Rows, length: int) -> NextPieceBatch:
     """The corpus cut into rows, each piece the target of the one before. Documents are segments."""
     count = math.ceil(corpus.size / length)
     index, is_valid = rows.examples(count, corpus.rows_per_block(length))
@@ -138,7 +146,7 @@ def next_piece_batch(corpus: Corpus, start_token: int, rows: Rows, length: int) 
     ids = (tokens >> FLAG_BITS).astype(np.int32)
     begins_document = (tokens[:, 1:] & BEGINS_DOCUMENT) > 0
     return {
-        "piece_ids": np.where(begins_document, np.int32(start_token), ids[:, :-1]),
+        "piece_ids": np.where(begins_document, np.int32(corpus.tokenizer.opening), ids[:, :-1]),
         "segment_ids": 1 + np.cumsum(begins_document, axis=1, dtype=np.int32),
         "targets": ids[:, 1:],
         "weights": (is_valid[:, None] & (positions[:, 1:] < corpus.size)).astype(np.float32),

@@ -2,12 +2,12 @@
 
 import functools
 import math
-from typing import Literal
+from typing import Literal, NotRequired
 
 import numpy as np
+from jaxtyping import Float, Int
 
-from jaxemb.pretraining.data.batches import MaskedBatch
-from jaxemb.pretraining.data.encoder_rows import Examples, Flags
+from jaxemb.pretraining.data.encoder_rows import Examples, Flags, PieceBatch
 from jaxemb.pretraining.data.sampling import Rows, pick
 from jaxemb.text.tokenizers import Tokenizer
 
@@ -16,6 +16,15 @@ MaskUnit = Literal["piece", "word", "span"]
 # SpanBERT's lengths in words: geometric with p = 0.2, up to 10, which gives a mean of 3.8.
 _SPAN_WEIGHTS = 0.8 ** np.arange(10)
 _SPAN_CDF = np.cumsum(_SPAN_WEIGHTS / _SPAN_WEIGHTS.sum())
+
+
+class MaskedBatch(PieceBatch):
+    positions: Int[np.ndarray, "rows masked"]
+    """The pieces to predict, in order. A row with fewer is padded at weight 0."""
+    targets: Int[np.ndarray, "rows masked"]
+    weights: Float[np.ndarray, "rows masked"]
+    pair_labels: NotRequired[Int[np.ndarray, "rows"]]
+    """1 where a row's second text does not follow its first."""
 
 
 def max_predictions(length: int, rate: float) -> int:

@@ -15,10 +15,9 @@ from jaxemb.batching.packing import Shape
 from jaxemb.batching.special_tokens import Template
 from jaxemb.errors import InputError
 from jaxemb.pretraining.corpus.token_shards import BLOCK_TOKENS, Corpus
-from jaxemb.pretraining.data.batches import MaskedBatch
 from jaxemb.pretraining.data.encoder_rows import Examples, Flags, Spans, lay_out
+from jaxemb.pretraining.data.masking import MaskedBatch
 from jaxemb.pretraining.data.sampling import Rows, pick
-from jaxemb.text.tokenizers import Tokenizer
 
 SHORTEST_ROW = 10  # Its second half has room for three special tokens and two pieces.
 _SPAN_WEIGHTS = 1 / np.arange(1, 6)  # For spans of 1 to 5 words.
@@ -52,14 +51,14 @@ class RowShape(NamedTuple):
 
 
 def permuted_batch(
-    corpus: Corpus, tokenizer: Tokenizer, rows: Rows, shape: RowShape, overlapping: bool = False
+    corpus: Corpus, rows: Rows, shape: RowShape, overlapping: bool = False
 ) -> PermutedBatch:
     """Evaluation scores only first halves, which hold each token once, unless `overlapping`."""
     # The rows of a batch are spread evenly over the corpus, which wraps around at its end.
     spacing = math.ceil(corpus.size / rows.batch_size)
     offset = rows.step * shape.reused
     starts = np.array(rows.within) * spacing + offset
-    examples = _examples_at(corpus, tokenizer, rows, starts, shape)
+    examples = _examples_at(corpus, rows, starts, shape)
     positions = choose_targets(examples, rows, shape.targets)
     is_context = examples.is_text.copy()
     np.put_along_axis(is_context, positions, False, axis=1)
@@ -77,10 +76,8 @@ def permuted_batch(
     }
 
 
-def _examples_at(
-    corpus: Corpus, tokenizer: Tokenizer, rows: Rows, starts: np.ndarray, shape: RowShape
-) -> Examples:
-    sep, cls = tokenizer.end, tokenizer.start
+def _examples_at(corpus: Corpus, rows: Rows, starts: np.ndarray, shape: RowShape) -> Examples:
+    sep, cls = corpus.tokenizer.end, corpus.tokenizer.start
     template = Template(between=[sep], after=[sep, cls], second_type=1, last_type=2)
     room = template.room(shape.length, is_pair=True)
     spare = shape.spare_pieces(corpus)

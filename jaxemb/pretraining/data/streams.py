@@ -7,21 +7,34 @@ sentences within each block.
 
 import functools
 import math
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypedDict
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from jaxemb.batching.packing import positions_within
 from jaxemb.batching.special_tokens import Template, add_special_tokens_to_all
 from jaxemb.pretraining.corpus.token_shards import SPELLING, Corpus
-from jaxemb.pretraining.data.batches import NextWordBatch, WordBatch
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.text.characters import spell, spell_boundaries
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 
 _READERS = 16  # This many blocks are fetched at once.
+
+
+class NextWordBatch(TypedDict):
+    word_ids: Int[np.ndarray, "rows length"]
+    targets: Int[np.ndarray, "rows length"]
+    weights: Float[np.ndarray, "rows length"]
+
+
+class WordBatch(TypedDict):
+    """The second axis is the direction: forward, then backward."""
+
+    characters: Int[np.ndarray, "rows 2 length characters"]
+    targets: Int[np.ndarray, "rows 2 length"]
+    weights: Float[np.ndarray, "rows 2 length"]
 
 
 def count_steps(corpus: Corpus) -> int:
@@ -39,24 +52,23 @@ class _Block(NamedTuple):
 class SentenceStreams:
     """A block is the sentences from one entry of the corpus's index to the next."""
 
-    def __init__(self, corpus: Corpus, word_length: int, rows: int):
+    def __init__(self, corpus: Corpus, rows: int):
         self._corpus = corpus
-        self._word_length = word_length
         self._block_starts = corpus.sentences.indexed_numbers
         self._block_steps = np.diff(corpus.sentences.indexed_positions + self._block_starts)
         self._steps = count_steps(corpus)
         self._block_order = functools.lru_cache(8)(self._order_blocks)
-        self._readers = ThreadPoolExecutor(_READERS, "blocks")
+        readers = ThreadPoolExecutor(_READERS, "blocks")
         # Keep a block for each row's two directions, and the blocks that they are moving on to.
-        self._block = functools.lru_cache(3 * rows + 16)(self._request_block)
+        cache = functools.lru_cache(3 * rows + 16)
+        self._block = cache(lambda *key: readers.submit(self._lay_out_block, *key))
 
-    def batch(self, rows: Rows, length: int) -> WordBatch:
-        """Arrays of shape (rows, 2, length, ...): forward, then backward."""
+    def batch(self, rows: Rows, length: int, word_length: int) -> WordBatch:
         forward = self._window(rows, length, backward=False)
         backward = self._window(rows, length, backward=True)
         steps, spellings, weights = (np.stack(x, 1) for x in zip(forward, backward, strict=True))
         return {
-            "characters": self._characters(steps[..., 0], spellings),
+            "characters": _characters(steps[..., 0], spellings, word_length),
             "targets": self._known(steps[..., 1]),
             "weights": weights,
         }
@@ -112,9 +124,6 @@ class SentenceStreams:
         order = _order(run, len(self._block_steps), backward, "blocks", epoch)
         return order, np.cumulative_sum(self._block_steps[order], include_initial=True)
 
-    def _request_block(self, run: Rows, epoch: int, backward: bool, block: int) -> Future[_Block]:
-        return self._readers.submit(self._lay_out_block, run, epoch, backward, block)
-
     def _lay_out_block(self, run: Rows, epoch: int, backward: bool, block: int) -> _Block:
         first, last = self._block_starts[block : block + 2]
         bounds = self._corpus.sentences.between(first, last)
@@ -133,11 +142,12 @@ class SentenceStreams:
         targets, _, _ = add_special_tokens_to_all(Template(after=[closing]), words, sizes[:, None])
         return _Block(np.stack([inputs, targets], axis=1), unknown_words)
 
-    def _characters(self, words: np.ndarray, spellings: np.ndarray) -> np.ndarray:
-        ids = spell(spellings.ravel().tolist(), self._word_length).reshape(*words.shape, -1)
-        is_boundary = words <= WordVocabulary.END
-        ids[is_boundary] = spell_boundaries(self._word_length)[words[is_boundary]]
-        return ids.astype(np.int16)
+
+def _characters(words: np.ndarray, spellings: np.ndarray, word_length: int) -> np.ndarray:
+    ids = spell(spellings.ravel().tolist(), word_length).reshape(*words.shape, -1)
+    is_boundary = words <= WordVocabulary.END
+    ids[is_boundary] = spell_boundaries(word_length)[words[is_boundary]]
+    return ids.astype(np.int16)
 
 
 def _order(run: Rows, count: int, backward: bool, purpose: str, *more: int) -> np.ndarray:

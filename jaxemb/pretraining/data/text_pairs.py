@@ -18,14 +18,13 @@ from jaxemb.pretraining.data.encoder_rows import (
     sentence_start,
 )
 from jaxemb.pretraining.data.sampling import Rows, pick
-from jaxemb.text.tokenizers import Tokenizer
 
 _SHORT_SHARE = 0.1  # This share of pairs gets a random length, so that short inputs are seen.
 _SPECIAL_TOKENS = 3
 
 
 def pair_examples(
-    corpus: Corpus, tokenizer: Tokenizer, rows: Rows, length: int, swap: bool = False
+    corpus: Corpus, rows: Rows, length: int, swap: bool = False
 ) -> tuple[Examples, Bool[np.ndarray, "rows"]]:
     """Random pairs for training, and whether each is wrong: whether B does not follow A.
 
@@ -52,7 +51,7 @@ def pair_examples(
         is_wrong = (wrong_draws < 0.5) & (second.size > 0)
         first, second = _truncate(first, second, room)
         first, second = _where(is_wrong, second, first), _where(is_wrong, first, second)
-        return _lay_out_pairs(corpus, tokenizer, first, second, is_valid, length), is_wrong
+        return _lay_out_pairs(corpus, first, second, is_valid, length), is_wrong
 
     is_wrong = (wrong_draws < 0.5) | (second.size == 0)
     if block:  # One block's rows all draw from one other, so that a host reads few pages.
@@ -65,7 +64,7 @@ def pair_examples(
     other_anchors = (high + pick(other_draws, corpus.size - (high - low))) % corpus.size
     other = _sentences_at(corpus, other_anchors, np.clip(second.size, 1, target - first.size))
     first, second = _truncate(first, _where(is_wrong, other, second), room)
-    return _lay_out_pairs(corpus, tokenizer, first, second, is_valid, length), is_wrong
+    return _lay_out_pairs(corpus, first, second, is_valid, length), is_wrong
 
 
 def _random_cut(corpus: Corpus, rows: Rows, chunks: Spans, room: int) -> np.ndarray:
@@ -97,17 +96,12 @@ def _where(condition: np.ndarray, chosen: Spans, otherwise: Spans) -> Spans:
 
 
 def _lay_out_pairs(
-    corpus: Corpus,
-    tokenizer: Tokenizer,
-    first: Spans,
-    second: Spans,
-    is_valid: np.ndarray,
-    length: int,
+    corpus: Corpus, first: Spans, second: Spans, is_valid: np.ndarray, length: int
 ) -> Examples:
     pairs = Spans(*np.stack([first, second], axis=-1)[:, is_valid])
     tokens = corpus.tokens(pairs.positions())
     shape = Shape(len(is_valid), length)
-    return lay_out(bert_template(tokenizer), tokens, pairs.size, np.flatnonzero(is_valid), shape)
+    return lay_out(bert_template(corpus), tokens, pairs.size, np.flatnonzero(is_valid), shape)
 
 
 class HeldOutPairs:
@@ -131,9 +125,7 @@ class HeldOutPairs:
     def __len__(self) -> int:
         return int(self._first_chunks[-1])
 
-    def examples(
-        self, tokenizer: Tokenizer, rows: Rows, swap: bool
-    ) -> tuple[Examples, Bool[np.ndarray, "rows"]]:
+    def examples(self, rows: Rows, swap: bool) -> tuple[Examples, Bool[np.ndarray, "rows"]]:
         """The rows, and which of them are wrong. With `swap`, a wrong row's texts change places."""
         chunks, is_valid = rows.examples(len(self))
         first, second = self._split(chunks)
@@ -146,8 +138,7 @@ class HeldOutPairs:
             can_exchange = (partners != chunks) & (second.size > 0) & (other.size > 0)
             is_wrong = (np.minimum(chunks, partners) % 2 == 1) & can_exchange
             second = _where(is_wrong, other, second)
-        examples = _lay_out_pairs(self._corpus, tokenizer, first, second, is_valid, self._length)
-        return examples, is_wrong
+        return _lay_out_pairs(self._corpus, first, second, is_valid, self._length), is_wrong
 
     def _split(self, chunks: np.ndarray) -> tuple[Spans, Spans]:
         """Cut between sentences, or failing that between words, as near the middle as can be."""

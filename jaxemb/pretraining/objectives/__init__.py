@@ -37,7 +37,3 @@ OBJECTIVES: dict[str, type[Objective]] = {
 AnyObjective = Annotated[
     ObjectiveConfig, OneOf("name", lambda: {name: o.Config for name, o in OBJECTIVES.items()})
 ]
-
-
-def objective_of(config: ObjectiveConfig) -> type[Objective]:
-    return OBJECTIVES[dict(config)["name"]]

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -18,17 +17,14 @@ from jaxemb.layers.dropout import dropout
 from jaxemb.models.architecture import Params
 from jaxemb.models.elmo import DIRECTIONS, Elmo, ElmoConfig, ElmoState, zero_state
 from jaxemb.models.heads.pretraining_heads import WordSoftmax, tied_logits
-from jaxemb.models.registry import init_params
 from jaxemb.pretraining.corpus.token_shards import Corpus
-from jaxemb.pretraining.data.batches import WordBatch
 from jaxemb.pretraining.data.sampling import Rows
-from jaxemb.pretraining.data.streams import SentenceStreams, count_steps
-from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup
+from jaxemb.pretraining.data.streams import SentenceStreams, WordBatch, count_steps
+from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, RowShapes, Setup
 from jaxemb.training.loss import Carry, Keys, Outcome, Score, dropout_arguments
 
 
 class BiLMConfig(ObjectiveConfig):
-    name: Literal["bilm"] = "bilm"
     negatives: PositiveInt = 8192
 
 
@@ -75,7 +71,6 @@ def _top_layers(
 
 class BiLM(Objective[WordBatch]):
     Config = BiLMConfig
-    unit = "words"
     kinds = ("elmo",)
     carries_state = True
     usual_length = 20
@@ -89,22 +84,15 @@ class BiLM(Objective[WordBatch]):
         self.sampler = NegativeSampler(self.vocab_size, config.negatives) if is_sampled else None
         self._streams = functools.cache(SentenceStreams)
 
-    def init(self, key: jax.Array) -> Params:
-        return init_params(self.model, ["softmax"], self.vocab_size, key)
-
     def init_carry(self, batch_size: int) -> ElmoState:
         return zero_state(self.model, batch_size)
 
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> WordBatch:
-        return self._streams(corpus, self.model.word_length, len(rows)).batch(rows, length)
+        return self._streams(corpus, len(rows)).batch(rows, length, self.model.word_length)
 
-    def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
-        words = (batch_size, len(DIRECTIONS), length)
-        return {
-            "characters": jax.ShapeDtypeStruct((*words, self.model.word_length), np.int16),
-            "targets": jax.ShapeDtypeStruct(words, np.int32),
-            "weights": jax.ShapeDtypeStruct(words, np.float32),
-        }
+    def row_shapes(self, length: int) -> RowShapes:
+        words = (len(DIRECTIONS), length)
+        return {"characters": (*words, self.model.word_length), "targets": words, "weights": words}
 
     def count_rows(self, corpus: Corpus, length: int) -> float:
         return count_steps(corpus) / length
@@ -127,7 +115,7 @@ class BiLM(Objective[WordBatch]):
                 softmax, self.sampler, keys.shared, states, targets, self.dtype
             )
         else:
-            head = WordSoftmax(self.vocab_size, self.model.width, self.module.dtype)
+            head = WordSoftmax(self.vocab_size, self.model.width, self.dtype)
             losses = _full_losses(functools.partial(apply, head, softmax), states, targets)
         scores = {
             f"{direction}_loss": Score.of(losses[:, index], batch["weights"][:, index])

@@ -1,35 +1,27 @@
 """GPT's objective: predict each piece from those before it."""
 
-from typing import Literal, cast
-
-import jax
-import numpy as np
-
-from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import ConfigError
 from jaxemb.models.architecture import Params
 from jaxemb.models.heads.pretraining_heads import output_table, tied_logits
-from jaxemb.models.registry import init_params
 from jaxemb.pretraining.corpus.token_shards import Corpus
-from jaxemb.pretraining.data.batches import NextPieceBatch
-from jaxemb.pretraining.data.encoder_rows import next_piece_batch
+from jaxemb.pretraining.data.encoder_rows import NextPieceBatch, next_piece_batch
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.objectives.masked_lm import encode
-from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup, outcome_of
-from jaxemb.text.tokenizers import Tokenizer
+from jaxemb.pretraining.objectives.objective import (
+    Objective,
+    ObjectiveConfig,
+    RowShapes,
+    Setup,
+    outcome_of,
+)
 from jaxemb.training.loss import Carry, Keys, Outcome, classify
 
 
-class CausalLMConfig(ObjectiveConfig):
-    name: Literal["causal_lm"] = "causal_lm"
-
-
 class CausalLM(Objective[NextPieceBatch]):
-    Config = CausalLMConfig
     needed_heads = ("next_piece",)
     main_term = "next_piece"
 
-    def __init__(self, config: CausalLMConfig, setup: Setup):
+    def __init__(self, config: ObjectiveConfig, setup: Setup):
         super().__init__(config, setup)
         if not self.traits.causal:
             raise ConfigError("The objective 'causal_lm' needs model.causal=true.")
@@ -38,21 +30,13 @@ class CausalLM(Objective[NextPieceBatch]):
                 "causal_lm scores through the embeddings: unset model.embedding_width."
             )
         self.loss_weights = {"next_piece_loss": 1.0}
-
-    @classmethod
-    def evaluation_settings(cls, stored: StoredModel) -> dict[str, str] | None:
-        return {} if stored.config.traits().causal else None
-
-    def init(self, key: jax.Array) -> Params:
-        return init_params(self.model, [] if self.traits.tied_output else ["next_piece"], 0, key)
+        self.heads = [] if self.traits.tied_output else ["next_piece"]
 
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> NextPieceBatch:
-        return next_piece_batch(corpus, cast(Tokenizer, corpus.vocabulary).opening, rows, length)
+        return next_piece_batch(corpus, rows, length)
 
-    def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
-        pieces = jax.ShapeDtypeStruct((batch_size, length), np.int32)
-        ids = dict.fromkeys(("piece_ids", "segment_ids", "targets"), pieces)
-        return ids | {"weights": pieces.update(dtype=np.float32)}
+    def row_shapes(self, length: int) -> RowShapes:
+        return dict.fromkeys(("piece_ids", "segment_ids", "targets", "weights"), (length,))
 
     def count_rows(self, corpus: Corpus, length: int) -> float:
         return corpus.size / length

@@ -1,6 +1,6 @@
 """DistilBERT's objective: match a teacher's predictions of masked pieces, and its vectors."""
 
-from typing import Literal, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxemb.layers.dense import Dense
 from jaxemb.models.architecture import Params
 from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.registry import architecture_of, build_module, init_params, param_shapes
-from jaxemb.pretraining.data.batches import MaskedBatch
+from jaxemb.pretraining.data.masking import MaskedBatch
 from jaxemb.pretraining.objectives.masked_lm import MaskedPieces, MaskingConfig, encode
 from jaxemb.pretraining.objectives.objective import Setup, outcome_of
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
@@ -25,7 +25,6 @@ from jaxemb.training.loss import Carry, Execution, Keys, Outcome, Score, classif
 
 
 class DistillationConfig(MaskingConfig):
-    name: Literal["distillation"] = "distillation"
     teacher: ModelName
     temperature: PositiveFloat = 2.0
     teacher_weight: NonNegativeFloat = 5.0
@@ -49,7 +48,7 @@ class Distillation(MaskedPieces):
         stored = read_model(config.teacher)
         self.teacher = stored.config
         teacher = self.teacher.traits()
-        reads_pieces = architecture_of(self.teacher).unit == self.unit
+        reads_pieces = architecture_of(self.teacher).unit == "pieces"
         if not reads_pieces or teacher.causal or teacher.summary_last:
             raise ConfigError(f"objective.teacher: {config.teacher} cannot read masked text.")
         if setup.longest_row > teacher.max_length:

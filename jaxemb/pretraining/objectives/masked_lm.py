@@ -1,16 +1,14 @@
 """Predicting hidden pieces: the objective of BERT, RoBERTa, ALBERT and SpanBERT."""
 
 import functools
-from typing import Literal, cast
+from typing import Literal
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 from pydantic import Field
 
-from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers, apply
 from jaxemb.models.architecture import ModelConfig, Params, States
@@ -21,20 +19,25 @@ from jaxemb.models.heads.pretraining_heads import (
     SpanBoundaryHead,
     piece_table,
 )
-from jaxemb.models.registry import init_params, layers_at
+from jaxemb.models.registry import layers_at
 from jaxemb.pretraining.corpus.token_shards import Corpus
-from jaxemb.pretraining.data.batches import MaskedBatch, PieceBatch
 from jaxemb.pretraining.data.encoder_rows import (
+    PieceBatch,
     count_packed_rows,
     count_random_rows,
     overlapping_examples,
     packed_examples,
 )
-from jaxemb.pretraining.data.masking import MaskUnit, mask, max_predictions
+from jaxemb.pretraining.data.masking import MaskedBatch, MaskUnit, mask, max_predictions
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.data.text_pairs import HeldOutPairs, pair_examples
-from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup, outcome_of
-from jaxemb.text.tokenizers import Tokenizer
+from jaxemb.pretraining.objectives.objective import (
+    Objective,
+    ObjectiveConfig,
+    RowShapes,
+    Setup,
+    outcome_of,
+)
 from jaxemb.training.loss import Carry, Keys, Outcome, classify
 
 
@@ -44,7 +47,6 @@ class MaskingConfig(ObjectiveConfig):
 
 
 class MaskedLMConfig(MaskingConfig):
-    name: Literal["masked_lm"] = "masked_lm"
     pairs: Literal["next_sentence", "sentence_order", "none"] = "next_sentence"
     span_boundary: bool = False
 
@@ -59,39 +61,29 @@ class MaskedPieces(Objective[MaskedBatch]):
     def __init__(self, config: MaskingConfig, setup: Setup, pairs: str = "none"):
         super().__init__(config, setup)
         if self.traits.causal:
-            raise ConfigError(f"The objective '{dict(config)['name']}' needs model.causal=false.")
+            raise ConfigError(f"The objective '{config.name}' needs model.causal=false.")
         self.pairs = pairs
         self._held_out_pairs = functools.cache(HeldOutPairs)
 
-    @classmethod
-    def evaluation_settings(cls, stored: StoredModel) -> dict[str, str] | None:
-        return None
-
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> MaskedBatch:
-        tokenizer = cast(Tokenizer, corpus.vocabulary)
         rate, unit = self.config.mask_rate, self.config.mask_unit
         if self.pairs == "none":
             make_examples = overlapping_examples if self.overlapping_rows else packed_examples
-            return mask(make_examples(corpus, tokenizer, rows, length), tokenizer, rows, rate, unit)
+            return mask(make_examples(corpus, rows, length), corpus.tokenizer, rows, rate, unit)
         swap = self.pairs == "sentence_order"
         if rows.training or self.overlapping_rows:
-            examples, is_wrong = pair_examples(corpus, tokenizer, rows, length, swap)
+            examples, is_wrong = pair_examples(corpus, rows, length, swap)
         else:
-            pairs = self._held_out_pairs(corpus, length)
-            examples, is_wrong = pairs.examples(tokenizer, rows, swap)
-        batch = mask(examples, tokenizer, rows, rate, unit)
+            examples, is_wrong = self._held_out_pairs(corpus, length).examples(rows, swap)
+        batch = mask(examples, corpus.tokenizer, rows, rate, unit)
         batch["pair_labels"] = is_wrong.astype(np.int32)
         return batch
 
-    def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
-        pieces = jax.ShapeDtypeStruct((batch_size, length), np.int32)
-        masked = pieces.update(shape=(batch_size, max_predictions(length, self.config.mask_rate)))
-        return {
-            **dict.fromkeys(("piece_ids", "segment_ids", "type_ids"), pieces),
-            **dict.fromkeys(("positions", "targets"), masked),
-            "weights": masked.update(dtype=np.float32),
-            **({} if self.pairs == "none" else {"pair_labels": pieces.update(shape=(batch_size,))}),
-        }
+    def row_shapes(self, length: int) -> RowShapes:
+        masked = max_predictions(length, self.config.mask_rate)
+        shapes: RowShapes = dict.fromkeys(("piece_ids", "segment_ids", "type_ids"), (length,))
+        shapes |= dict.fromkeys(("positions", "targets", "weights"), (masked,))
+        return shapes if self.pairs == "none" else shapes | {"pair_labels": ()}
 
     def count_rows(self, corpus: Corpus, length: int) -> float:
         if self.overlapping_rows:
@@ -129,24 +121,13 @@ class MaskedLM(MaskedPieces):
     def __init__(self, config: MaskedLMConfig, setup: Setup):
         super().__init__(config, setup, config.pairs)
         self.heads = ["masked_word"]
-        terms = ["masked_word"]
+        self.loss_weights = {"masked_word_loss": 1.0}
         if config.pairs != "none":
             self.heads += ["pooler", "pair"]
-            terms.append(config.pairs)
+            self.loss_weights[f"{config.pairs}_loss"] = 1.0
         if config.span_boundary:
             self.heads.append("span_boundary")
-            terms.append("span_boundary")
-        self.loss_weights = {f"{term}_loss": 1.0 for term in terms}
-
-    @classmethod
-    def evaluation_settings(cls, stored: StoredModel) -> dict[str, str] | None:
-        traits = stored.config.traits()
-        pairs = "sentence_order" if traits.name == "albert" else "next_sentence"
-        has_pairs = "pair" in stored.params["heads"]
-        return None if traits.causal else {"pairs": pairs if has_pairs else "none"}
-
-    def init(self, key: jax.Array) -> Params:
-        return init_params(self.model, self.heads, 0, key)
+            self.loss_weights["span_boundary_loss"] = 1.0
 
     def __call__(
         self, params: Params, carry: Carry, batch: MaskedBatch, keys: Keys | None

@@ -1,7 +1,7 @@
 """The AWD-LSTM's objective: predict each word, and keep the last layer small and steady."""
 
 import functools
-from typing import Literal, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +12,15 @@ from jaxemb.layers.basic import apply
 from jaxemb.models.architecture import Ids, Params
 from jaxemb.models.awd_lstm import AwdLstm, AwdLstmConfig, Reading, StackState
 from jaxemb.models.heads.pretraining_heads import TiedHead
-from jaxemb.models.registry import init_params
 from jaxemb.pretraining.corpus.token_shards import Corpus
-from jaxemb.pretraining.data.batches import NextWordBatch
 from jaxemb.pretraining.data.sampling import Rows
-from jaxemb.pretraining.data.streams import SentenceStreams, count_steps
-from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup
-from jaxemb.text.characters import WORD_LENGTH
+from jaxemb.pretraining.data.streams import NextWordBatch, SentenceStreams, count_steps
+from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, RowShapes, Setup
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 from jaxemb.training.loss import Carry, Keys, Outcome, Score, classify, dropout_arguments
 
 
 class NextWordConfig(ObjectiveConfig):
-    name: Literal["next_word"] = "next_word"
     activation_penalty: NonNegativeFloat = 2.0
     """On the mean square of the last layer, after its dropout."""
     temporal_penalty: NonNegativeFloat = 1.0
@@ -41,7 +37,6 @@ def _read_window(model: AwdLstm, word_ids: Ids, state: StackState, deterministic
 
 class NextWord(Objective[NextWordBatch]):
     Config = NextWordConfig
-    unit = "words"
     kinds = ("awd_lstm",)
     carries_state = True
     usual_length = 70
@@ -56,18 +51,14 @@ class NextWord(Objective[NextWordBatch]):
         }
         self._streams = functools.cache(SentenceStreams)
 
-    def init(self, key: jax.Array) -> Params:
-        return init_params(self.model, ["next_word"], 0, key)
-
     def init_carry(self, batch_size: int) -> StackState:
         return self.model.zero_state(batch_size)
 
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> NextWordBatch:
-        return self._streams(corpus, WORD_LENGTH, len(rows)).forward_batch(rows, length)
+        return self._streams(corpus, len(rows)).forward_batch(rows, length)
 
-    def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
-        words = jax.ShapeDtypeStruct((batch_size, length), np.int32)
-        return {"word_ids": words, "targets": words, "weights": words.update(dtype=np.float32)}
+    def row_shapes(self, length: int) -> RowShapes:
+        return dict.fromkeys(("word_ids", "targets", "weights"), (length,))
 
     def count_rows(self, corpus: Corpus, length: int) -> float:
         return count_steps(corpus) / length
@@ -81,9 +72,8 @@ class NextWord(Objective[NextWordBatch]):
             {"params": model}, word_ids, carry, method=_read_window, **dropout_arguments(keys)
         )
         layers, output, carry = cast(Reading, found)
-        head = params["heads"]["next_word"]
         table = model["words"]["embedding"]
-        logits = apply(TiedHead(self.dtype), head, output, table)
+        logits = apply(TiedHead(self.dtype), params["heads"]["next_word"], output, table)
         loss, accuracy = classify(logits, batch["targets"], weights)
         changes = jnp.diff(layers[-1], axis=1)
         within_text = (weights * (word_ids != WordVocabulary.BEGIN))[:, 1:]

@@ -6,20 +6,29 @@ from typing import ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.config import Config
 from jaxemb.models.architecture import ModelConfig, ModelModule, Params
-from jaxemb.models.registry import architecture_of, kind_of
+from jaxemb.models.registry import architecture_of, init_params, kind_of
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 from jaxemb.training.loss import B, Execution, Loss, Outcome, Score
 
+RowShapes = dict[str, tuple[int, ...]]
+# Any other array of a batch is int32.
+_DTYPES = {
+    "weights": "float32",
+    "shares": "float32",
+    "batch_centres": "float32",
+    "characters": "int16",
+}
+
 
 class ObjectiveConfig(Config):
-    """A subclass has a field `name`, whose default is the objective's."""
+    name: str
+    """The objective's key in `OBJECTIVES`."""
 
     def vocabularies(self) -> dict[str, str]:
         """By key, the other models whose vocabulary the run must share."""
@@ -29,9 +38,7 @@ class ObjectiveConfig(Config):
 class Setup(NamedTuple):
     """What an objective is given to train."""
 
-    model: ModelConfig
     module: ModelModule
-    dtype: DTypeLike
     vocab_size: int
     """How many entries are predicted. The model's embedding table may have more rows."""
     longest_row: int
@@ -42,9 +49,7 @@ class Setup(NamedTuple):
 class Objective(Loss[B]):
     """A way to pre-train: a loss, and its batches from a corpus."""
 
-    Config: ClassVar[type[ObjectiveConfig]]
-    unit: ClassVar[str] = "pieces"
-    """What the architectures that it can train read."""
+    Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
     kinds: ClassVar[tuple[str, ...] | None] = None
     """The only architectures that it can train, if it needs more than their `layers_at`."""
     needed_heads: ClassVar[tuple[str, ...]] = ()
@@ -59,12 +64,13 @@ class Objective(Loss[B]):
     """The paths of parameters that are saved with the rest, but never updated."""
 
     def __init__(self, config: ObjectiveConfig, setup: Setup):
-        self.model = setup.model
-        self.module = setup.module
-        self.dtype = setup.dtype
         self.config = config
+        self.module = setup.module
+        self.model: ModelConfig = setup.module.config
+        self.dtype = setup.module.dtype
+        self.traits = self.model.traits()
+        self.heads = list(architecture_of(self.model).heads)
         self.vocab_size = setup.vocab_size
-        self.traits = setup.model.traits()
         self.overlapping_rows = setup.overlapping_rows
 
     def with_execution(self, execution: Execution) -> Self:
@@ -74,15 +80,11 @@ class Objective(Loss[B]):
 
     @classmethod
     def can_train(cls, model: ModelConfig) -> bool:
-        architecture = architecture_of(model)
-        is_right_kind = cls.kinds is None or kind_of(model) in cls.kinds
-        has_heads = all(head in architecture.heads for head in cls.needed_heads)
-        return cls.unit == architecture.unit and is_right_kind and has_heads
+        has_heads = all(head in architecture_of(model).heads for head in cls.needed_heads)
+        return has_heads and (cls.kinds is None or kind_of(model) in cls.kinds)
 
-    @classmethod
-    def evaluation_settings(cls, stored: StoredModel) -> dict[str, str] | None:
-        """The settings to score a model with that has no run, or None to try another objective."""
-        return {}
+    def init(self, key: jax.Array) -> Params:
+        return init_params(self.model, self.heads, self.vocab_size, key)
 
     def initial_model(self, vocabulary: Vocabulary) -> StoredModel | None:
         """A better start than random values, for a run that has no `init_from`."""
@@ -96,8 +98,15 @@ class Objective(Loss[B]):
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> B: ...
 
     @abc.abstractmethod
+    def row_shapes(self, length: int) -> RowShapes:
+        """The shape of each array of a batch, without its first axis."""
+
     def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
-        """The shapes of a batch, for compiling without a corpus."""
+        """A batch's shapes and types, for compiling without a corpus."""
+        return {
+            name: jax.ShapeDtypeStruct((batch_size, *shape), _DTYPES.get(name, "int32"))
+            for name, shape in self.row_shapes(length).items()
+        }
 
     @abc.abstractmethod
     def count_rows(self, corpus: Corpus, length: int) -> float:

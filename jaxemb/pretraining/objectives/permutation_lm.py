@@ -1,9 +1,8 @@
 """XLNet's objective: predict some pieces in a random order, each from the rest and those before."""
 
-from typing import Literal, cast
+from typing import cast
 
 import jax
-import numpy as np
 from pydantic import Field
 
 from jaxemb.errors import ConfigError
@@ -11,7 +10,6 @@ from jaxemb.layers.basic import apply
 from jaxemb.layers.dropout import drop
 from jaxemb.models.architecture import NO_LIMIT, Params
 from jaxemb.models.heads.pretraining_heads import TiedHead, piece_table
-from jaxemb.models.registry import init_params
 from jaxemb.models.xlnet import XLNetConfig, XLNetMemory, XLNetOutput
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.permutations import (
@@ -21,13 +19,17 @@ from jaxemb.pretraining.data.permutations import (
     permuted_batch,
 )
 from jaxemb.pretraining.data.sampling import Rows
-from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup, outcome_of
-from jaxemb.text.tokenizers import Tokenizer
+from jaxemb.pretraining.objectives.objective import (
+    Objective,
+    ObjectiveConfig,
+    RowShapes,
+    Setup,
+    outcome_of,
+)
 from jaxemb.training.loss import Keys, Outcome, classify, dropout_arguments
 
 
 class PermutationLMConfig(ObjectiveConfig):
-    name: Literal["permutation_lm"] = "permutation_lm"
     target_rate: float = Field(default=0.166, gt=0, le=0.5)
     """The share of a row that is predicted: 85 pieces of 512."""
     memory: int | None = Field(default=None, ge=0, le=NO_LIMIT)
@@ -52,25 +54,16 @@ class PermutationLM(Objective[PermutedBatch]):
         self._shape = RowShape(length, max(round(config.target_rate * length), 1), remembered)
         self.loss_weights = {"target_piece_loss": 1.0}
 
-    def init(self, key: jax.Array) -> Params:
-        return init_params(self.model, ["target_piece"], 0, key)
-
     def init_carry(self, batch_size: int) -> XLNetMemory | None:
         remembered = self._shape.remembered
         return XLNetMemory.empty(self.model, batch_size, remembered) if remembered else None
 
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> PermutedBatch:
-        tokenizer = cast(Tokenizer, corpus.vocabulary)
-        return permuted_batch(corpus, tokenizer, rows, self._shape, self.overlapping_rows)
+        return permuted_batch(corpus, rows, self._shape, self.overlapping_rows)
 
-    def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
-        pieces = jax.ShapeDtypeStruct((batch_size, length), np.int32)
-        targets = pieces.update(shape=(batch_size, self._shape.targets))
-        return {
-            **dict.fromkeys(("piece_ids", "segment_ids", "type_ids", "order"), pieces),
-            **dict.fromkeys(("positions", "targets"), targets),
-            "weights": targets.update(dtype=np.float32),
-        }
+    def row_shapes(self, length: int) -> RowShapes:
+        pieces = dict.fromkeys(("piece_ids", "segment_ids", "type_ids", "order"), (length,))
+        return pieces | dict.fromkeys(("positions", "targets", "weights"), (self._shape.targets,))
 
     def count_rows(self, corpus: Corpus, length: int) -> float:
         self._shape.spare_pieces(corpus)  # which refuses a corpus that is too small

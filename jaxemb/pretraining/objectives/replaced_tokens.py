@@ -1,6 +1,6 @@
 """ELECTRA's objective: a small generator fills the masks, and the model finds what it changed."""
 
-from typing import Literal, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,14 @@ from jaxemb.models.architecture import Params
 from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.heads.pretraining_heads import ReplacedHead
 from jaxemb.models.registry import init_params
-from jaxemb.pretraining.data.batches import MaskedBatch, PieceBatch
+from jaxemb.pretraining.data.encoder_rows import PieceBatch
+from jaxemb.pretraining.data.masking import MaskedBatch
 from jaxemb.pretraining.objectives.masked_lm import MaskedPieces, MaskingConfig, encode
 from jaxemb.pretraining.objectives.objective import Setup, outcome_of
 from jaxemb.training.loss import Carry, Keys, Outcome, Score, classify
 
 
 class ReplacedTokensConfig(MaskingConfig):
-    name: Literal["replaced_tokens"] = "replaced_tokens"
     generator_share: float = Field(0.25, gt=0, le=1)
     detection_weight: PositiveFloat = 50.0
 

@@ -1,12 +1,16 @@
-"""The objectives of word2vec (skip-gram and CBOW), of Char2vec, and of multi-sense skip-gram."""
+"""Skip-gram, CBOW, Char2vec and multi-sense skip-gram: telling a word's neighbours from noise.
+
+The original draws noise for every pair of words, and updates after each. Here the words of a row
+share their noise, weighted to the same expectation, so that all of a row's scores are one matmul.
+"""
 
 import functools
-from typing import Literal, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
+from pydantic import Field, PositiveFloat
 
 from jaxemb.layers.basic import Numbers
 from jaxemb.layers.dense import einsum
@@ -15,27 +19,116 @@ from jaxemb.models.char2vec import Char2VecConfig
 from jaxemb.models.multi_sense import MultiSenseConfig, context_of, likeness
 from jaxemb.models.registry import layers_at
 from jaxemb.pretraining.corpus.token_shards import Corpus
-from jaxemb.pretraining.data.contexts import ContextBatch
+from jaxemb.pretraining.data.contexts import ContextBatch, Contexts, OverlappingContexts, noise_size
 from jaxemb.pretraining.data.sampling import Rows
-from jaxemb.pretraining.objectives.negative_sampling import (
-    NegativeSampling,
-    NegativeSamplingConfig,
-    Vectors,
-    damped,
-)
-from jaxemb.pretraining.objectives.objective import Setup
+from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, RowShapes, Setup
 from jaxemb.text.characters import spell
 from jaxemb.training.loss import Carry, Keys, Outcome, Score
 
+Vectors = Float[Array, "rows words width"]
+
+# One step adds up at most so many updates of a word. More overshoot, at word2vec's learning rate.
+_MOST_UPDATES = 100
 _UNUSED = 0.05  # A centroid with a smaller norm has seen next to no context.
 
 
-class SkipGramConfig(NegativeSamplingConfig):
-    name: Literal["skip_gram"] = "skip_gram"
+class NegativeSamplingConfig(ObjectiveConfig):
+    window: int = Field(5, ge=1, le=64)
+    negatives: int = Field(5, ge=1, le=1000)
+    subsample: PositiveFloat | None = 1e-3
 
 
-class BagOfWordsConfig(NegativeSamplingConfig):
-    name: Literal["cbow"] = "cbow"
+@jax.custom_jvp
+def _scale_gradient(vectors: Array, scales: Array) -> Array:
+    return vectors
+
+
+_scale_gradient.defjvps(lambda tangent, _, vectors, scales: tangent * scales[..., None], None)
+
+
+def damped(vectors: Vectors, updates: Float[Array, "rows words"]) -> Vectors:
+    """`updates` is how many a step may be expected to add up for each word.
+
+    Made one after another, as in the original, each would see the effect of those before. So a
+    frequent word's are scaled down, and one learning rate suits any size of batch or corpus.
+    """
+    return _scale_gradient(vectors, _MOST_UPDATES / jnp.maximum(updates, _MOST_UPDATES))
+
+
+class NegativeSampling(Objective[ContextBatch]):
+    Config = NegativeSamplingConfig
+    usual_length = 32
+    config: NegativeSamplingConfig
+
+    def __init__(self, config: NegativeSamplingConfig, setup: Setup):
+        super().__init__(config, setup)
+        self.loss_weights = {"context_loss": 1.0}
+        self.centres = slice(config.window, -config.window)
+        kind = OverlappingContexts if self.overlapping_rows else Contexts
+        self._contexts = functools.cache(
+            lambda corpus: kind(corpus, config.window, config.subsample)
+        )
+
+    def batch(self, corpus: Corpus, rows: Rows, length: int) -> ContextBatch:
+        return self._contexts(corpus).batch(rows, length)
+
+    def count_rows(self, corpus: Corpus, length: int) -> float:
+        return self._contexts(corpus).count_rows(length)
+
+    def row_shapes(self, length: int) -> RowShapes:
+        words = length + 2 * self.config.window
+        noise = noise_size(length)
+        return {
+            **dict.fromkeys(("words", "lines"), (words,)),
+            "radii": (length,),
+            "noise": (noise,),
+            "shares": (words + noise, 2),
+            "batch_centres": (1,),
+        }
+
+    def flops_per_token(self, length: int) -> float:
+        outputs, _ = self.row_shapes(length)["shares"]
+        return 6 * self.traits.dim * outputs + self.model.flops_per_token(length)
+
+    def neighbours(
+        self, batch: ContextBatch, radii: Numbers | int
+    ) -> Float[Array, "rows centres words"]:
+        """1 where a word lies within a centre's radius, and in its line."""
+        positions = jnp.arange(batch["words"].shape[1])
+        lines = jnp.asarray(batch["lines"])
+        distances = abs(positions[self.centres, None] - positions)
+        in_line = (lines[:, self.centres, None] == lines[:, None, :]) & (lines[:, None, :] > 0)
+        near = (distances > 0) & (distances <= jnp.asarray(radii)[..., None])
+        return (in_line & near).astype(jnp.float32)
+
+    def updates(self, batch: ContextBatch, pairs: int) -> tuple[Array, Array]:
+        """The expected updates of a row's words as inputs, and of words and noise as outputs.
+
+        `pairs` is how many times a use of a word is an output, on average.
+        """
+        as_centre, as_noise = jnp.moveaxis(batch["shares"], -1, 0) * batch["batch_centres"]
+        inputs = as_centre[:, : batch["words"].shape[1]] * (self.config.window + 1)
+        negatives = self.config.negatives
+        return inputs * (1 + negatives), pairs * (as_centre + negatives * as_noise)
+
+    def outputs(self, batch: ContextBatch) -> Int[Array, "rows words+noise"]:
+        return jnp.concatenate([batch["words"], batch["noise"]], axis=1)
+
+    def score(
+        self,
+        batch: ContextBatch,
+        inputs: Float[Array, "rows centres width"],
+        outputs: Float[Array, "rows words+noise width"],
+        pairs: Float[Array, "rows centres words"],
+    ) -> Score:
+        """The mean loss of a pair, with its noise. Noise equal to the pair's word is left out."""
+        differs = (batch["words"][:, :, None] != batch["noise"][:, None, :]).astype(jnp.float32)
+        noise = einsum("rcw,rwn->rcn", pairs, differs) * (self.config.negatives / differs.shape[-1])
+        weights = jnp.concatenate([pairs, noise], axis=-1)
+        signs = np.repeat(np.array([-1, 1], np.float32), [pairs.shape[-1], noise.shape[-1]])
+        operands = inputs.astype(self.dtype), outputs.astype(self.dtype)
+        logits = einsum("rcd,rod->rco", *operands, preferred_element_type=jnp.float32)
+        return Score((weights * jax.nn.softplus(signs * logits)).sum(), pairs.sum())
 
 
 class _TwoTables(NegativeSampling):
@@ -57,8 +150,6 @@ class _TwoTables(NegativeSampling):
 class SkipGram(_TwoTables):
     """Each word predicts each of its neighbours."""
 
-    Config = SkipGramConfig
-
     def rows_used(self, batch: ContextBatch, keys: Keys) -> dict[str, Numbers]:
         return {
             "model/words": batch["words"][:, self.centres],
@@ -76,8 +167,6 @@ class SkipGram(_TwoTables):
 class BagOfWords(_TwoTables):
     """The mean of a word's neighbours predicts it."""
 
-    Config = BagOfWordsConfig
-
     def rows_used(self, batch: ContextBatch, keys: Keys) -> dict[str, Numbers]:
         return {"model/words": batch["words"], "heads/contexts": self.outputs(batch)}
 
@@ -94,49 +183,34 @@ class BagOfWords(_TwoTables):
         return Outcome({"context_loss": self.score(batch, mean, outputs, itself)}, {})
 
 
-class SpelledSkipGramConfig(NegativeSamplingConfig):
-    name: Literal["char2vec"] = "char2vec"
-
-
-class SpelledBatch(ContextBatch):
-    characters: Int[np.ndarray, "rows centres characters"]
-
-
 class SpelledSkipGram(NegativeSampling):
     """Char2vec: skip-gram, with each centre's vector composed from its letters."""
 
-    Config = SpelledSkipGramConfig
     kinds = ("char2vec",)
     model: Char2VecConfig
 
-    def __init__(self, config: SpelledSkipGramConfig, setup: Setup):
+    def __init__(self, config: NegativeSamplingConfig, setup: Setup):
         super().__init__(config, setup)
         length = self.model.word_length
         self._spellings = functools.cache(
             lambda corpus: spell(corpus.known_spellings.tolist(), length).astype(np.int16)
         )
 
-    def batch(self, corpus: Corpus, rows: Rows, length: int) -> SpelledBatch:
+    def batch(self, corpus: Corpus, rows: Rows, length: int) -> ContextBatch:
         batch = super().batch(corpus, rows, length)
         return {**batch, "characters": self._spellings(corpus)[batch["words"][:, self.centres]]}
 
-    def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
-        characters = jax.ShapeDtypeStruct((batch_size, length, self.model.word_length), np.int16)
-        return super().blank_batch(batch_size, length) | {"characters": characters}
+    def row_shapes(self, length: int) -> RowShapes:
+        return super().row_shapes(length) | {"characters": (length, self.model.word_length)}
 
     def __call__(
         self, params: Params, carry: Carry, batch: ContextBatch, keys: Keys | None
     ) -> Outcome:
-        characters = cast(SpelledBatch, batch)["characters"]
         lines = batch["lines"][:, self.centres]
-        centres = layers_at(self.module, params["model"], [0], characters, lines)[0]
+        centres = layers_at(self.module, params["model"], [0], batch["characters"], lines)[0]
         outputs = params["heads"]["contexts"]["embedding"][self.outputs(batch)]
         pairs = self.neighbours(batch, batch["radii"])
         return Outcome({"context_loss": self.score(batch, centres, outputs, pairs)}, {})
-
-
-class MultiSenseSkipGramConfig(NegativeSamplingConfig):
-    name: Literal["multi_sense"] = "multi_sense"
 
 
 class MultiSenseSkipGram(NegativeSampling):
@@ -145,12 +219,11 @@ class MultiSenseSkipGram(NegativeSampling):
     The centroids are running means: a gradient step on the squared distance moves them.
     """
 
-    Config = MultiSenseSkipGramConfig
     kinds = ("multi_sense",)
     sums_gradients = True
     model: MultiSenseConfig
 
-    def __init__(self, config: MultiSenseSkipGramConfig, setup: Setup):
+    def __init__(self, config: NegativeSamplingConfig, setup: Setup):
         super().__init__(config, setup)
         self.loss_weights |= {"centroid_loss": 1.0}
 

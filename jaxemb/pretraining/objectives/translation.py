@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Literal, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from jaxemb.errors import ConfigError
 from jaxemb.formats.writers.static_vectors import read_static_vectors
 from jaxemb.models.architecture import Params
 from jaxemb.models.heads.decoder import (
-    DECODER_HEADS,
     Decoder,
     Sentences,
     Source,
@@ -21,12 +20,12 @@ from jaxemb.models.heads.decoder import (
     target_logits,
     target_vectors,
 )
-from jaxemb.models.registry import init_params, layers_at
+from jaxemb.models.registry import layers_at
 from jaxemb.pretraining.bleu import bleu, bleu_counts
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.data.translation_rows import PairBatch, PairRows
-from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, Setup
+from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, RowShapes, Setup
 from jaxemb.progress import say
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 from jaxemb.text.vocabularies.word_level import WordVocabulary
@@ -34,7 +33,6 @@ from jaxemb.training.loss import Carry, Keys, Outcome, Score, classify, dropout_
 
 
 class TranslationConfig(ObjectiveConfig):
-    name: Literal["translation"] = "translation"
     vectors: str | None = None
     """A GloVe or word2vec file, which the source words' vectors start from."""
     fix_vectors: bool = True
@@ -45,7 +43,6 @@ class TranslationConfig(ObjectiveConfig):
 
 class Translation(Objective[PairBatch]):
     Config = TranslationConfig
-    unit = "words"
     kinds = ("cove",)
     reads_pairs = True
     config: TranslationConfig
@@ -60,9 +57,6 @@ class Translation(Objective[PairBatch]):
     def decoder(self) -> Decoder:
         return Decoder(self.traits, self.dtype, self.module.layout)
 
-    def init(self, key: jax.Array) -> Params:
-        return init_params(self.model, DECODER_HEADS, self.vocab_size, key)
-
     def with_given_values(self, params: Params, vocabulary: Vocabulary) -> Params:
         if not self.config.vectors:
             return params
@@ -74,9 +68,8 @@ class Translation(Objective[PairBatch]):
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> PairBatch:
         return self._rows(corpus, length).batch(rows)
 
-    def blank_batch(self, batch_size: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
-        ids = jax.ShapeDtypeStruct((batch_size, length), np.int32)
-        return dict.fromkeys(PairBatch.__annotations__, ids)
+    def row_shapes(self, length: int) -> RowShapes:
+        return dict.fromkeys(PairBatch.__annotations__, (length,))
 
     def count_rows(self, corpus: Corpus, length: int) -> float:
         return len(self._rows(corpus, length))

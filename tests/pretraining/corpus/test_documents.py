@@ -103,7 +103,7 @@ def read_in_an_epoch(corpus, length, hosts, training):
     """The ids of each row, by its number in the epoch."""
     count, found = count_packed_rows(corpus, length), {}
     for rows in hosts_rows(count, 24, hosts, training):
-        examples = packed_examples(corpus, corpus.vocabulary, rows, length)
+        examples = packed_examples(corpus, rows, length)
         for number, ids, is_text in zip(rows.numbers, examples.piece_ids, examples.is_text):  # noqa: B905
             if number < count or not training:
                 found[number] = ids[is_text].tolist()
@@ -193,7 +193,7 @@ def test_packed_rows_are_the_same_on_any_hosts_and_hold_each_position_once(
 def test_held_out_pairs_hold_each_position_once(numbered, length, swap):
     pairs, read, labels = HeldOutPairs(numbered, length), [], []
     for rows in hosts_rows(len(pairs), 128, 2, training=False):
-        examples, is_wrong = pairs.examples(numbered.vocabulary, rows, swap)
+        examples, is_wrong = pairs.examples(rows, swap)
         for ids, _, types, is_text, wrong in zip(*examples[:4], is_wrong, strict=True):
             first, second = (ids[is_text & (types == side)] - FIRST for side in (0, 1))
             read += [*first, *second]
@@ -206,14 +206,14 @@ def test_held_out_pairs_hold_each_position_once(numbered, length, swap):
 
 def test_a_causal_epoch_predicts_each_position_once(numbered):
     count = math.ceil(numbered.size / 16)
-    batch = next_piece_batch(numbered, 2, Rows((0,), 0, count, range(count)), 16)
+    batch = next_piece_batch(numbered, Rows((0,), 0, count, range(count)), 16)
     assert sorted(batch["targets"][batch["weights"] > 0] - FIRST) == list(range(numbered.size))
 
 
 def test_xlnet_scores_no_position_twice(numbered):
     shape, scored = RowShape(length=32, targets=14, remembered=8), []
     for rows in hosts_rows(numbered.size / shape.reused, 6, 2, training=False):
-        batch = permuted_batch(numbered, numbered.vocabulary, rows, shape)
+        batch = permuted_batch(numbered, rows, shape)
         scored += batch["targets"][batch["weights"] > 0].tolist()
     assert len(scored) == len(set(scored)) == pytest.approx(numbered.size * 14 / 29, rel=0.15)
 

@@ -90,10 +90,11 @@ def unspell(ids):
 @pytest.mark.parametrize("training", [True, False])
 def test_an_epoch_reads_each_sentence_once_in_each_direction(tmp_path, small_shards, training):
     corpus, lanes = words_corpus(tmp_path / "corpus"), 3
-    source, steps = streams.SentenceStreams(corpus, 50, lanes), corpus.size + len(SENTENCES)
+    source, steps = streams.SentenceStreams(corpus, lanes), corpus.size + len(SENTENCES)
     count = -(-steps // (lanes * 7))
     batches = [
-        source.batch(Rows((0,), step, lanes, range(lanes), training), 7) for step in range(count)
+        source.batch(Rows((0,), step, lanes, range(lanes), training), 7, 50)
+        for step in range(count)
     ]
     assert training or sum(batch["weights"].sum() for batch in batches) == 2 * steps
 

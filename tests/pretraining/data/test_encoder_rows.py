@@ -39,7 +39,7 @@ def test_evaluation_scores_each_example_once_on_any_hosts():
 @settings(max_examples=30)
 @given(seeds, lengths)
 def test_pairs(numbered, seed, length):
-    examples, is_wrong = pair_examples(numbered, numbered.vocabulary, rows(16, seed), length)
+    examples, is_wrong = pair_examples(numbered, rows(16, seed), length)
     for ids, filled, types, is_text, wrong in zip(*examples[:4], is_wrong, strict=True):
         a, b = ids[is_text & (types == 0)], ids[is_text & (types == 1)]
         assert ids[filled > 0].tolist() == [START, *a, END, *b, END]
@@ -49,15 +49,13 @@ def test_pairs(numbered, seed, length):
 
 
 def test_pair_labels_are_balanced(numbered):
-    assert pair_examples(numbered, numbered.vocabulary, rows(4000), 32)[1].mean() == pytest.approx(
-        0.5, abs=0.03
-    )
+    assert pair_examples(numbered, rows(4000), 32)[1].mean() == pytest.approx(0.5, abs=0.03)
 
 
 @settings(max_examples=30)
 @given(seeds, lengths)
 def test_packed_rows_keep_documents_apart(numbered, seed, length):
-    examples = packed_examples(numbered, numbered.vocabulary, rows(16, seed), length)
+    examples = packed_examples(numbered, rows(16, seed), length)
     for ids, segments in zip(examples.piece_ids, examples.segment_ids, strict=True):
         for segment in range(1, segments.max() + 1):
             start, *text, end = ids[segments == segment]
@@ -66,7 +64,7 @@ def test_packed_rows_keep_documents_apart(numbered, seed, length):
 
 
 def masked_batch(corpus, rows, length, unit="piece"):
-    examples, _ = pair_examples(corpus, corpus.vocabulary, rows, length)
+    examples, _ = pair_examples(corpus, rows, length)
     return examples, mask(examples, corpus.vocabulary, rows, 0.15, unit)
 
 
@@ -116,7 +114,7 @@ def test_a_host_gets_the_same_rows_alone(numbered):
 @settings(max_examples=30)
 @given(seeds, lengths)
 def test_sentence_order_swaps_neighbours(numbered, seed, length):
-    examples, is_wrong = pair_examples(numbered, numbered.vocabulary, rows(16, seed), length, True)
+    examples, is_wrong = pair_examples(numbered, rows(16, seed), length, True)
     for ids, _, types, is_text, wrong in zip(*examples[:4], is_wrong, strict=True):
         parts = [ids[is_text & (types == part)] for part in ((1, 0) if wrong else (0, 1))]
         assert (np.diff(np.concatenate(parts)) == 1).all()
@@ -124,7 +122,7 @@ def test_sentence_order_swaps_neighbours(numbered, seed, length):
 
 def test_spans_are_whole_words_and_share_one_fate(numbered):
     many = rows(400)
-    examples = packed_examples(numbered, numbered.vocabulary, many, 512)
+    examples = packed_examples(numbered, many, 512)
     batch = mask(examples, numbered.vocabulary, many, 0.15, "span")
     sizes = []
     for row, positions in enumerate(batch["positions"]):
@@ -144,7 +142,7 @@ def test_spans_are_whole_words_and_share_one_fate(numbered):
 
 
 def test_every_piece_is_predicted_once_from_the_one_before(numbered):
-    batch = next_piece_batch(numbered, START, Rows((0,), 0, 500, range(500), False), 16)
+    batch = next_piece_batch(numbered, Rows((0,), 0, 500, range(500), False), 16)
     live = batch["weights"] > 0
     targets, inputs = batch["targets"][live] - FIRST, batch["piece_ids"][live]
     assert targets.tolist() == [*range(numbered.size)]

@@ -69,7 +69,7 @@ def test_a_host_reads_few_places_of_a_large_corpus(numbered, monkeypatch):
         corpus.block_tokens = block_tokens
         fetched.clear()
         for step in range(16):
-            pair_examples(corpus, corpus.vocabulary, Rows((0,), step, 8, range(1)), 8)
+            pair_examples(corpus, Rows((0,), step, 8, range(1)), 8)
         return sum(end - start == 4 * 128 for _, start, end in fetched)
 
     assert pages_read(128) <= 6 < 12 < pages_read(None)

@@ -46,8 +46,8 @@ def test_each_direction_predicts_the_next_word_from_the_top_layer(runs, models, 
     (tmp_path / "text").write_text(" ".join(words))
     corpus = prepared([tmp_path / "text"], stored.vocabulary, tmp_path / "c")
     objective = BiLM(
-        BiLMConfig(),
-        Setup(stored.config, jaxemb.Elmo(stored.config), "float32", len(stored.vocabulary), 20),
+        BiLMConfig(name="bilm"),
+        Setup(jaxemb.Elmo(stored.config), len(stored.vocabulary), 20),
     )
     carry, totals = objective.init_carry(1), np.zeros(2)
     for step in range(2):

@@ -44,7 +44,7 @@ def counting(tmp_path_factory):
 
 
 def batch_of(corpus, shape, seed=0, step=0, within=range(4)):
-    return permuted_batch(corpus, corpus.vocabulary, Rows((seed,), step, 4, within), shape)
+    return permuted_batch(corpus, Rows((seed,), step, 4, within), shape)
 
 
 @st.composite
