@@ -44,6 +44,7 @@ def _with_vectors(found: "Uses") -> list[dict[str, Any]]:
 
 def neighbors(
     word: Word,
+    reading: arguments.Reading,
     context: Annotated[str | None, typer.Option(help="A sentence that uses the word.")] = None,
     corpus: Annotated[
         list[str] | None,
@@ -62,10 +63,6 @@ def neighbors(
     match_case: MatchCase = False,
     names: Names = None,
     with_vectors: WithVectors = False,
-    pretokenized: arguments.Pretokenized = False,
-    format: arguments.Format = None,
-    column: arguments.Column = None,
-    encoding: arguments.Encoding = None,
     as_json: arguments.Json = False,
 ) -> None:
     """Find the nearest neighbors of a word in a sentence, among the uses in a corpus."""
@@ -79,10 +76,10 @@ def neighbors(
         raise InputError(
             "Give --context, --corpus and --model, or else just --vectors or a static --model."
         )
-    options = arguments.reading(format, column, encoding, pretokenized)
-    options |= {"top": top, "layer": layer, "all_words": all_words, "match_case": match_case}
+    options: dict[str, Any] = {"top": top, "all_words": all_words, "match_case": match_case}
     words = [word, *(forms or ())]
-    found = jaxemb.neighbors(words, context, _corpora(corpus, names), model, **options)
+    corpora = _corpora(corpus, names)
+    found = jaxemb.neighbors(words, context, corpora, model, layer=layer, **options, **reading)
     return display.result(_with_vectors(found) if with_vectors else found, as_json or with_vectors)
 
 
@@ -102,6 +99,7 @@ def senses(
         list[str], typer.Option(help="A file, folder or glob of text. Repeat it to compare.")
     ],
     model: arguments.Model,
+    reading: arguments.Reading,
     outputs: Annotated[
         list[str] | None,
         typer.Option("--output", "-o", help="A .html page, or a .png, .svg or .pdf. May repeat."),
@@ -116,10 +114,6 @@ def senses(
     match_case: MatchCase = False,
     names: Names = None,
     with_vectors: WithVectors = False,
-    pretokenized: arguments.Pretokenized = False,
-    format: arguments.Format = None,
-    column: arguments.Column = None,
-    encoding: arguments.Encoding = None,
     as_json: arguments.Json = False,
 ) -> None:
     """Cluster a word's uses into senses (word sense induction), and compare corpora by them."""
@@ -127,10 +121,10 @@ def senses(
 
     for output in outputs or ():
         check_name(output, has_page=True)
-    options = arguments.reading(format, column, encoding, pretokenized)
-    options |= {"count": count, "layer": layer, "limit": limit, "match_case": match_case}
+    options: dict[str, Any] = {"count": count, "limit": limit, "match_case": match_case}
     words = [word, *(forms or ())]
-    found = jaxemb.senses(words, _corpora(corpus, names), model, seed=seed, **options)
+    corpora = _corpora(corpus, names)
+    found = jaxemb.senses(words, corpora, model, layer=layer, seed=seed, **options, **reading)
     tables = {"shares": found.shares(), "change": found.change()} if len(corpus) > 1 else {}
     if as_json or with_vectors:
         rows = _with_vectors(found) if with_vectors else found
@@ -183,15 +177,10 @@ def distill(
     output: Annotated[
         str, typer.Option("--output", "-o", help="A word2vec file: binary if it ends in .bin.")
     ],
+    reading: arguments.Reading,
     size: Annotated[int, typer.Option(help="The most words to keep.")] = 100_000,
     layer: Layer = -1,
-    pretokenized: arguments.Pretokenized = False,
-    format: arguments.Format = None,
-    column: arguments.Column = None,
-    encoding: arguments.Encoding = None,
 ) -> None:
     """Make static word embeddings: each word's mean over its uses in a corpus."""
-
-    options = arguments.reading(format, column, encoding, pretokenized)
-    jaxemb.distill(corpus, model, output, size=size, layer=layer, **options)
+    jaxemb.distill(corpus, model, output, size=size, layer=layer, **reading)
     say(f"Wrote {output}.")

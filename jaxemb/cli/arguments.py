@@ -1,6 +1,9 @@
 """The arguments that several commands share."""
 
+import functools
 import os
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
@@ -76,6 +79,30 @@ Scheduler = Annotated[
     ),
 ]
 
+Reading = dict[str, Any]
+"""The values of the flags below. A command gets them all by having a `reading` parameter."""
+_READING_FLAGS = [
+    Parameter("pretokenized", Parameter.KEYWORD_ONLY, default=False, annotation=Pretokenized),
+    Parameter("format", Parameter.KEYWORD_ONLY, default=None, annotation=Format),
+    Parameter("column", Parameter.KEYWORD_ONLY, default=None, annotation=Column),
+    Parameter("encoding", Parameter.KEYWORD_ONLY, default=None, annotation=Encoding),
+]
+
+
+def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer has no groups of options, so it is shown the flags in place of `reading`."""
+    parameters = dict(signature(command).parameters)
+    if not parameters.pop("reading", None):
+        return command
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        reading = {flag.name: given.pop(flag.name) for flag in _READING_FLAGS}
+        command(reading=reading, **given)
+
+    vars(run)["__signature__"] = Signature([*parameters.values(), *_READING_FLAGS])
+    return run
+
 
 def check_one_host(job: str) -> None:
     """Refuse, on every host and before any work, a job that the hosts of a launch cannot share."""
@@ -99,9 +126,3 @@ def settings(assignments: list[str] | None) -> dict[str, Any]:
     from jaxemb.config import parse_assignments
 
     return parse_assignments(assignments or [])
-
-
-def reading(
-    format: str | None, column: str | None, encoding: str | None, pretokenized: bool
-) -> dict[str, Any]:
-    return {"format": format, "column": column, "encoding": encoding, "pretokenized": pretokenized}

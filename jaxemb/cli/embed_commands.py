@@ -49,6 +49,7 @@ def _choose_options(
 def embed(
     inputs: arguments.Inputs,
     model: arguments.Model,
+    reading: arguments.Reading,
     output: Annotated[
         str | None,
         typer.Option(
@@ -98,10 +99,6 @@ def embed(
         str | None,
         typer.Option(help="For sentence vectors: a prompt's name, or text to put before each."),
     ] = None,
-    pretokenized: arguments.Pretokenized = False,
-    format: arguments.Format = None,
-    column: arguments.Column = None,
-    encoding: arguments.Encoding = None,
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"],
         typer.Option(help="float16 stores in half precision; bfloat16 also computes in it."),
@@ -133,11 +130,10 @@ def embed(
     from jaxemb.jobs.embed_file import EmbedJob
     from jaxemb.jobs.embedder import Embedder
 
-    reading = ReadOptions(**arguments.reading(format, column, encoding, pretokenized))
     word_options = embed_options(_parse_layers(layers), None, combine, pooling, unit)
     wants_sentences = sentences or (output or "").lower().endswith(".npy")
     options = _choose_options(word_options, SentenceOptions(normalize, prompt), wants_sentences)
-    embedder = Embedder(model, reading, options, dtype, attention, warm_up)
+    embedder = Embedder(model, ReadOptions(**reading), options, dtype, attention, warm_up)
     if scheduler or (output or "").endswith("/"):
         if output in (None, "-"):
             raise InputError("--scheduler needs a folder for the shards: give -o.")

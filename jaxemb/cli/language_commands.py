@@ -1,30 +1,22 @@
 """The commands that query a language model: `fill-mask`, `surprisal` and `score`."""
 
+import functools
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 import jaxemb
 from jaxemb.cli import arguments, display
-from jaxemb.progress import say
 
 
-class _Destination:
-    """Standard output, or a file whose name is checked now, before the work."""
+def _writer(output: str | None, as_json: bool) -> Callable[[list[dict[str, Any]]], None]:
+    """To standard output, or to a file whose name is checked now, before the work."""
+    from jaxemb.formats.writers.prediction_files import prediction_writer
 
-    def __init__(self, output: str | None, as_json: bool):
-        from jaxemb.formats.writers.prediction_files import prediction_writer
-
-        self._output = output
-        self._as_json = as_json
-        self._write_file = prediction_writer(output) if output else None
-
-    def write(self, rows: list[dict[str, Any]]) -> None:
-        if self._write_file:
-            self._write_file(rows)
-            say(f"Wrote {self._output}.")
-        else:
-            display.result(rows, self._as_json)
+    if output:
+        return prediction_writer(output)
+    return functools.partial(display.result, as_json=as_json)
 
 
 def fill_mask(
@@ -45,10 +37,10 @@ def fill_mask(
     """Predict a masked word with a masked language model."""
     from jaxemb.formats.sources import looks_like_a_file
 
-    destination = _Destination(output, as_json)
-    reading = arguments.reading(format, column, encoding, pretokenized=False)
+    write = _writer(output, as_json)
+    reading = {"format": format, "column": column, "encoding": encoding}
     texts = jaxemb.read_texts(text, **reading) if looks_like_a_file(text) else text
-    destination.write(jaxemb.fill_mask(texts, model, top=top, targets=target))
+    write(jaxemb.fill_mask(texts, model, top=top, targets=target))
 
 
 def surprisal(
@@ -56,31 +48,28 @@ def surprisal(
         str, typer.Argument(help="A sentence, or a file of them. - is standard input.")
     ],
     model: arguments.Model,
-    pretokenized: arguments.Pretokenized = False,
+    reading: arguments.Reading,
     as_json: arguments.Json = False,
     warm_up: arguments.WarmUp = "",
     output: arguments.RowsOutput = None,
-    format: arguments.Format = None,
-    column: arguments.Column = None,
-    encoding: arguments.Encoding = None,
 ) -> None:
     """Give each word's surprisal in bits, under a causal language model or ELMo."""
     from jaxemb.formats.sources import looks_like_a_file
 
-    destination = _Destination(output, as_json)
+    write = _writer(output, as_json)
     is_file = looks_like_a_file(text)
-    given: Any = text.split() if pretokenized else text
+    given: Any = text.split() if reading["pretokenized"] else text
     if is_file:
         # As a table, since a plain list of texts of one word each is the words of one text.
-        texts = jaxemb.read_texts(text, **arguments.reading(format, column, encoding, pretokenized))
-        given = [{"text": each} for each in texts]
+        given = [{"text": each} for each in jaxemb.read_texts(text, **reading)]
     loaded = jaxemb.load(model, warm_up=warm_up)
-    destination.write(jaxemb.surprisal(given, loaded, progress=is_file))
+    write(jaxemb.surprisal(given, loaded, progress=is_file))
 
 
 def score(
     inputs: arguments.Inputs,
     model: arguments.Model,
+    reading: arguments.Reading,
     output: arguments.RowsOutput = None,
     prefix: Annotated[
         str | None, typer.Option(help="Text that is read before each, and not scored.")
@@ -89,18 +78,14 @@ def score(
         bool, typer.Option("--whole-words", help="Also mask the rest of each subword's word.")
     ] = False,
     warm_up: arguments.WarmUp = "",
-    format: arguments.Format = None,
-    column: arguments.Column = None,
-    encoding: arguments.Encoding = None,
-    pretokenized: arguments.Pretokenized = False,
     as_json: arguments.Json = False,
 ) -> None:
     """Give each text's negative log-likelihood in bits. Fewer is likelier.
 
     The model is a causal language model, ELMo, or a masked one, for the pseudo-log-likelihood.
     """
-    destination = _Destination(output, as_json)
-    texts = jaxemb.read_texts(inputs, **arguments.reading(format, column, encoding, pretokenized))
+    write = _writer(output, as_json)
+    texts = jaxemb.read_texts(inputs, **reading)
     loaded = jaxemb.load(model, warm_up=warm_up)
     rows = jaxemb.score(texts, loaded, prefix=prefix, whole_words=whole_words, progress=True)
-    destination.write(rows)
+    write(rows)

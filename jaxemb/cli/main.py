@@ -55,7 +55,8 @@ for command in (
     name = command.__name__.replace("_", "-")
     # Left to itself, the list of commands would cut a long first sentence short.
     summary = re.split(r"(?<=[.?])\s", command.__doc__ or "")[0]
-    app.command(name, short_help=summary, epilog=epilog(name))(command)
+    register = app.command(name, short_help=summary, epilog=epilog(name))
+    register(arguments.with_reading_flags(command))
 app.add_typer(vocab_commands.app, name="vocab", epilog=epilog("vocab"))
 
 

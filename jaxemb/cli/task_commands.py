@@ -10,7 +10,6 @@ import typer
 
 from jaxemb.cli import arguments, display
 from jaxemb.errors import InputError
-from jaxemb.progress import say
 
 Data = Annotated[
     list[str],
@@ -60,15 +59,12 @@ def finetune(
 def evaluate(
     data: Data,
     model: arguments.Model,
+    reading: arguments.Reading,
     task: Annotated[
         str | None, typer.Option(help="word-similarity, analogies, or a fine-tuning preset.")
     ] = None,
-    format: arguments.Format = None,
-    column: arguments.Column = None,
     pair_column: PairColumn = None,
     label_column: arguments.LabelColumn = None,
-    encoding: arguments.Encoding = None,
-    pretokenized: arguments.Pretokenized = False,
     as_json: arguments.Json = False,
 ) -> None:
     """Evaluate a model on its task, on word pairs or analogies, or as a language model.
@@ -76,8 +72,7 @@ def evaluate(
     For word pairs and analogies, the model may also be a word2vec or GloVe file.
     CoVe is scored on sentence pairs: a table, or two aligned files with the source first.
     """
-    flags = arguments.reading(format, column, encoding, pretokenized)
-    flags |= {"pair_column": pair_column, "label_column": label_column}
+    flags = reading | {"pair_column": pair_column, "label_column": label_column}
     files, settings = _files_and_settings(data, flags)
     from jaxemb.analysis.evaluation.evaluate import evaluate as evaluate_model
 
@@ -97,21 +92,18 @@ def evaluate(
 def predict(
     inputs: Data,
     model: arguments.Model,
+    reading: arguments.Reading,
     output: arguments.RowsOutput = None,
     task: Annotated[
         str | None, typer.Option(help="A fine-tuning preset, for files in that data set's format.")
     ] = None,
-    format: arguments.Format = None,
-    column: arguments.Column = None,
     pair_column: PairColumn = None,
-    encoding: arguments.Encoding = None,
-    pretokenized: arguments.Pretokenized = False,
 ) -> None:
     """Predict each input's label, tags, answer or coreference clusters."""
     from jaxemb.formats.sources import find_sources
     from jaxemb.formats.writers.prediction_files import prediction_writer, write_json_lines
 
-    flags = arguments.reading(format, column, encoding, pretokenized) | {"pair_column": pair_column}
+    flags = reading | {"pair_column": pair_column}
     files, settings = _files_and_settings(inputs, flags)
     write = prediction_writer(output) if output and output != "-" else None
     from jaxemb.tasks.predict import predict_files
@@ -120,7 +112,6 @@ def predict(
     predictions = predict_files(find_sources(files), model, settings, task, brief=is_shown)
     if write:
         write(predictions)
-        say(f"Wrote {output}.")
     elif is_shown:
         display.preview_records(predictions)
     else:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from jaxemb.errors import InputError
+from jaxemb.progress import say
 from jaxemb.storage.writing import check_unused, new_file
 
 Rows = Iterable[dict[str, Any]]
@@ -85,5 +86,6 @@ def prediction_writer(output: str) -> Callable[[Rows], None]:
     def write_all(rows: Rows) -> None:
         with new_file(output) as temporary, temporary.open("wb") as file:
             write(file, rows)
+        say(f"Wrote {output}.")
 
     return write_all
