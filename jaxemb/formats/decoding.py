@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import webencodings
@@ -75,6 +75,17 @@ def read_errors(name: str) -> Iterator[None]:
         raise InputError(f"{name} is damaged or cut short: {first_line(error)}.") from None
 
 
+@contextlib.contextmanager
+def parser_errors(name: Name, kind: str, hint: str = "") -> Iterator[None]:
+    """Turn any error of a library that parses this `kind` of file into one line."""
+    try:
+        yield
+    except JaxembError:
+        raise
+    except Exception as error:  # damage also shows up as Python's own errors, such as in decoding
+        raise InputError(f"Cannot read {name} as {kind}: {first_line(error)}.{hint}") from None
+
+
 def _encoding_hint(likely: str) -> str:
     return f"Name the file's encoding, as in --encoding {likely} (in a config, data.encoding)."
 
@@ -87,15 +98,20 @@ def refuse(error: InputError) -> None:
     raise error
 
 
+def take_until(items: Iterable[T], size: Callable[[T], int], limit: int) -> list[T]:
+    """The next items, up to the one that brings their total size to `limit`."""
+    taken, total = [], 0
+    for item in items:
+        taken.append(item)
+        total += size(item)
+        if total >= limit:
+            break
+    return taken
+
+
 def take_sample(items: Iterator[T], size: Callable[[T], int]) -> list[T]:
     """The first items, from which a file's format is detected. Long ones make a shorter sample."""
-    sample, characters = [], 0
-    for item in itertools.islice(items, _SAMPLE_ROWS):
-        sample.append(item)
-        characters += size(item)
-        if characters >= _SAMPLE_CHARACTERS:
-            break
-    return sample
+    return take_until(itertools.islice(items, _SAMPLE_ROWS), size, _SAMPLE_CHARACTERS)
 
 
 class TextFile(contextlib.ExitStack):

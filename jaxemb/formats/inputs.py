@@ -8,15 +8,14 @@ files, so some commands begin at `find_sources`.
 import itertools
 import os
 import re
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from typing import Any, Literal, TypeVar
 
 from jaxemb.errors import InputError
-from jaxemb.formats.memory import MemorySource, is_table, source_named
+from jaxemb.formats.memory import HASHED, MemorySource, is_a, is_table
 from jaxemb.formats.reading import ReadOptions, texts_in
 from jaxemb.formats.sources import find_sources
-from jaxemb.formats.texts import Input, Words
+from jaxemb.formats.texts import Input, Words, as_input
 
 Texts = str | os.PathLike[str] | Iterable[Any]
 """A string; a list of strings, word lists or pairs; a table; or files, each as a `Path`."""
@@ -51,9 +50,18 @@ def read_inputs(
 
 
 def _inputs_in(source: str, options: ReadOptions, pairs: bool | None) -> Iterator[Input]:
-    if isinstance(source, MemorySource) and not source.is_table:
-        return source.inputs(pairs, options.pretokenized)
-    return map(Input, texts_in(source, options))
+    if not isinstance(source, MemorySource) or source.is_table:
+        yield from map(Input, texts_in(source, options))
+        return
+    previous = _MISSING
+    for number, item in enumerate(source.content):
+        # `embed_spans` is given one long list of words again for each span, so check it once.
+        if item is not previous or not isinstance(source.content, list):
+            found = as_input(item, source.where(number), pairs)
+            if options.pretokenized and isinstance(found.text, str):
+                found = found._replace(text=Words(found.text.split()))
+        previous = item
+        yield found
 
 
 def each_text(
@@ -70,11 +78,7 @@ def find_inputs(given: Texts, strings: Strings) -> list[str]:
 
 def name_inputs(given: object, strings: Strings) -> list[str]:
     """As `find_inputs`, but files, folders and globs keep their names, and need not exist yet."""
-    if is_table(given):
-        return [MemorySource(given)]
-    is_folder_number = isinstance(given, int) and strings == "files"
-    is_one = is_folder_number or isinstance(given, str | Words | os.PathLike)
-    items = [given] if is_one else given
+    items = [given] if is_lone(given) or _is_source(given, strings) else given
     if isinstance(items, bytes | Mapping | Set) or not isinstance(items, Iterable):
         raise _not_an_input(given)
     is_column = index_of(items) is not None  # a Series holds texts, wherever it is given
@@ -110,11 +114,10 @@ def _is_source(item: object, strings: Strings) -> bool:
 
 
 def _source(item: Any) -> str:
-    if isinstance(item, MemorySource):
-        return item
     if is_table(item):
         return MemorySource(item)
-    return source_named(str(item) if isinstance(item, int) else os.fspath(item))
+    name = str(item) if isinstance(item, int) else os.fspath(item)
+    return HASHED.get(name, name)
 
 
 def _check_not_file_names(items: Iterable[object]) -> None:
@@ -195,9 +198,7 @@ def is_lone(given: object) -> bool:
 
 def index_of(given: Any) -> Any:
     """The index of a pandas DataFrame or Series. None for anything else."""
-    pandas = sys.modules.get("pandas")
-    is_indexed = pandas and isinstance(given, pandas.DataFrame | pandas.Series)
-    return given.index if is_indexed else None
+    return given.index if is_a(given, "pandas", "DataFrame", "Series") else None
 
 
 def count_of(given: object) -> int | None:

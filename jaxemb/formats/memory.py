@@ -22,12 +22,15 @@ from typing import Any, Self
 
 from jaxemb.errors import InputError
 from jaxemb.formats.readers.file_format import Request
-from jaxemb.formats.records import Record
-from jaxemb.formats.texts import Input, Words, as_input
+from jaxemb.formats.records import Record, check_distinct
+from jaxemb.formats.texts import Words, as_input
 
 _BATCH_ROWS = 1024
 _WRITTEN_AS_TEXT = (datetime.date, datetime.time, decimal.Decimal, uuid.UUID, os.PathLike)
 _HASHED_NAME = re.compile(r"<the [^,]+, [0-9a-f]{16}>")
+
+HASHED: "weakref.WeakValueDictionary[str, MemorySource]" = weakref.WeakValueDictionary()
+"""The tables that configs hold, by name. A config that is copied keeps only the names."""
 
 
 class MemorySource(str):
@@ -56,21 +59,16 @@ class MemorySource(str):
         if _HASHED_NAME.fullmatch(self):
             return self
         content = self.content if self.is_table else list(self.content)
-        digest, size = MemorySource(content, role)._hash_and_size
+        digest, size = MemorySource(content, role).hash_and_size
         if not size:
             raise InputError(f"The {self.description} in {role} has no rows.")
         hashed = MemorySource(content, role, f"<the {self.description} in {role}, {digest[:16]}>")
-        hashed._hash_and_size = digest, size
-        return _HASHED.setdefault(str(hashed), hashed)
-
-    @property
-    def size(self) -> int:
-        """In bytes, as JSON Lines."""
-        return self._hash_and_size[1]
+        hashed.hash_and_size = digest, size
+        return HASHED.setdefault(str(hashed), hashed)
 
     @functools.cached_property
-    def _hash_and_size(self) -> tuple[str, int]:
-        """The hash and the size of the rows as JSON Lines. Stored runs hold both."""
+    def hash_and_size(self) -> tuple[str, int]:
+        """The hash and the size in bytes of the rows as JSON Lines. Stored runs hold both."""
         digest = hashlib.sha256(f"{self.description}{json.dumps(self.classes)}".encode())
         size = 0
         for item in self.items():
@@ -88,7 +86,7 @@ class MemorySource(str):
         classes = {}
         for column, declared in (self.content.features or {}).items():
             feature = getattr(declared, "feature", declared)
-            if _is_a(feature, "datasets", "ClassLabel"):
+            if is_a(feature, "datasets", "ClassLabel"):
                 classes[column] = list(feature.names)
         return classes
 
@@ -100,18 +98,6 @@ class MemorySource(str):
         """Each row as a dict in JSON's types, and any other item of a list as it is."""
         for number, item in enumerate(_items_of(self.content, self)):
             yield self._row(item, item, number) if isinstance(item, Mapping) else item
-
-    def inputs(self, pairs: bool | None, pretokenized: bool) -> Iterator[Input]:
-        """Each item of a list that is not a table. `as_input` explains `pairs`."""
-        previous: object = object()
-        for number, item in enumerate(self.content):
-            # `embed_spans` is given one long list of words again for each span, so check it once.
-            if item is not previous or not isinstance(self.content, list):
-                found = as_input(item, self.where(number), pairs)
-                if pretokenized and isinstance(found.text, str):
-                    found = found._replace(text=Words(found.text.split()))
-            previous = item
-            yield found
 
     def records(self, request: Request) -> Iterator[Record]:
         """As `FileFormat.read`. A bare text or pair is given the columns that are asked for."""
@@ -148,18 +134,9 @@ class MemorySource(str):
         return cells
 
 
-# A config that is copied keeps only the names, so the sources are found again by those.
-_HASHED: weakref.WeakValueDictionary[str, MemorySource] = weakref.WeakValueDictionary()
-
-
-def source_named(name: str) -> str:
-    """The table that a config holds under this name, or else the name itself."""
-    return _HASHED.get(name, name)
-
-
 def check_still_there(name: str) -> None:
     """Refuse the name of a table that is gone, as in a config from an earlier process."""
-    if _HASHED_NAME.fullmatch(name) and not isinstance(name, MemorySource):
+    if _HASHED_NAME.fullmatch(name):
         raise InputError(
             f"{name} stands for a table that was given from Python, and is no longer in memory."
             " Give that table again."
@@ -175,48 +152,40 @@ def is_table(value: object) -> bool:
     return _kind_of(value) is not None
 
 
-def _is_a(value: object, library: str, *classes: str) -> bool:
+def is_a(value: object, library: str, *classes: str) -> bool:
     """As `isinstance`, without importing the library."""
     module = sys.modules.get(library)
     return isinstance(value, tuple(getattr(module, name, ()) for name in classes))
 
 
 def _kind_of(value: object) -> str | None:
-    if _is_a(value, "pandas", "DataFrame") or _is_a(value, "polars", "DataFrame"):
+    if is_a(value, "pandas", "DataFrame") or is_a(value, "polars", "DataFrame"):
         return "DataFrame"
-    if _is_a(value, "datasets", "Dataset", "IterableDataset"):
+    if is_a(value, "datasets", "Dataset", "IterableDataset"):
         return "Dataset"
-    if _is_a(value, "pyarrow", "Table", "RecordBatch"):
+    if is_a(value, "pyarrow", "Table", "RecordBatch"):
         return "Arrow table"
     is_list = isinstance(value, list | tuple) and value and isinstance(value[0], Mapping)
     return "list of dicts" if is_list else None
 
 
 def _items_of(table: Any, name: str) -> Iterator[Any]:
-    if _is_a(table, "pandas", "DataFrame"):
+    if is_a(table, "pandas", "DataFrame"):
         columns = list(table.columns)
-        _check_distinct(columns, name)
+        check_distinct(map(str, columns), name)
         for cells in table.itertuples(index=False, name=None):
             yield dict(zip(columns, cells, strict=True))
-    elif _is_a(table, "polars", "DataFrame"):
+    elif is_a(table, "polars", "DataFrame"):
         yield from table.iter_rows(named=True)
-    elif _is_a(table, "pyarrow", "Table", "RecordBatch"):
-        _check_distinct(table.schema.names, name)
+    elif is_a(table, "pyarrow", "Table", "RecordBatch"):
+        check_distinct(table.schema.names, name)
         for start in range(0, len(table), _BATCH_ROWS):
             yield from table.slice(start, _BATCH_ROWS).to_pylist()
     else:
         # A format only changes the cells' types, and may hide columns. A transform makes the rows.
-        if _is_a(table, "datasets", "Dataset") and table.format["type"] != "custom":
+        if is_a(table, "datasets", "Dataset") and table.format["type"] != "custom":
             table = table.with_format(None)
         yield from table
-
-
-def _check_distinct(columns: Iterable[object], table: str) -> None:
-    seen = set()
-    for column in map(str, columns):
-        if column in seen:
-            raise InputError(f"{table}: two columns are named '{column}'. Rename one.")
-        seen.add(column)
 
 
 def _as_json(cell: Any) -> Any:

@@ -1,6 +1,7 @@
 """Records of named fields, which every file format gives, and finding a column among them."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -47,6 +48,12 @@ def choose_column(names: Sequence[str], column: str | None, source: str) -> int:
     if found:
         raise InputError(f"{source}: {len(found)} columns are named '{names[found[0]]}'.")
     raise no_column(names, column, source)
+
+
+def check_distinct(names: Iterable[str], source: str) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(f"{source}: {count} columns are named {name!r:.40}. Rename one.")
 
 
 def quoted_list(values: Sequence[str], limit: int = 20) -> str:

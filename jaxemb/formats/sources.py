@@ -10,7 +10,6 @@ from jaxemb.errors import InputError, suggestion
 from jaxemb.formats.decoding import STDIN, read_errors
 from jaxemb.formats.memory import MemorySource, check_still_there
 from jaxemb.formats.readers import FORMATS, tfds
-from jaxemb.formats.readers.tfds_building import INFO
 from jaxemb.storage.paths import (
     Name,
     absolute,
@@ -49,7 +48,7 @@ def _sources_among(entries: dict[str, bool]) -> Iterator[str]:
     """A folder stands for everything in it, unless it is a TensorFlow data set."""
     for name, is_folder in sorted(entries.items()):
         inside = list_folder(name) if is_folder else {}
-        if not is_folder or any(PurePath(each).name == INFO for each in inside):
+        if not is_folder or any(PurePath(each).name == tfds.INFO for each in inside):
             yield name
         else:
             visible = {each: inside[each] for each in inside if not _is_hidden(each)}
@@ -103,7 +102,8 @@ def describe(sources: Iterable[str]) -> list[list[Any]]:
 
 def _describe(source: str) -> list[Any]:
     if isinstance(source, MemorySource):
-        return [f"{source.description}.jsonl", source.size, str(source)]
+        _, size = source.hash_and_size
+        return [f"{source.description}.jsonl", size, str(source)]
     name = PurePath(source).name
     with read_errors(source):
         if is_data_set(source):

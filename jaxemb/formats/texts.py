@@ -36,7 +36,7 @@ def as_input(value: object, where: str, pairs: bool | None = None) -> Input:
             f"{where} is a pair, {value!r:.60}, where one text is read at a time. Give the two"
             " texts apart, or if these are the words of one text, give them as a list."
         )
-    if pairs is None and all(map(_is_one_word, value)):
+    if pairs is None and all(isinstance(each, str) and len(each.split()) == 1 for each in value):
         raise InputError(
             f"{where}: is {value!r:.60} a pair of texts, or one text of two words? Give words as"
             " a list, and the second texts of pairs as pairs=[...]."
@@ -62,7 +62,3 @@ def _as_single_text(value: Any, where: str) -> str | Words:
             " give the list as jaxemb.Words([...])."
         )
     return words
-
-
-def _is_one_word(value: object) -> bool:
-    return isinstance(value, str) and len(value.split()) == 1

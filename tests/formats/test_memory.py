@@ -89,7 +89,7 @@ def test_class_labels_are_their_names(need):
     ("table", "message"),
     [
         (pd.DataFrame({"a": ["x"], "b": ["y"]}), "which of the columns 'a', 'b'"),
-        (pd.DataFrame([["x", "y"]], columns=["text", "text"]), "two columns are named 'text'"),
+        (pd.DataFrame([["x", "y"]], columns=["text", "text"]), "2 columns are named 'text'"),
         (pd.DataFrame({"text": ["x", 4]}), "the DataFrame in data, row 1: expected a string"),
         ([{"text": "x"}, {"label": "y"}], "the list of dicts in data, row 1: which of the columns"),
         (pd.DataFrame({"text": []}), "has no rows"),

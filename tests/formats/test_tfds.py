@@ -15,7 +15,6 @@ from typer.testing import CliRunner
 from jaxemb.cli.main import app
 from jaxemb.errors import InputError
 from jaxemb.formats.readers import tfds as reading
-from jaxemb.formats.readers import tfds_building
 from jaxemb.formats.readers.tfds import divide, tfds_records
 from jaxemb.formats.reading import ReadOptions, texts_in
 from jaxemb.formats.sources import find_sources
@@ -212,14 +211,10 @@ def test_an_unreachable_bucket_is_mentioned(monkeypatch):
 
 
 def test_a_remote_data_folder_gets_a_copy_of_a_local_build(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        tfds_building, "is_remote", lambda path: path.startswith(f"{tmp_path}/data")
-    )
+    monkeypatch.setattr(reading, "is_remote", lambda path: path.startswith(f"{tmp_path}/data"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert texts("tfds:harbour") == TRAIN
-    assert list(tmp_path.rglob(tfds_building.INFO)) == [
-        tmp_path / "data/harbour/1.0.0" / tfds_building.INFO
-    ]
+    assert list(tmp_path.rglob(reading.INFO)) == [tmp_path / "data/harbour/1.0.0" / reading.INFO]
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """JSON Lines, one JSON array, or a file in SQuAD's layout."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxemb.errors import InputError, first_line
-from jaxemb.formats.decoding import MAX_LINE_CHARACTERS, TextFile, parse_json_object
+from jaxemb.formats.decoding import MAX_LINE_CHARACTERS, TextFile, parse_json_object, take_until
 from jaxemb.formats.readers.file_format import FileFormat, Request
 from jaxemb.formats.records import USUAL_COLUMNS, Record
 
@@ -102,15 +103,11 @@ class _Window:
         return value
 
     def _slide(self) -> None:
-        parts = [self._text[self._position :]]
-        size = len(parts[0])
-        while size < 1.2 * MAX_LINE_CHARACTERS and not self.holds_the_end:
-            block = next(self._blocks, None)
-            self.holds_the_end = block is None
-            parts.append(block or "")
-            size += len(parts[-1])
-        self._text = "".join(parts)
+        size = MAX_LINE_CHARACTERS * 6 // 5  # with room to spare, so that slides are few
+        rest = itertools.chain([self._text[self._position :]], self._blocks)
+        self._text = "".join(take_until(rest, len, size))
         self._position = 0
+        self.holds_the_end = len(self._text) < size
 
 
 def _read_array(file: TextFile) -> Iterator[Record]:

@@ -17,6 +17,7 @@ from jaxemb.storage.writing import new_file
 _HEADER = re.compile(r"\s*([0-9]{1,18})\s+([0-9]{1,18})\s*")
 _NUMBERS = re.compile(rb"[-+.\deE \t\r]{3,}")
 _SPARE_NUMBER = re.compile(r" (-?\d*\.\d{2,}|-\d+\.\d)([eE][-+]?\d+)?$")  # not "web 2.0"
+_NOT_TEXT = re.compile("[\x00-\x08\x0e-\x1f\ufffd]")  # The bytes of floats soon include one.
 _UP_TO_A_SPACE = re.compile(rb"[^\x00-\x20]*+ ")
 _FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
 _SMALLEST, _LARGEST = 1e-15, 1e6  # The sizes that a real vector's numbers have, other than 0.
@@ -25,16 +26,12 @@ _MAX_WORD_BYTES = 10_000
 _MAX_BLANK_LINES = 100_000
 _BAD_BYTE = "\ufffd"
 
+_Entry = tuple[str, str, np.ndarray]  # where it is in the file, the word, and its vector
+
 
 class StaticVectors(NamedTuple):
     words: list[str]
     vectors: Float[np.ndarray, "words dim"]
-
-
-class _Entry(NamedTuple):
-    location: str
-    word: str
-    vector: Float[np.ndarray, " dim"]
 
 
 def read_static_vectors(
@@ -50,53 +47,43 @@ def read_static_vectors(
     `form`, it keeps the first.
     """
     words: dict[str, str] = {}  # by their forms
-    numbers = bytearray()  # which grows in location, so the vectors are never held twice
-    repeated, broken = _Tally(), _Tally()
+    numbers = bytearray()  # which grows in place, so the vectors are never held twice
+    repeated: list[str] = []
+    broken: list[str] = []
     dim = 0
     with read_errors(path), open_bytes(path) as stream:
-        for entry in _entries(stream, path):
-            dim = len(entry.vector)
-            if only is not None and entry.word not in only:
+        for location, word, vector in _entries(stream, path):
+            dim = len(vector)
+            if only is not None and word not in only:
                 continue
-            if not np.isfinite(entry.vector).all():
-                raise InputError(f"{path}, {entry.location}: the numbers are not finite.")
-            if _BAD_BYTE in entry.word:
-                broken.add(entry)
-            key = form(entry.word)
-            if words.get(key) == entry.word:
-                repeated.add(entry)
+            if not np.isfinite(vector).all():
+                raise InputError(f"{path}, {location}: the numbers are not finite.")
+            if _BAD_BYTE in word:
+                broken.append(f"{location}, {word!r:.60}")
+            key = form(word)
+            if words.get(key) == word:
+                repeated.append(f"{location}, {word!r:.60}")
             if key in words:
                 continue
-            words[key] = entry.word
-            numbers += entry.vector.tobytes()
+            words[key] = word
+            numbers += vector.tobytes()
             if len(words) == limit:
                 break
     if not dim:
         raise InputError(f"{path} holds no vectors.")
-    if broken.count:  # word2vec's own tool cuts long words by bytes, even inside a letter
+    if broken:  # word2vec's own tool cuts long words by bytes, even inside a letter
         warn(
-            f"{path}: {broken.count:,} word(s) are not valid UTF-8, and have {_BAD_BYTE} in place"
-            f" of the bad bytes. The first: {broken.first}. If there are many, save the file as"
+            f"{path}: {len(broken):,} word(s) are not valid UTF-8, and have {_BAD_BYTE} in place"
+            f" of the bad bytes. The first: {broken[0]}. If there are many, save the file as"
             " UTF-8."
         )
-    if repeated.count:  # as in the published glove.840B
+    if repeated:  # as in the published glove.840B
         warn(
-            f"{path}: {repeated.count:,} word(s) come again, and keep their earliest vector."
-            f" The first: {repeated.first}."
+            f"{path}: {len(repeated):,} word(s) come again, and keep their earliest vector."
+            f" The first: {repeated[0]}."
         )
     vectors = np.frombuffer(numbers, np.float32).reshape(-1, dim)
     return StaticVectors(list(words.values()), vectors)
-
-
-class _Tally:
-    """How many entries have a flaw, and which was the first."""
-
-    count = 0
-    first = ""
-
-    def add(self, entry: _Entry) -> None:
-        self.count += 1
-        self.first = self.first or f"{entry.location}, {entry.word!r:.60}"
 
 
 def _entries(stream: io.BufferedReader, path: str) -> Iterator[_Entry]:
@@ -110,17 +97,13 @@ def _entries(stream: io.BufferedReader, path: str) -> Iterator[_Entry]:
     header = _HEADER.fullmatch(line.decode("latin-1"))
     # In text, numbers follow the first word, and they are written in few characters.
     after_word = re.sub(rb"^\s*\S*", b"", body).partition(b"\n")[0]
-    if header and not _NUMBERS.fullmatch(after_word) and _is_binary(body):
+    is_binary = _NOT_TEXT.search(body.decode(errors="replace")[:-3])  # the end may cut a letter
+    if header and is_binary and not _NUMBERS.fullmatch(after_word):
         stream.readline()
         yield from _binary_entries(stream, path, int(header[1]), int(header[2]))
     else:
         with text_stream(stream, "utf-8", "replace") as text:
             yield from _text_entries(text, path)
-
-
-def _is_binary(sample: bytes) -> bool:
-    """The bytes of floats soon include a control character, or are not UTF-8."""
-    return bool(re.search("[\x00-\x08\x0e-\x1f\ufffd]", sample.decode(errors="replace")[:-3]))
 
 
 def _check_dim(dim: int, path: str) -> None:
@@ -149,7 +132,7 @@ def _binary_entries(stream: IO[bytes], path: str, count: int, dim: int) -> Itera
                 f"{path}, {location}: {word!r:.60} is not a word. The vector before it is not"
                 f" {dim:,} numbers of 32 bits, or its word holds a space. Save the vectors as text."
             )
-        yield _Entry(location, word, np.frombuffer(ahead[start:end], "<f4"))
+        yield location, word, np.frombuffer(ahead[start:end], "<f4")
         ahead = ahead[end:]
     if (ahead + stream.read(4096)).strip():
         raise InputError(
@@ -219,7 +202,7 @@ def _text_entries(text: IO[str], path: str) -> Iterator[_Entry]:
                 f" {first_number} implies, with one space between each, not {line!r:.60}."
             )
         found += 1
-        yield _Entry(f"line {number}", word.strip(" ") or word, vector)
+        yield f"line {number}", word.strip(" ") or word, vector
     if header and found < int(header[1]):
         raise InputError(f"{path} is cut short: it has {found:,} of its {header[1]} words.")
 

@@ -69,7 +69,10 @@ def read_embeddings(*paths: Name) -> Iterator[Embedding]:
     for path in paths:
         _check_has_every_shard(path)
     _check_is_one_launch(sources)
-    return _read(sources[0]) if len(sources) == 1 else _merge(sources)
+    if len(sources) == 1:
+        return _read(sources[0])
+    merged = heapq.merge(*map(_read_lazily, sources), key=lambda entry: entry[0])
+    return (result for _, result in merged if result is not None)
 
 
 def _check_has_every_shard(name: Name) -> None:
@@ -96,11 +99,6 @@ def _check_is_one_launch(sources: list[str]) -> None:
                 f"The parts of {output} are from jobs on {int(host_counts[output])} and on"
                 f" {int(count)} hosts. Name one job's, as in {output}.part-*-of-{count}.*."
             )
-
-
-def _merge(sources: list[str]) -> Iterator[Embedding]:
-    merged = heapq.merge(*map(_read_lazily, sources), key=lambda entry: entry[0])
-    return (result for _, result in merged if result is not None)
 
 
 def _read_lazily(source: str) -> Iterator[tuple[int, Embedding | None]]:

@@ -11,6 +11,7 @@ import numpy as np
 import orjson
 
 from jaxemb.errors import InputError
+from jaxemb.formats.decoding import take_until
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.writers.prediction_files import json_text
 from jaxemb.storage.paths import Name
@@ -94,16 +95,10 @@ def _is_our_hdf5(raw: IO[bytes]) -> bool:
         return set(file[names[0]].attrs) == {"words", "spans"}
 
 
-def _row_groups(results: Iterable[Embedding]) -> Iterator[list[Embedding]]:
-    group, size = [], 0
-    for result in results:
-        group.append(result)
-        size += result.vectors.nbytes + 256
-        if size >= _ROW_GROUP_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
+def _row_groups(results: Iterator[Embedding]) -> Iterator[list[Embedding]]:
+    while group := take_until(results, lambda each: each.vectors.nbytes + 256, _ROW_GROUP_BYTES):
         yield group
+        del group  # or two are held at once
 
 
 def _word_table(group: list[Embedding]) -> "pyarrow.Table":
@@ -132,24 +127,16 @@ def _sentence_table(group: list[Embedding]) -> "pyarrow.Table":
 
     matrix = np.concatenate([result.vectors for result in group])
     texts = [result.words[0].encode("utf-8", "backslashreplace") for result in group]
-    return pa.table(
-        {
-            "line": pa.array([result.line for result in group], pa.int64()),
-            "text": pa.array(texts, pa.string()),
-            "vector": pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1]),
-        }
-    )
+    lines = pa.array([result.line for result in group], pa.int64())
+    vectors = pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
+    return pa.table([lines, pa.array(texts, pa.string()), vectors], _SENTENCE_COLUMNS)
 
 
-def _write_parquet(
-    path: Path,
-    results: Iterable[Embedding],
-    to_table: Callable[[list[Embedding]], "pyarrow.Table"] = _word_table,
-) -> None:
+def _write_parquet(path: Path, results: Iterable[Embedding], sentences: bool = False) -> None:
     import pyarrow as pa
     import pyarrow.parquet
 
-    tables = map(to_table, _row_groups(results))
+    tables = map(_sentence_table if sentences else _word_table, _row_groups(iter(results)))
     first = next(tables, pa.table({"line": pa.array([], pa.int64())}))
     # Vectors neither compress nor repeat.
     options = {"use_dictionary": False, "compression": "none", "write_statistics": ["line"]}
@@ -254,9 +241,7 @@ _FORMATS = {
     ".parquet": _PARQUET,
 }
 SENTENCE_FORMATS = _FORMATS | {
-    ".parquet": _PARQUET._replace(
-        write=functools.partial(_write_parquet, to_table=_sentence_table)
-    ),
+    ".parquet": _PARQUET._replace(write=functools.partial(_write_parquet, sentences=True)),
     ".npy": VectorFormat(_write_npy, _read_npy, _is_our_npy),
 }
 

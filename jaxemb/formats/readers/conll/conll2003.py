@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import TextFile
 from jaxemb.formats.readers.conll.conllu import declares_columns, is_conllu, read_conllu
-from jaxemb.formats.readers.conll.semantic_roles import span_roles, with_roles
 from jaxemb.formats.readers.conll.sentences import (
     blocks,
     cells_of,
@@ -27,6 +26,7 @@ _HEADER = re.compile(
     r"(word|token|form)s?( \w+){0,20} (ner_)?(tag|label|ner|u?pos)s?", re.IGNORECASE
 )
 _SPAN_TAG = re.compile(r"O|[BIMESLU]-(?P<label>.+)")
+_ROLE_BRACKET = re.compile(r"(?:\(([^()*]+))*\*(\)*)")
 _CONLL_2012_WORD_COLUMN = 4
 _MAX_SEEN_TAGS = 10_000
 
@@ -68,7 +68,7 @@ class _Columns:
         sentences: list[list[Row]] = []
         for block in blocks(sample, name):
             lines = itertools.dropwhile(lambda line: line[1].startswith("#"), block)
-            rows = [Row(n, split_cells(line)) for n, line in lines if not _METADATA.match(line)]
+            rows = split_lines((n, line) for n, line in lines if not _METADATA.match(line))
             rows = rows if sentences else _without_header(rows)
             if rows:
                 sentences.append(rows)
@@ -216,12 +216,37 @@ def _read(file: TextFile, request: Request) -> Iterator[Record]:
             _check_numbers(rows, name)
         sentence = sentence_record(rows, words, request, name)
         if request.predicates:
-            yield from with_roles(sentence, span_roles(rows, name))
+            for roles in _span_roles(rows, name):
+                yield sentence._replace(fields=sentence.fields | roles)
             continue
         if request.tags and request.labelled:
             last = max(len(row.cells) for row in rows)
             sentence.fields["tags"] = cells_of(rows, tags or max(last, words + 1), name)
         yield sentence
+
+
+def _span_roles(rows: list[Row], name: str) -> Iterator[dict[str, object]]:
+    """CoNLL-2012 brackets each argument, and the predicate as V, which is not scored."""
+    for column in range(1, len(rows[0].cells) + 1):
+        cells = cells_of(rows, column, name)
+        predicate = next((index for index, cell in enumerate(cells) if "(V*" in cell), None)
+        if predicate is None:
+            continue
+        tags, role = [], None
+        for (number, _), cell in zip(rows, cells, strict=True):
+            bracket = _ROLE_BRACKET.fullmatch(cell)
+            if not bracket:
+                raise InputError(f"{name}, line {number}: {cell!r:.40} is not a role's bracket.")
+            opens, closes = bracket.groups()
+            role = opens or role
+            tags.append("O" if role in (None, "V") else f"{'B' if opens else 'I'}-{role}")
+            if closes:
+                role = None
+        if role:
+            raise InputError(
+                f"{name}, line {rows[-1].number}: '({role:.20}*' in column {column} never closes."
+            )
+        yield {"tags": tags, "predicate": predicate}
 
 
 def _check_numbers(rows: Sequence[Row], name: str) -> None:

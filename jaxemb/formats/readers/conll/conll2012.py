@@ -77,14 +77,17 @@ def _documents(file: TextFile) -> Iterator[tuple[Line, list[list[Line]]]]:
         )
 
 
+def _without_comments(sentence: Sequence[Line]) -> list[Line]:
+    return [(number, line) for number, line in sentence if not line.startswith("#")]
+
+
 def _word_column(lines: Sequence[Line], request: Request, name: str) -> int:
     """The fourth, after the document, the part and the word's number. Of two, the first."""
     if request.label_column:
         column_number(request.label_column, name)  # refuses a name
     if request.column:
         return column_number(request.column, name)
-    words = ((number, line) for number, line in lines if not line.startswith("#"))
-    number, line = next(words, lines[0])
+    number, line = (_without_comments(lines) or lines)[0]
     cells = split_cells(line)
     if len(cells) >= 4 and cells[2].strip().isdecimal():
         return 4
@@ -142,14 +145,6 @@ def _clusters(cells: Sequence[Line], name: str) -> list[list[list[int]]]:
     return list(mentions.values())
 
 
-def _words(sentence: Sequence[Line], column: int, name: str) -> list[str]:
-    return [_ESCAPES.get(word, word) for word in cells_of(split_lines(sentence), column, name)]
-
-
-def _without_comments(sentence: Sequence[Line]) -> list[Line]:
-    return [(number, line) for number, line in sentence if not line.startswith("#")]
-
-
 def _read(file: TextFile, request: Request) -> Iterator[Record]:
     """A record for each document. A job that wants no documents gets one for each sentence."""
     name = file.name
@@ -157,7 +152,8 @@ def _read(file: TextFile, request: Request) -> Iterator[Record]:
         column = _word_column(sentences[0], request, name) if sentences else 1
         if column > 1:  # In the first column, "#" could be a word.
             sentences = list(filter(None, map(_without_comments, sentences)))
-        words = [_words(sentence, column, name) for sentence in sentences]
+        written = [cells_of(split_lines(sentence), column, name) for sentence in sentences]
+        words = [[_ESCAPES.get(word, word) for word in sentence] for sentence in written]
         if not request.documents:
             for sentence, text in zip(sentences, words, strict=True):
                 first_number, _ = sentence[0]

@@ -5,14 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxemb.errors import InputError
 from jaxemb.formats.decoding import TextFile
-from jaxemb.formats.readers.conll.semantic_roles import head_roles, with_roles
-from jaxemb.formats.readers.conll.sentences import (
-    Line,
-    blocks,
-    cells_of,
-    sentence_record,
-    split_cells,
-)
+from jaxemb.formats.readers.conll.sentences import blocks, cells_of, sentence_record, split_cells
 from jaxemb.formats.readers.file_format import FileFormat, Request, Row
 from jaxemb.formats.records import Record, is_column_number
 
@@ -20,6 +13,7 @@ _ID = re.compile(r"\d+([-.]\d+)?")
 _STANDARD = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _DECLARATION = re.compile(r"\s*+#\s*+global\.columns\s*+=(.*)")
 _NAMES_FOR_FORM = ("text", "sentence", "words", "tokens")  # as in tables that are read with it
+_SENSE_COLUMN = 11  # Universal Propositions adds it, and then a column for each predicate.
 
 
 def declares_columns(sample: Sequence[str]) -> bool:
@@ -36,7 +30,7 @@ def is_conllu(sample: Sequence[str]) -> bool:
     )
 
 
-def _words(block: list[Line], declared: Sequence[str], name: str) -> Iterator[Row]:
+def _words(block: list[tuple[int, str]], declared: Sequence[str], name: str) -> Iterator[Row]:
     """Syntactic words: "can't" is its two parts, and empty nodes are not words."""
     columns = declared or _STANDARD
     for number, line in block:
@@ -71,9 +65,14 @@ def _column(wanted: str, columns: Sequence[str], flag: str, name: str) -> int:
     )
 
 
-def _usual_tags(columns: Sequence[str]) -> str:
-    others = [column for column in columns if column not in ("id", "form")]
-    return others[0] if len(others) == 1 else "upos"
+def _head_roles(rows: list[Row], name: str) -> Iterator[dict[str, object]]:
+    """Universal Propositions marks the head word of each argument: a span of one word."""
+    senses = [cells[_SENSE_COLUMN - 1] if len(cells) >= _SENSE_COLUMN else "" for _, cells in rows]
+    predicates = [index for index, sense in enumerate(senses) if sense not in ("", "_")]
+    for column, predicate in enumerate(predicates, _SENSE_COLUMN + 1):
+        roles = cells_of(rows, column, name)
+        tags = ["O" if role in ("_", "V") else f"B-{role}" for role in roles]
+        yield {"tags": tags, "predicate": predicate}
 
 
 def read_conllu(file: TextFile, request: Request) -> Iterator[Record]:
@@ -96,10 +95,12 @@ def read_conllu(file: TextFile, request: Request) -> Iterator[Record]:
                     f"{name} is CoNLL-U Plus. Semantic roles are read from the layouts of"
                     " Universal Propositions 1.0 and CoNLL-2012."
                 )
-            yield from with_roles(sentence, head_roles(rows, name))
+            for roles in _head_roles(rows, name):
+                yield sentence._replace(fields=sentence.fields | roles)
             continue
         if request.tags and request.labelled:
-            tags = request.label_column or _usual_tags(columns)
+            others = [column for column in columns if column not in ("id", "form")]
+            tags = request.label_column or (others[0] if len(others) == 1 else "upos")
             column = _column(tags, columns, "--label-column", name)
             sentence.fields["tags"] = cells_of(rows, column, name)
         yield sentence

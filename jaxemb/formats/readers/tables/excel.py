@@ -1,6 +1,5 @@
 """Excel workbooks. A sheet is read as the CSV file that Excel would save it as."""
 
-import contextlib
 import datetime
 import functools
 import io
@@ -10,14 +9,21 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
-from jaxemb.errors import InputError, JaxembError, first_line, warn
-from jaxemb.formats.decoding import MAX_WHOLE_BYTES, TextFile, open_bytes, read_errors
+from jaxemb.errors import InputError, warn
+from jaxemb.formats.decoding import (
+    MAX_WHOLE_BYTES,
+    TextFile,
+    open_bytes,
+    parser_errors,
+    read_errors,
+)
 from jaxemb.formats.readers.file_format import FileFormat, Request, Row, drop_empty_end, format_flag
 from jaxemb.formats.readers.tables.headers import find_header, find_named_row
 from jaxemb.formats.readers.tables.table_records import sample_of, table_records
 from jaxemb.formats.records import Record, each_row, quoted_list
 
 _MAX_ROWS = 1 << 20  # Excel's own limit
+_HINT = " Save it again as .xlsx, with no password, or as CSV."
 
 
 class _Uncomputed(str):
@@ -27,9 +33,22 @@ class _Uncomputed(str):
 class _Workbook:
     """openpyxl gives a cell's formula or its saved value, and so a file is opened once for each."""
 
-    def __init__(self, packed: bytes):
-        self._packed = packed
-        self.formulas = self._load(data_only=False)
+    def __init__(self, file: TextFile):
+        self.name = file.name
+        with read_errors(file.name), open_bytes(file.path) as stream:
+            self._packed = stream.read(MAX_WHOLE_BYTES + 1)
+        self._check_size(len(self._packed))
+        with parser_errors(file.name, "an Excel workbook", _HINT):
+            self._archive = zipfile.ZipFile(io.BytesIO(self._packed))
+            self._check_size(sum(part.file_size for part in self._archive.infolist()))
+            self.formulas = self._load(data_only=False)
+
+    def _check_size(self, size: int) -> None:
+        if size > MAX_WHOLE_BYTES:
+            raise InputError(
+                f"{self.name} unpacks to more than the limit of {MAX_WHOLE_BYTES:,} bytes."
+                " Save it as CSV."
+            )
 
     @functools.cached_property
     def values(self) -> Any:
@@ -38,8 +57,7 @@ class _Workbook:
     @functools.cached_property
     def was_computed(self) -> bool:
         """A library that cannot compute saves a 0 for each formula, and says so with this flag."""
-        settings = zipfile.ZipFile(io.BytesIO(self._packed)).read("xl/workbook.xml")
-        return b'fullCalcOnLoad="1"' not in settings
+        return b'fullCalcOnLoad="1"' not in self._archive.read("xl/workbook.xml")
 
     def _load(self, data_only: bool) -> Any:
         import openpyxl
@@ -50,13 +68,22 @@ class _Workbook:
             sheet.reset_dimensions()  # some programs state them wrongly, which would hide rows
         return book
 
-    def cells(self, title: str) -> Iterator[list[str]]:
+    def rows(self, title: str) -> Iterator[Row]:
+        """The rows up to the last that holds something, each without the empty cells at its end."""
         saved_rows = None  # which are read only from the first formula on
-        for number, row in enumerate(self.formulas[title].iter_rows(), 1):
-            if saved_rows is None and any(cell.data_type == "f" for cell in row):
-                saved_rows = self.values[title].iter_rows(min_row=number)
-            saved = next(saved_rows) if saved_rows else row
-            yield [self._cell(*both) for both in zip(row, saved, strict=True)]
+        last = 0
+        with parser_errors(self.name, "an Excel workbook", _HINT):
+            for number, row in enumerate(self.formulas[title].iter_rows(), 1):
+                if number > _MAX_ROWS:
+                    raise InputError(f"{self.name} is past Excel's limit of {_MAX_ROWS:,} rows.")
+                if saved_rows is None and any(cell.data_type == "f" for cell in row):
+                    saved_rows = self.values[title].iter_rows(min_row=number)
+                saved = next(saved_rows) if saved_rows else row
+                cells = [self._cell(*both) for both in zip(row, saved, strict=True)]
+                if drop_empty_end(cells):
+                    yield from (Row(empty, []) for empty in range(last + 1, number))
+                    yield Row(number, cells)
+                    last = number
 
     def _cell(self, written: Any, saved: Any) -> str:
         if written.data_type == "f":
@@ -68,10 +95,9 @@ class _Workbook:
 
 
 def _read(file: TextFile, request: Request) -> Iterator[Record]:
-    workbook = _open(file)
+    workbook = _Workbook(file)
     sheet = _choose_sheet(workbook, request, file.name)
-    rows = _rows(workbook, sheet, file.name)
-    rows = itertools.dropwhile(lambda row: not row.cells, rows)
+    rows = itertools.dropwhile(lambda row: not row.cells, workbook.rows(sheet))
     sample = sample_of(rows)
     header = find_header(sample, request, file.name, "row")
     width = len(header.cells) if header else max((len(row.cells) for row in sample), default=0)
@@ -99,45 +125,14 @@ def _check_computed(record: Record) -> Record:
     return record
 
 
-@contextlib.contextmanager
-def _excel_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except JaxembError:
-        raise
-    except Exception as error:  # openpyxl has no error type of its own
-        raise InputError(
-            f"Cannot read {name} as an Excel workbook: {first_line(error)}. Save it again as"
-            " .xlsx, with no password, or as CSV."
-        ) from None
-
-
-def _open(file: TextFile) -> _Workbook:
-    with read_errors(file.name), open_bytes(file.path) as stream:
-        packed = stream.read(MAX_WHOLE_BYTES + 1)
-    too_large = InputError(
-        f"{file.name} unpacks to more than the limit of {MAX_WHOLE_BYTES:,} bytes. Save it as CSV."
-    )
-    if len(packed) > MAX_WHOLE_BYTES:
-        raise too_large
-    with _excel_errors(file.name):
-        parts = zipfile.ZipFile(io.BytesIO(packed)).infolist()
-        if sum(part.file_size for part in parts) > MAX_WHOLE_BYTES:
-            raise too_large
-        return _Workbook(packed)
-
-
 def _choose_sheet(workbook: _Workbook, request: Request, name: str) -> str:
     """The one that is named, or the only one that holds something, or that has a known header."""
     wanted = request.variant
     sheets = {sheet.title: sheet for sheet in workbook.formulas.worksheets}
     if wanted in sheets:
         return wanted
-    filled = [
-        title
-        for title, sheet in sheets.items()
-        if sheet.sheet_state == "visible" and next(_rows(workbook, title, name), None)
-    ]
+    visible = [title for title, sheet in sheets.items() if sheet.sheet_state == "visible"]
+    filled = [title for title in visible if next(workbook.rows(title), None)]
     hint = f"Choose with {format_flag('xlsx:NAME')}."
     if wanted:
         raise InputError(
@@ -147,30 +142,14 @@ def _choose_sheet(workbook: _Workbook, request: Request, name: str) -> str:
         raise InputError(f"{name} has no sheet with anything on it.")
     if len(filled) == 1:
         return filled[0]
-    headed = [title for title in filled if _has_header(_rows(workbook, title, name), request)]
+    headers = {title: find_named_row(sample_of(workbook.rows(title)), request) for title in filled}
+    headed = [title for title, index in headers.items() if index is not None]
     if len(headed) != 1:
         raise InputError(
             f"{name}: which holds the texts, of the sheets {quoted_list(filled)}? {hint}"
         )
     warn(f"{name}: only the sheet {headed[0]!r} has the columns, so only it is read.")
     return headed[0]
-
-
-def _has_header(rows: Iterator[Row], request: Request) -> bool:
-    return find_named_row(sample_of(rows), request) is not None
-
-
-def _rows(workbook: _Workbook, title: str, name: str) -> Iterator[Row]:
-    """The rows up to the last one that holds something, each without the empty cells at its end."""
-    last = 0
-    with _excel_errors(name):
-        for number, cells in enumerate(workbook.cells(title), 1):
-            if number > _MAX_ROWS:
-                raise InputError(f"{name} has more than Excel's limit of {_MAX_ROWS:,} rows.")
-            if drop_empty_end(cells):
-                yield from (Row(empty, []) for empty in range(last + 1, number))
-                yield Row(number, cells)
-                last = number
 
 
 def _as_cell(value: object) -> str:

@@ -1,40 +1,29 @@
 """Parquet tables."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 
-from jaxemb.errors import InputError, JaxembError, first_line
-from jaxemb.formats.decoding import parse_json_object
+from jaxemb.formats.decoding import parse_json_object, parser_errors
 from jaxemb.formats.readers.file_format import FileFormat
-from jaxemb.formats.records import Record
-from jaxemb.storage.paths import Name, open_binary
+from jaxemb.formats.records import Record, check_distinct
+from jaxemb.storage.paths import open_binary
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # an unnamed index, which is no column
 
 
-def parquet_records(
-    path: Name, choose: Callable[[list[str]], list[str]] = list
-) -> Iterator[Record]:
+def parquet_records(path: str, choose: Callable[[list[str]], list[str]] = list) -> Iterator[Record]:
     """Reads only the columns that `choose` picks from the names."""
     import pyarrow.parquet
 
-    try:
-        with open_binary(path) as file:
-            table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
-            names = [name for name in table.schema_arrow.names if not _PANDAS_INDEX.fullmatch(name)]
-            used = choose(names)
-            for name, count in Counter(used).items():
-                if count > 1:
-                    raise InputError(f"{path}: {count} columns are named {name!r:.40}.")
-            batches = table.iter_batches(1024, columns=used)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield Record(f"{path}, row {number}", row)
-    except JaxembError:
-        raise
-    except Exception as error:  # damage also shows up as Python's own errors, such as in decoding
-        raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}.") from None
+    with parser_errors(path, "Parquet"), open_binary(path) as file:
+        table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
+        names = [name for name in table.schema_arrow.names if not _PANDAS_INDEX.fullmatch(name)]
+        used = choose(names)
+        check_distinct(used, path)
+        batches = table.iter_batches(1024, columns=used)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield Record(f"{path}, row {number}", row)
 
 
 def class_names(source: str, column: str) -> tuple[str, ...]:

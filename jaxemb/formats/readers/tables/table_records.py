@@ -2,7 +2,6 @@
 
 import itertools
 import statistics
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from jaxemb.errors import InputError, warn
@@ -10,7 +9,7 @@ from jaxemb.formats.decoding import take_sample
 from jaxemb.formats.readers.file_format import Request, Row
 from jaxemb.formats.readers.tables.cells import as_list
 from jaxemb.formats.readers.tables.headers import normalized
-from jaxemb.formats.records import Record, each_row
+from jaxemb.formats.records import Record, check_distinct, each_row
 from jaxemb.formats.writers.prediction_files import are_predictions, unescape_formula
 
 MAX_COLUMNS = 100_000
@@ -106,9 +105,8 @@ def _column_names(
         return []
     if len(names) > MAX_COLUMNS:
         raise InputError(f"{prefix} {number}: more than the limit of {MAX_COLUMNS:,} columns.")
-    for name, count in Counter(names).items():
-        if request.examples and count > 1 and name.strip():
-            raise InputError(f"{prefix} {number}: {count} columns are named {name!r:.40}.")
+    if request.examples:
+        check_distinct(filter(str.strip, names), f"{prefix} {number}")
     return names
 
 
