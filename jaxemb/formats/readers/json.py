@@ -12,7 +12,7 @@ from jaxemb.formats.readers.file_format import FileFormat, Request
 from jaxemb.formats.records import USUAL_COLUMNS, Record
 
 _OBJECT_START = re.compile(r'\s*+(\[\s*+)?\{\s*+"(?:[^"\\\n]|\\.)*+"\s*+:')
-_SPACE = re.compile(r"[ \t\r\n]*+")
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
 
 
 def _recognizes(sample: Sequence[str], request: Request) -> bool:
@@ -84,11 +84,15 @@ class _Window:
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end of the file."""
         while True:
-            space = _SPACE.match(self._text, self._position)
-            self._position = space.end() if space else self._position
+            token = _NOT_SPACE.search(self._text, self._position)
+            self._position = token.start() if token else len(self._text)
             if self.holds_the_end or len(self._text) - self._position > MAX_LINE_CHARACTERS:
-                return self._text[self._position : self._position + 1]
-            self._slide()
+                return token[0] if token else ""
+            size = MAX_LINE_CHARACTERS * 6 // 5  # with room to spare, so that refills are few
+            rest = itertools.chain([self._text[self._position :]], self._blocks)
+            self._text = "".join(take_until(rest, len, size))
+            self._position = 0
+            self.holds_the_end = len(self._text) < size
 
     def skip(self, mark: str) -> bool:
         """Move past the next character, if it is `mark`."""
@@ -101,13 +105,6 @@ class _Window:
         self.peek()
         value, self._position = self._decoder.raw_decode(self._text, self._position)
         return value
-
-    def _slide(self) -> None:
-        size = MAX_LINE_CHARACTERS * 6 // 5  # with room to spare, so that slides are few
-        rest = itertools.chain([self._text[self._position :]], self._blocks)
-        self._text = "".join(take_until(rest, len, size))
-        self._position = 0
-        self.holds_the_end = len(self._text) < size
 
 
 def _read_array(file: TextFile) -> Iterator[Record]:

@@ -300,10 +300,9 @@ def _store(files: _Files, builder: Any) -> None:
 
     print(f"Copying the built data set {builder.info.full_name} to {builder.data_dir}")
     # A local folder is renamed at the end. A bucket has no such step, so INFO goes last.
-    stage = (
-        contextlib.nullcontext if is_remote(builder.data_dir) else tfds.core.utils.incomplete_dir
-    )
-    with stage(builder.data_dir) as folder:
+    target = builder.data_dir
+    stage = contextlib.nullcontext if is_remote(target) else tfds.core.utils.incomplete_dir
+    with stage(target) as folder:
         epath.Path(folder).mkdir(parents=True, exist_ok=True)
         builder.info.features.save_config(folder)  # old copies come without features.json
         names = [*(name for name in files if name != INFO), INFO]

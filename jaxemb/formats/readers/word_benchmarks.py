@@ -194,10 +194,8 @@ def _split_off_header(
     rows: list[_Row], options: RecordOptions, name: str
 ) -> tuple[list[str], list[_Row]]:
     """The header, if there is one, and the rows from the first pair on."""
-    known = [
-        *_FIRST_WORD_NAMES,
-        *(column for column in options.named if not is_column_number(column)),
-    ]
+    given = [column for column in options.named if not is_column_number(column)]
+    known = [*_FIRST_WORD_NAMES, *given]
     start = next((i for i, row in enumerate(rows) if _has_rating(row)), None)
     if start is None or not _mostly(map(_has_rating, rows[start : start + _SAMPLE_ROWS])):
         raise InputError(

@@ -112,12 +112,6 @@ class _Columns:
             )
         return 2 if self.is_numbered else 1
 
-    def tag_column(self, request: Request) -> int | None:
-        """None for the last one."""
-        if request.label_column:
-            return column_number(request.label_column, self.name)
-        return 3 if self.ends_with_inner_spans() else None
-
     def ends_with_inner_spans(self) -> bool:
         """GermEval numbers its words, and its last column has only the spans inside other spans."""
         if not self.is_numbered or self.width != 4:
@@ -209,7 +203,9 @@ def _read(file: TextFile, request: Request) -> Iterator[Record]:
     name = file.name
     columns = _Columns(file.sample, name)
     words = columns.word_column(request)
-    tags = columns.tag_column(request)
+    tags = 3 if columns.ends_with_inner_spans() else None  # None is the last column
+    if request.label_column:
+        tags = column_number(request.label_column, name)
     columns.check_order(words, tags, request)
     for rows in _sentences(file, columns, request.variant):
         if columns.is_numbered and not request.column and not request.predicates:

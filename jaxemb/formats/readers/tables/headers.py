@@ -142,8 +142,11 @@ def _check_named_row(sample: Sequence[Row], index: int, request: Request, where:
     if _is_like_data(sample, index):
         raise _header_or_example(row, where)
     # Under "text", a name such as "rare" could be a label that only this row has.
-    if request.labelled and _count_common_names(row) < 2 and not _heads_numbers(sample, index):
-        raise _header_or_example(row, where)
+    if request.labelled and _count_common_names(row) < 2:
+        columns = _columns(row, sample[index + 1 :])
+        heads_numbers = any(_differs_in_type(cell, below) for cell, below in columns)
+        if any(below for _, below in columns) and not heads_numbers:
+            raise _header_or_example(row, where)
 
 
 def _is_unknown_header(sample: Sequence[Row], index: int, where: str) -> bool:
@@ -172,13 +175,6 @@ def _is_unknown_header(sample: Sequence[Row], index: int, where: str) -> bool:
 
 def _count_common_names(row: Row) -> int:
     return sum(bool(_COMMON_NAME.fullmatch(cell)) for cell in normalized(row.cells))
-
-
-def _heads_numbers(sample: Sequence[Row], index: int) -> bool:
-    """Whether a row has a word over a column of numbers, or has nothing at all below it."""
-    columns = _columns(sample[index], sample[index + 1 :])
-    is_alone = not any(below for _, below in columns)
-    return is_alone or any(_differs_in_type(cell, below) for cell, below in columns)
 
 
 def _differs_in_type(cell: str, below: Sequence[str]) -> bool:
