@@ -49,6 +49,8 @@ class Backbone(abc.ABC):
     template: TaskTemplate
     dropout: float
     shortest_row = 32
+    pools = True
+    """Whether it sums up a text. If not, the head reads a token such as [CLS], or pools itself."""
     _module: nn.Module
 
     def with_execution(self, execution: Execution) -> Self:
@@ -84,6 +86,7 @@ class SubwordBackbone(Backbone):
     """Any subword model, read at its last layer."""
 
     shortest_row = 128
+    pools = False
 
     def __init__(self, model: StoredModel, module: ModelModule):
         traits = model.config.traits()
@@ -117,9 +120,6 @@ class SubwordBackbone(Backbone):
         dropout_key = keys.dropout if keys else None
         return layers_at(self._module, params["model"], last_layer, *inputs, dropout_key)[0]
 
-    def summaries(self, states: Array, batch: TaskBatch) -> Array:
-        return states  # The head reads the state of a special token, such as [CLS].
-
     def flops_per_token(self, length: int) -> float:
         return self._config.flops_per_token(length)
 
@@ -134,7 +134,7 @@ class _WordTable:
             for word in text.words:
                 rows.append(row_of_word.setdefault(word, _NUM_SPECIAL + len(row_of_word)))
         self._texts = texts
-        self._rows = np.asarray(rows)
+        self.rows = np.asarray(rows)
         self.distinct = list(row_of_word)
         boundaries = tokens.boundaries
         self.encoded = np.concatenate([boundaries, boundaries[:1], tokens.encode(self.distinct)])
@@ -142,10 +142,6 @@ class _WordTable:
         """Inputs with a row for each special token, and then for each distinct word."""
         self.by_token: dict[str, np.ndarray] = {}
         """Inputs with a row for each token id."""
-
-    def counts(self) -> list[int]:
-        """How often each distinct word is used."""
-        return np.bincount(self._rows)[_NUM_SPECIAL:].tolist()
 
     def tokens(self) -> Iterator[Tokens]:
         first = _NUM_SPECIAL
@@ -156,16 +152,20 @@ class _WordTable:
             first += count
 
     def lookup(self, ids: np.ndarray) -> dict[str, np.ndarray]:
-        inputs = {name: table[self._rows[ids]] for name, table in self.by_word.items()}
+        inputs = {name: table[self.rows[ids]] for name, table in self.by_word.items()}
         return inputs | {name: table[ids] for name, table in self.by_token.items()}
 
 
 class WordBackbone(Backbone):
-    """Any word-level model, read through a learned mix of its layers."""
+    """Any word-level model, read through a learned mix of its layers.
 
-    def __init__(self, model: StoredModel, module: ModelModule):
+    A head that does its own pooling, as ULMFiT's does, reads the last layer instead.
+    """
+
+    def __init__(self, model: StoredModel, module: ModelModule, pools: bool):
         traits = model.config.traits()
         self._config, self._module = model.config, module
+        self.pools = pools
         self._layers = range(traits.depth + 1)
         self._tokens = word_tokens(model.config, model.vocabulary)
         self.dropout = traits.dropout
@@ -178,29 +178,16 @@ class WordBackbone(Backbone):
         return table.tokens(), table.lookup
 
     def init(self, key: jax.Array, batch: TaskBatch) -> Params:
-        mix = ScalarMix().init(key, jnp.zeros((len(self._layers), 1)))["params"]
-        return {"model": init_model(self._config, key), "heads": {"mix": mix}}
+        heads = {}
+        if self.pools:
+            heads["mix"] = ScalarMix().init(key, jnp.zeros((len(self._layers), 1)))["params"]
+        return {"model": init_model(self._config, key), "heads": heads}
 
     def states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
-        return apply(ScalarMix(), params["heads"]["mix"], self._all_layers(params, batch, keys))
-
-    def _all_layers(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
         inputs = batch["words"], batch["segment_ids"]
         key = keys.dropout if keys else None
-        return layers_at(self._module, params["model"], self._layers, *inputs, dropout_key=key)
-
-
-class LastLayerBackbone(WordBackbone):
-    """A word-level model, under a head that pools its last layer."""
-
-    def init(self, key: jax.Array, batch: TaskBatch) -> Params:
-        return {"model": init_model(self._config, key), "heads": {}}
-
-    def states(self, params: Params, batch: TaskBatch, keys: Keys | None) -> Array:
-        return self._all_layers(params, batch, keys)[-1]
-
-    def summaries(self, states: Array, batch: TaskBatch) -> Array:
-        return states
+        layers = layers_at(self._module, params["model"], self._layers, *inputs, dropout_key=key)
+        return apply(ScalarMix(), params["heads"]["mix"], layers) if self.pools else layers[-1]
 
 
 class _TaskModelBackbone(Backbone):
@@ -285,7 +272,7 @@ class WindowBackbone(_TaskModelBackbone):
         table = _WordTable(texts, window.BothEnds(window.WORD_LENGTH))
         forms = list(map(normal_form, table.distinct))
         uses: Counter[str] = Counter()
-        for form, count in zip(forms, table.counts(), strict=True):
+        for form, count in zip(forms, np.bincount(table.rows)[_NUM_SPECIAL:], strict=True):
             uses[form] += count
         # A word that is used once is hidden from training half the time, and a common one seldom.
         rates = [1 / (1 + uses[form]) for form in forms]
@@ -303,6 +290,4 @@ def make_backbone(model: TaskModel, train: LoopConfig, mesh: Mesh) -> Backbone:
     module = module_to_train(model.backbone.config, train, mesh)
     if architecture_of(model.backbone.config).unit == "pieces":
         return SubwordBackbone(model.backbone, module)
-    if model.spec.concat_pooling:
-        return LastLayerBackbone(model.backbone, module)
-    return WordBackbone(model.backbone, module)
+    return WordBackbone(model.backbone, module, pools=not model.spec.concat_pooling)

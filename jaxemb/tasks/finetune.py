@@ -193,7 +193,7 @@ class _Training:
         if hosts.is_leader():
             say(f"Read {data.summary}")
         # This also finds a bad label before any long work.
-        network.adapt_to_labels(list(map(kind.gold, data.train)))
+        kind.adapt_to_labels(list(map(kind.gold, data.train)))
         if kind.class_weights is not None and hosts.is_leader():
             pairs = zip(model.spec.labels, kind.class_weights, strict=False)
             weights = [f"{label} {weight:.3g}" for label, weight in pairs]

@@ -1,15 +1,16 @@
 """What a network reads for an example, and a list that holds many such items compactly."""
 
 import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 from numpy.typing import DTypeLike
 
 from jaxemb.batching.special_tokens import Segment, Template, TokenIds, add_special_tokens
+from jaxemb.tasks.data.examples import Passage
 
 
 class TaskBatch(TypedDict):
@@ -73,6 +74,12 @@ class Item(NamedTuple):
 
     def size(self) -> int:
         return sum(len(segment.tokens) for segment in self.segments)
+
+
+Tokenized = Mapping[Passage, Tokens]
+HeadScores = Float[Array, "rows length outputs"]
+Outputs = Sequence[tuple[Item, Float[np.ndarray, "positions outputs"]]]
+"""An example's items, each with the head's scores at its positions."""
 
 
 class ItemList(Sequence[Item]):

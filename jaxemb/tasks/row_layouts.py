@@ -1,6 +1,5 @@
 """The ways in which items lie in a batch's rows: several to a row, or a long document in each."""
 
-import abc
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -28,23 +27,69 @@ _ROW_LENGTHS = (32, 64, 128, 256, 384, 512)
 _BLOCK_TOKENS = 8192  # The backbone reads so many tokens of a document at once in inference.
 
 
-class Packing(abc.ABC):
-    """Batches take only a few recurring shapes, since each new shape must be compiled."""
+class Packing:
+    """Items lie end to end, and the backbone and the head read the same rows.
+
+    Batches take only a few recurring shapes, since each new shape must be compiled.
+    """
 
     def __init__(self, shortest_row: int):
         self.shortest_row = shortest_row
 
-    @abc.abstractmethod
+    def _row_length(self, size: int) -> int:
+        needed = max(size, self.shortest_row)
+        fitting = [length for length in _ROW_LENGTHS if length >= needed]
+        return fitting[0] if fitting else _round_up(needed, 256)
+
     def plan_step(self, items: Sequence[Item], row_multiple: int) -> Plan:
         """One batch of all the items, whose number of rows is a multiple of `row_multiple`."""
+        sizes = [item.size() for item in items]
+        length = self._row_length(max(sizes))
+        slots = pack(sizes, length)
+        multiples = slots[-1].row // row_multiple + 1
+        step = 2 ** max(multiples.bit_length() - 4, 0)  # This leaves eight sizes in each doubling.
+        return Shape(_round_up(multiples, step) * row_multiple, length), slots
 
-    @abc.abstractmethod
     def plan_inference(self, items: Sequence[Item], mesh: Mesh) -> Iterator[Plan]:
         """As many batches as suit the devices."""
+        sizes = [item.size() for item in items]
+        longest = max(sizes)
+        lengths = {self._row_length(size) for size in (0, min(256, longest), longest)}
+        shapes = [shape for length in sorted(lengths) for shape in _shapes(length, mesh)]
+        return plan_batches(sizes, shapes)
 
-    @abc.abstractmethod
     def fill(self, items: Sequence[Item], slots: list[Slot], rows: range, length: int) -> Arrays:
         """These rows of a batch, which are one host's share of it."""
+        placed = [(items[i], row - rows.start, start) for i, row, start in slots if row in rows]
+        window = self.backbone_length(length)
+        segments: list[Segment] = []
+        segment_slots = []
+        for item, row, start in placed:
+            offset = row * length + start
+            for segment in item.segments:
+                segment_slots.append(Slot(len(segments), offset // window, offset % window))
+                segments.append(segment)
+                offset += self._room_for(segment)
+        packed = fill_rows(segments, segment_slots, Shape(len(rows) * length // window, window))
+
+        batch = {name: array.reshape(-1, length) for name, array in packed._asdict().items()}
+        batch["groups"] = np.zeros((len(rows), length), np.int32)
+        like = items[0].targets
+        if like is not None:
+            batch["targets"] = np.zeros((len(rows), length, *like.shape[1:]), like.dtype)
+        self._add_targets(batch, placed)
+        return batch
+
+    def _room_for(self, segment: Segment) -> int:
+        return len(segment.tokens)
+
+    def _add_targets(self, batch: Arrays, placed: list[tuple[Item, int, int]]) -> None:
+        """Mark the positions that are scored. Each item comes with its row and first column."""
+        for item, row, start in placed:
+            columns = start + item.positions
+            batch["groups"][row, columns] = batch["segment_ids"][row, start]
+            if item.targets is not None:
+                batch["targets"][row, columns] = item.targets
 
     def backbone_length(self, length: int) -> int:
         """The length of the rows that the backbone reads, in a batch of this length."""
@@ -56,7 +101,7 @@ class Packing(abc.ABC):
 
     def run_for_inference(self, backbone: Forward, batch: TaskBatch) -> States:
         """The backbone's states, where no dropout or gradient needs the whole batch at once."""
-        return backbone(self.for_backbone(batch))
+        return backbone(batch)
 
     def for_head(self, states: States, batch: TaskBatch) -> tuple[States, Array]:
         """From the backbone's states, the head's states and segment ids."""
@@ -65,49 +110,6 @@ class Packing(abc.ABC):
     def scores_of(self, item: Item, slot: Slot, scores: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
         """An item's share of what the head gave for a batch."""
         return scores[slot.row, slot.start + item.positions]
-
-
-class SharedRows(Packing):
-    """Items lie end to end. The backbone and the head read the same rows."""
-
-    def _row_length(self, size: int) -> int:
-        needed = max(size, self.shortest_row)
-        fitting = [length for length in _ROW_LENGTHS if length >= needed]
-        return fitting[0] if fitting else _round_up(needed, 256)
-
-    def plan_step(self, items: Sequence[Item], row_multiple: int) -> Plan:
-        sizes = [item.size() for item in items]
-        length = self._row_length(max(sizes))
-        slots = pack(sizes, length)
-        multiples = slots[-1].row // row_multiple + 1
-        step = 2 ** max(multiples.bit_length() - 4, 0)  # This leaves eight sizes in each doubling.
-        return Shape(_round_up(multiples, step) * row_multiple, length), slots
-
-    def plan_inference(self, items: Sequence[Item], mesh: Mesh) -> Iterator[Plan]:
-        sizes = [item.size() for item in items]
-        longest = max(sizes)
-        lengths = {self._row_length(size) for size in (0, min(256, longest), longest)}
-        shapes = [shape for length in sorted(lengths) for shape in _shapes(length, mesh)]
-        return plan_batches(sizes, shapes)
-
-    def fill(self, items: Sequence[Item], slots: list[Slot], rows: range, length: int) -> Arrays:
-        placed = _in_rows(items, slots, rows)
-        segments: list[Segment] = []
-        segment_slots = []
-        for item, row, start in placed:
-            for segment in item.segments:
-                segment_slots.append(Slot(len(segments), row, start))
-                segments.append(segment)
-                start += len(segment.tokens)
-        packed = fill_rows(segments, segment_slots, Shape(len(rows), length))
-
-        batch = packed._asdict() | _blank_groups_and_targets(items[0], len(rows), length)
-        for item, row, start in placed:
-            columns = start + item.positions
-            batch["groups"][row, columns] = packed.segment_ids[row, start]
-            if item.targets is not None:
-                batch["targets"][row, columns] = item.targets
-        return batch
 
 
 class DocumentRows(Packing):
@@ -122,39 +124,29 @@ class DocumentRows(Packing):
         super().__init__(shortest_row=window)
         self._window, self._max_positions = window, max_positions
 
-    def _row_length(self, item: Item) -> int:
+    def _document_length(self, item: Item) -> int:
         """One window, or a multiple of four. Past 16, there are four lengths in each doubling."""
         count = len(item.segments)
         step = 1 if count == 1 else 2 ** max(count.bit_length() - 3, 2)
         return _round_up(count, step) * self._window
 
     def plan_step(self, items: Sequence[Item], row_multiple: int) -> Plan:
-        shape = Shape(_round_up(len(items), row_multiple), max(map(self._row_length, items)))
-        return shape, [Slot(index, row=index, start=0) for index in range(len(items))]
+        length = max(map(self._document_length, items))
+        slots = [Slot(index, row=index, start=0) for index in range(len(items))]
+        return Shape(_round_up(len(items), row_multiple), length), slots
 
     def plan_inference(self, items: Sequence[Item], mesh: Mesh) -> Iterator[Plan]:
         by_length = defaultdict(list)
         for index, item in enumerate(items):
-            by_length[self._row_length(item)].append(index)
+            by_length[self._document_length(item)].append(index)
         for length, indices in by_length.items():
             for shape, slots in plan_batches([length] * len(indices), _shapes(length, mesh)):
                 yield shape, [slot._replace(segment=indices[slot.segment]) for slot in slots]
 
-    def fill(self, items: Sequence[Item], slots: list[Slot], rows: range, length: int) -> Arrays:
-        placed = _in_rows(items, slots, rows)
-        segments: list[Segment] = []
-        segment_slots = []
-        windows_per_row = length // self._window
-        for item, row, _ in placed:
-            for window, segment in enumerate(item.segments, row * windows_per_row):
-                segment_slots.append(Slot(len(segments), row=window, start=0))
-                segments.append(segment)
-        packed = fill_rows(
-            segments, segment_slots, Shape(len(rows) * windows_per_row, self._window)
-        )
+    def _room_for(self, segment: Segment) -> int:
+        return self._window
 
-        batch = {name: array.reshape(-1, length) for name, array in packed._asdict().items()}
-        batch |= _blank_groups_and_targets(items[0], len(rows), length)
+    def _add_targets(self, batch: Arrays, placed: list[tuple[Item, int, int]]) -> None:
         batch["positions"] = np.zeros_like(batch["groups"])
         for item, row, _ in placed:
             count = len(item.positions)
@@ -163,7 +155,6 @@ class DocumentRows(Packing):
             batch["groups"][row, :count] = 1 if item.groups is None else item.groups
             if item.targets is not None:
                 batch["targets"][row, :count] = item.targets
-        return batch
 
     def backbone_length(self, length: int) -> int:
         return self._window
@@ -191,18 +182,6 @@ class DocumentRows(Packing):
 
     def scores_of(self, item: Item, slot: Slot, scores: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
         return jax.tree.map(lambda rows: rows[slot.row], scores)
-
-
-def _in_rows(items: Sequence[Item], slots: list[Slot], rows: range) -> list[tuple[Item, int, int]]:
-    """Each item that lies in these rows, with its row among them and its first column."""
-    return [(items[index], row - rows.start, start) for index, row, start in slots if row in rows]
-
-
-def _blank_groups_and_targets(like: Item, rows: int, length: int) -> Arrays:
-    arrays = {"groups": np.zeros((rows, length), np.int32)}
-    if like.targets is not None:
-        arrays["targets"] = np.zeros((rows, length, *like.targets.shape[1:]), like.targets.dtype)
-    return arrays
 
 
 def _shapes(length: int, mesh: Mesh) -> list[Shape]:

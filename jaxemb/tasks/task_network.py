@@ -39,8 +39,8 @@ class Prepared(NamedTuple):
 
     examples: Sequence[Example]
     items: ItemList
-    counts: list[int]
-    """How many of the items each example has."""
+    ends: list[int]
+    """For each example, one past the index of its last item."""
     lookup: Lookup
     packing: Packing
 
@@ -72,7 +72,6 @@ class TaskNetwork(Loss[TaskBatch]):
         self.kind = kind_of(self.spec)(self.spec, self.backbone.template)
         self.packing = self.kind.packing(self.backbone.shortest_row)
         self._head = self.kind.head(self.backbone.dropout, jnp.dtype(train.dtype))
-        self._initial_bias: np.ndarray | None = None
         self._next_piece = None
         if lm_weight and model.backbone:
             self._next_piece = NextPieceLoss(model.backbone.config, jnp.dtype(train.dtype))
@@ -86,31 +85,25 @@ class TaskNetwork(Loss[TaskBatch]):
         other.backbone = self.backbone.with_execution(execution)
         return other
 
-    def adapt_to_labels(self, gold: Sequence[object]) -> None:
-        """Set the class weights and a new head's bias from the training examples' labels."""
-        self.kind.class_weights = self.kind.weigh(gold)
-        self._initial_bias = self.kind.initial_bias(gold)
-
     def prepare(self, examples: Sequence[Example], with_targets: bool, keep: bool) -> Prepared:
         """A passage is tokenized once, at its first use, and forgotten after its last."""
         uses_left = Counter(passage for example in examples for passage in example.passages)
         texts = _Texts(list(uses_left), self.kind.text_of)
         upcoming, lookup = self.backbone.tokenize(texts, keep)
         tokens: dict[Passage, Tokens] = {}
-        all_items, counts = ItemList(), []
+        items, ends = ItemList(), []
         for example in examples:
             for passage in example.passages:
                 if passage not in tokens:
                     tokens[passage] = next(upcoming)
-            items = self.kind.items(example, tokens, with_targets)
-            counts.append(len(items))
-            for item in items:
-                all_items.append(item)
+            for item in self.kind.items(example, tokens, with_targets):
+                items.append(item)
+            ends.append(len(items))
             for passage in example.passages:
                 uses_left[passage] -= 1
                 if not uses_left[passage]:
                     del tokens[passage]
-        return Prepared(examples, all_items, counts, lookup, self.packing)
+        return Prepared(examples, items, ends, lookup, self.packing)
 
     def warn_of_truncation(self, what: str) -> None:
         """Warn of what `prepare` has had to truncate since the last warning."""
@@ -133,8 +126,8 @@ class TaskNetwork(Loss[TaskBatch]):
         states, _ = jax.eval_shape(lambda: self._for_head(self._states(params, batch, None), batch))
         heads = params["heads"]
         heads["task"] = self._head.init(head_key, jnp.zeros(states.shape), ids, True)["params"]
-        if self._initial_bias is not None and self.spec.head_shape.bias:
-            heads["task"]["output"]["bias"] = jnp.asarray(self._initial_bias, jnp.float32)
+        if self.kind.initial_bias is not None and self.spec.head_shape.bias:
+            heads["task"]["output"]["bias"] = jnp.asarray(self.kind.initial_bias, jnp.float32)
         heads |= self.kind.init_decoder(key)
         if self._next_piece:
             heads |= self._next_piece.init(key)
@@ -144,7 +137,8 @@ class TaskNetwork(Loss[TaskBatch]):
         return self.backbone.states(params, self.packing.for_backbone(batch), keys)
 
     def _for_head(self, states: States, batch: TaskBatch) -> tuple[States, Array]:
-        states = self.backbone.summaries(states, batch) if self.kind.is_summary else states
+        if self.kind.is_summary and self.backbone.pools:
+            states = self.backbone.summaries(states, batch)
         return self.packing.for_head(states, batch)
 
     def _scores(
@@ -178,8 +172,7 @@ class TaskNetwork(Loss[TaskBatch]):
 
     def predict(self, params: Params, prepared: Prepared, progress: Progress) -> list[Prediction]:
         items = prepared.items
-        ends = list(itertools.accumulate(prepared.counts))
-        last_items = {end - 1 for end in ends}
+        last_items = {end - 1 for end in prepared.ends}
         outputs: dict[int, PyTree[np.ndarray]] = {}
         # A batch is fetched only once the next has been started, so that the devices never wait.
         batches = itertools.chain(self._run_batches(params, prepared), [([], None)])
@@ -192,8 +185,9 @@ class TaskNetwork(Loss[TaskBatch]):
         replicated = jax.device_put(self._decoder(params), sharding.replicated(self.mesh))
         decoder = jax.device_get(replicated)
         predictions = []
-        for example, count, end in zip(prepared.examples, prepared.counts, ends, strict=True):
-            own = [(items[index], outputs.pop(index)) for index in range(end - count, end)]
+        bounds = itertools.pairwise([0, *prepared.ends])
+        for example, (start, end) in zip(prepared.examples, bounds, strict=True):
+            own = [(items[index], outputs.pop(index)) for index in range(start, end)]
             predictions.append(self.kind.decode(example, own, decoder))
         return predictions
 

@@ -67,7 +67,7 @@ def our_loss(model, examples, **settings):
     found = as_task_model(model.stored, "")
     found = dataclasses.replace(found, spec=found.spec.replace(**settings))
     network = TaskNetwork(found, sharding.make_mesh())
-    network.kind.class_weights = network.kind.weigh(list(map(network.kind.gold, examples)))
+    network.kind.adapt_to_labels(list(map(network.kind.gold, examples)))
     prepared = network.prepare(examples, with_targets=True, keep=False)
     (rows, length, _), slots = network.packing.plan_step(prepared.items, 1)
     batch = prepared.batch(prepared.items, slots, range(rows), length)

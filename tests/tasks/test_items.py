@@ -9,7 +9,7 @@ from jaxemb.tasks.data.answer_reader import Answer
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.items import Item, TaskTemplate, Tokens
 from jaxemb.tasks.kinds import QuestionAnswering, Tagging
-from jaxemb.tasks.row_layouts import SharedRows
+from jaxemb.tasks.row_layouts import Packing
 
 TEMPLATE = TaskTemplate([1], [2], [2], mark=2, second_type=1)
 
@@ -43,7 +43,7 @@ def test_an_answer_survives_windows(start, size):
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=40), st.sampled_from([1, 4]))
 def test_packing_keeps_every_item_whole_and_apart(sizes, row_multiple):
     segments = [TEMPLATE.segment(np.full(size, 10 + index)) for index, size in enumerate(sizes)]
-    items, packing = [Item([segment], np.array([1])) for segment in segments], SharedRows(32)
+    items, packing = [Item([segment], np.array([1])) for segment in segments], Packing(32)
     (rows, length, _), slots = packing.plan_step(items, row_multiple)
     batch = packing.fill(items, slots, range(rows), length)
     assert rows % row_multiple == 0 and (batch["groups"] > 0).sum() == len(items)

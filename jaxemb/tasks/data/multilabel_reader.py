@@ -14,7 +14,7 @@ from jaxemb.formats.records import Record, choose_column, find_column
 from jaxemb.tasks.data.columns import UsualColumns
 from jaxemb.tasks.data.example_reader import ExampleReader, one_label, sample_of
 from jaxemb.tasks.data.examples import Example, Passage
-from jaxemb.tasks.kinds.class_weights import WeightedConfig
+from jaxemb.tasks.task_config import WeightedConfig
 
 Names = tuple[str, ...]
 _USUAL_SEPARATORS = (",", ";", "|")

@@ -12,11 +12,10 @@ from jaxemb.tasks.data.columns import UsualColumns
 from jaxemb.tasks.data.example_reader import ExampleReader
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.data.labels import find_labels
-from jaxemb.tasks.items import TaskBatch
-from jaxemb.tasks.kinds.class_weights import WeightedConfig, Weights
-from jaxemb.tasks.kinds.kind import HeadScores, Outputs, Prediction, class_loss, softmax
-from jaxemb.tasks.kinds.whole_texts import Texts, WholeTexts, texts_of
+from jaxemb.tasks.items import HeadScores, Outputs, TaskBatch
+from jaxemb.tasks.kinds.kind import Prediction, Texts, WholeTexts, class_loss, softmax, texts_of
 from jaxemb.tasks.metrics.scores import Scores, classification_scores
+from jaxemb.tasks.task_config import WeightedConfig
 from jaxemb.training.loss import Score
 
 
@@ -59,8 +58,9 @@ class Classification(WholeTexts[str, int, Classified]):
         scores = {values[label]: score for label, score in prediction["scores"].items()}
         return {**prediction, "label": values[prediction["label"]], "scores": scores}
 
-    def weigh(self, gold: Sequence[int]) -> Weights | None:
-        return self.config.softmax_weights(Counter(self.spec.labels[number] for number in gold))
+    def adapt_to_labels(self, gold: Sequence[int]) -> None:
+        counts = Counter(self.spec.labels[number] for number in gold)
+        self.class_weights = self.config.softmax_weights(counts)
 
     def gold(self, example: Example[str]) -> int:
         return self.labels.number(example.label, example.where)

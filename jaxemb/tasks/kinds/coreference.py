@@ -27,8 +27,8 @@ from jaxemb.tasks.data.clitics import word_parts
 from jaxemb.tasks.data.cluster_reader import ClusterReader, Clusters
 from jaxemb.tasks.data.examples import Example, Passage, as_string
 from jaxemb.tasks.data.labels import abridged
-from jaxemb.tasks.items import Item, TaskBatch
-from jaxemb.tasks.kinds.kind import Kind, Prediction, Tokenized
+from jaxemb.tasks.items import Item, TaskBatch, Tokenized
+from jaxemb.tasks.kinds.kind import Kind, Prediction
 from jaxemb.tasks.metrics.cluster_scores import coreference_scores
 from jaxemb.tasks.metrics.scores import Scores
 from jaxemb.tasks.row_layouts import DocumentRows, Packing

@@ -3,7 +3,7 @@
 import abc
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, NotRequired, TypedDict, TypeVar
 
 import flax.linen as nn
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
+from jaxemb.batching.truncation import truncate_pair
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec, Value
 from jaxemb.formats import memory
 from jaxemb.formats.readers import tfds
@@ -19,22 +20,17 @@ from jaxemb.layers.basic import Numbers
 from jaxemb.models.architecture import Params
 from jaxemb.models.heads.task_head import TaskHead
 from jaxemb.tasks.data.example_reader import ExampleReader
-from jaxemb.tasks.data.examples import Example, Label, Passage
+from jaxemb.tasks.data.examples import Example, Label, Passage, as_string
 from jaxemb.tasks.data.labels import Labels, abridged
-from jaxemb.tasks.items import Item, TaskBatch, TaskTemplate, Tokens
-from jaxemb.tasks.kinds.class_weights import Weights
+from jaxemb.tasks.items import HeadScores, Item, TaskBatch, TaskTemplate, Tokenized
 from jaxemb.tasks.metrics.scores import Scores
-from jaxemb.tasks.row_layouts import Packing, SharedRows
-from jaxemb.tasks.task_config import TaskConfig
+from jaxemb.tasks.row_layouts import Packing
+from jaxemb.tasks.task_config import TaskConfig, Weights
 from jaxemb.text.words import Text
 from jaxemb.training.loss import Score, classify
 
 Prediction = Mapping[str, object]
 """What the user gets for an input. Each kind lists its keys in a `TypedDict`."""
-Tokenized = Mapping[Passage, Tokens]
-Outputs = Sequence[tuple[Item, Float[np.ndarray, "positions outputs"]]]
-"""An example's items, each with the head's scores at its positions."""
-HeadScores = Float[Array, "rows length outputs"]
 
 Gold = TypeVar("Gold")
 Predicted = TypeVar("Predicted", bound=Prediction)
@@ -62,7 +58,8 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
         self.truncated: Counter[str] = Counter()
         """How many "examples", and how many "tokens" of them, `items` has had to truncate."""
         self.class_weights: Weights | None = None
-        """For the loss. Training sets them to what `weigh` gives."""
+        self.initial_bias: np.ndarray | None = None
+        """The bias that a new head's output layer starts with. None leaves it at 0."""
 
     @classmethod
     def declared_labels(cls, reader: ExampleReader, source: str) -> tuple[str, ...]:
@@ -122,16 +119,11 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
 
     @classmethod
     def with_values(cls, prediction: Predicted, values: Mapping[str, Value]) -> Prediction:
-        """A prediction with these values, such as integers, in position of the labels' names."""
+        """A prediction with these values, such as integers, in place of the labels' names."""
         return prediction
 
-    def weigh(self, gold: Sequence[Gold]) -> Weights | None:
-        """Each label's weight in the loss, for training on examples with these labels."""
-        return None
-
-    def initial_bias(self, gold: Sequence[Gold]) -> np.ndarray | None:
-        """The bias that a new head's output layer starts with. None leaves it at 0."""
-        return None
+    def adapt_to_labels(self, gold: Sequence[Gold]) -> None:
+        """Set any `class_weights` and `initial_bias`, from the training examples' labels."""
 
     def text_of(self, passage: Passage) -> Text:
         """What the backbone tokenizes."""
@@ -139,7 +131,7 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
 
     def packing(self, shortest_row: int) -> Packing:
         """How items lie in rows, and so what the head reads and what `loss` and `decode` get."""
-        return SharedRows(shortest_row)
+        return Packing(shortest_row)
 
     @property
     def outputs(self) -> int:
@@ -182,6 +174,47 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
 
     @abc.abstractmethod
     def score(self, predictions: Sequence[Predicted], gold: Sequence[Gold]) -> Scores: ...
+
+
+class Texts(TypedDict):
+    text: str
+    text_pair: NotRequired[str]
+
+
+def texts_of(example: Example) -> Texts:
+    texts = Texts(text=as_string(example.text))
+    if example.others:
+        texts["text_pair"] = as_string(example.others[0])
+    return texts
+
+
+class WholeTexts(Kind[Label, Gold, Predicted]):
+    """The text is joined with each of the others in turn, and each is scored at one position."""
+
+    is_summary = True
+
+    @abc.abstractmethod
+    def targets(self, example: Example[Label]) -> np.ndarray:
+        """One row for each position that is scored."""
+
+    def items(self, example: Example[Label], tokens: Tokenized, with_targets: bool) -> list[Item]:
+        template, first = self.template, tokens[example.text].ids
+        room = template.room(self.spec.length, bool(example.others))
+        segments, lost = [], 0
+        if not example.others:
+            segments.append(template.segment(first[:room]))
+            lost = max(len(first) - room, 0)
+        for other in example.others:
+            second = tokens[other].ids
+            kept = truncate_pair(first, second, room, favour_first=True)
+            segments.append(template.segment(*kept))
+            lost += max(len(first) + len(second) - room, 0)
+        self.truncated.update(examples=int(lost > 0), tokens=lost)
+
+        bounds = np.cumsum([0, *(len(segment.tokens) for segment in segments)])
+        is_read_at_end = template.causal or template.summary_last
+        positions = bounds[1:] - 1 if is_read_at_end else bounds[:-1]
+        return [Item(segments, positions, self.targets(example) if with_targets else None)]
 
 
 def class_loss(scores: HeadScores, batch: TaskBatch, weights: Weights | None) -> Score:

@@ -14,10 +14,8 @@ from jaxemb.tasks.data.example_reader import ExampleReader
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.data.labels import find_labels
 from jaxemb.tasks.data.multilabel_reader import LabelListReader, MultilabelConfig, Names
-from jaxemb.tasks.items import TaskBatch
-from jaxemb.tasks.kinds.class_weights import Weights
-from jaxemb.tasks.kinds.kind import HeadScores, Outputs, Prediction
-from jaxemb.tasks.kinds.whole_texts import Texts, WholeTexts, texts_of
+from jaxemb.tasks.items import HeadScores, Outputs, TaskBatch
+from jaxemb.tasks.kinds.kind import Prediction, Texts, WholeTexts, texts_of
 from jaxemb.tasks.metrics.scores import Scores, micro_scores
 from jaxemb.training.loss import Score
 
@@ -54,19 +52,17 @@ class Multilabel(WholeTexts[Names, set[str], Selection]):
         scores = {values[label]: score for label, score in prediction["scores"].items()}
         return {**prediction, "labels": [values[x] for x in prediction["labels"]], "scores": scores}
 
-    def weigh(self, gold: Sequence[set[str]]) -> Weights | None:
-        """Balanced, the examples that have a label weigh as much as those that do not."""
-        return self.config.weights(_counts(gold), lambda count: (len(gold) - count) / count or 1)
-
-    def initial_bias(self, gold: Sequence[set[str]]) -> np.ndarray:
-        """Each label's weighted log odds. From 0, a short run learns only that labels are rare."""
+    def adapt_to_labels(self, gold: Sequence[set[str]]) -> None:
+        """Biases start at the log odds. From 0, a short run learns only that labels are rare."""
         counts = _counts(gold)
+        # Balanced, the examples that have a label weigh as much as those that do not.
+        self.class_weights = self.config.weights(counts, lambda n: (len(gold) - n) / n or 1)
         positives = np.array([counts[name] for name in self.spec.labels])
         # Half an example on each side keeps the odds finite.
         odds = (positives + 0.5) / (len(gold) - positives + 0.5)
         log_odds = np.log(odds if self.class_weights is None else odds * self.class_weights)
         # A label with nearly even odds gains nothing from them, and a weak model learns it later.
-        return np.where(np.abs(log_odds) > 1, log_odds, 0)
+        self.initial_bias = np.where(np.abs(log_odds) > 1, log_odds, 0)
 
     def gold(self, example: Example[Names]) -> set[str]:
         return {self.spec.labels[self.labels.number(name, example.where)] for name in example.label}

@@ -14,9 +14,8 @@ from jaxemb.tasks.data.columns import Columns, UsualColumns
 from jaxemb.tasks.data.example_reader import ExampleReader, optional_field
 from jaxemb.tasks.data.examples import Example, Passage, as_string
 from jaxemb.tasks.data.labels import without_zero_fraction
-from jaxemb.tasks.items import TaskBatch
-from jaxemb.tasks.kinds.kind import HeadScores, Outputs, choice_loss, softmax
-from jaxemb.tasks.kinds.whole_texts import WholeTexts
+from jaxemb.tasks.items import HeadScores, Outputs, TaskBatch
+from jaxemb.tasks.kinds.kind import WholeTexts, choice_loss, softmax
 from jaxemb.tasks.metrics.scores import Scores
 from jaxemb.training.loss import Score
 

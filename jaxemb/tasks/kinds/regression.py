@@ -13,9 +13,8 @@ from jaxemb.models.architecture import Params
 from jaxemb.tasks.data.columns import UsualColumns
 from jaxemb.tasks.data.example_reader import ExampleReader
 from jaxemb.tasks.data.examples import Example
-from jaxemb.tasks.items import TaskBatch
-from jaxemb.tasks.kinds.kind import HeadScores, Outputs, Prediction
-from jaxemb.tasks.kinds.whole_texts import Texts, WholeTexts, texts_of
+from jaxemb.tasks.items import HeadScores, Outputs, TaskBatch
+from jaxemb.tasks.kinds.kind import Prediction, Texts, WholeTexts, texts_of
 from jaxemb.tasks.metrics.scores import Scores, regression_scores
 from jaxemb.training.loss import Score
 

@@ -21,19 +21,11 @@ from jaxemb.tasks.data.clitics import Part, one_entity_a_word, word_parts
 from jaxemb.tasks.data.examples import Example, Passage, as_string
 from jaxemb.tasks.data.labels import Labels, find_labels, in_order
 from jaxemb.tasks.data.tag_reader import TagReader, Tags
-from jaxemb.tasks.items import Item, TaskBatch
-from jaxemb.tasks.kinds.class_weights import WeightedConfig, Weights
-from jaxemb.tasks.kinds.kind import (
-    HeadScores,
-    Kind,
-    Outputs,
-    Prediction,
-    Tokenized,
-    class_loss,
-    softmax,
-)
+from jaxemb.tasks.items import HeadScores, Item, Outputs, TaskBatch, Tokenized
+from jaxemb.tasks.kinds.kind import Kind, Prediction, class_loss, softmax
 from jaxemb.tasks.metrics.scores import Rates, Scores, classification_scores, micro_scores
 from jaxemb.tasks.metrics.tag_schemes import are_span_tags, forbidden_transitions, to_iob2, to_spans
+from jaxemb.tasks.task_config import WeightedConfig
 from jaxemb.text.words import Text, normal_form
 from jaxemb.training.loss import Score
 
@@ -107,8 +99,8 @@ class Tagging(Kind[Tags, list[str], Tagged]):
             )
         return {**prediction, "tags": [values[tag] for tag in prediction["tags"]]}
 
-    def weigh(self, gold: Sequence[list[str]]) -> Weights | None:
-        return self.config.softmax_weights(Counter(tag for tags in gold for tag in tags))
+    def adapt_to_labels(self, gold: Sequence[list[str]]) -> None:
+        self.class_weights = self.config.softmax_weights(Counter(itertools.chain(*gold)))
 
     def text_of(self, passage: Passage) -> Text:
         """Always a list of words, as in training: many tokenizers mark a space before each."""
