@@ -44,7 +44,8 @@ def rest_of_the_nearest_sentence(data):
         return " ".join(word for word in nearest if word not in asked)
 
     gold = [[truth.text for truth in example.label] for example in data.held_out]
-    return answer_scores(list(map(answer, data.held_out)), gold)["f1"]
+    contexts = [example.others[0] for example in data.held_out]
+    return answer_scores(list(map(answer, data.held_out)), gold, contexts)["f1"]
 
 
 TASKS = {

@@ -1,6 +1,7 @@
 """The job of training a model for a task, on the loop that pre-training uses."""
 
 import dataclasses
+import json
 import math
 import statistics
 
@@ -20,22 +21,23 @@ from jaxemb.models.architecture import Params
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.progress import Progress, say
 from jaxemb.storage.paths import Name
-from jaxemb.storage.writing import check_writable
+from jaxemb.storage.writing import check_unused, check_writable, write_files
 from jaxemb.tasks.data.datasets import TaskData, read_task_data
 from jaxemb.tasks.data.labels import abridged
 from jaxemb.tasks.finetune_config import FinetuneConfig, resolve_defaults
 from jaxemb.tasks.items import Item, TaskBatch
 from jaxemb.tasks.kinds import as_task_model
-from jaxemb.tasks.seed_runs import Seeds, check_comparable, run_seeds
+from jaxemb.tasks.seed_runs import Seeds, check_comparable
 from jaxemb.tasks.starting_model import starting_model
 from jaxemb.tasks.task_network import Prepared, TaskNetwork, find_mixes, layer_weights
 from jaxemb.training.config_changes import check_allowed, find_changes
 from jaxemb.training.job_config import ConfigSource, Overrides
 from jaxemb.training.loop import Feed, Loop
 from jaxemb.training.monitoring.metrics import read_metrics
-from jaxemb.training.run_folder import RunFolder, read_run_config
+from jaxemb.training.run_folder import MANIFEST, RunFolder, read_run_config
 from jaxemb.training.trainer import Shapes, Trainer
 
+_SUMMARY = "seeds.json"
 # These may change on a resume, since the fingerprint shows whether they give the same examples.
 _READING_KEYS = ("data.format", "data.encoding", "data.column", "data.label_column")
 
@@ -55,11 +57,15 @@ def finetune(config: ConfigSource, workdir: Name, overrides: Overrides = None) -
         return job.run(settings.seed, RunFolder(workdir, "finetune"))
 
 
+def _seed_folders(settings: FinetuneConfig, workdir: Name) -> dict[int, RunFolder]:
+    root = RunFolder(workdir, "finetune").root
+    return {seed: RunFolder(root / f"seed-{seed}", "finetune") for seed in settings.all_seeds}
+
+
 def _read_examples(settings: FinetuneConfig, workdir: Name) -> TaskData:
     """They are read once for all seeds, in the way of the oldest release that began a run."""
-    parent = RunFolder(workdir, "finetune")
-    runs = [RunFolder(parent.root / f"seed-{seed}", "finetune") for seed in settings.all_seeds]
-    earliest = min(runs or [parent], key=lambda run: run.legacy.run_format)
+    runs = _seed_folders(settings, workdir).values() or [RunFolder(workdir, "finetune")]
+    earliest = min(runs, key=lambda run: run.legacy.run_format)
     begun = native.read_task(earliest.root) if earliest.legacy != Legacy() else None
     return read_task_data(settings.with_legacy(earliest.legacy), begun)
 
@@ -77,23 +83,40 @@ class _Finetuning:
                 "Seeds are compared by their held-out scores, and no example is held out."
                 " Set data.eval."
             )
-        seeds = run_seeds(self._settings.all_seeds, workdir, self._best_scores)
-        if self._training and hosts.is_leader():
-            metric = self._training.metric
-            say(
-                f"Over {len(seeds)} seeds, the held-out {metric} is {seeds.mean[metric]:.4f},"
-                f" with a standard deviation of {seeds.std[metric]:.4f}."
-            )
+        # Marked as a job of its own, so that a single run and a set of seeds never share a folder.
+        parent = RunFolder(workdir, "finetune seeds=N")
+        runs = _seed_folders(self._settings, workdir)
+        with parent.locked():
+            if hosts.is_leader() and not (parent.root / MANIFEST).exists():
+                check_unused(parent.root / _SUMMARY)
+                parent.begin()
+            # Runs that have begun go first, so that a changed setting is refused before training.
+            order = sorted(runs, key=lambda seed: not runs[seed].has_checkpoint)
+            rows = {}
+            for number, seed in enumerate(order, 1):
+                if hosts.is_leader():
+                    say(f"Seed {seed} ({number} of {len(runs)}), in {runs[seed].root}.")
+                rows[seed] = self._row_of_seed(seed, runs[seed])
+            seeds = Seeds(rows[seed] for seed in runs)
+            if hosts.is_leader():
+                assert self._training
+                summary = {"runs": seeds, "mean": seeds.mean, "std": seeds.std}
+                write_files(parent.root, {_SUMMARY: json.dumps(summary, indent=2) + "\n"})
+                metric = self._training.metric
+                say(
+                    f"Over {len(seeds)} seeds, the held-out {metric} is {seeds.mean[metric]:.4f},"
+                    f" with a standard deviation of {seeds.std[metric]:.4f}."
+                )
         return seeds
 
-    def _best_scores(self, seed: int, run: RunFolder) -> dict[str, float]:
+    def _row_of_seed(self, seed: int, run: RunFolder) -> dict[str, object]:
         rows = self.run(seed, run)
         assert self._training
         best = _best_row(rows, self._training.metric)
         if not best:
             raise TrainingError(f"The run in {run.root} has no held-out score.")
-        names = [name for name in best if name.startswith("eval_")]
-        return {"step": best["step"]} | {name.removeprefix("eval_"): best[name] for name in names}
+        scores = {key.removeprefix("eval_"): best[key] for key in best if key.startswith("eval_")}
+        return {"seed": seed, "step": best["step"], **scores, "folder": str(run.root)}
 
     def run(self, seed: int, run: RunFolder) -> Table:
         with run.locked():

@@ -123,16 +123,12 @@ def resolve_defaults(
     defaults = {"steps": steps, "checkpoint_every": checkpoint_every}
     unset = {key: value for key, value in defaults.items() if key not in train.model_fields_set}
 
-    if adapts and model.backbone and model.trains_backbone and _has_default_learning_rate(asked):
+    # A preset's learning rate stands too, and shows by not being the default.
+    is_default = asked.optimizer.learning_rate == FinetuneConfig.read({}).optimizer.learning_rate
+    may_scale = adapts and is_default and "learning_rate" not in asked.given("optimizer")
+    if may_scale and model.backbone and model.trains_backbone:
         narrowness = max(_BASE_WIDTH / model.backbone.config.traits().dim, 1)
         scaled = optimizer.learning_rate * narrowness**_WIDTH_EXPONENT
         rounded = float(f"{min(scaled, _MAX_LEARNING_RATE):.2g}")
         optimizer = optimizer.replace(learning_rate=rounded)
     return settings.replace(train=train.replace(**unset), optimizer=optimizer)
-
-
-def _has_default_learning_rate(asked: FinetuneConfig) -> bool:
-    """Whether neither the user nor the preset has chosen one."""
-    default = FinetuneConfig.read({}).optimizer.learning_rate
-    is_given = "learning_rate" in asked.given("optimizer")
-    return not is_given and asked.optimizer.learning_rate == default

@@ -42,11 +42,10 @@ def evaluate(
     if isinstance(stored, StoredModel) and not stored.task and not task:
         return lm_evaluation.evaluate(names, stored, name, overrides)
     task_model = as_task_model(stored, name)
-    kind = kind_of(task_model.spec)
     reader = _reader(task_model, task, overrides, labelled=True)
     examples = list(reader.read(sources))
-    spec = _with_label_names(reader.spec, kind.declared_labels(reader, sources[-1]))
-    spec = kind.for_scoring(spec, examples)
+    spec = _with_label_names(reader.spec, reader.declared_labels(sources[-1]))
+    spec = kind_of(spec).for_scoring(spec, examples)
     return _predictor(model, task_model, spec).evaluate(examples)
 
 

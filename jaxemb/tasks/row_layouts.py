@@ -33,6 +33,9 @@ class Packing:
     Batches take only a few recurring shapes, since each new shape must be compiled.
     """
 
+    window = 0
+    """If set, the backbone reads a row in windows of so many tokens, with a segment in each."""
+
     def __init__(self, shortest_row: int):
         self.shortest_row = shortest_row
 
@@ -61,7 +64,7 @@ class Packing:
     def fill(self, items: Sequence[Item], slots: list[Slot], rows: range, length: int) -> Arrays:
         """These rows of a batch, which are one host's share of it."""
         placed = [(items[i], row - rows.start, start) for i, row, start in slots if row in rows]
-        window = self.backbone_length(length)
+        window = self.window or length
         segments: list[Segment] = []
         segment_slots = []
         for item, row, start in placed:
@@ -69,7 +72,7 @@ class Packing:
             for segment in item.segments:
                 segment_slots.append(Slot(len(segments), offset // window, offset % window))
                 segments.append(segment)
-                offset += self._room_for(segment)
+                offset += self.window or len(segment.tokens)
         packed = fill_rows(segments, segment_slots, Shape(len(rows) * length // window, window))
 
         batch = {name: array.reshape(-1, length) for name, array in packed._asdict().items()}
@@ -80,9 +83,6 @@ class Packing:
         self._add_targets(batch, placed)
         return batch
 
-    def _room_for(self, segment: Segment) -> int:
-        return len(segment.tokens)
-
     def _add_targets(self, batch: Arrays, placed: list[tuple[Item, int, int]]) -> None:
         """Mark the positions that are scored. Each item comes with its row and first column."""
         for item, row, start in placed:
@@ -91,12 +91,8 @@ class Packing:
             if item.targets is not None:
                 batch["targets"][row, columns] = item.targets
 
-    def backbone_length(self, length: int) -> int:
-        """The length of the rows that the backbone reads, in a batch of this length."""
-        return length
-
     def for_backbone(self, batch: TaskBatch) -> TaskBatch:
-        length = self.backbone_length(batch["segment_ids"].shape[1])
+        length = self.window or batch["segment_ids"].shape[1]
         return jax.tree.map(lambda rows: rows.reshape(-1, length, *rows.shape[2:]), batch)
 
     def run_for_inference(self, backbone: Forward, batch: TaskBatch) -> States:
@@ -122,13 +118,13 @@ class DocumentRows(Packing):
 
     def __init__(self, window: int, max_positions: int):
         super().__init__(shortest_row=window)
-        self._window, self._max_positions = window, max_positions
+        self.window, self._max_positions = window, max_positions
 
     def _document_length(self, item: Item) -> int:
         """One window, or a multiple of four. Past 16, there are four lengths in each doubling."""
         count = len(item.segments)
         step = 1 if count == 1 else 2 ** max(count.bit_length() - 3, 2)
-        return _round_up(count, step) * self._window
+        return _round_up(count, step) * self.window
 
     def plan_step(self, items: Sequence[Item], row_multiple: int) -> Plan:
         length = max(map(self._document_length, items))
@@ -143,9 +139,6 @@ class DocumentRows(Packing):
             for shape, slots in plan_batches([length] * len(indices), _shapes(length, mesh)):
                 yield shape, [slot._replace(segment=indices[slot.segment]) for slot in slots]
 
-    def _room_for(self, segment: Segment) -> int:
-        return self._window
-
     def _add_targets(self, batch: Arrays, placed: list[tuple[Item, int, int]]) -> None:
         batch["positions"] = np.zeros_like(batch["groups"])
         for item, row, _ in placed:
@@ -156,20 +149,17 @@ class DocumentRows(Packing):
             if item.targets is not None:
                 batch["targets"][row, :count] = item.targets
 
-    def backbone_length(self, length: int) -> int:
-        return self._window
-
     def run_for_inference(self, backbone: Forward, batch: TaskBatch) -> States:
         rows = len(batch["segment_ids"])
 
         def by_window(array: Array) -> Array:
-            return array.reshape(rows, -1, self._window, *array.shape[2:])
+            return array.reshape(rows, -1, self.window, *array.shape[2:])
 
         def run_block(windows: TaskBatch) -> States:
             states = backbone(jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), windows))
             return states.reshape(rows, -1, *states.shape[1:])
 
-        windows_at_once = max(_BLOCK_TOKENS // self._window, 1)
+        windows_at_once = max(_BLOCK_TOKENS // self.window, 1)
         states = map_blocks(run_block, windows_at_once, jax.tree.map(by_window, batch))
         return jax.lax.collapse(states, 0, 2)
 

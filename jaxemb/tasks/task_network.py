@@ -160,7 +160,7 @@ class TaskNetwork(Loss[TaskBatch]):
     ) -> Outcome:
         states = self._states(params, batch, keys)
         scores = self._scores(params, states, batch, keys)
-        losses = {"task_loss": self.kind.loss(scores, batch, self._decoder(params))}
+        losses = {"task_loss": self.kind.loss(scores, batch, params["heads"])}
         if self._next_piece:
             backbone_batch = self.packing.for_backbone(batch)
             losses["next_piece_loss"] = self._next_piece(params, states, backbone_batch)
@@ -168,7 +168,7 @@ class TaskNetwork(Loss[TaskBatch]):
 
     def flops_per_token(self, length: int) -> float:
         output = self._next_piece.flops_per_token() if self._next_piece else 0
-        return self.backbone.flops_per_token(self.packing.backbone_length(length)) + output
+        return self.backbone.flops_per_token(self.packing.window or length) + output
 
     def predict(self, params: Params, prepared: Prepared, progress: Progress) -> list[Prediction]:
         items = prepared.items
@@ -182,8 +182,8 @@ class TaskNetwork(Loss[TaskBatch]):
                 outputs[slot.segment] = self.packing.scores_of(items[slot.segment], slot, scores)
             progress.advance(sum(slot.segment in last_items for slot in slots))
 
-        replicated = jax.device_put(self._decoder(params), sharding.replicated(self.mesh))
-        decoder = jax.device_get(replicated)
+        decoder = {k: x for k, x in params["heads"].items() if k in self.kind.decoder_names}
+        decoder = jax.device_get(jax.device_put(decoder, sharding.replicated(self.mesh)))
         predictions = []
         bounds = itertools.pairwise([0, *prepared.ends])
         for example, (start, end) in zip(prepared.examples, bounds, strict=True):
@@ -198,9 +198,6 @@ class TaskNetwork(Loss[TaskBatch]):
             rows = sharding.local_rows(self.mesh, shape.rows)
             batch = prepared.batch(prepared.items, slots, rows, shape.length)
             yield slots, self._infer(params, sharding.place_rows(self.mesh, batch))
-
-    def _decoder(self, params: Params) -> Params:
-        return {name: x for name, x in params["heads"].items() if name in self.kind.decoder_names}
 
 
 def task_heads(spec: TaskSpec, heads: Params) -> Params:

@@ -14,8 +14,6 @@ from jaxemb.tasks.data.example_reader import ExampleReader, optional_field
 from jaxemb.tasks.data.examples import Passage, as_string
 from jaxemb.tasks.data.labels import without_zero_fraction
 
-_NO_START = ("", "-1")
-
 
 class Answer(NamedTuple):
     text: str
@@ -108,7 +106,7 @@ def _is_exact(text: str, start: str, context: str) -> bool:
 
 def _position(start: object, where: str) -> int | None:
     written = "" if start is None else without_zero_fraction(str(start).strip())
-    if written in _NO_START:
+    if written in ("", "-1"):
         return None
     if not re.fullmatch(r"[0-9]{1,18}", written):
         raise InputError(

@@ -5,10 +5,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import InputError
 from jaxemb.formats.readers.tables.cells import is_numeric
 from jaxemb.formats.reading import RecordOptions
-from jaxemb.formats.records import Record, choose_column, find_column, is_column_number
+from jaxemb.formats.records import Record, choose_column, find_column, is_column_number, quoted_list
 
 _PAIRS = (
     ("text", "text_pair"),
@@ -46,21 +47,25 @@ def header_names(trained: RecordOptions) -> list[str]:
     return [*names, *firsts, "sentence", "context", "sent1", "tokens", "label"]
 
 
+def may_rerank(spec: TaskSpec, labelled: bool) -> bool:
+    """A published model with one score is most often a reranker, which needs both texts."""
+    return spec.pairs is None and spec.kind == "regression" and not labelled
+
+
 def choose_columns(
     sample: Sequence[Record],
     options: RecordOptions,
-    trained: RecordOptions,
+    spec: TaskSpec,
     usual: UsualColumns,
-    *,
     pairs: bool | None,
     labelled: bool,
-    queries: bool = False,
 ) -> Columns:
     """As the options say; else as in training; else by the usual names; else by what is left.
 
     `pairs` says whether there must be a second text. With None, there may be one.
-    With `queries`, a column named "query" makes a pair with the text.
     """
+    trained = spec.columns
+    reranks = may_rerank(spec, labelled)
     names, where = list(sample[0].fields), sample[0].where
     if not all(isinstance(name, str) for name in names):
         raise InputError(f"{where}: the fields' names must be strings, not {names!r:.60}.")
@@ -77,7 +82,7 @@ def choose_columns(
     if pair and not may_pair:
         raise InputError(f"{where}: this model reads one text, so it has no use for '{pair}'.")
     if may_pair and not (text or pair):
-        usual_pairs = _PAIRS + _QUERY_PAIRS if queries else _PAIRS
+        usual_pairs = _PAIRS + _QUERY_PAIRS if reranks else _PAIRS
         known = [(trained.column, trained.pair_column), *usual_pairs]
         for first, second in known:
             if found(first) and found(second):
@@ -107,13 +112,16 @@ def choose_columns(
         (labelled and not label, "label", "label_column"),
     ):
         if missing:
-            listed = ", ".join(f"{name!r:.40}" for name in names[:20])
+            listed = quoted_list(names)
             raise InputError(
                 f"{where}: which of the columns {listed} holds the {role}? Give its name, or with"
                 f" no header its number, as --{key.replace('_', '-')} (in a config, data.{key})."
             )
     assert text
-    return Columns(text, pair, label)
+    columns = Columns(text, pair, label)
+    if pairs is None and not (pair or options.column or spec.legacy_labels):
+        _check_no_second_text(sample, columns, any_name=reranks)
+    return columns
 
 
 def _by_elimination(
@@ -142,7 +150,7 @@ def _holds_numbers(sample: Sequence[Record], name: str) -> bool:
     return all(map(str.isdecimal, _cells(sample, name)))
 
 
-def check_no_second_text(sample: Sequence[Record], columns: Columns, any_name: bool) -> None:
+def _check_no_second_text(sample: Sequence[Record], columns: Columns, any_name: bool) -> None:
     """Ask about an unused column of strings that is named like half of a pair, or has any name."""
     for name in sample[0].fields:
         if name in columns:

@@ -11,13 +11,14 @@ from jaxemb.formats.inputs import find_inputs
 from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.readers.tables import parquet
 from jaxemb.formats.reading import RecordOptions
+from jaxemb.tasks.data.columns import Columns
 from jaxemb.tasks.data.example_reader import ExampleReader, sample_of
 from jaxemb.tasks.data.examples import Example
-from jaxemb.tasks.data.preview import preview
 from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.kinds import KINDS, kind_of
 
 _MIN_FOR_HOLDOUT = 20
+_SHOWN_CHARACTERS = 200
 
 
 class TaskData(NamedTuple):
@@ -87,14 +88,14 @@ def _with_declared_order(
     spec: TaskSpec, train: list[Example], reader: ExampleReader, source: str
 ) -> TaskSpec:
     """The spec with its labels as the source lists them, if it does."""
-    kind = kind_of(spec)
     if not spec.legacy_labels:
         names = parquet.class_names(str(source), str(spec.columns.label_column))
         # If a name were a number, a number in the file could mean either.
         if names and not any(map(str.isdecimal, names)):
-            spec = kind.for_training(spec.replace(labels=names, numbered_labels=names), train)
+            named = spec.replace(labels=names, numbered_labels=names)
+            spec = kind_of(spec).for_training(named, train)
     skipped = spec.columns.skip_labels
-    declared = [name for name in kind.declared_labels(reader, source) if name not in skipped]
+    declared = [name for name in reader.declared_labels(source) if name not in skipped]
     return spec.replace(labels=declared) if set(spec.labels) <= set(declared) else spec
 
 
@@ -122,3 +123,28 @@ def _split(examples: list[Example], share: float) -> tuple[list[Example], list[E
 
 def _digest(value: object) -> bytes:
     return hashlib.sha256(ascii(value).encode()).digest()
+
+
+def preview(example: Example, columns: Columns) -> str:
+    """An example as it was read, so that a user sees at once if a file was misunderstood."""
+    parts: list[tuple[str, object]] = [(f"text ({columns.text})", example.text)]
+    if columns.pair:
+        parts += [(f"second text ({columns.pair})", other) for other in example.others]
+    else:
+        parts += [(f"choice {number}", other) for number, other in enumerate(example.others)]
+    if example.predicate is not None:
+        parts.append(("predicate", example.text[example.predicate]))
+    if columns.label:
+        parts.append((f"label ({columns.label})", example.label))
+    lines = [f"  {_printable(name)}: {_shown(value)}" for name, value in parts]
+    return "\n".join([f"The first example, as read from {example.where}:", *lines])
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else repr(name)
+
+
+def _shown(value: object) -> str:
+    """As Python writes it, so that spaces, quotes and the edges of words can be seen."""
+    written = repr(list(value) if isinstance(value, tuple) else value)
+    return written if len(written) <= _SHOWN_CHARACTERS else f"{written[:_SHOWN_CHARACTERS]}..."

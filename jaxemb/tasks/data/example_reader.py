@@ -2,26 +2,25 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
+from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import InputError, warn
 from jaxemb.formats.decoding import display_name, take_sample
-from jaxemb.formats.memory import MemorySource
+from jaxemb.formats.memory import MemorySource, class_names
+from jaxemb.formats.readers import tfds
 from jaxemb.formats.reading import RecordOptions, read_records
 from jaxemb.formats.records import Record, as_text, find_column
 from jaxemb.formats.texts import as_input
 from jaxemb.tasks.data.columns import (
     Columns,
     UsualColumns,
-    check_no_second_text,
     choose_columns,
     header_names,
+    may_rerank,
 )
 from jaxemb.tasks.data.examples import Example, Passage, as_string
 from jaxemb.tasks.data.labels import without_zero_fraction
-
-if TYPE_CHECKING:  # It imports JAX, which reading does not need.
-    from jaxemb.checkpoint.task_spec import TaskSpec
 
 _TOTALS = ("total", "totals", "grand total")
 # As R, pandas, Excel and SQL write them. "None" is too often a real label.
@@ -40,7 +39,7 @@ class ExampleReader:
     reads_documents: ClassVar[bool] = False
     """Whether an example is a whole document, so that a file of plain text holds just one."""
 
-    def __init__(self, spec: "TaskSpec", options: RecordOptions, labelled: bool):
+    def __init__(self, spec: TaskSpec, options: RecordOptions, labelled: bool):
         self.spec, self.labelled = spec, labelled
         self.options = options.replace(
             header=options.header or spec.columns.header,
@@ -56,11 +55,6 @@ class ExampleReader:
         """Whether there must be a column for a second text. With None, there may be one."""
         return self.spec.pairs
 
-    @property
-    def _may_rerank(self) -> bool:
-        """A published model with one score is most often a reranker, which needs both texts."""
-        return self.pairs is None and self.spec.kind == "regression" and not self.labelled
-
     def read(self, sources: Iterable[str]) -> Iterator[Example]:
         for source in sources:
             count = 0
@@ -74,19 +68,12 @@ class ExampleReader:
         """Items that follow one another with the same fields are rows of one table."""
         items = list(source.items())
         self._check_not_pairs_in_lists(items)
-
-        def as_record(entry: tuple[int, object]) -> tuple[Record, bool]:
-            number, item = entry
-            where = source.where(number)
-            if isinstance(item, dict):
-                return Record(where, item), True
-            return Record(where, self.as_fields(item, where)), False
-
-        rows = map(as_record, enumerate(items))
-        # The user's options name the columns of rows, and do not apply to bare values.
-        for (_, is_row), run in itertools.groupby(rows, lambda row: (list(row[0].fields), row[1])):
+        for is_row, run in itertools.groupby(enumerate(items), lambda x: isinstance(x[1], dict)):
+            records = (self.as_record(item, source.where(number)) for number, item in run)
+            # The user's options name the columns of rows, and do not apply to bare values.
             options = self.options if is_row else RecordOptions()
-            yield from self._examples((record for record, _ in run), options)
+            for _, table in itertools.groupby(records, lambda record: list(record.fields)):
+                yield from self._examples(table, options)
 
     def _check_not_pairs_in_lists(self, items: Sequence[object]) -> None:
         """sentence-transformers takes a pair as a list, and a published model may read either."""
@@ -97,22 +84,22 @@ class ExampleReader:
                 " tuple, and such words as jaxemb.Words([...])."
             )
         are_texts = all(isinstance(item, str | list) for item in items)
-        if self._may_rerank and len(items) == 2 and are_texts:
+        if may_rerank(self.spec, self.labelled) and len(items) == 2 and are_texts:
             raise InputError(
                 f"Is {items!r:.80} a pair of texts, or two inputs? Give a pair as a tuple, and"
                 " single texts as rows: [{'text': ...}, {'text': ...}]."
             )
 
-    def as_fields(self, given: object, where: str) -> dict[str, object]:
-        """The fields that a bare Python value stands for: a string, a list of words, or a pair."""
+    def as_record(self, given: object, where: str) -> Record:
+        """The record that a Python value stands for: a row, a string, a list of words or a pair."""
+        if isinstance(given, dict):
+            return Record(where, given)
         is_nested = isinstance(given, list) and any(isinstance(part, list) for part in given)
         if self.reads_documents and is_nested:
-            return {"text": given}
-        pairs = self.pairs
-        if pairs is None and isinstance(given, tuple):
-            pairs = True
+            return Record(where, {"text": given})
+        pairs = True if self.pairs is None and isinstance(given, tuple) else self.pairs
         text, pair = as_input(given, where, pairs)
-        return {"text": text} if pair is None else {"text": text, "text_pair": pair}
+        return Record(where, {"text": text} if pair is None else {"text": text, "text_pair": pair})
 
     def records(self, source: str) -> tuple[Iterator[Record], RecordOptions]:
         """A file's records, and the options that are left for choosing among their fields."""
@@ -129,15 +116,14 @@ class ExampleReader:
         )
         return records, self.options
 
+    def declared_labels(self, source: str) -> tuple[str, ...]:
+        """The labels in their order, if the source that was just read lists them."""
+        column = self.columns and self.columns.label
+        return (class_names(source, column) or tfds.class_names(source, column)) if column else ()
+
     def choose_columns(self, sample: Sequence[Record], options: RecordOptions) -> Columns:
-        names = options, self.spec.columns, self.usual_columns
-        columns = choose_columns(
-            sample, *names, pairs=self.pairs, labelled=self.labelled, queries=self._may_rerank
-        )
-        is_settled = columns.pair or options.column or self.spec.legacy_labels
-        if self.pairs is None and not is_settled:
-            check_no_second_text(sample, columns, any_name=self._may_rerank)
-        return columns
+        usual = self.usual_columns
+        return choose_columns(sample, options, self.spec, usual, self.pairs, self.labelled)
 
     def texts(self, record: Record, columns: Columns) -> tuple[Passage, ...]:
         """The example's text, and then any others."""
@@ -230,7 +216,7 @@ def sample_of(records: Iterator[Record]) -> list[Record]:
     return take_sample(records, lambda record: len(str(record.fields)))
 
 
-def one_label(value: object, where: str, listed: Collection[str] = ()) -> str:
+def one_label(value: object, where: str, listed: Collection[str]) -> str:
     """What other programs write for a missing value is a label only if it is `listed`."""
     if isinstance(value, list | dict):
         raise InputError(f"{where}: expected one label, not {value!r:.60}.")

@@ -156,15 +156,12 @@ class Labels:
         if len(alike) == 1:
             return alike[0]
         if self._takes_numbers and normal.isdecimal() and Decimal(normal) < len(self.names):
-            self._warn_of_order()
+            if not self._is_order_known:
+                self._is_order_known = True
+                listed = ", ".join(f"{n} as {name}" for n, name in enumerate(self.names[:10]))
+                warn(f"The labels are numbers, so they are read in the model's order: {listed}.")
             return self._by_number[int(Decimal(normal))]
         return None
-
-    def _warn_of_order(self) -> None:
-        if not self._is_order_known:
-            self._is_order_known = True
-            listed = ", ".join(f"{n} as {name}" for n, name in enumerate(self.names[:10]))
-            warn(f"The labels are numbers, so they are read in the model's order: {listed}.")
 
     def number(self, label: str, where: str) -> int:
         number = self.find(label)

@@ -50,7 +50,7 @@ class LabelListReader(ExampleReader):
         """Each with the first label that has it, and where that is."""
         self._has_several = False
         """Whether any cell has yet been split into several labels."""
-        self.flagged: Names = spec.labels
+        self._flagged: Names = spec.labels
         """The labels that flags stand for, in order. The first source with flags fixes them."""
 
     def read(self, sources: Iterable[str]) -> Iterator[Example]:
@@ -64,6 +64,9 @@ class LabelListReader(ExampleReader):
                     f" labels, such as '{min(self._separators_seen, default=',')}'."
                 )
 
+    def declared_labels(self, source: str) -> Names:
+        return super().declared_labels(source) or self._flagged
+
     def records(self, source: str) -> tuple[Iterator[Record], RecordOptions]:
         records, options = super().records(source)
         sample = sample_of(records)
@@ -71,24 +74,28 @@ class LabelListReader(ExampleReader):
         if not sample:
             return records, options
         column = self._column_of_lists(sample[0], options)
-        has_flag_columns = self.flagged and set(sample[0].fields) >= set(self.flagged)
+        has_flag_columns = self._flagged and set(sample[0].fields) >= set(self._flagged)
         if has_flag_columns and not options.label_column:
             return map(self._from_columns, records), options.replace(label_column=_LISTED)
         if not self.labelled:
             return records, options
         count = self._count_flags(sample, column) if column else 0
         if column and count:
-            self.flagged = self.flagged or tuple(map(str, range(count)))
+            self._flagged = self._flagged or tuple(map(str, range(count)))
             listed = (self._from_list(record, column) for record in records)
             return listed, options.replace(label_column=column)
         flags = () if column else _columns_of_flags(sample)
-        if flags:
-            self._check_has_all(flags, sample[0].where)
-            if not self.spec.legacy_labels:
-                _check_all_are_labels(flags, sample)
-            self.flagged = flags
-            return map(self._from_columns, records), options.replace(label_column=_LISTED)
-        return records, options
+        if not flags:
+            return records, options
+        if missing := [name for name in self._flagged if name not in flags]:
+            raise InputError(
+                f"{sample[0].where}: the label {missing[0]!r:.60} has no column of 0 and 1. Those"
+                f" that have are {', '.join(flags[:20])}."
+            )
+        if not self.spec.legacy_labels:
+            _check_all_are_labels(flags, sample)
+        self._flagged = flags
+        return map(self._from_columns, records), options.replace(label_column=_LISTED)
 
     def _column_of_lists(self, record: Record, options: RecordOptions) -> str | None:
         names = list(record.fields)
@@ -107,35 +114,28 @@ class LabelListReader(ExampleReader):
             return 0
         # Among more labels than two, [0, 1] names the first two.
         count = max(map(len, cells))
-        return 0 if count == 2 and len(self.flagged) > 2 else count
-
-    def _check_has_all(self, flags: Names, where: str) -> None:
-        if missing := [name for name in self.flagged if name not in flags]:
-            raise InputError(
-                f"{where}: the label {missing[0]!r:.60} has no column of 0 and 1. Those that have"
-                f" are {', '.join(flags[:20])}."
-            )
+        return 0 if count == 2 and len(self._flagged) > 2 else count
 
     def _from_columns(self, record: Record) -> Record:
-        others = {key: value for key, value in record.fields.items() if key not in self.flagged}
+        others = {key: value for key, value in record.fields.items() if key not in self._flagged}
         hint = " If it is no label, name those that are as task.labels."
         listed = [
             name
-            for name in (self.flagged if self.labelled else ())
+            for name in (self._flagged if self.labelled else ())
             if _flag(record.fields.get(name), f"{record.where}: the column '{name}'", hint)
         ]
         return Record(record.where, others | {_LISTED: listed})
 
     def _from_list(self, record: Record, column: str) -> Record:
         flags = self._split(record.fields.get(column), record.where)
-        if len(flags) != len(self.flagged):
+        if len(flags) != len(self._flagged):
             raise InputError(
-                f"{record.where}: expected a 0 or 1 for each of {len(self.flagged)} labels, not"
+                f"{record.where}: expected a 0 or 1 for each of {len(self._flagged)} labels, not"
                 f" {len(flags)} value(s)."
             )
         where = f"{record.where}: each item of the list"
         numbers = range(len(flags))  # These stand for labels that have no names.
-        labels = numbers if self.flagged == tuple(map(str, numbers)) else self.flagged
+        labels = numbers if self._flagged == tuple(map(str, numbers)) else self._flagged
         listed = itertools.compress(labels, [_flag(flag, where) for flag in flags])
         return Record(record.where, record.fields | {column: list(listed)})
 

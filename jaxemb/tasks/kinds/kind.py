@@ -14,8 +14,6 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jaxemb.batching.truncation import truncate_pair
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec, Value
-from jaxemb.formats import memory
-from jaxemb.formats.readers import tfds
 from jaxemb.layers.basic import Numbers
 from jaxemb.models.architecture import Params
 from jaxemb.models.heads.task_head import TaskHead
@@ -60,14 +58,6 @@ class Kind(abc.ABC, Generic[Label, Gold, Predicted]):
         self.class_weights: Weights | None = None
         self.initial_bias: np.ndarray | None = None
         """The bias that a new head's output layer starts with. None leaves it at 0."""
-
-    @classmethod
-    def declared_labels(cls, reader: ExampleReader, source: str) -> tuple[str, ...]:
-        """The labels in their order, if the source that was just read lists them."""
-        column = reader.columns and reader.columns.label
-        if not column:
-            return ()
-        return memory.class_names(source, column) or tfds.class_names(source, column)
 
     @classmethod
     def for_training(cls, spec: TaskSpec, examples: Sequence[Example[Label]]) -> TaskSpec:

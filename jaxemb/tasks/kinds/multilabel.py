@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import cast
 
 import numpy as np
 import optax
@@ -10,7 +9,6 @@ import optax
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec, Value
 from jaxemb.errors import InputError
 from jaxemb.models.architecture import Params
-from jaxemb.tasks.data.example_reader import ExampleReader
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.data.labels import find_labels
 from jaxemb.tasks.data.multilabel_reader import LabelListReader, MultilabelConfig, Names
@@ -31,10 +29,6 @@ class Multilabel(WholeTexts[Names, set[str], Selection]):
     hub_class = HubClass("SequenceClassification", "multi_label_classification")
     metrics = ("f1", "macro_f1", "accuracy")
     config: MultilabelConfig
-
-    @classmethod
-    def declared_labels(cls, reader: ExampleReader, source: str) -> Names:
-        return super().declared_labels(reader, source) or cast(LabelListReader, reader).flagged
 
     @classmethod
     def for_training(cls, spec: TaskSpec, examples: Sequence[Example[Names]]) -> TaskSpec:

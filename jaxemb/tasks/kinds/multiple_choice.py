@@ -28,10 +28,10 @@ class ChoiceReader(ExampleReader):
     )
     pairs = False  # The choices have fields of their own.
 
-    def as_fields(self, given: object, where: str) -> dict[str, object]:
+    def as_record(self, given: object, where: str) -> Record:
         if isinstance(given, tuple | list) and len(given) == 2:
-            return {"text": given[0], "choices": given[1]}
-        return super().as_fields(given, where)
+            return Record(where, {"text": given[0], "choices": given[1]})
+        return super().as_record(given, where)
 
     def texts(self, record: Record, columns: Columns) -> tuple[Passage, ...]:
         written = _choices(record, by_number=not self.spec.legacy_labels)

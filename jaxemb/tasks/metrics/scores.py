@@ -97,14 +97,10 @@ def _word_f1(words: list[str], truth: list[str]) -> float:
 
 
 def answer_scores(
-    predicted: Sequence[str], gold: Sequence[Sequence[str]], contexts: Sequence[str] | None = None
+    predicted: Sequence[str], gold: Sequence[Sequence[str]], contexts: Sequence[str]
 ) -> Rates:
-    """Each answer against the best of its references. "" is no answer.
-
-    The language is that of the context, or with none that of the references.
-    """
+    """Each answer against its best reference, in its context's language. "" is no answer."""
     exact, overlap = [], []
-    contexts = contexts or [" ".join(references) for references in gold]
     for answer, references, context in zip(predicted, gold, contexts, strict=True):
         split = _answer_characters if _is_unspaced(context) else _answer_words
         words = split(answer)

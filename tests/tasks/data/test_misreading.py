@@ -11,8 +11,8 @@ import pytest
 
 from jaxemb.errors import InputError
 from jaxemb.formats.reading import ReadOptions, RecordOptions, texts_in
+from jaxemb.tasks.data.datasets import preview
 from jaxemb.tasks.data.example_reader import ExampleReader
-from jaxemb.tasks.data.preview import preview
 from jaxemb.tasks.data.tag_reader import TagReader
 from jaxemb.tasks.metrics.tag_schemes import are_span_tags, forbidden_transitions, to_iob2, to_spans
 
