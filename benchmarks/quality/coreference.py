@@ -20,7 +20,7 @@ from jaxemb.config import parse_assignments
 from jaxemb.formats.reading import RecordOptions
 from jaxemb.tasks.data.cluster_reader import ClusterReader
 from jaxemb.tasks.kinds.coreference import in_characters
-from jaxemb.tasks.metrics.cluster_scores import coreference_scores
+from jaxemb.tasks.metrics.scores import coreference_scores
 
 SETTINGS = {
     "init_from": "distilbert/distilbert-base-uncased",

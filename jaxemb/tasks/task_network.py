@@ -11,25 +11,36 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
 from jaxemb.batching.packing import Slot
 from jaxemb.checkpoint.stored import TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.devices import sharding
-from jaxemb.errors import warn
-from jaxemb.models.architecture import Params, States
+from jaxemb.errors import ConfigError, warn
+from jaxemb.models.architecture import ModelConfig, Params, States
+from jaxemb.models.heads.pretraining_heads import output_table, tied_logits
+from jaxemb.models.registry import architecture_of, init_head
 from jaxemb.progress import Progress
 from jaxemb.tasks.backbones import BACKBONE_HEADS, Lookup, make_backbone
 from jaxemb.tasks.data.examples import Example, Passage
 from jaxemb.tasks.items import Item, ItemList, TaskBatch, Tokens
 from jaxemb.tasks.kinds import kind_of
 from jaxemb.tasks.kinds.kind import Prediction, softmax
-from jaxemb.tasks.lm_loss import NextPieceLoss
 from jaxemb.tasks.row_layouts import Packing
 from jaxemb.text.words import Text
 from jaxemb.training.job_config import LoopConfig
-from jaxemb.training.loss import Carry, Execution, Keys, Loss, Outcome, dropout_arguments
+from jaxemb.training.loss import (
+    Carry,
+    Execution,
+    Keys,
+    Loss,
+    Outcome,
+    Score,
+    classify,
+    dropout_arguments,
+)
 
 _FLOAT32 = LoopConfig()
 
@@ -62,6 +73,35 @@ class _Texts:
         return map(self._text_of, self._passages)
 
 
+class _NextPieceLoss:
+    """The language model's own loss, which GPT-1 adds to the task's. Special tokens count too."""
+
+    def __init__(self, model: ModelConfig, dtype: DTypeLike):
+        traits = model.traits()
+        self._model, self._traits, self._dtype = model, traits, dtype
+        reads_pieces = architecture_of(model).unit == "pieces"
+        if not (traits.causal and reads_pieces and traits.table_width in (None, traits.dim)):
+            raise ConfigError(
+                "task.lm_weight needs a model that predicts the next piece, such as GPT-1 or"
+                f" GPT-2, and this {traits.name} model does not. Set it to 0."
+            )
+
+    def init(self, key: jax.Array) -> Params:
+        """The heads that it adds: an output table, if the model does not use its embeddings."""
+        if self._traits.tied_output:
+            return {}
+        return {"next_piece": init_head("next_piece", self._model, 0, key)}
+
+    def __call__(self, params: Params, states: States, batch: TaskBatch) -> Score:
+        logits = tied_logits(states[:, :-1], output_table(params), self._dtype)
+        segments = jnp.asarray(batch["segment_ids"])
+        continues = (segments[:, :-1] == segments[:, 1:]) & (segments[:, 1:] > 0)
+        return classify(logits, batch["piece_ids"][:, 1:], continues)[0]
+
+    def flops_per_token(self) -> float:
+        return 6 * self._traits.dim * (self._traits.vocab_size or 0)
+
+
 class TaskNetwork(Loss[TaskBatch]):
     def __init__(
         self, model: TaskModel, mesh: Mesh, train: LoopConfig = _FLOAT32, lm_weight: float = 0
@@ -74,7 +114,7 @@ class TaskNetwork(Loss[TaskBatch]):
         self._head = self.kind.head(self.backbone.dropout, jnp.dtype(train.dtype))
         self._next_piece = None
         if lm_weight and model.backbone:
-            self._next_piece = NextPieceLoss(model.backbone.config, jnp.dtype(train.dtype))
+            self._next_piece = _NextPieceLoss(model.backbone.config, jnp.dtype(train.dtype))
             self.loss_weights["next_piece_loss"] = lm_weight
         self._infer = sharding.jit(
             self._scores_without_dropout, out_shardings=sharding.replicated(mesh)

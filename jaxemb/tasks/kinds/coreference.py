@@ -29,8 +29,7 @@ from jaxemb.tasks.data.examples import Example, Passage, as_string
 from jaxemb.tasks.data.labels import abridged
 from jaxemb.tasks.items import Item, TaskBatch, Tokenized
 from jaxemb.tasks.kinds.kind import Kind, Prediction
-from jaxemb.tasks.metrics.cluster_scores import coreference_scores
-from jaxemb.tasks.metrics.scores import Scores
+from jaxemb.tasks.metrics.scores import Scores, coreference_scores
 from jaxemb.tasks.row_layouts import DocumentRows, Packing
 from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.text.words import Span, Text

@@ -10,7 +10,7 @@ import pytest
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.formats.reading import RecordOptions
 from jaxemb.tasks.data.cluster_reader import ClusterReader
-from jaxemb.tasks.metrics.cluster_scores import cluster_rates, coreference_scores
+from jaxemb.tasks.metrics.scores import cluster_rates, coreference_scores
 
 NAMES = {"muc": "muc", "bcub": "b_cubed", "ceafe": "ceaf_e"}
 
