@@ -16,8 +16,7 @@ from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError
 from jaxemb.models.architecture import Params
 from jaxemb.pretraining.corpus.token_shards import Corpus
-from jaxemb.pretraining.data.mixing import share_rows, whole_rows
-from jaxemb.pretraining.data.sampling import Rows
+from jaxemb.pretraining.data.sampling import Rows, share_rows, whole_rows
 from jaxemb.pretraining.lm_evaluation import Evaluator
 from jaxemb.pretraining.objectives.objective import Objective
 from jaxemb.pretraining.run_config import Phase, RunConfig, make_objective

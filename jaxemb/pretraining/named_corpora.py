@@ -3,8 +3,6 @@
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
-from typing import NamedTuple
 
 from etils import epath
 
@@ -15,26 +13,17 @@ from jaxemb.formats.readers.tfds import PREFIX
 from jaxemb.pretraining.corpus.raw_text import CorpusOptions, RawText
 from jaxemb.pretraining.corpus.token_shards import (
     FORMAT_VERSION,
+    MANIFEST,
     WHOLE_DOCUMENTS_SINCE,
     Corpus,
-    is_prepared,
 )
 from jaxemb.pretraining.corpus.tokenizing import prepare_corpus
 from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.storage.paths import locate
 from jaxemb.storage.resumable import UNFINISHED, check_finished
-from jaxemb.storage.writing import writing
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.vocabularies.vocabulary import Vocabulary, encoding_fingerprint, fingerprint
 from jaxemb.training.job_config import Names
-
-
-class Stamp(NamedTuple):
-    """What a raw text's tokens depend on."""
-
-    method: str
-    """A hash of the vocabulary and of the way to read."""
-    files: str
-    """A hash of their names, sizes and times."""
 
 
 def _hash(content: object) -> str:
@@ -68,24 +57,16 @@ class NamedCorpus:
             with self.text.workers() as workers:
                 self.text.check(workers)
 
-    def stamp(self, vocabulary: Vocabulary) -> Stamp:
+    def stamp(self, vocabulary: Vocabulary) -> list[str]:
+        """Hashes of what the tokens depend on: how the text is read, and its files."""
         options = self._options.model_dump(exclude={"skip_bad_rows"})
         method = [FORMAT_VERSION, encoding_fingerprint(vocabulary), options]
-        return Stamp(_hash(method), _hash(self.text.groups))
-
-    def can_reuse(self, parent: epath.Path, before: Stamp, now: Stamp) -> bool:
-        """An unfinished folder can tell for itself which of its shards are of changed files."""
-        is_unfinished = (parent / self.subfolder / UNFINISHED).exists()
-        return before.method == now.method and (before.files == now.files or is_unfinished)
+        return [_hash(method), _hash(self.text.groups)]
 
     def is_outdated(self, parent: epath.Path) -> bool:
         """Whether the run has prepared it from files of other names or sizes."""
         folder = parent / self.subfolder
-        return not self.prepared and _is_finished(folder) and self._has_changed(Corpus(folder))
-
-    def discard(self, parent: epath.Path) -> None:
-        with writing(parent):
-            (parent / self.subfolder).rmtree(missing_ok=True)
+        return _is_finished(folder) and self._has_changed(Corpus(folder))
 
     def prepare(self, vocabulary: Vocabulary, parent: epath.Path, legacy: Legacy) -> None:
         folder = parent / self.subfolder
@@ -131,7 +112,7 @@ class NamedCorpus:
 
 
 def _is_finished(folder: epath.Path) -> bool:
-    return is_prepared(folder) and not (folder / UNFINISHED).exists()
+    return (folder / MANIFEST).exists() and not (folder / UNFINISHED).exists()
 
 
 def _listed(names: Names | None) -> list[str]:
@@ -143,7 +124,7 @@ def _names_prepared_corpus(name: str) -> bool:
         return False
     with read_errors(name):
         check_finished(name)
-        return is_prepared(name)
+        return (locate(name) / MANIFEST).exists()
 
 
 def training_corpora(config: RunConfig) -> list[NamedCorpus]:
@@ -167,11 +148,3 @@ def held_out_corpora(config: RunConfig) -> dict[str, NamedCorpus]:
         name: NamedCorpus(f"data.eval.{name}", f"eval-{name}", names, config.reading)
         for name, names in sets.items()
     }
-
-
-def all_text(corpora: Sequence[NamedCorpus]) -> RawText:
-    """The files of corpora that are all raw."""
-    if len(corpora) == 1:
-        return corpora[0].text
-    sources = [source for corpus in corpora for source in corpus.text.sources]
-    return RawText(sources, corpora[0].text.options)

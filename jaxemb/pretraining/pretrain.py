@@ -1,6 +1,7 @@
 """`jaxemb pretrain`: beginning or resuming a run that trains a language model."""
 
 import math
+import operator
 
 from jaxemb.checkpoint import native
 from jaxemb.checkpoint.huggingface.sentence_folder import write_modules
@@ -10,11 +11,13 @@ from jaxemb.devices import hosts, sharding
 from jaxemb.errors import ConfigError, ModelError, warn
 from jaxemb.formats.results import Table
 from jaxemb.pretraining import run_vocabulary, warm_start
+from jaxemb.pretraining.corpus.raw_text import RawText
 from jaxemb.pretraining.corpus_trainer import CorpusTrainer
-from jaxemb.pretraining.named_corpora import Stamp, all_text, held_out_corpora, training_corpora
+from jaxemb.pretraining.named_corpora import held_out_corpora, training_corpora
 from jaxemb.pretraining.run_config import RunConfig, count_predicted
 from jaxemb.progress import say
 from jaxemb.storage.paths import Name
+from jaxemb.storage.resumable import UNFINISHED
 from jaxemb.storage.writing import check_writable, writing
 from jaxemb.text.vocabularies.vocabulary import Vocabulary, with_summary
 from jaxemb.training import run_folder
@@ -96,7 +99,8 @@ class _Pretraining:
             if not corpus.prepared and (corpus.key in changes or corpus.is_outdated(folder)):
                 corpus.check()
                 self._run.check_would_keep(corpus.names)
-                corpus.discard(folder)
+                with writing(folder):
+                    (folder / corpus.subfolder).rmtree(missing_ok=True)
                 say(f"{corpus.key} has changed. Its scores cannot be compared with earlier ones.")
 
     def _prepared_sizes(self) -> str:
@@ -122,7 +126,8 @@ class _Pretraining:
             settings = warm_start.with_architecture(settings, architecture)
         vocabulary = run_vocabulary.given_vocabulary(settings, self._train, start)
         if not vocabulary:
-            text = all_text(self._train)
+            sources = [source for corpus in self._train for source in corpus.text.sources]
+            text = RawText(sources, settings.reading)
             with text.workers() as workers:
                 vocabulary = run_vocabulary.learn_vocabulary(settings, start, text, workers)
         vocabulary = with_summary(vocabulary, last=settings.model.traits().summary_last)
@@ -135,17 +140,17 @@ class _Pretraining:
         if start:
             write_modules(start, self._run.root)
 
-    def _clear_corpus(self, stamps: dict[str, Stamp]) -> None:
+    def _clear_corpus(self, stamps: dict[str, list[str]]) -> None:
         """Of what an earlier attempt tokenized, keep only what would come out the same."""
         folder = self._corpus_folder
         has_manifest = (self._run.root / run_folder.MANIFEST).exists()
         before = self._run.manifest().get("corpora", {}) if has_manifest else {}
-        kept = [
-            each.subfolder
-            for each in self._corpora
-            if each.subfolder in before.keys() & stamps.keys()
-            and each.can_reuse(folder, Stamp(*before[each.subfolder]), stamps[each.subfolder])
-        ]
+        kept = []
+        for name in before.keys() & stamps.keys():
+            same_method, same_files = map(operator.eq, before[name], stamps[name])
+            # An unfinished folder can tell for itself which of its shards are of changed files.
+            if same_method and (same_files or (folder / name / UNFINISHED).exists()):
+                kept.append(name)
         with writing(folder):
             for path in list(folder.iterdir()) if folder.exists() else []:
                 if path.is_dir() and path.name not in kept:

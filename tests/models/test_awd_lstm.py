@@ -7,7 +7,7 @@ import pytest
 
 from jaxemb.models.awd_lstm import AwdLstm, AwdLstmConfig
 from jaxemb.models.registry import init_model, param_shapes
-from jaxemb.pretraining.objectives.next_word import NextWord, NextWordConfig
+from jaxemb.pretraining.objectives.lstm_lm import NextWord, NextWordConfig
 from jaxemb.pretraining.objectives.objective import Setup
 from jaxemb.training import layer_stacks
 from jaxemb.training.loss import Keys

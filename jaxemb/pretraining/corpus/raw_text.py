@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxemb.devices.parallel_writing import Group, in_groups
@@ -81,55 +82,48 @@ class CorpusOptions(ReadOptions):
                 begins = is_blank
 
 
-class TextBatch(NamedTuple):
-    items: list[Any]
-    """Lines, or passages."""
-    skipped: int
-    """How many bad rows were passed over among them."""
-    first_fault: str | None
+@dataclass
+class TextBatch:
+    """Lines or passages, and a count of the bad rows that were passed over among them."""
 
+    skips_bad_rows: bool
+    items: list[Any] = field(default_factory=list)
+    size: int = 0
+    skipped: int = 0
+    first_fault: str | None = None
 
-class _BadRows:
-    def __init__(self, skips: bool):
-        self._skips = skips
-        self.count = 0
-        self.first: str | None = None
-
-    def __call__(self, error: InputError) -> None:
-        if not self._skips:
+    def on_bad(self, error: InputError) -> None:
+        if not self.skips_bad_rows:
             raise InputError(f"{error} To count and skip such rows, set data.skip_bad_rows=true.")
-        self.count += 1
-        self.first = self.first or str(error)
-
-    def take(self) -> tuple[int, str | None]:
-        found = self.count, self.first
-        self.count, self.first = 0, None
-        return found
+        self.skipped += 1
+        self.first_fault = self.first_fault or str(error)
 
 
 def read_batches(
     options: CorpusOptions, sources: Sequence[str], whole_documents: bool
 ) -> Iterator[TextBatch]:
     read = options.passages if whole_documents else options.lines
-    items: list[Line | Passage] = []
-    size = 0
-    bad = _BadRows(options.skip_bad_rows)
-    for item in read(sources, bad):
-        if size >= BATCH_CHARACTERS:
-            yield TextBatch(items, *bad.take())
-            items, size = [], 0
-        items.append(item)
-        size += len(item[0]) + 1
-    if items:
-        yield TextBatch(items, *bad.take())
+    batch = TextBatch(options.skip_bad_rows)
+
+    def on_bad(error: InputError) -> None:
+        batch.on_bad(error)  # This is whichever batch is being filled by then.
+
+    for item in read(sources, on_bad):
+        if batch.size >= BATCH_CHARACTERS:
+            yield batch
+            batch = TextBatch(options.skip_bad_rows)
+        batch.items.append(item)
+        batch.size += len(item[0]) + 1
+    if batch.items:
+        yield batch
 
 
 def _check(options: CorpusOptions, sources: list[str]) -> None:
     for group in options.grouped(sources):
-        bad = _BadRows(options.skip_bad_rows)
-        if not any(options.lines(group, bad)):
+        batch = TextBatch(options.skip_bad_rows)
+        if not any(options.lines(group, batch.on_bad)):
             empty = f"{display_name(group[0])} has no text. Remove it from the corpus."
-            raise InputError(bad.first or empty)
+            raise InputError(batch.first_fault or empty)
 
 
 class RawText:

@@ -56,10 +56,6 @@ _ITEM_BYTES = {"tokens": 4, "sentences": 4, "documents": 4, "spellings": WORD_LE
 _FLAGS = {"sentences": BEGINS_SENTENCE, "documents": BEGINS_DOCUMENT}
 
 
-def is_prepared(name: Name) -> bool:
-    return (locate(name) / MANIFEST).exists()
-
-
 def write_shard(tokens: np.ndarray, spellings: np.ndarray, path: Path) -> dict[str, Any]:
     """Returns what `write_description` needs to know of it."""
     starts = {name: np.flatnonzero(tokens & flag).astype("<u4") for name, flag in _FLAGS.items()}
@@ -163,14 +159,12 @@ class Corpus:
         self.skipped_rows: int = content.get("skipped_rows", 0)
         self.block_tokens: int | None = content.get("block_tokens")
         """If set, training reads blocks of this size, so that it reads few pages at a time."""
-        kind = UNITS.get(content["unit"])
-        if not kind:
-            raise InputError(f"{folder / MANIFEST} is damaged.")
-        self.vocabulary = kind.from_files(read_files(folder, VOCABULARY_FILES), str(folder))
+        files = read_files(folder, VOCABULARY_FILES)
         with read_errors(str(folder)):
             listing = filesystem(folder).ls(str(folder), detail=True)
         self._sizes = {Path(entry["name"]).name: entry["size"] for entry in listing}
         try:
+            self.vocabulary = UNITS[content["unit"]].from_files(files, str(folder))
             if self.version == 1:
                 self._open_format_1(content)
             else:

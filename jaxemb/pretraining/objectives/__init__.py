@@ -3,11 +3,10 @@
 from typing import Annotated
 
 from jaxemb.config import OneOf
-from jaxemb.pretraining.objectives.bilm import BiLM
 from jaxemb.pretraining.objectives.causal_lm import CausalLM
 from jaxemb.pretraining.objectives.distillation import Distillation
+from jaxemb.pretraining.objectives.lstm_lm import BiLM, NextWord
 from jaxemb.pretraining.objectives.masked_lm import MaskedLM
-from jaxemb.pretraining.objectives.next_word import NextWord
 from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig
 from jaxemb.pretraining.objectives.permutation_lm import PermutationLM
 from jaxemb.pretraining.objectives.replaced_tokens import ReplacedTokens

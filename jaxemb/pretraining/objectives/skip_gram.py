@@ -151,10 +151,8 @@ class SkipGram(_TwoTables):
     """Each word predicts each of its neighbours."""
 
     def rows_used(self, batch: ContextBatch, keys: Keys) -> dict[str, Numbers]:
-        return {
-            "model/words": batch["words"][:, self.centres],
-            "heads/contexts": self.outputs(batch),
-        }
+        centres = batch["words"][:, self.centres]
+        return {"model/words": centres, "heads/contexts": self.outputs(batch)}
 
     def __call__(
         self, params: Params, carry: Carry, batch: ContextBatch, keys: Keys | None

@@ -2,11 +2,14 @@
 
 import functools
 import math
+import statistics
+from collections.abc import Mapping
 from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool
 
 from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError
@@ -21,7 +24,6 @@ from jaxemb.models.heads.decoder import (
     target_vectors,
 )
 from jaxemb.models.registry import layers_at
-from jaxemb.pretraining.bleu import bleu, bleu_counts
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.sampling import Rows
 from jaxemb.pretraining.data.translation_rows import PairBatch, PairRows
@@ -30,6 +32,8 @@ from jaxemb.progress import say
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 from jaxemb.training.loss import Carry, Keys, Outcome, Score, classify, dropout_arguments
+
+_ORDERS = (1, 2, 3, 4)  # The lengths of BLEU's n-grams.
 
 
 class TranslationConfig(ObjectiveConfig):
@@ -141,3 +145,38 @@ def _static_table(path: str, vocabulary: Vocabulary, shape: tuple[int, int]) -> 
     table[first_word + found] = given
     say(f"{path} has {len(found):,} of the {len(rows):,} source words. The rest are random.")
     return table
+
+
+def _equal_ngrams(one: Sentences, other: Sentences, n: int) -> Bool[Array, "batch ngrams ngrams"]:
+    """Which n-grams of the one are the same as which of the other, in the same sentence."""
+    words, ids = one
+    other_words, other_ids = other
+    equal = (words[:, :, None] == other_words[:, None]) & (ids[:, :, None] == other_ids[:, None])
+    rows, columns = equal.shape[1] - n + 1, equal.shape[2] - n + 1
+    shifted = (equal[:, at : at + rows, at : at + columns] for at in range(n))
+    return functools.reduce(jnp.logical_and, shifted)
+
+
+def bleu_counts(translations: Sentences, references: Sentences) -> dict[str, Score]:
+    """Made on the devices, so that they are summed over batches and hosts like any other metric.
+
+    A translation has the row and segment id of its reference. Rows are at least 4 long.
+    """
+    ids = translations.segment_ids
+    counts = {"length_ratio": Score((ids > 0).sum(), (references.segment_ids > 0).sum())}
+    for n in _ORDERS:
+        is_ngram = (ids[:, n - 1 :] == ids[:, : ids.shape[1] - n + 1]) & (ids[:, n - 1 :] > 0)
+        # An n-gram is right only as many times as the reference has it.
+        used = jnp.tril(_equal_ngrams(translations, translations, n), -1).sum(axis=-1)
+        is_right = used < _equal_ngrams(translations, references, n).sum(axis=-1)
+        counts[f"precision_{n}"] = Score((is_ngram & is_right).sum(), is_ngram.sum())
+    return counts
+
+
+def bleu(means: Mapping[str, float]) -> float:
+    """Corpus BLEU (Papineni et al., 2002), 0 to 100, unsmoothed, from `bleu_counts`'s means."""
+    precisions = [means[f"precision_{n}"] for n in _ORDERS]
+    if not all(precisions):
+        return 0.0
+    brevity_penalty = math.exp(min(1 - 1 / means["length_ratio"], 0))
+    return 100 * brevity_penalty * statistics.geometric_mean(precisions)

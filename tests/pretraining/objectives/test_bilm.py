@@ -5,7 +5,7 @@ import pytest
 import jaxemb
 from jaxemb.checkpoint.model_files import read_model
 from jaxemb.pretraining.data.sampling import Rows
-from jaxemb.pretraining.objectives.bilm import BiLM, BiLMConfig, NegativeSampler, _sampled_losses
+from jaxemb.pretraining.objectives.lstm_lm import BiLM, BiLMConfig, NegativeSampler, _sampled_losses
 from jaxemb.pretraining.objectives.objective import Setup
 from tests.tiny import prepared
 

@@ -18,7 +18,7 @@ from jaxemb.models.heads.decoder import Sentences
 from jaxemb.models.registry import layers_at
 from jaxemb.planning.plan import planned_trainer
 from jaxemb.planning.topologies import tpu_mesh
-from jaxemb.pretraining.bleu import bleu, bleu_counts
+from jaxemb.pretraining.objectives.translation import bleu, bleu_counts
 from jaxemb.pretraining.prepare import prepare
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.text.words import split_words

@@ -1,7 +1,7 @@
-"""ELMo's objective: a forward and a backward language model that share tokens and softmax."""
+"""The objectives of ELMo and of the AWD-LSTM, whose rows read on through streams of sentences."""
 
 import functools
-from collections.abc import Callable
+from typing import cast
 
 import flax.linen as nn
 import jax
@@ -10,18 +10,31 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
 from jaxemb.layers.basic import Numbers, apply
 from jaxemb.layers.dropout import dropout
-from jaxemb.models.architecture import Params
+from jaxemb.models.architecture import Ids, Params
+from jaxemb.models.awd_lstm import AwdLstm, AwdLstmConfig, Reading, StackState
 from jaxemb.models.elmo import DIRECTIONS, Elmo, ElmoConfig, ElmoState, zero_state
-from jaxemb.models.heads.pretraining_heads import WordSoftmax, tied_logits
+from jaxemb.models.heads.pretraining_heads import TiedHead, WordSoftmax, tied_logits
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.sampling import Rows
-from jaxemb.pretraining.data.streams import SentenceStreams, WordBatch, count_steps
+from jaxemb.pretraining.data.streams import NextWordBatch, SentenceStreams, WordBatch, count_steps
 from jaxemb.pretraining.objectives.objective import Objective, ObjectiveConfig, RowShapes, Setup
-from jaxemb.training.loss import Carry, Keys, Outcome, Score, dropout_arguments
+from jaxemb.text.vocabularies.word_level import WordVocabulary
+from jaxemb.training.loss import B, Carry, Keys, Outcome, Score, classify, dropout_arguments
+
+
+class _Streaming(Objective[B]):
+    carries_state = True
+
+    def __init__(self, config: ObjectiveConfig, setup: Setup):
+        super().__init__(config, setup)
+        self._streams = functools.cache(SentenceStreams)
+
+    def count_rows(self, corpus: Corpus, length: int) -> float:
+        return count_steps(corpus) / length
 
 
 class BiLMConfig(ObjectiveConfig):
@@ -69,10 +82,11 @@ def _top_layers(
     return dropout(elmo, jnp.stack(tops, axis=1), elmo.config.dropout, deterministic), after
 
 
-class BiLM(Objective[WordBatch]):
+class BiLM(_Streaming[WordBatch]):
+    """A forward and a backward language model that share their tokens and their softmax."""
+
     Config = BiLMConfig
     kinds = ("elmo",)
-    carries_state = True
     usual_length = 20
     config: BiLMConfig
     model: ElmoConfig
@@ -82,7 +96,6 @@ class BiLM(Objective[WordBatch]):
         self.loss_weights = {f"{direction}_loss": 0.5 for direction in DIRECTIONS}
         is_sampled = config.negatives < self.vocab_size
         self.sampler = NegativeSampler(self.vocab_size, config.negatives) if is_sampled else None
-        self._streams = functools.cache(SentenceStreams)
 
     def init_carry(self, batch_size: int) -> ElmoState:
         return zero_state(self.model, batch_size)
@@ -93,9 +106,6 @@ class BiLM(Objective[WordBatch]):
     def row_shapes(self, length: int) -> RowShapes:
         words = (len(DIRECTIONS), length)
         return {"characters": (*words, self.model.word_length), "targets": words, "weights": words}
-
-    def count_rows(self, corpus: Corpus, length: int) -> float:
-        return count_steps(corpus) / length
 
     def rows_used(self, batch: WordBatch, keys: Keys) -> dict[str, Numbers]:
         if not self.sampler:
@@ -115,13 +125,23 @@ class BiLM(Objective[WordBatch]):
                 softmax, self.sampler, keys.shared, states, targets, self.dtype
             )
         else:
-            head = WordSoftmax(self.vocab_size, self.model.width, self.dtype)
-            losses = _full_losses(functools.partial(apply, head, softmax), states, targets)
+            losses = self._full_losses(softmax, states, targets)
         scores = {
             f"{direction}_loss": Score.of(losses[:, index], batch["weights"][:, index])
             for index, direction in enumerate(DIRECTIONS)
         }
         return Outcome(scores, {}, carry)
+
+    def _full_losses(self, softmax: Params, states: Array, targets: Numbers) -> Array:
+        """One time step at a time: all the scores of a large vocabulary at once would not fit."""
+        head = WordSoftmax(self.vocab_size, self.model.width, self.dtype)
+
+        def at_step(step: tuple[Array, Array]) -> Array:
+            logits = apply(head, softmax, step[0])
+            return optax.softmax_cross_entropy_with_integer_labels(logits, step[1])
+
+        by_time = jnp.moveaxis(states, 2, 0), jnp.moveaxis(targets, 2, 0)
+        return jnp.moveaxis(jax.lax.map(at_step, by_time), 0, 2)
 
     def flops_per_token(self, length: int) -> float:
         softmax = self.model.width * min(self.config.negatives, self.vocab_size)
@@ -132,20 +152,6 @@ class BiLM(Objective[WordBatch]):
         return report | {
             name.replace("loss", "perplexity"): float(np.exp(loss)) for name, loss in report.items()
         }
-
-
-def _full_losses(
-    softmax: Callable[[Array], Array],
-    states: Float[Array, "rows 2 time width"],
-    targets: Int[np.ndarray, "rows 2 time"],
-) -> Float[Array, "rows 2 time"]:
-    """One time step at a time: all the scores of a large vocabulary at once would not fit."""
-
-    def at_step(step: tuple[Array, Array]) -> Array:
-        return optax.softmax_cross_entropy_with_integer_labels(softmax(step[0]), step[1])
-
-    by_time = jnp.moveaxis(states, 2, 0), jnp.moveaxis(targets, 2, 0)
-    return jnp.moveaxis(jax.lax.map(at_step, by_time), 0, 2)
 
 
 def _sampled_losses(
@@ -165,3 +171,73 @@ def _sampled_losses(
     wrong += bias[negatives] - log_chances[negatives]
     wrong = jnp.where(negatives == targets[..., None], -1e30, wrong)
     return jnp.logaddexp(right, nn.logsumexp(wrong, axis=-1)) - right
+
+
+class NextWordConfig(ObjectiveConfig):
+    activation_penalty: NonNegativeFloat = 2.0
+    """On the mean square of the last layer, after its dropout."""
+    temporal_penalty: NonNegativeFloat = 1.0
+    """On the mean square of that layer's change from step to step, before its dropout."""
+
+
+def _read_window(model: AwdLstm, word_ids: Ids, state: StackState, deterministic: bool) -> Reading:
+    """The state carries over from the last window, but each text starts from zeros."""
+    begins = word_ids == WordVocabulary.BEGIN
+    state = jax.tree.map(lambda rows: jnp.where(begins[:, :1], 0, rows), state)
+    vectors = model.embed(word_ids, deterministic)
+    return model.read(vectors, state, begins.cumsum(axis=1), deterministic)
+
+
+class NextWord(_Streaming[NextWordBatch]):
+    """Predicts each word, and keeps the last layer small and steady."""
+
+    Config = NextWordConfig
+    kinds = ("awd_lstm",)
+    usual_length = 70
+    model: AwdLstmConfig
+
+    def __init__(self, config: NextWordConfig, setup: Setup):
+        super().__init__(config, setup)
+        self.loss_weights = {
+            "next_word_loss": 1.0,
+            "activation_loss": config.activation_penalty,
+            "temporal_loss": config.temporal_penalty,
+        }
+
+    def init_carry(self, batch_size: int) -> StackState:
+        return self.model.zero_state(batch_size)
+
+    def batch(self, corpus: Corpus, rows: Rows, length: int) -> NextWordBatch:
+        return self._streams(corpus, len(rows)).forward_batch(rows, length)
+
+    def row_shapes(self, length: int) -> RowShapes:
+        return dict.fromkeys(("word_ids", "targets", "weights"), (length,))
+
+    def __call__(
+        self, params: Params, carry: Carry, batch: NextWordBatch, keys: Keys | None
+    ) -> Outcome:
+        model = params["model"]
+        word_ids, weights = batch["word_ids"], batch["weights"]
+        found = self.module.apply(
+            {"params": model}, word_ids, carry, method=_read_window, **dropout_arguments(keys)
+        )
+        layers, output, carry = cast(Reading, found)
+        table = model["words"]["embedding"]
+        logits = apply(TiedHead(self.dtype), params["heads"]["next_word"], output, table)
+        loss, accuracy = classify(logits, batch["targets"], weights)
+        changes = jnp.diff(layers[-1], axis=1)
+        within_text = (weights * (word_ids != WordVocabulary.BEGIN))[:, 1:]
+        losses = {
+            "next_word_loss": loss,
+            "activation_loss": Score.of(jnp.square(output).mean(axis=-1), weights),
+            "temporal_loss": Score.of(jnp.square(changes).mean(axis=-1), within_text),
+        }
+        return Outcome(losses, {"accuracy": accuracy}, carry)
+
+    def flops_per_token(self, length: int) -> float:
+        return self.model.flops_per_token(length) + 6 * self.model.width * self.model.vocab_size
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        """The penalties only regularize, so they are no part of a model's score."""
+        loss = means["next_word_loss"]
+        return {"loss": loss, "accuracy": means["accuracy"], "perplexity": float(np.exp(loss))}
