@@ -64,11 +64,9 @@ class Dense(nn.Module):
     layout: Layout = Layout()
 
     @nn.compact
-    def __call__(
-        self, x: Float[Array, "... inputs"], batch_axis: int = 0
-    ) -> Float[Array, "... features"]:
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
         kernel, bias = self._weights(x.shape[-1])
-        return self._project(x, kernel, bias, batch_axis)
+        return self._project(x, kernel, bias)
 
     def _weights(self, inputs: int) -> tuple[Array, Array | None]:
         is_transposed = self.layout.transposed_kernels
@@ -78,9 +76,8 @@ class Dense(nn.Module):
             return kernel, None
         return kernel, self.param("bias", self.bias_init, (self.features,), jnp.float32)
 
-    def _project(self, x: Array, kernel: Array, bias: Array | None, batch_axis: int = 0) -> Array:
+    def _project(self, x: Array, kernel: Array, bias: Array | None) -> Array:
         x, kernel = promote_dtype(x, kernel, dtype=self.dtype)
-        x = self.layout.shard_batch(x, batch_axis)
         rows = x.reshape(-1, x.shape[-1])
         if self.layout.transposed_kernels:
             y = _times_transposed(rows, kernel)
@@ -91,7 +88,7 @@ class Dense(nn.Module):
         y = y.reshape(*x.shape[:-1], y.shape[-1])
         if bias is not None:
             y += bias.astype(y.dtype)
-        return self.layout.shard_batch(y.astype(x.dtype), batch_axis)
+        return self.layout.shard_batch(y.astype(x.dtype))
 
 
 class QKVDense(Dense):

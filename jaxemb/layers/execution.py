@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 from jaxtyping import Array, PyTree
 
 RematPolicy = Literal["none", "save_matmuls", "full"]
@@ -46,15 +46,13 @@ class Layout:
     def is_for(self, platform: str) -> bool:
         return platform == (self.platform or jax.default_backend())
 
-    def shard_batch(self, x: Array, batch_axis: int = 0) -> Array:
+    def shard_batch(self, x: Array) -> Array:
         sharding = self.batch_sharding
         if sharding is None or sharding.mesh.size == 1:
             return x
         # DeBERTa also puts a table through its dense layers, and that has no rows of the batch.
-        if x.shape[batch_axis] % sharding.mesh.size:
-            return x
-        spec = PartitionSpec(*[None] * batch_axis, *sharding.spec)
-        return jax.lax.with_sharding_constraint(x, sharding.update(spec=spec))
+        has_rows = len(x) % sharding.mesh.size == 0
+        return jax.lax.with_sharding_constraint(x, sharding) if has_rows else x
 
 
 def is_full(remat: Remat) -> bool:

@@ -213,7 +213,8 @@ class PlainLSTM(nn.Module):
     def setup(self) -> None:
         shape = self.width, 4 * self.width
         self.recurrent = self.param("recurrent", nn.initializers.glorot_uniform(), shape)
-        self.input = Dense(4 * self.width, dtype=self.dtype, layout=self.layout)
+        # Its input is time-major, so the layout's split of the first axis must not apply.
+        self.input = Dense(4 * self.width, dtype=self.dtype, layout=Layout(self.layout.platform))
 
     def __call__(
         self,
@@ -235,7 +236,7 @@ class PlainLSTM(nn.Module):
             restarts = Restarts(changes, zeros)
         recurrent = dropout(self, self.recurrent, self.weight_dropout, deterministic)
         weights = _Weights(recurrent.astype(self.dtype))
-        to_gates = self.input(x.swapaxes(0, 1), batch_axis=1)
+        to_gates = self.input(x.swapaxes(0, 1))
         return _run(weights, to_gates, state or zeros, mask, restarts)
 
     def step(self, x: Float[Array, "batch inputs"], state: LSTMState) -> LSTMState:
