@@ -70,7 +70,7 @@ def planned_trainer(config: RunConfig, mesh: Mesh) -> CorpusTrainer:
     return CorpusTrainer(config, size, mesh)
 
 
-def _advice(trainer: CorpusTrainer, capacity: int) -> list[str]:
+def _advice(trainer: CorpusTrainer) -> list[str]:
     """Settings that would cut memory, the most promising first."""
     train = trainer.config.train
     devices = trainer.mesh.size
@@ -85,7 +85,9 @@ def _advice(trainer: CorpusTrainer, capacity: int) -> list[str]:
         advice.append("train.dtype=bfloat16 shrinks activations")
     if train.sharding != "fsdp" and devices > 1:
         params, optimizer, _ = trainer.abstract_state
-        is_mostly_weights = 4 * count_params((params, optimizer)) > capacity / 2
+        is_mostly_weights = (
+            4 * count_params((params, optimizer)) > memory_capacity(trainer.mesh) / 2
+        )
         hint = "train.sharding=fsdp shards the parameters and the optimizer's state"
         advice.insert(0 if is_mostly_weights else len(advice), hint)
     return advice or ["a larger slice, a smaller model, or a shorter data.length"]
@@ -142,7 +144,7 @@ def plan(config: RunConfig, topology: str, mfu: float | None = None) -> Plan:
         phases.append(PlannedPhase(steps, size, length, trainer.describe_execution(batch), found))
     whole = _summary(topology, mesh, count_params(trainer.abstract_state.params), phases, mfu)
     if not whole.fits:
-        whole.advice.extend(_advice(trainer, whole.device_memory_bytes))
+        whole.advice.extend(_advice(trainer))
     return whole
 
 

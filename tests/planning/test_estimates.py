@@ -1,6 +1,6 @@
 import pytest
 
-from jaxemb.planning.tpu_cost import Program
+from jaxemb.planning.estimates import Program
 
 PROGRAM = """
 %rows (p: f32[1000,8]) -> f32[4,8] {
@@ -28,6 +28,6 @@ ENTRY %main (table: f32[1000,8]) -> f32[4,8] {
 def test_loops_multiply_and_nothing_goes_unseen():
     gather, product, exchange, kernel = Program(PROGRAM, bytes_per_cycle=1.7).operations()
     assert (gather.estimated_by, gather.cycles) == ("bytes", pytest.approx(2 * 4 * 8 * 4))
-    assert product[:4] == ("mlp/dot", "f32[4,8]", 1200, "compiler")
+    assert product[:3] == ("mlp/dot", 1200, "compiler")
     assert exchange.exchanged_bytes == 12 * (4 * 8 * 2 + 2 * 4)
     assert kernel.estimated_by == "nothing"
