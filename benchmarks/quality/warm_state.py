@@ -9,7 +9,8 @@ import numpy as np
 
 import jaxemb
 from benchmarks.harness import DATA, read_sentences
-from jaxemb.analysis.language_models.likelihood import ElmoScorer, WarmUp
+from jaxemb.analysis.language_models.likelihood import ElmoScorer
+from jaxemb.batching.special_tokens import Template
 from jaxemb.text.words import Text, split_sentences
 
 WARM_UP = "The town lies on the river , and it is known for its old stone bridge ."
@@ -18,7 +19,7 @@ WARM_UP = "The town lies on the river , and it is known for its old stone bridge
 def bits(run, sentences):
     model = jaxemb.load(run)
     from_zeros = ElmoScorer(model)
-    from_zeros.warm_up = WarmUp([], [])
+    from_zeros.warm_up = Template()
     scorers = {
         "zeros": from_zeros,
         "the default": ElmoScorer(model),

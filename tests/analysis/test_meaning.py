@@ -11,7 +11,6 @@ from scipy.spatial.distance import cdist, cosine, jensenshannon
 from scipy.stats import binomtest, hypergeom
 
 import jaxemb
-from jaxemb.analysis.corpora import Line
 from jaxemb.analysis.senses.change import Sample, measure_change
 from jaxemb.analysis.senses.passages import Forms, random_distinct
 from jaxemb.cli.main import app
@@ -23,7 +22,7 @@ CORPORA = {1990: BANKS[:4], "new": BANKS[4:]}
 
 
 def sentences_with(word, *lines, match_case=False):
-    found = Forms(word, match_case).passages(Line(*line) for line in enumerate(lines))
+    found = Forms(word, match_case).passages(lines)
     return [sentence for line in found for sentence in line.sentences()]
 
 

@@ -13,8 +13,9 @@ import optax
 from jaxtyping import Float
 
 from jaxemb.analysis import pictures
-from jaxemb.analysis.argument_checks import check_positive
 from jaxemb.analysis.cosine import unit_length
+from jaxemb.analysis.senses.uses import embed_lines
+from jaxemb.analysis.shared_arguments import check_positive
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.devices import sharding
 from jaxemb.errors import InputError, check_choice
@@ -34,7 +35,6 @@ from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.layers.basic import Numbers
 from jaxemb.layers.dense import einsum
 from jaxemb.models.architecture import Params
-from jaxemb.progress import Progress
 from jaxemb.tasks.data.tag_reader import TagReader
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
 
 Kind = Literal["pos", "senses"]
+Tagged = list[tuple[Sequence[str], Sequence[str]]]
 _WORDNET = "/usr/share/wordnet/index.sense"
 _STEPS = 2000
 _BATCH = 256
@@ -51,7 +52,6 @@ class Probe(Table):
     """A row for each layer."""
 
     def plot(self) -> "Figure":
-        """A Matplotlib figure."""
         metric = "f1" if "f1" in self[0] else "accuracy"
         title = "Word senses" if metric == "f1" else "A linear tagger"
         layers = [row["layer"] for row in self]
@@ -99,16 +99,6 @@ def probe(
     return _senses(training, held_out, index, limit, as_model(model))
 
 
-def _embedded(model: Model, sentences: Sequence[Sequence[str]]) -> Iterator[np.ndarray]:
-    with Progress("Embedding", len(sentences), show=len(sentences) > 100) as progress:
-        for result in model.stream(map(Words, sentences), layers="all"):
-            progress.advance()
-            yield result.vectors
-
-
-Tagged = list[tuple[Sequence[str], Sequence[str]]]
-
-
 def _read_tagged(data: Data, options: RecordOptions) -> Tagged:
     reader = TagReader(TaskSpec(length=512), options, labelled=True)
     examples = reader.read(find_inputs(data, "files"))
@@ -134,7 +124,8 @@ def _word_vectors(model: Model, sentences: Tagged) -> Float[np.ndarray, "words l
     count = sum(len(words) for words, _ in sentences)
     table = np.empty((count, model.num_layers, model.dim), np.float16)
     row = 0
-    for vectors in _embedded(model, [words for words, _ in sentences]):
+    lines = (Words(words) for words, _ in sentences)
+    for _, vectors in embed_lines(model, lines, "all", len(sentences)):
         table[row : row + vectors.shape[1]] = unit_length(vectors).swapaxes(0, 1) * model.dim**0.5
         row += vectors.shape[1]
     return table
@@ -199,8 +190,9 @@ def _fit_linear(table: np.ndarray, labels: np.ndarray) -> Callable[[np.ndarray],
 def _mention_vectors(
     model: Model, sentences: list[SenseSentence]
 ) -> Iterator[tuple[Mention, np.ndarray]]:
-    embedded = _embedded(model, [sentence.words for sentence in sentences])
-    for sentence, vectors in zip(sentences, embedded, strict=True):
+    lines = (Words(sentence.words) for sentence in sentences)
+    embedded = embed_lines(model, lines, "all", len(sentences))
+    for sentence, (_, vectors) in zip(sentences, embedded, strict=True):
         for mention in sentence.mentions:
             yield mention, unit_length(vectors[:, mention.words].mean(axis=1))
 

@@ -6,9 +6,9 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from jaxemb.analysis.argument_checks import check_positive
 from jaxemb.analysis.language_models.likelihood import masked_word_layer
 from jaxemb.analysis.language_models.output_layer import States, states_at
+from jaxemb.analysis.shared_arguments import check_positive
 from jaxemb.batching.packing import in_chunks
 from jaxemb.batching.special_tokens import add_special_tokens
 from jaxemb.errors import InputError

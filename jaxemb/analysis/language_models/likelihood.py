@@ -36,7 +36,7 @@ _WARM_UPS = 4
 _WARM_UP_WORDS = 12
 _FULL_STOPS = (".", "。", "।", "۔")
 # The key is a model's runner, which is replaced whenever the parameters are.
-_chosen_warm_ups: "weakref.WeakKeyDictionary[object, WarmUp]" = weakref.WeakKeyDictionary()
+_chosen_warm_ups: weakref.WeakKeyDictionary[object, Template] = weakref.WeakKeyDictionary()
 _apply = sharding.jit(apply, static_argnums=0)
 
 
@@ -251,17 +251,11 @@ class AwdLstmScorer(_WordScorer):
         return {"bits": self._output.bits(states, np.arange(len(targets)), targets)}
 
 
-class WarmUp(NamedTuple):
-    """The tokens around a text, which each direction of ELMo reads before it."""
-
-    before: np.ndarray
-    after: np.ndarray
-
-
 class ElmoScorer(_WordScorer):
     """Each word given those before it, and again given those after it.
 
     In training, its state carries over between sentences, so a warm-up sentence is read first.
+    `warm_up` puts one on each side of a text, for the two directions.
     """
 
     def __init__(self, model: Model):
@@ -271,7 +265,7 @@ class ElmoScorer(_WordScorer):
         self._output = OutputLayer(softmax["embedding"], softmax["bias"])
         if model.runner.warm_up:
             sentence = self._sentence(model.runner.warm_up)
-            self.warm_up = WarmUp(sentence, sentence)
+            self.warm_up = Template(before=sentence, after=sentence)
             return
         if model.runner not in _chosen_warm_ups:
             _chosen_warm_ups[model.runner] = self._choose_warm_up()
@@ -282,7 +276,7 @@ class ElmoScorer(_WordScorer):
         template = Template(before=begin, after=end)
         return add_special_tokens(template, self._tokens.encode(words)).tokens
 
-    def _choose_warm_up(self) -> WarmUp:
+    def _choose_warm_up(self) -> Template:
         """A sentence of the model's commonest words, so that it suits any language.
 
         From zeros, a few sentences lead to a state that the model never leaves and in which it
@@ -293,20 +287,21 @@ class ElmoScorer(_WordScorer):
         common = by_frequency[: _WARM_UPS * _WARM_UP_WORDS]
         sentences = [self._sentence([*common[n::_WARM_UPS], full_stop]) for n in range(_WARM_UPS)]
         # In training, neither direction reads the special token that closes its sentence.
-        candidates = [WarmUp(sentence[:-1], sentence[1:]) for sentence in sentences]
+        candidates = [Template(before=sentence[:-1], after=sentence[1:]) for sentence in sentences]
 
         trial = common[:_WARM_UP_WORDS]
         segments = [self._segment(trial, 0, candidate) for candidate in candidates]
         targets = np.array([self._vocabulary.ids[word] for word in trial * _WARM_UPS], int)
         columns = self._both_ways(segments, targets)
         forward, backward = (bits.reshape(_WARM_UPS, -1).sum(axis=1) for bits in columns.values())
-        return WarmUp(candidates[forward.argmin()].before, candidates[backward.argmin()].after)
+        before, after = candidates[forward.argmin()].before, candidates[backward.argmin()].after
+        return Template(before=before, after=after)
 
-    def _segment(self, words: list[str], first: int, warm_up: WarmUp) -> Segment:
+    def _segment(self, words: list[str], first: int, warm_up: Template) -> Segment:
         """It keeps the scored words, and a token on each side of them."""
         sentence = self._sentence(words)
         start = len(warm_up.before)
-        segment = add_special_tokens(Template(before=warm_up.before, after=warm_up.after), sentence)
+        segment = add_special_tokens(warm_up, sentence)
         return segment._replace(kept=range(start + first, start + len(sentence)))
 
     def _bits(self, texts: list[_Sentence], targets: _Targets) -> dict[str, np.ndarray]:

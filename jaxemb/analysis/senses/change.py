@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy.special import rel_entr
 
 MEASURES = ("jsd", "prt", "apd")
@@ -30,17 +30,13 @@ def measure_change(first: Sample, second: Sample) -> list[dict[str, object]]:
     sides = _sums_by_line(first), _sums_by_line(second)
     lines = np.concatenate(sides)
     in_first = np.arange(len(lines)) < len(sides[0])
-
-    def measured(splits: np.ndarray) -> Float[np.ndarray, "splits measures"]:
-        sums = splits @ lines, ~splits @ lines
-        return _measures(*sums, senses=first.senses.shape[1])
+    senses = first.senses.shape[1]
 
     random = np.random.default_rng(0)
-    values = measured(in_first[None])[0]
+    values = _measures(in_first[None], lines, senses)[0]
     splits = np.tile(in_first, (_AT_ONCE, 1))
-    by_chance = np.concatenate(
-        [measured(random.permuted(splits, axis=1)) for _ in range(_PERMUTATIONS // _AT_ONCE)]
-    )
+    shuffles = (random.permuted(splits, axis=1) for _ in range(_PERMUTATIONS // _AT_ONCE))
+    by_chance = np.concatenate([_measures(shuffled, lines, senses) for shuffled in shuffles])
     as_large = (by_chance >= values - 1e-12).sum(axis=0)  # A tie may differ by rounding.
     columns = values, by_chance.mean(axis=0), (1 + as_large) / (1 + _PERMUTATIONS)
     return [
@@ -59,11 +55,9 @@ def _sums_by_line(sample: Sample) -> Float[np.ndarray, "lines senses+dim"]:
 
 
 def _measures(
-    first: Float[np.ndarray, "splits senses+dim"],
-    second: Float[np.ndarray, "splits senses+dim"],
-    senses: int,
+    in_first: Bool[np.ndarray, "splits lines"], lines: np.ndarray, senses: int
 ) -> Float[np.ndarray, "splits measures"]:
-    sums = np.stack([first, second])
+    sums = np.stack([in_first @ lines, ~in_first @ lines])
     means = sums / sums[..., :senses].sum(axis=-1, keepdims=True)
     shares, prototypes = means[..., :senses], means[..., senses:]
     jsd = rel_entr(shares, shares.mean(axis=0)).sum(axis=-1).mean(axis=0) / np.log(2)

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxemb.analysis import pictures
-from jaxemb.analysis.argument_checks import check_one_layer, check_positive
-from jaxemb.analysis.corpora import Corpora, Line, by_name, corpus_title, find_corpus, read_corpus
 from jaxemb.analysis.cosine import unit_length
 from jaxemb.analysis.senses import sense_pictures, uses
 from jaxemb.analysis.senses.change import Sample, measure_change
 from jaxemb.analysis.senses.passages import Forms, Passage, first_distinct, random_distinct
 from jaxemb.analysis.senses.uses import Use, Uses, Vectors, corpus_column
+from jaxemb.analysis.shared_arguments import Corpora, check_one_layer, check_positive, find_corpora
 from jaxemb.errors import InputError, needs_extra, warn
-from jaxemb.formats.inputs import index_of
+from jaxemb.formats.inputs import each_text, index_of
 from jaxemb.formats.reading import ReadOptions
 from jaxemb.formats.results import Table
 from jaxemb.inference.model import ModelSource, as_model
+from jaxemb.text.words import StringOrWords
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -75,7 +75,6 @@ class Senses(Uses):
         )
 
     def plot(self) -> "Figure":
-        """A Matplotlib figure."""
         if len(self._corpora()) > 1:
             return sense_pictures.plot_comparison(self, self.shares(), self._lone_change())
         return sense_pictures.plot_senses(self)
@@ -131,8 +130,8 @@ def senses(
         raise InputError(f"seed must be a whole number, not {seed!r}.")
     forms = Forms(word, match_case)
     options = ReadOptions.parse(reading, "senses")
-    sources = {name: find_corpus(given) for name, given in by_name(corpus).items()}
-    corpora = {name: read_corpus(found, options) for name, found in sources.items()}
+    sources = find_corpora(corpus)
+    corpora = {name: each_text(found, options, "files") for name, found in sources.items()}
     chosen = {name: _choose(name, lines, forms, limit, seed) for name, lines in corpora.items()}
     sentences = list(itertools.chain.from_iterable(chosen.values()))
     if len(sentences) < max(_MIN_USES, count or 0):
@@ -152,16 +151,14 @@ def senses(
     for index, (name, sentence, span) in enumerate(occurrences):
         x, y = points[index]
         columns = corpus_column(name) | {"sense": numbers[index], "score": scores[index]}
-        found.append(
-            Use(columns | uses.describe(sentence, span) | {"x": x, "y": y}, vectors[index])
-        )
+        found.append(Use(columns | sentence.describe(span) | {"x": x, "y": y}, vectors[index]))
     order = list(chosen)
     found.sort(key=lambda row: (order.index(row.get("corpus")), row["sense"], -row["score"]))
     return found.with_index(index_of(corpus))
 
 
 def _choose(
-    name: object, lines: Iterable[Line], forms: Forms, limit: int, seed: int
+    name: object, lines: Iterable[StringOrWords], forms: Forms, limit: int, seed: int
 ) -> list[Passage]:
     """A corpus is often in order of date, topic or label, so its start would bias a comparison."""
     sentences = (sentence for line in forms.passages(lines) for sentence in line.sentences())
@@ -172,7 +169,7 @@ def _choose(
         chosen = random_distinct(sentences, limit + 1, seed)
         which = f"a random {limit:,} of the sentences with {forms} in '{name}'"
         if not chosen:
-            raise InputError(f"{corpus_title(name)} has no use of {forms}. Leave it out.")
+            raise InputError(f"The corpus '{name}' has no use of {forms}. Leave it out.")
     if len(chosen) > limit:
         warn(f"Only {which} are used. The limit can be raised.")
     return chosen[:limit]

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxemb.analysis.argument_checks import check_one_layer, check_positive
-from jaxemb.analysis.corpora import Corpora, Line, by_name, corpus_title, find_corpus, read_corpus
 from jaxemb.analysis.cosine import unit_length
 from jaxemb.analysis.senses import uses
 from jaxemb.analysis.senses.passages import Forms, Passage
 from jaxemb.analysis.senses.uses import Use, Uses, Vectors
+from jaxemb.analysis.shared_arguments import Corpora, check_one_layer, check_positive, find_corpora
 from jaxemb.errors import InputError, suggestion, warn
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.inputs import each_text, index_of
@@ -51,32 +50,28 @@ def neighbors(
     forms = Forms(word, match_case)
     options = ReadOptions.parse(reading, "neighbors")
     (sentence,) = each_text(iter([context]), options)
-    asked = forms.find(Line(0, sentence))
+    asked = forms.find(0, sentence)
     if not asked.spans:
         nearest = suggestion(forms.forms[0], Text.of(asked.text).words)
         raise InputError(f"{forms} is not a word of the context.{nearest}")
-    corpora = {name: find_corpus(given) for name, given in by_name(corpus).items()}
+    corpora = find_corpora(corpus)
     loaded = as_model(model)
     wanted = None if all_words else forms
     query = unit_length(loaded.embed_spans([asked.text], asked.spans[:1], layers=layer)[0])
     found = Uses()
     for name, sources in corpora.items():
-        if _holds_vectors(sources):
+        first = sources[0]
+        if not isinstance(first, MemorySource) and can_reread(first) and holds_vectors(first):
             _check_made_by(loaded, layer, sources)
             embedded = _stored(sources, wanted)
         else:
-            embedded = _embedded(read_corpus(sources, options), wanted, loaded, layer)
+            embedded = _embedded(each_text(sources, options, "files"), wanted, loaded, layer)
         rows = _nearest(query, embedded, top)
         if not rows:
-            warn(f"{corpus_title(name)} has no use of {forms}.")
+            which = "The corpus" if name is None else f"The corpus '{name}'"
+            warn(f"{which} has no use of {forms}.")
         found += (Use(uses.corpus_column(name) | row, row.vector) for row in rows)
     return found.with_index(index_of(corpus))
-
-
-def _holds_vectors(sources: list[str]) -> bool:
-    """Whether the corpus is what `jaxemb embed` wrote."""
-    first = sources[0]
-    return not isinstance(first, MemorySource) and can_reread(first) and holds_vectors(first)
 
 
 def _check_made_by(model: Model, layer: int, files: list[str]) -> None:
@@ -114,23 +109,23 @@ def _text_of(result: Embedding) -> str | Words:
 
 
 def _embedded(
-    lines: Iterable[Line], forms: Forms | None, model: Model, layer: int
+    lines: Iterable[StringOrWords], forms: Forms | None, model: Model, layer: int
 ) -> Iterator[tuple[Passage, Vectors]]:
     if forms:
         return uses.embed_uses(model, forms.passages(lines), layer)
-    embedded = uses.embed_lines(model, lines, layer)
-    return ((Passage.of_every_word(line), vectors) for line, vectors in embedded)
+    embedded = enumerate(uses.embed_lines(model, lines, layer))
+    return ((Passage.of_every_word(line, text), vectors) for line, (text, vectors) in embedded)
 
 
 def _stored(files: list[str], forms: Forms | None) -> Iterator[tuple[Passage, Vectors]]:
     """A file has only whole words' vectors, so a use gets the mean of those that it touches."""
     for result in read_embeddings(*files):
-        line = Line(result.line, result.words)
         if not forms:
-            yield Passage.of_every_word(line), result.vectors
+            yield Passage.of_every_word(result.line, result.words), result.vectors
             continue
-        for passage in forms.passages([line]):
-            starts = [start for start, _ in Passage.of_every_word(line).spans]
+        passage = forms.find(result.line, result.words)
+        if passage.spans:
+            starts = [start for start, _ in Passage.of_every_word(result.line, result.words).spans]
             touched = (
                 slice(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, end))
                 for start, end in passage.spans
@@ -147,7 +142,7 @@ def _nearest(query: np.ndarray, embedded: Iterable[tuple[Passage, Vectors]], top
             score = float(scores[index])
             if len(best) == top and score <= best[0][0]:
                 break
-            columns = {"score": score, **uses.describe(passage, passage.spans[index])}
+            columns = {"score": score, **passage.describe(passage.spans[index])}
             entry = score, -(searched + int(index)), Use(columns, vectors[index].copy())
             heapq.heappush(best, entry)
             if len(best) > top:

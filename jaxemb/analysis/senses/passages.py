@@ -5,9 +5,8 @@ import hashlib
 import heapq
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jaxemb.analysis.corpora import Line
 from jaxemb.errors import InputError
 from jaxemb.formats.texts import Words
 from jaxemb.text.phrases import find_phrase, split_clitics
@@ -29,12 +28,12 @@ class Passage(NamedTuple):
     spans: list[Span]
 
     @classmethod
-    def of_every_word(cls, line: Line) -> "Passage":
-        if isinstance(line.text, str):
-            return cls(line.number, line.text, line.text, word_spans(line.text))
-        ends = itertools.accumulate(len(word) + 1 for word in line.text)
+    def of_every_word(cls, line: int, text: StringOrWords) -> "Passage":
+        if isinstance(text, str):
+            return cls(line, text, text, word_spans(text))
+        ends = itertools.accumulate(len(word) + 1 for word in text)
         spans = [(start, end - 1) for start, end in itertools.pairwise([0, *ends])]
-        return cls(line.number, line.text, " ".join(line.text), spans)
+        return cls(line, text, " ".join(text), spans)
 
     def window(self, spans: list[Span]) -> "Passage":
         """Some of the uses, and the words around them."""
@@ -46,13 +45,12 @@ class Passage(NamedTuple):
             right = self.string.rfind(" ", end, right)
         return self._slice(left, right, spans)
 
-    def excerpt(self, span: Span) -> "Passage":
-        """One use, in the whole passage if that is short enough to show."""
-        return (
-            self.window([span])
-            if len(self.string) > _MAX_CHARACTERS
-            else self._replace(spans=[span])
-        )
+    def describe(self, span: Span) -> dict[str, Any]:
+        """The columns that say where a use is, with the whole passage if that is short enough."""
+        is_long = len(self.string) > _MAX_CHARACTERS
+        shown = self.window([span]) if is_long else self._replace(spans=[span])
+        line, _, text, [(start, end)] = shown
+        return {"text": text, "word": text[start:end], "line": line, "start": start, "end": end}
 
     def sentences(self) -> Iterator["Passage"]:
         """The sentences that have a use. A very long one gives a passage for each use."""
@@ -105,25 +103,26 @@ class Forms:
     def __str__(self) -> str:
         return " or ".join(f"'{form}'" for form in self.forms)
 
-    def passages(self, lines: Iterable[Line]) -> Iterator[Passage]:
+    def passages(self, lines: Iterable[StringOrWords]) -> Iterator[Passage]:
         """The lines that have a use."""
-        return (passage for passage in map(self.find, lines) if passage.spans)
+        found = itertools.starmap(self.find, enumerate(lines))
+        return (passage for passage in found if passage.spans)
 
-    def find(self, line: Line) -> Passage:
+    def find(self, line: int, text: StringOrWords) -> Passage:
         """Where uses overlap, the first wins, and then the longest."""
-        string = line.text if isinstance(line.text, str) else " ".join(line.text)
+        string = text if isinstance(text, str) else " ".join(text)
         found: list[Span] = []
         for form in self.forms:
             found += find_phrase(form, string, match_case=self._match_case)
-        if found and not isinstance(line.text, str):  # The user has said what the words are.
-            words = split_clitics(string, Passage.of_every_word(line).spans)
+        if found and not isinstance(text, str):  # The user has said what the words are.
+            words = split_clitics(string, Passage.of_every_word(line, text).spans)
             edges = set(itertools.chain.from_iterable(words))
             found = [span for span in found if edges.issuperset(span)]
         spans: list[Span] = []
         for start, end in sorted(found, key=lambda span: (span[0], -span[1])):
             if not spans or start >= spans[-1][1]:
                 spans.append((start, end))
-        return Passage(line.number, line.text, string, spans)
+        return Passage(line, text, string, spans)
 
 
 def _identity(passage: Passage) -> bytes:

@@ -2,20 +2,20 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxemb.analysis.corpora import Line
 from jaxemb.analysis.senses.passages import Passage
 from jaxemb.batching.packing import in_chunks
 from jaxemb.formats.results import Row, Table
 from jaxemb.inference.model import Model
 from jaxemb.progress import Progress
-from jaxemb.text.words import Span
+from jaxemb.text.words import StringOrWords
 
 Vectors = Float[np.ndarray, "uses dim"]
+_Layers = int | Literal["all"]
 _CHUNK_CHARACTERS = 1 << 16
 
 
@@ -42,12 +42,6 @@ class Uses(Table):
         return shown._repr_html_()
 
 
-def describe(passage: Passage, span: Span) -> dict[str, Any]:
-    """The columns that say where a use is."""
-    line, _, text, [(start, end)] = passage.excerpt(span)
-    return {"text": text, "word": text[start:end], "line": line, "start": start, "end": end}
-
-
 def corpus_column(name: object) -> dict[str, Any]:
     """Only a named corpus has one."""
     return {} if name is None else {"corpus": name}
@@ -67,11 +61,13 @@ def embed_uses(
             yield from zip(chunk, np.split(vectors, ends[:-1]), strict=True)
 
 
-def embed_lines(model: Model, lines: Iterable[Line], layer: int) -> Iterator[tuple[Line, Vectors]]:
-    """Each line, with a vector for each of its words."""
+def embed_lines(
+    model: Model, lines: Iterable[StringOrWords], layers: _Layers, total: int | None = None
+) -> Iterator[tuple[StringOrWords, np.ndarray]]:
+    """Each line, with the vectors of its words."""
     lines, copies = itertools.tee(lines)
-    results = model.stream((line.text for line in copies), layers=layer)
-    with Progress("Embedding", None) as progress:
+    results = model.stream(copies, layers=layers)
+    with Progress("Embedding", total, show=total is None or total > 100) as progress:
         for line, result in zip(lines, results, strict=True):
             progress.advance()
             yield line, result.vectors

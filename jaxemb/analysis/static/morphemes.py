@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxemb.analysis.argument_checks import check_positive
+from jaxemb.analysis.shared_arguments import check_positive
 from jaxemb.devices import sharding
 from jaxemb.errors import InputError, ModelError
 from jaxemb.formats.inputs import Texts, each_text
