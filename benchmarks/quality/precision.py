@@ -28,8 +28,8 @@ def curve(preset, dtype, steps, folder):
         "train": {"steps": steps, "log_every": 1, "dtype": dtype},
     }
     as_on_a_tpu = mock.patch(
-        "jaxemb.training.trainer.fastest_execution",
-        return_value=Execution(Layout("tpu", row_major_kernels=True), "none", unroll=True),
+        "jaxemb.training.trainer.allowed_executions",
+        return_value=[Execution(Layout("tpu", row_major_kernels=True), "none", unroll=True)],
     )
     with as_on_a_tpu if dtype == "bfloat16" else contextlib.nullcontext():
         rows = jaxemb.pretrain(preset, folder, settings | (WORDS if "elmo" in preset else {}))

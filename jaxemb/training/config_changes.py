@@ -14,6 +14,7 @@ from jaxemb.training.optimizers import decay_start, make_schedule
 
 Changes = dict[str, tuple[object, object]]
 """Each dotted key's old value and new."""
+History = Sequence[Mapping[str, Any]]
 
 # These decide which batch a step gets, or what a checkpoint holds. The rest may change.
 _FIXED_SECTIONS = ("seed", "init_from", "model", "vocabulary", "objective", "task", "data")
@@ -48,7 +49,7 @@ def describe_changes(changes: Changes) -> str:
     )
 
 
-def config_at(step: int, latest: JobConfig, history: Sequence[Mapping[str, Any]]) -> JobConfig:
+def config_at(step: int, latest: JobConfig, history: History) -> JobConfig:
     """The settings that trained up to `step`: the latest, less the changes made at later starts."""
     earlier: dict[str, Any] = {}
     for start in itertools.takewhile(lambda start: start["step"] >= step, reversed(history)):
@@ -56,8 +57,9 @@ def config_at(step: int, latest: JobConfig, history: Sequence[Mapping[str, Any]]
     return latest.parse(override(latest.model_dump(mode="json"), earlier), "The run's history")
 
 
-def side_effects(before: JobConfig, now: JobConfig, step: int) -> list[str]:
+def side_effects(latest: JobConfig, now: JobConfig, step: int, history: History) -> list[str]:
     """What changes at `step` without having been set, as when `train.steps` is raised."""
+    before = config_at(step, latest, history)
     effects = []
     last_step = min(step, before.train.steps - 1)
     old = float(make_schedule(before.optimizer, before.train.steps)(last_step))

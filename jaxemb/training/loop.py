@@ -20,19 +20,12 @@ from jaxemb.errors import TrainingError, first_line, warn
 from jaxemb.models.architecture import Params
 from jaxemb.models.registry import count_params
 from jaxemb.progress import Progress, say
-from jaxemb.training.config_changes import (
-    Changes,
-    config_at,
-    describe_changes,
-    find_changes,
-    side_effects,
-)
+from jaxemb.training.config_changes import Changes, describe_changes, find_changes, side_effects
 from jaxemb.training.job_config import JobConfig
 from jaxemb.training.loss import Batch
 from jaxemb.training.monitoring.divergence import PATIENCE, LossWatch
-from jaxemb.training.monitoring.metrics import MetricsLog, read_metrics
+from jaxemb.training.monitoring.metrics import MetricsLog, read_metrics, tracker
 from jaxemb.training.monitoring.throughput import Profiler, Throughput
-from jaxemb.training.monitoring.tracking import tracker
 from jaxemb.training.optimizers import decay_start, make_schedule
 from jaxemb.training.run_folder import RunFolder, checkpoint_items
 from jaxemb.training.step import Report, State
@@ -98,10 +91,11 @@ class Loop:
         self._watch = LossWatch(train.divergence, self._earlier_losses(first))
         hosts.wait_for_all()  # Every host must have read the log before the leader rewrites it.
 
-        with _stop_requests() as signals, contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
+            signals = _stop_requests(stack)
             if hosts.is_leader():
                 track = stack.enter_context(tracker(self._config, self._run))
-                self._announce(state, first, before, changes)
+                self._announce(count_params(state.params), first, before, changes)
                 self._log = MetricsLog(self._run.local, first, track)
                 stack.callback(self._log.close)
             kept = train.keep_checkpoints, train.keep_every, self._milestones
@@ -270,21 +264,16 @@ class Loop:
         rows = read_metrics(self._run.root)
         return [row["loss"] for row in rows if since < row["step"] <= first and row.get("loss")]
 
-    def _announce(
-        self, state: State, step: int, before: JobConfig | None, changes: Changes
-    ) -> None:
+    def _announce(self, size: int, step: int, before: JobConfig | None, changes: Changes) -> None:
         mesh = self._trainer.mesh
         devices = f"{mesh.size} × {mesh.devices.flat[0].device_kind}"
         start = f"Resuming from step {step:,}" if step else "Starting"
-        size = count_params(state.params)
         say(f"{start}: {size:,} parameters, {self._feed.description}, {devices}.")
         if before and changes:
             say(f"Changed: {describe_changes(changes)}.")
-            trained_with = config_at(step, before, self._run.history())
-            if effects := side_effects(trained_with, self._config, step):
+            if effects := side_effects(before, self._config, step, self._run.history()):
                 warn(" ".join(effects))
-        facts = {"hosts": jax.process_count(), "devices": devices}
-        self._run.record_start(self._config, step, changes, **facts)
+        self._run.record_start(self._config, step, changes, devices)
 
     def _say_execution(self, batch: Batch, rows: int, length: int) -> None:
         if self._log and sharding.platform(self._trainer.mesh) != "cpu":
@@ -301,9 +290,8 @@ class Loop:
             say(f"{done}. Raise train.steps to resume.")
 
 
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """Note SIGTERM, SIGHUP and Ctrl-C for the loop to act on. A second Ctrl-C acts at once."""
+def _stop_requests(stack: contextlib.ExitStack) -> list[int]:
+    """Note SIGTERM, SIGHUP and Ctrl-C until `stack` closes. A second Ctrl-C acts at once."""
     received: list[int] = []
 
     def note(number: int, _: object) -> None:
@@ -314,14 +302,11 @@ def _stop_requests() -> Iterator[list[int]]:
     numbers = [signal.SIGTERM, signal.SIGINT]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, the run must continue.
         numbers.append(signal.SIGHUP)
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []
-    before = [signal.signal(number, note) for number in numbers]
-    try:
-        yield received
-    finally:
-        for number, handler in zip(numbers, before, strict=True):
-            signal.signal(number, handler or signal.SIG_DFL)
+    if threading.current_thread() is threading.main_thread():
+        for number in numbers:
+            before = signal.signal(number, note)
+            stack.callback(signal.signal, number, before or signal.SIG_DFL)
+    return received
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ To add an optimizer, give it an entry in `OPTIMIZERS`, and any new settings in `
 
 import functools
 from collections.abc import Callable
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from jaxemb.checkpoint.migrations import Legacy
 from jaxemb.config import Config
-from jaxemb.training import layer_stacks, layerwise
+from jaxemb.training import layer_stacks
 
 Steps = Annotated[float, Field(ge=0, lt=2**31)]
 """A number of steps or, below 1, a share of the run's steps."""
@@ -37,10 +37,26 @@ class Optimizer(NamedTuple):
 
 
 def _adam(config: "OptimizerConfig", steps: int) -> optax.GradientTransformation:
-    settings = config.beta1, config.beta2, config.epsilon
-    if config.unfreezing:
-        return layerwise.scale_by_adam(*settings, in_steps(config.unfreezing, steps))
-    return optax.scale_by_adam(*settings)
+    """With unfreezing, the bias correction counts each parameter's steps from when it was unfrozen.
+
+    By the run's own count, a layer's first updates would be several times too large.
+    """
+    beta1, beta2, epsilon = config.beta1, config.beta2, config.epsilon
+    adam = optax.scale_by_adam(beta1, beta2, epsilon)
+    if not config.unfreezing:
+        return adam
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        _, state = adam.update(gradients, state)
+
+        def direction(mu: jax.Array, nu: jax.Array, first_step: jax.Array) -> jax.Array:
+            count = jnp.maximum(state.count - first_step, 1)
+            return mu / (1 - beta1**count) / (jnp.sqrt(nu / (1 - beta2**count)) + epsilon)
+
+        first_steps = _first_steps(params, in_steps(config.unfreezing, steps))
+        return jax.tree.map(direction, state.mu, state.nu, first_steps), state
+
+    return optax.GradientTransformation(adam.init, update)
 
 
 OPTIMIZERS = {
@@ -76,19 +92,18 @@ def make_optimizer(
     config: OptimizerConfig, steps: int, legacy: Legacy | None = None
 ) -> optax.GradientTransformation:
     optimizer = OPTIMIZERS[config.name]
+    by_row = (legacy or Legacy()).trust_ratio_by_row
     # Checkpoints store each link's state by its position, so a link that is not used stays.
     chain = optax.chain(
         optax.scale(config.gradient_scale),
         _clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         optimizer.scale_gradients(config, steps),
         optax.add_decayed_weights(config.weight_decay, _weight_decay_mask),
-        _scale_by_trust_ratio(legacy or Legacy())
-        if optimizer.has_trust_ratio
-        else optax.identity(),
+        _scale_by_trust_ratio(by_row) if optimizer.has_trust_ratio else optax.identity(),
         optax.scale_by_learning_rate(make_schedule(config, steps)),
     )
     if config.layer_decay < 1 or config.unfreezing:
-        return layerwise.by_layer(chain, config.layer_decay, in_steps(config.unfreezing, steps))
+        return _by_layer(chain, config.layer_decay, in_steps(config.unfreezing, steps))
     return chain
 
 
@@ -144,7 +159,7 @@ def _clip_by_global_norm(limit: float) -> optax.GradientTransformation:
     return optax.stateless(clip)
 
 
-def _scale_by_trust_ratio(legacy: Legacy) -> optax.GradientTransformation:
+def _scale_by_trust_ratio(by_row: bool) -> optax.GradientTransformation:
     """LAMB's trust ratio, taken for each matrix, and so for each layer of a stack."""
 
     def scale(update: jax.Array, param: jax.Array) -> optax.Updates:
@@ -153,9 +168,46 @@ def _scale_by_trust_ratio(legacy: Legacy) -> optax.GradientTransformation:
     def scale_leaf(path: KeyPath, update: jax.Array, param: jax.Array) -> optax.Updates:
         if not _is_matrix(path):
             return update
-        is_by_row = legacy.trust_ratio_by_row and layer_stacks.is_named_as_stack(path)
-        if layer_stacks.is_stack(path, param) or is_by_row:
+        if layer_stacks.is_stack(path, param) or (by_row and layer_stacks.is_named_as_stack(path)):
             return jax.vmap(scale)(update, param)
         return scale(update, param)
 
     return optax.stateless(functools.partial(jax.tree.map_with_path, scale_leaf))
+
+
+def _by_layer(
+    chain: optax.GradientTransformation, layer_decay: float, unfreezing_steps: int
+) -> optax.GradientTransformation:
+    """Layer-wise learning rate decay, and gradual unfreezing (Howard and Ruder 2018).
+
+    Neither adds to an optimizer's state, so a run may turn them on or off when it resumes.
+    `chain` must end in the schedule, whose state counts the steps.
+    """
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        step = state[-1].count
+        first_steps = _first_steps(params, unfreezing_steps)
+
+        def zero_if_frozen(tree: Any) -> Any:
+            return jax.tree.map(lambda x, first: jnp.where(step >= first, x, 0), tree, first_steps)
+
+        # A frozen layer stays out of the clipping and the moments, and gets no weight decay.
+        updates, state = chain.update(zero_if_frozen(gradients), state, params)
+        updates = jax.tree.map(lambda x, depth: x * layer_decay**depth, updates, _depths(params))
+        return zero_if_frozen(updates), state
+
+    return optax.GradientTransformation(chain.init, update)
+
+
+def _depths(params: Any) -> Any:
+    """How many layers each parameter lies below the top."""
+    numbers = layer_stacks.layer_numbers(params)
+    top = layer_stacks.largest(numbers)
+    return jax.tree.map(lambda number: top - number, numbers)
+
+
+def _first_steps(params: Any, unfreezing_steps: int) -> Any:
+    """When each parameter starts to train: the top at once, and the others at even intervals."""
+    depths = _depths(params)
+    deepest = max(layer_stacks.largest(depths), 1)
+    return jax.tree.map(lambda depth: depth * unfreezing_steps // deepest, depths)

@@ -1,6 +1,5 @@
-"""Choosing the fastest rematerialization (gradient checkpointing) policy that fits in memory."""
+"""The rematerialization (gradient checkpointing) policies, and the memory that each takes."""
 
-import math
 from collections.abc import Callable
 
 import jax
@@ -8,7 +7,6 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxemb.devices import sharding
-from jaxemb.devices.chips import memory_capacity
 from jaxemb.layers.execution import Layout, RematPolicy
 from jaxemb.models.architecture import Params
 from jaxemb.training.job_config import LoopConfig
@@ -19,8 +17,6 @@ POLICY_IN_WORDS = {
     "save_matmuls": "matmuls saved, and the rest rematerialized",
     "full": "each layer rematerialized",
 }
-_USABLE_MEMORY = 0.85
-_MARGIN = 1.5  # This multiplies the saved activations, to allow for the layer that is at work.
 
 
 def saved_activations(
@@ -48,33 +44,14 @@ def execution_on(mesh: Mesh, remat: RematPolicy = "save_matmuls") -> Execution:
     return Execution(layout, remat, unroll)
 
 
-def fastest_execution(
-    train: LoopConfig,
-    mesh: Mesh,
-    activation_bytes: Callable[[Execution], int],
-    fixed_bytes: int,
-    bytes_to_unroll: float,
-) -> Execution:
-    """The fastest rematerialization policy that the settings allow and that fits the devices.
-
-    `activation_bytes` gives what a whole batch saves for the backward pass. Each device holds
-    `fixed_bytes` beside its share of that, and needs at least `bytes_to_unroll` to unroll.
-    """
+def allowed_executions(train: LoopConfig, mesh: Mesh, may_unroll: bool) -> list[Execution]:
+    """One for each policy that the settings allow, from the fastest to the smallest."""
     policies: list[RematPolicy] = []
     if train.remat is not True:
         # On a CPU, recomputing what lies between matmuls is faster than storing it.
-        if sharding.platform(mesh) != "cpu" and bytes_to_unroll < math.inf:
+        if sharding.platform(mesh) != "cpu" and may_unroll:
             policies.append("none")
         policies.append("save_matmuls")
     if train.remat is not False:
         policies.append("full")
-
-    *faster, slowest = (execution_on(mesh, remat) for remat in policies)
-    for execution in faster:
-        activations = activation_bytes(execution) / mesh.size / train.accumulation
-        needed = fixed_bytes + _MARGIN * activations
-        if execution.unroll:
-            needed = max(needed, bytes_to_unroll)
-        if needed <= _USABLE_MEMORY * memory_capacity(mesh):
-            return execution
-    return slowest
+    return [execution_on(mesh, remat) for remat in policies]

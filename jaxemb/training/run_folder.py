@@ -10,7 +10,6 @@ import platform
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -27,6 +26,7 @@ from jaxemb.devices.threads import repeating
 from jaxemb.errors import LOG, ConfigError, JaxembError, TrainingError
 from jaxemb.formats.decoding import read_text
 from jaxemb.formats.manifests import manifest, read_manifest
+from jaxemb.formats.results import Table
 from jaxemb.models.architecture import Params
 from jaxemb.progress import say
 from jaxemb.storage.locks import FolderLock
@@ -36,13 +36,14 @@ from jaxemb.storage.writing import remove_staged, write_files, writing
 from jaxemb.text.vocabularies.vocabulary import VOCABULARY_FILES
 from jaxemb.training.config_changes import Changes
 from jaxemb.training.job_config import JobConfig
-from jaxemb.training.monitoring.metrics import METRICS, TENSORBOARD, read_rows
 from jaxemb.training.step import State
 
 Settings = TypeVar("Settings", bound=JobConfig)
 MANIFEST = "run.json"
 CONFIG = "config.yaml"
 CORPUS = "corpus"
+METRICS = "metrics.jsonl"
+TENSORBOARD = "tensorboard"
 HISTORY = "history.jsonl"
 RUN_LOG = "run.log"
 _PROFILE_REQUEST = "profile-wanted"
@@ -66,6 +67,16 @@ def read_run_config(folder: epath.Path, kind: type[Settings]) -> Settings:
     read_manifest(folder / MANIFEST, RUN_FORMAT)
     source = str(folder / CONFIG)
     return kind.parse(parse_yaml(read_text(source), source), source)
+
+
+def read_rows(name: Name) -> Table:
+    """The whole rows of a run's JSON Lines file. A kill can leave the last one cut short."""
+    rows = []
+    path = locate(name)
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError):
+            rows.append(json.loads(line))
+    return Table(row for row in rows if isinstance(row, dict) and "step" in row)
 
 
 def ask_for_profile(name: Name) -> None:
@@ -112,11 +123,6 @@ class RunFolder:
         self.checkpoints = self.root / native.CHECKPOINTS
         self.profile_wanted = threading.Event()
 
-    @property
-    def local(self) -> Path:
-        """Where the leader writes the files that grow. `publish` copies them to a bucket."""
-        return self._mirror.local
-
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack, hosts.reporting_failure():
@@ -126,6 +132,7 @@ class RunFolder:
                 remove_staged(self.root)
                 growing = [METRICS, HISTORY, RUN_LOG, TENSORBOARD]
                 self._mirror = stack.enter_context(mirrored(self.root, growing))
+                self.local = self._mirror.local  # Those files are written here, and then published.
                 stack.enter_context(self._logging())
                 stack.enter_context(repeating(self._poll, _POLL_SECONDS))
                 stack.enter_context(repeating(self._try_to_publish, _PUBLISH_SECONDS))
@@ -276,8 +283,9 @@ class RunFolder:
         """The leader's rows of history.jsonl."""
         return read_rows(self.local / HISTORY)
 
-    def record_start(self, config: JobConfig, step: int, changes: Changes, **facts: object) -> None:
-        row = {"step": step, "time": _now(), "changes": changes, **facts, "versions": _versions()}
+    def record_start(self, config: JobConfig, step: int, changes: Changes, devices: str) -> None:
+        facts = {"hosts": jax.process_count(), "devices": devices, "versions": _versions()}
+        row = {"step": step, "time": _now(), "changes": changes, **facts}
         with writing(self.root / HISTORY), (self.local / HISTORY).open("a") as file:
             file.write(json.dumps(row) + "\n")
         self.publish()

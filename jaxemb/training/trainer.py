@@ -23,13 +23,15 @@ from jaxemb.training import layer_stacks
 from jaxemb.training.job_config import JobConfig
 from jaxemb.training.loss import Batch, Execution, Loss
 from jaxemb.training.optimizers import make_optimizer
-from jaxemb.training.rematerialization import POLICY_IN_WORDS, fastest_execution, saved_activations
+from jaxemb.training.rematerialization import POLICY_IN_WORDS, allowed_executions, saved_activations
 from jaxemb.training.sparse_updates import UsedRows
 from jaxemb.training.step import BatchLoss, Report, State, init_key, step_keys, train_step
 
 Shapes = Mapping[str, object]
 """A batch, or the shapes of its arrays."""
 
+_USABLE_MEMORY = 0.85
+_MARGIN = 1.5  # This multiplies the saved activations, to allow for the layer that is at work.
 _ESTIMATE_ERROR = 4  # A step's memory is within this factor of the activations that it saves.
 _BYTES_BESIDE_MATMULS = 100_000  # This is far more for each token than any model needs.
 
@@ -156,18 +158,26 @@ class Trainer:
         )
 
     def _choose_execution(self, batch: Shapes) -> Execution:
+        """The fastest rematerialization policy that fits the devices."""
+        train = self.config.train
         params = self.abstract_state.params
         frozen_bytes = 4 * count_params(self.objective.frozen)
         # Mixed precision makes a bfloat16 copy of the parameters, which is whole even under FSDP.
         fixed_bytes = self._min_memory + frozen_bytes + 2 * count_params(params)
-        if self.config.train.accumulation > 1:
+        if train.accumulation > 1:
             fixed_bytes += _bytes_per_device(params)  # This is the sum of the gradients.
         # A checkpoint of unrolled layers needs room for a second, stacked copy of the state.
         two_states = 2 * _bytes_per_device(self.abstract_state) + frozen_bytes
-        bytes_to_unroll = two_states if self.may_unroll else math.inf
-        activations = functools.partial(self._activation_bytes, batch)
-        train = self.config.train
-        return fastest_execution(train, self.mesh, activations, fixed_bytes, bytes_to_unroll)
+
+        *faster, slowest = allowed_executions(train, self.mesh, self.may_unroll)
+        for execution in faster:
+            activations = self._activation_bytes(batch, execution)
+            needed = fixed_bytes + _MARGIN * (activations / self.mesh.size / train.accumulation)
+            if execution.unroll:
+                needed = max(needed, two_states)
+            if needed <= _USABLE_MEMORY * memory_capacity(self.mesh):
+                return execution
+        return slowest
 
     def _activation_bytes(self, batch: Shapes, execution: Execution) -> int:
         """How much the forward pass of a whole batch saves for the backward pass."""

@@ -22,7 +22,7 @@ def pretend(patch, platform, memory_gib=16):
         "sharding",
         types.SimpleNamespace(platform=lambda _: platform, by_rows=sharding.by_rows),
     )
-    patch.setattr(rematerialization, "memory_capacity", lambda _: memory_gib * 2**30)
+    patch.setattr("jaxemb.training.trainer.memory_capacity", lambda _: memory_gib * 2**30)
 
 
 @pytest.mark.slow

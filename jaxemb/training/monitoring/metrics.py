@@ -1,17 +1,20 @@
-"""A run's record: metrics.jsonl, and the same numbers for TensorBoard."""
+"""A run's record: metrics.jsonl, and the same numbers for TensorBoard and Weights & Biases."""
 
 import contextlib
 import json
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxemb.errors import ConfigError, first_line, needs_extra
 from jaxemb.formats.results import Table
 from jaxemb.storage.paths import Name, locate
 from jaxemb.storage.writing import write_files, writing
+from jaxemb.training.job_config import JobConfig
+from jaxemb.training.run_folder import METRICS, TENSORBOARD, RunFolder, read_rows
 
 # tensorboardX sets this variable when it is imported, and a library leaves its process alone.
 _had_crc_mode = "CRC32C_SW_MODE" in os.environ
@@ -21,22 +24,9 @@ from tensorboardX.proto.event_pb2 import Event  # noqa: E402
 if not _had_crc_mode:
     os.environ.pop("CRC32C_SW_MODE", None)
 
-METRICS = "metrics.jsonl"
-TENSORBOARD = "tensorboard"
-
 
 def read_metrics(folder: Name) -> Table:
     return read_rows(locate(folder) / METRICS)
-
-
-def read_rows(name: Name) -> Table:
-    """The whole rows of a run's JSON Lines file. A kill can leave the last one cut short."""
-    rows = []
-    path = locate(name)
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        with contextlib.suppress(ValueError):
-            rows.append(json.loads(line))
-    return Table(row for row in rows if isinstance(row, dict) and "step" in row)
 
 
 class MetricsLog:
@@ -74,3 +64,29 @@ class MetricsLog:
     def close(self) -> None:
         with writing(self._board_folder):
             self._board.close()
+
+
+@contextlib.contextmanager
+def tracker(config: JobConfig, run: RunFolder) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """A function to give each row to. A run that resumes keeps its W&B run."""
+    if not config.train.wandb:
+        yield lambda row: None
+        return
+    with needs_extra("wandb"):
+        import wandb
+    try:
+        tracked = wandb.init(
+            project=config.train.wandb,
+            name=run.root.name,
+            id=run.identity(),
+            resume="allow",
+            config=config.model_dump(mode="json"),
+            allow_val_change=True,
+            dir=run.local,
+        )
+    except wandb.Error as error:
+        raise ConfigError(f"train.wandb: {first_line(error)}.") from None
+    with tracked:
+        # W&B's own step cannot decrease, and a resumed run repeats the steps since its checkpoint.
+        tracked.define_metric("*", step_metric="step")
+        yield tracked.log

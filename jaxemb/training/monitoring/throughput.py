@@ -8,8 +8,7 @@ import jax
 
 from jaxemb.devices.chips import find_chip
 from jaxemb.progress import say
-from jaxemb.training.monitoring.metrics import TENSORBOARD
-from jaxemb.training.run_folder import RunFolder
+from jaxemb.training.run_folder import TENSORBOARD, RunFolder
 from jaxemb.training.step import State
 from jaxemb.training.trainer import Trainer
 
