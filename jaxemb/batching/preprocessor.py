@@ -1,7 +1,6 @@
 """From texts to the segments that a model reads: tokenize, add special tokens, cut into windows."""
 
 import abc
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,15 +10,11 @@ from jaxtyping import Int
 from jaxemb.batching.special_tokens import Segment, Template, TokenIds, add_special_tokens
 from jaxemb.batching.windows import Window, make_windows
 from jaxemb.errors import Caveats, InputError
-from jaxemb.formats.texts import Input
-from jaxemb.text.alignment import Alignment, align
+from jaxemb.formats.texts import Input, Words
+from jaxemb.text.alignment import Tokens, align, whole_words
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.vocabularies.word_tokens import WordTokens
 from jaxemb.text.words import StringOrWords, Text, split_words
-
-NO_PIECES = (
-    "word(s) have no character that the tokenizer keeps, and were embedded as its unknown piece."
-)
 
 
 class Encoding(NamedTuple):
@@ -49,8 +44,11 @@ class Preprocessor(abc.ABC):
     """How many special tokens have vectors before those of a text's own tokens."""
 
     @abc.abstractmethod
-    def encode(self, inputs: Sequence[Input], caveats: Caveats) -> list[Encoding]:
+    def tokenize(self, texts: Sequence[Text], caveats: Caveats) -> list[Tokens]:
         """Every word gets at least one token."""
+
+    @abc.abstractmethod
+    def _encode_pair(self, texts: list[Text], first: Tokens, second: Tokens) -> Encoding: ...
 
     @abc.abstractmethod
     def encode_sentences(
@@ -61,6 +59,23 @@ class Preprocessor(abc.ABC):
     @abc.abstractmethod
     def labels(self, encoding: Encoding) -> list[str]:
         """Its `ids` as strings."""
+
+    def encode(self, inputs: Sequence[Input], caveats: Caveats) -> list[Encoding]:
+        texts_by_input = [[Text.of(text) for text in each if text is not None] for each in inputs]
+        in_order = iter(self.tokenize([text for own in texts_by_input for text in own], caveats))
+        encodings = []
+        for own in texts_by_input:
+            if len(own) == 1:
+                encodings.append(self.encode_tokens(own[0], next(in_order)))
+            else:
+                encodings.append(self._encode_pair(own, next(in_order), next(in_order)))
+        return encodings
+
+    def encode_tokens(self, text: Text, tokens: Tokens) -> Encoding:
+        segment = add_special_tokens(self.template, tokens.ids)
+        if without_vectors := len(self.template.before) - self.offset:
+            segment = segment._replace(kept=segment.kept[without_vectors:])
+        return Encoding(text, segment, *tokens)
 
     def windows(self, encoding: Encoding) -> list[Segment]:
         """The segments that cover a text: none if it is blank, and several if it is long."""
@@ -98,40 +113,23 @@ class SubwordPreprocessor(Preprocessor):
         self.causal = causal
         self.offset = len(self.template.before)
 
-    def encode(self, inputs: Sequence[Input], caveats: Caveats) -> list[Encoding]:
-        texts_by_input = [[Text.of(text) for text in each if text is not None] for each in inputs]
-        texts = list(itertools.chain.from_iterable(texts_by_input))
-        pieces = self.tokenizer.tokenize([text.string for text in texts])
-        alignments = align([text.spans for text in texts], pieces, self.tokenizer.unknown)
-        caveats[NO_PIECES] += sum(alignment.unknown_words for alignment in alignments)
+    def tokenize(self, texts: Sequence[Text], caveats: Caveats) -> list[Tokens]:
+        return align(texts, self.tokenizer, caveats)
 
-        in_order = iter(alignments)
-        encodings = []
-        for own in texts_by_input:
-            if len(own) == 1:
-                encodings.append(self.encode_aligned(own[0], next(in_order)))
-            else:
-                encodings.append(self._encode_pair(own, next(in_order), next(in_order)))
-        return encodings
-
-    def encode_aligned(self, text: Text, alignment: Alignment) -> Encoding:
-        ids, spans = alignment.pieces
-        return Encoding(text, add_special_tokens(self.template, ids), ids, spans, alignment.ranges)
-
-    def _encode_pair(self, texts: list[Text], first: Alignment, second: Alignment) -> Encoding:
+    def _encode_pair(self, texts: list[Text], first: Tokens, second: Tokens) -> Encoding:
         template = self.template
         text = texts[0].followed_by(texts[1])
-        segment = add_special_tokens(template, first.pieces.ids, second.pieces.ids)
+        segment = add_special_tokens(template, first.ids, second.ids)
         ids = segment.tokens[len(template.before) : len(segment.tokens) - len(template.after)]
 
         # The special tokens between the two texts have no characters of their own.
-        empty_spans = np.full((len(template.between), 2), first.pieces.spans.max(initial=0))
+        empty_spans = np.full((len(template.between), 2), first.spans.max(initial=0))
         second_character = len(text.string) - len(texts[1].string)
-        second_spans = second.pieces.spans + second_character
-        spans = np.concatenate([first.pieces.spans, empty_spans, second_spans])
+        second_spans = second.spans + second_character
+        spans = np.concatenate([first.spans, empty_spans, second_spans])
 
-        second_token = len(ids) - len(second.pieces.ids)
-        word_ranges = np.concatenate([first.ranges, second.ranges + second_token])
+        second_token = len(ids) - len(second.ids)
+        word_ranges = np.concatenate([first.word_ranges, second.word_ranges + second_token])
         return Encoding(text, segment, ids, spans, word_ranges, is_pair=True)
 
     def encode_sentences(
@@ -198,45 +196,25 @@ class WordPreprocessor(Preprocessor):
         self.causal = causal
         self.offset = 0
 
-    def encode(self, inputs: Sequence[Input], caveats: Caveats) -> list[Encoding]:
-        if any(each.pair is not None for each in inputs):
-            raise InputError(
-                "This model reads one text at a time, and has neither pairs nor a mask."
-            )
-        return self.encode_texts([Text.of(each.text) for each in inputs], caveats)
-
-    def encode_texts(self, texts: Sequence[Text], caveats: Caveats) -> list[Encoding]:
+    def tokenize(self, texts: Sequence[Text], caveats: Caveats) -> list[Tokens]:
         words = [word for text in texts for word in text.words]
         caveats.update(self.tokens.caveats(words))
-        all_ids = self.tokens.encode(words)
-        encodings = []
-        start = 0
-        for text in texts:
-            count = len(text.words)
-            ids = all_ids[start : start + count]
-            start += count
-            segment = add_special_tokens(self.template, ids)
-            segment = segment._replace(kept=segment.kept[len(self.template.before) :])
-            spans = np.array(text.spans, int).reshape(-1, 2)
-            encodings.append(Encoding(text, segment, ids, spans, single_tokens(count)))
-        return encodings
+        return list(whole_words(texts, self.tokens.encode(words)))
+
+    def _encode_pair(self, texts: list[Text], first: Tokens, second: Tokens) -> Encoding:
+        raise InputError("This model reads one text at a time, and has neither pairs nor a mask.")
 
     def encode_sentences(
         self, texts: Sequence[StringOrWords], prompt: str, max_length: int, caveats: Caveats
     ) -> tuple[list[list[Segment]], int]:
         """No text is truncated."""
         prompt_words = split_words(prompt)
-        with_prompt = [Text.of(prompt_words + Text.of(text).words) for text in texts]
-        encodings = self.encode_texts(with_prompt, caveats)
+        with_prompt = [Input(Words(prompt_words + Text.of(text).words)) for text in texts]
+        encodings = self.encode(with_prompt, caveats)
         return [self.windows(encoding) for encoding in encodings], len(prompt_words)
 
     def labels(self, encoding: Encoding) -> list[str]:
         return encoding.text.words
-
-
-def single_tokens(count: int) -> Int[np.ndarray, "count 2"]:
-    """The ranges 0 to 1, 1 to 2, and so on."""
-    return np.arange(count)[:, None] + np.arange(2)
 
 
 def truncated(max_length: int) -> str:

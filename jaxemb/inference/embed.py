@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, NamedTuple, get_args
 
 import numpy as np
 
-from jaxemb.batching.preprocessor import Encoding, Preprocessor, single_tokens
+from jaxemb.batching.preprocessor import Encoding, Preprocessor
 from jaxemb.errors import Caveats, InputError, check_choice
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.inputs import count_characters
 from jaxemb.formats.texts import Input
 from jaxemb.inference.options import Combine, Layers, Pooling, Unit
 from jaxemb.inference.pooling import Ranges, pool
+from jaxemb.text.alignment import single_tokens
 from jaxemb.text.words import Span
 
 if TYPE_CHECKING:

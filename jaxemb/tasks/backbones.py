@@ -3,6 +3,7 @@
 import abc
 import array
 import copy
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Self, cast
@@ -15,18 +16,17 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxemb.batching.packing import in_chunks
-from jaxemb.batching.preprocessor import single_tokens
 from jaxemb.batching.special_tokens import Template
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
-from jaxemb.errors import ConfigError, warn_of
+from jaxemb.errors import Caveats, ConfigError, warn_of
 from jaxemb.layers.basic import apply
 from jaxemb.layers.scalar_mix import ScalarMix
 from jaxemb.models.architecture import ModelModule, Params
 from jaxemb.models.heads import bilstm, window
 from jaxemb.models.registry import architecture_of, init_model, layers_at, word_tokens
 from jaxemb.tasks.frozen_features import FrozenFeatures
-from jaxemb.tasks.items import TaskBatch, TaskTemplate, Tokens
-from jaxemb.text.alignment import align
+from jaxemb.tasks.items import TaskBatch, TaskTemplate
+from jaxemb.text.alignment import Tokens, align, whole_words
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.vocabularies.word_tokens import Spellings, WordTokens
 from jaxemb.text.words import Text, normal_form
@@ -101,15 +101,10 @@ class SubwordBackbone(Backbone):
         )
 
     def tokenize(self, texts: Iterable[Text], keep: bool) -> tuple[Iterator[Tokens], Lookup]:
-        return self._tokens(texts), lambda ids: {"piece_ids": ids}
-
-    def _tokens(self, texts: Iterable[Text]) -> Iterator[Tokens]:
         # The tokenizer's own results take kilobytes a text, so few of them exist at a time.
-        for chunk in in_chunks(texts, lambda text: len(text.string), _CHUNK_CHARACTERS):
-            tokenized = self._tokenizer.tokenize([text.string for text in chunk])
-            word_spans = [text.spans for text in chunk]
-            for pieces, word_ranges, _ in align(word_spans, tokenized, self._tokenizer.unknown):
-                yield Tokens(*pieces, word_ranges)
+        chunks = in_chunks(texts, lambda text: len(text.string), _CHUNK_CHARACTERS)
+        aligned = (align(chunk, self._tokenizer, Caveats()) for chunk in chunks)
+        return itertools.chain.from_iterable(aligned), lambda ids: {"piece_ids": ids}
 
     def init(self, key: jax.Array, batch: TaskBatch) -> Params:
         return {"model": init_model(self._config, key), "heads": {}}
@@ -133,8 +128,8 @@ class _WordTable:
         for text in texts:
             for word in text.words:
                 rows.append(row_of_word.setdefault(word, _NUM_SPECIAL + len(row_of_word)))
-        self._texts = texts
         self.rows = np.asarray(rows)
+        self._texts = texts
         self.distinct = list(row_of_word)
         boundaries = tokens.boundaries
         self.encoded = np.concatenate([boundaries, boundaries[:1], tokens.encode(self.distinct)])
@@ -144,12 +139,7 @@ class _WordTable:
         """Inputs with a row for each token id."""
 
     def tokens(self) -> Iterator[Tokens]:
-        first = _NUM_SPECIAL
-        for text in self._texts:
-            count = len(text.words)
-            spans = np.array(text.spans, np.int64).reshape(-1, 2)
-            yield Tokens(np.arange(first, first + count), spans, single_tokens(count))
-            first += count
+        return whole_words(self._texts, np.arange(_NUM_SPECIAL, len(self.rows), dtype=np.int32))
 
     def lookup(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         inputs = {name: table[self.rows[ids]] for name, table in self.by_word.items()}

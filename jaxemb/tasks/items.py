@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from jaxemb.batching.special_tokens import Segment, Template, TokenIds, add_special_tokens
 from jaxemb.tasks.data.examples import Passage
+from jaxemb.text.alignment import Tokens
 
 
 class TaskBatch(TypedDict):
@@ -31,15 +32,6 @@ class TaskBatch(TypedDict):
     word_dropout: NotRequired[Float[np.ndarray, "rows length"]]
     static: NotRequired[Float[np.ndarray, "rows length width"]]
     features: NotRequired[Float[np.ndarray, "rows length layers width"]]
-
-
-class Tokens(NamedTuple):
-    """A text as a backbone tokenizes it, into pieces or words."""
-
-    ids: Int[np.ndarray, "tokens"]
-    spans: Int[np.ndarray, "tokens 2"]
-    word_ranges: Int[np.ndarray, "words 2"]
-    """Each word's first token, and one past its last."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,10 +25,11 @@ from jaxemb.models.registry import architecture_of, init_head
 from jaxemb.progress import Progress
 from jaxemb.tasks.backbones import BACKBONE_HEADS, Lookup, make_backbone
 from jaxemb.tasks.data.examples import Example, Passage
-from jaxemb.tasks.items import Item, ItemList, TaskBatch, Tokens
+from jaxemb.tasks.items import Item, ItemList, TaskBatch
 from jaxemb.tasks.kinds import kind_of
 from jaxemb.tasks.kinds.kind import Prediction, softmax
 from jaxemb.tasks.row_layouts import Packing
+from jaxemb.text.alignment import Tokens
 from jaxemb.text.words import Text
 from jaxemb.training.job_config import LoopConfig
 from jaxemb.training.loss import (

@@ -1,30 +1,51 @@
-"""Which pieces make up which word."""
+"""Which tokens make up which word."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
-from jaxemb.text.tokenizers import Pieces
-from jaxemb.text.words import Span
+from jaxemb.errors import Caveats
+from jaxemb.text.tokenizers import Tokenizer
+from jaxemb.text.words import Span, Text
+
+NO_PIECES = (
+    "word(s) have no character that the tokenizer keeps, and were embedded as its unknown piece."
+)
 
 
-class Alignment(NamedTuple):
-    pieces: Pieces
-    ranges: Int[np.ndarray, "words 2"]
-    """For each word, its first piece and one past its last. Never empty; neighbours may overlap."""
-    unknown_words: int
-    """How many words gave no piece, and were given the unknown one."""
+class Tokens(NamedTuple):
+    """A text as pieces or as whole words, without special tokens."""
+
+    ids: Int[np.ndarray, "tokens ..."]
+    spans: Int[np.ndarray, "tokens 2"]
+    word_ranges: Int[np.ndarray, "words 2"]
+    """For each word, its first token and one past its last. Never empty; neighbours may overlap."""
 
 
-def align(
-    word_spans: Sequence[Sequence[Span]], pieces: Sequence[Pieces], unknown: int
-) -> list[Alignment]:
-    """Gives each word of each text the pieces whose characters overlap its own."""
-    if not word_spans:
+def single_tokens(count: int) -> Int[np.ndarray, "count 2"]:
+    """The ranges 0 to 1, 1 to 2, and so on."""
+    return np.arange(count)[:, None] + np.arange(2)
+
+
+def whole_words(texts: Iterable[Text], ids: Int[np.ndarray, "words ..."]) -> Iterator[Tokens]:
+    """Gives each word of each text one token. `ids` has those of all the texts, end to end."""
+    start = 0
+    for text in texts:
+        count = len(text.words)
+        spans = np.array(text.spans, int).reshape(-1, 2)
+        yield Tokens(ids[start : start + count], spans, single_tokens(count))
+        start += count
+
+
+def align(texts: Sequence[Text], tokenizer: Tokenizer, caveats: Caveats) -> list[Tokens]:
+    """Tokenizes the texts, and gives each word the pieces whose characters overlap its own."""
+    if not texts:
         return []
+    pieces = tokenizer.tokenize([text.string for text in texts])
+    word_spans = [text.spans for text in texts]
     word_counts = [len(spans) for spans in word_spans]
     piece_counts = [len(each.ids) for each in pieces]
     flatten = itertools.chain.from_iterable
@@ -40,24 +61,23 @@ def align(
 
     bounds = [0, *itertools.accumulate(word_counts)]
     slices = [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
-    aligned = [Alignment(each, ranges[own], 0) for each, own in zip(pieces, slices, strict=True)]
+    aligned = [Tokens(*each, ranges[own]) for each, own in zip(pieces, slices, strict=True)]
     words_without_pieces = np.flatnonzero(ranges[:, 1] <= ranges[:, 0])
+    caveats[NO_PIECES] += len(words_without_pieces)
     for text in set(np.searchsorted(bounds, words_without_pieces, side="right") - 1):
-        aligned[text] = _insert_unknown(aligned[text], words[slices[text]], unknown)
+        aligned[text] = _insert_unknown(aligned[text], words[slices[text]], tokenizer.unknown)
     return aligned
 
 
-def _insert_unknown(
-    alignment: Alignment, words: Int[np.ndarray, "words 2"], unknown: int
-) -> Alignment:
+def _insert_unknown(tokens: Tokens, words: Int[np.ndarray, "words 2"], unknown: int) -> Tokens:
     """Gives the unknown token to each word that has no piece."""
-    first, last = alignment.ranges.T
+    first, last = tokens.word_ranges.T
     is_empty = last <= first
-    ids = np.insert(alignment.pieces.ids, first[is_empty], unknown)
-    spans = np.insert(alignment.pieces.spans, first[is_empty], words[is_empty], axis=0)
+    ids = np.insert(tokens.ids, first[is_empty], unknown)
+    spans = np.insert(tokens.spans, first[is_empty], words[is_empty], axis=0)
     inserted_before = np.cumsum(is_empty) - is_empty
     ranges = np.stack([first, np.maximum(last, first + 1)], axis=1) + inserted_before[:, None]
-    return Alignment(Pieces(ids, spans), ranges, int(is_empty.sum()))
+    return Tokens(ids, spans, ranges)
 
 
 def overlapping(

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.tasks.data.answer_reader import Answer
 from jaxemb.tasks.data.examples import Example
-from jaxemb.tasks.items import Item, TaskTemplate, Tokens
+from jaxemb.tasks.items import Item, TaskTemplate
 from jaxemb.tasks.kinds import QuestionAnswering, Tagging
 from jaxemb.tasks.row_layouts import Packing
+from jaxemb.text.alignment import Tokens
 
 TEMPLATE = TaskTemplate([1], [2], [2], mark=2, second_type=1)
 

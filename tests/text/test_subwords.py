@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxemb.errors import ModelError
+from jaxemb.errors import Caveats, ModelError
 from jaxemb.text.alignment import align
 from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer
 from jaxemb.text.words import Text
@@ -52,11 +52,15 @@ ALPHABET = st.one_of(
 def test_each_word_gets_the_pieces_that_overlap_it(given_texts):
     texts = list(map(Text.of, given_texts))
     cuts = TOKENIZER.tokenize([text.string for text in texts])
-    alignments = align([text.spans for text in texts], cuts, TOKENIZER.unknown)
-    for text, cut, (aligned, ranges, unknown) in zip(texts, cuts, alignments, strict=True):
+    caveats = Caveats()
+    alignments = align(texts, TOKENIZER, caveats)
+    all_bare = 0
+    for text, cut, aligned in zip(texts, cuts, alignments, strict=True):
         bare = 0
-        for (start, end), (first, last) in zip(text.spans, ranges, strict=True):
+        for (start, end), (first, last) in zip(text.spans, aligned.word_ranges, strict=True):
             overlapping = cut.ids[(cut.spans[:, 0] < end) & (cut.spans[:, 1] > start)].tolist()
             assert aligned.ids[first:last].tolist() == (overlapping or [TOKENIZER.unknown])
             bare += not overlapping
-        assert unknown == bare == len(aligned.ids) - len(cut.ids)
+        assert bare == len(aligned.ids) - len(cut.ids)
+        all_bare += bare
+    assert caveats.total() == all_bare

@@ -13,7 +13,7 @@ import tokenizers
 from jaxemb.batching.special_tokens import Template, add_special_tokens
 from jaxemb.checkpoint.huggingface import hub
 from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
-from jaxemb.errors import JaxembWarning, ModelError
+from jaxemb.errors import Caveats, JaxembWarning, ModelError
 from jaxemb.text.alignment import align
 from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS
 from jaxemb.text.words import Text
@@ -393,8 +393,6 @@ def test_published_tokenizers(agree, ud_sentences, name):
         ours, theirs = agree(name, [*TEXTS, *ud_sentences])
     # Given a list of words, each word gets the pieces that it has on its own, after a space.
     texts = [Text.of(sentence.split()) for sentence in ud_sentences[:300]]
-    found = ours.tokenize([text.string for text in texts])
-    aligned = align([text.spans for text in texts], found, ours.unknown)
-    for text, (tokens, ranges, _) in zip(texts, aligned, strict=True):
+    for text, (ids, _, ranges) in zip(texts, align(texts, ours, Caveats()), strict=True):
         alone = theirs([f" {word}" for word in text.words], add_special_tokens=False)["input_ids"]
-        assert [tokens.ids[first:last].tolist() for first, last in ranges] == alone
+        assert [ids[first:last].tolist() for first, last in ranges] == alone

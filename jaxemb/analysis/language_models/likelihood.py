@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 
 from jaxemb.analysis.language_models.output_layer import OutputLayer, states_at
 from jaxemb.batching.packing import in_chunks
-from jaxemb.batching.preprocessor import WordPreprocessor, single_tokens
+from jaxemb.batching.preprocessor import WordPreprocessor
 from jaxemb.batching.special_tokens import Segment, Template, add_special_tokens
 from jaxemb.batching.windows import make_windows
 from jaxemb.devices import sharding
@@ -26,7 +26,7 @@ from jaxemb.models.heads.pretraining_heads import (
     piece_table,
 )
 from jaxemb.models.registry import architecture_of
-from jaxemb.text.alignment import Alignment, align
+from jaxemb.text.alignment import Tokens
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 from jaxemb.text.words import Text
@@ -43,15 +43,12 @@ _apply = sharding.jit(apply, static_argnums=0)
 class Scored(NamedTuple):
     """One text's tokens, and what the model says of them."""
 
-    ranges: Int[np.ndarray, "words 2"]
-    """Each word's first token, and one past its last."""
-    spans: Int[np.ndarray, "tokens 2"]
-    """Each token's characters."""
+    tokens: Tokens
     columns: dict[str, np.ndarray]
     """A value for each token after any prefix: "bits", and whatever else the model has to say."""
 
 
-def scorer_for(model: Model, whole_words: bool = False) -> "_SubwordScorer | _WordScorer":
+def scorer_for(model: Model, whole_words: bool = False) -> "Scorer":
     heads = model.stored.params["heads"]
     if "softmax" in heads:
         return ElmoScorer(model)
@@ -78,6 +75,42 @@ def masked_word_layer(model: Model) -> OutputLayer:
     return OutputLayer(table, head["bias"], functools.partial(_apply, module, jax.device_put(head)))
 
 
+class _Request(NamedTuple):
+    text: Text
+    tokens: Tokens
+    first: int
+    """The index of the first token that is scored."""
+
+
+_Columns = dict[str, np.ndarray]
+"""Each has a value for every scored token of some texts, end to end."""
+
+
+class Scorer(abc.ABC):
+    def __init__(self, model: Model, output: OutputLayer):
+        self._model = model
+        self._output = output
+        self._preprocessor = model.runner.preprocessor
+
+    @abc.abstractmethod
+    def _columns(self, requests: list[_Request]) -> _Columns: ...
+
+    def score(self, texts: Sequence[Text], starts: Sequence[int]) -> list[Scored]:
+        """A token that lies wholly before its text's start, in characters, is not scored."""
+        tokenized = self._preprocessor.tokenize(texts, Caveats())
+        requests = []
+        for text, tokens, start in zip(texts, tokenized, starts, strict=True):
+            first = int((tokens.spans[:, 1] <= start).sum()) if start else 0
+            requests.append(_Request(text, tokens, first))
+        columns = self._columns(requests)
+        results = []
+        own = slice(0, 0)
+        for _, tokens, first in requests:
+            own = slice(own.stop, own.stop + len(tokens.ids) - first)
+            results.append(Scored(tokens, {name: column[own] for name, column in columns.items()}))
+        return results
+
+
 class _Example(NamedTuple):
     """A segment, and the token to be predicted at each of its kept positions."""
 
@@ -85,39 +118,27 @@ class _Example(NamedTuple):
     targets: Int[np.ndarray, "kept"]
 
 
-class _SubwordScorer(abc.ABC):
+class _SubwordScorer(Scorer):
     """Texts that differ in one word share many contexts, and each context is computed once."""
 
     def __init__(self, model: Model, output: OutputLayer):
-        self._model = model
-        self._output = output
+        super().__init__(model, output)
         self._max_length = model.config.traits().max_length
         self._tokenizer = cast(Tokenizer, model.stored.vocabulary)
 
     @abc.abstractmethod
-    def _examples(self, text: Alignment, first: int) -> Iterator[_Example]:
+    def _examples(self, text: Tokens, first: int) -> Iterator[_Example]:
         """Their targets are the text's tokens from the `first`, in order."""
 
     @abc.abstractmethod
     def _contexts(self, segment: Segment, trie: dict[Hashable, int]) -> list[Hashable]:
         """For each kept position, a key that is equal wherever the model's state is equal."""
 
-    def score(self, texts: Sequence[Text], starts: Sequence[int]) -> list[Scored]:
-        """What lies before a text's start, in characters, is read but not scored."""
-        tokenized = self._tokenizer.tokenize([text.string for text in texts])
-        aligned = align([text.spans for text in texts], tokenized, self._tokenizer.unknown)
-        firsts = [
-            _first_scored(text.pieces.spans, start)
-            for text, start in zip(aligned, starts, strict=True)
-        ]
-        examples = itertools.chain.from_iterable(map(self._examples, aligned, firsts))
+    def _columns(self, requests: list[_Request]) -> _Columns:
+        by_text = (self._examples(tokens, first) for _, tokens, first in requests)
+        examples = itertools.chain.from_iterable(by_text)
         chunks = in_chunks(examples, lambda example: len(example.segment.tokens), _CHUNK_TOKENS)
-        bits = np.concatenate([[], *map(self._bits, chunks)])
-        ends = np.cumsum(np.subtract([len(text.pieces.ids) for text in aligned], firsts))
-        return [
-            Scored(text.ranges, text.pieces.spans, {"bits": own})
-            for text, own in zip(aligned, np.split(bits, ends[:-1]), strict=True)
-        ]
+        return {"bits": np.concatenate([[], *map(self._bits, chunks)])}
 
     def _bits(self, examples: list[_Example]) -> Float[np.ndarray, "targets"]:
         row_of: dict[Hashable, int] = {}
@@ -132,11 +153,6 @@ class _SubwordScorer(abc.ABC):
         return self._output.bits(states_at(self._model, segments), np.array(rows), targets)
 
 
-def _first_scored(spans: Int[np.ndarray, "tokens 2"], start: int) -> int:
-    """How many tokens lie wholly before the character at `start`."""
-    return int((spans[:, 1] <= start).sum()) if start else 0
-
-
 class CausalScorer(_SubwordScorer):
     """Each piece, given those before it."""
 
@@ -146,11 +162,12 @@ class CausalScorer(_SubwordScorer):
             raise ModelError("This model's output table is not tied, and its files lack it.")
         super().__init__(model, OutputLayer(output_table(params)))
 
-    def _examples(self, text: Alignment, first: int) -> Iterator[_Example]:
-        ids = text.pieces.ids
+    def _examples(self, text: Tokens, first: int) -> Iterator[_Example]:
+        ids = text.ids
         # The opening token shifts the text, so each piece is predicted at its index in `ids`.
         whole = add_special_tokens(Template(before=[self._tokenizer.opening]), ids)
-        for seen, kept in make_windows(len(ids), self._max_length, text.ranges[:, 0], causal=True):
+        word_starts = text.word_ranges[:, 0]
+        for seen, kept in make_windows(len(ids), self._max_length, word_starts, causal=True):
             start = max(kept.start, first)
             if start < kept.stop:
                 positions = range(start - seen.start, kept.stop - seen.start)
@@ -172,15 +189,15 @@ class MaskedScorer(_SubwordScorer):
         super().__init__(model, masked_word_layer(model))
         self._whole_words = whole_words
 
-    def _examples(self, text: Alignment, first: int) -> Iterator[_Example]:
-        template = self._model.runner.preprocessor.template
-        ids = text.pieces.ids
+    def _examples(self, text: Tokens, first: int) -> Iterator[_Example]:
+        template = self._preprocessor.template
+        ids = text.ids
         mask_ends = np.arange(len(ids)) + 1
         if self._whole_words:
-            for start, end in text.ranges.tolist():
+            for start, end in text.word_ranges.tolist():
                 mask_ends[start:end] = end
         room = template.room(self._max_length)
-        for seen, kept in make_windows(len(ids), room, text.ranges[:, 0]):
+        for seen, kept in make_windows(len(ids), room, text.word_ranges[:, 0]):
             window = add_special_tokens(template, ids[seen])
             shift = len(template.before) - seen.start
             for index in range(max(kept.start, first), kept.stop):
@@ -193,65 +210,45 @@ class MaskedScorer(_SubwordScorer):
         return [(segment.tokens.tobytes(), segment.kept.start)]
 
 
-_Sentence = tuple[list[str], int]
-"""A text's words, and the index of the first that is scored."""
 _Targets = Int[np.ndarray, "words"]
 
 
-class _WordScorer(abc.ABC):
+def _scored_words(requests: list[_Request]) -> list[str]:
+    return [word for text, _, first in requests for word in text.words[first:]]
+
+
+def _word_targets(model: Model, words: list[str]) -> _Targets:
     """A word outside the vocabulary is scored as the unknown word."""
-
-    def __init__(self, model: Model):
-        self._model = model
-        self._vocabulary = cast(WordVocabulary, model.stored.vocabulary)
-        self._preprocessor = cast(WordPreprocessor, model.runner.preprocessor)
-
-    @abc.abstractmethod
-    def _bits(self, texts: list[_Sentence], targets: _Targets) -> dict[str, np.ndarray]:
-        """`targets` are the ids of all the scored words."""
-
-    def score(self, texts: Sequence[Text], starts: Sequence[int]) -> list[Scored]:
-        vocabulary = self._vocabulary
-        spans = [np.array(text.spans, int).reshape(-1, 2) for text in texts]
-        firsts = map(_first_scored, spans, starts)
-        sentences = [(text.words, first) for text, first in zip(texts, firsts, strict=True)]
-        scored = [word for words, first in sentences for word in words[first:]]
-        targets = np.array([vocabulary.ids.get(word, vocabulary.UNKNOWN) for word in scored], int)
-        columns = self._bits(sentences, targets) | {"known": targets != vocabulary.UNKNOWN}
-        counts = [len(words) - first for words, first in sentences]
-        results = []
-        for own_spans, count, end in zip(spans, counts, np.cumsum(counts), strict=True):
-            own_columns = {name: column[end - count : end] for name, column in columns.items()}
-            results.append(Scored(single_tokens(len(own_spans)), own_spans, own_columns))
-        return results
+    ids = cast(WordVocabulary, model.stored.vocabulary).ids
+    return np.array([ids.get(word, WordVocabulary.UNKNOWN) for word in words], int)
 
 
-class AwdLstmScorer(_WordScorer):
+class AwdLstmScorer(Scorer):
     """Each word, given those before it."""
 
     def __init__(self, model: Model):
-        super().__init__(model)
         params = model.stored.params
         table = params["model"]["words"]["embedding"]
-        self._output = OutputLayer(table, params["heads"]["next_word"]["bias"])
+        super().__init__(model, OutputLayer(table, params["heads"]["next_word"]["bias"]))
         self._width = table.shape[1]
 
-    def _segments(self, words: list[str], first: int) -> Iterator[Segment]:
+    def _segments(self, text: Text, tokens: Tokens, first: int) -> Iterator[Segment]:
         """Each keeps the tokens just before its scored words."""
-        (encoding,) = self._preprocessor.encode_texts([Text.of(words)], Caveats())
         seen = 0
-        for segment in self._preprocessor.windows(encoding):
+        for segment in self._preprocessor.windows(self._preprocessor.encode_tokens(text, tokens)):
             if scored := segment.kept[max(first - seen, 0) :]:
                 yield segment._replace(kept=range(scored.start - 1, scored.stop - 1))
             seen += len(segment.kept)
 
-    def _bits(self, texts: list[_Sentence], targets: _Targets) -> dict[str, np.ndarray]:
-        segments = [segment for text in texts for segment in self._segments(*text)]
+    def _columns(self, requests: list[_Request]) -> _Columns:
+        targets = _word_targets(self._model, _scored_words(requests))
+        segments = [segment for request in requests for segment in self._segments(*request)]
         states = states_at(self._model, segments)[:, : self._width]
-        return {"bits": self._output.bits(states, np.arange(len(targets)), targets)}
+        bits = self._output.bits(states, np.arange(len(targets)), targets)
+        return {"bits": bits, "known": targets != WordVocabulary.UNKNOWN}
 
 
-class ElmoScorer(_WordScorer):
+class ElmoScorer(Scorer):
     """Each word given those before it, and again given those after it.
 
     In training, its state carries over between sentences, so a warm-up sentence is read first.
@@ -259,10 +256,9 @@ class ElmoScorer(_WordScorer):
     """
 
     def __init__(self, model: Model):
-        super().__init__(model)
-        self._tokens = self._preprocessor.tokens
         softmax = model.stored.params["heads"]["softmax"]
-        self._output = OutputLayer(softmax["embedding"], softmax["bias"])
+        super().__init__(model, OutputLayer(softmax["embedding"], softmax["bias"]))
+        self._tokens = cast(WordPreprocessor, self._preprocessor).tokens
         if model.runner.warm_up:
             sentence = self._sentence(model.runner.warm_up)
             self.warm_up = Template(before=sentence, after=sentence)
@@ -282,7 +278,8 @@ class ElmoScorer(_WordScorer):
         From zeros, a few sentences lead to a state that the model never leaves and in which it
         predicts nothing. So each direction takes the best of several, by the bits of a trial text.
         """
-        by_frequency = self._vocabulary.words[len(WordVocabulary.SPECIAL_TOKENS) :]
+        vocabulary = cast(WordVocabulary, self._model.stored.vocabulary)
+        by_frequency = vocabulary.words[len(vocabulary.SPECIAL_TOKENS) :]
         full_stop = next((word for word in by_frequency if word in _FULL_STOPS), ".")
         common = by_frequency[: _WARM_UPS * _WARM_UP_WORDS]
         sentences = [self._sentence([*common[n::_WARM_UPS], full_stop]) for n in range(_WARM_UPS)]
@@ -291,8 +288,7 @@ class ElmoScorer(_WordScorer):
 
         trial = common[:_WARM_UP_WORDS]
         segments = [self._segment(trial, 0, candidate) for candidate in candidates]
-        targets = np.array([self._vocabulary.ids[word] for word in trial * _WARM_UPS], int)
-        columns = self._both_ways(segments, targets)
+        columns = self._both_ways(segments, _word_targets(self._model, trial * _WARM_UPS))
         forward, backward = (bits.reshape(_WARM_UPS, -1).sum(axis=1) for bits in columns.values())
         before, after = candidates[forward.argmin()].before, candidates[backward.argmin()].after
         return Template(before=before, after=after)
@@ -304,12 +300,14 @@ class ElmoScorer(_WordScorer):
         segment = add_special_tokens(warm_up, sentence)
         return segment._replace(kept=range(start + first, start + len(sentence)))
 
-    def _bits(self, texts: list[_Sentence], targets: _Targets) -> dict[str, np.ndarray]:
-        warn_of(self._tokens.caveats([word for words, first in texts for word in words[first:]]))
-        segments = [self._segment(words, first, self.warm_up) for words, first in texts]
-        return self._both_ways(segments, targets)
+    def _columns(self, requests: list[_Request]) -> _Columns:
+        words = _scored_words(requests)
+        warn_of(self._tokens.caveats(words))
+        targets = _word_targets(self._model, words)
+        segments = [self._segment(text.words, first, self.warm_up) for text, _, first in requests]
+        return self._both_ways(segments, targets) | {"known": targets != WordVocabulary.UNKNOWN}
 
-    def _both_ways(self, segments: list[Segment], targets: _Targets) -> dict[str, np.ndarray]:
+    def _both_ways(self, segments: list[Segment], targets: _Targets) -> _Columns:
         # A word is predicted from the token before it, and backwards from the token after it.
         counts = [len(segment.kept) - 2 for segment in segments]
         rows = np.arange(len(targets)) + 2 * np.repeat(range(len(segments)), counts)

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxemb.batching.preprocessor import single_tokens
 from jaxemb.batching.special_tokens import Segment
 from jaxemb.devices import sharding
 from jaxemb.inference.model import Model
 from jaxemb.inference.pooling import pool
 from jaxemb.layers.basic import Numbers
 from jaxemb.models.heads.pretraining_heads import tied_logits
+from jaxemb.text.alignment import single_tokens
 
 States = Float[np.ndarray, "positions dim"]
 

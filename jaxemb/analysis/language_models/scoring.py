@@ -23,6 +23,7 @@ from jaxemb.formats.results import Table
 from jaxemb.formats.texts import Input
 from jaxemb.inference.model import ModelSource, as_model
 from jaxemb.progress import Progress
+from jaxemb.text.alignment import Tokens
 from jaxemb.text.detokenizing import as_written, detokenize
 from jaxemb.text.words import StringOrWords, Text
 
@@ -148,7 +149,7 @@ def _one_or_many(given: Texts) -> tuple[list[StringOrWords], bool]:
 def _word_rows(text: Text, scored: Scored) -> Iterator[dict[str, object]]:
     if not text.words:
         return
-    words, tokens, shares = _shares(text, scored)
+    words, tokens, shares = _shares(text, scored.tokens)
     columns = {
         name: np.bincount(words, shares * column[tokens]).astype(column.dtype).tolist()
         for name, column in scored.columns.items()
@@ -157,21 +158,21 @@ def _word_rows(text: Text, scored: Scored) -> Iterator[dict[str, object]]:
         yield {"word": word} | {name: column[index] for name, column in columns.items()}
 
 
-def _shares(text: Text, scored: Scored) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _shares(text: Text, tokenized: Tokens) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Pairs of a word and a token, and the word's share of that token. A token's shares add to 1.
 
     Words that lie in one token share it by their characters in it.
     """
-    firsts, ends = scored.ranges.T.copy()
+    firsts, ends = tokenized.word_ranges.T.copy()
     # A token of white space goes to the word after it, and the last word takes all that is left.
     firsts = np.minimum(firsts, [0, *ends[:-1]])
-    ends[-1] = len(scored.spans)
+    ends[-1] = len(tokenized.spans)
     counts = ends - firsts
     words = np.repeat(np.arange(len(counts)), counts)
     tokens = firsts[words] + positions_within(counts)
 
     word_starts, word_ends = np.array(text.spans)[words].T
-    token_starts, token_ends = scored.spans[tokens].T
+    token_starts, token_ends = tokenized.spans[tokens].T
     overlaps = np.minimum(word_ends, token_ends) - np.maximum(word_starts, token_starts)
     characters = np.maximum(overlaps, 1)
     return words, tokens, characters / np.bincount(tokens, characters)[tokens]

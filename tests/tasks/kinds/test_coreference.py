@@ -24,9 +24,10 @@ from jaxemb.planning.topologies import tpu_mesh
 from jaxemb.tasks import row_layouts as packing_module
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.finetune_config import FinetuneConfig
-from jaxemb.tasks.items import Item, TaskTemplate, Tokens
+from jaxemb.tasks.items import Item, TaskTemplate
 from jaxemb.tasks.kinds.coreference import Coreference
 from jaxemb.tasks.task_network import TaskNetwork
+from jaxemb.text.alignment import Tokens
 from jaxemb.training.trainer import Trainer
 from tests.planning.test_accelerator_targets import compiler  # noqa: F401  (a fixture)
 from tests.tiny import losses, steps_kept
