@@ -1,7 +1,7 @@
 """The commands `embed` and `export`."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -9,10 +9,6 @@ from jaxemb.cli import arguments, display
 from jaxemb.errors import InputError
 from jaxemb.inference.options import Attention, Combine, Layers, Pooling, Unit
 from jaxemb.progress import say
-
-if TYPE_CHECKING:
-    from jaxemb.inference.embed import EmbedOptions
-    from jaxemb.inference.sentence_vectors import SentenceOptions
 
 
 def _parse_layers(text: str | None) -> Layers | None:
@@ -27,23 +23,6 @@ def _parse_layers(text: str | None) -> Layers | None:
             f"--layers takes a number, a list such as 0,4,8, or all; not '{text}'."
         ) from None
     return numbers if "," in text else numbers[0]
-
-
-def _choose_options(
-    words: "EmbedOptions", sentences: "SentenceOptions", wants_sentences: bool
-) -> "EmbedOptions | SentenceOptions":
-    """The options for word vectors or for sentence vectors. A flag of the other kind is refused."""
-    unused = words if wants_sentences else sentences
-    defaults = type(unused)
-    given = [f"--{key}" for key, value in vars(unused).items() if value != getattr(defaults, key)]
-    if given and wants_sentences:
-        raise InputError(
-            f"With --sentences or a .npy output, the model decides how a text becomes one vector."
-            f" Leave out {given[0]}, or else write .h5, .parquet or .jsonl without --sentences."
-        )
-    if given:
-        raise InputError(f"{given[0]} is for sentence vectors. Add --sentences.")
-    return sentences if wants_sentences else words
 
 
 def embed(
@@ -128,11 +107,11 @@ def embed(
     from jaxemb.inference.embed import embed_options
     from jaxemb.inference.sentence_vectors import SentenceOptions
     from jaxemb.jobs.embed_file import EmbedJob
-    from jaxemb.jobs.embedder import Embedder
+    from jaxemb.jobs.embedder import Embedder, choose_options
 
     word_options = embed_options(_parse_layers(layers), None, combine, pooling, unit)
     wants_sentences = sentences or (output or "").lower().endswith(".npy")
-    options = _choose_options(word_options, SentenceOptions(normalize, prompt), wants_sentences)
+    options = choose_options(word_options, SentenceOptions(normalize, prompt), wants_sentences)
     embedder = Embedder(model, ReadOptions(**reading), options, dtype, attention, warm_up)
     if scheduler or (output or "").endswith("/"):
         if output in (None, "-"):

@@ -3,17 +3,13 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from jaxemb.cli import arguments
 from jaxemb.errors import ConfigError
 from jaxemb.progress import say
-
-if TYPE_CHECKING:
-    from jaxemb.planning.plan import Plan
 
 
 def pretrain(
@@ -95,34 +91,6 @@ def plan(
     if as_json:
         print(json.dumps(dataclasses.asdict(found)))
     else:
-        for label, text in _report(found, is_assumed=bool(mfu)):
+        for label, text in planning.report(found, is_assumed=bool(mfu)):
             print(f"{label:<12}{text}")
     raise typer.Exit(0 if found.fits else 1)
-
-
-def _report(found: "Plan", is_assumed: bool) -> Iterator[tuple[str, str]]:
-    yield "Slice", f"{found.topology}, {found.devices} device(s)"
-    yield "Parameters", f"{found.parameters:,}"
-    needed = found.memory_per_device_bytes / 2**30
-    capacity = found.device_memory_bytes / 2**30
-    verdict = "fits" if found.fits else "does not fit"
-    yield "Memory", f"{needed:.1f} of {capacity:.0f} GiB per device: {verdict}"
-    for phase in found.phases:
-        step = phase.estimate
-        yield "Steps", f"{phase.steps:,} of {phase.batch_size} × {phase.length}: {phase.execution}"
-        if not step.seconds:
-            continue
-        yield "  Each", f"about {1000 * step.seconds:.3g} ms, at {step.mfu:.0%} MFU"
-        if step.exchanged_bytes:
-            size = step.exchanged_bytes / 2**20
-            yield "  Left out", f"the time in which each device receives {size:,.1f} MiB"
-        if step.unestimated_kernels:
-            yield "  Left out", "fused attention, which the compiler does not estimate"
-        for rank, each in enumerate(step.most_expensive):
-            yield "" if rank else "  Slowest", f"{each.share:4.0%}  {each.operation}"
-    if found.days:
-        time = f"{found.days:.2f} days" if found.days > 1 else f"{24 * found.days:.3g} hours"
-        source = "as assumed" if is_assumed else "by the compiler's estimate, not a measurement"
-        yield "Time", f"{time} at {found.mfu:.0%} MFU, {source}"
-    for advice in found.advice:
-        yield "Try", advice

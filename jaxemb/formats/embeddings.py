@@ -2,14 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from jaxemb.formats.results import Table, data_frame
-
-if TYPE_CHECKING:
-    import pandas
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,7 +27,7 @@ class Embedding:
         shown = ", ".join([*labels, "..."] if len(self.words) > 12 else labels)
         return f"Embedding(words=[{shown}], vectors={self.vectors.dtype}{list(self.vectors.shape)})"
 
-    def to_pandas(self) -> "pandas.DataFrame":
+    def to_pandas(self) -> Any:
         """A row for each word, and a column for each number. Layers follow one another."""
         if self.vectors.ndim == 2:
             return data_frame(self.vectors, index=self.words)
@@ -58,7 +55,7 @@ class Embeddings(list[Embedding]):
         found = super().__getitem__(index)
         return Embeddings(found, self._index) if isinstance(index, slice) else found
 
-    def to_pandas(self) -> "pandas.DataFrame":
+    def to_pandas(self) -> Any:
         """A row for each word: its text's `line`, `word`, `start`, `end` and `vector`.
 
         With a list of layers, a vector is (layers, dim). A list of words has no offsets.

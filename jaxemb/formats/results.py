@@ -3,14 +3,16 @@
 import html
 import io
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import regex
 
 from jaxemb.errors import needs_extra
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+if TYPE_CHECKING:  # Matplotlib is an extra.
+    import matplotlib.figure
+
+Figure: TypeAlias = "matplotlib.figure.Figure"
 
 _SHOWN_ROWS = 50
 _CONTEXT = 60  # characters on each side of a marked word
@@ -113,18 +115,18 @@ def _html_cell(row: dict[str, Any], name: str, is_marked: bool) -> str:
     return marked(row) if is_marked and name == "text" else escaped(cell_text(row.get(name, "")))
 
 
-def as_png(figure: "Figure") -> bytes:
+def as_png(figure: Figure) -> bytes:
     picture = io.BytesIO()
     figure.savefig(picture, format="png")
     return picture.getvalue()
 
 
-def new_figure(width: float, height: float) -> "Figure":
+def new_figure(width: float, height: float) -> Figure:
     """pyplot would keep the figure alive. Without pyplot, a notebook needs `_repr_png_`."""
     with needs_extra("analysis"):
-        from matplotlib.figure import Figure
+        import matplotlib.figure
 
-    class ShownFigure(Figure):
+    class ShownFigure(matplotlib.figure.Figure):
         _repr_png_ = as_png
 
     return ShownFigure((width, height), dpi=110, layout="constrained")

@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import flax.linen as nn
 import jax
@@ -19,14 +18,11 @@ from jaxemb.batching.padding import padded_batch
 from jaxemb.batching.special_tokens import Segment
 from jaxemb.devices import sharding
 from jaxemb.errors import InputError, ModelError
-from jaxemb.formats.results import as_png, new_figure, visible
+from jaxemb.formats.results import Figure, as_png, new_figure, visible
 from jaxemb.formats.texts import Input
 from jaxemb.inference.runner import Runner
 from jaxemb.layers.attention import ATTENTION_WEIGHTS
 from jaxemb.models.architecture import Params
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _MAX_BYTES = 2 << 30  # of one text's weights. BERT-large's are 0.4 GiB at 512 pieces
 _MAX_LABELS = 80
@@ -44,7 +40,7 @@ class AttentionMap:
     def __repr__(self) -> str:
         return f"AttentionMap(pieces={self.pieces!r:.100}, weights{list(self.weights.shape)})"
 
-    def plot(self, layer: int = -1, head: int | None = None) -> "Figure":
+    def plot(self, layer: int = -1, head: int | None = None) -> Figure:
         """A Matplotlib figure of `weights[layer, head]`, or of the mean of that layer's heads."""
         layers, heads, count, _ = self.weights.shape
         for name, number, size in (("layer", layer, layers), ("head", head or 0, heads)):

@@ -22,6 +22,23 @@ if TYPE_CHECKING:
 Dtype = Literal["float32", "float16", "bfloat16"]
 
 
+def choose_options(
+    words: EmbedOptions, sentences: SentenceOptions, wants_sentences: bool
+) -> EmbedOptions | SentenceOptions:
+    """The options for word vectors or for sentence vectors. A flag of the other kind is refused."""
+    unused = words if wants_sentences else sentences
+    defaults = type(unused)
+    given = [f"--{key}" for key, value in vars(unused).items() if value != getattr(defaults, key)]
+    if given and wants_sentences:
+        raise InputError(
+            f"With --sentences or a .npy output, the model decides how a text becomes one vector."
+            f" Leave out {given[0]}, or else write .h5, .parquet or .jsonl without --sentences."
+        )
+    if given:
+        raise InputError(f"{given[0]} is for sentence vectors. Add --sentences.")
+    return sentences if wants_sentences else words
+
+
 @dataclasses.dataclass(frozen=True)
 class Embedder:
     model: str

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
-from etils import epath
 
 from jaxemb.batching.packing import in_chunks
 from jaxemb.checkpoint.loaded import find, name_of
@@ -23,7 +22,6 @@ from jaxemb.text.words import Text
 
 if TYPE_CHECKING:
     from jaxemb.inference.model import Model
-    from jaxemb.text.vocabularies.sentence_pieces import Segmenter
 
 _MAX_SIZE = 10_000_000
 _CHUNK_CHARACTERS = 1 << 16
@@ -107,7 +105,9 @@ def tokenize_lazily(
     vocabulary = read_vocabulary(model)
     texts = map(Text.of, given)
     if sample is not None or nbest is not None:
-        segmenter = _segmenter(locate(model), seed)
+        from jaxemb.text.vocabularies.sentence_pieces import Segmenter
+
+        segmenter = Segmenter(_read_sentencepiece_model(model), seed)
         if sample is not None and nbest is not None:
             raise InputError("Ask for a sample or for an n-best list, not both.")
         for string in (vocabulary.normalize(text.string) for text in texts):
@@ -138,13 +138,12 @@ def _word_lookup(model: str, vocabulary: WordVocabulary) -> WordIds | None:
     return tokens if isinstance(tokens, WordIds) else None
 
 
-def _segmenter(path: epath.Path, seed: int) -> "Segmenter":
-    from jaxemb.text.vocabularies.sentence_pieces import Segmenter
-
+def _read_sentencepiece_model(name: str) -> bytes:
+    path = locate(name)
     path = path if path.suffix == ".model" else path / "sentencepiece.model"
     if not path.exists():
         raise InputError(
             "Sampling and n-best lists need a sentencepiece model: a .model file, or the folder"
             " of a vocabulary trained with unigram or sentencepiece-bpe."
         )
-    return Segmenter(path.read_bytes(), seed)
+    return path.read_bytes()

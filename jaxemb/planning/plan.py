@@ -1,6 +1,7 @@
 """Compiling a job for a TPU slice, on a machine that has none: does it fit, and how long is it?"""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jax
@@ -182,3 +183,32 @@ def plan_embedding(
     if not whole.fits:
         whole.advice.append("a chip with more memory, or a smaller model")
     return whole
+
+
+def report(found: Plan, is_assumed: bool) -> Iterator[tuple[str, str]]:
+    """A label and a text for each line. `is_assumed` says that the user gave the MFU."""
+    yield "Slice", f"{found.topology}, {found.devices} device(s)"
+    yield "Parameters", f"{found.parameters:,}"
+    needed = found.memory_per_device_bytes / 2**30
+    capacity = found.device_memory_bytes / 2**30
+    verdict = "fits" if found.fits else "does not fit"
+    yield "Memory", f"{needed:.1f} of {capacity:.0f} GiB per device: {verdict}"
+    for phase in found.phases:
+        step = phase.estimate
+        yield "Steps", f"{phase.steps:,} of {phase.batch_size} × {phase.length}: {phase.execution}"
+        if not step.seconds:
+            continue
+        yield "  Each", f"about {1000 * step.seconds:.3g} ms, at {step.mfu:.0%} MFU"
+        if step.exchanged_bytes:
+            size = step.exchanged_bytes / 2**20
+            yield "  Left out", f"the time in which each device receives {size:,.1f} MiB"
+        if step.unestimated_kernels:
+            yield "  Left out", "fused attention, which the compiler does not estimate"
+        for rank, each in enumerate(step.most_expensive):
+            yield "" if rank else "  Slowest", f"{each.share:4.0%}  {each.operation}"
+    if found.days:
+        time = f"{found.days:.2f} days" if found.days > 1 else f"{24 * found.days:.3g} hours"
+        source = "as assumed" if is_assumed else "by the compiler's estimate, not a measurement"
+        yield "Time", f"{time} at {found.mfu:.0%} MFU, {source}"
+    for advice in found.advice:
+        yield "Try", advice

@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -29,17 +29,13 @@ from jaxemb.formats.readers.word_senses import (
     read_sense_tagged,
 )
 from jaxemb.formats.reading import RecordOptions
-from jaxemb.formats.results import Table, new_figure
+from jaxemb.formats.results import Figure, Table, new_figure
 from jaxemb.formats.texts import Words
 from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.layers.basic import Numbers
 from jaxemb.layers.dense import einsum
 from jaxemb.models.architecture import Params
 from jaxemb.tasks.data.tag_reader import TagReader
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 Kind = Literal["pos", "senses"]
 Tagged = list[tuple[Sequence[str], Sequence[str]]]
@@ -51,7 +47,7 @@ _BATCH = 256
 class Probe(Table):
     """A row for each layer."""
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         metric = "f1" if "f1" in self[0] else "accuracy"
         title = "Word senses" if metric == "f1" else "A linear tagger"
         layers = [row["layer"] for row in self]

@@ -5,7 +5,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,13 +19,9 @@ from jaxemb.analysis.shared_arguments import Corpora, check_one_layer, check_pos
 from jaxemb.errors import InputError, needs_extra, warn
 from jaxemb.formats.inputs import each_text, index_of
 from jaxemb.formats.reading import ReadOptions
-from jaxemb.formats.results import Table
+from jaxemb.formats.results import Figure, Table
 from jaxemb.inference.model import ModelSource, as_model
 from jaxemb.text.words import StringOrWords
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 _MAX_SENSES = 6
 _MIN_USES = 3
@@ -74,7 +70,7 @@ class Senses(Uses):
             for row in measure_change(samples[first], samples[second])
         )
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         if len(self._corpora()) > 1:
             return sense_pictures.plot_comparison(self, self.shares(), self._lone_change())
         return sense_pictures.plot_senses(self)

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxemb.analysis.pictures import COLOURS
-from jaxemb.formats.results import Table, concordance, escaped, marked, new_figure, visible
+from jaxemb.formats.results import Figure, Table, concordance, escaped, marked, new_figure, visible
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 
 Rows = Sequence[dict[str, Any]]
@@ -76,7 +75,7 @@ def _quote(axes: "Axes", x: float, y: float, row: dict[str, Any], width: int) ->
     axes.annotate(after, (1, y), xycoords=(bold, "data"), annotation_clip=False, **_PLAIN)
 
 
-def plot_senses(rows: Rows) -> "Figure":
+def plot_senses(rows: Rows) -> Figure:
     """A map of the uses, and beside it the most typical of each sense."""
     senses = _grouped(rows, "sense")
     figure = new_figure(10, max(4, 0.85 * len(senses)))
@@ -95,7 +94,7 @@ def plot_senses(rows: Rows) -> "Figure":
     return figure
 
 
-def plot_comparison(rows: Rows, shares: Rows, change: Rows) -> "Figure":
+def plot_comparison(rows: Rows, shares: Rows, change: Rows) -> Figure:
     """A map for each corpus. Below, each sense's share of each, beside its most typical use."""
     corpora, senses = _grouped(rows, "corpus"), _grouped(shares, "sense")
     across = min(len(corpora), _MAPS_ACROSS)
