@@ -14,7 +14,8 @@ from jaxemb.checkpoint.sentence_modules import FindModules
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ModelError
 from jaxemb.models.architecture import ModelConfig, Params
-from jaxemb.text.vocabularies.vocabulary import Vocabulary, hash_json, tokenizer_fingerprint
+from jaxemb.storage.cache import hash_json
+from jaxemb.text.vocabularies.vocabulary import Vocabulary, tokenizer_fingerprint
 
 _BLOCK_BYTES = 1 << 23
 

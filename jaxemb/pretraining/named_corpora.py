@@ -1,8 +1,6 @@
 """The corpora that a run's `data` keys name."""
 
 import functools
-import hashlib
-import json
 
 from etils import epath
 
@@ -19,15 +17,12 @@ from jaxemb.pretraining.corpus.token_shards import (
 )
 from jaxemb.pretraining.corpus.tokenizing import prepare_corpus
 from jaxemb.pretraining.run_config import RunConfig
+from jaxemb.storage.cache import hash_json
 from jaxemb.storage.paths import locate
 from jaxemb.storage.resumable import UNFINISHED, check_finished
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.vocabularies.vocabulary import Vocabulary, encoding_fingerprint, fingerprint
 from jaxemb.training.job_config import Names
-
-
-def _hash(content: object) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
 
 
 class NamedCorpus:
@@ -61,7 +56,7 @@ class NamedCorpus:
         """Hashes of what the tokens depend on: how the text is read, and its files."""
         options = self._options.model_dump(exclude={"skip_bad_rows"})
         method = [FORMAT_VERSION, encoding_fingerprint(vocabulary), options]
-        return [_hash(method), _hash(self.text.groups)]
+        return [hash_json(method), hash_json(self.text.groups)]
 
     def is_outdated(self, parent: epath.Path) -> bool:
         """Whether the run has prepared it from files of other names or sizes."""

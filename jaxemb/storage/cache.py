@@ -7,6 +7,8 @@ however the process ends. So a list that can be locked is that of a dead process
 
 import contextlib
 import functools
+import hashlib
+import json
 import os
 import re
 import shutil
@@ -39,6 +41,11 @@ class _Entry(NamedTuple):
     name: str
     """Its name in the lists of what is in use."""
     path: Path
+
+
+def hash_json(content: object) -> str:
+    """A name for some content, by which what was stored from it is recognized later."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def cache_folder(*parts: str) -> Path:

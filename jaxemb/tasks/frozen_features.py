@@ -1,7 +1,5 @@
 """A frozen model's layers for every word of some texts, computed once."""
 
-import hashlib
-import json
 import math
 import shutil
 from collections.abc import Iterable
@@ -16,7 +14,7 @@ from jaxemb.inference.embed import EmbedOptions
 from jaxemb.inference.model import Model
 from jaxemb.models.heads.bilstm import BiLSTMConfig
 from jaxemb.progress import Progress
-from jaxemb.storage.cache import cache_folder, use_entry
+from jaxemb.storage.cache import cache_folder, hash_json, use_entry
 from jaxemb.storage.writing import staged, writing
 from jaxemb.text.words import Text
 
@@ -40,7 +38,7 @@ class FrozenFeatures:
         shape = rows, len(self._layers), self._model.dim
         if not keep:
             return self._fill(np.zeros(shape, np.float16), inputs, show=False)
-        name = hashlib.sha256(json.dumps([self._identity, inputs]).encode()).hexdigest()[:32]
+        name = hash_json([self._identity, inputs])[:32]
         size = 2 * math.prod(shape)
         with writing(cache_folder("features")):
             path = use_entry("features", f"{name}.npy", size=size)

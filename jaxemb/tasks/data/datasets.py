@@ -1,7 +1,6 @@
 """The training and held-out examples of a fine-tuning run."""
 
 import hashlib
-import json
 from typing import NamedTuple
 
 from jaxemb.checkpoint.migrations import label_as_fingerprinted
@@ -11,6 +10,7 @@ from jaxemb.formats.inputs import find_inputs
 from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.readers.tables import parquet
 from jaxemb.formats.reading import RecordOptions
+from jaxemb.storage.cache import hash_json
 from jaxemb.tasks.data.columns import Columns
 from jaxemb.tasks.data.example_reader import ExampleReader, sample_of
 from jaxemb.tasks.data.examples import Example
@@ -31,7 +31,7 @@ class TaskData(NamedTuple):
 
     def fingerprint(self) -> str:
         content = [list(map(self._content, side)) for side in (self.train, self.held_out)]
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+        return hash_json(content)
 
     def _content(self, example: Example) -> list[object]:
         label = label_as_fingerprinted(example.label) if self.spec.legacy_labels else example.label

@@ -1,7 +1,6 @@
 """The tokenizer, which turns text into pieces and their character offsets."""
 
 import functools
-import hashlib
 import itertools
 import json
 import re
@@ -15,6 +14,7 @@ from jaxtyping import Int
 from tokenizers import models, pre_tokenizers
 
 from jaxemb.errors import ModelError
+from jaxemb.storage.cache import hash_json
 from jaxemb.text.ragged import Ragged, by_distinct_strings
 from jaxemb.text.tokenizers import builders, loading, pipeline, saving
 from jaxemb.text.tokenizers.post_processor import (
@@ -97,8 +97,7 @@ class Tokenizer:
     @functools.cached_property
     def rules_hash(self) -> str:
         """A hash of all that decides the ids of a text, and of which ids are special tokens."""
-        content = [pipeline.canonical_form(self._backend), self.special_ids]
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+        return hash_json([pipeline.canonical_form(self._backend), self.special_ids])
 
     def layout(self) -> object:
         """How special tokens and token types are laid out around a text or a pair."""

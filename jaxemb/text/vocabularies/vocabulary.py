@@ -1,8 +1,6 @@
 """The two kinds of vocabulary, subword and word-level, and their fingerprints."""
 
-import hashlib
-import json
-
+from jaxemb.storage.cache import hash_json
 from jaxemb.text.tokenizers import TOKENIZER_FILES, Tokenizer
 from jaxemb.text.vocabularies.word_level import TARGET_FILE, WordVocabulary
 
@@ -35,7 +33,3 @@ def tokenizer_fingerprint(vocabulary: Vocabulary) -> str:
     """Equal for vocabularies that also add the same special tokens and token types to a text."""
     layout = vocabulary.layout() if isinstance(vocabulary, Tokenizer) else None
     return hash_json([encoding_fingerprint(vocabulary), layout])
-
-
-def hash_json(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
