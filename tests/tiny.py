@@ -100,3 +100,9 @@ def losses(rows):
 
 def assert_trees_close(found, expected, atol):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=atol, rtol=0), found, expected)
+
+
+def trace_phase(trainer, number):
+    """The training step of a phase, traced without a corpus."""
+    phase = trainer.config.phases[number]
+    return trainer.trace(trainer.objective.blank_batch(phase.batch_size, phase.length))

@@ -141,7 +141,7 @@ def plan(config: RunConfig, topology: str, mfu: float | None = None) -> Plan:
         size, length = phase.batch_size, phase.length
         batch = trainer.objective.blank_batch(size, length)
         flops = size * length * trainer.objective.flops_per_token(length)
-        found = estimate(trainer.trace_phase(phase), mesh, flops)
+        found = estimate(trainer.trace(batch), mesh, flops)
         phases.append(PlannedPhase(steps, size, length, trainer.describe_execution(batch), found))
     whole = _summary(topology, mesh, count_params(trainer.abstract_state.params), phases, mfu)
     if not whole.fits:

@@ -74,9 +74,6 @@ class CorpusTrainer(Trainer):
         is_fused = self.objective.module.attention_kernel
         return f"{'fused attention, ' if is_fused else ''}{super().describe_execution(batch)}"
 
-    def trace_phase(self, phase: Phase) -> jax.stages.Traced:
-        return self.trace(self.objective.blank_batch(phase.batch_size, phase.length))
-
     def set_steps_from_epochs(self, corpora: Sequence[Corpus]) -> None:
         train = self.config.train
         rows = self._count_rows(corpora, self.config.data.length)

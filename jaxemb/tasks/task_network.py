@@ -43,8 +43,6 @@ from jaxemb.training.loss import (
     dropout_arguments,
 )
 
-_FLOAT32 = LoopConfig()
-
 
 class Prepared(NamedTuple):
     """Examples that have been tokenized and made into items."""
@@ -104,9 +102,7 @@ class _NextPieceLoss:
 
 
 class TaskNetwork(Loss[TaskBatch]):
-    def __init__(
-        self, model: TaskModel, mesh: Mesh, train: LoopConfig = _FLOAT32, lm_weight: float = 0
-    ):
+    def __init__(self, model: TaskModel, mesh: Mesh, train: LoopConfig, lm_weight: float = 0):
         self.spec, self.mesh = model.spec, mesh
         self.loss_weights = {"task_loss": 1.0}
         self.backbone = make_backbone(model, train, mesh)

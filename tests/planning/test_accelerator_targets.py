@@ -21,6 +21,7 @@ from jaxemb.models.registry import param_shapes
 from jaxemb.planning.plan import plan, plan_embedding, planned_trainer
 from jaxemb.planning.topologies import tpu_compiler, tpu_mesh
 from jaxemb.pretraining.run_config import RunConfig
+from tests.tiny import trace_phase
 
 GIB = 2**30
 RECIPES = [("bert-large", "v3-128"), ("bert-base", "v5e-8"), ("elmo-original", "v5e-8")]
@@ -80,7 +81,7 @@ def inference_programs(mesh, platform, kernel=None):
 
 def compiled_step(preset, topology, settings):
     trainer = planned_trainer(RunConfig.read(preset, settings), tpu_mesh(topology))
-    return trainer.trace_phase(trainer.config.phases[-1]).lower().compile()
+    return trace_phase(trainer, -1).lower().compile()
 
 
 @pytest.mark.tpu_compiler
@@ -190,9 +191,7 @@ def test_training_lowers_for_cuda(use_devices, preset):
     trainer = planned_trainer(
         RunConfig.read(preset, {"train.sharding": "fsdp"}), sharding.make_mesh()
     )
-    text = (
-        trainer.trace_phase(trainer.config.phases[-1]).lower(lowering_platforms=("cuda",)).as_text()
-    )
+    text = trace_phase(trainer, -1).lower(lowering_platforms=("cuda",)).as_text()
     assert "num_partitions = 4" in text and "bf16" in text
     # True float32 products are over ten times slower. Only the two-way pair head may have them.
     wide = re.findall(r"dot_general.*HIGHEST.* : (\(.*xf32>\) -> .*)", text)
@@ -204,7 +203,7 @@ def test_word_vectors_lower_for_a_tpu_and_touch_only_rows(use_devices, preset):
     """No table is an operand of anything but a gather or a scatter."""
     use_devices(4)
     trainer = planned_trainer(RunConfig.read(preset), sharding.make_mesh())
-    traced = trainer.trace_phase(trainer.config.phases[0])
+    traced = trace_phase(trainer, 0)
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
     on_tables = re.findall(r"stablehlo\.(\w+).*tensor<3\d{6}x100xf32>", text)
     assert "gather" in on_tables and set(on_tables) <= {"gather", "scatter"}

@@ -14,6 +14,7 @@ from jaxemb.devices import sharding
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.kinds import as_task_model
 from jaxemb.tasks.task_network import TaskNetwork
+from jaxemb.training.job_config import LoopConfig
 from tests.checkpoint.test_families import RANDOM
 from tests.tiny import assert_trees_close
 
@@ -66,7 +67,7 @@ def published(models, torch, transformers, tmp_path):
 def our_loss(model, examples, **settings):
     found = as_task_model(model.stored, "")
     found = dataclasses.replace(found, spec=found.spec.replace(**settings))
-    network = TaskNetwork(found, sharding.make_mesh())
+    network = TaskNetwork(found, sharding.make_mesh(), LoopConfig())
     network.kind.adapt_to_labels(list(map(network.kind.gold, examples)))
     prepared = network.prepare(examples, with_targets=True, keep=False)
     (rows, length, _), slots = network.packing.plan_step(prepared.items, 1)

@@ -13,6 +13,7 @@ from jaxemb.tasks import backbones
 from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.items import Item, ItemList
 from jaxemb.tasks.task_network import TaskNetwork
+from jaxemb.training.job_config import LoopConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not in the model's vocabulary")
 
@@ -23,7 +24,9 @@ WORDS = ("the", "river", "was", "cold", "and", "the", "mill", "was", "warm")
 def network(models, request, monkeypatch):
     monkeypatch.setattr(backbones, "_CHUNK_CHARACTERS", 2000)
     spec = TaskSpec(kind="classification", length=128, labels=("no", "yes"))
-    return TaskNetwork(TaskModel(spec, {}, models(request.param).stored), sharding.make_mesh())
+    return TaskNetwork(
+        TaskModel(spec, {}, models(request.param).stored), sharding.make_mesh(), LoopConfig()
+    )
 
 
 def texts(count):

@@ -23,7 +23,16 @@ from jaxemb.pretraining.prepare import prepare
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.text.words import split_words
 from jaxemb.training.monitoring.metrics import read_metrics
-from tests.tiny import PAIRS, ROOT, SAMPLE, assert_trees_close, losses, tiny_config, train
+from tests.tiny import (
+    PAIRS,
+    ROOT,
+    SAMPLE,
+    assert_trees_close,
+    losses,
+    tiny_config,
+    trace_phase,
+    train,
+)
 from tests.torch_lstm import lstm_params
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not in the model's vocabulary")
@@ -226,7 +235,7 @@ def test_pairs_and_plain_text_are_not_mistaken_for_each_other(tmp_path):
 def test_the_preset_lowers_for_accelerators(use_devices):
     use_devices(4)
     settings = RunConfig.read("cove", {"train.sharding": "fsdp", "train.dtype": "bfloat16"})
-    traced = planned_trainer(settings, sharding.make_mesh()).trace_phase(settings.phases[0])
+    traced = trace_phase(planned_trainer(settings, sharding.make_mesh()), 0)
     for platform in ("tpu", "cuda"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert "num_partitions = 4" in text and "50000x600xbf16" in text
@@ -239,7 +248,7 @@ def test_the_preset_compiles_for_v5e_8():
     trainer = planned_trainer(RunConfig.read("cove"), tpu_mesh("v5e-8"))
     jax.config.update("jax_enable_compilation_cache", False)
     try:
-        compiled = trainer.trace_phase(trainer.config.phases[0]).lower().compile()
+        compiled = trace_phase(trainer, 0).lower().compile()
     finally:
         jax.config.update("jax_enable_compilation_cache", True)
     assert device_memory(compiled) < 16 * 2**30

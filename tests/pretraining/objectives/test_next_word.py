@@ -14,7 +14,7 @@ from jaxemb.planning.plan import plan, planned_trainer
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.training.monitoring.metrics import read_metrics
 from tests.planning.test_accelerator_targets import compiler  # noqa: F401
-from tests.tiny import SAMPLE, assert_trees_close, losses, train
+from tests.tiny import SAMPLE, assert_trees_close, losses, trace_phase, train
 
 KIND = "awd-lstm"
 pytestmark = pytest.mark.filterwarnings("ignore:.*not in the model's vocabulary")
@@ -110,7 +110,7 @@ def test_the_full_size_step_lowers(use_devices, platform):
     use_devices(4)
     config = RunConfig.read(KIND, {"train": {"sharding": "fsdp", "dtype": "bfloat16"}})
     trainer = planned_trainer(config, sharding.make_mesh())
-    text = trainer.trace_phase(config.phases[0]).lower(lowering_platforms=(platform,)).as_text()
+    text = trace_phase(trainer, 0).lower(lowering_platforms=(platform,)).as_text()
     assert "num_partitions = 4" in text and "60000x400" in text
     assert not re.search(r"dot_general.*HIGHEST.* : \(.*xf32>\)", text)  # all in bfloat16
 

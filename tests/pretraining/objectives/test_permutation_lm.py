@@ -26,7 +26,7 @@ from jaxemb.pretraining.run_config import RunConfig, make_objective
 from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS, Tokenizer
 from jaxemb.training.monitoring.metrics import read_metrics
 from tests.planning.test_accelerator_targets import GIB, compiled_step, compiler  # noqa: F401
-from tests.tiny import SAMPLE, assert_trees_close, losses, prepared, tiny_config, train
+from tests.tiny import SAMPLE, assert_trees_close, losses, prepared, tiny_config, trace_phase, train
 
 WORDS, FIRST_WORD = 600, len(BERT_SPECIAL_TOKENS)
 START, END = 2, 3
@@ -212,7 +212,7 @@ def test_xlnet_base_lowers_with_all_its_matmuls_in_bfloat16(use_devices):
     use_devices(4)
     config = RunConfig.read("xlnet-base", {"train.sharding": "fsdp"})
     trainer = planned_trainer(config, sharding.make_mesh())
-    traced = trainer.trace_phase(config.phases[0])
+    traced = trace_phase(trainer, 0)
     for platform in ("tpu", "cuda"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert "num_partitions = 4" in text and "bf16" in text

@@ -28,6 +28,7 @@ from jaxemb.tasks.items import Item, TaskTemplate
 from jaxemb.tasks.kinds.coreference import Coreference
 from jaxemb.tasks.task_network import TaskNetwork
 from jaxemb.text.alignment import Tokens
+from jaxemb.training.job_config import LoopConfig
 from jaxemb.training.trainer import Trainer
 from tests.planning.test_accelerator_targets import compiler  # noqa: F401  (a fixture)
 from tests.tiny import losses, steps_kept
@@ -275,7 +276,9 @@ def test_blocks_change_neither_the_dropout_nor_the_gradient(monkeypatch):
 def test_predicting_for_the_longest_document_needs_under_two_gigabytes(models):
     """With three pieces a word. The rest of a process takes less than one more gigabyte."""
     spec = TaskSpec(kind="coreference", length=128)
-    network = TaskNetwork(TaskModel(spec, {}, bert(models, "bert-tiny")), sharding.make_mesh())
+    network = TaskNetwork(
+        TaskModel(spec, {}, bert(models, "bert-tiny")), sharding.make_mesh(), LoopConfig()
+    )
     params = jax.eval_shape(network.init, jax.random.key(0))
     ids = jax.ShapeDtypeStruct((network.mesh.size, 2560 * 128), np.int32)
     batch = dict.fromkeys(("piece_ids", "segment_ids", "type_ids", "positions", "groups"), ids)
