@@ -86,10 +86,6 @@ def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
-def place_everywhere(mesh: Mesh, tree: Tree) -> Tree:
-    return jax.tree.map(lambda array: place(array, replicated(mesh)), tree)
-
-
 def place_like(tree: Tree, like: Tree) -> Tree:
     return jax.tree.map(lambda array, other: place(array, other.sharding), tree, like)
 

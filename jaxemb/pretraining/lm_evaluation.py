@@ -104,7 +104,7 @@ def evaluate(
 
 def _evaluation_settings(stored: StoredModel, path: epath.Path) -> dict[str, Any]:
     settings: dict[str, Any] = {"model": stored.config.model_dump()}
-    folder = path.parent.parent if native.is_checkpoint(path) else path
+    folder = native.root_of(path)
     if (folder / run_folder.CONFIG).exists() and (folder / run_folder.MANIFEST).exists():
         run = run_folder.read_run_config(folder, RunConfig)
         data = run.data.model_dump(include={"pretokenized", "split_sentences"})

@@ -35,12 +35,6 @@ def writing(path: Name) -> contextlib.AbstractContextManager[None]:
     return storage_errors(f"Cannot write {path}")
 
 
-def make_folder(folder: epath.Path) -> None:
-    """A bucket has no folders to make: its objects' names imply them."""
-    if not is_remote(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-
-
 def follow_links(name: Name) -> epath.Path:
     """An output that is a symbolic link is written where it points, and the link stays."""
     path = locate(name)

@@ -20,7 +20,6 @@ from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.results import Table
 from jaxemb.formats.sources import can_reread
 from jaxemb.inference.model import Model, ModelSource
-from jaxemb.pretraining import lm_evaluation
 from jaxemb.progress import Progress
 from jaxemb.tasks.data.example_reader import ExampleReader
 from jaxemb.tasks.data.examples import Example, as_string
@@ -35,18 +34,13 @@ _CHUNK_CHARACTERS = 1 << 17  # So many are prepared at once for each device.
 
 
 def evaluate(
-    names: list[str], sources: list[str], model: ModelSource, overrides: Overrides, task: str | None
+    files: list[str], model: ModelSource, opened: TaskModel, overrides: Overrides, task: str | None
 ) -> dict[str, Any]:
-    """Score a model for its task, or else as a language model. `names` expand to `sources`."""
-    stored, name = _open(model)
-    if isinstance(stored, StoredModel) and not stored.task and not task:
-        return lm_evaluation.evaluate(names, stored, name, overrides)
-    task_model = as_task_model(stored, name)
-    reader = _reader(task_model, task, overrides, labelled=True)
-    examples = list(reader.read(sources))
-    spec = _with_label_names(reader.spec, reader.declared_labels(sources[-1]))
+    reader = _reader(opened, task, overrides, labelled=True)
+    examples = list(reader.read(files))
+    spec = _with_label_names(reader.spec, reader.declared_labels(files[-1]))
     spec = kind_of(spec).for_scoring(spec, examples)
-    return _predictor(model, task_model, spec).evaluate(examples)
+    return _predictor(model, opened, spec).evaluate(examples)
 
 
 def predict(
@@ -67,7 +61,7 @@ def predict(
         return Table(predict_files(sources, model, overrides, task))
     if len(in_memory) < len(sources):
         raise InputError("Give files or tables, but not both in one list.")
-    task_model = as_task_model(*_open(model))
+    task_model = as_task_model(*open_model(model))
     reader = _reader(task_model, task, overrides, labelled=False)
     is_pair = _is_two_strings(inputs) and reader.pairs is not False
     if is_pair:
@@ -88,7 +82,7 @@ def predict_files(
     brief: bool = False,
 ) -> Iterator[dict[str, object]]:
     """With `brief`, just as much of each prediction as suits a table in a terminal."""
-    task_model = as_task_model(*_open(model))
+    task_model = as_task_model(*open_model(model))
     reader = _reader(task_model, task, overrides, labelled=False)
     # Files are read through first, so that a bad row is found now and not hours in.
     total = sum(1 for _ in reader.read(sources)) if all(map(can_reread, sources)) else None
@@ -102,7 +96,7 @@ def _is_two_strings(value: object) -> bool:
     return isinstance(value, tuple) and len(value) == 2 and all(isinstance(x, str) for x in value)
 
 
-def _open(model: ModelSource) -> tuple[StoredModel | TaskModel, str]:
+def open_model(model: ModelSource) -> tuple[StoredModel | TaskModel, str]:
     """The model, and its name for messages."""
     if isinstance(model, Model):
         return model.stored, "This model"

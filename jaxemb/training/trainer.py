@@ -75,7 +75,8 @@ class Trainer:
 
     @functools.cached_property
     def frozen(self) -> Params | None:
-        return sharding.place_everywhere(self.mesh, self.objective.frozen)
+        replicated = sharding.replicated(self.mesh)
+        return jax.tree.map(lambda array: sharding.place(array, replicated), self.objective.frozen)
 
     def with_seed(self, seed: int) -> Self:
         """A trainer for another run with the same settings, which compiles nothing again."""

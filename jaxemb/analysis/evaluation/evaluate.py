@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from jaxemb.analysis.evaluation.lexical import MAX_WORDS, Lexicon, analogy_scores, similarity_scores
-from jaxemb.checkpoint.model_files import is_vector_file, read_any_model
-from jaxemb.checkpoint.stored import StoredModel
+from jaxemb.checkpoint.model_files import is_vector_file
+from jaxemb.checkpoint.stored import TaskModel
 from jaxemb.config import Config, override
 from jaxemb.errors import ConfigError, InputError
 from jaxemb.formats.decoding import display_name
@@ -16,7 +16,9 @@ from jaxemb.formats.sources import find_sources
 from jaxemb.formats.writers.static_vectors import read_static_vectors
 from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.inference.word_table import word_table
+from jaxemb.pretraining import lm_evaluation
 from jaxemb.tasks import predict
+from jaxemb.tasks.kinds import as_task_model
 from jaxemb.training.job_config import Overrides
 
 
@@ -43,14 +45,16 @@ def evaluate(
         raise InputError("There is nothing to evaluate on: the list is empty.")
     if is_test_kind(task):
         return _score_words(sources, model, overrides, task)
-    if not task:
-        if is_vector_file(model):
-            return _score_words(sources, model, overrides, None)
-        kind = recognize(sources[0], _read_options(overrides))
-        headless = _without_task(model) if kind else None
-        if headless:
-            return _score_words(sources, headless, overrides, kind)
-    return predict.evaluate(names, sources, model, overrides, task)
+    if not task and is_vector_file(model):
+        return _score_words(sources, model, overrides, None)
+    kind = None if task else recognize(sources[0], _read_options(overrides))
+    stored, name = predict.open_model(model)
+    if task or isinstance(stored, TaskModel) or stored.task:
+        return predict.evaluate(sources, model, as_task_model(stored, name), overrides, task)
+    if kind:
+        loaded = model if isinstance(model, Model) else Model(stored)
+        return _score_words(sources, loaded, overrides, kind)
+    return lm_evaluation.evaluate(names, stored, name, overrides)
 
 
 def _read_options(overrides: Overrides) -> RecordOptions:
@@ -59,14 +63,6 @@ def _read_options(overrides: Overrides) -> RecordOptions:
     if isinstance(data, dict):
         data = {key: data[key] for key in data if key in RecordOptions.model_fields}
     return _WordSettings.parse({"data": data}, "The settings").data
-
-
-def _without_task(model: ModelSource) -> Model | None:
-    """The loaded model, unless it has a task's head."""
-    if isinstance(model, Model):
-        return None if model.stored.task else model
-    stored = read_any_model(model)
-    return Model(stored) if isinstance(stored, StoredModel) and not stored.task else None
 
 
 def _score_words(

@@ -32,8 +32,8 @@ from jaxemb.config import Config
 from jaxemb.errors import JaxembError, ModelError, check_choice, warn
 from jaxemb.formats.decoding import read_json, read_text
 from jaxemb.models.architecture import Traits
-from jaxemb.storage.paths import Name, locate, on_this_machine
-from jaxemb.storage.writing import make_folder, staged, write_files
+from jaxemb.storage.paths import Name, is_remote, locate, on_this_machine
+from jaxemb.storage.writing import staged, write_files
 from jaxemb.text.tokenizers import Tokenizer
 
 Find = Callable[[str], epath.Path | Path | None]
@@ -287,7 +287,8 @@ def write_modules(model: StoredModel, folder: Name) -> None:
         kind = type(step).__name__
         path = f"{number}_{kind}"
         entries.append((kind, path))
-        make_folder(locate(folder) / path)
+        if not is_remote(folder):  # a bucket has no folders to make
+            (locate(folder) / path).mkdir(parents=True, exist_ok=True)
         if isinstance(step, Dense):
             files[f"{path}/config.json"] = _dense_settings(step)
             with staged(locate(folder) / path / WEIGHTS) as file:

@@ -8,14 +8,7 @@ from jaxemb.errors import InputError
 from jaxemb.formats.decoding import OnBadRow, TextFile, display_name
 from jaxemb.formats.readers.file_format import Request
 from jaxemb.formats.reading import open_records
-from jaxemb.formats.records import (
-    Record,
-    choose_column,
-    each_row,
-    find_column,
-    quoted_list,
-    text_of,
-)
+from jaxemb.formats.records import Record, choose_column, each_row, find_column, text_of
 from jaxemb.formats.sources import can_reread, find_sources
 from jaxemb.pretraining.corpus.raw_text import CorpusOptions, Line
 
@@ -97,7 +90,7 @@ class PairOptions(CorpusOptions):
         for given, usual in zip((self.column, self.pair_column), _USUAL_COLUMNS, strict=True):
             found = find_column(names, usual)
             if not (given or found):
-                listed = quoted_list(names)
+                listed = ", ".join(f"{name!r:.40}" for name in names[:20])
                 raise InputError(
                     f"{where}: which of the columns {listed} is translated into which? Name them"
                     " with data.column and data.pair_column (or --column and --pair-column)."
