@@ -13,8 +13,8 @@ from jaxtyping import Float, Int
 
 from jaxemb.analysis.language_models.output_layer import OutputLayer, states_at
 from jaxemb.batching.packing import in_chunks
-from jaxemb.batching.preprocessor import WordPreprocessor
-from jaxemb.batching.special_tokens import Segment, Template, add_special_tokens
+from jaxemb.batching.preprocessor import SubwordPreprocessor, WordPreprocessor
+from jaxemb.batching.special_tokens import Segment, Template, TokenIds, add_special_tokens
 from jaxemb.batching.windows import make_windows
 from jaxemb.devices import sharding
 from jaxemb.errors import Caveats, ModelError, warn_of
@@ -27,7 +27,6 @@ from jaxemb.models.heads.pretraining_heads import (
 )
 from jaxemb.models.registry import architecture_of
 from jaxemb.text.alignment import Tokens
-from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 from jaxemb.text.words import Text
 
@@ -121,10 +120,7 @@ class _Example(NamedTuple):
 class _SubwordScorer(Scorer):
     """Texts that differ in one word share many contexts, and each context is computed once."""
 
-    def __init__(self, model: Model, output: OutputLayer):
-        super().__init__(model, output)
-        self._max_length = model.config.traits().max_length
-        self._tokenizer = cast(Tokenizer, model.stored.vocabulary)
+    _preprocessor: SubwordPreprocessor
 
     @abc.abstractmethod
     def _examples(self, text: Tokens, first: int) -> Iterator[_Example]:
@@ -165,9 +161,9 @@ class CausalScorer(_SubwordScorer):
     def _examples(self, text: Tokens, first: int) -> Iterator[_Example]:
         ids = text.ids
         # The opening token shifts the text, so each piece is predicted at its index in `ids`.
-        whole = add_special_tokens(Template(before=[self._tokenizer.opening]), ids)
-        word_starts = text.word_ranges[:, 0]
-        for seen, kept in make_windows(len(ids), self._max_length, word_starts, causal=True):
+        whole = add_special_tokens(Template(before=[self._preprocessor.tokenizer.opening]), ids)
+        size = self._preprocessor.max_length
+        for seen, kept in make_windows(len(ids), size, text.word_ranges[:, 0], causal=True):
             start = max(kept.start, first)
             if start < kept.stop:
                 positions = range(start - seen.start, kept.stop - seen.start)
@@ -196,14 +192,14 @@ class MaskedScorer(_SubwordScorer):
         if self._whole_words:
             for start, end in text.word_ranges.tolist():
                 mask_ends[start:end] = end
-        room = template.room(self._max_length)
+        room = template.room(self._preprocessor.max_length)
         for seen, kept in make_windows(len(ids), room, text.word_ranges[:, 0]):
             window = add_special_tokens(template, ids[seen])
             shift = len(template.before) - seen.start
             for index in range(max(kept.start, first), kept.stop):
                 masked = range(index + shift, min(mask_ends[index], seen.stop) + shift)
                 tokens = window.tokens.copy()
-                tokens[masked] = self._tokenizer.mask
+                tokens[masked] = self._preprocessor.tokenizer.mask
                 yield _Example(Segment(tokens, window.type_ids, masked[:1]), ids[index : index + 1])
 
     def _contexts(self, segment: Segment, trie: dict[Hashable, int]) -> list[Hashable]:
@@ -260,17 +256,16 @@ class ElmoScorer(Scorer):
         super().__init__(model, OutputLayer(softmax["embedding"], softmax["bias"]))
         self._tokens = cast(WordPreprocessor, self._preprocessor).tokens
         if model.runner.warm_up:
-            sentence = self._sentence(model.runner.warm_up)
+            sentence = self._sentence(self._tokens.encode(model.runner.warm_up))
             self.warm_up = Template(before=sentence, after=sentence)
             return
         if model.runner not in _chosen_warm_ups:
             _chosen_warm_ups[model.runner] = self._choose_warm_up()
         self.warm_up = _chosen_warm_ups[model.runner]
 
-    def _sentence(self, words: Sequence[str]) -> np.ndarray:
+    def _sentence(self, ids: TokenIds) -> TokenIds:
         begin, end = np.split(self._tokens.boundaries, 2)
-        template = Template(before=begin, after=end)
-        return add_special_tokens(template, self._tokens.encode(words)).tokens
+        return add_special_tokens(Template(before=begin, after=end), ids).tokens
 
     def _choose_warm_up(self) -> Template:
         """A sentence of the model's commonest words, so that it suits any language.
@@ -282,20 +277,21 @@ class ElmoScorer(Scorer):
         by_frequency = vocabulary.words[len(vocabulary.SPECIAL_TOKENS) :]
         full_stop = next((word for word in by_frequency if word in _FULL_STOPS), ".")
         common = by_frequency[: _WARM_UPS * _WARM_UP_WORDS]
-        sentences = [self._sentence([*common[n::_WARM_UPS], full_stop]) for n in range(_WARM_UPS)]
+        ids = [self._tokens.encode([*common[n::_WARM_UPS], full_stop]) for n in range(_WARM_UPS)]
+        sentences = map(self._sentence, ids)
         # In training, neither direction reads the special token that closes its sentence.
         candidates = [Template(before=sentence[:-1], after=sentence[1:]) for sentence in sentences]
 
         trial = common[:_WARM_UP_WORDS]
-        segments = [self._segment(trial, 0, candidate) for candidate in candidates]
+        segments = [self._segment(self._tokens.encode(trial), 0, each) for each in candidates]
         columns = self._both_ways(segments, _word_targets(self._model, trial * _WARM_UPS))
         forward, backward = (bits.reshape(_WARM_UPS, -1).sum(axis=1) for bits in columns.values())
         before, after = candidates[forward.argmin()].before, candidates[backward.argmin()].after
         return Template(before=before, after=after)
 
-    def _segment(self, words: list[str], first: int, warm_up: Template) -> Segment:
+    def _segment(self, ids: TokenIds, first: int, warm_up: Template) -> Segment:
         """It keeps the scored words, and a token on each side of them."""
-        sentence = self._sentence(words)
+        sentence = self._sentence(ids)
         start = len(warm_up.before)
         segment = add_special_tokens(warm_up, sentence)
         return segment._replace(kept=range(start + first, start + len(sentence)))
@@ -304,7 +300,7 @@ class ElmoScorer(Scorer):
         words = _scored_words(requests)
         warn_of(self._tokens.caveats(words))
         targets = _word_targets(self._model, words)
-        segments = [self._segment(text.words, first, self.warm_up) for text, _, first in requests]
+        segments = [self._segment(each.tokens.ids, each.first, self.warm_up) for each in requests]
         return self._both_ways(segments, targets) | {"known": targets != WordVocabulary.UNKNOWN}
 
     def _both_ways(self, segments: list[Segment], targets: _Targets) -> _Columns:
