@@ -22,12 +22,13 @@ from jaxemb.formats.sources import can_reread
 from jaxemb.inference.model import Model, ModelSource
 from jaxemb.progress import Progress
 from jaxemb.tasks.data.example_reader import ExampleReader
-from jaxemb.tasks.data.examples import Example, as_string
+from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.finetune_config import ExampleConfig, FinetuneConfig
 from jaxemb.tasks.kinds import as_task_model, kind_of
 from jaxemb.tasks.kinds.kind import Prediction
 from jaxemb.tasks.starting_model import with_length
 from jaxemb.tasks.task_network import TaskNetwork, layer_weights, task_heads
+from jaxemb.text.words import as_string
 from jaxemb.training.job_config import LoopConfig, Overrides
 
 _CHUNK_CHARACTERS = 1 << 17  # So many are prepared at once for each device.

@@ -50,9 +50,19 @@ def valid_unicode(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-def word_spans(text: str) -> list[Span]:
-    """Where the words of `text` are. Every character but white space is in exactly one."""
+def as_string(text: StringOrWords) -> str:
+    return text if isinstance(text, str) else " ".join(text)
+
+
+def word_spans(text: StringOrWords) -> list[Span]:
+    """Where the words are in `as_string(text)`. Every character but white space is in just one."""
     spans = []
+    if not isinstance(text, str):
+        start = 0
+        for word in text:
+            spans.append((start, start + len(word)))
+            start += len(word) + 1
+        return spans
     for run in _BETWEEN_SPACES.finditer(text):
         if run[0].isascii() and run[0].isalnum():
             spans.append(run.span())
@@ -104,13 +114,9 @@ class Text:
             spans = word_spans(text)
             return cls(text, [text[start:end] for start, end in spans], spans, from_words=False)
         words = word_list(text)
-        spans = []
-        start = 1
-        for word in words:
-            spans.append((start, start + len(word)))
-            start += len(word) + 1
         # A space before every word, the first too: some tokenizers mark word starts by it.
-        return cls(" ".join(["", *words]), words, spans, from_words=True)
+        spaced = ["", *words]
+        return cls(" ".join(spaced), words, word_spans(spaced)[1:], from_words=True)
 
     def followed_by(self, pair: "Text") -> "Text":
         """The two as one text, with a space between. Its spans are what a user sees of a pair."""

@@ -1,6 +1,5 @@
 """The nearest uses of a word in context."""
 
-import bisect
 import heapq
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,7 +20,8 @@ from jaxemb.formats.sources import can_reread
 from jaxemb.formats.texts import Words
 from jaxemb.formats.writers.vector_files import holds_vectors, read_embeddings
 from jaxemb.inference.model import Model, ModelSource, as_model
-from jaxemb.text.words import StringOrWords, Text
+from jaxemb.text.alignment import overlapping
+from jaxemb.text.words import StringOrWords, Text, word_spans
 
 # Neighbouring layers have a lower cosine, and the same vectors in half precision a higher one.
 _MIN_COSINE_WITH_ITSELF = 0.995
@@ -125,12 +125,8 @@ def _stored(files: list[str], forms: Forms | None) -> Iterator[tuple[Passage, Ve
             continue
         passage = forms.find(result.line, result.words)
         if passage.spans:
-            starts = [start for start, _ in Passage.of_every_word(result.line, result.words).spans]
-            touched = (
-                slice(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, end))
-                for start, end in passage.spans
-            )
-            yield passage, np.array([result.vectors[words].mean(axis=0) for words in touched])
+            touched = overlapping(np.array(word_spans(result.words)), passage.spans)
+            yield passage, np.array([result.vectors[slice(*own)].mean(axis=0) for own in touched])
 
 
 def _nearest(query: np.ndarray, embedded: Iterable[tuple[Passage, Vectors]], top: int) -> list[Use]:

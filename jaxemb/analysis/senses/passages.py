@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jaxemb.errors import InputError
 from jaxemb.formats.texts import Words
 from jaxemb.text.phrases import find_phrase, split_clitics
-from jaxemb.text.words import Span, StringOrWords, split_sentences, word_spans
+from jaxemb.text.words import Span, StringOrWords, as_string, split_sentences, word_spans
 
 _MAX_CHARACTERS = 1000  # A longer passage is cut into windows.
 _MAX_USES = 20  # So is a sentence with more uses, so that a limit on sentences bounds the work.
@@ -29,11 +29,7 @@ class Passage(NamedTuple):
 
     @classmethod
     def of_every_word(cls, line: int, text: StringOrWords) -> "Passage":
-        if isinstance(text, str):
-            return cls(line, text, text, word_spans(text))
-        ends = itertools.accumulate(len(word) + 1 for word in text)
-        spans = [(start, end - 1) for start, end in itertools.pairwise([0, *ends])]
-        return cls(line, text, " ".join(text), spans)
+        return cls(line, text, as_string(text), word_spans(text))
 
     def window(self, spans: list[Span]) -> "Passage":
         """Some of the uses, and the words around them."""
@@ -110,12 +106,12 @@ class Forms:
 
     def find(self, line: int, text: StringOrWords) -> Passage:
         """Where uses overlap, the first wins, and then the longest."""
-        string = text if isinstance(text, str) else " ".join(text)
+        string = as_string(text)
         found: list[Span] = []
         for form in self.forms:
             found += find_phrase(form, string, match_case=self._match_case)
         if found and not isinstance(text, str):  # The user has said what the words are.
-            words = split_clitics(string, Passage.of_every_word(line, text).spans)
+            words = split_clitics(string, word_spans(text))
             edges = set(itertools.chain.from_iterable(words))
             found = [span for span in found if edges.issuperset(span)]
         spans: list[Span] = []

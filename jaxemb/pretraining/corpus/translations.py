@@ -11,6 +11,7 @@ from jaxemb.formats.reading import open_records
 from jaxemb.formats.records import Record, choose_column, each_row, find_column, text_of
 from jaxemb.formats.sources import can_reread, find_sources
 from jaxemb.pretraining.corpus.raw_text import CorpusOptions, Line
+from jaxemb.text.words import as_string
 
 Pair = tuple[str, str]
 
@@ -68,7 +69,7 @@ class PairOptions(CorpusOptions):
     def _table(self, source: str, on_bad: OnBadRow) -> Iterator[Pair]:
         def read(record: Record) -> Pair:
             columns = self._columns(list(record.fields), record.where)
-            first, second = (_joined(text_of(record, column)) for column in columns)
+            first, second = (as_string(text_of(record, column)).strip() for column in columns)
             if not (first and second):
                 blank = columns[1] if first else columns[0]
                 raise InputError(f"{record.where}: the column '{blank}' is blank. Fill it in.")
@@ -112,7 +113,8 @@ class PairOptions(CorpusOptions):
             open_records(second, self, request) as (_, targets),
         ):
             for records in itertools.zip_longest(sources, targets):
-                source, target = (_joined(each.fields["text"]) if each else "" for each in records)
+                texts = (each.fields["text"] if each else "" for each in records)
+                source, target = (as_string(text).strip() for text in texts)
                 if source and target:
                     yield source, target
                 elif faults:
@@ -127,7 +129,3 @@ class PairOptions(CorpusOptions):
                             " files need as many lines each: find where they fall out of step."
                         )
                     on_bad(InputError(f"{other.where} is blank, and {filled.where} is not."))
-
-
-def _joined(text: str | list[str]) -> str:
-    return (text if isinstance(text, str) else " ".join(text)).strip()

@@ -11,8 +11,9 @@ from jaxemb.errors import InputError
 from jaxemb.formats.records import Record
 from jaxemb.tasks.data.columns import Columns, UsualColumns
 from jaxemb.tasks.data.example_reader import ExampleReader, optional_field
-from jaxemb.tasks.data.examples import Passage, as_string
+from jaxemb.tasks.data.examples import Passage
 from jaxemb.tasks.data.labels import without_zero_fraction
+from jaxemb.text.words import as_string
 
 
 class Answer(NamedTuple):

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxemb.tasks.data.examples import Passage, as_string
+from jaxemb.tasks.data.examples import Passage
 from jaxemb.text.phrases import split_clitics
-from jaxemb.text.words import Span, Text
+from jaxemb.text.words import Span, as_string, word_spans
 
 
 class Part(NamedTuple):
@@ -19,13 +19,11 @@ class Part(NamedTuple):
 
 def word_parts(passage: Passage, with_clitics_apart: bool) -> list[Part]:
     """The words of a list are the user's own choice, so they stay whole."""
-    text, string = Text.of(passage), as_string(passage)
-    shift = 1 if text.from_words else 0  # The `Text` of a list of words begins with a space.
+    string = as_string(passage)
+    splits_words = with_clitics_apart and isinstance(passage, str)
     parts = []
-    for number, (start, end) in enumerate(text.spans):
-        spans = [(start - shift, end - shift)]
-        if with_clitics_apart and not text.from_words:
-            spans = list(split_clitics(string, spans))
+    for number, whole in enumerate(word_spans(passage)):
+        spans = split_clitics(string, [whole]) if splits_words else [whole]
         parts += [Part(string[slice(*span)], span, number) for span in spans]
     return parts
 

@@ -15,8 +15,8 @@ from jaxemb.formats.records import Record
 from jaxemb.tasks.data.clitics import word_parts
 from jaxemb.tasks.data.columns import Columns, UsualColumns
 from jaxemb.tasks.data.example_reader import ExampleReader, required_field
-from jaxemb.tasks.data.examples import Example, Passage, as_string
-from jaxemb.text.words import split_sentences
+from jaxemb.tasks.data.examples import Example, Passage
+from jaxemb.text.words import as_string, split_sentences
 
 Clusters = tuple[tuple[tuple[int, int], ...], ...]
 """For each entity, the first and the last word of each mention, counted in the document from 0."""

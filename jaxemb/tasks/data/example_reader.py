@@ -19,8 +19,9 @@ from jaxemb.tasks.data.columns import (
     header_names,
     may_rerank,
 )
-from jaxemb.tasks.data.examples import Example, Passage, as_string
+from jaxemb.tasks.data.examples import Example, Passage
 from jaxemb.tasks.data.labels import without_zero_fraction
+from jaxemb.text.words import as_string
 
 _TOTALS = ("total", "totals", "grand total")
 # As R, pandas, Excel and SQL write them. "None" is too often a real label.

@@ -30,7 +30,3 @@ class Example(Generic[Label]):
     @property
     def passages(self) -> tuple[Passage, ...]:
         return self.text, *self.others
-
-
-def as_string(passage: Passage) -> str:
-    return passage if isinstance(passage, str) else " ".join(passage)

@@ -25,14 +25,14 @@ from jaxemb.models.heads.span_ranker import (
 )
 from jaxemb.tasks.data.clitics import word_parts
 from jaxemb.tasks.data.cluster_reader import ClusterReader, Clusters
-from jaxemb.tasks.data.examples import Example, Passage, as_string
+from jaxemb.tasks.data.examples import Example, Passage
 from jaxemb.tasks.data.labels import abridged
 from jaxemb.tasks.items import Item, TaskBatch, Tokenized
 from jaxemb.tasks.kinds.kind import Kind, Prediction
 from jaxemb.tasks.metrics.scores import Scores, coreference_scores
 from jaxemb.tasks.row_layouts import DocumentRows, Packing
 from jaxemb.tasks.task_config import TaskConfig
-from jaxemb.text.words import Span, Text
+from jaxemb.text.words import Span, Text, as_string
 from jaxemb.training.loss import Score
 
 # Data that leaves singletons out may have a few by mistake. Data that marks them has mostly those.

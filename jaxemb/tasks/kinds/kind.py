@@ -18,13 +18,13 @@ from jaxemb.layers.basic import Numbers
 from jaxemb.models.architecture import Params
 from jaxemb.models.heads.task_head import TaskHead
 from jaxemb.tasks.data.example_reader import ExampleReader
-from jaxemb.tasks.data.examples import Example, Label, Passage, as_string
+from jaxemb.tasks.data.examples import Example, Label, Passage
 from jaxemb.tasks.data.labels import Labels, abridged
 from jaxemb.tasks.items import HeadScores, Item, TaskBatch, TaskTemplate, Tokenized
 from jaxemb.tasks.metrics.scores import Scores
 from jaxemb.tasks.row_layouts import Packing
 from jaxemb.tasks.task_config import TaskConfig, Weights
-from jaxemb.text.words import Text
+from jaxemb.text.words import Text, as_string
 from jaxemb.training.loss import Score, classify
 
 Prediction = Mapping[str, object]

@@ -12,11 +12,12 @@ from jaxemb.formats.records import Record
 from jaxemb.models.architecture import Params
 from jaxemb.tasks.data.columns import Columns, UsualColumns
 from jaxemb.tasks.data.example_reader import ExampleReader, optional_field
-from jaxemb.tasks.data.examples import Example, Passage, as_string
+from jaxemb.tasks.data.examples import Example, Passage
 from jaxemb.tasks.data.labels import without_zero_fraction
 from jaxemb.tasks.items import HeadScores, Outputs, TaskBatch
 from jaxemb.tasks.kinds.kind import WholeTexts, choice_loss, softmax
 from jaxemb.tasks.metrics.scores import Scores
+from jaxemb.text.words import as_string
 from jaxemb.training.loss import Score
 
 _CHOICE = re.compile(r"(ending|choice|option)[ _]?(\d{1,9})", re.IGNORECASE)

@@ -9,12 +9,13 @@ from jaxemb.batching.windows import Window, make_windows
 from jaxemb.checkpoint.task_spec import HubClass, TaskSpec
 from jaxemb.models.architecture import Params
 from jaxemb.tasks.data.answer_reader import Answer, AnswerReader, Answers, FirstOfSeveral
-from jaxemb.tasks.data.examples import Example, as_string
+from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.items import HeadScores, Item, Outputs, TaskBatch, Tokenized
 from jaxemb.tasks.kinds.kind import Kind, Prediction, choice_loss, softmax
 from jaxemb.tasks.metrics.scores import Scores, answer_scores
 from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.text.alignment import Tokens
+from jaxemb.text.words import as_string
 from jaxemb.training.loss import Score
 
 _MAX_QUESTION_TOKENS = 64

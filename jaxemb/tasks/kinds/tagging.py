@@ -18,7 +18,7 @@ from jaxemb.layers.basic import apply
 from jaxemb.models.architecture import Params
 from jaxemb.models.heads.crf import CRF, best_path
 from jaxemb.tasks.data.clitics import Part, one_entity_a_word, word_parts
-from jaxemb.tasks.data.examples import Example, Passage, as_string
+from jaxemb.tasks.data.examples import Example, Passage
 from jaxemb.tasks.data.labels import Labels, find_labels, in_order
 from jaxemb.tasks.data.tag_reader import TagReader, Tags
 from jaxemb.tasks.items import HeadScores, Item, Outputs, TaskBatch, Tokenized
@@ -26,7 +26,7 @@ from jaxemb.tasks.kinds.kind import Kind, Prediction, class_loss, softmax
 from jaxemb.tasks.metrics.scores import Rates, Scores, classification_scores, micro_scores
 from jaxemb.tasks.metrics.tag_schemes import are_span_tags, forbidden_transitions, to_iob2, to_spans
 from jaxemb.tasks.task_config import WeightedConfig
-from jaxemb.text.words import Text, normal_form
+from jaxemb.text.words import Text, as_string, normal_form
 from jaxemb.training.loss import Score
 
 
