@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxemb.batching.packing import Shape, Slot, fill_rows
+from jaxemb.batching.packing import PackedRows, Shape, Slot, fill_rows
 from jaxemb.batching.preprocessor import Preprocessor, SubwordPreprocessor, WordPreprocessor
-from jaxemb.batching.special_tokens import Segment, Template, add_special_tokens
+from jaxemb.batching.special_tokens import Template, add_special_tokens
 from jaxemb.batching.truncation import truncate_pair
 from jaxemb.errors import InputError, warn, warn_of
 from jaxemb.formats.texts import Input
@@ -78,14 +78,12 @@ def _of_pieces(
         rows = [_truncated(row, template, length) for row in rows]
     length = _row_length(sizes, length, max_length, "pieces")
 
-    segments = _segments(rows, template)
-    packed = fill_rows(segments, _a_row_each(rows), Shape(len(rows), length), tokenizer.padding)
-    arrays = {
-        "piece_ids": packed.tokens,
-        "segment_ids": packed.segment_ids,
-        "type_ids": packed.type_ids,
-    }
-    labels = [[tokenizer.piece(index) for index in segment.tokens] for segment in segments]
+    ids, segment_ids, type_ids = _padded(rows, template, length, tokenizer.padding)
+    arrays = {"piece_ids": ids, "segment_ids": segment_ids, "type_ids": type_ids}
+    labels = [
+        [tokenizer.piece(index) for index in row[mask > 0]]
+        for row, mask in zip(ids, segment_ids, strict=True)
+    ]
     return _with_alignment(arrays, labels, rows, template, length)
 
 
@@ -104,7 +102,7 @@ def _of_words(
     for (text,), words in zip(texts, labels, strict=True):
         spans = np.array(text.spans[:length], int).reshape(-1, 2)
         rows.append(_Row([text], [Pieces(tokens.encode(words), spans)]))
-    packed = fill_rows(_segments(rows, template), _a_row_each(rows), Shape(len(rows), length))
+    packed = _padded(rows, template, length)
     return _with_alignment({tokens.argument: packed.tokens}, labels, rows, template, length)
 
 
@@ -136,12 +134,10 @@ def _row_length(sizes: list[int], length: int | None, max_length: int, unit: str
     return length or max(longest, 1)
 
 
-def _segments(rows: list[_Row], template: Template) -> list[Segment]:
-    return [add_special_tokens(template, *(pieces.ids for pieces in row.pieces)) for row in rows]
-
-
-def _a_row_each(rows: list[_Row]) -> list[Slot]:
-    return [Slot(index, row=index, start=0) for index in range(len(rows))]
+def _padded(rows: list[_Row], template: Template, length: int, padding: int = 0) -> PackedRows:
+    segments = [add_special_tokens(template, *(own.ids for own in row.pieces)) for row in rows]
+    slots = [Slot(index, row=index, start=0) for index in range(len(rows))]
+    return fill_rows(segments, slots, Shape(len(rows), length), padding)
 
 
 def _with_alignment(

@@ -16,6 +16,11 @@ from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.vocabularies.word_tokens import WordTokens
 from jaxemb.text.words import StringOrWords, Text, split_words
 
+_TRUNCATED = (
+    "text(s) were cut to the {:,} pieces that this model reads for a sentence vector. To have all"
+    " of a text count, split it, or pool its pieces with unit='sentence' and pooling='mean'."
+)
+
 
 class Encoding(NamedTuple):
     """A text or a pair as tokens, and where its words lie among them."""
@@ -139,7 +144,7 @@ class SubwordPreprocessor(Preprocessor):
         strings = [prompt + (text if isinstance(text, str) else " ".join(text)) for text in texts]
         prompt_pieces, *pieces = self.tokenizer.tokenize([prompt, *strings])
         room = max(self.template.room(max_length), 0)
-        caveats[truncated(max_length)] += sum(len(each.ids) > room for each in pieces)
+        caveats[_TRUNCATED.format(max_length)] += sum(len(each.ids) > room for each in pieces)
         segments = [add_special_tokens(self.template, each.ids[:room]) for each in pieces]
         prompt_length = self._prompt_length(prompt_pieces.ids[:room]) if prompt else 0
         return [[segment] if len(segment.tokens) else [] for segment in segments], prompt_length
@@ -160,29 +165,23 @@ class SubwordPreprocessor(Preprocessor):
     def masked_window(self, encoding: Encoding, start: int, stop: int) -> Segment:
         """The window around one mask token, which takes the place of `ids[start:stop]`."""
         room = self.template.room(self.max_length)
-        if encoding.is_pair:
-            return self._masked_pair(encoding, start, stop, room)
-        ids = encoding.ids
+        following = len(encoding.ids) - stop
+        if encoding.is_pair and start + 1 + following > room:
+            raise _pair_too_long(encoding, start + 1 + following, room)
         context = room - 1
-        left_context = context if self.causal else max(context // 2, context - len(ids[stop:]))
-        left = ids[max(start - left_context, 0) : start]
-        right = ids[stop : stop + context - len(left)]
-        masked = np.concatenate([left, [self.tokenizer.mask], right])
-        position = self.offset + len(left)
-        segment = add_special_tokens(self.template, masked)
-        return segment._replace(kept=range(position, position + 1))
+        left = min(start, context if self.causal else max(context // 2, context - following))
+        right = min(following, context - left)
 
-    def _masked_pair(self, encoding: Encoding, start: int, stop: int, room: int) -> Segment:
-        count = len(encoding.ids) - (stop - start) + 1
-        if count > room:
-            raise _pair_too_long(encoding, count, room)
         # The span's last token becomes the mask, and so gives it its type.
-        position = self.offset + start
-        removed = slice(position, self.offset + stop - 1)
-        tokens = np.delete(encoding.segment.tokens, removed)
-        type_ids = np.delete(encoding.segment.type_ids, removed)
+        whole = encoding.segment
+        first, last = self.offset + start, self.offset + stop - 1
+        end = self.offset + len(encoding.ids)
+        size = len(whole.tokens)
+        seen = np.r_[: self.offset, first - left : first, last : last + 1 + right, end:size]
+        tokens = whole.tokens[seen]
+        position = self.offset + left
         tokens[position] = self.tokenizer.mask
-        return Segment(tokens, type_ids, kept=range(position, position + 1))
+        return Segment(tokens, whole.type_ids[seen], kept=range(position, position + 1))
 
 
 class WordPreprocessor(Preprocessor):
@@ -215,14 +214,6 @@ class WordPreprocessor(Preprocessor):
 
     def labels(self, encoding: Encoding) -> list[str]:
         return encoding.text.words
-
-
-def truncated(max_length: int) -> str:
-    return (
-        f"text(s) were cut to the {max_length:,} pieces that this model reads for a sentence"
-        " vector. To have all of a text count, split it, or pool its pieces with unit='sentence'"
-        " and pooling='mean'."
-    )
 
 
 def _pair_too_long(encoding: Encoding, count: int, room: int) -> InputError:

@@ -56,11 +56,7 @@ class AttentionMap:
         axes.set_xticks(ticks, labels, rotation=90, parse_math=False)
         axes.set_yticks(ticks, labels, parse_math=False)
         which = f"mean of {heads} heads" if head is None else f"head {head % heads}"
-        axes.set(
-            title=f"weights[{layer % layers}], {which}",
-            xlabel="To",
-            ylabel="From",
-        )
+        axes.set(title=f"weights[{layer % layers}], {which}", xlabel="To", ylabel="From")
         return figure
 
     def _repr_png_(self) -> bytes:
@@ -75,8 +71,6 @@ def _weights(
     inputs = (depth,), *ids, True
     _, kept = module.apply({"params": params}, *inputs, method="layers_at", mutable="intermediates")
     found = [sown[0] for path, sown in flatten_dict(kept).items() if path[-1] == ATTENTION_WEIGHTS]
-    if not found:
-        raise ModelError("This model has no attention.")
     return jnp.concatenate([weights.reshape(-1, *weights.shape[-3:]) for weights in found])
 
 

@@ -39,17 +39,13 @@ class EmbedOptions:
         check_choice("unit", self.unit, get_args(Unit))
 
     @property
-    def is_one_layer(self) -> bool:
-        return not isinstance(self.layers, Iterable)
-
-    @property
     def layer_combination(self) -> Combine | None:
-        return None if self.is_one_layer else self.combine
+        return self.combine if isinstance(self.layers, Iterable) else None
 
     @property
     def has_layer_axis(self) -> bool:
         """Whether a result is (layers, rows, dim), and not (rows, dim)."""
-        return not (self.is_one_layer or self.combine)
+        return isinstance(self.layers, Iterable) and not self.combine
 
     def layer_numbers(self, count: int) -> list[int]:
         """The layers asked for, numbered from 0, in a model that has `count`."""

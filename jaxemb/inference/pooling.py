@@ -5,6 +5,7 @@ so in several batches. Each run of adjacent tokens is reduced where it was compu
 rows that have several runs are completed afterwards.
 """
 
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -82,7 +83,11 @@ def pool(
     """
     text_starts = np.cumsum(activations.sizes) - activations.sizes
     all_ranges = np.concatenate(ranges) + np.repeat(text_starts, list(map(len, ranges)))[:, None]
-    work_by_batch = _plan(activations, all_ranges, modes)
+    blocks = list(itertools.product(modes, activations.locations))
+    work_by_batch = defaultdict(list)
+    for block, (mode, locations) in enumerate(blocks):
+        for batch, work in _plan(all_ranges, mode, block, locations, activations.sizes):
+            work_by_batch[batch].append(work)
 
     # A maximum must be complete before layers are added up. Sums can be taken in any order.
     all_work = (work for own in work_by_batch.values() for work in own)
@@ -100,8 +105,7 @@ def pool(
                 pending.append((work, reduction))
 
     depth = 1 if early_combine else activations.num_layers
-    blocks = len(activations.locations)
-    shape = depth, len(all_ranges), len(modes) * blocks, activations.dim // blocks
+    shape = depth, len(all_ranges), len(blocks), activations.dim // len(activations.locations)
     vectors = _collect(pending, shape).reshape(depth, len(all_ranges), len(modes) * activations.dim)
     return vectors if early_combine else combine_layers(vectors, combine)
 
@@ -141,28 +145,13 @@ class HostReduction(NamedTuple):
 
 
 def _plan(
-    activations: Activations, ranges: Ranges, modes: Sequence[Mode]
-) -> dict[int, list[_Work]]:
-    work_by_batch = defaultdict(list)
-    blocks = [(mode, locations) for mode in modes for locations in activations.locations]
-    for block, (mode, locations) in enumerate(blocks):
-        batches, whole = _find_runs(ranges, mode, block, locations, activations.sizes)
-        if not len(batches):
-            continue
-        order = np.lexsort((whole.runs.rows, batches))
-        for own in np.split(order, np.flatnonzero(np.diff(batches[order])) + 1):
-            runs = Runs(*(values[own] for values in whole.runs))
-            work = _Work(mode, block, runs, whole.result_rows[own], whole.is_whole[own])
-            work_by_batch[int(batches[own[0]])].append(work)
-    return work_by_batch
-
-
-def _find_runs(
     ranges: Ranges, mode: Mode, block: int, locations: Locations, text_sizes: np.ndarray
-) -> tuple[Int[np.ndarray, "runs"], _Work]:
-    """Each run's batch, and the work of all batches together."""
+) -> Iterator[tuple[int, _Work]]:
+    """Each batch that has some of the ranges' tokens, and its work for one block."""
     firsts, ends = ranges.T
     sizes = ends - firsts
+    if not sizes.any():
+        return
     if mode in ("first", "last"):
         sizes = np.minimum(sizes, 1)
     if mode == "last":
@@ -185,7 +174,13 @@ def _find_runs(
         divisors = sizes ** {"mean": 1, "sqrt_length": 0.5}.get(mode, 0)
     result_rows = result_row[first]
     runs = Runs(row[first], starts, lengths, divisors[result_rows].astype(np.float32))
-    return batch[first], _Work(mode, block, runs, result_rows, lengths == sizes[result_rows])
+    is_whole = lengths == sizes[result_rows]
+
+    batches = batch[first]
+    order = np.lexsort((runs.rows, batches))
+    for own in np.split(order, np.flatnonzero(np.diff(batches[order])) + 1):
+        own_runs = Runs(*(values[own] for values in runs))
+        yield int(batches[own[0]]), _Work(mode, block, own_runs, result_rows[own], is_whole[own])
 
 
 def _weighted_by_position(outputs: Outputs, batch: int, activations: Activations) -> Outputs:

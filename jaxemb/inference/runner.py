@@ -103,16 +103,17 @@ class Runner:
         characters = (1 << 16 if self._on_cpu else 1 << 19) * self._mesh.size
         characters = min(characters, _CHUNK_BYTES // (4 * num_layers * self.traits.dim))
         chunks = in_chunks(items, characters_of, characters)
+        with_following = itertools.pairwise(itertools.chain(chunks, [[]]))
 
-        def run_chunk(marked: tuple[list[Item], bool]) -> tuple[Result, Caveats, bool]:
-            chunk, is_last = marked
+        def run_chunk(pair: tuple[list[Item], list[Item]]) -> tuple[Result, Caveats, bool]:
+            chunk, following = pair
             counted = Caveats()
-            return function(chunk, counted), counted, is_last
+            return function(chunk, counted), counted, not following
 
         # A CPU's cores are all at work on the model. With an accelerator the host is the slower.
         map_in_order = map if self._on_cpu else _map_ahead
         total = Caveats() if caveats is None else caveats
-        for result, counted, is_last in map_in_order(run_chunk, _with_is_last(chunks)):
+        for result, counted, is_last in map_in_order(run_chunk, with_following):
             total += counted
             if is_last and total and caveats is None:
                 warn_of(total)
@@ -194,8 +195,3 @@ def _run_whole(
     module: ModelModule, layers: tuple[int, ...], params: Params, *inputs: jax.Array
 ) -> Outputs:
     return list(layers_at(module, params, layers, *inputs))
-
-
-def _with_is_last(chunks: Iterator[list[Item]]) -> Iterator[tuple[list[Item], bool]]:
-    for chunk, following in itertools.pairwise(itertools.chain(chunks, [[]])):
-        yield chunk, not following

@@ -3,7 +3,6 @@
 A text that is given several times, with different spans, is tokenized and read once.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
@@ -54,15 +53,23 @@ def embed_spans(
     progress: bool,
 ) -> Float[np.ndarray, "... texts dim"]:
     layers = options.layer_numbers(runner.traits.depth + 1)
-    wanted = _find_spans(inputs, targets)
+    wanted = _distinct(inputs)
     num_rows = sum(len(own.rows) for own in wanted)
+    each_row = zip_with_texts(range(num_rows), one_for_each(targets, num_rows), "spans")
+    _find_spans(wanted, dict(each_row))
     caveats = Caveats()
     readings = _readings(runner, wanted, mask, caveats)
 
     no_rows = np.empty((len(layers), 0, runner.traits.dim))
     depth, _, dim = combine_layers(no_rows, options.layer_combination).shape
     vectors = np.empty((depth, num_rows, dim), np.float32)
-    embed = functools.partial(_embed_chunk, runner, options, layers)
+
+    def embed(chunk: list[_Reading], _: Caveats) -> tuple[list[int], Vectors]:
+        activations = runner.run([reading.segments for reading in chunk], layers)
+        ranges = [reading.ranges for reading in chunk]
+        pooled = pool(activations, ranges, [options.pooling], options.layer_combination)
+        return [row for reading in chunk for row in reading.rows], pooled
+
     with Progress("Embedding", num_rows, show=progress) as bar:
         for rows, pooled in runner.map_chunks(embed, readings, _characters_in, len(layers)):
             vectors[:, rows] = pooled
@@ -71,76 +78,57 @@ def embed_spans(
     return vectors if options.has_layer_axis else vectors[0]
 
 
-def _embed_chunk(
-    runner: Runner, options: EmbedOptions, layers: list[int], chunk: list[_Reading], _: Caveats
-) -> tuple[list[int], Vectors]:
-    activations = runner.run([reading.segments for reading in chunk], layers)
-    ranges = [reading.ranges for reading in chunk]
-    vectors = pool(activations, ranges, [options.pooling], options.layer_combination)
-    return [row for reading in chunk for row in reading.rows], vectors
-
-
 def _characters_in(reading: _Reading) -> int:
     return _CHARACTERS_PER_PIECE * sum(len(segment.tokens) for segment in reading.segments)
 
 
-def _find_spans(inputs: Iterable[Input], targets: Target | Iterable[Target]) -> list[_Wanted]:
-    distinct, numbers = _distinct(inputs)
-    targets_by_input: list[dict[int, object]] = [{} for _ in distinct]
-    each_row = zip_with_texts(numbers, one_for_each(targets, len(numbers)), "spans")
-    for row, (number, target) in enumerate(each_row):
-        targets_by_input[number][row] = target
+def _distinct(inputs: Iterable[Input]) -> list[_Wanted]:
+    """Their spans are yet to be found."""
+    distinct: dict[Hashable, _Wanted] = {}
+    previous = None
+    for row, each in enumerate(inputs):
+        # A long list of words that follows itself is not looked at again.
+        if not (previous and each.text is previous.text and each.pair is previous.pair):
+            key = tuple(tuple(text) if isinstance(text, list) else text for text in each)
+            wanted = distinct.setdefault(key, _Wanted(each, [], []))
+        wanted.rows.append(row)
+        previous = each
+    return list(distinct.values())
 
-    wanted, repeated = [], []
-    for each, own_targets in zip(distinct, targets_by_input, strict=True):
-        finder = SpanFinder(each.text, each.pair)
-        uses = {row: finder.find(target, row) for row, target in own_targets.items()}
-        wanted.append(_Wanted(each, list(uses), [spans[0] for spans in uses.values()]))
-        repeated += [row for row, spans in uses.items() if len(spans) > 1]
+
+def _find_spans(wanted: list[_Wanted], targets_by_row: dict[int, Target]) -> None:
+    repeated = []
+    for own in wanted:
+        finder = SpanFinder(own.input.text, own.input.pair)
+        for row in own.rows:
+            first, *others = finder.find(targets_by_row[row], row)
+            own.spans.append(first)
+            if others:
+                repeated.append(row)
     if repeated:
         warn(
             f"{len(repeated):,} text(s) have their phrase more than once, and its first use was"
             " taken. To choose another, give its word's number, or (start, end). The first is"
             f" text {min(repeated)}."
         )
-    return wanted
-
-
-def _distinct(inputs: Iterable[Input]) -> tuple[list[Input], list[int]]:
-    """The distinct inputs, and for each of those given, its number among them."""
-    distinct: list[Input] = []
-    known: dict[Hashable, int] = {}
-    numbers: list[int] = []
-    previous = None
-    for each in inputs:
-        # A long list of words that follows itself is not looked at again.
-        if previous and each.text is previous.text and each.pair is previous.pair:
-            numbers.append(numbers[-1])
-            continue
-        key = tuple(tuple(text) if isinstance(text, list) else text for text in each)
-        if key not in known:
-            known[key] = len(distinct)
-            distinct.append(each)
-        numbers.append(known[key])
-        previous = each
-    return distinct, numbers
 
 
 def _readings(
     runner: Runner, wanted: list[_Wanted], mask: bool, caveats: Caveats
 ) -> Iterator[_Reading]:
     preprocessor = runner.preprocessor
+    if mask and not isinstance(preprocessor, SubwordPreprocessor):
+        raise InputError("This model reads whole words, and has neither pairs nor a mask.")
     for chunk in in_chunks(wanted, lambda own: count_characters(own.input), _CHUNK_CHARACTERS):
         encodings = preprocessor.encode([own.input for own in chunk], caveats)
         for own, encoding in zip(chunk, encodings, strict=True):
             ranges = _token_ranges(own, encoding)
-            if not mask:
-                segments = preprocessor.windows(encoding)
-                yield _Reading(segments, own.rows, ranges + preprocessor.offset)
-            elif isinstance(preprocessor, SubwordPreprocessor):
+            if mask:
+                assert isinstance(preprocessor, SubwordPreprocessor)
                 yield from _masked_readings(preprocessor, encoding, own.rows, ranges)
             else:
-                raise InputError("This model reads whole words, and has neither pairs nor a mask.")
+                segments = preprocessor.windows(encoding)
+                yield _Reading(segments, own.rows, ranges + preprocessor.offset)
 
 
 def _masked_readings(

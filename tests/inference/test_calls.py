@@ -71,6 +71,7 @@ def test_what_elmo_lacks(models):
         (lambda: model.inputs([TEXT], [TEXT]), "no pairs"),
         (lambda: model.embed([TEXT], pairs=[TEXT]), "neither pairs nor a mask"),
         (lambda: model.embed_spans(TEXT, "bank", mask=True), "neither pairs nor a mask"),
+        (lambda: model.embed_spans([], [], mask=True), "neither pairs nor a mask"),
     ):
         with pytest.raises(jaxemb.JaxembError, match=message):
             call()
