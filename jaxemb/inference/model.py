@@ -79,7 +79,7 @@ class Model:
         attention: str = "reference",
         warm_up: StringOrWords = "",
     ):
-        self._dtype = dtype
+        self.dtype = dtype
         self._attention = attention
         self._warm_up = Text.of(warm_up).words
         self._runner = self._new_runner(stored)
@@ -89,7 +89,7 @@ class Model:
 
     def _new_runner(self, stored: StoredModel) -> Runner:
         kind = RUNNERS[architecture_of(stored.config).runner]
-        return kind(stored, self._dtype, self._attention, self._warm_up)
+        return kind(stored, self.dtype, self._attention, self._warm_up)
 
     # The rest of jaxemb works through `runner` and `stored`, which users do not need.
 
@@ -127,7 +127,7 @@ class Model:
     @property
     def module(self) -> nn.Module:
         """The Linen module, for `module.apply({"params": model.params}, ...)`."""
-        return build_module(self.config, self._dtype)
+        return build_module(self.config, self.dtype)
 
     @property
     def params(self) -> Params:
