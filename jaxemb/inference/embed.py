@@ -32,12 +32,6 @@ class EmbedOptions:
     pooling: Pooling = "mean"
     unit: Unit = "word"
 
-    def __post_init__(self) -> None:
-        if self.combine is not None:
-            check_choice("combine", self.combine, get_args(Combine))
-        check_choice("pooling", self.pooling, get_args(Pooling))
-        check_choice("unit", self.unit, get_args(Unit))
-
     @property
     def layer_combination(self) -> Combine | None:
         return self.combine if isinstance(self.layers, Iterable) else None
@@ -83,6 +77,13 @@ def embed_options(
     """From a user's arguments, of which None are those not given."""
     if layers is not None and layer is not None:
         raise InputError("Give layer or layers, not both.")
+    if combine is not None:
+        check_choice("combine", combine, get_args(Combine))
+    if pooling is not None:
+        check_choice("pooling", pooling, get_args(Pooling))
+    if unit != "word":
+        check_choice("unit", unit, get_args(Unit))
+
     if layers is None:
         layers = layer
     if unit == "sentence" and layers is None and pooling is None:

@@ -232,7 +232,9 @@ class Model:
         inputs = read_with_pairs(texts, pairs)
         chunks = embed_chunks(self.runner, inputs, options)
         results = _collect(chunks, texts, progress)
-        return results[0] if is_lone(texts) else Embeddings(results, index_of(texts))
+        if is_lone(texts):
+            return results[0]
+        return Embeddings(results, None if isinstance(texts, list) else index_of(texts))
 
     def stream(
         self,
