@@ -1,0 +1,33 @@
+from .analysis.evaluation.evaluate import evaluate as evaluate
+from .analysis.evaluation.probes import probe as probe
+from .analysis.language_models.fill_mask import fill_mask as fill_mask
+from .analysis.language_models.scoring import score as score
+from .analysis.language_models.scoring import surprisal as surprisal
+from .analysis.language_models.translate import translate as translate
+from .analysis.senses.clustering import senses as senses
+from .analysis.senses.neighbors import neighbors as neighbors
+from .analysis.static.distill import distill as distill
+from .analysis.static.morphemes import morphemes as morphemes
+from .analysis.static.nearest_words import static_neighbors as static_neighbors
+from .errors import JaxembError as JaxembError
+from .errors import JaxembWarning as JaxembWarning
+from .formats.embeddings import Embedding as Embedding
+from .formats.inputs import read_texts as read_texts
+from .formats.texts import Words as Words
+from .formats.writers.vector_files import read_embeddings as read_embeddings
+from .inference.model import Model as Model
+from .inference.model import load as load
+from .jobs.tokenizer_jobs import tokenize as tokenize
+from .jobs.tokenizer_jobs import train_vocabulary as train_vocabulary
+from .layers.scalar_mix import ScalarMix as ScalarMix
+from .models.elmo import Elmo as Elmo
+from .models.elmo import ElmoConfig as ElmoConfig
+from .models.encoder import Encoder as Encoder
+from .models.encoder_config import EncoderConfig as EncoderConfig
+from .models.xlnet import XLNetMemory as XLNetMemory
+from .pretraining.pretrain import pretrain as pretrain
+from .tasks.finetune import finetune as finetune
+from .tasks.predict import predict as predict
+from .text.characters import batch_to_ids as batch_to_ids
+
+__version__: str
