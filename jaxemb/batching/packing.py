@@ -37,7 +37,7 @@ class PackedRows(NamedTuple):
 
     tokens: Int[np.ndarray, "rows length ..."]
     segment_ids: Int[np.ndarray, "rows length"]
-    """1, 2, 3... for the segments of each row, and 0 for padding. This is the attention mask."""
+    """1, 2, 3... for the segments of a row, and 0 for padding. `attention_mask` compares them."""
     type_ids: Int[np.ndarray, "rows length"]
 
 

@@ -197,12 +197,8 @@ class WordPreprocessor(Preprocessor):
 
     def tokenize(self, texts: Sequence[Text], caveats: Caveats) -> list[Tokens]:
         words = [word for text in texts for word in text.words]
-        # Spelling is slow beside an accelerator, so each distinct word is looked at once.
-        numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
-        ids = self.tokens.encode(list(numbers))[[numbers[word] for word in words]]
-        if self.tokens.caveats(list(numbers)).total():
-            caveats.update(self.tokens.caveats(words))
-        return list(whole_words(texts, ids))
+        caveats.update(self.tokens.caveats(words))
+        return list(whole_words(texts, self.tokens.encode(words)))
 
     def _encode_pair(self, texts: list[Text], first: Tokens, second: Tokens) -> Encoding:
         raise InputError("This model reads one text at a time, and has neither pairs nor a mask.")

@@ -19,7 +19,8 @@ from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config, override
 from jaxemb.errors import ModelError
 from jaxemb.formats.manifests import manifest, read_files, read_manifest
-from jaxemb.models.architecture import ModelConfig, Params
+from jaxemb.models.architecture import Params
+from jaxemb.models.model_config import ModelConfig
 from jaxemb.models.registry import AnyConfig, architecture_of, param_shapes
 from jaxemb.storage.paths import Name, absolute
 from jaxemb.storage.writing import new_folder, write_files

@@ -13,7 +13,8 @@ import numpy as np
 from jaxemb.checkpoint.sentence_modules import FindModules
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ModelError
-from jaxemb.models.architecture import ModelConfig, Params
+from jaxemb.models.architecture import Params
+from jaxemb.models.model_config import ModelConfig
 from jaxemb.storage.cache import hash_json
 from jaxemb.text.vocabularies.vocabulary import Vocabulary, tokenizer_fingerprint
 

@@ -198,7 +198,8 @@ def is_lone(given: object) -> bool:
 
 def index_of(given: Any) -> Any:
     """The index of a pandas DataFrame or Series. None for anything else."""
-    return given.index if is_a(given, "pandas", "DataFrame", "Series") else None
+    is_pandas = not isinstance(given, list) and is_a(given, "pandas", "DataFrame", "Series")
+    return given.index if is_pandas else None
 
 
 def count_of(given: object) -> int | None:

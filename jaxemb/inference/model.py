@@ -30,7 +30,8 @@ from jaxemb.inference.runner import Runner
 from jaxemb.inference.sentence_vectors import SentenceEmbedder, SentenceOptions
 from jaxemb.inference.span_vectors import embed_spans
 from jaxemb.inference.word_table import export_word_table
-from jaxemb.models.architecture import ModelConfig, Params
+from jaxemb.models.architecture import Params
+from jaxemb.models.model_config import ModelConfig
 from jaxemb.models.registry import architecture_of, build_module, count_params
 from jaxemb.progress import Progress
 from jaxemb.text.span_finding import Target
@@ -232,9 +233,7 @@ class Model:
         inputs = read_with_pairs(texts, pairs)
         chunks = embed_chunks(self.runner, inputs, options)
         results = _collect(chunks, texts, progress)
-        if is_lone(texts):
-            return results[0]
-        return Embeddings(results, None if isinstance(texts, list) else index_of(texts))
+        return results[0] if is_lone(texts) else Embeddings(results, index_of(texts))
 
     def stream(
         self,

@@ -12,19 +12,9 @@ from jaxemb.layers.basic import uniform_init
 from jaxemb.layers.dropout import dropout, variational_dropout
 from jaxemb.layers.execution import Remat, is_full
 from jaxemb.layers.lstm import LSTMState, PlainLSTM
-from jaxemb.models.architecture import (
-    Depth,
-    Dropout,
-    Ids,
-    Layers,
-    ModelConfig,
-    ModelModule,
-    States,
-    TableRows,
-    Traits,
-    Width,
-)
+from jaxemb.models.architecture import Ids, Layers, ModelModule, States
 from jaxemb.models.heads.pretraining_heads import tied_head
+from jaxemb.models.model_config import Depth, Dropout, ModelConfig, TableRows, Traits, Width
 from jaxemb.models.word2vec import word_level_architecture
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 

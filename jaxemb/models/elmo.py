@@ -15,18 +15,10 @@ from jaxemb.layers.dropout import dropout
 from jaxemb.layers.execution import Layout, Remat, is_full, rematerialized, scan_unroll
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, restarts_of
 from jaxemb.layers.scalar_mix import ScalarMix
-from jaxemb.models.architecture import (
-    Architecture,
-    Depth,
-    Dropout,
-    ModelConfig,
-    ModelModule,
-    Params,
-    Traits,
-    Width,
-)
+from jaxemb.models.architecture import Architecture, ModelModule, Params
 from jaxemb.models.growing import with_new_words
 from jaxemb.models.heads.pretraining_heads import WordSoftmax
+from jaxemb.models.model_config import Depth, Dropout, ModelConfig, Traits, Width
 from jaxemb.text.characters import NUM_CHARACTERS, WORD_LENGTH, spell_boundaries
 from jaxemb.text.vocabularies.word_tokens import Spellings
 

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from jaxemb.config import Config, override
 from jaxemb.errors import ConfigError
-from jaxemb.models.architecture import (
+from jaxemb.models.model_config import (
     Depth,
     Dropout,
     HeadStyle,

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxemb.models.architecture import ModelConfig, Params
+from jaxemb.models.architecture import Params
+from jaxemb.models.model_config import ModelConfig
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 from jaxemb.text.vocabularies.word_level import WordVocabulary

@@ -17,8 +17,9 @@ from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers
 from jaxemb.layers.dense import einsum
 from jaxemb.models import word2vec
-from jaxemb.models.architecture import Ids, Layers, ModelConfig, Params, States, TableRows, Traits
+from jaxemb.models.architecture import Ids, Layers, Params, States
 from jaxemb.models.encoder import EncoderOutput
+from jaxemb.models.model_config import ModelConfig, TableRows, Traits
 from jaxemb.text.vocabularies.vocabulary import Vocabulary, fingerprint
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 

@@ -14,12 +14,13 @@ from jaxemb.config import OneOf
 from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers
-from jaxemb.models.architecture import Architecture, Layers, ModelConfig, ModelModule, Params
+from jaxemb.models.architecture import Architecture, Layers, ModelModule, Params
 from jaxemb.models.awd_lstm import AWD_LSTM
 from jaxemb.models.char2vec import CHAR2VEC
 from jaxemb.models.cove import COVE
 from jaxemb.models.elmo import ELMO
 from jaxemb.models.encoder import ENCODER
+from jaxemb.models.model_config import ModelConfig
 from jaxemb.models.multi_sense import MULTI_SENSE
 from jaxemb.models.word2vec import WORD2VEC
 from jaxemb.models.xlnet import XLNET

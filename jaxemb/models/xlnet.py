@@ -23,25 +23,19 @@ from jaxemb.layers.dense import Dense
 from jaxemb.layers.dropout import dropout
 from jaxemb.layers.execution import Layout, Remat, rematerialized, scan_unroll
 from jaxemb.layers.relative_attention import Relations, RelativeAttention, distance_sinusoids
-from jaxemb.models.architecture import (
+from jaxemb.models.architecture import Architecture, Ids, Layers, ModelModule, Params, Stage, States
+from jaxemb.models.encoder_config import Activation
+from jaxemb.models.growing import with_new_pieces
+from jaxemb.models.heads.pretraining_heads import tied_head
+from jaxemb.models.model_config import (
     NO_LIMIT,
-    Architecture,
     Depth,
     Dropout,
-    Ids,
-    Layers,
     ModelConfig,
-    ModelModule,
-    Params,
-    Stage,
-    States,
     TableRows,
     Traits,
     Width,
 )
-from jaxemb.models.encoder_config import Activation
-from jaxemb.models.growing import with_new_pieces
-from jaxemb.models.heads.pretraining_heads import tied_head
 
 Targets = Int[Array, "batch targets"]
 

@@ -8,7 +8,8 @@ import numpy as np
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError, warn
-from jaxemb.models.architecture import ModelConfig, Params
+from jaxemb.models.architecture import Params
+from jaxemb.models.model_config import ModelConfig
 from jaxemb.models.registry import architecture_of, kind_of
 from jaxemb.pretraining.run_config import RunConfig
 from jaxemb.text.vocabularies.vocabulary import Vocabulary

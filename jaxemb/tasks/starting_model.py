@@ -14,9 +14,10 @@ from jaxemb.errors import ConfigError, warn
 from jaxemb.formats.writers.static_vectors import StaticVectors, read_static_vectors
 from jaxemb.inference.model import load
 from jaxemb.inference.word_table import word_table
-from jaxemb.models.architecture import NO_LIMIT, Params
+from jaxemb.models.architecture import Params
 from jaxemb.models.heads.task_head import CONCAT_NORM_EPSILON, HeadShape
 from jaxemb.models.heads.window import WindowConfig
+from jaxemb.models.model_config import NO_LIMIT
 from jaxemb.models.registry import architecture_of
 from jaxemb.tasks.data.datasets import TaskData
 from jaxemb.tasks.data.labels import Labels

@@ -13,9 +13,9 @@ from jaxemb.checkpoint import migrations
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.config import Config
 from jaxemb.errors import ConfigError
-from jaxemb.models.architecture import Dropout, Width
 from jaxemb.models.heads.bilstm import BiLSTMConfig
 from jaxemb.models.heads.window import WindowConfig
+from jaxemb.models.model_config import Dropout, Width
 from jaxemb.tasks.data.labels import Labels
 
 _MIN_WEIGHT, _MAX_WEIGHT = 1e-6, 1e6

@@ -19,8 +19,9 @@ from jaxemb.checkpoint.stored import TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError, warn
-from jaxemb.models.architecture import ModelConfig, Params, States
+from jaxemb.models.architecture import Params, States
 from jaxemb.models.heads.pretraining_heads import output_table, tied_logits
+from jaxemb.models.model_config import ModelConfig
 from jaxemb.models.registry import architecture_of, init_head
 from jaxemb.progress import Progress
 from jaxemb.tasks.backbones import BACKBONE_HEADS, Lookup, make_backbone

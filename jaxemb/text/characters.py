@@ -1,5 +1,6 @@
 """ELMo's spelling of words as character ids."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -36,9 +37,9 @@ def spell_boundaries(length: int = WORD_LENGTH) -> Int[np.ndarray, "2 length"]:
     return ids
 
 
-def cut_words(words: Iterable[bytes], length: int) -> Caveats:
+def cut_words(words: Iterable[str], length: int) -> Caveats:
     """The words that do not fit `length` character ids, two of which mark a word's ends."""
-    count = sum(len(word) > length - 2 for word in words)
+    count = sum(uses for word, uses in Counter(words).items() if len(utf8(word)) > length - 2)
     return Caveats({f"word(s) are longer than {length - 2} bytes; only that many are read.": count})
 
 
@@ -48,9 +49,9 @@ def batch_to_ids(
     """Spell word lists as the input of `Elmo`. Shorter sentences are padded with zeros."""
     if any(isinstance(sentence, str) for sentence in sentences):
         raise InputError('batch_to_ids takes lists of words, as in [["The", "bank"], ["Yes"]].')
-    words = [utf8(word) for sentence in sentences for word in sentence]
+    words = [word for sentence in sentences for word in sentence]
     warn_of(cut_words(words, word_length))
     lengths = np.array([len(sentence) for sentence in sentences], np.int32)
     ids = np.zeros((len(sentences), lengths.max(initial=0), word_length), np.int32)
-    ids[np.arange(ids.shape[1]) < lengths[:, None]] = spell(words, word_length)
+    ids[np.arange(ids.shape[1]) < lengths[:, None]] = spell(list(map(utf8, words)), word_length)
     return ids

@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError
 from jaxemb.layers.fused_attention import FUSED_LENGTH_STEP
-from jaxemb.models.architecture import ModelConfig, ModelModule
+from jaxemb.models.architecture import ModelModule
+from jaxemb.models.model_config import ModelConfig
 from jaxemb.models.registry import build_module
 from jaxemb.training.job_config import LoopConfig
 

@@ -6,10 +6,11 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxemb.models.architecture import Architecture, ModelConfig, ModelModule, Traits
+from jaxemb.models.architecture import Architecture, ModelModule
 from jaxemb.models.encoder import EncoderOutput
 from jaxemb.models.growing import with_new_pieces
 from jaxemb.models.heads.pretraining_heads import PIECE_HEADS
+from jaxemb.models.model_config import ModelConfig, Traits
 
 
 class MixerConfig(ModelConfig):

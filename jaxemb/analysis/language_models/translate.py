@@ -13,8 +13,9 @@ from jaxemb.devices import sharding
 from jaxemb.errors import InputError, ModelError, warn_of
 from jaxemb.formats.inputs import Texts, each_text, is_lone
 from jaxemb.inference.model import ModelSource, as_model
-from jaxemb.models.architecture import Ids, Params, Traits
+from jaxemb.models.architecture import Ids, Params
 from jaxemb.models.heads.decoder import DECODER_HEADS, Decoder, Sentences, Source, decode
+from jaxemb.models.model_config import Traits
 from jaxemb.models.registry import layers_at, word_tokens
 from jaxemb.text.words import Text
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxemb.checkpoint.families.family import Family
 from jaxemb.errors import ModelError
-from jaxemb.models.architecture import ModelConfig
+from jaxemb.models.model_config import ModelConfig
 
 FAMILIES = {
     found.model_type: found

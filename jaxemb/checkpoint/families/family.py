@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from jaxemb.config import override
 from jaxemb.errors import ModelError, first_line
-from jaxemb.models.architecture import ModelConfig, Traits
 from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.heads.task_head import HeadShape
+from jaxemb.models.model_config import ModelConfig, Traits
 
 _ACTIVATIONS = {
     "gelu_fast": "gelu_tanh",

@@ -23,7 +23,8 @@ from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_tensors
 from jaxemb.checkpoint.vocabulary_reading import read_tokenizer
 from jaxemb.errors import ModelError
 from jaxemb.formats.decoding import read_json
-from jaxemb.models.architecture import ModelConfig, Params
+from jaxemb.models.architecture import Params
+from jaxemb.models.model_config import ModelConfig
 from jaxemb.models.registry import param_shapes
 from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import new_folder, write_files

@@ -13,8 +13,9 @@ from jaxemb.checkpoint.huggingface.tensors import Tensor
 from jaxemb.checkpoint.stored import check_tensors
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ModelError, warn
-from jaxemb.models.architecture import ModelConfig, Params
+from jaxemb.models.architecture import Params
 from jaxemb.models.heads.task_head import TaskHead
+from jaxemb.models.model_config import ModelConfig
 
 _OURS = "jaxemb_task"  # a key of config.json, for the settings that transformers does not have
 _KEPT = ("kind", "hub_class", "label_type", "length", "pairs", "columns")

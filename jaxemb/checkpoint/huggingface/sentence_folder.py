@@ -31,7 +31,7 @@ from jaxemb.checkpoint.stored import StoredModel, check_tensors
 from jaxemb.config import Config
 from jaxemb.errors import JaxembError, ModelError, check_choice, warn
 from jaxemb.formats.decoding import read_json, read_text
-from jaxemb.models.architecture import Traits
+from jaxemb.models.model_config import Traits
 from jaxemb.storage.paths import Name, is_remote, locate, on_this_machine
 from jaxemb.storage.writing import staged, write_files
 from jaxemb.text.tokenizers import Tokenizer

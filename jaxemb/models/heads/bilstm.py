@@ -15,7 +15,8 @@ from jaxemb.layers.dense import Dense, einsum
 from jaxemb.layers.dropout import dropout
 from jaxemb.layers.lstm import LSTMState, ProjectedLSTM, restarts_of
 from jaxemb.layers.scalar_mix import ScalarMix
-from jaxemb.models.architecture import Dropout, Ids, States, Width
+from jaxemb.models.architecture import Ids, States
+from jaxemb.models.model_config import Dropout, Width
 from jaxemb.text.characters import NUM_CHARACTERS
 
 WORD_LENGTH = 16

@@ -17,8 +17,9 @@ from jaxemb.layers.dense import Dense, einsum
 from jaxemb.layers.dropout import dropout
 from jaxemb.layers.execution import Layout
 from jaxemb.layers.lstm import LSTMState, PlainLSTM
-from jaxemb.models.architecture import Head, Ids, Params, States, Traits
+from jaxemb.models.architecture import Head, Ids, Params, States
 from jaxemb.models.heads.pretraining_heads import WordSoftmax, tied_logits
+from jaxemb.models.model_config import Traits
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 
 # The translation of n words is stopped at 2n + 10.

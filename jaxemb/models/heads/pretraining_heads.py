@@ -8,7 +8,8 @@ from jaxtyping import Array, Float, Int
 from jaxemb.layers.basic import ACTIVATIONS, bert_init, layer_norm
 from jaxemb.layers.dense import Dense, einsum
 from jaxemb.layers.execution import Layout
-from jaxemb.models.architecture import Head, HeadStyle, Params, Traits
+from jaxemb.models.architecture import Head, Params
+from jaxemb.models.model_config import HeadStyle, Traits
 
 _SPAN_POSITIONS = 32
 _SPAN_POSITION_WIDTH = 200

@@ -13,8 +13,9 @@ from jaxemb.config import Config
 from jaxemb.layers.basic import ACTIVATIONS, bert_init, layer_norm
 from jaxemb.layers.dense import Dense
 from jaxemb.layers.dropout import dropout
-from jaxemb.models.architecture import Ids, States, Width
+from jaxemb.models.architecture import Ids, States
 from jaxemb.models.encoder_config import Activation
+from jaxemb.models.model_config import Width
 
 CONCAT_NORM_EPSILON = 1e-5
 

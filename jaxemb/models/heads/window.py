@@ -20,7 +20,8 @@ from jaxemb.layers.char_cnn import Filter
 from jaxemb.layers.convolution import neighbours
 from jaxemb.layers.dense import Dense, small_lookup
 from jaxemb.layers.dropout import dropout
-from jaxemb.models.architecture import Dropout, States, Width
+from jaxemb.models.architecture import States
+from jaxemb.models.model_config import Dropout, Width
 from jaxemb.text.characters import NUM_CHARACTERS, PAD, spell, utf8
 from jaxemb.text.vocabularies.word_tokens import Spellings
 

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers, apply
-from jaxemb.models.architecture import ModelConfig, Params, States
+from jaxemb.models.architecture import Params, States
 from jaxemb.models.heads.pretraining_heads import (
     MaskedWordHead,
     PairHead,
@@ -19,6 +19,7 @@ from jaxemb.models.heads.pretraining_heads import (
     SpanBoundaryHead,
     piece_table,
 )
+from jaxemb.models.model_config import ModelConfig
 from jaxemb.models.registry import layers_at
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.encoder_rows import (

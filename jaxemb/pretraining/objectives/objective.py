@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.config import Config
-from jaxemb.models.architecture import ModelConfig, ModelModule, Params
+from jaxemb.models.architecture import ModelModule, Params
+from jaxemb.models.model_config import ModelConfig
 from jaxemb.models.registry import architecture_of, init_params, kind_of
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.sampling import Rows

@@ -8,8 +8,9 @@ from pydantic import Field
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import apply
 from jaxemb.layers.dropout import drop
-from jaxemb.models.architecture import NO_LIMIT, Params
+from jaxemb.models.architecture import Params
 from jaxemb.models.heads.pretraining_heads import TiedHead, piece_table
+from jaxemb.models.model_config import NO_LIMIT
 from jaxemb.models.xlnet import XLNetConfig, XLNetMemory, XLNetOutput
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.permutations import (

@@ -22,10 +22,13 @@ class Spellings:
         self.boundaries = characters.spell_boundaries(length)
 
     def encode(self, words: Sequence[str]) -> Int[np.ndarray, "words characters"]:
-        return characters.spell(list(map(characters.utf8, words)), self._length)
+        # Spelling is slow beside an accelerator, so each distinct word is spelled once.
+        rows = {word: row for row, word in enumerate(dict.fromkeys(words))}
+        spellings = characters.spell(list(map(characters.utf8, rows)), self._length)
+        return spellings[[rows[word] for word in words]]
 
     def caveats(self, words: Sequence[str]) -> Caveats:
-        return characters.cut_words(map(characters.utf8, words), self._length)
+        return characters.cut_words(words, self._length)
 
 
 class WordIds:
