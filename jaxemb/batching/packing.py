@@ -113,9 +113,8 @@ def pack_rows(
     padding: int = 0,
 ) -> PackedRows:
     """The one place where rows are packed. The segments come end to end, in the rows' order."""
-    shifts = rows * shape.length + starts - (np.cumsum(lengths) - lengths)
-    destinations = np.repeat(shifts, lengths) + np.arange(len(tokens))
-    segment_numbers = 1 + positions_within(np.bincount(rows))
+    destinations = concatenated_ranges(rows * shape.length + starts, lengths)
+    segment_numbers = concatenated_ranges(1, np.bincount(rows))
     segment_ids = np.repeat(segment_numbers.astype(np.int32), lengths)
 
     def padded(values: np.ndarray, padding: int = 0) -> np.ndarray:
@@ -140,7 +139,7 @@ def in_chunks(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> It
         yield chunk
 
 
-def positions_within(sizes: Int[np.ndarray, "groups"]) -> Int[np.ndarray, "members"]:
-    """Each member's position in its group: for sizes 2 and 3, that is 0, 1, 0, 1, 2."""
-    starts = np.cumsum(sizes) - sizes
-    return np.arange(sizes.sum()) - np.repeat(starts, sizes)
+def concatenated_ranges(starts: np.ndarray | int, sizes: np.ndarray) -> np.ndarray:
+    """For starts 0 and 7, and sizes 2 and 3, that is 0, 1, 7, 8, 9."""
+    offsets = np.cumsum(sizes) - sizes
+    return np.repeat(starts - offsets, sizes) + np.arange(sizes.sum())

@@ -151,14 +151,15 @@ def _with_alignment(
     word_numbers = np.full((len(rows), length), NO_WORD, np.int32)
     in_pair = np.zeros((len(rows), length), bool)
     for index, row in enumerate(rows):
-        sizes = [len(pieces.ids) for pieces in row.pieces]
-        first_positions, second_positions = np.split(template.text_positions(*sizes), sizes[:1])
-        in_pair[index, second_positions] = True
+        start = len(template.before)
         first_word = 0
-        for text, pieces, positions in zip(*row, (first_positions, second_positions), strict=False):
+        for text, pieces, is_second in zip(*row, (False, True), strict=False):
+            positions = slice(start, start + len(pieces.ids))
+            in_pair[index, positions] = is_second
             # Our string for a list of words begins with a space, which the user does not count.
             offsets[index, positions] = np.maximum(pieces.spans - text.from_words, 0)
             word_numbers[index, positions] = _word_numbers(text, pieces, first_word)
+            start = positions.stop + len(template.between)
             first_word += len(text.words)
     words = [[word for text in row.texts for word in text.words] for row in rows]
     return Inputs(arrays, labels, words, offsets, word_numbers, in_pair)

@@ -53,9 +53,6 @@ class Preprocessor(abc.ABC):
         """Every word gets at least one token."""
 
     @abc.abstractmethod
-    def _encode_pair(self, texts: list[Text], first: Tokens, second: Tokens) -> Encoding: ...
-
-    @abc.abstractmethod
     def encode_sentences(
         self, texts: Sequence[StringOrWords], prompt: str, max_length: int, caveats: Caveats
     ) -> tuple[list[list[Segment]], int]:
@@ -75,6 +72,9 @@ class Preprocessor(abc.ABC):
             else:
                 encodings.append(self._encode_pair(own, next(in_order), next(in_order)))
         return encodings
+
+    def _encode_pair(self, texts: list[Text], first: Tokens, second: Tokens) -> Encoding:
+        raise InputError("This model reads one text at a time, and has neither pairs nor a mask.")
 
     def encode_tokens(self, text: Text, tokens: Tokens) -> Encoding:
         segment = add_special_tokens(self.template, tokens.ids)
@@ -199,9 +199,6 @@ class WordPreprocessor(Preprocessor):
         words = [word for text in texts for word in text.words]
         caveats.update(self.tokens.caveats(words))
         return list(whole_words(texts, self.tokens.encode(words)))
-
-    def _encode_pair(self, texts: list[Text], first: Tokens, second: Tokens) -> Encoding:
-        raise InputError("This model reads one text at a time, and has neither pairs nor a mask.")
 
     def encode_sentences(
         self, texts: Sequence[StringOrWords], prompt: str, max_length: int, caveats: Caveats

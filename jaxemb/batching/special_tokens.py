@@ -55,12 +55,6 @@ class Template:
         """How many tokens of text fit in a segment of this length."""
         return length - self.count(is_pair)
 
-    def text_positions(self, first: int, second: int = 0) -> Int[np.ndarray, "tokens"]:
-        """Where the tokens of two texts of these lengths lie in their segment."""
-        positions = len(self.before) + np.arange(first + second)
-        positions[first:] += len(self.between)
-        return positions
-
 
 def add_special_tokens(
     template: Template, first: TokenIds, second: TokenIds | None = None

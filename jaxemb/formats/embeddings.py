@@ -70,3 +70,8 @@ class Embeddings(list[Embedding]):
         if self._index is not None:
             frame.index = self._index.take(frame["line"].tolist())
         return frame.astype({"start": "Int64", "end": "Int64"})
+
+
+def unit_length(vectors: np.ndarray) -> np.ndarray:
+    vectors = vectors.astype(np.float32, copy=False)
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)

@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Bool, Int
 
-from jaxemb.batching.packing import Shape, Slot, pack, positions_within
+from jaxemb.batching.packing import Shape, Slot, concatenated_ranges, pack
 from jaxemb.batching.preprocessor import Preprocessor, WordPreprocessor
 from jaxemb.batching.special_tokens import Segment
 from jaxemb.checkpoint.stored import StoredModel
@@ -114,7 +114,7 @@ class ElmoRunner(Runner):
 
         # Where each word lies: its row, and its step in each direction.
         _, rows, starts = np.repeat(sorted(slots), lengths, axis=0).T
-        positions = positions_within(lengths)
+        positions = concatenated_ranges(0, lengths)
         steps = starts + positions, starts + np.repeat(lengths, lengths) - 1 - positions
         restarts = np.zeros((shape.rows, shape.length), bool)
         restarts[rows, starts] = True

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxemb.batching.packing import positions_within
+from jaxemb.batching.packing import concatenated_ranges
 from jaxemb.checkpoint.sentence_modules import Mode
 from jaxemb.inference.options import Combine
 
@@ -157,7 +157,7 @@ def _plan(
     if mode == "last":
         firsts = ends - sizes
     result_row = np.repeat(np.arange(len(sizes)), sizes)
-    token = firsts[result_row] + positions_within(sizes)
+    token = concatenated_ranges(firsts, sizes)
     batch, row, column = locations[:, token]
 
     # A run ends where the next token is not beside it. ELMo's backward rows go from right to left.
@@ -168,7 +168,7 @@ def _plan(
     starts = np.minimum(column[first], column[first + lengths - 1])
 
     if mode == "weighted":
-        weights = positions_within(text_sizes) + 1
+        weights = concatenated_ranges(1, text_sizes)
         divisors = np.bincount(result_row, weights[token], len(sizes))
     else:
         divisors = sizes ** {"mean": 1, "sqrt_length": 0.5}.get(mode, 0)
@@ -185,7 +185,7 @@ def _plan(
 
 def _weighted_by_position(outputs: Outputs, batch: int, activations: Activations) -> Outputs:
     """Each token's vector times its position in its text, from 1."""
-    positions = positions_within(activations.sizes) + 1
+    positions = concatenated_ranges(1, activations.sizes)
     weights = np.zeros((*outputs[0].shape[:2], 1), np.float32)
     for batches, rows, columns in activations.locations:
         is_here = batches == batch

@@ -14,10 +14,10 @@ from jaxemb.batching.packing import (
     TOKENS_PER_DEVICE,
     PackedRows,
     Shape,
+    concatenated_ranges,
     fill_rows,
     in_chunks,
     plan_batches,
-    positions_within,
 )
 from jaxemb.batching.preprocessor import Preprocessor, SubwordPreprocessor, WordPreprocessor
 from jaxemb.batching.special_tokens import Segment
@@ -137,7 +137,7 @@ class Runner:
         kept_starts = np.array([segment.kept.start for segment in segments], int)
         kept_counts = np.array([len(segment.kept) for segment in segments], int)
         locations = np.repeat(origins, kept_counts, axis=1)
-        locations[2] += np.repeat(kept_starts, kept_counts) + positions_within(kept_counts)
+        locations[2] += concatenated_ranges(kept_starts, kept_counts)
         sizes = np.array([sum(len(segment.kept) for segment in own) for own in texts], int)
 
         outputs = (self._forward(batch, tuple(layers)) for batch in batches)

@@ -25,8 +25,6 @@ FIRST, SECOND = np.array([10, 11]), np.array([20])
 def test_the_layouts_of_the_papers(template, second, tokens, type_ids):
     segment = add_special_tokens(template, FIRST, second)
     assert (segment.tokens.tolist(), segment.type_ids.tolist()) == (tokens, type_ids)
-    positions = template.text_positions(2, 0 if second is None else 1)
-    assert segment.tokens[positions].tolist() == [token for token in tokens if token >= 10]
 
 
 @given(st.integers(1, 12), st.integers(1, 12), st.integers(2, 20))

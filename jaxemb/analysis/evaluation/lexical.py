@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxemb.analysis.cosine import unit_length
 from jaxemb.errors import InputError
+from jaxemb.formats.embeddings import unit_length
 from jaxemb.formats.readers.word_benchmarks import Analogy, Pair, Sections
 from jaxemb.formats.texts import Words
 from jaxemb.inference.model import Model

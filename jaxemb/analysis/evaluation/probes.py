@@ -13,12 +13,12 @@ import optax
 from jaxtyping import Float
 
 from jaxemb.analysis import pictures
-from jaxemb.analysis.cosine import unit_length
 from jaxemb.analysis.senses.uses import embed_lines
 from jaxemb.analysis.shared_arguments import check_positive
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.devices import sharding
 from jaxemb.errors import InputError, check_choice
+from jaxemb.formats.embeddings import unit_length
 from jaxemb.formats.inputs import Data, find_inputs, name_inputs
 from jaxemb.formats.memory import is_table
 from jaxemb.formats.readers.word_senses import (

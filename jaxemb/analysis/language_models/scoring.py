@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxemb.analysis.language_models.likelihood import Scored, scorer_for
-from jaxemb.batching.packing import in_chunks, positions_within
+from jaxemb.batching.packing import concatenated_ranges, in_chunks
 from jaxemb.errors import InputError, ModelError, warn
 from jaxemb.formats.inputs import (
     Texts,
@@ -169,7 +169,7 @@ def _shares(text: Text, tokenized: Tokens) -> tuple[np.ndarray, np.ndarray, np.n
     ends[-1] = len(tokenized.spans)
     counts = ends - firsts
     words = np.repeat(np.arange(len(counts)), counts)
-    tokens = firsts[words] + positions_within(counts)
+    tokens = concatenated_ranges(firsts, counts)
 
     word_starts, word_ends = np.array(text.spans)[words].T
     token_starts, token_ends = tokenized.spans[tokens].T

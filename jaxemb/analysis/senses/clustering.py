@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from jaxemb.analysis import pictures
-from jaxemb.analysis.cosine import unit_length
 from jaxemb.analysis.senses import sense_pictures, uses
 from jaxemb.analysis.senses.change import Sample, measure_change
 from jaxemb.analysis.senses.passages import Forms, Passage, first_distinct, random_distinct
 from jaxemb.analysis.senses.uses import Use, Uses, Vectors, corpus_column
 from jaxemb.analysis.shared_arguments import Corpora, check_one_layer, check_positive, find_corpora
 from jaxemb.errors import InputError, needs_extra, warn
+from jaxemb.formats.embeddings import unit_length
 from jaxemb.formats.inputs import each_text, index_of
 from jaxemb.formats.reading import ReadOptions
 from jaxemb.formats.results import Figure, Table

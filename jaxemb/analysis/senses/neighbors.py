@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxemb.analysis.cosine import unit_length
 from jaxemb.analysis.senses import uses
 from jaxemb.analysis.senses.passages import Forms, Passage
 from jaxemb.analysis.senses.uses import Use, Uses, Vectors
 from jaxemb.analysis.shared_arguments import Corpora, check_one_layer, check_positive, find_corpora
 from jaxemb.errors import InputError, suggestion, warn
-from jaxemb.formats.embeddings import Embedding
+from jaxemb.formats.embeddings import Embedding, unit_length
 from jaxemb.formats.inputs import each_text, index_of
 from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.reading import ReadOptions

@@ -4,10 +4,10 @@ import os
 
 import numpy as np
 
-from jaxemb.analysis.cosine import unit_length
 from jaxemb.analysis.evaluation.lexical import without_case
 from jaxemb.analysis.shared_arguments import check_positive
 from jaxemb.errors import InputError, ModelError, suggestion
+from jaxemb.formats.embeddings import unit_length
 from jaxemb.formats.results import Table
 from jaxemb.formats.texts import Words
 from jaxemb.formats.writers.static_vectors import read_static_vectors

@@ -156,7 +156,6 @@ class Corpus:
         self.version: int = content["format_version"]
         self.origin: dict[str, Any] = content["origin"]
         self.size: int = content["tokens"]
-        self.skipped_rows: int = content.get("skipped_rows", 0)
         self.block_tokens: int | None = content.get("block_tokens")
         """If set, training reads blocks of this size, so that it reads few pages at a time."""
         files = read_files(folder, VOCABULARY_FILES)

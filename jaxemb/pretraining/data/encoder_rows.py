@@ -6,7 +6,7 @@ from typing import NamedTuple, NotRequired, TypedDict
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxemb.batching.packing import Shape, pack_rows
+from jaxemb.batching.packing import Shape, concatenated_ranges, pack_rows
 from jaxemb.batching.special_tokens import Template, add_special_tokens_to_all
 from jaxemb.pretraining.corpus.token_shards import BEGINS_DOCUMENT, BEGINS_WORD, FLAG_BITS, Corpus
 from jaxemb.pretraining.data.sampling import Rows, pick
@@ -43,9 +43,7 @@ class Spans(NamedTuple):
 
     def positions(self) -> Int[np.ndarray, "tokens"]:
         """The positions of all their tokens, one span after another."""
-        sizes = self.size.ravel()
-        shifts = self.start.ravel() - (np.cumsum(sizes) - sizes)
-        return np.repeat(shifts, sizes) + np.arange(sizes.sum())
+        return concatenated_ranges(self.start.ravel(), self.size.ravel())
 
 
 def bert_template(corpus: Corpus) -> Template:

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxemb.batching.packing import positions_within
+from jaxemb.batching.packing import concatenated_ranges
 from jaxemb.batching.special_tokens import Template, add_special_tokens_to_all
 from jaxemb.pretraining.corpus.token_shards import SPELLING, Corpus
 from jaxemb.pretraining.data.sampling import Rows
@@ -130,7 +130,7 @@ class SentenceStreams:
         ids, unknown_words = self._corpus.words(bounds[0], bounds[-1])
         order = _order(run, last - first, backward, "sentences", epoch, block)
         sizes = np.diff(bounds)[order]
-        offsets = positions_within(sizes)
+        offsets = concatenated_ranges(0, sizes)
         if backward:
             positions = np.repeat(bounds[order + 1] - 1, sizes) - offsets
             opening, closing = WordVocabulary.END, WordVocabulary.BEGIN

@@ -95,7 +95,7 @@ def test_bad_rows_are_skipped_and_counted(tmp_path, name, content, bad):
     (tmp_path / name).write_bytes(content)
     with pytest.warns(jaxemb.JaxembWarning, match=rf"Skipped {bad} bad row.*{name}, line [23]"):
         corpus = run("elmo", tmp_path / name, tmp_path / "corpus", **{"data.skip_bad_rows": True})
-    assert corpus.skipped_rows == bad
+    assert json.loads((tmp_path / "corpus/corpus.json").read_text())["skipped_rows"] == bad
     assert [corpus.vocabulary.words[n] for n in corpus.words(0, corpus.size)[0]] == ["a", "b", "c"]
 
 
