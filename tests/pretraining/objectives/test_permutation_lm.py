@@ -192,7 +192,10 @@ def test_devices_accumulation_and_bfloat16_give_the_same_losses(tmp_path, use_de
         ({"objective.name": "masked_lm"}, "'masked_lm' cannot train a model of the kind xlnet"),
         ({"objective.name": "causal_lm"}, "'causal_lm' cannot train"),
         ({"data.length": 8}, "at least 10"),
-        ({"train.attention": "fused", "data.length": 128, "model.num_positions": 128}, "no place"),
+        (
+            {"train.attention": "fused", "data.length": 128, "model.num_positions": 128},
+            "cannot add",
+        ),
         ({"train.phases": [{"start": 4, "length": 16}]}, "train.phases"),
     ],
     ids=str,
