@@ -3,9 +3,14 @@ from .analysis.language_models.fill_mask import fill_mask as fill_mask
 from .analysis.language_models.scoring import score as score
 from .analysis.language_models.scoring import surprisal as surprisal
 from .analysis.language_models.translate import translate as translate
+from .analysis.pairs.bertscore import bertscore as bertscore
+from .analysis.pairs.negatives import mine_negatives as mine_negatives
+from .analysis.pairs.search import search as search
+from .analysis.pairs.word_alignment import align as align
 from .analysis.probes import probe as probe
 from .analysis.senses.clustering import senses as senses
 from .analysis.senses.neighbors import neighbors as neighbors
+from .analysis.senses.word_change import change as change
 from .analysis.static.distill import distill as distill
 from .analysis.static.morphemes import morphemes as morphemes
 from .analysis.static.nearest_words import static_neighbors as static_neighbors

@@ -182,3 +182,11 @@ def command():
         )
 
     return run
+
+
+@pytest.fixture(scope="session")
+def exported_bert(models, tmp_path_factory):
+    """The tiny BERT in transformers' format, for an oracle to open."""
+    folder = tmp_path_factory.mktemp("exported") / "bert"
+    models("bert").save(folder, "huggingface")
+    return folder

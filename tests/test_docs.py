@@ -7,16 +7,22 @@ import shutil
 import tomllib
 from pathlib import Path
 
+import pandas
 import pytest
 
 import jaxemb
 from jaxemb.cli.main import app
 from jaxemb.config import override
 from jaxemb.training.job_config import JobConfig
-from tests.tiny import PAIRS, ROOT, SAMPLE
+from tests.tiny import PAIRS, ROOT, SAMPLE, sample_sentences
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+HUB_MODELS = (
+    "google-bert/bert-base-uncased",
+    "google-bert/bert-base-multilingual-cased",
+    "sentence-transformers/all-MiniLM-L6-v2",
+)
 WORDS = "1\tYes\t_\tINTJ\t_\t_\t_\t_\t_\t_\n2\t!\t_\tPUNCT\t_\t_\t_\t_\t_\t_\n\n"
 
 
@@ -34,7 +40,9 @@ def users_folder(runs, tmp_path, monkeypatch):
     Path("new.txt").write_text("Bright\n")
     for name in ("train.conllu", "dev.conllu"):
         Path(name).write_text(WORDS)
-    for name in ("google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"):
+    texts = sample_sentences()
+    pandas.DataFrame({"anchor": texts[:8], "positive": texts[1:9]}).to_csv("pairs.csv", index=False)
+    for name in HUB_MODELS:
         shutil.copytree(runs("bert"), name)
     short = {"train": {"steps": 2, "batch_size": 4}, "data.length": 32, "optimizer.warmup": 0}
     read = JobConfig.read.__func__

@@ -12,6 +12,7 @@ from jaxemb.devices.workers import Workers
 from jaxemb.pretraining.corpus.raw_text import CorpusOptions, RawText
 from jaxemb.pretraining.corpus.tokenizing import prepare_corpus
 from jaxemb.storage.paths import locate
+from jaxemb.text.words import split_sentences
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = str(ROOT / "configs" / "sample.txt")
@@ -106,3 +107,8 @@ def trace_phase(trainer, number):
     """The training step of a phase, traced without a corpus."""
     phase = trainer.config.phases[number]
     return trainer.trace(trainer.objective.blank_batch(phase.batch_size, phase.length))
+
+
+def sample_sentences():
+    sentences = split_sentences(" ".join(Path(SAMPLE).read_text("utf-8").split()))
+    return list(dict.fromkeys(sentences))

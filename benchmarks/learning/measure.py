@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.harness import DATA, take_step
-from benchmarks.learning.recipes import BASELINE, RECIPES
+from benchmarks.learning.recipes import BASELINE, PARTS, RECIPES
 
 TEXTS = {
     "train": "wikitext2/wiki.train.shuffled.tokens.gz",
@@ -77,13 +77,14 @@ class HeldOut:
         return total / weight
 
 
-def train(folder: Path, name: str, settings: dict, core: int) -> dict:
-    """The time is that of making batches and taking steps, without compilation or scoring."""
+def train(folder: Path, settings: dict, core: int, brief: bool) -> dict:
+    """The time is that of making batches and taking steps, without compilation or scoring.
+
+    A `brief` run is scored only at its end, and only on the samples.
+    """
     os.sched_setaffinity(0, {core})
     import jax
 
-    from jaxemb.checkpoint.model_files import write_model
-    from jaxemb.checkpoint.stored import StoredModel
     from jaxemb.pretraining.corpus.token_shards import Corpus
 
     corpus = Corpus(folder / "train")
@@ -95,11 +96,13 @@ def train(folder: Path, name: str, settings: dict, core: int) -> dict:
         jax.block_until_ready(take_step(trainer, trainer.init(), batch, 0))
 
     state, steps = trainer.init(), trainer.config.train.steps
+    state = state._replace(params=trainer.objective.with_corpus_statistics(state.params, [corpus]))
+    points = 1 if brief else POINTS
     seconds, curve = 0.0, []
-    for point in range(POINTS):
-        end = steps * (point + 1) // POINTS
+    for point in range(points):
+        end = steps * (point + 1) // points
         started = time.process_time()
-        for step in range(steps * point // POINTS, end):
+        for step in range(steps * point // points, end):
             batch, _ = feed.batch(step)
             state, _ = jax.block_until_ready(take_step(trainer, state, batch, step))
         seconds += time.process_time() - started
@@ -107,17 +110,15 @@ def train(folder: Path, name: str, settings: dict, core: int) -> dict:
         losses = {each: held_out.loss(params, each, SAMPLE) for each in ("valid", "test")}
         curve.append({"seconds": seconds, "tokens": feed.position(end)["tokens"], **losses})
 
-    stored = StoredModel(trainer.config.model, jax.device_get(params), corpus.vocabulary)
-    write_model(stored, folder / "models" / name, "jaxemb")
-    return {"curve": curve, "test": held_out.loss(params, "test")}
+    return {"curve": curve, "test": None if brief else held_out.loss(params, "test")}
 
 
-def run(folder: Path, name: str, settings: dict, core: int) -> dict:
+def run(folder: Path, name: str, settings: dict, core: int, brief: bool) -> dict:
     """In a new process, since JAX counts its cores as it starts."""
     path = folder / f"{name}.json"
     if not path.exists():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            result = process.submit(train, folder, name, settings, core).result()
+            result = process.submit(train, folder, settings, core, brief).result()
         path.write_text(json.dumps(result))
     return json.loads(path.read_text())
 
@@ -140,7 +141,7 @@ def main() -> None:
         for seed in options.seeds:
             name = " ".join([recipe, *options.set, f"seed={seed}"])
             settings = RECIPES[recipe] | arguments.settings(options.set) | {"seed": seed}
-            curve = run(options.folder, name, settings, options.core)["curve"]
+            curve = run(options.folder, name, settings, options.core, recipe in PARTS)["curve"]
             losses = " ".join(f"{point['valid']:.3f}" for point in curve)
             print(f"{name}: {curve[-1]['seconds']:.0f} CPU-seconds, valid {losses}", flush=True)
 

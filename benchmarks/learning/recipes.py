@@ -9,7 +9,7 @@ BASELINE = {
     "objective.mask_rate": 0.3,
     "data.length": 64,
     "optimizer.name": "adamw",
-    "optimizer.learning_rate": 3e-3,
+    "optimizer.learning_rate": 2.2e-3,
     "optimizer.warmup": 0.05,
     "optimizer.decay": 0.4,
     "optimizer.weight_decay": 0.01,
@@ -19,8 +19,32 @@ BASELINE = {
     "train.phases": [],
     "train.dtype": "float32",
 }
-SHORT_WINDOWS = {"model.windows": [None, 4, 4]}
-MUON = {"optimizer.name": "muon"}
-SMALL_BATCHES = {"train.batch_size": 16, "train.accumulation": 2, "train.steps": 1800}
-
-RECIPES = {"adamw": BASELINE, "muon": BASELINE | MUON | SHORT_WINDOWS | SMALL_BATCHES}
+RECIPE = BASELINE | {
+    "model.windows": [None, 4, 4],
+    "objective.causal_start": 0.3,
+    "objective.unigram_bias": True,
+    "optimizer.name": "muon",
+    "optimizer.learning_rate": 5e-3,
+    "optimizer.decay": 0.6,
+    "train.steps": 860,
+    "train.batch_size": 16,
+    "train.accumulation": 2,
+}
+# The recipe without one of its parts, with as many steps as take about the same time.
+PARTS = {
+    "no-muon": RECIPE
+    | {"optimizer.name": "adamw", "optimizer.learning_rate": 2.2e-3, "train.steps": 1080},
+    "no-causal-start": RECIPE | {"objective.causal_start": 0, "train.steps": 940},
+    "no-windows": RECIPE | {"model.windows": BASELINE["model.windows"]},
+    "no-unigram-bias": RECIPE | {"objective.unigram_bias": False},
+    "no-small-batches": RECIPE
+    | {"train.batch_size": 32, "train.accumulation": 4, "train.steps": 480},
+}
+LARGER = {"model.width": 256, "model.mlp_width": 576}  # This has three times the parameters.
+RECIPES = {
+    "adamw": BASELINE,
+    "recipe": RECIPE,
+    **PARTS,
+    "larger-adamw": BASELINE | LARGER | {"optimizer.learning_rate": 1.5e-3, "train.steps": 400},
+    "larger-recipe": RECIPE | LARGER | {"train.steps": 400},
+}

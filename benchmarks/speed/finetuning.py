@@ -25,7 +25,7 @@ def read(model, file, examples, dtype):
 
 def setup(settings, data, mesh=None):
     from jaxemb.devices import sharding
-    from jaxemb.tasks.finetune import TaskBatches
+    from jaxemb.tasks.head_tuning import TaskBatches
     from jaxemb.tasks.starting_model import starting_model
     from jaxemb.tasks.task_network import TaskNetwork
     from jaxemb.training.trainer import Trainer

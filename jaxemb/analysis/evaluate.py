@@ -1,24 +1,38 @@
-"""`evaluate`, which chooses how a model is scored. docs/study/word-scores.md states the rules."""
+"""`evaluate`, which chooses how a model is scored. docs/use/scores.md states the rules."""
 
 import os
 from typing import Any
 
+import numpy as np
+
+from jaxemb.analysis.language_models.minimal_pairs import minimal_pair_scores
 from jaxemb.checkpoint.model_files import is_vector_file
-from jaxemb.checkpoint.stored import TaskModel
+from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.config import Config, override
 from jaxemb.errors import InputError
 from jaxemb.evaluation.lexical import MAX_WORDS, word_test_scores
+from jaxemb.evaluation.text_scores import TextTest, read_text_test, use_test
 from jaxemb.formats.decoding import display_name
-from jaxemb.formats.inputs import Data, names_to_store
+from jaxemb.formats.inputs import Data, name_inputs, names_to_store
+from jaxemb.formats.readers.pairs.sentence_pairs import read_minimal_pairs
+from jaxemb.formats.readers.pairs.text_benchmarks import (
+    TextTestKind,
+    is_text_test_kind,
+    read_pairs,
+    recognize_text_test,
+)
+from jaxemb.formats.readers.pairs.use_pairs import read_use_pairs
 from jaxemb.formats.readers.word_benchmarks import TestKind, is_test_kind, read_word_test, recognize
 from jaxemb.formats.reading import RecordOptions
 from jaxemb.formats.sources import find_sources
 from jaxemb.formats.writers.static_vectors import read_static_vectors
 from jaxemb.inference.model import Model, ModelSource, as_model
+from jaxemb.models.word2vec import Word2VecConfig
 from jaxemb.pretraining import lm_evaluation
 from jaxemb.tasks import predict
 from jaxemb.tasks.kinds import as_task_model
-from jaxemb.training.job_config import Overrides
+from jaxemb.text.vocabularies.word_level import WordVocabulary
+from jaxemb.training.job_config import Overrides, Sources
 
 
 class _WordSettings(Config):
@@ -27,16 +41,32 @@ class _WordSettings(Config):
     """Of a contextual model. By default, the last."""
 
 
+class _TextSettings(Config):
+    data: RecordOptions = RecordOptions()
+
+
+class _UseData(RecordOptions):
+    train: Sources | None = None
+    """The pairs to fit the threshold on."""
+
+
+class _UseSettings(Config):
+    data: _UseData = _UseData()
+    layer: int = -1
+
+
 def evaluate(
     data: Data, model: ModelSource, overrides: Overrides = None, *, task: str | None = None
 ) -> dict[str, Any]:
     """Score a model, or a word2vec or GloVe file, on files or tables.
 
-    A model with a task's head is scored on that task. Any other is scored on word similarity if
-    the data is rated pairs of words, on analogies if it is those, and else as a language model.
+    A model with a task's head is scored on that task. For any other the data decides: rated pairs
+    of words or of sentences, analogies, a folder in BEIR's layout, matched texts, pairs of uses,
+    or minimal pairs. On other text it is scored as a language model.
 
-    `overrides` has dotted keys, such as `data.column`. `task` is "word-similarity", "analogies",
-    or a fine-tuning preset, for files in that data set's layout.
+    `overrides` has dotted keys, such as `data.column`. `task` is a fine-tuning preset, for files
+    in that data set's layout. Or it names the test: "word-similarity", "analogies",
+    "sentence-similarity", "retrieval", "words-in-context" or "minimal-pairs".
     """
     names = names_to_store(data, "data.eval")
     sources = find_sources(names)
@@ -44,16 +74,25 @@ def evaluate(
         raise InputError("There is nothing to evaluate on: the list is empty.")
     if is_test_kind(task):
         return _score_words(sources, model, overrides, task)
+    if is_text_test_kind(task):
+        return _score_texts(names, model, overrides, task)
+    options = _read_options(overrides)
+    word_kind = None if task else recognize(sources[0], options)
+    text_kind = None if task or word_kind else recognize_text_test(names, options)
     if not task and is_vector_file(model):
+        if text_kind:
+            return _score_texts(names, model, overrides, text_kind)
         return _score_words(sources, model, overrides, None)
-    kind = None if task else recognize(sources[0], _read_options(overrides))
+
     stored, name = predict.open_model(model)
     if task or isinstance(stored, TaskModel) or stored.task:
         return predict.evaluate(sources, model, as_task_model(stored, name), overrides, task)
-    if kind:
-        loaded = model if isinstance(model, Model) else Model(stored)
-        return _score_words(sources, loaded, overrides, kind)
-    return lm_evaluation.evaluate(names, stored, name, overrides)
+    if not (word_kind or text_kind):
+        return lm_evaluation.evaluate(names, stored, name, overrides)
+    loaded = model if isinstance(model, Model) else Model(stored)
+    if text_kind:
+        return _score_texts(names, loaded, overrides, text_kind)
+    return _score_words(sources, loaded, overrides, word_kind)
 
 
 def _read_options(overrides: Overrides) -> RecordOptions:
@@ -79,3 +118,34 @@ def _score_words(
         vectors = read_static_vectors(os.fspath(model), limit=MAX_WORDS)
         return word_test_scores(test, vectors, name, settings.layer)
     return word_test_scores(test, as_model(model), name, settings.layer)
+
+
+def _score_texts(
+    names: list[str], model: ModelSource, overrides: Overrides, kind: TextTestKind
+) -> dict[str, Any]:
+    given = override({}, overrides or {})
+    if kind == "words-in-context":
+        return _read_use_test(names, _UseSettings.parse(given, "The settings")).score(_open(model))
+    options = _TextSettings.parse(given, "The settings").data
+    if kind == "minimal-pairs":
+        return minimal_pair_scores(read_pairs(read_minimal_pairs, names, options), _open(model))
+    return read_text_test(kind, names, options).score(_open(model))
+
+
+def _read_use_test(names: list[str], settings: _UseSettings) -> TextTest:
+    data = settings.data
+    train_names = name_inputs(data.train, "files") if data.train else []
+    pairs, train = (read_pairs(read_use_pairs, each, data) for each in (names, train_names))
+    return use_test(pairs, train, settings.layer)
+
+
+def _open(model: ModelSource) -> Model:
+    """A file of word vectors is read as a word2vec model."""
+    if isinstance(model, Model) or not is_vector_file(model):
+        return as_model(model)
+    words, vectors = read_static_vectors(os.fspath(model), limit=MAX_WORDS)
+    vocabulary = WordVocabulary(words)
+    table = np.pad(vectors, [(len(vocabulary) - len(words), 0), (0, 0)])
+    config = Word2VecConfig(vocab_size=len(table), width=table.shape[1])
+    params = {"model": {"words": {"embedding": table}}, "heads": {}}
+    return Model(StoredModel(config, params, vocabulary))

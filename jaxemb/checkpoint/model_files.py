@@ -15,6 +15,7 @@ from jaxemb.checkpoint.huggingface.sentence_folder import (
     read_modules,
     with_library_token_types,
 )
+from jaxemb.checkpoint.sentence_modules import STEPS_HEAD, SentenceModules
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.errors import ModelError
 from jaxemb.storage.paths import Name, locate, on_this_machine
@@ -77,8 +78,14 @@ def _finder(folder: epath.Path) -> Find:
 
 
 def _with_modules(model: StoredModel, folder: epath.Path) -> StoredModel:
+    """A run's files have the dense steps that it began with, its checkpoints the trained ones."""
     modules = read_modules(_finder(folder), model.config.traits(), str(folder))
-    return dataclasses.replace(model, sentence_modules=lambda: modules)
+    heads = dict(model.params["heads"])
+    trained = heads.pop(STEPS_HEAD, None)
+    if trained and isinstance(modules, SentenceModules):
+        modules = modules.with_step_params(trained)
+    params = model.params | {"heads": heads}
+    return dataclasses.replace(model, params=params, sentence_modules=lambda: modules)
 
 
 def read_any_model(name: Name) -> StoredModel | TaskModel:

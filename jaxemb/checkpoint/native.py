@@ -35,6 +35,8 @@ class _Manifest(Config):
     format_version: int
     model: AnyConfig | None
     task: TaskSpec | None = None
+    opens_best: bool = False
+    """Whether a run with no task stands for its best checkpoint too, and not for its newest."""
 
 
 def write_description(
@@ -42,10 +44,11 @@ def write_description(
     config: ModelConfig | None,
     vocabulary: Vocabulary | None,
     task: TaskSpec | None = None,
+    **more: bool,
 ) -> None:
     files = vocabulary.files() if vocabulary else {}
     content = {"model": config and config.model_dump(), "task": task and task.model_dump()}
-    write_files(folder, files | {MANIFEST: manifest(MODEL_FORMAT, **content)})
+    write_files(folder, files | {MANIFEST: manifest(MODEL_FORMAT, **content, **more)})
 
 
 def _read_manifest(folder: epath.Path) -> _Manifest:
@@ -120,10 +123,11 @@ def read_baseline(path: epath.Path) -> TaskModel | None:
 
 
 def read_model(path: epath.Path) -> StoredModel:
-    """Read a saved model, a checkpoint, or a run: its newest checkpoint, or for a task its best."""
+    """A saved model, a checkpoint, or a run: its newest checkpoint, or if fine-tuned its best."""
     config, vocabulary = read_description(root_of(path))
-    task = read_task(root_of(path))
-    params = _read_params(path, best=bool(task))
+    described = _read_manifest(root_of(path))
+    task = described.task
+    params = _read_params(path, best=bool(task) or described.opens_best)
     found = flatten_dict(params.get("model", {}), sep="/")
     expected = flatten_dict(param_shapes(config)["model"], sep="/")
     check_tensors(str(path), found, {name: leaf.shape for name, leaf in expected.items()})

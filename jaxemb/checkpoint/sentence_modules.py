@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float
@@ -12,6 +12,12 @@ Matrix = Float[np.ndarray, "texts dim"]
 Mode = Literal["first", "max", "mean", "sqrt_length", "weighted", "last"]
 """A way of pooling. "sqrt_length" is the sum over the root of the length, and "weighted" is a mean
 weighted by position."""
+Role = Literal["query", "document"]
+StepParams = Mapping[str, Mapping[str, Any]]
+
+STEPS_HEAD = "sentence_steps"
+"""Among a run's heads, the `StepParams` that it trains."""
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
 def _sigmoid(x: Matrix) -> Matrix:
@@ -42,10 +48,11 @@ class Dense:
     tensors: Mapping[str, np.ndarray] = dataclasses.field(repr=False)
     """Named and laid out as in PyTorch: "linear.weight" is (outputs, inputs)."""
 
-    def __call__(self, x: Matrix) -> Matrix:
+    def __call__(self, x: Any, activations: Mapping[str, Callable] = ACTIVATIONS) -> Any:
+        """With JAX's `activations`, this takes JAX's arrays."""
         tensors = self.tensors
         y = x @ tensors["linear.weight"].T + tensors.get("linear.bias", 0)
-        y = ACTIVATIONS[self.activation](y)
+        y = activations[self.activation](y)
         if not self.has_residual:
             return y
         return y + (x @ tensors["residual.weight"].T if "residual.weight" in tensors else x)
@@ -73,7 +80,29 @@ class SentenceModules:
     steps: tuple[Dense | Normalize, ...] = ()
     truncate_dim: int | None = None
     similarity: str | None = None
-    """The measure that suits the vectors. It is kept only for exports."""
+    """The measure that suits the vectors. None is the cosine."""
+
+    def prompt_name(self, role: Role) -> str | None:
+        """Which of `prompts` goes before such a text in a search."""
+        usual = (name for name in _PROMPT_NAMES[role] if self.prompts.get(name))
+        return next(usual, self.default_prompt)
+
+    def step_params(self) -> StepParams:
+        """The weights of the dense steps, for training."""
+        return {
+            str(index): {name.replace(".", "_"): x for name, x in step.tensors.items()}
+            for index, step in enumerate(self.steps)
+            if isinstance(step, Dense)
+        }
+
+    def with_step_params(self, params: StepParams) -> Self:
+        steps = list(self.steps)
+        for index, step in enumerate(steps):
+            if isinstance(step, Dense):
+                own = params[str(index)]
+                tensors = {name: own[name.replace(".", "_")] for name in step.tensors}
+                steps[index] = dataclasses.replace(step, tensors=tensors)
+        return dataclasses.replace(self, steps=tuple(steps))
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self).encode("utf-8", "backslashreplace"))

@@ -1,5 +1,6 @@
 """The commands that analyse a model's vectors."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -137,6 +138,40 @@ def senses(
     for output in outputs or ():
         found.save(output)
         say(f"Wrote {output}.")
+
+
+def change(
+    words: Annotated[
+        list[str],
+        typer.Argument(help="Words, or a file with one a line. Join forms by |: 'plane|planes'."),
+    ],
+    corpus: Annotated[list[str], typer.Option(help="A file, folder or glob of text. Give two.")],
+    model: arguments.Model,
+    reading: arguments.Reading,
+    layer: Layer = -1,
+    limit: Annotated[int, typer.Option(help="The most sentences for a word from each.")] = 1000,
+    seed: Annotated[int, typer.Option(help="Chooses the sample of each corpus.")] = 0,
+    match_case: MatchCase = False,
+    output: arguments.RowsOutput = None,
+    picture: Annotated[str | None, typer.Option(help="A .png, .svg or .pdf plot.")] = None,
+    as_json: arguments.Json = False,
+) -> None:
+    """Rank words by how far their meaning differs between two corpora (semantic change)."""
+    from jaxemb.analysis.pictures import check_name
+    from jaxemb.text.words import as_string
+
+    write = display.writer(output, as_json)
+    if picture:
+        check_name(picture, has_page=False)
+    if len(words) == 1 and Path(words[0]).suffix[1:].isalpha():
+        words = list(map(as_string, jaxemb.read_texts(words, encoding=reading["encoding"])))
+    forms = [[form.strip() for form in word.split("|")] for word in words if word.strip()]
+    options: dict[str, Any] = {"layer": layer, "limit": limit, "match_case": match_case}
+    found = jaxemb.change(forms, corpus, model, seed=seed, **options, **reading)
+    write(found)
+    if picture:
+        found.save(picture)
+        say(f"Wrote {picture}.")
 
 
 def probe(

@@ -104,6 +104,13 @@ def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def as_table(name: str, reading: Reading) -> list[dict[str, Any]]:
+    """A file's texts. In a plain list, they could be taken for words, or for the names of files."""
+    from jaxemb.formats.inputs import read_texts
+
+    return [{"text": text} for text in read_texts(name, **reading)]
+
+
 def check_one_host(job: str) -> None:
     """Refuse, on every host and before any work, a job that the hosts of a launch cannot share."""
     coordinator = os.environ.get("JAXEMB_COORDINATOR")

@@ -1,8 +1,9 @@
 """Results on the terminal. Users' text is escaped, so that it is never read as markup."""
 
+import functools
 import itertools
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxemb.formats import results
@@ -72,6 +73,13 @@ def result(rows: Sequence[dict[str, Any]], as_json: bool) -> None:
         concordance(rows)
     else:
         records(rows)
+
+
+def writer(output: str | None, as_json: bool) -> Callable[[list[dict[str, Any]]], None]:
+    """To standard output, or to a file whose name is checked now, before the work."""
+    from jaxemb.formats.writers.prediction_files import prediction_writer
+
+    return prediction_writer(output) if output else functools.partial(result, as_json=as_json)
 
 
 def preview_records(rows: Iterable[Mapping[str, Any]]) -> None:

@@ -1,6 +1,7 @@
 """What `--help` shows below each command's options."""
 
 _BERT = "google-bert/bert-base-uncased"
+_MBERT = "google-bert/bert-base-multilingual-cased"
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 EXAMPLES = {
@@ -37,11 +38,31 @@ EXAMPLES = {
         "From a table of texts and labels": (
             "jaxemb finetune classification --workdir runs/a data.train=reviews.csv"
         ),
+        "A sentence model, from the columns anchor and positive": (
+            "jaxemb finetune contrastive --workdir runs/c data.train=pairs.csv"
+        ),
         "A tagger on a frozen model": (
             "jaxemb finetune pos --workdir runs/b data.train=train.conllu task.method=features"
         ),
     },
-    "evaluate": {"On held-out data": "jaxemb evaluate test.csv -m runs/a --json"},
+    "evaluate": {
+        "On held-out data": "jaxemb evaluate test.csv -m runs/a --json",
+        "Retrieval, on a folder in BEIR's layout": f"jaxemb evaluate scifact/ -m {_MINILM}",
+    },
+    "search": {
+        "Among texts": f'jaxemb search "a dog in the snow" --corpus corpus.txt -m {_MINILM}',
+        "Many queries, among stored vectors": (
+            "jaxemb search queries.txt --corpus vectors.parquet -m runs/a -o found.csv"
+        ),
+    },
+    "mine-negatives": {
+        "Two for each pair": "jaxemb mine-negatives pairs.csv -m runs/a --count 2 -o harder.csv"
+    },
+    "align": {"With a picture": f"jaxemb align en.txt fr.txt -m {_MBERT} --picture first.png"},
+    "bertscore": {"Line by line": f"jaxemb bertscore outputs.txt references.txt -m {_BERT}"},
+    "change": {
+        "Three words": f"jaxemb change plane tip gas --corpus 1850.txt --corpus 2000.txt -m {_BERT}"
+    },
     "predict": {"Into a spreadsheet": "jaxemb predict new.txt -m runs/a -o labels.csv"},
     "neighbors": {
         "Similar uses": (

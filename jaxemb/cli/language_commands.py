@@ -1,22 +1,11 @@
 """The commands that query a language model: `fill-mask`, `surprisal` and `score`."""
 
-import functools
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 import jaxemb
 from jaxemb.cli import arguments, display
-
-
-def _writer(output: str | None, as_json: bool) -> Callable[[list[dict[str, Any]]], None]:
-    """To standard output, or to a file whose name is checked now, before the work."""
-    from jaxemb.formats.writers.prediction_files import prediction_writer
-
-    if output:
-        return prediction_writer(output)
-    return functools.partial(display.result, as_json=as_json)
 
 
 def fill_mask(
@@ -37,7 +26,7 @@ def fill_mask(
     """Predict a masked word with a masked language model."""
     from jaxemb.formats.sources import looks_like_a_file
 
-    write = _writer(output, as_json)
+    write = display.writer(output, as_json)
     reading = {"format": format, "column": column, "encoding": encoding}
     texts = jaxemb.read_texts(text, **reading) if looks_like_a_file(text) else text
     write(jaxemb.fill_mask(texts, model, top=top, targets=target))
@@ -56,12 +45,11 @@ def surprisal(
     """Give each word's surprisal in bits, under a causal language model or ELMo."""
     from jaxemb.formats.sources import looks_like_a_file
 
-    write = _writer(output, as_json)
+    write = display.writer(output, as_json)
     is_file = looks_like_a_file(text)
     given: Any = text.split() if reading["pretokenized"] else text
     if is_file:
-        # As a table, since a plain list of texts of one word each is the words of one text.
-        given = [{"text": each} for each in jaxemb.read_texts(text, **reading)]
+        given = arguments.as_table(text, reading)
     loaded = jaxemb.load(model, warm_up=warm_up)
     write(jaxemb.surprisal(given, loaded, progress=is_file))
 
@@ -84,7 +72,7 @@ def score(
 
     The model is a causal language model, ELMo, or a masked one, for the pseudo-log-likelihood.
     """
-    write = _writer(output, as_json)
+    write = display.writer(output, as_json)
     texts = jaxemb.read_texts(inputs, **reading)
     loaded = jaxemb.load(model, warm_up=warm_up)
     rows = jaxemb.score(texts, loaded, prefix=prefix, whole_words=whole_words, progress=True)

@@ -37,14 +37,16 @@ def _files_and_settings(
 
 def finetune(
     config: Annotated[
-        str, typer.Argument(help="A YAML file, or a preset such as classification, ner or squad.")
+        str,
+        typer.Argument(help="A YAML file, or a preset such as classification, ner or contrastive."),
     ],
     workdir: arguments.Workdir,
     overrides: arguments.Overrides = None,
 ) -> None:
-    """Fine-tune a model for a task. Run the same command again to resume.
+    """Fine-tune a model for a task, or for sentences or senses.
 
-    With seeds=5 it makes five runs, and prints the mean and spread of their scores.
+    Run the same command again to resume. With seeds=5 it makes five runs, and prints the mean and
+    spread of their scores.
     """
     from jaxemb.devices import hosts
     from jaxemb.tasks import finetune as job
@@ -61,15 +63,21 @@ def evaluate(
     model: arguments.Model,
     reading: arguments.Reading,
     task: Annotated[
-        str | None, typer.Option(help="word-similarity, analogies, or a fine-tuning preset.")
+        str | None,
+        typer.Option(
+            help="A fine-tuning preset. Or the test, if the data does not show it: word-similarity,"
+            " analogies, sentence-similarity, retrieval, words-in-context or minimal-pairs."
+        ),
     ] = None,
     pair_column: PairColumn = None,
     label_column: arguments.LabelColumn = None,
     as_json: arguments.Json = False,
 ) -> None:
-    """Evaluate a model on its task, on word pairs or analogies, or as a language model.
+    """Evaluate a model on its task, on a benchmark of vectors, or as a language model.
 
-    For word pairs and analogies, the model may also be a word2vec or GloVe file.
+    With no task's head, the data decides: rated pairs of words or sentences, analogies, a BEIR
+    folder, anchors and positives, pairs of uses, or minimal pairs. The model may also be a
+    word2vec or GloVe file.
     CoVe is scored on sentence pairs: a table, or two aligned files with the source first.
     """
     flags = reading | {"pair_column": pair_column, "label_column": label_column}

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxemb.errors import ConfigError, InputError
+from jaxemb.evaluation.correlation import correlations
 from jaxemb.formats.embeddings import unit_length
 from jaxemb.formats.readers.word_benchmarks import Analogy, Pair, Sections
 from jaxemb.formats.texts import Words
@@ -115,18 +116,8 @@ def similarity_scores(pairs: Sequence[Pair], lexicon: Lexicon, name: str) -> dic
                 f"{name}: the model knows {len(known):,} of the {len(pairs):,} pairs, with only one"
                 f" {what} among them. A correlation needs at least two."
             )
-    return {
-        "spearman": float(np.corrcoef(_ranks(ratings), _ranks(cosines))[0, 1]),
-        "pearson": float(np.corrcoef(ratings, cosines)[0, 1]),
-        "coverage": len(known) / len(pairs),
-        "pairs": len(pairs),
-    }
-
-
-def _ranks(values: Sequence[float]) -> np.ndarray:
-    """Ties share their mean rank. Importing scipy.stats for this would take a second and 30 MB."""
-    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - (counts - 1) / 2)[groups]
+    coverage = {"coverage": len(known) / len(pairs), "pairs": len(pairs)}
+    return correlations(ratings, cosines) | coverage
 
 
 def analogy_scores(sections: Sections, lexicon: Lexicon, name: str) -> dict[str, Any]:

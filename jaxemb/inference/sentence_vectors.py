@@ -1,12 +1,14 @@
 """`embed_sentences`: one vector for each text, as sentence-transformers makes it. No JAX here."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxemb.batching.preprocessor import Preprocessor
+from jaxemb.batching.special_tokens import Segment
 from jaxemb.checkpoint.sentence_modules import Matrix, Normalize, SentenceModules, Unsupported
 from jaxemb.errors import Caveats, InputError, ModelError
 from jaxemb.formats.embeddings import Embedding
@@ -46,6 +48,30 @@ def modules_of(model: "StoredModel") -> SentenceModules:
     return modules or SentenceModules(model.config.traits().max_length)
 
 
+def vector_size(modules: SentenceModules, layer_dim: int) -> int:
+    matrix = np.zeros((0, len(modules.modes) * layer_dim))
+    for step in modules.steps:
+        matrix = step(matrix)
+    return matrix[:, : modules.truncate_dim].shape[1]
+
+
+def encode(
+    preprocessor: Preprocessor,
+    modules: SentenceModules,
+    texts: Sequence[StringOrWords],
+    prompt: str,
+    caveats: Caveats,
+) -> tuple[list[list[Segment]], int]:
+    """Each text's segments, and how many of its first tokens the pooling leaves out."""
+    if modules.lowercase:
+        prompt = _lower(prompt)
+        texts = [_lower_text(text) for text in texts]
+    segments, prompt_length = preprocessor.encode_sentences(
+        texts, prompt, modules.max_length, caveats
+    )
+    return segments, 0 if modules.pools_prompt else prompt_length
+
+
 class SentenceEmbedder:
     def __init__(self, runner: "Runner", options: SentenceOptions, embeds_blank: bool = True):
         """Without `embeds_blank`, a blank text has no row, as in any unit of `embed`."""
@@ -57,8 +83,7 @@ class SentenceEmbedder:
         self._steps = list(self._modules.steps)
         while options.normalize is not None and self._steps[-1:] == [Normalize()]:
             self._steps.pop()
-        pooled_dim = len(self._modules.modes) * runner.traits.dim
-        self.dim = self._after_pooling(np.zeros((0, pooled_dim))).shape[1]
+        self.dim = vector_size(self._modules, runner.traits.dim)
 
     def embed(
         self, inputs: Iterable[Input], caveats: Caveats | None = None
@@ -73,17 +98,10 @@ class SentenceEmbedder:
                 "A sentence vector is of one text, not of a pair. Embed each text by itself, or"
                 " pool the pair's pieces with unit='sentence' and pooling='mean'."
             )
-        runner, modules, prompt = self._runner, self._modules, self._prompt
-        texts: list[StringOrWords] = [each.text for _, each in chunk]
-        if modules.lowercase:
-            prompt = _lower(prompt)
-            texts = [_lower_text(text) for text in texts]
-
-        segments, prompt_length = runner.preprocessor.encode_sentences(
-            texts, prompt, modules.max_length, caveats
-        )
+        runner, modules = self._runner, self._modules
+        texts = [each.text for _, each in chunk]
+        segments, skipped = encode(runner.preprocessor, modules, texts, self._prompt, caveats)
         activations = runner.run(segments, [runner.traits.depth])
-        skipped = 0 if modules.pools_prompt else prompt_length
         sizes = activations.sizes
         ranges = np.stack([np.minimum(skipped, sizes), sizes], axis=1)[:, None]
         (pooled,) = pool(activations, list(ranges), modules.modes)

@@ -46,6 +46,11 @@ def gelu(x: Array) -> Array:
     return (x32 * 0.5 * (1 + erf)).astype(x.dtype)
 
 
+def unit_vectors(x: jax.Array) -> jax.Array:
+    """A vector of zeros stays as it is, and has a finite gradient."""
+    return x * jax.lax.rsqrt(jnp.maximum((x * x).sum(axis=-1, keepdims=True), 1e-20))
+
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": gelu,
     "gelu_tanh": functools.partial(nn.gelu, approximate=True),

@@ -9,11 +9,13 @@ such as a weight, takes `shared_dropout`.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.extend.random import threefry2x32_p
+from jax.extend.random import define_prng_impl, threefry2x32_p, threefry_prng_impl
 from jaxtyping import Array, Bool, Float, UInt32
 
 from jaxemb.devices import sharding
@@ -36,6 +38,45 @@ def row_numbers(shape: tuple[int, ...]) -> UInt32[Array, "... 1"]:
     return rows + jnp.uint32(sharding.first_row(rows.size))
 
 
+def _with_words(derive: Callable[..., Array]) -> Callable[..., Array]:
+    """Derive keys from a key's first two words as usual, and hand on its other two unchanged."""
+
+    def derived(words: Array, argument: object) -> Array:
+        keys = derive(words[:2], argument)
+        return jnp.concatenate([keys, jnp.broadcast_to(words[2:], keys.shape)], axis=-1)
+
+    return derived
+
+
+_MICROBATCH_KEYS: Any = define_prng_impl(
+    key_shape=(4,),
+    seed=lambda seed: jnp.append(threefry_prng_impl.seed(seed), jnp.uint32([0, 1])),
+    split=_with_words(threefry_prng_impl.split),
+    fold_in=_with_words(threefry_prng_impl.fold_in),
+    random_bits=lambda words, *size: threefry_prng_impl.random_bits(words[:2], *size),
+    name="microbatch",
+    tag="micro",
+)
+
+
+def microbatch_key(key: jax.Array, index: Array, count: int) -> jax.Array:
+    """With this key, rows `index`, `index + count`... of a batch lose what they would with `key`.
+
+    The two numbers travel inside the key, so that they reach every layer through Flax's streams.
+    """
+    words = jnp.append(jax.random.key_data(key), jnp.array([index, count], jnp.uint32))
+    return jax.random.wrap_key_data(words, impl=_MICROBATCH_KEYS)
+
+
+def _in_whole_batch(numbers: UInt32[Array, "... 1"], key: jax.Array) -> UInt32[Array, "... 1"]:
+    if jax.random.key_impl(key) != _MICROBATCH_KEYS:
+        return numbers
+    index, count = jax.random.key_data(key)[2:]
+    per_row = math.prod(numbers.shape[1:])
+    row, within_row = jnp.divmod(numbers, per_row)
+    return (row * count + index) * per_row + within_row
+
+
 def uniform(key: jax.Array, shape: tuple[int, ...]) -> Float[Array, "..."]:
     """What `jax.random.uniform` would draw for these rows, if it drew for the whole batch."""
     indices = row_numbers(shape) * shape[-1] + jnp.arange(shape[-1], dtype=jnp.uint32)
@@ -50,7 +91,7 @@ def kept_by_dropout(
 ) -> Bool[Array, "... width"]:
     """A block of a larger array gets that array's mask, if given its slice of `row_numbers`."""
     salts = jax.random.bits(key, (2,), jnp.uint32)
-    rows = row_numbers(shape) if rows is None else rows
+    rows = _in_whole_batch(row_numbers(shape), key) if rows is None else rows
     columns = jnp.arange(shape[-1], dtype=jnp.uint32)
     draws = _scramble(_scramble(rows ^ salts[0]) + _scramble(columns ^ salts[1]))
     return draws >= jnp.uint32(int(rate * 2**32))

@@ -141,8 +141,9 @@ def plan(config: RunConfig, topology: str, mfu: float | None = None) -> Plan:
     phases = []
     for phase, steps in config.steps_in_phases(config.train.steps):
         size, length = phase.batch_size, phase.length
-        batch = trainer.objective.blank_batch(size, length)
-        flops = size * length * trainer.objective.flops_per_token(length)
+        objective = trainer.objective_in(phase)
+        batch = objective.blank_batch(size, length)
+        flops = size * length * objective.flops_per_token(length)
         with compiling_for(mesh):
             found = estimate(trainer.trace(batch), mesh, flops)
         execution = trainer.describe_execution(batch)

@@ -19,7 +19,7 @@ from jaxemb.models.architecture import Params
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.lm_evaluation import Evaluator
 from jaxemb.pretraining.objectives.objective import Objective
-from jaxemb.pretraining.run_config import Phase, RunConfig, make_objective
+from jaxemb.pretraining.run_config import Phase, RunConfig, make_causal_start, make_objective
 from jaxemb.training import layer_stacks
 from jaxemb.training.loop import Feed
 from jaxemb.training.loss import Batch
@@ -45,6 +45,17 @@ class CorpusTrainer(Trainer):
                 )
         super().__init__(config, make_objective(config, vocab_size, mesh), mesh)
 
+    @functools.cached_property
+    def _causal_start(self) -> Objective:
+        return make_causal_start(self.config, self.objective.vocab_size, self.mesh)
+
+    def objective_in(self, phase: Phase) -> Objective:
+        return self._causal_start if phase.is_causal else self.objective
+
+    def objective_for(self, batch: Shapes) -> Objective:
+        is_causal = self.config.causal_steps and "positions" not in batch  # It has no masks.
+        return self._causal_start if is_causal else self.objective
+
     @property
     def optimizer(self) -> optax.GradientTransformation:
         """What the objective holds fixed gets no update, not even from weight decay."""
@@ -63,9 +74,10 @@ class CorpusTrainer(Trainer):
         """Refuses what it can before the corpus is tokenized, which may take hours."""
         if not self.config.train.epochs:
             self.config.check_warmup()
+            self.config.check_causal_start()
         for phase, steps in self.config.steps_in_phases(self.config.train.steps):
             if steps:
-                batch = self.objective.blank_batch(phase.batch_size, phase.length)
+                batch = self.objective_in(phase).blank_batch(phase.batch_size, phase.length)
                 key = _LATER_SIZES if phase.number else "train.batch_size"
                 self.check_batch_fits(batch, phase.length, key)
         return super().init()
@@ -82,6 +94,7 @@ class CorpusTrainer(Trainer):
 
     def feed(self, train: Sequence[Corpus], held_out: Mapping[str, Corpus]) -> Feed:
         config = self.config
+        config.check_causal_start()
         weights: Sequence[float] = config.data.weights or list(map(self._size_of, train))
         if self.objective.carries_state:
             weights = whole_rows(config.train.batch_size, weights)
@@ -108,13 +121,15 @@ class CorpusTrainer(Trainer):
     def _batch(
         self, corpora: Sequence[Corpus], weights: Sequence[float], step: int
     ) -> tuple[Batch, int]:
-        number, first_step, length, size = self.config.phase_at(step)
+        phase = self.config.phase_at(step)
+        number, _, length, size, _ = phase
+        first_step = min(each.first_step for each in self.config.phases if each.number == number)
         skips = self.config.train.rewind.items()
         skipped = sum(count for at, count in skips if first_step <= at <= step)
         within = sharding.local_rows(self.mesh, size)
         rows = Rows((self.config.seed, number), step - first_step + skipped, size, within)
         shares = [
-            self.objective.batch(corpora[index], share, length)
+            self.objective_in(phase).batch(corpora[index], share, length)
             for index, share in share_rows(rows, weights).items()
         ]
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *shares), length

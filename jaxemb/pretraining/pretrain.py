@@ -13,6 +13,7 @@ from jaxemb.errors import ConfigError, ModelError, warn
 from jaxemb.formats.results import Table
 from jaxemb.pretraining import run_vocabulary, warm_start
 from jaxemb.pretraining.corpus.raw_text import RawText
+from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.corpus_trainer import CorpusTrainer
 from jaxemb.pretraining.named_corpora import held_out_corpora, training_corpora
 from jaxemb.pretraining.run_config import RunConfig, count_predicted
@@ -71,7 +72,11 @@ class _Pretraining:
         settings, vocabulary = self._read_description()
         trainer = self._trainer(settings, vocabulary)
         state = _initial_state(trainer, start, vocabulary)
-        Loop(trainer, self._feed(trainer, vocabulary), self._run).run(state, 0, None)
+        corpora = self._open_corpora(trainer, vocabulary)
+        if not start:
+            params = trainer.objective.with_corpus_statistics(state.params, corpora)
+            state = state._replace(params=params)
+        Loop(trainer, self._feed(trainer, vocabulary, corpora), self._run).run(state, 0, None)
 
     def resume(self) -> None:
         settings, vocabulary = self._read_description()
@@ -87,7 +92,7 @@ class _Pretraining:
         if hosts.is_leader():
             self._discard_changed_held_out(changes)
         trainer = self._trainer(settings, vocabulary)
-        feed = self._feed(trainer, vocabulary)
+        feed = self._feed(trainer, vocabulary, self._open_corpora(trainer, vocabulary))
         step, state = self._run.restore(trainer.abstract_state, until)
         Loop(trainer, feed, self._run).run(state, step, before)
 
@@ -170,13 +175,17 @@ class _Pretraining:
             warm_start.warn_of_ignored_keys(self._asked, settings.model)
         return run_vocabulary.with_vocab_size(settings, len(vocabulary)), vocabulary
 
-    def _feed(self, trainer: CorpusTrainer, vocabulary: Vocabulary) -> Feed:
+    def _open_corpora(self, trainer: CorpusTrainer, vocabulary: Vocabulary) -> list[Corpus]:
+        """Tokenize all the text that needs it. Returns the corpora to train on."""
         arguments = vocabulary, self._corpus_folder, trainer.config.legacy
         if hosts.is_leader():
             for corpus in self._corpora:
                 corpus.prepare(*arguments)
         hosts.wait_for_all()
-        train = [corpus.open(*arguments) for corpus in self._train]
+        return [corpus.open(*arguments) for corpus in self._train]
+
+    def _feed(self, trainer: CorpusTrainer, vocabulary: Vocabulary, train: list[Corpus]) -> Feed:
+        arguments = vocabulary, self._corpus_folder, trainer.config.legacy
         if self._asked.train.epochs:
             trainer.set_steps_from_epochs(train)
         held_out = {name: corpus.open(*arguments) for name, corpus in self._held_out.items()}

@@ -12,11 +12,14 @@ from jaxemb.errors import ConfigError
 from jaxemb.formats.reading import RecordOptions
 from jaxemb.models.attention_choice import module_for_devices
 from jaxemb.models.encoder_config import EncoderConfig
+from jaxemb.models.model_config import ModelConfig
 from jaxemb.models.registry import ARCHITECTURES, DEFAULT_KIND, AnyConfig, kind_of
 from jaxemb.pretraining.corpus.raw_text import CorpusOptions
 from jaxemb.pretraining.corpus.translations import PairOptions
 from jaxemb.pretraining.corpus.vocabulary_training import SubwordAlgorithm
 from jaxemb.pretraining.objectives import OBJECTIVES, AnyObjective
+from jaxemb.pretraining.objectives.causal_start import CausalStart
+from jaxemb.pretraining.objectives.masked_lm import MaskedLMConfig
 from jaxemb.pretraining.objectives.objective import Objective, Setup
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 from jaxemb.training.job_config import BatchSize, Factor, JobConfig, LoopConfig, Names, Sources
@@ -83,9 +86,12 @@ class Phase(NamedTuple):
     """A span of steps with one shape of batch."""
 
     number: int
+    """Phases of the same number read on through the same order of rows."""
     first_step: int
     length: int
     batch_size: int
+    is_causal: bool = False
+    """Whether this is the `causal_start` of a masked objective."""
 
 
 class RunConfig(JobConfig):
@@ -148,7 +154,30 @@ class RunConfig(JobConfig):
         for number, phase in enumerate(train.phases, 1):
             start = in_steps(phase.start, train.steps)
             phases.append(Phase(number, start, phase.length, phase.batch_size or train.batch_size))
-        return phases
+        first, *later = phases
+        if not self.causal_steps:
+            return phases
+        return [
+            first._replace(is_causal=True),
+            first._replace(first_step=self.causal_steps),
+            *later,
+        ]
+
+    @property
+    def causal_steps(self) -> int:
+        """A model from `init_from` has learnt to look both ways, and must not unlearn it."""
+        if self.init_from or not isinstance(self.objective, MaskedLMConfig):
+            return 0
+        return in_steps(self.objective.causal_start, self.train.steps)
+
+    def check_causal_start(self) -> None:
+        train = self.train
+        end = in_steps(train.phases[0].start, train.steps) if train.phases else train.steps
+        if self.causal_steps and self.causal_steps >= end:
+            raise ConfigError(
+                f"objective.causal_start is {self.causal_steps:,} steps, which leaves none of the"
+                f" first {end:,} for masking. Give fewer, or a share of the run, such as 0.3."
+            )
 
     def phase_at(self, step: int) -> Phase:
         """The phase of the update that starts from `step` finished ones."""
@@ -163,6 +192,8 @@ class RunConfig(JobConfig):
     def other_effects(self, before: Self, step: int) -> list[str]:
         old = before.phase_at(min(step, before.train.steps - 1))
         new = self.phase_at(step)
+        if new.is_causal and not old.is_causal:
+            return [f"The run predicts the next piece again, up to step {self.causal_steps:,}."]
         if old.length == new.length:
             return []
         return [f"The rows' length moves from {old.length} to {new.length}."]
@@ -174,7 +205,6 @@ class RunConfig(JobConfig):
 
 
 def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
-    train = config.train
     lengths = [phase.length for phase in config.phases]
     limit = config.model.traits().max_length
     if max(lengths) > limit:
@@ -182,11 +212,24 @@ def make_objective(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
             f"Rows of {max(lengths)} pieces (data.length or train.phases) are longer than the"
             f" {limit} that the model has positions for (model.num_positions)."
         )
-    module = module_for_devices(
-        config.model, train.dtype, train.attention, mesh, training=True, lengths=lengths
+    return OBJECTIVES[config.objective.name](
+        config.objective, _setup(config, config.model, vocab_size, mesh)
     )
-    setup = Setup(module, vocab_size, max(lengths), config.legacy.overlapping_rows)
-    return OBJECTIVES[config.objective.name](config.objective, setup)
+
+
+def make_causal_start(config: RunConfig, vocab_size: int, mesh: Mesh) -> Objective:
+    assert isinstance(config.objective, MaskedLMConfig)
+    causal = config.model.replace(causal=True)
+    return CausalStart(config.objective, _setup(config, causal, vocab_size, mesh))
+
+
+def _setup(config: RunConfig, model: ModelConfig, vocab_size: int, mesh: Mesh) -> Setup:
+    train = config.train
+    lengths = [phase.length for phase in config.phases]
+    module = module_for_devices(
+        model, train.dtype, train.attention, mesh, training=True, lengths=lengths
+    )
+    return Setup(module, vocab_size, max(lengths), config.legacy.overlapping_rows)
 
 
 def count_predicted(vocabulary: Vocabulary | None) -> int:

@@ -7,11 +7,12 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from jaxemb.checkpoint.loaded import ModelName
-from jaxemb.checkpoint.stored import TaskModel
+from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.checkpoint.task_spec import LabelType
 from jaxemb.config import OneOf, override
 from jaxemb.formats.reading import RecordOptions
 from jaxemb.models.heads.window import WindowConfig
+from jaxemb.tasks.contrastive.vector_config import VECTOR_CONFIGS
 from jaxemb.tasks.kinds import DEFAULT_KIND, KINDS
 from jaxemb.tasks.task_config import TaskConfig
 from jaxemb.training.job_config import JobConfig, LoopConfig, Sources
@@ -26,8 +27,6 @@ _METHOD_DEFAULTS: dict[str, dict[str, object]] = {
     },
 }
 _MAX_SEEDS = 1000
-# A few epochs of a small table end before a new head has learnt anything.
-_MIN_STEPS, _MAX_EPOCHS = 200, 100
 # Saving more often than this would take longer than training.
 _MIN_STEPS_BETWEEN_CHECKPOINTS = 20
 # The usual learning rate is for BERT-base. A narrower model hardly moves under it.
@@ -56,12 +55,16 @@ class TaskLoopConfig(LoopConfig):
     keep_checkpoints: PositiveInt = 1
 
 
+def _task_configs() -> dict[str, type[TaskConfig]]:
+    return {name: kind.Config for name, kind in KINDS.items()} | VECTOR_CONFIGS
+
+
 class FinetuneConfig(JobConfig):
     PRESETS: ClassVar[str] = "tasks"
 
     seeds: int | tuple[Annotated[int, Field(ge=0, lt=2**32)], ...] | None = None
     init_from: ModelName | None = "google-bert/bert-base-uncased"
-    task: Annotated[TaskConfig, OneOf("kind", lambda: {n: k.Config for n, k in KINDS.items()})]
+    task: Annotated[TaskConfig, OneOf("kind", _task_configs)]
     data: TaskDataConfig = TaskDataConfig()
     train: TaskLoopConfig = TaskLoopConfig()
 
@@ -107,18 +110,22 @@ class FinetuneConfig(JobConfig):
 
 
 def resolve_defaults(
-    settings: FinetuneConfig, asked: FinetuneConfig, model: TaskModel, steps_per_epoch: float
+    settings: FinetuneConfig,
+    asked: FinetuneConfig,
+    tuned: StoredModel | None,
+    steps_per_epoch: float,
 ) -> FinetuneConfig:
     """The settings with a number of steps and a learning rate that suit the data and the model.
 
     `asked` is the config as it was read, which knows the keys that the user gave. Those stand.
+    `tuned` is the language model, unless it is frozen.
     """
-    train, optimizer = settings.train, settings.optimizer
+    task, train, optimizer = settings.task, settings.train, settings.optimizer
     adapts = not settings.legacy.fixed_finetuning_defaults
 
     steps = math.ceil(train.epochs * steps_per_epoch)
     if adapts and "epochs" not in asked.given("train"):
-        steps = max(steps, min(_MIN_STEPS, math.ceil(_MAX_EPOCHS * steps_per_epoch)))
+        steps = max(steps, min(task.MIN_STEPS, math.ceil(task.MAX_EPOCHS * steps_per_epoch)))
     checkpoint_every = max(math.ceil(steps_per_epoch), _MIN_STEPS_BETWEEN_CHECKPOINTS)
     defaults = {"steps": steps, "checkpoint_every": checkpoint_every}
     unset = {key: value for key, value in defaults.items() if key not in train.model_fields_set}
@@ -126,8 +133,8 @@ def resolve_defaults(
     # A preset's learning rate stands too, and shows by not being the default.
     is_default = asked.optimizer.learning_rate == FinetuneConfig.read({}).optimizer.learning_rate
     may_scale = adapts and is_default and "learning_rate" not in asked.given("optimizer")
-    if may_scale and model.backbone and model.trains_backbone:
-        narrowness = max(_BASE_WIDTH / model.backbone.config.traits().dim, 1)
+    if may_scale and tuned:
+        narrowness = max(_BASE_WIDTH / tuned.config.traits().dim, 1)
         scaled = optimizer.learning_rate * narrowness**_WIDTH_EXPONENT
         rounded = float(f"{min(scaled, _MAX_LEARNING_RATE):.2g}")
         optimizer = optimizer.replace(learning_rate=rounded)

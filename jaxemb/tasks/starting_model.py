@@ -51,9 +51,7 @@ def starting_model(config: FinetuneConfig, data: TaskData) -> TaskModel:
 
 def _over_language_model(spec: TaskSpec, config: FinetuneConfig, stored: StoredModel) -> TaskModel:
     task = config.task
-    if task.dropout is not None:
-        rates = dict.fromkeys(stored.config.dropouts(), task.dropout)
-        stored = dataclasses.replace(stored, config=stored.config.replace(**rates))
+    stored = with_dropout(stored, task.dropout)
     if task.add_markers:
         stored = _with_special_tokens(stored)
     spec = with_length(spec, config.data.length, stored)
@@ -83,6 +81,13 @@ def _over_language_model(spec: TaskSpec, config: FinetuneConfig, stored: StoredM
             )
         heads["next_piece"] = stored.params["heads"]["next_piece"]
     return TaskModel(spec, heads, stored)
+
+
+def with_dropout(model: StoredModel, rate: float | None) -> StoredModel:
+    if rate is None:
+        return model
+    rates = dict.fromkeys(model.config.dropouts(), rate)
+    return dataclasses.replace(model, config=model.config.replace(**rates))
 
 
 def _with_special_tokens(model: StoredModel) -> StoredModel:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from flax.traverse_util import flatten_dict
@@ -24,6 +24,10 @@ Weights = Float[np.ndarray, "labels"]
 
 
 class TaskConfig(Config):
+    # A few epochs of a small table end before a new head has learnt anything.
+    MIN_STEPS: ClassVar[int] = 200
+    MAX_EPOCHS: ClassVar[int] = 100
+
     kind: str
     method: Literal["full", "features", "window"] = "full"
     metric: str = "auto"

@@ -39,8 +39,8 @@ def find_phrase(phrase: str, text: str, *, match_case: bool = False) -> list[Spa
     Only whole words match, though they may be joined to a clitic: `world` is found in `world's`,
     but not in `worldly`. Any white space may stand between the words.
     """
-    longest_word = max(_wanted_words(phrase, match_case), key=len)
-    if longest_word not in _normalized(text, match_case):  # This is far quicker than splitting it.
+    # This is far quicker than splitting the text.
+    if longest_word(phrase, match_case) not in _normalized(text, match_case):
         return []
     return list(PhraseIndex(text, match_case).find(phrase))
 
@@ -69,10 +69,18 @@ class PhraseIndex:
                 previous_end = end
 
 
+def words_to_match(text: str, match_case: bool) -> list[str]:
+    """A text's words and clitics, in the form in which they are compared."""
+    return [_normalized(text[start:end], match_case) for start, end in _words_and_clitics(text)]
+
+
+def longest_word(phrase: str, match_case: bool) -> str:
+    """A text that has the phrase has this among its `words_to_match`."""
+    return max(_wanted_words(phrase, match_case), key=len)
+
+
 def _wanted_words(phrase: str, match_case: bool) -> list[str]:
-    words = [
-        _normalized(phrase[start:end], match_case) for start, end in _words_and_clitics(phrase)
-    ]
+    words = words_to_match(phrase, match_case)
     if not words:
         raise InputError(f"Expected a word or phrase to find, not {phrase!r}.")
     return words

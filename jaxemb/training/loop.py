@@ -59,6 +59,8 @@ class Feed(NamedTuple):
     """Tells one choice of held-out data from another, whose scores cannot be compared with it."""
     probe: Callable[[Params], dict[str, Scores]] | None = None
     """At each evaluation, further scores by name. They are only logged."""
+    evaluates_start: bool = False
+    """Whether the model is also scored before the first step, to show what training has gained."""
 
 
 class Loop:
@@ -130,6 +132,9 @@ class Loop:
         train = self._train
         unread = None
         needs_save = False
+        if self._feed.evaluates_start and not first:
+            self._evaluate(0, state)
+            self._throughput.restart()
         for step in range(first + 1, train.steps + 1):
             self._profiler.before(step, state)
             with self._throughput.waiting():
@@ -146,7 +151,7 @@ class Loop:
 
             # Reading each report one step late keeps the devices busy meanwhile.
             stop = self._read(*unread) if unread else 0
-            unread = step, report, shape
+            unread = step, report, shape, self._trainer.objective_for(batch).flops_per_token(length)
 
             is_last = step == train.steps
             evaluates = is_last or step % self._feed.eval_every == 0
@@ -169,7 +174,7 @@ class Loop:
 
     def _batch(self, step: int) -> _PlacedBatch:
         batch, length = self._feed.batch(step)
-        local_rows = len(next(iter(batch.values())))
+        local_rows = len(jax.tree.leaves(batch)[0])
         return sharding.place_rows(self._trainer.mesh, batch), local_rows, length
 
     def _is_logged(self, step: int) -> bool:
@@ -179,12 +184,14 @@ class Loop:
         intervals = filter(None, (self._train.checkpoint_every, self._train.keep_every))
         return step in self._milestones or any(step % interval == 0 for interval in intervals)
 
-    def _read(self, step: int, report: Report, shape: tuple[int, int]) -> int:
+    def _read(
+        self, step: int, report: Report, shape: tuple[int, int], flops_per_token: float
+    ) -> int:
         """Wait for a step's report, log it and check it. Returns any host's signal, or 0."""
         values = {name: float(value) for name, value in jax.device_get(report).items()}
         was_applied = bool(values.pop("applied"))
         stop = int(values.pop("stop"))
-        speed = self._throughput.add_batch(*shape)
+        speed = self._throughput.add_batch(*shape, flops_per_token)
         note = f"loss {values['loss']:.3f}  {speed['tokens_per_second']:,.0f} tokens/s"
         self._bar.advance(1, note + (f"  MFU {speed['mfu']:.0%}" if "mfu" in speed else ""))
         if self._is_logged(step):

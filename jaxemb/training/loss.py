@@ -57,6 +57,7 @@ class Execution(NamedTuple):
 
 
 B = TypeVar("B", bound=Batch)
+Tree = TypeVar("Tree")
 
 
 class Loss(abc.ABC, Generic[B]):
@@ -65,6 +66,8 @@ class Loss(abc.ABC, Generic[B]):
     loss_weights: dict[str, float]
     sums_gradients = False
     """Whether the learning rate is for each example, so that their gradients are summed."""
+    caches_gradients = False
+    """Whether it needs the whole batch at once, and so takes the microbatches in turn itself."""
     frozen: Params | None = None
     """Parameters that the loss reads, as `params["frozen"]`, but that are not trained or saved."""
 
@@ -92,6 +95,11 @@ class Loss(abc.ABC, Generic[B]):
     @abc.abstractmethod
     def flops_per_token(self, length: int) -> float:
         """The FLOPs of a training step's matmuls, forward and backward."""
+
+
+def split_into_microbatches(rows: Tree, count: int) -> Tree:
+    """A microbatch takes every n-th row, so that no row has to move to another device."""
+    return jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), rows)
 
 
 @jax.custom_jvp

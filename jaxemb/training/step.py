@@ -19,7 +19,7 @@ from jaxemb.devices import sharding
 from jaxemb.models.architecture import Params
 from jaxemb.training import layer_stacks
 from jaxemb.training.job_config import JobConfig, LoopConfig
-from jaxemb.training.loss import Batch, Carry, Keys, Loss, Outcome
+from jaxemb.training.loss import Batch, Carry, Keys, Loss, Outcome, split_into_microbatches
 from jaxemb.training.optimizers import allows_sparse_updates
 from jaxemb.training.sparse_updates import UsedRows
 
@@ -143,17 +143,13 @@ def _gradients(
     params, frozen, used_rows, keys = shared
     loss = BatchLoss(objective, frozen, used_rows)
     gradient_of = jax.grad(loss.compute, has_aux=True)
-    num_microbatches = train.accumulation
+    num_microbatches = 1 if objective.caches_gradients else train.accumulation
     if num_microbatches == 1:
         gradients, (losses, carry) = gradient_of(params, *rows, keys)
         return (gradients, losses), carry
 
     # The weights depend on the batch alone, so the compiler drops the model from this pass.
     weights = _total_weights(loss.forward(params, *rows, keys))
-
-    def split(rows: Array) -> Array:
-        """A microbatch takes every n-th row, so that no row has to move to another device."""
-        return rows.reshape(-1, num_microbatches, *rows.shape[1:]).swapaxes(0, 1)
 
     def join(rows: Array) -> Array:
         return rows.swapaxes(0, 1).reshape(-1, *rows.shape[2:])
@@ -168,7 +164,7 @@ def _gradients(
             gradients = sharding.keep_fully_sharded(mesh, gradients)
         return jax.tree.map(jnp.add, total, gradients), results
 
-    microbatches = jax.tree.map(split, rows)
+    microbatches = split_into_microbatches(rows, num_microbatches)
     dropout_keys = jax.random.split(keys.dropout, num_microbatches)
     zeros = jax.tree.map(jnp.zeros_like, params)
     gradients, (losses, carries) = jax.lax.scan(add_gradient, zeros, (microbatches, dropout_keys))

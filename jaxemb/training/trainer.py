@@ -90,6 +90,10 @@ class Trainer:
         replicated = sharding.replicated(self.mesh)
         return jax.tree.map(lambda array: sharding.place(array, replicated), self.objective.frozen)
 
+    def objective_for(self, batch: Shapes) -> Loss:
+        """A run may train the same parameters in another way on some of its batches."""
+        return self.objective
+
     def with_seed(self, seed: int) -> Self:
         """A trainer for another run with the same settings, which compiles nothing again."""
         other = copy.copy(self)
@@ -137,18 +141,20 @@ class Trainer:
         # The schedule depends on the number of steps, which may be known only with the corpus.
         key = self.config.train.steps, *(leaf.shape for leaf in jax.tree.leaves(batch))
         if key not in self._programs:
-            self._programs[key] = self._make_program(self._choose_execution(batch))
+            self._programs[key] = self._make_program(
+                self.objective_for(batch), self._choose_execution(batch)
+            )
         return self._programs[key]
 
-    def _make_program(self, execution: Execution) -> _Program:
+    def _make_program(self, objective: Loss, execution: Execution) -> _Program:
         state = self.abstract_state
         if execution.unroll:
             state = self._with_shardings(jax.eval_shape(lambda: _unstack(self._init(self._seed))))
         if is_data_parallel(self.config.train, self.mesh):  # The loss sees one device's rows.
             layout = dataclasses.replace(execution.layout, batch_sharding=None)
-            objective = self.objective.with_execution(execution._replace(layout=layout))
+            objective = objective.with_execution(execution._replace(layout=layout))
         else:
-            objective = self.objective.with_execution(execution)
+            objective = objective.with_execution(execution)
         shardings = _shardings(state)
         by_rows = sharding.by_rows(self.mesh)
         replicated = sharding.replicated(self.mesh)
@@ -198,7 +204,7 @@ class Trainer:
 
     def _activation_bytes(self, batch: Shapes, execution: Execution) -> int:
         """How much the forward pass of a whole batch saves for the backward pass."""
-        objective = self.objective.with_execution(execution)
+        objective = self.objective_for(batch).with_execution(execution)
 
         def activations(frozen: Params | None, batch: Batch) -> list[Array]:
             params, _, rows = self._init(self._seed)
@@ -230,7 +236,8 @@ class Trainer:
         num_shares = self.mesh.size * self.config.train.accumulation
         tokens_at_once = jax.tree.leaves(batch)[0].shape[0] * length / num_shares
         # A matmul takes more FLOPs than its result has bytes. This spares small runs the tracing.
-        at_most = tokens_at_once * (self.objective.flops_per_token(length) + _BYTES_BESIDE_MATMULS)
+        flops_per_token = self.objective_for(batch).flops_per_token(length)
+        at_most = tokens_at_once * (flops_per_token + _BYTES_BESIDE_MATMULS)
         if _ESTIMATE_ERROR * at_most < capacity:
             return
         activations = self._activation_bytes(batch, self._program(batch).execution)

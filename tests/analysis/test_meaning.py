@@ -11,8 +11,8 @@ from scipy.spatial.distance import cdist, cosine, jensenshannon
 from scipy.stats import binomtest, hypergeom
 
 import jaxemb
-from jaxemb.analysis.senses.change import Sample, measure_change
-from jaxemb.analysis.senses.passages import Forms, random_distinct
+from jaxemb.analysis.senses.change_measures import Sample, measure_change
+from jaxemb.analysis.senses.passages import Forms, RandomPassages
 from jaxemb.cli.main import app
 from jaxemb.formats.writers.static_vectors import read_static_vectors
 from tests.analysis.test_exploring import SENTENCES, Tags, unit
@@ -109,10 +109,17 @@ def test_p_is_that_of_the_exact_test_on_lines(uses_a_line):
 def test_a_sample_favours_no_place_and_no_repeat():
     lines = [f"bank {number}" for number in range(2000)]
     passages = sentences_with("bank", *lines, *lines[:1000])
-    chosen = [passage.line for passage in random_distinct(passages, 400, seed=0)]
+
+    def sample(seed):
+        kept = RandomPassages(400, seed)
+        for passage in passages:
+            kept.add(passage)
+        return [passage.line for passage in kept.passages()]
+
+    chosen = sample(seed=0)
     assert len(set(chosen)) == 400
     assert binomtest(sum(line < 1000 for line in chosen), 400).pvalue > 0.01
-    assert chosen != [passage.line for passage in random_distinct(passages, 400, seed=1)]
+    assert chosen != sample(seed=1)
 
 
 def test_the_limit_sees_no_change_between_a_corpus_and_its_reverse(models):

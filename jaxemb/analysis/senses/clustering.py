@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxemb.analysis import pictures
 from jaxemb.analysis.senses import sense_pictures, uses
-from jaxemb.analysis.senses.change import Sample, measure_change
-from jaxemb.analysis.senses.passages import Forms, Passage, first_distinct, random_distinct
+from jaxemb.analysis.senses.change_measures import Sample, measure_change
+from jaxemb.analysis.senses.passages import Forms, Passage, RandomPassages, first_distinct
 from jaxemb.analysis.senses.uses import Use, Uses, Vectors, corpus_column
 from jaxemb.analysis.shared_arguments import Corpora, check_one_layer, check_positive, find_corpora
 from jaxemb.errors import InputError, needs_extra, warn
@@ -122,8 +122,6 @@ def senses(
         from sklearn.decomposition import PCA
     check_positive(limit=limit, count=1 if count is None else count)
     check_one_layer(layer)
-    if not isinstance(seed, int | np.integer):
-        raise InputError(f"seed must be a whole number, not {seed!r}.")
     forms = Forms(word, match_case)
     options = ReadOptions.parse(reading, "senses")
     sources = find_corpora(corpus)
@@ -158,11 +156,14 @@ def _choose(
 ) -> list[Passage]:
     """A corpus is often in order of date, topic or label, so its start would bias a comparison."""
     sentences = (sentence for line in forms.passages(lines) for sentence in line.sentences())
+    sample = RandomPassages(limit + 1, seed)
     if name is None:
         chosen = first_distinct(sentences, limit + 1)
         which = f"the first {limit:,} sentences with {forms}"
     else:
-        chosen = random_distinct(sentences, limit + 1, seed)
+        for sentence in sentences:
+            sample.add(sentence)
+        chosen = sample.passages()
         which = f"a random {limit:,} of the sentences with {forms} in '{name}'"
         if not chosen:
             raise InputError(f"The corpus '{name}' has no use of {forms}. Leave it out.")

@@ -13,17 +13,16 @@ from jaxemb.analysis.shared_arguments import Corpora, check_one_layer, check_pos
 from jaxemb.errors import InputError, suggestion, warn
 from jaxemb.formats.embeddings import Embedding, unit_length
 from jaxemb.formats.inputs import each_text, index_of
-from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.reading import ReadOptions
-from jaxemb.formats.sources import can_reread
 from jaxemb.formats.texts import Words
-from jaxemb.formats.writers.vector_files import holds_vectors, read_embeddings
+from jaxemb.formats.writers.vector_files import (
+    MIN_COSINE_WITH_ITSELF,
+    holds_vectors,
+    read_embeddings,
+)
 from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.text.alignment import overlapping
 from jaxemb.text.words import StringOrWords, Text, word_spans
-
-# Neighbouring layers have a lower cosine, and the same vectors in half precision a higher one.
-_MIN_COSINE_WITH_ITSELF = 0.995
 
 
 def neighbors(
@@ -59,8 +58,7 @@ def neighbors(
     query = unit_length(loaded.embed_spans([asked.text], asked.spans[:1], layers=layer)[0])
     found = Uses()
     for name, sources in corpora.items():
-        first = sources[0]
-        if not isinstance(first, MemorySource) and can_reread(first) and holds_vectors(first):
+        if holds_vectors(sources[0]):
             _check_made_by(loaded, layer, sources)
             embedded = _stored(sources, wanted)
         else:
@@ -87,7 +85,7 @@ def _check_made_by(model: Model, layer: int, files: list[str]) -> None:
     if fresh.words == first.words:
         cosines = (unit_length(fresh.vectors) * unit_length(first.vectors)).sum(axis=-1)
         is_same = np.isclose(fresh.vectors, first.vectors).all(axis=-1)  # Zeros have no cosine.
-        if np.median(np.where(is_same, 1, cosines)) >= _MIN_COSINE_WITH_ITSELF:
+        if np.median(np.where(is_same, 1, cosines)) >= MIN_COSINE_WITH_ITSELF:
             return
     raise InputError(
         f"{files[0]} does not hold this model's word vectors of layer {layer}. Search it with the"

@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxemb.errors import InputError
 from jaxemb.formats.texts import Words
 from jaxemb.text.phrases import find_phrase, split_clitics
@@ -135,19 +137,28 @@ def first_distinct(passages: Iterable[Passage], count: int) -> list[Passage]:
     return list(kept.values())
 
 
-def random_distinct(passages: Iterable[Passage], count: int, seed: int) -> list[Passage]:
-    """Those whose hashes are highest, from the highest down.
+class RandomPassages:
+    """Keeps those whose hashes are highest.
 
     So each is as likely as any other, wherever it stands and however often it is repeated, and no
     more than `count` are in memory.
     """
-    kept: dict[bytes, Passage] = {}
-    ranks: list[bytes] = []
-    for passage in passages:
-        rank = hashlib.blake2b(b"%d %s" % (seed, _identity(passage)), digest_size=16).digest()
-        if rank not in kept:
-            kept[rank] = passage
-            heapq.heappush(ranks, rank)
-            if len(ranks) > count:
-                del kept[heapq.heappop(ranks)]
-    return [kept[rank] for rank in sorted(ranks, reverse=True)]
+
+    def __init__(self, count: int, seed: int):
+        if not isinstance(seed, int | np.integer):
+            raise InputError(f"seed must be a whole number, not {seed!r}.")
+        self._count, self._seed = count, seed
+        self._kept: dict[bytes, Passage] = {}
+        self._ranks: list[bytes] = []
+
+    def add(self, passage: Passage) -> None:
+        rank = hashlib.blake2b(b"%d %s" % (self._seed, _identity(passage)), digest_size=16).digest()
+        if rank not in self._kept:
+            self._kept[rank] = passage
+            heapq.heappush(self._ranks, rank)
+            if len(self._ranks) > self._count:
+                del self._kept[heapq.heappop(self._ranks)]
+
+    def passages(self) -> list[Passage]:
+        """From the highest down."""
+        return [self._kept[rank] for rank in sorted(self._ranks, reverse=True)]

@@ -1,7 +1,7 @@
 """The uses of a word, each with its vector."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -49,7 +49,7 @@ def corpus_column(name: object) -> dict[str, Any]:
 
 def embed_uses(
     model: Model, passages: Iterable[Passage], layer: int, total: int | None = None
-) -> Iterator[tuple[Passage, Vectors]]:
+) -> Generator[tuple[Passage, Vectors], None, None]:
     """Each passage, with a vector for each of its spans."""
     with Progress("Embedding", total, show=total is None or total > 100) as progress:
         for chunk in in_chunks(passages, lambda passage: len(passage.string), _CHUNK_CHARACTERS):

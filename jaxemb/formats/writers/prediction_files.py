@@ -25,6 +25,10 @@ _RESULT_COLUMNS = (
     {"text", "bits", "tokens"},
     {"word", "bits"},
     {"mask", "word", "score"},
+    {"query", "line", "score", "text"},
+    {"anchor", "positive", "negative_1"},
+    {"source", "target", "links"},
+    {"word", "apd", "prt"},
 )
 
 

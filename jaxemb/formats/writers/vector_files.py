@@ -10,7 +10,8 @@ from typing import IO
 from jaxemb.errors import InputError, first_line
 from jaxemb.formats.embeddings import Embedding
 from jaxemb.formats.manifests import read_manifest
-from jaxemb.formats.sources import find_sources
+from jaxemb.formats.memory import MemorySource
+from jaxemb.formats.sources import can_reread, find_sources
 from jaxemb.formats.writers.vector_formats import SENTENCE_FORMATS, vector_format
 from jaxemb.storage.paths import Name, locate, open_binary, storage_errors
 from jaxemb.storage.resumable import check_finished
@@ -18,6 +19,8 @@ from jaxemb.storage.writing import folder_contents
 
 SHARDS_VERSION = 1
 SHARDS_MANIFEST = "_vectors.json"  # Readers of Parquet folders skip names that begin with _.
+MIN_COSINE_WITH_ITSELF = 0.995
+"""Neighbouring layers have a lower cosine, and the same vectors in half precision a higher one."""
 
 
 class _NotVectorsError(InputError):
@@ -43,7 +46,9 @@ def _read(path: str) -> Iterator[Embedding]:
 
 def holds_vectors(path: Name) -> bool:
     """The name cannot tell: users' data and weights end the same way."""
-    if Path(path).suffix.lower() not in SENTENCE_FORMATS or locate(path).is_dir():
+    if isinstance(path, MemorySource) or Path(path).suffix.lower() not in SENTENCE_FORMATS:
+        return False
+    if locate(path).is_dir() or not can_reread(str(path)):
         return False
     try:
         next(_read(str(path)), None)

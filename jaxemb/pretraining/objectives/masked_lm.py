@@ -1,15 +1,18 @@
 """Predicting hidden pieces: the objective of BERT, RoBERTa, ALBERT and SpanBERT."""
 
 import functools
-from typing import Literal, cast
+from collections.abc import Sequence
+from typing import Literal, Self, cast
 
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from jaxemb.batching.sampling import Rows
+from jaxemb.config import override
+from jaxemb.devices import sharding
 from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers, apply
 from jaxemb.models.architecture import Params, States
@@ -22,7 +25,7 @@ from jaxemb.models.heads.pretraining_heads import (
 )
 from jaxemb.models.model_config import ModelConfig
 from jaxemb.models.registry import layers_at
-from jaxemb.pretraining.corpus.token_shards import Corpus
+from jaxemb.pretraining.corpus.token_shards import FLAG_BITS, Corpus
 from jaxemb.pretraining.data.encoder_rows import (
     PieceBatch,
     count_packed_rows,
@@ -40,6 +43,9 @@ from jaxemb.pretraining.objectives.objective import (
     outcome_of,
 )
 from jaxemb.training.loss import Carry, Keys, Outcome, classify, dropout_arguments
+from jaxemb.training.optimizers import Steps
+
+_COUNTED_BLOCKS, _COUNTED_BLOCK_TOKENS = 64, 65_536
 
 
 class MaskingConfig(ObjectiveConfig):
@@ -50,6 +56,14 @@ class MaskingConfig(ObjectiveConfig):
 class MaskedLMConfig(MaskingConfig):
     pairs: Literal["next_sentence", "sentence_order", "none"] = "next_sentence"
     span_boundary: bool = False
+    causal_start: Steps = 0
+    unigram_bias: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.causal_start and self.pairs != "none":
+            raise ValueError("objective.causal_start reads packed rows: set objective.pairs=none")
+        return self
 
 
 class MaskedPieces(Objective[MaskedBatch]):
@@ -121,6 +135,7 @@ class MaskedLM(MaskedPieces):
 
     def __init__(self, config: MaskedLMConfig, setup: Setup):
         super().__init__(config, setup, config.pairs)
+        self._has_unigram_bias = config.unigram_bias
         self.heads = ["masked_word"]
         self.loss_weights = {"masked_word_loss": 1.0}
         if config.pairs != "none":
@@ -151,6 +166,18 @@ class MaskedLM(MaskedPieces):
             scores["span_boundary"] = classify(logits, batch["targets"], batch["weights"])
         return outcome_of(scores)
 
+    def with_corpus_statistics(self, params: Params, corpora: Sequence[Corpus]) -> Params:
+        """The output's bias starts as the pieces' log frequencies (Meister et al. 2023).
+
+        It learns too slowly to find those itself, and the embeddings would be spent on them.
+        """
+        if not self._has_unigram_bias:
+            return params
+        bias = params["heads"]["masked_word"]["bias"]
+        counts = 1 + sum(_count_pieces(corpus, len(bias)) for corpus in corpora)
+        logs = np.log(counts / np.sum(counts), dtype=np.float32)
+        return override(params, {"heads.masked_word.bias": sharding.place(logs, bias.sharding)})
+
     def _encode(self, params: Params, batch: MaskedBatch, keys: Keys | None) -> States:
         """Unless the heads read spans' boundaries, they read only the first and masked pieces."""
         if "span_boundary" in self.heads:
@@ -164,6 +191,14 @@ class MaskedLM(MaskedPieces):
             States,
             self.module.apply({"params": params}, *inputs, method="last_layer_for", **arguments),
         )
+
+
+def _count_pieces(corpus: Corpus, vocab_size: int) -> np.ndarray:
+    """In evenly spaced blocks, since all of a corpus may take hours to read."""
+    block = min(_COUNTED_BLOCK_TOKENS, -(-corpus.size // _COUNTED_BLOCKS))
+    starts = np.linspace(0, corpus.size - block, _COUNTED_BLOCKS, dtype=np.int64)
+    ids = corpus.tokens(starts[:, None] + np.arange(block)) >> FLAG_BITS
+    return np.bincount(ids.ravel(), minlength=vocab_size)
 
 
 def _span_boundaries(positions: Numbers, is_masked: Numbers) -> tuple[Array, Array]:

@@ -2,6 +2,7 @@
 
 import abc
 import copy
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import jax
@@ -93,6 +94,10 @@ class Objective(Loss[B]):
 
     def with_given_values(self, params: Params, vocabulary: Vocabulary) -> Params:
         """A new run's parameters, with any that the objective's settings supply."""
+        return params
+
+    def with_corpus_statistics(self, params: Params, corpora: Sequence[Corpus]) -> Params:
+        """Random parameters, with any that can be read off the training text."""
         return params
 
     @abc.abstractmethod

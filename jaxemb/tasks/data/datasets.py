@@ -1,6 +1,5 @@
 """The training and held-out examples of a fine-tuning run."""
 
-import hashlib
 from typing import NamedTuple
 
 from jaxemb.checkpoint.migrations import label_as_fingerprinted
@@ -14,10 +13,10 @@ from jaxemb.storage.cache import hash_json
 from jaxemb.tasks.data.columns import Columns
 from jaxemb.tasks.data.example_reader import ExampleReader, sample_of
 from jaxemb.tasks.data.examples import Example
+from jaxemb.tasks.data.holdout import MIN_FOR_HOLDOUT, hold_out
 from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.kinds import KINDS, kind_of
 
-_MIN_FOR_HOLDOUT = 20
 _SHOWN_CHARACTERS = 200
 
 
@@ -41,8 +40,7 @@ class TaskData(NamedTuple):
 def read_task_data(config: FinetuneConfig, begun: TaskSpec | None = None) -> TaskData:
     """`begun` is the spec of a run that an earlier release began. Its columns are used again."""
     task, data = config.task, config.data
-    if not data.train:
-        raise ConfigError("There are no examples to read. Set data.train=FILE.")
+    assert data.train
     kind = KINDS[task.kind]
     described = {"kind": task.kind, "hub_class": kind.hub_class, "length": data.length or 512}
     described["legacy_labels"] = config.legacy.labels
@@ -77,7 +75,7 @@ def read_task_data(config: FinetuneConfig, begun: TaskSpec | None = None) -> Tas
         eval_reader = kind.Reader(spec, data.options, labelled=True)
         held_out = list(eval_reader.read(find_inputs(data.eval, "files")))
     else:
-        train, held_out = _split(train, data.holdout if len(train) >= _MIN_FOR_HOLDOUT else 0)
+        train, held_out = _split(train, data.holdout)
     train = train[: data.limit]
     origin = "" if data.eval or not held_out else " from data.train"
     counts = f"{len(train):,} examples, and {len(held_out):,} held out{origin}"
@@ -110,19 +108,11 @@ def _label_type(reader: ExampleReader, sources: list[str]) -> LabelType:
 
 
 def _split(examples: list[Example], share: float) -> tuple[list[Example], list[Example]]:
-    """The same split for every seed. Examples of one article, or of one text, stay together."""
-    groups = [_digest(example.source or example.text) for example in examples]
-    if len(set(groups)) < _MIN_FOR_HOLDOUT // 2:
-        groups = [_digest(example.text) for example in examples]
-    distinct = sorted(set(groups))
-    held = set(distinct[: min(round(share * len(distinct)), len(distinct) - 1)])
-    train = [example for example, group in zip(examples, groups, strict=True) if group not in held]
-    held_out = [example for example, group in zip(examples, groups, strict=True) if group in held]
-    return train, held_out
-
-
-def _digest(value: object) -> bytes:
-    return hashlib.sha256(ascii(value).encode()).digest()
+    """Examples of one article, or of one text, stay together."""
+    groups: list[object] = [example.source or example.text for example in examples]
+    if len(set(groups)) < MIN_FOR_HOLDOUT // 2:
+        groups = [example.text for example in examples]
+    return hold_out(examples, groups, share)
 
 
 def preview(example: Example, columns: Columns) -> str:

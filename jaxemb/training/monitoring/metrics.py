@@ -35,7 +35,8 @@ class MetricsLog:
         self._track = track
         self._path = folder / METRICS
         self._board_folder = folder / TENSORBOARD
-        kept = [json.dumps(row) + "\n" for row in read_metrics(folder) if row["step"] <= step]
+        earlier = read_metrics(folder) if step else []
+        kept = [json.dumps(row) + "\n" for row in earlier if row["step"] <= step]
         write_files(folder, {METRICS: "".join(kept)})
         # SummaryWriter is not used, since its thread would die unseen on a full disk.
         with writing(self._board_folder):

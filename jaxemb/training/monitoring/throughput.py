@@ -20,7 +20,6 @@ class Throughput:
     """The speed since the last restart. The loop restarts it after evaluations and checkpoints."""
 
     def __init__(self, trainer: Trainer):
-        self._objective = trainer.objective
         chip = find_chip(trainer.mesh.devices.flat[0].device_kind)
         self._peak_flops = chip.teraflops * 1e12 * trainer.mesh.size if chip else None
         self.restart()
@@ -35,10 +34,10 @@ class Throughput:
         yield
         self._waited += time.perf_counter() - asked
 
-    def add_batch(self, batch_size: int, length: int) -> dict[str, float]:
+    def add_batch(self, batch_size: int, length: int, flops_per_token: float) -> dict[str, float]:
         """Count one more batch, and return the speed so far."""
         self._tokens += batch_size * length
-        self._flops += batch_size * length * self._objective.flops_per_token(length)
+        self._flops += batch_size * length * flops_per_token
         seconds = time.perf_counter() - self._since
         speed = {"tokens_per_second": self._tokens / seconds, "input_wait": self._waited / seconds}
         if self._peak_flops and self._flops:

@@ -1,6 +1,6 @@
 """How far a word's uses differ between two corpora, and how far they would by chance."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -21,7 +21,7 @@ class Sample(NamedTuple):
     """Of unit length."""
 
 
-def measure_change(first: Sample, second: Sample) -> list[dict[str, object]]:
+def measure_change(first: Sample, second: Sample) -> list[dict[str, Any]]:
     """A row for each measure, with a permutation test.
 
     The test shuffles whole lines between the two corpora, not single uses. The uses in one review

@@ -1,0 +1,1 @@
+"""Comparing texts with each other: search, word alignment and BERTScore."""

@@ -1,0 +1,1 @@
+"""Files of paired texts: to score a model with no head on, and to train its vectors with."""

@@ -1,0 +1,1 @@
+"""Exact search among sentence vectors."""
