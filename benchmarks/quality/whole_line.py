@@ -1,4 +1,4 @@
-"""From word2vec to BERT: five small models, frozen under the same linear tagger.
+"""From word2vec to BERT: six small models, frozen under the same linear tagger.
 
     python -m benchmarks.quality.whole_line FOLDER CHART
 
@@ -35,6 +35,7 @@ MODELS = {
     "AWD-LSTM": ulmfit.pretrain_on_wikitext,
     "ELMo": partial(on_wikitext, "elmo-mini", ELMO),
     "BERT": partial(on_wikitext, "bert-mini", BERT),
+    "ModernBERT": partial(on_wikitext, "modernbert-mini", {}),
 }
 BASELINE = "No model"
 TEXTS = {BASELINE: "the task's own words", "CoVe": "Multi30k's pairs"}  # the others read WikiText-2

@@ -54,6 +54,9 @@ def _describe(config: EncoderConfig) -> Settings:
     kinds = [_LOCAL if window else _GLOBAL for window in windows]
     bases = {kind: base for kind, (_, base) in _OLDER_BASES.items()}
     bases |= zip(kinds, itertools.cycle(config.attention.rotary_bases))
+    pattern = _shortest_pattern(kinds)
+    # transformers 4 knows only this pattern. Given None, it fails, and does not misread another.
+    is_usual = pattern == [_GLOBAL] + [_LOCAL] * (len(pattern) - 1)
     return {
         **dict.fromkeys(_BIASES, config.biases),
         "classifier_pooling": config.head.pooling.replace("first", "cls"),
@@ -63,7 +66,7 @@ def _describe(config: EncoderConfig) -> Settings:
         "rope_parameters": {
             kind: {"rope_type": "default", "rope_theta": base} for kind, base in bases.items()
         },
-        "global_attn_every_n_layers": len(_shortest_pattern(kinds)),
+        "global_attn_every_n_layers": len(pattern) if is_usual else None,
         **{key: bases[kind] for kind, (key, _) in _OLDER_BASES.items()},
     }
 
