@@ -1,6 +1,7 @@
 # ModernBERT-base (Warner et al., 2024): the best encoder here for a given amount of compute.
 # Packed rows, 30% masking, and a warmup-stable-decay schedule. The paper read 2 trillion
 # tokens; these steps read 50 billion, the last tenth of them in rows of 8,192.
+# Muon and the unigram bias are not the paper's. We have tested them only on far smaller models.
 model:
   kind: encoder
   family: modernbert
@@ -32,9 +33,11 @@ objective:
   name: masked_lm
   pairs: none
   mask_rate: 0.3
+  unigram_bias: true
 data:
   length: 1024
 optimizer:
+  name: muon
   learning_rate: 8.0e-4
   schedule: wsd
   warmup: 0.04167  # 2,000 of the steps below

@@ -19,22 +19,20 @@ vocabulary:
 objective:
   mask_unit: word
   causal_start: 0.5
-  unigram_bias: true
 data:
   length: 64
 optimizer:
-  name: muon
   learning_rate: 3.0e-3
-  warmup: 0.03
+  warmup: 0.033
   decay: 0.5
   weight_decay: 0.15
 train:
-  steps: 2100
+  steps: 1920
   batch_size: 32
   accumulation: 4  # On a CPU, microbatches of 512 tokens are the fastest.
   phases: []
   dtype: float32
   remat: false
   log_every: 50
-  checkpoint_every: 350
+  checkpoint_every: 480
   eval_batches: 50

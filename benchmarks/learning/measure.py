@@ -141,7 +141,9 @@ def main() -> None:
         for seed in options.seeds:
             name = " ".join([recipe, *options.set, f"seed={seed}"])
             settings = RECIPES[recipe] | arguments.settings(options.set) | {"seed": seed}
-            curve = run(options.folder, name, settings, options.core, recipe in PARTS or bool(options.set))["curve"]
+            curve = run(
+                options.folder, name, settings, options.core, recipe in PARTS or bool(options.set)
+            )["curve"]
             losses = " ".join(f"{point['valid']:.3f}" for point in curve)
             print(f"{name}: {curve[-1]['seconds']:.0f} CPU-seconds, valid {losses}", flush=True)
 

@@ -7,6 +7,7 @@ BASELINE = {
     "model.mlp_width": 320,
     "model.windows": [None, 64, 64],
     "objective.mask_rate": 0.3,
+    "objective.unigram_bias": False,
     "data.length": 64,
     "optimizer.name": "adamw",
     "optimizer.learning_rate": 2.2e-3,

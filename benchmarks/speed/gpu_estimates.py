@@ -9,7 +9,8 @@ import argparse
 import os
 from pathlib import Path
 
-ONE_MICROBATCH = {"train.accumulation": 1}
+# Muon runs once a step, so beside a single microbatch it would weigh far more than in a real run.
+ONE_MICROBATCH = {"train.accumulation": 1, "optimizer.name": "adamw"}
 LONG = {"data.length": 8192}
 # Each has a preset, a topology and its settings. The last two are the phases of the preset itself.
 CASES = {

@@ -1,11 +1,12 @@
 """`evaluate`, which chooses how a model is scored. docs/use/scores.md states the rules."""
 
 import os
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from jaxemb.analysis.language_models.minimal_pairs import minimal_pair_scores
+from jaxemb.checkpoint import native
 from jaxemb.checkpoint.model_files import is_vector_file
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.config import Config, override
@@ -14,6 +15,7 @@ from jaxemb.evaluation.lexical import MAX_WORDS, word_test_scores
 from jaxemb.evaluation.text_scores import TextTest, read_text_test, use_test
 from jaxemb.formats.decoding import display_name
 from jaxemb.formats.inputs import Data, name_inputs, names_to_store
+from jaxemb.formats.readers.pairs.beir import is_beir
 from jaxemb.formats.readers.pairs.sentence_pairs import read_minimal_pairs
 from jaxemb.formats.readers.pairs.text_benchmarks import (
     TextTestKind,
@@ -77,7 +79,7 @@ def evaluate(
     if is_text_test_kind(task):
         return _score_texts(names, model, overrides, task)
     options = _read_options(overrides)
-    word_kind = None if task else recognize(sources[0], options)
+    word_kind = None if task or is_beir(names[0]) else recognize(sources[0], options)
     text_kind = None if task or word_kind else recognize_text_test(names, options)
     if not task and is_vector_file(model):
         if text_kind:
@@ -87,7 +89,18 @@ def evaluate(
     stored, name = predict.open_model(model)
     if task or isinstance(stored, TaskModel) or stored.task:
         return predict.evaluate(sources, model, as_task_model(stored, name), overrides, task)
+    translates = bool(stored.vocabulary and stored.vocabulary.target)
+    if translates and not is_beir(names[0]):
+        text_kind = None  # Its pairs are of a sentence and its translation.
     if not (word_kind or text_kind):
+        is_tuned = stored.folder and native.has_tuned_vectors(stored.folder)
+        if is_tuned or (options.pair_column and not translates):
+            raise InputError(
+                f"The columns of {display_name(sources[0])} do not show how to score {name} on it."
+                " Give them the usual names, such as sentence1, sentence2 and score, or anchor and"
+                " positive. Or name the test with --task (in Python, task=): one of"
+                f" {', '.join(get_args(TextTestKind))}."
+            )
         return lm_evaluation.evaluate(names, stored, name, overrides)
     loaded = model if isinstance(model, Model) else Model(stored)
     if text_kind:

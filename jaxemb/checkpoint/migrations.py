@@ -37,6 +37,9 @@ CHANGED_DEFAULTS = {
     "train.attention": 3,
     "optimizer.warmup": 3,
     "vocabulary.algorithm": 3,
+    # These two changed in the preset `modernbert-base`.
+    "optimizer.name": 3,
+    "objective.unigram_bias": 3,
     # These three changed in the preset `ulmfit`.
     "optimizer.learning_rate": 3,
     "task.dropout": 3,

@@ -22,7 +22,7 @@ from jaxemb.formats.manifests import manifest, read_files, read_manifest
 from jaxemb.models.architecture import Params
 from jaxemb.models.model_config import ModelConfig
 from jaxemb.models.registry import AnyConfig, architecture_of, param_shapes
-from jaxemb.storage.paths import Name, absolute
+from jaxemb.storage.paths import Name, absolute, locate
 from jaxemb.storage.writing import new_folder, write_files
 from jaxemb.text.vocabularies.vocabulary import UNITS, VOCABULARY_FILES, Vocabulary
 
@@ -35,8 +35,8 @@ class _Manifest(Config):
     format_version: int
     model: AnyConfig | None
     task: TaskSpec | None = None
-    opens_best: bool = False
-    """Whether a run with no task stands for its best checkpoint too, and not for its newest."""
+    tuned_vectors: bool = False
+    """Whether this is a run that fine-tunes with no task's head."""
 
 
 def write_description(
@@ -58,6 +58,10 @@ def _read_manifest(folder: epath.Path) -> _Manifest:
 
 def read_task(folder: epath.Path) -> TaskSpec | None:
     return _read_manifest(folder).task
+
+
+def has_tuned_vectors(folder: Name) -> bool:
+    return _read_manifest(root_of(locate(folder))).tuned_vectors
 
 
 def read_description(folder: epath.Path) -> tuple[ModelConfig, Vocabulary | None]:
@@ -127,7 +131,7 @@ def read_model(path: epath.Path) -> StoredModel:
     config, vocabulary = read_description(root_of(path))
     described = _read_manifest(root_of(path))
     task = described.task
-    params = _read_params(path, best=bool(task) or described.opens_best)
+    params = _read_params(path, best=bool(task) or described.tuned_vectors)
     found = flatten_dict(params.get("model", {}), sep="/")
     expected = flatten_dict(param_shapes(config)["model"], sep="/")
     check_tensors(str(path), found, {name: leaf.shape for name, leaf in expected.items()})

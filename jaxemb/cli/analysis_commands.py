@@ -1,6 +1,5 @@
 """The commands that analyse a model's vectors."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -158,12 +157,13 @@ def change(
 ) -> None:
     """Rank words by how far their meaning differs between two corpora (semantic change)."""
     from jaxemb.analysis.pictures import check_name
+    from jaxemb.formats.sources import is_plainly_a_file
     from jaxemb.text.words import as_string
 
     write = display.writer(output, as_json)
     if picture:
         check_name(picture, has_page=False)
-    if len(words) == 1 and Path(words[0]).suffix[1:].isalpha():
+    if len(words) == 1 and is_plainly_a_file(words[0]):
         words = list(map(as_string, jaxemb.read_texts(words, encoding=reading["encoding"])))
     forms = [[form.strip() for form in word.split("|")] for word in words if word.strip()]
     options: dict[str, Any] = {"layer": layer, "limit": limit, "match_case": match_case}

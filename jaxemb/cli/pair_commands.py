@@ -33,11 +33,11 @@ def search(
 
     --column and --format are the corpus's.
     """
-    from jaxemb.formats.sources import looks_like_a_file
+    from jaxemb.formats.sources import is_plainly_a_file
 
     write = display.writer(output, as_json)
     queries = [{"text": query}]
-    if looks_like_a_file(query):
+    if is_plainly_a_file(query):
         queries = arguments.as_table(query, {"encoding": reading["encoding"]})
     write(jaxemb.search(queries, corpus, model, top=top, rerank=rerank, **reading))
 

@@ -126,10 +126,10 @@ def _use_scores(
     else:
         threshold = best_threshold(cosines, labels)
         folds = np.arange(len(pairs)) % _FOLDS
-        others = (folds != fold for fold in range(_FOLDS))
-        thresholds = np.array([best_threshold(cosines[kept], labels[kept]) for kept in others])[
-            folds
-        ]
+        thresholds = np.empty(len(pairs))
+        for fold in range(_FOLDS):
+            is_own = folds == fold
+            thresholds[is_own] = best_threshold(cosines[~is_own], labels[~is_own])
     accuracy = float(np.mean((cosines > thresholds) == labels))
     return {"accuracy": accuracy, "threshold": threshold, "pairs": len(pairs)}
 

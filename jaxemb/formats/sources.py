@@ -81,6 +81,13 @@ def looks_like_a_file(argument: str) -> bool:
     return argument == STDIN or is_remote(argument) or has_known_suffix or os.path.lexists(argument)
 
 
+def is_plainly_a_file(argument: str) -> bool:
+    """For a command that takes a file or a few words. A bare word stays one, whatever is here."""
+    if len(argument.split()) > 1:
+        return os.path.lexists(argument)
+    return argument == STDIN or (not argument.isalnum() and looks_like_a_file(argument))
+
+
 def can_reread(source: str) -> bool:
     """False for standard input and other pipes."""
     return source != STDIN and not (Path(source).is_fifo() or Path(source).is_char_device())

@@ -38,12 +38,12 @@ def row_numbers(shape: tuple[int, ...]) -> UInt32[Array, "... 1"]:
     return rows + jnp.uint32(sharding.first_row(rows.size))
 
 
-def _with_words(derive: Callable[..., Array]) -> Callable[..., Array]:
-    """Derive keys from a key's first two words as usual, and hand on its other two unchanged."""
+def _keeping_rows(derive: Callable[..., Array]) -> Callable[..., Array]:
+    """Derive keys from a key's first two numbers as usual, and hand on its other two unchanged."""
 
-    def derived(words: Array, argument: object) -> Array:
-        keys = derive(words[:2], argument)
-        return jnp.concatenate([keys, jnp.broadcast_to(words[2:], keys.shape)], axis=-1)
+    def derived(key_data: Array, argument: object) -> Array:
+        keys = derive(key_data[:2], argument)
+        return jnp.concatenate([keys, jnp.broadcast_to(key_data[2:], keys.shape)], axis=-1)
 
     return derived
 
@@ -51,9 +51,9 @@ def _with_words(derive: Callable[..., Array]) -> Callable[..., Array]:
 _MICROBATCH_KEYS: Any = define_prng_impl(
     key_shape=(4,),
     seed=lambda seed: jnp.append(threefry_prng_impl.seed(seed), jnp.uint32([0, 1])),
-    split=_with_words(threefry_prng_impl.split),
-    fold_in=_with_words(threefry_prng_impl.fold_in),
-    random_bits=lambda words, *size: threefry_prng_impl.random_bits(words[:2], *size),
+    split=_keeping_rows(threefry_prng_impl.split),
+    fold_in=_keeping_rows(threefry_prng_impl.fold_in),
+    random_bits=lambda key_data, *size: threefry_prng_impl.random_bits(key_data[:2], *size),
     name="microbatch",
     tag="micro",
 )
@@ -64,8 +64,8 @@ def microbatch_key(key: jax.Array, index: Array, count: int) -> jax.Array:
 
     The two numbers travel inside the key, so that they reach every layer through Flax's streams.
     """
-    words = jnp.append(jax.random.key_data(key), jnp.array([index, count], jnp.uint32))
-    return jax.random.wrap_key_data(words, impl=_MICROBATCH_KEYS)
+    key_data = jnp.append(jax.random.key_data(key), jnp.array([index, count], jnp.uint32))
+    return jax.random.wrap_key_data(key_data, impl=_MICROBATCH_KEYS)
 
 
 def _in_whole_batch(numbers: UInt32[Array, "... 1"], key: jax.Array) -> UInt32[Array, "... 1"]:

@@ -53,7 +53,9 @@ class CorpusTrainer(Trainer):
         return self._causal_start if phase.is_causal else self.objective
 
     def objective_for(self, batch: Shapes) -> Objective:
-        is_causal = self.config.causal_steps and "positions" not in batch  # It has no masks.
+        is_causal = (
+            self.config.causal_steps and batch.keys() == self._causal_start.row_shapes(0).keys()
+        )
         return self._causal_start if is_causal else self.objective
 
     @property
@@ -91,6 +93,13 @@ class CorpusTrainer(Trainer):
         rows = self._count_rows(corpora, self.config.data.length)
         steps = math.ceil((train.epochs or 1) * rows / train.batch_size)
         self.config = self.config.replace(train=train.replace(steps=steps))
+
+    def keep_causal_steps(self, before: RunConfig) -> None:
+        """A run that has begun to mask never returns to its causal start, even if extended."""
+        config = self.config
+        if config.causal_steps != before.causal_steps:
+            objective = config.objective.replace(causal_start=before.causal_steps)
+            self.config = config.replace(objective=objective)
 
     def feed(self, train: Sequence[Corpus], held_out: Mapping[str, Corpus]) -> Feed:
         config = self.config
@@ -150,7 +159,7 @@ class CorpusTrainer(Trainer):
         @functools.cache
         def evaluator(phase: Phase) -> Evaluator:
             rows = phase.batch_size // loop.accumulation
-            return Evaluator(self.objective, self.mesh, rows, phase.length)
+            return Evaluator(self.objective_in(phase), self.mesh, rows, phase.length)
 
         def evaluate(params: Params, steps: int) -> dict[str, float]:
             score = evaluator(self.config.phase_at(steps - 1))

@@ -5,6 +5,7 @@ import math
 import operator
 
 from jaxemb.checkpoint import native
+from jaxemb.checkpoint.arrays import saved_steps
 from jaxemb.checkpoint.huggingface.sentence_folder import write_modules
 from jaxemb.checkpoint.model_files import read_model
 from jaxemb.checkpoint.stored import StoredModel
@@ -30,6 +31,8 @@ from jaxemb.training.loop import Feed, Loop
 from jaxemb.training.monitoring.metrics import read_metrics
 from jaxemb.training.run_folder import RunFolder
 from jaxemb.training.step import State
+
+_MAY_CHANGE = ("data.eval", "data.skip_bad_rows", "objective.causal_start")
 
 
 def pretrain(config: ConfigSource, workdir: Name, overrides: Overrides = None) -> Table:
@@ -87,12 +90,15 @@ class _Pretraining:
         settings = settings.replace(train=settings.train.replace(rewind=new))
         until = min((step for step in new if new[step] != old.get(step)), default=math.inf)
         changes = find_changes(before, settings)
-        check_allowed(changes, self._run.root, free=("data.eval", "data.skip_bad_rows"))
+        check_allowed(changes, self._run.root, free=_MAY_CHANGE)
         self._check_prepared_sizes()
         if hosts.is_leader():
             self._discard_changed_held_out(changes)
         trainer = self._trainer(settings, vocabulary)
-        feed = self._feed(trainer, vocabulary, self._open_corpora(trainer, vocabulary))
+        corpora = self._open_corpora(trainer, vocabulary)
+        if saved_steps(self._run.checkpoints)[-1] >= before.causal_steps:
+            trainer.keep_causal_steps(before)
+        feed = self._feed(trainer, vocabulary, corpora)
         step, state = self._run.restore(trainer.abstract_state, until)
         Loop(trainer, feed, self._run).run(state, step, before)
 
@@ -182,12 +188,13 @@ class _Pretraining:
             for corpus in self._corpora:
                 corpus.prepare(*arguments)
         hosts.wait_for_all()
-        return [corpus.open(*arguments) for corpus in self._train]
+        train = [corpus.open(*arguments) for corpus in self._train]
+        if self._asked.train.epochs:
+            trainer.set_steps_from_epochs(train)
+        return train
 
     def _feed(self, trainer: CorpusTrainer, vocabulary: Vocabulary, train: list[Corpus]) -> Feed:
         arguments = vocabulary, self._corpus_folder, trainer.config.legacy
-        if self._asked.train.epochs:
-            trainer.set_steps_from_epochs(train)
         held_out = {name: corpus.open(*arguments) for name, corpus in self._held_out.items()}
         probe = functools.partial(
             run_probes, self._probes, trainer.config.model, vocabulary, trainer.mesh

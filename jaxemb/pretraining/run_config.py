@@ -192,8 +192,6 @@ class RunConfig(JobConfig):
     def other_effects(self, before: Self, step: int) -> list[str]:
         old = before.phase_at(min(step, before.train.steps - 1))
         new = self.phase_at(step)
-        if new.is_causal and not old.is_causal:
-            return [f"The run predicts the next piece again, up to step {self.causal_steps:,}."]
         if old.length == new.length:
             return []
         return [f"The rows' length moves from {old.length} to {new.length}."]

@@ -66,6 +66,9 @@ def _read_examples(settings: FinetuneConfig, workdir: Name) -> Tuning:
 
 
 class _Finetuning:
+    _metric: str
+    """What picks the best checkpoint. It is known once a run has been set up."""
+
     def __init__(self, settings: FinetuneConfig, tuning: Tuning):
         self._settings, self._tuning = settings, tuning
 

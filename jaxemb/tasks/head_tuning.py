@@ -31,6 +31,9 @@ from jaxemb.training.trainer import Shapes, Trainer
 class HeadTuning(Tuning):
     """Training is set up again for another seed only if the model differs."""
 
+    _model: TaskModel
+    """`set_up` opens it for each run."""
+
     def __init__(self, data: TaskData):
         self._data = data
         self._training: _Training | None = None

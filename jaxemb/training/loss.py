@@ -78,6 +78,10 @@ class Loss(abc.ABC, Generic[B]):
     def with_execution(self, execution: Execution) -> Self:
         """A copy whose modules run in this way."""
 
+    def without_caching(self) -> Self:
+        """The same loss on the whole batch at once, by which a microbatch's memory is estimated."""
+        return self
+
     def init_carry(self, batch_size: int) -> Carry:
         return None
 

@@ -204,7 +204,7 @@ class Trainer:
 
     def _activation_bytes(self, batch: Shapes, execution: Execution) -> int:
         """How much the forward pass of a whole batch saves for the backward pass."""
-        objective = self.objective_for(batch).with_execution(execution)
+        objective = self.objective_for(batch).without_caching().with_execution(execution)
 
         def activations(frozen: Params | None, batch: Batch) -> list[Array]:
             params, _, rows = self._init(self._seed)

@@ -9,8 +9,10 @@ from scipy.stats import spearmanr
 import jaxemb
 from jaxemb.evaluation.text_scores import best_threshold, ranking_scores
 from jaxemb.formats.embeddings import unit_length
+from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.readers.pairs.beir import Query
-from jaxemb.formats.readers.pairs.text_benchmarks import recognize_text_test
+from jaxemb.formats.readers.pairs.sentence_pairs import read_matches
+from jaxemb.formats.readers.pairs.text_benchmarks import read_pairs, recognize_text_test
 from jaxemb.formats.reading import RecordOptions
 from tests.tiny import PAIRS, SAMPLE, sample_sentences
 
@@ -77,7 +79,7 @@ def beir(tmp_path):
     """Query 1 is document 3's title and text. Query 2 stands in the corpus under its own id."""
     documents = [{"_id": f"d{i}", "title": "", "text": text} for i, text in enumerate(TEXTS)]
     documents[3]["title"] = "The mill"
-    documents += [{"_id": "2", "text": TEXTS[5]}]
+    documents += [{"_id": "2", "title": "A", "text": TEXTS[5]}]
     queries = [f"The mill {TEXTS[3]}", TEXTS[5], "Nobody judged this."]
     write_rows(tmp_path / "corpus.jsonl", documents[::-1])
     write_rows(
@@ -95,7 +97,7 @@ def test_a_beir_folder(beir, models):
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [("1\td99\t1", "line 2: .* has no document 'd99'"), ("9\td1\t1", "has no query '9'")],
+    [("1\td99\t1", "line 2: .* has no document 'd99'"), ("q9\td1\t1", "has no query 'q9'")],
 )
 def test_a_judgement_of_something_missing(beir, models, row, message):
     (beir / "qrels/dev.tsv").write_text(f"query-id\tcorpus-id\tscore\n{row}\n")
@@ -130,6 +132,33 @@ def test_pairs_of_uses_in_mcl_wics_layout(models, tmp_path):
     (tmp_path / "dev.en-en.data").write_text(json.dumps(rows, indent=4))
     (tmp_path / "dev.en-en.gold").write_text(json.dumps(gold, indent=4))
     assert jaxemb.evaluate(tmp_path / "dev.en-en.data", models("bert"))["accuracy"] >= 0.95
+
+
+def test_a_named_label_of_uses_is_no_rating(models):
+    scores = jaxemb.evaluate(uses(1, 0), models("bert"), {"data.label_column": "tag"})
+    assert scores["accuracy"] >= 0.95
+
+
+def test_which_columns_hold_negatives():
+    names = (
+        "negative",
+        "Negative_2",
+        "hard_negative",
+        "neg",
+        "negative_id",
+        "negative_score",
+        "negation",
+    )
+    rows = [
+        {
+            "anchor": "a",
+            "positive": "b",
+            **{name: name for name in names},
+            "negatives": ["x y", "z"],
+        }
+    ]
+    (match,) = read_pairs(read_matches, [MemorySource(rows)], RecordOptions())
+    assert match.negatives == (*names[:4], "x y", "z")
 
 
 def test_the_threshold_comes_from_the_training_pairs(models):

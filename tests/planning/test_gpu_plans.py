@@ -55,7 +55,6 @@ def test_modernberts_recipe_compiles_with_flash_attention_and_no_branch(gpu_mesh
     settings = {
         "model": {"num_layers": 2, "width": 128, "num_heads": 2, "mlp_width": 128},
         "vocabulary.size": 512,
-        "optimizer.name": "muon",
         "train": {"batch_size": 64, "accumulation": 2, "phases": []},
     }
     (phase,) = plan(RunConfig.read("modernbert-base", settings), "h100-2").phases

@@ -58,10 +58,10 @@ def search(
     if sources is None:
         matrix = np.asarray(corpus)
         rows = (Embedding([""], None, row[None], line) for line, row in enumerate(matrix))
-        documents = _stored(rows, retriever, "The matrix")
-    elif holds_vectors(sources[0]):
+        documents = _stored(rows, retriever, "The matrix", has_texts=False)
+    elif _is_npy(sources[0]) or holds_vectors(sources[0]):
         names = name_inputs(corpus, "files")
-        documents = _stored(read_embeddings(*names), retriever, names[0])
+        documents = _stored(read_embeddings(*names), retriever, names[0], not _is_npy(sources[0]))
     else:
         texts = map(as_string, each_text(sources, options, "files"))
         documents = retriever.embed_documents(texts, count_of(corpus))
@@ -91,31 +91,50 @@ def _is_matrix(corpus: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind == "f" and corpus.ndim == 2
 
 
+def _is_npy(source: str) -> bool:
+    return source.lower().endswith(".npy")
+
+
 def _check_have_directions(vectors: Matrix, queries: list[str]) -> None:
     if len(zeros := np.flatnonzero(~vectors.any(axis=1))):
         raise InputError(f"The model knows no word of query {zeros[0]}, {queries[zeros[0]]!r:.60}.")
 
 
-def _stored(results: Iterable[Embedding], retriever: Retriever, name: str) -> Iterator[Document]:
-    """A file does not say which model made it, so its first texts are embedded again."""
+def _stored(
+    results: Iterable[Embedding], retriever: Retriever, name: str, has_texts: bool
+) -> Iterator[Document]:
     documents = _as_documents(results, retriever.dim, name)
+    if not has_texts:
+        return (each._replace(text=None) for each in documents)
+    documents = (each for each in documents if each.text and each.text.strip())
     first = list(itertools.islice(documents, _CHECKED_TEXTS))
-    if with_texts := [each for each in first if each.text]:
-        fresh = retriever.embed_documents([str(each.text) for each in with_texts], len(with_texts))
-        both = np.array(
-            [(old.vector, new.vector) for old, new in zip(with_texts, fresh, strict=True)]
-        )
-        cosines = unit_length(both).prod(axis=1).sum(axis=-1)
-        if np.median(np.where(both.any(axis=(1, 2)), cosines, 1)) < MIN_COSINE_WITH_ITSELF:
-            raise InputError(
-                f"{name} does not hold this model's vectors for documents. Search it with the model"
-                " that embedded it, or embed it again with --sentences and any document --prompt."
-            )
+    if first:
+        _check_made_by(retriever, first, name)
     return itertools.chain(first, documents)
 
 
+def _check_made_by(retriever: Retriever, documents: list[Document], name: str) -> None:
+    """A file does not say which model made it, so some of its texts are embedded again."""
+    fresh = retriever.embed_documents([str(each.text) for each in documents], len(documents))
+    old, new = (np.array([each.vector for each in side]) for side in (documents, fresh))
+    cosines = (unit_length(old) * unit_length(new)).sum(axis=1)
+    is_same = np.isclose(old, new).all(axis=1)  # Zeros have no cosine.
+    if np.median(np.where(is_same, 1, cosines)) < MIN_COSINE_WITH_ITSELF:
+        raise InputError(
+            f"{name} does not hold this model's vectors for documents. Search it with the model"
+            " that embedded it, or embed it again with --sentences and any document --prompt."
+        )
+
+
 def _as_documents(results: Iterable[Embedding], dim: int, name: str) -> Iterator[Document]:
+    last_line = -1
     for result in results:
+        if result.line <= last_line:
+            raise InputError(
+                f"{name} has two texts with the line {result.line}, so its files are from separate"
+                " jobs. Search one at a time, or embed all their texts in one job."
+            )
+        last_line = result.line
         if not result.words:  # This is a blank text.
             continue
         if result.vectors.shape != (1, dim):
@@ -123,10 +142,9 @@ def _as_documents(results: Iterable[Embedding], dim: int, name: str) -> Iterator
                 f"{name}: text {result.line} has vectors of shape {result.vectors.shape}, and this"
                 f" model gives a text one vector of {dim} numbers. Embed it with --sentences."
             )
-        (text,), (vector,) = result.words, result.vectors
-        if not np.isfinite(vector).all():
+        if not np.isfinite(result.vectors).all():
             raise InputError(f"{name}: the vector of text {result.line} is not finite.")
-        yield Document(result.line, text or None, np.asarray(vector))
+        yield Document(result.line, result.words[0], result.vectors[0])
 
 
 def _as_reranker(source: ModelSource) -> Model:

@@ -16,6 +16,7 @@ from jaxemb.analysis.shared_arguments import check_one_layer, check_positive, fi
 from jaxemb.errors import InputError, warn
 from jaxemb.formats.embeddings import unit_length
 from jaxemb.formats.inputs import Data, each_text
+from jaxemb.formats.memory import is_table
 from jaxemb.formats.reading import ReadOptions
 from jaxemb.formats.records import quoted_list
 from jaxemb.formats.results import Figure, Table, new_figure, visible
@@ -113,6 +114,8 @@ def change(
 
 
 def _forms_by_name(words: Any, match_case: bool) -> dict[str, Forms]:
+    if is_table(words) or isinstance(words, os.PathLike):
+        words = filter(str.strip, map(as_string, each_text(words)))
     if isinstance(words, Mapping):
         named = {str(name): Forms(own, match_case) for name, own in words.items()}
     else:

@@ -28,6 +28,7 @@ class CausalStart(Objective[NextPieceBatch]):
     Where whole words are masked, each piece predicts how the next word begins.
     """
 
+    main_term = "next_piece"
     config: MaskingConfig
 
     def __init__(self, config: MaskingConfig, setup: Setup):

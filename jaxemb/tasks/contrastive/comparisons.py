@@ -21,7 +21,7 @@ class Targets(NamedTuple):
     second: Int[np.ndarray, " pairs"]
     weights: Float[np.ndarray, " pairs"]
     labels: Bool[np.ndarray, "pairs ..."]
-    """For `ranking_loss`, which texts are the first's negatives. For `margin_loss`, see there."""
+    """For `ranking_loss`, which texts are negatives. For `margin_loss`, whether the two match."""
 
 
 def ranking_loss(
@@ -42,7 +42,7 @@ def ranking_loss(
 
 
 def margin_loss(vectors: Vectors, targets: Targets, margin: float) -> Score:
-    """Hadsell et al. 2006: a pair labelled true is pulled together, any other pushed apart."""
+    """Hadsell et al. 2006: a pair that matches is pulled together, and any other pushed apart."""
     units = unit_vectors(vectors)
     distances = 1 - (units[targets.first] * units[targets.second]).sum(axis=-1)
     errors = jnp.where(targets.labels, distances, jnp.maximum(margin - distances, 0))

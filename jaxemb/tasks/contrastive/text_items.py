@@ -16,14 +16,13 @@ from jaxemb.models.model_config import NO_LIMIT
 from jaxemb.tasks.items import Item
 from jaxemb.text.alignment import overlapping
 
+CUT = "cut"
+"""The `notes` of an item whose text was too long."""
 _SHORTEST_TO_MASK = 30  # In characters. A shorter text might lose its meaning.
 
 
 class ItemMaker:
-    """Texts are read as `embed_sentences` and `embed_spans` will read them.
-
-    An item's `notes` say whether its text was cut.
-    """
+    """Texts are read as `embed_sentences` and `embed_spans` will read them."""
 
     def __init__(self, preprocessor: SubwordPreprocessor, modules: SentenceModules):
         self._preprocessor, self._template = preprocessor, preprocessor.template
@@ -61,7 +60,8 @@ class ItemMaker:
 
     def _item(self, ids: TokenIds, skipped: int) -> Item:
         segment = add_special_tokens(self._template, ids[: self._room])
-        return Item([segment], np.arange(skipped, len(segment.tokens)), notes=len(ids) > self._room)
+        pooled = np.arange(skipped, len(segment.tokens))
+        return Item([segment], pooled, notes=CUT if len(ids) > self._room else None)
 
     def uses(self, uses: Sequence[WordUse]) -> list[Item]:
         """Of a long text, the model reads the window around the word."""
@@ -75,5 +75,5 @@ class ItemMaker:
             window = encoding.ids[start : start + self._room]
             segment = add_special_tokens(preprocessor.template, window)
             own = np.arange(max(first - start, 0), min(end - start, len(window)))
-            items.append(Item([segment], preprocessor.offset + own, notes=spare > 0))
+            items.append(Item([segment], preprocessor.offset + own, notes=CUT if spare else None))
         return items

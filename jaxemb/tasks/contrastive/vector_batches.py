@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from jaxemb.batching.sampling import Rows
 from jaxemb.devices import sharding
-from jaxemb.tasks.contrastive.text_items import ItemMaker
+from jaxemb.tasks.contrastive.text_items import CUT, ItemMaker
 from jaxemb.tasks.contrastive.vector_loss import VectorBatch
 from jaxemb.tasks.contrastive.vector_tasks import VectorTask
 from jaxemb.tasks.row_layouts import Packing
@@ -52,11 +52,11 @@ class VectorBatches:
 
 
 def count_tokens(task: VectorTask, maker: ItemMaker) -> tuple[int, int]:
-    """Those of all the training examples, and how many of their texts are cut."""
+    """Those of all the training examples, and how many examples have a text that is cut."""
     tokens = cut = 0
     for start in range(0, len(task.train), _EXAMPLES_AT_ONCE):
         examples = task.train[start : start + _EXAMPLES_AT_ONCE]
-        for item in task.items(examples, maker, np.zeros(len(examples))).values():
-            tokens += item.size()
-            cut += bool(item.notes)
+        items = task.items(examples, maker, np.zeros(len(examples)))
+        tokens += sum(item.size() for item in items.values())
+        cut += len({number % len(examples) for number, item in items.items() if item.notes == CUT})
     return tokens, cut

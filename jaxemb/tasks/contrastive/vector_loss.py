@@ -66,6 +66,11 @@ class VectorLoss(Loss[VectorBatch]):
         other._module = execution.applied_to(self._module)
         return other
 
+    def without_caching(self) -> Self:
+        other = copy.copy(self)
+        other._num_microbatches = 1
+        return other
+
     def init(self, key: jax.Array) -> Params:
         steps = jax.tree.map(jnp.zeros_like, self._modules.step_params())
         heads = {STEPS_HEAD: steps} if steps else {}

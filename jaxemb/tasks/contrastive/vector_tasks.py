@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, TypeVar, cast
 
@@ -163,7 +164,8 @@ class Mirror(_SentenceTask[str]):
     def __init__(self, settings: FinetuneConfig):
         super().__init__(settings)
         texts = map(as_string, each_text(self._names, settings.data.options, "files"))
-        self.train, self.held_out = list(filter(str.strip, texts))[: settings.data.limit], []
+        self.train = list(itertools.islice(filter(str.strip, texts), settings.data.limit))
+        self.held_out = []
         if not self.train:
             raise InputError("data.train holds no sentences.")
         self._check_has_negatives()
@@ -209,9 +211,11 @@ class Wic(VectorTask[UsePair]):
                 "data.train needs pairs that have the same sense, and pairs that do not."
             )
         self._split(pairs, lambda pair: pair.first.text)
+        if not can_fit_threshold(self.held_out):
+            self.train, self.held_out = pairs[: settings.data.limit], []
 
     def held_out_test(self) -> TextTest | None:
-        return use_test(self.held_out) if can_fit_threshold(self.held_out) else None
+        return use_test(self.held_out) if self.held_out else None
 
     def for_training(self, model: StoredModel) -> StoredModel:
         return model

@@ -13,13 +13,13 @@ from jaxemb.batching.preprocessor import SubwordPreprocessor
 from jaxemb.checkpoint import native
 from jaxemb.checkpoint.huggingface.sentence_folder import write_modules
 from jaxemb.checkpoint.model_files import read_model
-from jaxemb.checkpoint.sentence_modules import STEPS_HEAD
+from jaxemb.checkpoint.sentence_modules import STEPS_HEAD, SentenceModules
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.devices import hosts, sharding
 from jaxemb.errors import ConfigError, check_choice, warn
 from jaxemb.evaluation.text_scores import TextTest, read_text_test
 from jaxemb.formats.inputs import name_inputs
-from jaxemb.formats.readers.pairs.text_benchmarks import recognize_text_test
+from jaxemb.formats.readers.pairs.text_benchmarks import has_named_columns, recognize_text_test
 from jaxemb.formats.reading import RecordOptions
 from jaxemb.inference.model import Model
 from jaxemb.inference.sentence_vectors import modules_of, vector_size
@@ -42,9 +42,14 @@ from jaxemb.training.trainer import Trainer
 
 # A CPU takes up to so many tokens at once. Past that, it is as fast in smaller microbatches.
 _CPU_UNDIVIDED_TOKENS, _CPU_MICROBATCH_TOKENS = 8192, 2048
+_USUAL_LENGTH = 512
 
 
 class VectorTuning(Tuning):
+    # `set_up` opens these for each run.
+    _model: StoredModel
+    _modules: SentenceModules
+
     def __init__(self, settings: FinetuneConfig):
         task = self._task = VECTOR_TASKS[settings.task.kind](settings)
         data = settings.data
@@ -67,7 +72,10 @@ class VectorTuning(Tuning):
             read_model(resumed.root) if resumed else self._starting_model(settings)
         )
         traits = model.config.traits()
-        length = min(settings.data.length or task.pooling(model).max_length, traits.max_length)
+        own_length = task.pooling(model).max_length
+        if own_length == traits.max_length:  # That may be thousands, which no one has asked for.
+            own_length = min(own_length, _USUAL_LENGTH)
+        length = min(settings.data.length or own_length, traits.max_length)
         modules = self._modules = dataclasses.replace(task.pooling(model), max_length=length)
         compare = task.comparison(vector_size(modules, traits.dim))
 
@@ -77,7 +85,7 @@ class VectorTuning(Tuning):
         tokens, cut = count_tokens(task, maker)
         self._say_what_was_read()
         if cut:
-            warn(f"{cut:,} training text(s) were cut to {length:,} pieces. See data.length.")
+            warn(f"Texts of {cut:,} example(s) were cut to {length:,} pieces. See data.length.")
 
         steps_per_epoch = len(task.train) / task.batch_size
         settings = resolve_defaults(settings, asked, model, steps_per_epoch)
@@ -137,7 +145,7 @@ class VectorTuning(Tuning):
     def describe_in(self, run: RunFolder) -> None:
         model = self._model
         if hosts.is_leader():
-            native.write_description(run.root, model.config, model.vocabulary, opens_best=True)
+            native.write_description(run.root, model.config, model.vocabulary, tuned_vectors=True)
             write_modules(model, run.root)
         hosts.wait_for_all()
 
@@ -147,13 +155,12 @@ class VectorTuning(Tuning):
 
 
 def _read_test(data: TaskDataConfig) -> TextTest:
-    """The columns that were named for data.train are tried only if the usual ones are lacking."""
+    """data.eval may be laid out as data.train is, or be a benchmark with its own columns."""
     names = name_inputs(data.eval, "files")
     usual = RecordOptions(encoding=data.encoding)
-    if kind := recognize_text_test(names, usual):
-        return read_text_test(kind, names, usual)
-    kind = recognize_text_test(names, data.options) or "retrieval"
-    return read_text_test(kind, names, data.options)
+    options = data.options if has_named_columns(names, data.options) else usual
+    kind = recognize_text_test(names, options)
+    return read_text_test(kind or "retrieval", names, options if kind else data.options)
 
 
 def _count_microbatches(batch_tokens: float, mesh: Mesh) -> int:

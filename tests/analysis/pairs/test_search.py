@@ -48,6 +48,9 @@ def test_blank_lines_keep_their_numbers_and_a_frame_its_index(models):
 def stored(runs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
     (folder / "corpus.txt").write_text("\n".join(TEXTS))
+    (folder / "blanks.txt").write_text("\n".join([" ", "", *TEXTS[:2]]))
+    blanks = f"embed {folder}/blanks.txt -m {runs('bert')} -o {folder}/b.parquet --sentences"
+    app(blanks.split(), standalone_mode=False)
     for name, flags in {"a.npy": "", "a.parquet": "--sentences", "words.h5": ""}.items():
         command = f"embed {folder}/corpus.txt -m {runs('bert')} -o {folder}/{name} {flags}"
         app(command.split(), standalone_mode=False)
@@ -66,7 +69,14 @@ def test_stored_vectors_give_what_their_texts_do(stored, models):
         ]
 
 
+def test_a_stored_blank_text_is_never_found(stored, models):
+    found = jaxemb.search(TEXTS[0], stored / "b.parquet", models("bert"))
+    assert [row["line"] for row in found] == [2, 3]
+
+
 def test_other_vectors_are_refused(stored, models):
+    with pytest.raises(jaxemb.JaxembError, match="from separate jobs"):
+        jaxemb.search(QUERIES, stored / "*.parquet", models("bert"))
     with pytest.raises(jaxemb.JaxembError, match="Embed it with --sentences"):
         jaxemb.search(QUERIES, stored / "words.h5", models("bert"))
     other = jaxemb.Model(models("bert").stored)

@@ -41,7 +41,9 @@ def test_each_target_is_how_the_next_unit_of_its_document_begins(corpus, unit):
     begins = is_text & (begins_word | (unit == "piece"))
     assert segments.max() > 1 and not segments[-1].any()
     for row, column in np.ndindex(ids.shape):
-        later = ids[row, column + 1 :][(begins & (segments == segments[row, column]))[row, column + 1 :]]
+        later = ids[row, column + 1 :][
+            (begins & (segments == segments[row, column]))[row, column + 1 :]
+        ]
         assert batch["weights"][row, column] == bool(len(later))
         assert not len(later) or batch["targets"][row, column] == later[0]
 
@@ -55,7 +57,9 @@ def test_it_cannot_see_what_it_predicts(corpus):
 
     @jax.jit
     def loss(ids):
-        return objective(params, None, batch | {"piece_ids": ids}, None).losses["next_piece_loss"][0]
+        return objective(params, None, batch | {"piece_ids": ids}, None).losses["next_piece_loss"][
+            0
+        ]
 
     def changed_from(column):
         return np.where(np.arange(24) < column, batch["piece_ids"], 7)
@@ -89,23 +93,36 @@ def test_the_bias_starts_as_the_pieces_frequencies(corpus):
     params = {"heads": {"masked_word": {"bias": bias}}}
     found = trainer_with().objective.with_corpus_statistics(params, [corpus])
     counts = 1 + np.bincount(corpus.tokens(np.arange(corpus.size)) >> FLAG_BITS, minlength=300)
-    np.testing.assert_allclose(np.exp(found["heads"]["masked_word"]["bias"]), counts / counts.sum(), atol=2e-3)
+    np.testing.assert_allclose(
+        np.exp(found["heads"]["masked_word"]["bias"]), counts / counts.sum(), atol=2e-3
+    )
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mini")
-    return folder, jaxemb.pretrain("modernbert-mini", folder, TINY)
+    scored = {"data.eval": SAMPLE, "train.eval_every": 2}
+    return folder, jaxemb.pretrain("modernbert-mini", folder, TINY | scored)
 
 
 @pytest.mark.slow
 def test_a_run_changes_its_objective_and_resumes_across_the_change(run, tmp_path):
     folder, rows = run
-    assert ["next_piece_loss" in row for row in rows] == [True, True, False, False]
-    assert ["masked_word_loss" in row for row in rows] == [False, False, True, True]
+    steps_by_key = {
+        "next_piece": [1, 2],
+        "eval_next_piece": [2],
+        "masked_word": [3, 4],
+        "eval_masked_word": [4],
+    }
+    for key, steps in steps_by_key.items():
+        assert [row["step"] for row in rows if f"{key}_loss" in row] == steps
     assert read_model(folder).params["heads"]["masked_word"]["bias"].max() < -2
-    jaxemb.pretrain("modernbert-mini", tmp_path, TINY | {"train.steps": 3})
-    assert losses(jaxemb.pretrain("modernbert-mini", tmp_path, TINY)) == losses(rows)
+    # Two of three steps are causal. The same share of four would be three.
+    share = TINY | {"objective.causal_start": 0.7}
+    jaxemb.pretrain("modernbert-mini", tmp_path, share | {"train.steps": 3})
+    assert losses(jaxemb.pretrain("modernbert-mini", tmp_path, share)) == losses(rows)
+    longer = jaxemb.pretrain("modernbert-mini", tmp_path, share | {"train.steps": 8})
+    assert sum("next_piece_loss" in row for row in longer) == 2
 
 
 @pytest.mark.slow
@@ -113,6 +130,8 @@ def test_transformers_gives_the_exports_vectors(run, torch, transformers, tmp_pa
     ours, text = jaxemb.load(run[0]), "The river runs past the mill and under the old stone bridge."
     ours.save(tmp_path / "exported", "huggingface")
     theirs = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "exported")
-    inputs = transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")(text, return_tensors="pt")
+    inputs = transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")(
+        text, return_tensors="pt"
+    )
     expected = theirs.model(inputs["input_ids"]).last_hidden_state[0, 1:-1].detach()
     np.testing.assert_allclose(ours.embed(text, unit="piece").vectors, expected, atol=1e-4)

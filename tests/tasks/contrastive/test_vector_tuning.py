@@ -44,6 +44,17 @@ def test_pairs_become_a_model_a_score_and_a_search(run, models):
     assert sum(1 / rank for rank in ranks) / len(PAIRS) == pytest.approx(after["mrr_at_10"])
 
 
+def test_unknown_columns_need_a_named_test(run):
+    table, columns = (
+        PAIRS.set_axis(["q", "a"], axis=1),
+        {"data": {"column": "q", "pair_column": "a"}},
+    )
+    for overrides in (None, columns):
+        with pytest.raises(jaxemb.JaxembError, match="name the test with --task"):
+            jaxemb.evaluate(table, run[0], overrides)
+    assert jaxemb.evaluate(table, run[0], columns, task="retrieval")["queries"] == len(table)
+
+
 def test_sentence_transformers_opens_the_result(run, need, transformers, tmp_path):
     ours = jaxemb.load(run[0])
     ours.save(tmp_path / "exported", "huggingface")
@@ -103,6 +114,7 @@ def test_a_run_stands_for_its_best_checkpoint(runs, tmp_path):
         ("contrastive", {"data.train": PAIRS.assign(label=0)}, "some do not"),
         ("contrastive", {"data.train": PAIRS.assign(positive=" ")}, "row 0: 'positive' is empty"),
         ("contrastive", {"data.train": [{"a": "x", "b": "y"}]}, "Call them anchor and positive"),
+        ("contrastive", {"data.train": [{"text1": "x", "text2": "y", "gold": "no"}]}, "'gold'"),
         ("contrastive", {"init_from": "elmo"}, "reads whole words"),
     ],
 )

@@ -71,10 +71,11 @@ def read_beir(name: str, encoding: str | None) -> Retrieval:
 
     queries = dict(_texts_by_id(queries_file, options))
     lines, own_lines = {}, {}
-    for line, (name, text) in enumerate(_texts_by_id(corpus_file, options)):
-        lines[name] = line
-        if queries.get(name) == text:  # ArguAna and Quora have their queries in the corpus.
-            own_lines[name] = line
+    for line, (document, text) in enumerate(_texts_by_id(corpus_file, options)):
+        lines[document] = line
+        # ArguAna and Quora have their queries in the corpus, where they may follow a title.
+        if queries.get(document) and text.endswith(queries[document]):
+            own_lines[document] = line
 
     gains: dict[str, dict[int, float]] = defaultdict(dict)
     for record in read_records(split, options, _JUDGEMENT_COLUMNS, needs_columns=True):

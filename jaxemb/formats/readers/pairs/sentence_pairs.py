@@ -1,5 +1,6 @@
 """Pairs of whole texts: rated for similarity, matched, or grammatical and not."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from jaxemb.formats.records import Record, as_text
 from jaxemb.text.words import as_string
 
 _RATINGS = ("score", "relatedness_score", "similarity", "similarity_score", "rating")
+_NEGATIVE = re.compile(r"(?i)(hard[ _-]?)?neg(ative|s?$|[\d _-])(?!.*(ids?|scores?)[\d _-]*$)")
+_NEGATIVE_OR_ID = re.compile(rf"{_NEGATIVE.pattern}|(id|idx|index|)$")
 _PHENOMENA = ("linguistics_term", "phenomenon", "category")
 
 
@@ -39,14 +42,18 @@ def rated_columns(table: PairTable) -> tuple[str, str, str] | None:
     def numbers(column: str) -> list[float | None]:
         return [as_number(record.fields.get(column)) for record in table.sample]
 
+    def has_fractions(column: str) -> bool:
+        """Whole numbers may be classes, which have no order."""
+        return any(number and number % 1 for number in numbers(column))
+
     if table.names == ["1", "2", "3"] and not table.options.named:
         are_numbers = [None not in numbers(column) for column in table.names]
-        return ("1", "2", "3") if are_numbers == [False, False, True] else None
+        is_rated = are_numbers == [False, False, True] and has_fractions("3")
+        return ("1", "2", "3") if is_rated else None
     texts = table.find_texts(pair_columns.SENTENCES)
     rating = table.find(*_RATINGS, given=table.options.label_column)
     label = table.find("label")
-    # Whole numbers under "label" may be classes, which have no order.
-    if not rating and label and any(number and number % 1 for number in numbers(label)):
+    if not rating and label and has_fractions(label):
         rating = label
     return (*texts, rating) if texts and rating else None
 
@@ -64,6 +71,9 @@ def read_rated_pairs(table: PairTable) -> Iterator[RatedPair]:
 def read_matches(table: PairTable) -> Iterator[Match]:
     anchor, positive = table.texts([*pair_columns.MATCHES, *pair_columns.SENTENCES])
     label = table.find("label", *_RATINGS)
+    if not table.find_texts(pair_columns.MATCHES):  # Nothing says that such sentences match.
+        others = (name for name in table.names if name not in (anchor, positive))
+        label = next((name for name in others if not _NEGATIVE_OR_ID.match(name.strip())), None)
     if label and not (table.options.column and table.options.pair_column):
         raise InputError(
             f"{table.where}: every row is taken for two texts that match, and the column"
@@ -78,7 +88,7 @@ def _negatives(record: Record) -> tuple[str, ...]:
     """Each of those columns holds a text, a list of texts, or nothing."""
     texts = []
     for name, cell in record.fields.items():
-        if name.strip().casefold().startswith("negative"):
+        if _NEGATIVE.match(name.strip()):
             cells = cell if isinstance(cell, list) else [cell]
             texts += [as_text(each, record.where) for each in cells]
     return tuple(filter(str.strip, map(as_string, texts)))

@@ -10,6 +10,7 @@ from jaxemb.formats.readers.pairs.beir import Retrieval, is_beir, read_beir, ret
 from jaxemb.formats.readers.pairs.pair_columns import PairTable
 from jaxemb.formats.readers.pairs.use_pairs import holds_uses
 from jaxemb.formats.reading import RecordOptions
+from jaxemb.formats.records import USUAL_COLUMNS
 from jaxemb.formats.sources import can_reread, find_sources
 
 TextTestKind = Literal["sentence-similarity", "retrieval", "words-in-context", "minimal-pairs"]
@@ -36,16 +37,30 @@ def recognize_text_test(names: Sequence[str], options: RecordOptions) -> TextTes
 
 
 def _kind_of(table: PairTable) -> TextTestKind | None:
-    is_rated = sentence_pairs.rated_columns(table)
-    if holds_uses(table) and not is_rated:
+    rated = sentence_pairs.rated_columns(table)
+    is_graded = rated and len({str(record.fields.get(rated[2])) for record in table.sample}) > 2
+    if holds_uses(table) and not is_graded:
         return "words-in-context"
-    if is_rated:
+    if rated:
         return "sentence-similarity"
-    if table.options.named:  # Any two columns can be named, so they do not show the kind.
+    # Any two columns can be named, so they do not show the kind. One called "text" is a corpus's.
+    if table.options.named or table.find(*USUAL_COLUMNS):
         return None
     if table.find_texts(pair_columns.GOOD_AND_BAD):
         return "minimal-pairs"
     return "retrieval" if table.find_texts(pair_columns.MATCHES) else None
+
+
+def has_named_columns(names: Sequence[str], options: RecordOptions) -> bool:
+    """Whether the options name columns, and the first file has them all."""
+    source = find_sources(names)[0]
+    if not options.named or is_beir(names[0]) or not can_reread(source):
+        return False
+    try:
+        with warnings.catch_warnings(action="ignore", category=JaxembWarning):
+            return all(map(PairTable(source, options).find, options.named))
+    except InputError:
+        return False
 
 
 def read_pairs(
