@@ -22,6 +22,7 @@ DTYPE = "bfloat16"
 ROUNDS, STEPS = 5, 10
 LONG_ROWS = {"data.length": 512, "train.batch_size": 64}  # as many tokens as at length 128
 MODERN_ROWS = {"data.length": 1024, "train.batch_size": 32, "train.accumulation": 1}  # the same
+MODERN_ROWS |= {"optimizer.name": "adamw"}  # which PyTorch's step has too
 MODERN_LONG_ROWS = MODERN_ROWS | {"data.length": 8192, "train.batch_size": 4}
 REHEARSED_LENGTH = 512  # at most
 PEERS = {"torch, eager": False, "torch.compile": True}

@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.harness import DATA, take_step
-from benchmarks.learning.recipes import BASELINE, PARTS, RECIPES
+from benchmarks.learning.recipes import BASELINE, RECIPES
 
 TEXTS = {
     "train": "wikitext2/wiki.train.shuffled.tokens.gz",
@@ -141,9 +141,8 @@ def main() -> None:
         for seed in options.seeds:
             name = " ".join([recipe, *options.set, f"seed={seed}"])
             settings = RECIPES[recipe] | arguments.settings(options.set) | {"seed": seed}
-            curve = run(
-                options.folder, name, settings, options.core, recipe in PARTS or bool(options.set)
-            )["curve"]
+            brief = recipe not in ("adamw", "recipe") or bool(options.set)
+            curve = run(options.folder, name, settings, options.core, brief)["curve"]
             losses = " ".join(f"{point['valid']:.3f}" for point in curve)
             print(f"{name}: {curve[-1]['seconds']:.0f} CPU-seconds, valid {losses}", flush=True)
 

@@ -23,29 +23,30 @@ BASELINE = {
 RECIPE = BASELINE | {
     "model.windows": [None, 4, 4],
     "objective.causal_start": 0.3,
+    "objective.mask_rate": 0.4,
     "objective.unigram_bias": True,
     "optimizer.name": "muon",
     "optimizer.learning_rate": 5e-3,
     "optimizer.decay": 0.6,
-    "train.steps": 860,
+    "train.steps": 870,
     "train.batch_size": 16,
-    "train.accumulation": 2,
 }
-# The recipe without one of its parts, with as many steps as take about the same time.
+# Shorter runs of the recipe: whole, and without each part. All take about the same time.
+SHORT = RECIPE | {"train.steps": 400}
 PARTS = {
-    "no-muon": RECIPE
-    | {"optimizer.name": "adamw", "optimizer.learning_rate": 2.2e-3, "train.steps": 1080},
-    "no-causal-start": RECIPE | {"objective.causal_start": 0, "train.steps": 940},
-    "no-windows": RECIPE | {"model.windows": BASELINE["model.windows"]},
-    "no-unigram-bias": RECIPE | {"objective.unigram_bias": False},
-    "no-small-batches": RECIPE
-    | {"train.batch_size": 32, "train.accumulation": 4, "train.steps": 480},
+    "short": SHORT,
+    "no-muon": SHORT
+    | {"optimizer.name": "adamw", "optimizer.learning_rate": 2.2e-3, "train.steps": 480},
+    "no-causal-start": SHORT | {"objective.causal_start": 0, "train.steps": 430},
+    "no-windows": SHORT | {"model.windows": BASELINE["model.windows"]},
+    "no-unigram-bias": SHORT | {"objective.unigram_bias": False},
+    "no-small-batches": SHORT | {"train.batch_size": 32, "train.steps": 230},
 }
 LARGER = {"model.width": 256, "model.mlp_width": 576}  # This has three times the parameters.
 RECIPES = {
     "adamw": BASELINE,
     "recipe": RECIPE,
     **PARTS,
-    "larger-adamw": BASELINE | LARGER | {"optimizer.learning_rate": 1.5e-3, "train.steps": 400},
-    "larger-recipe": RECIPE | LARGER | {"train.steps": 400},
+    "larger-adamw": BASELINE | LARGER | {"optimizer.learning_rate": 1.5e-3, "train.steps": 300},
+    "larger-recipe": RECIPE | LARGER | {"train.steps": 330},
 }

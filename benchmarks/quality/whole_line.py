@@ -68,15 +68,12 @@ def draw(scores, chart):
             seeds, colour = found[task], "grey" if name == BASELINE else "C0"
             mean = sum(seeds) / len(seeds)
             axes.barh(row, mean, 0.6, color=colour, alpha=0.4)
-            axes.plot(seeds, [row] * len(seeds), "|", color="black", markersize=10)
-            axes.text(max(seeds) + 0.015, row, f"{mean:.3f}", va="center", fontsize=9)
+            axes.text(mean + 0.015, row, f"{mean:.3f}", va="center", fontsize=9)
         axes.set(title=TITLES[task], xlim=(0, 1), ylim=(len(scores) - 0.5, -0.5))
         labels = [f"{name}, on {TEXTS.get(name, 'WikiText-2')}" for name in scores]
         axes.set_yticks(range(len(scores)), labels)
         axes.spines[["top", "right"]].set_visible(False)
-    caption = (
-        "A linear tagger on small frozen models. Bars are means; each tick is a tagger's seed."
-    )
+    caption = "A linear tagger on small frozen models. Each bar is the mean of the tagger's seeds."
     figure.supxlabel(caption, fontsize=9)
     figure.savefig(chart, dpi=110)
 

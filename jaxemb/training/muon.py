@@ -4,6 +4,7 @@ Updates are scaled to the size of Adam's (Liu et al., 2025), so one learning rat
 decay serve both.
 """
 
+import functools
 import math
 
 import jax
@@ -83,6 +84,17 @@ def orthogonalize(matrices: Matrices, dtype: DTypeLike) -> Matrices:
     """
     if matrices.shape[-2] > matrices.shape[-1]:
         return orthogonalize(matrices.mT, dtype).mT
+    all_at_once = functools.partial(_newton_schulz, dtype=dtype)
+
+    def one_by_one(matrices: Matrices) -> Matrices:
+        """Each then stays in the processor's cache, which saves a third of the time."""
+        in_a_row = matrices.reshape(-1, *matrices.shape[-2:])
+        return jax.lax.map(all_at_once, in_a_row).reshape(matrices.shape)
+
+    return jax.lax.platform_dependent(matrices, cpu=one_by_one, default=all_at_once)
+
+
+def _newton_schulz(matrices: Matrices, dtype: DTypeLike) -> Matrices:
     norms = jnp.linalg.norm(matrices, axis=(-2, -1), keepdims=True)
     x = (matrices / jnp.maximum(norms, 1e-12)).astype(dtype)
     a, b, c = _COEFFICIENTS

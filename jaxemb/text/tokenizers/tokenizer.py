@@ -144,7 +144,7 @@ class Tokenizer:
         ids = {}
         if self.has_special_tokens:
             ids = {"bos_token_id": self.start, "eos_token_id": self.end}
-        for key in ("pad_token", "bos_token", "eos_token"):
+        for key in ("pad_token", "bos_token", "eos_token", "cls_token", "sep_token"):
             if key in self._special:
                 ids[f"{key}_id"] = self._id(key)
         return ids
