@@ -45,9 +45,10 @@ def assert_same_step(library, theirs, their_loss, loss, ours, tmp_path):
     trained = {name: old for name, old in theirs.named_parameters() if old.grad is not None}
     assert max(old.grad.abs().max() for old in trained.values()) > 1e-3
     for name, old in trained.items():
-        np.testing.assert_allclose(
-            (old - stepped[name]).detach(), old.grad, rtol=1e-5, atol=1e-5, err_msg=name
-        )
+        # Some gradients are in the tens, where float32's sums are not good to 1e-5.
+        scale = max(old.grad.abs().max().item(), 1)
+        change = (old - stepped[name]).detach()
+        np.testing.assert_allclose(change, old.grad, rtol=0, atol=1e-5 * scale, err_msg=name)
 
 
 def test_loss_and_gradients_with_every_module(library, torch, exported_bert, tmp_path):
