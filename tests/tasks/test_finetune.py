@@ -41,8 +41,9 @@ def test_each_task_is_learnt(task_config, examples, tmp_path, kind, backbone, me
 
 @pytest.mark.parametrize("preset", preset_names("tasks"))
 def test_presets_are_valid(preset):
-    assert FinetuneConfig.read(preset).train.epochs == {"ulmfit": 16, "coref": 20}.get(preset, 3)
-    if preset not in ("gpt1", "ulmfit", "coref"):  # which have recipes of their own
+    own_epochs = {"gpt1": 3, "ulmfit": 16, "coref": 20, "contrastive": 1, "mirror": 1, "wic": 1}
+    assert FinetuneConfig.read(preset).train.epochs == own_epochs.get(preset, 3)
+    if preset not in own_epochs:
         assert FinetuneConfig.read(preset, {"task.method": "features"}).train.epochs == 10
 
 

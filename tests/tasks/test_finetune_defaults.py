@@ -4,16 +4,16 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint.migrations import RUN_FORMAT, Legacy
-from jaxemb.checkpoint.stored import StoredModel, TaskModel
-from jaxemb.checkpoint.task_spec import TaskSpec
+from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.tasks.finetune_config import FinetuneConfig, resolve_defaults
 
 
 def resolved(preset, overrides=None, rows=200, model="bert-tiny", run_format=RUN_FORMAT):
     asked = FinetuneConfig.read(preset, overrides).with_legacy(Legacy(run_format))
     backbone = StoredModel(jaxemb.EncoderConfig.preset(model), {}, None)
-    start = TaskModel(TaskSpec(length=32), {}, backbone)
-    settings = resolve_defaults(asked.replace(seed=1), asked, start, rows / asked.train.batch_size)
+    settings = resolve_defaults(
+        asked.replace(seed=1), asked, backbone, rows / asked.train.batch_size
+    )
     return settings.train.steps, settings.optimizer.learning_rate
 
 
@@ -27,6 +27,7 @@ def test_a_small_table_gets_more_steps_and_a_narrow_model_a_higher_learning_rate
 def test_what_the_user_or_the_preset_sets_stands():
     assert resolved("multilabel", {"train.epochs": 3}) == (19, 4.4e-4)
     assert resolved("multilabel", {"train.steps": 5, "optimizer.learning_rate": 3e-5}) == (5, 3e-5)
+    assert resolved("mirror", rows=10_000) == (50, 2e-5)
     assert resolved("gpt1")[1] == 6.25e-5
     assert resolved("ulmfit", rows=500) == (250, 0.03)
 
