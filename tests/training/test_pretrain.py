@@ -17,6 +17,7 @@ from jaxemb.storage.locks import FolderLock
 from jaxemb.storage.paths import locate
 from jaxemb.training.loop import Loop
 from jaxemb.training.monitoring.metrics import read_metrics
+from jaxemb.training.step import State
 from tests.tiny import (
     NO_DROPOUT,
     SAMPLE,
@@ -235,7 +236,7 @@ def test_changed_text_is_noticed(tmp_path):
 
 
 def test_a_run_with_no_checkpoint_keeps_the_corpus_that_still_holds(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxemb.pretraining.pretrain._initial_state", lambda *_: None)
+    monkeypatch.setattr("jaxemb.pretraining.pretrain._initial_state", lambda *_: State({}, (), {}))
     monkeypatch.setattr("jaxemb.training.loop.Loop.run", lambda *_: None)
     held_out = Path(shutil.copy(SAMPLE, tmp_path))
 
