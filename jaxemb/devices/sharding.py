@@ -100,6 +100,11 @@ def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
+def gather_to_host(mesh: Mesh, tree: Tree) -> Tree:
+    """Give every host a full NumPy copy. All the hosts must call this together."""
+    return jax.device_get(jax.device_put(tree, replicated(mesh)))
+
+
 def place_like(tree: Tree, like: Tree) -> Tree:
     return jax.tree.map(lambda array, other: place(array, other.sharding), tree, like)
 

@@ -57,7 +57,7 @@ def run_probes(
 
     A probe that fails must not end the run, whose checkpoint is yet to be saved.
     """
-    whole = jax.device_get(jax.device_put(params, sharding.replicated(mesh)))
+    whole = sharding.gather_to_host(mesh, params)
     model = Model(StoredModel(config, whole, vocabulary))
     scores = {}
     for name, probe in probes.items():

@@ -229,7 +229,7 @@ class TaskNetwork(Loss[TaskBatch]):
             progress.advance(sum(slot.segment in last_items for slot in slots))
 
         decoder = {k: x for k, x in params["heads"].items() if k in self.kind.decoder_names}
-        decoder = jax.device_get(jax.device_put(decoder, sharding.replicated(self.mesh)))
+        decoder = sharding.gather_to_host(self.mesh, decoder)
         predictions = []
         bounds = itertools.pairwise([0, *prepared.ends])
         for example, (start, end) in zip(prepared.examples, bounds, strict=True):

@@ -17,7 +17,7 @@ from jaxemb.pretraining.data.encoder_rows import (
     count_packed_rows,
     packed_examples,
 )
-from jaxemb.pretraining.objectives.masked_lm import MaskingConfig, encode
+from jaxemb.pretraining.objectives.masked_lm import MaskingConfig, encode, flops_with_head
 from jaxemb.pretraining.objectives.objective import Objective, RowShapes, Setup, outcome_of
 from jaxemb.training.loss import Carry, Keys, Outcome, classify
 
@@ -69,9 +69,7 @@ class CausalStart(Objective[NextPieceBatch]):
         return outcome_of({"next_piece": classify(logits, batch["targets"], batch["weights"])})
 
     def flops_per_token(self, length: int) -> float:
-        traits = self.traits
-        head = (traits.table_width or traits.dim) * (traits.dim + (traits.vocab_size or 0))
-        return self.model.flops_per_token(length) + 6 * head
+        return flops_with_head(self.model, length, predicted_share=1)
 
 
 def _next_flagged(flags: Flags) -> Int[np.ndarray, "rows length"]:

@@ -114,9 +114,7 @@ class MaskedPieces(Objective[MaskedBatch]):
         return len(self._held_out_pairs(corpus, length))
 
     def masked_flops(self, model: ModelConfig, length: int) -> float:
-        traits = model.traits()
-        head = (traits.table_width or traits.dim) * (traits.dim + (traits.vocab_size or 0))
-        return model.flops_per_token(length) + 6 * self.config.mask_rate * head
+        return flops_with_head(model, length, self.config.mask_rate)
 
     def flops_per_token(self, length: int) -> float:
         return self.masked_flops(self.model, length)
@@ -191,6 +189,13 @@ class MaskedLM(MaskedPieces):
             States,
             self.module.apply({"params": params}, *inputs, method="last_layer_for", **arguments),
         )
+
+
+def flops_with_head(model: ModelConfig, length: int, predicted_share: float) -> float:
+    """For each token, where the masked word head scores this share of them."""
+    traits = model.traits()
+    head = (traits.table_width or traits.dim) * (traits.dim + (traits.vocab_size or 0))
+    return model.flops_per_token(length) + 6 * predicted_share * head
 
 
 def _count_pieces(corpus: Corpus, vocab_size: int) -> np.ndarray:

@@ -134,7 +134,7 @@ class VectorTuning(Tuning):
         self, test: TextTest, mesh: Mesh, params: Params, _steps: int
     ) -> dict[str, float]:
         """Each host gathers the parameters, and scores the model as `evaluate` would."""
-        whole = jax.device_get(jax.device_put(params, sharding.replicated(mesh)))
+        whole = sharding.gather_to_host(mesh, params)
         model = dataclasses.replace(self._model, params={"model": whole["model"], "heads": {}})
         if STEPS_HEAD in whole["heads"]:
             modules = modules_of(model).with_step_params(whole["heads"][STEPS_HEAD])
