@@ -31,6 +31,9 @@ from tests.tiny import ROOT, tiny_config
 jax.config.update("jax_num_cpu_devices", 4)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+# A module that was first imported while a test had patched another would keep the patched value.
+for public_name in jaxemb.__all__:
+    getattr(jaxemb, public_name)
 
 
 def pytest_addoption(parser):

@@ -11,7 +11,7 @@ from jaxemb.checkpoint.model_files import is_vector_file
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.config import Config, override
 from jaxemb.errors import InputError
-from jaxemb.evaluation.lexical import MAX_WORDS, word_test_scores
+from jaxemb.evaluation.lexical import read_scored_words, word_test_scores
 from jaxemb.evaluation.text_scores import TextTest, read_text_test, use_test
 from jaxemb.formats.decoding import display_name
 from jaxemb.formats.inputs import Data, name_inputs, names_to_store
@@ -27,7 +27,6 @@ from jaxemb.formats.readers.pairs.use_pairs import read_use_pairs
 from jaxemb.formats.readers.word_benchmarks import TestKind, is_test_kind, read_word_test, recognize
 from jaxemb.formats.reading import RecordOptions
 from jaxemb.formats.sources import find_sources
-from jaxemb.formats.writers.static_vectors import read_static_vectors
 from jaxemb.inference.model import Model, ModelSource, as_model
 from jaxemb.models.word2vec import Word2VecConfig
 from jaxemb.pretraining import lm_evaluation
@@ -74,38 +73,44 @@ def evaluate(
     sources = find_sources(names)
     if not sources:
         raise InputError("There is nothing to evaluate on: the list is empty.")
-    if is_test_kind(task):
-        return _score_words(sources, model, overrides, task)
-    if is_text_test_kind(task):
-        return _score_texts(names, model, overrides, task)
+    if is_test_kind(task) or is_text_test_kind(task):
+        return _score_vectors(names, model, overrides, task)
     options = _read_options(overrides)
-    word_kind = None if task or is_beir(names[0]) else recognize(sources[0], options)
-    text_kind = None if task or word_kind else recognize_text_test(names, options)
+    kind = None if task else _recognize(names, options)
     if not task and is_vector_file(model):
-        if text_kind:
-            return _score_texts(names, model, overrides, text_kind)
-        return _score_words(sources, model, overrides, None)
+        return _score_vectors(names, model, overrides, kind)
 
     stored, name = predict.open_model(model)
     if task or isinstance(stored, TaskModel) or stored.task:
         return predict.evaluate(sources, model, as_task_model(stored, name), overrides, task)
     translates = bool(stored.vocabulary and stored.vocabulary.target)
-    if translates and not is_beir(names[0]):
-        text_kind = None  # Its pairs are of a sentence and its translation.
-    if not (word_kind or text_kind):
-        is_tuned = stored.folder and native.has_tuned_vectors(stored.folder)
-        if is_tuned or (options.pair_column and not translates):
-            raise InputError(
-                f"The columns of {display_name(sources[0])} do not show how to score {name} on it."
-                " Give them the usual names, such as sentence1, sentence2 and score, or anchor and"
-                " positive. Or name the test with --task (in Python, task=): one of"
-                f" {', '.join(get_args(TextTestKind))}."
-            )
-        return lm_evaluation.evaluate(names, stored, name, overrides)
-    loaded = model if isinstance(model, Model) else Model(stored)
-    if text_kind:
-        return _score_texts(names, loaded, overrides, text_kind)
-    return _score_words(sources, loaded, overrides, word_kind)
+    if translates and is_text_test_kind(kind) and not is_beir(names[0]):
+        kind = None  # Its pairs are of a sentence and its translation.
+    if kind:
+        loaded = model if isinstance(model, Model) else Model(stored)
+        return _score_vectors(names, loaded, overrides, kind)
+    is_tuned = stored.folder and native.has_tuned_vectors(stored.folder)
+    if is_tuned or (options.pair_column and not translates):
+        raise InputError(
+            f"The columns of {display_name(sources[0])} do not show how to score {name} on it."
+            " Give them the usual names, such as sentence1, sentence2 and score, or anchor and"
+            " positive. Or name the test with --task (in Python, task=): one of"
+            f" {', '.join(get_args(TextTestKind))}."
+        )
+    return lm_evaluation.evaluate(names, stored, name, overrides)
+
+
+def _recognize(names: list[str], options: RecordOptions) -> TestKind | TextTestKind | None:
+    of_words = None if is_beir(names[0]) else recognize(find_sources(names)[0], options)
+    return of_words or recognize_text_test(names, options)
+
+
+def _score_vectors(
+    names: list[str], model: ModelSource, overrides: Overrides, kind: str | None
+) -> dict[str, Any]:
+    if is_text_test_kind(kind):
+        return _score_texts(names, model, overrides, kind)
+    return _score_words(find_sources(names), model, overrides, kind if is_test_kind(kind) else None)
 
 
 def _read_options(overrides: Overrides) -> RecordOptions:
@@ -128,7 +133,7 @@ def _score_words(
         )
     test = read_word_test(sources[0], settings.data, kind)
     if not isinstance(model, Model) and is_vector_file(model):
-        vectors = read_static_vectors(os.fspath(model), limit=MAX_WORDS)
+        vectors = read_scored_words(os.fspath(model))
         return word_test_scores(test, vectors, name, settings.layer)
     return word_test_scores(test, as_model(model), name, settings.layer)
 
@@ -156,7 +161,7 @@ def _open(model: ModelSource) -> Model:
     """A file of word vectors is read as a word2vec model."""
     if isinstance(model, Model) or not is_vector_file(model):
         return as_model(model)
-    words, vectors = read_static_vectors(os.fspath(model), limit=MAX_WORDS)
+    words, vectors = read_scored_words(os.fspath(model))
     vocabulary = WordVocabulary(words)
     table = np.pad(vectors, [(len(vocabulary) - len(words), 0), (0, 0)])
     config = Word2VecConfig(vocab_size=len(table), width=table.shape[1])

@@ -13,6 +13,7 @@ from jaxemb.evaluation.correlation import correlations
 from jaxemb.formats.embeddings import unit_length
 from jaxemb.formats.readers.word_benchmarks import Analogy, Pair, Sections
 from jaxemb.formats.texts import Words
+from jaxemb.formats.writers.static_vectors import read_static_vectors
 from jaxemb.inference.model import Model
 from jaxemb.inference.word_table import word_table
 from jaxemb.progress import Progress
@@ -24,6 +25,11 @@ _TRIES = 5  # gensim looks no further than this for an answer that is not in the
 _BLOCK_QUESTIONS = 4096
 _BLOCK_COSINES = 1 << 19  # That is 2 MB, which a processor's cache holds.
 _SYNTACTIC = "gram"  # The names of such sections begin so in Mikolov's questions.
+
+
+def read_scored_words(path: str) -> WordVectors:
+    """As much of a word2vec or GloVe file as a test looks at."""
+    return read_static_vectors(path, limit=MAX_WORDS)
 
 
 def without_case(word: str) -> str:
