@@ -1,8 +1,8 @@
 from .analysis.evaluate import evaluate as evaluate
 from .analysis.language_models.fill_mask import fill_mask as fill_mask
 from .analysis.language_models.scoring import score as score
-from .analysis.language_models.scoring import surprisal as surprisal
 from .analysis.language_models.translate import translate as translate
+from .analysis.language_models.word_surprisal import surprisal as surprisal
 from .analysis.pairs.bertscore import bertscore as bertscore
 from .analysis.pairs.negatives import mine_negatives as mine_negatives
 from .analysis.pairs.search import search as search
@@ -27,8 +27,8 @@ from .jobs.tokenizer_jobs import train_vocabulary as train_vocabulary
 from .layers.scalar_mix import ScalarMix as ScalarMix
 from .models.elmo import Elmo as Elmo
 from .models.elmo import ElmoConfig as ElmoConfig
-from .models.encoder import Encoder as Encoder
-from .models.encoder_config import EncoderConfig as EncoderConfig
+from .models.transformer.encoder import Encoder as Encoder
+from .models.transformer.encoder_config import EncoderConfig as EncoderConfig
 from .models.xlnet import XLNetMemory as XLNetMemory
 from .pretraining.pretrain import pretrain as pretrain
 from .tasks.finetune import finetune as finetune

@@ -9,7 +9,8 @@ import numpy as np
 
 import jaxemb
 from benchmarks.harness import DATA, read_sentences
-from jaxemb.analysis.language_models.likelihood import ElmoScorer
+from jaxemb.analysis.language_models.likelihood import ScoringOptions
+from jaxemb.analysis.language_models.word_level_scorers import ElmoScorer
 from jaxemb.batching.special_tokens import Template
 from jaxemb.text.words import Text, split_sentences
 
@@ -18,12 +19,12 @@ WARM_UP = "The town lies on the river , and it is known for its old stone bridge
 
 def bits(run, sentences):
     model = jaxemb.load(run)
-    from_zeros = ElmoScorer(model)
+    from_zeros = ElmoScorer(model, ScoringOptions())
     from_zeros.warm_up = Template()
     scorers = {
         "zeros": from_zeros,
-        "the default": ElmoScorer(model),
-        "a given sentence": ElmoScorer(jaxemb.load(run, warm_up=WARM_UP)),
+        "the default": ElmoScorer(model, ScoringOptions()),
+        "a given sentence": ElmoScorer(jaxemb.load(run, warm_up=WARM_UP), ScoringOptions()),
     }
     for title, scorer in scorers.items():
         results = scorer.score(list(map(Text.of, sentences)), [0] * len(sentences))

@@ -70,15 +70,21 @@ def stsb_sides(count):
 
 def bertscore():
     import bert_score
+    import transformers
 
     sides = stsb_sides(50)
     for name in (BERT, "FacebookAI/roberta-base"):
         layer = bert_score.utils.model2layers[name.partition("/")[2]]
         model = jaxemb.load(name)
+        scorer = bert_score.BERTScorer(name, layer, nthreads=0)
+        # bert-score asks for this space with each text, which transformers 5 ignores.
+        scorer._tokenizer = transformers.AutoTokenizer.from_pretrained(name, add_prefix_space=True)
+        scorer.compute_idf(sides[1])
         for idf in (False, True):
             ours = jaxemb.bertscore(*sides, model, idf=idf).to_pandas()
-            theirs = bert_score.score(*sides, name, layer, idf=idf, nthreads=0)
-            gap = abs(ours[["precision", "recall", "f1"]].to_numpy() - np.transpose(theirs)).max()
+            scorer._idf = idf
+            theirs = np.transpose(scorer.score(*sides))
+            gap = abs(ours[["precision", "recall", "f1"]].to_numpy() - theirs).max()
             print(f"{name}, idf {idf}: the largest gap to bert-score is {gap:.1e}")
 
 

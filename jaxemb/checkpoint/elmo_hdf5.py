@@ -14,7 +14,7 @@ import numpy as np
 from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_tensors
+from jaxemb.checkpoint.stored import StoredModel, aligned_zeros, check_tensors
 from jaxemb.errors import ModelError, first_line
 from jaxemb.formats.decoding import read_json
 from jaxemb.models.architecture import Params
@@ -154,7 +154,7 @@ def _read_folder(folder: Path, source: str) -> StoredModel:
             file.visit(names.append)
             found = {name: file[name] for name in names if isinstance(file[name], h5py.Dataset)}
             check_tensors(source, found, {dataset.name: dataset.shape for dataset in datasets})
-            params = {name: aligned_empty(leaf.shape) for name, leaf in shapes.items()}
+            params = {name: aligned_zeros(leaf.shape) for name, leaf in shapes.items()}
             for dataset in datasets:
                 parts = np.split(found[dataset.name][...], len(dataset.parts))
                 for (name, index), part in zip(dataset.parts, parts, strict=True):

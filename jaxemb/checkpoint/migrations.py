@@ -144,7 +144,8 @@ def sampled_fingerprint(model: "StoredModel") -> str:
     hashed = {key: value for key, value in settings.items() if key in hashed_keys}
     digest = hashlib.sha256(pydantic_core.to_json(hashed))
     for leaf in jax.tree.leaves(model.params["model"]):
-        digest.update(leaf.flat[:: max(leaf.size // 4096, 1)].tobytes())
+        sample = np.asarray(leaf).flat[:: max(leaf.size // 4096, 1)]
+        digest.update(sample.astype(np.float32).tobytes())
     return digest.hexdigest()
 
 
@@ -170,7 +171,7 @@ def current_name(name: str, names: Mapping["StoredModel", str]) -> str:
         task = model.task and model.task.model_dump_json(exclude_defaults=True)
         digest = hashlib.sha256(f"{sampled_fingerprint(model)} {entries} {task}".encode())
         for leaf in jax.tree.leaves(model.params):
-            digest.update(np.ascontiguousarray(leaf).data)
+            digest.update(np.ascontiguousarray(leaf, np.float32).data)
         if name == f"loaded:{digest.hexdigest()[:16]}":
             return new_name
     return name

@@ -10,6 +10,7 @@ from etils import epath
 
 from jaxemb.checkpoint import elmo_hdf5, loaded, native
 from jaxemb.checkpoint.huggingface import conversion, hub
+from jaxemb.checkpoint.huggingface.destination import FOR_TRAINING, Destination
 from jaxemb.checkpoint.huggingface.sentence_folder import (
     Find,
     read_modules,
@@ -18,6 +19,7 @@ from jaxemb.checkpoint.huggingface.sentence_folder import (
 from jaxemb.checkpoint.sentence_modules import STEPS_HEAD, SentenceModules
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.errors import ModelError
+from jaxemb.models.model_config import ModelConfig
 from jaxemb.storage.paths import Name, locate, on_this_machine
 from jaxemb.storage.writing import check_uploaded
 
@@ -29,18 +31,18 @@ _WRITERS = {
 }
 
 
-def read_model(name: Name) -> StoredModel:
+def read_model(name: Name, destination: Destination = FOR_TRAINING) -> StoredModel:
     if in_memory := loaded.find(name):
-        return in_memory
+        return in_memory if destination.compute_dtype else in_memory.in_float32()
     path = locate(name)
     if not os.fspath(name) or not path.exists():
-        return _from_hub(name)
+        return _from_hub(name, destination)
     check_uploaded(path)
     if native.is_native(path):
         return _with_modules(native.read_model(path), native.root_of(path))
     if path.is_dir() and (path / conversion.CONFIG).exists():
         with on_this_machine(path) as folder:
-            model = conversion.read_model(folder, str(name))
+            model = conversion.read_model(folder, str(name), destination)
         return _with_modules(with_library_token_types(model, _finder(path)), path)
     if elmo_hdf5.is_bilm(path):
         with on_this_machine(path) as copy:
@@ -61,9 +63,23 @@ def is_vector_file(source: object) -> bool:
     return path.exists() and not path.is_dir() and not elmo_hdf5.is_bilm(path)
 
 
-def _from_hub(name: Name) -> StoredModel:
+def read_config(name: Name) -> tuple[ModelConfig, str]:
+    """A model's config and the dtype of its files. A Hugging Face model's weights are not read."""
+    path = locate(name)
+    if not path.exists() and not loaded.find(name):
+        found = conversion.read_description(hub.fetch_config(name), str(name))
+    elif not native.is_native(path) and (path / conversion.CONFIG).exists():
+        found = conversion.read_description(path / conversion.CONFIG, str(name))
+    else:
+        return read_model(name).config, "float32"
+    return found.config, found.file_dtype
+
+
+def _from_hub(name: Name, destination: Destination) -> StoredModel:
+    described = conversion.read_description(hub.fetch_config(name), str(name))
+    destination.check_fits(described.shapes(), described.file_dtype, str(name))
     folder = hub.fetch(name, weights=True)
-    model = conversion.read_model(folder, str(name))
+    model = conversion.read_model(folder, str(name), destination)
     find = hub.file_getter(str(name), folder)
     traits = model.config.traits()
     # Without the hub there are no sentence vectors anyway, and a cached model must still open.

@@ -79,7 +79,7 @@ def read_description(folder: epath.Path) -> tuple[ModelConfig, Vocabulary | None
 def write_model(model: StoredModel, path: Name) -> None:
     with new_folder(path) as folder:
         write_description(folder, model.config, model.vocabulary, model.task)
-        write_params(folder / _WEIGHTS, model.params)
+        write_params(folder / _WEIGHTS, model.in_float32().params)
         write_modules(model, folder)
 
 

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 from jaxtyping import Float
 
+from jaxemb.errors import ModelError
+
 Matrix = Float[np.ndarray, "texts dim"]
 Mode = Literal["first", "max", "mean", "sqrt_length", "weighted", "last"]
 """A way of pooling. "sqrt_length" is the sum over the root of the length, and "weighted" is a mean
@@ -121,3 +123,11 @@ class Unsupported(NamedTuple):
 
 FindModules = Callable[[], SentenceModules | Unsupported | None]
 """Gives None for a model that has no modules, and raises `ModelError` if the hub cannot say."""
+
+
+def find_or_reason(find: FindModules) -> SentenceModules | Unsupported | None:
+    """For a job that can do without them, if the hub cannot be reached."""
+    try:
+        return find()
+    except ModelError as error:
+        return Unsupported(str(error))

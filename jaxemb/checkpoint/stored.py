@@ -1,16 +1,19 @@
 """A model as it passes between files and the rest of jaxemb."""
 
+import dataclasses
+import functools
 import hashlib
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
-from jaxemb.checkpoint.sentence_modules import FindModules
+from jaxemb.checkpoint.sentence_modules import FindModules, find_or_reason
 from jaxemb.checkpoint.task_spec import TaskSpec
 from jaxemb.errors import ModelError
 from jaxemb.models.architecture import Params
@@ -18,14 +21,19 @@ from jaxemb.models.model_config import ModelConfig
 from jaxemb.storage.cache import hash_json
 from jaxemb.text.vocabularies.vocabulary import Vocabulary, tokenizer_fingerprint
 
-_BLOCK_BYTES = 1 << 23
+T = TypeVar("T")
+
+_BLOCK_NUMBERS = 1 << 21
 
 
 @dataclass(frozen=True, eq=False)
 class StoredModel:
     config: ModelConfig
     params: Params
-    """Float32 NumPy arrays: the model's under "model", and each head's by name under "heads"."""
+    """The model's under "model", and each head's by name under "heads".
+
+    They are float32 NumPy arrays, unless `load` has kept them in 16 bits or on the devices.
+    """
     vocabulary: Vocabulary | None
     """Published ELMo weights have none, since they have no softmax."""
     task: TaskSpec | None = None
@@ -33,6 +41,20 @@ class StoredModel:
     """A function, so that the hub is asked for them only when they are needed."""
     folder: str | None = None
     """Where a model in the jaxemb format was read, for the settings of the run that made it."""
+
+    def in_float32(self) -> "StoredModel":
+        """With its parameters on the host, as training and the jaxemb format need them."""
+        leaves = jax.tree.leaves(self.params)
+        if all(isinstance(leaf, np.ndarray) and leaf.dtype == np.float32 for leaf in leaves):
+            return self
+        params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), self.params)
+        return dataclasses.replace(self, params=params)
+
+    def __reduce__(self) -> tuple[type["StoredModel"], tuple[object, ...]]:
+        """The copy needs neither this process's devices nor the hub."""
+        modules = functools.partial(_as_given, find_or_reason(self.sentence_modules))
+        params = jax.device_get(self.params)
+        return StoredModel, (self.config, params, self.vocabulary, self.task, modules, self.folder)
 
     def fingerprint(self) -> str:
         """A hash of all that decides the model's states: its settings, weights and vocabulary."""
@@ -44,6 +66,10 @@ class StoredModel:
     def fingerprint_with_heads(self) -> str:
         task = self.task and self.task.model_dump_json(exclude_defaults=True)
         return hash_json([self.fingerprint(), hash_params(self.params["heads"]), task])
+
+
+def _as_given(value: T) -> T:
+    return value
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,28 +87,26 @@ class TaskModel:
 
 
 def hash_params(params: Params) -> str:
-    """A hash of every value, name and shape, however the arrays lie in memory."""
-    arrays = [np.atleast_1d(leaf) for leaf in jax.tree.leaves(params)]
-    # A transposed array is copied to be hashed, so it is taken a block at a time.
-    blocks = [
-        block
-        for array in arrays
-        for block in np.array_split(array, array.nbytes // _BLOCK_BYTES + 1)
-    ]
+    """A hash of every value, name and shape, wherever and in whatever dtype the arrays lie."""
+    hashes: list[str] = []
     with ThreadPoolExecutor(4) as pool:
-        hashes = list(pool.map(_hash_block, blocks))
+        for leaf in jax.tree.leaves(params):
+            # A transposed array is copied to be hashed, so it is taken a block at a time.
+            blocks = np.array_split(np.atleast_1d(leaf), np.size(leaf) // _BLOCK_NUMBERS + 1)
+            hashes += pool.map(_hash_block, blocks)
     return hash_json([jax.tree.map(np.shape, params), hashes])
 
 
 def _hash_block(block: np.ndarray) -> str:
-    return hashlib.sha256(np.ascontiguousarray(block).ravel().view(np.uint8).data).hexdigest()
+    numbers = np.ascontiguousarray(block, np.float32)
+    return hashlib.sha256(numbers.ravel().view(np.uint8).data).hexdigest()
 
 
-def aligned_empty(shape: tuple[int, ...]) -> np.ndarray:
-    """A float32 array on a 64-byte boundary, which JAX's CPU backend can use without a copy."""
-    raw = np.empty(4 * math.prod(shape) + 64, np.uint8)
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
+    """An array on a 64-byte boundary, which JAX's CPU backend can use without a copy."""
+    raw = np.zeros(np.dtype(dtype).itemsize * math.prod(shape) + 64, np.uint8)
     start = -raw.ctypes.data % 64
-    return raw[start : start + len(raw) - 64].view(np.float32).reshape(shape)
+    return raw[start : start + len(raw) - 64].view(dtype).reshape(shape)
 
 
 def check_tensors(

@@ -38,6 +38,18 @@ def records(rows: Sequence[Mapping[str, Any]]) -> None:
     table((list(row.values()) for row in rows), list(rows[0]) if rows else ())
 
 
+def confusion(matrix: Mapping[str, Mapping[str, int]]) -> None:
+    """A matrix that is too wide for a terminal is shown as its commonest mistakes."""
+    header = ["right \\ predicted", *matrix]
+    if sum(max(len(name), 5) + 2 for name in header) <= plain_console().width:
+        table(([truth, *row.values()] for truth, row in matrix.items()), header)
+        return
+    cells = ((truth, *cell) for truth, row in matrix.items() for cell in row.items())
+    mistakes = [(truth, guess, count) for truth, guess, count in cells if count and guess != truth]
+    mistakes.sort(key=lambda mistake: -mistake[2])
+    table(mistakes[:_PREVIEW_RECORDS], ["right", "predicted", "count"])
+
+
 def concordance(rows: Sequence[dict[str, Any]]) -> None:
     """Keyword in context: each use of a word on a line, with the words aligned."""
     from rich.cells import cell_len
@@ -69,7 +81,7 @@ def result(rows: Sequence[dict[str, Any]], as_json: bool) -> None:
     """What a command found, on standard output."""
     if as_json:
         print_json(rows)
-    elif rows and "start" in rows[0]:
+    elif rows and rows[0].keys() >= {"text", "start", "end"} and "bits" not in rows[0]:
         concordance(rows)
     else:
         records(rows)

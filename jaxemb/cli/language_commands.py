@@ -1,11 +1,16 @@
 """The commands that query a language model: `fill-mask`, `surprisal` and `score`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 import typer
 
 import jaxemb
 from jaxemb.cli import arguments, display
+
+Dtype = Annotated[
+    Literal["float32", "bfloat16"],
+    typer.Option(help="Of the matmuls. In bfloat16, a large model takes half the memory."),
+]
 
 
 def fill_mask(
@@ -38,20 +43,40 @@ def surprisal(
     ],
     model: arguments.Model,
     reading: arguments.Reading,
+    by: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="For a table with a word a row: a column that tells its texts apart. Repeat it,"
+            " or give '' for one text."
+        ),
+    ] = None,
+    bow_correction: Annotated[
+        bool, typer.Option("--bow-correction", help="Count each word's end as part of it.")
+    ] = False,
+    entropy: Annotated[
+        bool, typer.Option("--entropy", help="Add the entropy before each word.")
+    ] = False,
     as_json: arguments.Json = False,
+    dtype: Dtype = "float32",
     warm_up: arguments.WarmUp = "",
     output: arguments.RowsOutput = None,
 ) -> None:
     """Give each word's surprisal in bits, under a causal language model or ELMo."""
+    from jaxemb.formats.inputs import FileName
     from jaxemb.formats.sources import looks_like_a_file
 
     write = display.writer(output, as_json)
     is_file = looks_like_a_file(text)
-    given: Any = text.split() if reading["pretokenized"] else text
-    if is_file:
-        given = arguments.as_table(text, reading)
-    loaded = jaxemb.load(model, warm_up=warm_up)
-    write(jaxemb.surprisal(given, loaded, progress=is_file))
+    rows = jaxemb.surprisal(
+        FileName(text) if is_file else text,
+        jaxemb.load(model, dtype=dtype, warm_up=warm_up),
+        by=by and [name for name in by if name],
+        bow_correction=bow_correction,
+        entropy=entropy,
+        progress=is_file,
+        **reading,
+    )
+    write(rows)
 
 
 def score(
@@ -65,6 +90,7 @@ def score(
     whole_words: Annotated[
         bool, typer.Option("--whole-words", help="Also mask the rest of each subword's word.")
     ] = False,
+    dtype: Dtype = "float32",
     warm_up: arguments.WarmUp = "",
     as_json: arguments.Json = False,
 ) -> None:
@@ -74,6 +100,6 @@ def score(
     """
     write = display.writer(output, as_json)
     texts = jaxemb.read_texts(inputs, **reading)
-    loaded = jaxemb.load(model, warm_up=warm_up)
+    loaded = jaxemb.load(model, dtype=dtype, warm_up=warm_up)
     rows = jaxemb.score(texts, loaded, prefix=prefix, whole_words=whole_words, progress=True)
     write(rows)

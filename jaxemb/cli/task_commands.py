@@ -90,11 +90,15 @@ def evaluate(
         return
     headings = {"classes": "label", "sections": "section", "metrics": "metric"}
     tables = {heading: scores.pop(key, {}) for key, heading in headings.items()}
+    confusion = scores.pop("confusion", None)
     display.table(scores.items())
     for heading, rows in tables.items():
         if rows:
             print()
             display.records([{heading: name, **row} for name, row in rows.items()])
+    if confusion:
+        print()
+        display.confusion(confusion)
 
 
 def predict(

@@ -68,9 +68,17 @@ def memory_capacity(mesh: Mesh) -> int:
     return int(mebibytes.min()) * 2**20
 
 
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def is_accelerated(mesh: Mesh) -> bool:
+    """Whether the devices have memory of their own."""
+    return mesh.devices.flat[0].platform != "cpu"
+
+
 def _usable_memory(device: jax.Device) -> int:
-    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    limit = (device.memory_stats() or {}).get("bytes_limit", machine)
+    limit = (device.memory_stats() or {}).get("bytes_limit", host_memory())
     if hasattr(device, "device_memory_bytes_limit"):
         # JAX 0.12's pool may grow past what it reserved, but only if nothing else is on the card.
         return min(limit, _reserved_memory(device))

@@ -9,6 +9,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Set, Sized
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from jaxemb.errors import InputError
@@ -28,6 +29,16 @@ T = TypeVar("T")
 
 _MISSING: Any = object()
 _LIKE_A_FILE_NAME = re.compile(r".{0,4096}\w(\.\w+|/)")
+
+
+@dataclass(frozen=True)
+class FileName(os.PathLike[str]):
+    """For a call that takes a string as a text. A `Path` would spoil a bucket's name."""
+
+    name: str
+
+    def __fspath__(self) -> str:
+        return self.name
 
 
 def read_inputs(

@@ -93,12 +93,12 @@ class Table(list[dict[str, Any]]):
                 frame.index = indexes[0].take(list(positions))
         return frame
 
-    def with_index(self, index: Any) -> Self:
+    def with_index(self, index: Any, line_column: str | None = "line") -> Self:
         """Tie the rows to those of a DataFrame: by their `line`, or else one to one."""
         if index is not None:
             for position, row in enumerate(self):
                 tied = row if isinstance(row, Row) else Row(row)
-                tied.origin = index, row.get("line", position)
+                tied.origin = index, row.get(line_column, position) if line_column else position
                 self[position] = tied
         return self
 

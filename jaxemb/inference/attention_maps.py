@@ -75,7 +75,7 @@ def _weights(
 
 
 def attention_maps(
-    runner: Runner, module: nn.Module, params: Params, inputs: Sequence[Input]
+    runner: Runner, module: nn.Module, inputs: Sequence[Input]
 ) -> list[AttentionMap]:
     if not inputs:
         return []
@@ -90,7 +90,7 @@ def attention_maps(
     ]
     power_of_two = 1 << (max(sizes) - 1).bit_length()
     shape = Shape(rows=1, length=max(32, power_of_two))
-    run = functools.partial(_weights, module, runner.traits.depth, params)
+    run = functools.partial(_weights, module, runner.traits.depth, runner.params)
 
     num_bytes = 4 * jax.eval_shape(run, *fill_rows(segments, [], shape)).size
     if num_bytes > _MAX_BYTES:

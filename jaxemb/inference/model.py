@@ -5,7 +5,7 @@ import html
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, TypedDict, Unpack, get_args, overload
+from typing import Any, Literal, Self, TypedDict, Unpack, get_args, overload
 
 import flax.linen as nn
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from jaxemb.batching.padding import Inputs, padded_batch
+from jaxemb.checkpoint.huggingface.destination import Destination
 from jaxemb.checkpoint.model_files import ModelFormat, read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.checkpoint.task_spec import label_values
@@ -27,6 +28,7 @@ from jaxemb.inference.elmo_runner import ElmoRunner
 from jaxemb.inference.embed import EmbedOptions, SentenceUnit, embed_options, embed_words
 from jaxemb.inference.int8_runner import Int8Runner
 from jaxemb.inference.options import Attention, Combine, Dtype, Layers, Pooling, Unit
+from jaxemb.inference.resident_runner import ResidentRunner, is_resident
 from jaxemb.inference.runner import Runner
 from jaxemb.inference.sentence_vectors import SentenceEmbedder, SentenceOptions
 from jaxemb.inference.span_vectors import embed_spans
@@ -61,6 +63,7 @@ def load(
     """Open a Hugging Face name or folder, an ELMo folder or zip, a saved model, or a run.
 
     `dtype` is that of the matmuls. In bfloat16 a GPU uses flash attention: see `attention`.
+    Weights that a Hugging Face folder has in 16 bits then stay so, in half the memory.
     "int8" is for speed on a CPU. It warns if it gains nothing, or if the model loses accuracy.
     ELMo reads the sentence `warm_up` before each text. Without one, it embeds from a zero state,
     and scores after a sentence of its commonest words.
@@ -69,7 +72,7 @@ def load(
         dtype = jnp.dtype(dtype).name
     check_choice("dtype", dtype, get_args(Dtype))
     check_choice("attention", attention, get_args(Attention))
-    return Model(read_model(model), dtype, attention, warm_up)
+    return Model(read_model(model, Destination(dtype)), dtype, attention, warm_up)
 
 
 class Model:
@@ -92,10 +95,20 @@ class Model:
         self._unchanged: dict[tuple[str, ...], jax.Array] = {}
 
     def _new_runner(self, stored: StoredModel) -> Runner:
-        kind = (
-            Int8Runner if self.dtype == "int8" else RUNNERS[architecture_of(stored.config).runner]
-        )
+        kind = RUNNERS[architecture_of(stored.config).runner]
+        if self.dtype == "int8":
+            kind = Int8Runner
+        elif is_resident(stored):
+            kind = ResidentRunner
         return kind(stored, self.dtype, self.attention_choice, self._warm_up)
+
+    def __reduce__(self) -> tuple[type["Model"], tuple[object, ...]]:
+        """For joblib, Dask and `datasets.map`. To keep a model, use `save`."""
+        return Model, (self.stored, self.dtype, self.attention_choice, Words(self._warm_up))
+
+    def __sklearn_clone__(self) -> Self:
+        """A grid search would otherwise copy all the weights for each of its fits."""
+        return self
 
     # The rest of jaxemb works through `runner` and `stored`, which users do not need.
 
@@ -144,7 +157,8 @@ class Model:
         if self._params is None:
             # Under the user's jit, device_put would give a tracer, which must not be kept.
             with jax.ensure_compile_time_eval():
-                self._params = jax.device_put(self._runner.stored.params["model"])
+                stored = self._runner.stored.params["model"]
+                self._params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), stored)
             self._unchanged = flatten_dict(self._params)
         return self._params
 
@@ -169,7 +183,7 @@ class Model:
         in_use = flatten_dict(self._runner.stored.params["model"])
         is_same = leaves.keys() == in_use.keys() and all(
             leaf is self._unchanged.get(path)
-            or np.array_equal(np.asarray(leaf, np.float32), in_use[path])
+            or np.array_equal(np.asarray(leaf, np.float32), np.asarray(in_use[path], np.float32))
             for path, leaf in leaves.items()
         )
         if not is_same:
@@ -347,7 +361,7 @@ class Model:
         A list of texts gives a list of these.
         """
         inputs = list(read_with_pairs(text, pair))
-        maps = attention_maps(self.runner, self.module, self.params, inputs)
+        maps = attention_maps(self.runner, self.module, inputs)
         return maps[0] if is_lone(text) else maps
 
 

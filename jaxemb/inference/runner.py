@@ -22,7 +22,7 @@ from jaxemb.batching.packing import (
 from jaxemb.batching.preprocessor import Preprocessor, SubwordPreprocessor, WordPreprocessor
 from jaxemb.batching.special_tokens import Segment
 from jaxemb.checkpoint.stored import StoredModel
-from jaxemb.devices import sharding
+from jaxemb.devices import sharding, weights
 from jaxemb.devices.threads import map_in_threads
 from jaxemb.errors import Caveats, ConfigError, warn_of
 from jaxemb.inference.device_pooling import DeviceReduction
@@ -148,18 +148,23 @@ class Runner:
         x, segment_ids, type_ids = jax.device_put(batch, self._by_rows)
         stages = self._stages(layers)
         if not stages:
-            return _run_whole(self._module, layers, self._params, x, segment_ids, type_ids)
+            return _run_whole(self._module, layers, self.params, x, segment_ids, type_ids)
         outputs = {}
         for module, stage in stages:
             argument = type_ids if stage.argument is None else stage.argument
-            x = run_stage(module, stage.method, stage.params, x, segment_ids, argument)
+            x = self._run_stage(module, stage, x, segment_ids, argument)
             if stage.gives in layers:
                 outputs[stage.gives] = x
         return [outputs[layer] for layer in layers]
 
+    def _run_stage(self, module: ModelModule, stage: Stage, *inputs: object) -> jax.Array:
+        return run_stage(module, stage.method, stage.params, *inputs)
+
     @functools.cached_property
-    def _params(self) -> Params:
-        return jax.device_put(self.stored.params["model"], self._replicated)
+    def params(self) -> Params:
+        """All the model's weights, on the devices."""
+        params = self.stored.params["model"]
+        return jax.device_put(params, weights.shardings_of(params, self._mesh))
 
     def _stages(self, layers: tuple[int, ...]) -> list[tuple[ModelModule, Stage]]:
         """Only the weights for the latest choice of layers stay on the devices."""
@@ -177,12 +182,12 @@ class Runner:
         # On a CPU a scan copies each layer's weights out of the stack, which takes as long as
         # a short sentence does. There each stage is one layer, over a view of the weights.
         for stage in cut_into_stages(config, params, layers, self._on_cpu):
-            module, weights = self._module, stage.params
-            if self._on_cpu and "layers" in weights:
+            module, own = self._module, stage.params
+            if self._on_cpu and "layers" in own:
                 module = module.clone(layout=transposed_layout)
-                weights = weights | {"layers": transpose_kernels(weights["layers"])}
-            weights, argument = jax.device_put((weights, stage.argument), self._replicated)
-            yield module, stage._replace(params=weights, argument=argument)
+                own = own | {"layers": transpose_kernels(own["layers"])}
+            own, argument = jax.device_put((own, stage.argument), self._replicated)
+            yield module, stage._replace(params=own, argument=argument)
 
 
 @functools.partial(sharding.jit, static_argnums=(0, 1))

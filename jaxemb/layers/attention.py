@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxemb.layers.basic import bert_init
+from jaxemb.layers.basic import bert_init, rms_norm
 from jaxemb.layers.dense import Dense, SplitDense, einsum
 from jaxemb.layers.dropout import drop, kept_by_dropout
 from jaxemb.layers.execution import Layout
@@ -42,6 +42,10 @@ def attention_mask(
     if window is not None:
         mask &= abs(distances) <= window
     return mask
+
+
+def _masked(logits: Array, mask: Array) -> Array:
+    return logits + jnp.where(mask, 0, -1e30)
 
 
 def query_key_distances(num_queries: int, num_keys: int) -> Distances:
@@ -126,7 +130,7 @@ class ReferenceKernel:
         if self.bias:
             logits += self.bias(query, key, distances)
         mask = attention_mask(query_segments, key_segments, distances, self.causal, window)
-        return logits + jnp.where(mask, 0, -1e30)
+        return _masked(logits, mask)
 
     def _attend_on_gpu(
         self,
@@ -150,7 +154,7 @@ class ReferenceKernel:
         @jax.checkpoint
         def weights(scores: Array, kept_bits: Array | None) -> Array:
             mask = attention_mask(segment_ids, segment_ids, distances, self.causal, window)
-            softmax = jax.nn.softmax(scale * scores.astype(jnp.float32) + jnp.where(mask, 0, -1e30))
+            softmax = jax.nn.softmax(_masked(scale * scores.astype(jnp.float32), mask))
             if kept_bits is not None:
                 softmax = jnp.where(kept_bits & head_bits, softmax / (1 - self.dropout), 0)
             return softmax.astype(value.dtype)
@@ -180,9 +184,16 @@ class ReferenceKernel:
 class SelfAttention(nn.Module):
     width: int
     num_heads: int
+    num_kv_heads: int | None = None
+    """With fewer of these, each serves a group of query heads (grouped-query attention)."""
+    head_dim: int | None = None
+    """By default, the heads share the width."""
+    qk_norm_epsilon: float | None = None
+    """If set, each head's queries and keys go through an RMSNorm."""
     dropout: float = 0.0
     causal: bool = False
-    use_bias: bool = True
+    qkv_bias: bool = True
+    output_bias: bool = True
     windows: tuple[int | None, ...] = (None,)
     """For each layer in turn, how far a token sees to each side. None is as far as its segment."""
     dtype: DTypeLike = jnp.float32
@@ -190,11 +201,21 @@ class SelfAttention(nn.Module):
     """A fused kernel, in place of the reference."""
     layout: Layout = Layout()
 
+    @property
+    def _head_dim(self) -> int:
+        return self.head_dim or self.width // self.num_heads
+
     def setup(self) -> None:
+        query_width = self.num_heads * self._head_dim
+        kv_width = (self.num_kv_heads or self.num_heads) * self._head_dim
+        widths = query_width, kv_width, kv_width
         self.qkv = SplitDense(
-            3 * self.width, self.use_bias, self.dtype, bert_init, layout=self.layout, parts=3
+            sum(widths), self.qkv_bias, self.dtype, bert_init, layout=self.layout, widths=widths
         )
-        self.output = Dense(self.width, self.use_bias, self.dtype, bert_init, layout=self.layout)
+        self.output = Dense(self.width, self.output_bias, self.dtype, bert_init, layout=self.layout)
+        if self.qk_norm_epsilon:
+            self.query_norm = rms_norm(self.qk_norm_epsilon, self.dtype)
+            self.key_norm = rms_norm(self.qk_norm_epsilon, self.dtype)
 
     def __call__(
         self,
@@ -205,6 +226,8 @@ class SelfAttention(nn.Module):
         layer: Array | int = 0,
     ) -> Float[Array, "batch length width"]:
         query, key, value = self._project(x)
+        if self.qk_norm_epsilon:
+            query, key = self.query_norm(query), self.key_norm(key)
         query, key, bias = positions.apply(query, key, jnp.asarray(layer), self._project)
         scale = positions.scale(query.shape[-1])
 
@@ -228,12 +251,15 @@ class SelfAttention(nn.Module):
     def _project(self, x: Float[Array, "batch length width"]) -> tuple[Heads, Heads, Heads]:
         if self._is_length_major:
             x = x.swapaxes(0, 1)
-        shape = (*x.shape[:2], self.num_heads, -1)
+        shape = (*x.shape[:2], -1, self._head_dim)
         parts = [part.reshape(shape).astype(self.dtype) for part in self.qkv(x)]
         if self._is_length_major:
             # Without the barriers, the compiler would not write the gradients in that order.
             parts = [jax.lax.optimization_barrier(part).swapaxes(0, 1) for part in parts]
         query, key, value = (part.swapaxes(1, 2) for part in parts)
+        if self.num_kv_heads:
+            group_size = self.num_heads // self.num_kv_heads
+            key, value = key.repeat(group_size, axis=1), value.repeat(group_size, axis=1)
         return query, key, value
 
     def _combine(self, heads: Heads) -> Float[Array, "batch length width"]:

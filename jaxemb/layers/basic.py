@@ -26,6 +26,11 @@ def layer_norm(
     return nn.LayerNorm(epsilon, dtype, use_bias=use_bias, use_fast_variance=one_pass, name=name)
 
 
+def rms_norm(epsilon: float, dtype: DTypeLike = jnp.float32, name: str | None = None) -> nn.Module:
+    """As `layer_norm`, but it neither centres nor shifts."""
+    return nn.RMSNorm(epsilon, dtype, name=name)
+
+
 def apply(module: nn.Module, params: Mapping[str, Any], *inputs: Numbers) -> jax.Array:
     """For a module that has only parameters, and gives one array."""
     return cast(jax.Array, module.apply({"params": params}, *inputs))

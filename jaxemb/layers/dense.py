@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 
 import flax.linen as nn
 import jax
@@ -122,31 +123,34 @@ class Dense(nn.Module):
 
 
 class SplitDense(Dense):
-    """One kernel for several results, such as queries, keys and values.
+    """One kernel for several results, such as queries, keys and values."""
 
-    `features` is their width together.
-    """
-
-    parts: int = 1
+    widths: tuple[int, ...] = ()
+    """Of each result. They add up to `features`."""
 
     @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> list[Array]:  # type: ignore[override]
-        if self.parts == 1 or self.layout.is_for("cpu"):
-            return jnp.split(super().__call__(x), self.parts, axis=-1)
+        count = len(self.widths)
+        if count == 1 or self.layout.is_for("cpu"):
+            return split_columns(super().__call__(x), self.widths)
         # On an accelerator, one matmul's result would be copied apart, and its gradient together.
         kernel, bias = self._weights(x.shape[-1])
         kernels = self._split(kernel)
-        biases = [None] * self.parts if bias is None else self._split(bias)
+        biases = [None] * count if bias is None else self._split(bias)
         # cuBLAS can add a matmul's result to an array for free, but XLA asks only if the matmul
         # is the sum's left operand. This copy, which XLA drops, puts the input's gradients so.
-        inputs = [jnp.copy(x)] * (self.parts - 1) + [x]
+        inputs = [jnp.copy(x)] * (count - 1) + [x]
         return [self._project(*each) for each in zip(inputs, kernels, biases, strict=True)]
 
     def _split(self, weights: Array) -> list[Array]:
         if self.layout.row_major_kernels:
             row_major = xla_layout.Layout(tuple(range(weights.ndim)))
             weights = xla_layout.with_layout_constraint(weights, row_major)
-        return jnp.split(weights, self.parts, axis=-1)
+        return split_columns(weights, self.widths)
+
+
+def split_columns(array: Array, widths: Sequence[int]) -> list[Array]:
+    return list(jax.lax.split(array, widths, axis=array.ndim - 1))
 
 
 def transpose_kernels(stack: dict) -> dict:

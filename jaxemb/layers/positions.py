@@ -13,6 +13,8 @@ from jaxemb.layers.dense import einsum
 Heads = Float[Array, "batch heads length head_size"]
 Distances = Int[Array, "queries keys"]
 """A query's position minus a key's."""
+Frequencies = Float[np.ndarray, "bases half"]
+"""By how many radians each pair of dimensions turns from one position to the next."""
 Bias = Callable[[Heads, Heads, Distances], Float[Array, "#batch heads queries keys"]]
 """From scaled queries, keys and their distances, what to add to the attention logits."""
 Project = Callable[[Float[Array, "batch length width"]], tuple[Heads, Heads, Heads]]
@@ -32,6 +34,28 @@ class Positions(flax.struct.PyTreeNode):
         return head_size**-0.5
 
 
+def rotary_frequencies(bases: Sequence[float], head_size: int) -> Frequencies:
+    """`bases` has theta for each layer in turn."""
+    powers = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    return 1 / np.array(bases, np.float32)[:, None] ** powers
+
+
+def slowed(
+    frequencies: Frequencies,
+    factor: float,
+    original_length: int | None,
+    low_turns: float,
+    high_turns: float,
+) -> Frequencies:
+    """Divided by `factor`, for longer texts than a model was first trained on.
+
+    Given that first length, as in Llama 3, a dimension that turns often within it keeps its speed.
+    """
+    turns = frequencies * (original_length or 0) / (2 * np.pi)
+    kept_share = np.clip((turns - low_turns) / (high_turns - low_turns), 0, 1)
+    return frequencies * (kept_share + (1 - kept_share) / factor)
+
+
 class Rotary(Positions):
     """Rotates dimension k with k + head_size / 2, by an angle that grows with the position."""
 
@@ -39,12 +63,8 @@ class Rotary(Positions):
     sin: Float[Array, "bases batch 1 length half"]
 
     @classmethod
-    def at(
-        cls, positions: Int[Array, "batch length"], bases: Sequence[float], head_size: int
-    ) -> Self:
-        """`bases` has theta for each layer in turn. In a layer, a CPU would redo these by head."""
-        powers = np.arange(0, head_size, 2, dtype=np.float32) / head_size
-        frequencies = 1 / np.array(bases, np.float32)[:, None] ** powers
+    def at(cls, positions: Int[Array, "batch length"], frequencies: Frequencies) -> Self:
+        """This is done once. Within a layer, a CPU would do it again for each head."""
         angles = positions[None, :, None, :, None] * frequencies[:, None, None, None, :]
         return cls(jnp.cos(angles), jnp.sin(angles))
 

@@ -13,9 +13,9 @@ from jaxemb.layers.dense import Dense, einsum, small_lookup
 from jaxemb.layers.execution import Remat
 from jaxemb.layers.lstm import PlainLSTM
 from jaxemb.models.architecture import Layers, ModelModule, Params, States
-from jaxemb.models.encoder import EncoderOutput
 from jaxemb.models.heads.pretraining_heads import context_table
 from jaxemb.models.model_config import ModelConfig, Traits, Width
+from jaxemb.models.transformer.encoder import EncoderOutput
 from jaxemb.models.word2vec import word_level_architecture
 from jaxemb.text.characters import END_WORD, NUM_CHARACTERS, PAD, WORD_LENGTH
 from jaxemb.text.vocabularies.word_tokens import Spellings

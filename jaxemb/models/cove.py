@@ -14,10 +14,10 @@ from jaxemb.layers.dropout import dropout
 from jaxemb.layers.execution import Layout, Remat, is_full
 from jaxemb.layers.lstm import PlainLSTM
 from jaxemb.models.architecture import Ids, Layers, ModelModule, Params, States
-from jaxemb.models.encoder import EncoderOutput
 from jaxemb.models.growing import with_new_words, with_rows_by_word
 from jaxemb.models.heads.decoder import DECODER_HEADS
 from jaxemb.models.model_config import Depth, Dropout, ModelConfig, TableRows, Traits, Width
+from jaxemb.models.transformer.encoder import EncoderOutput
 from jaxemb.models.word2vec import word_level_architecture
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 

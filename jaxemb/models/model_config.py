@@ -1,7 +1,7 @@
 """The base of every model's config, and the traits by which other code knows a model."""
 
 import abc
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from flax.traverse_util import flatten_dict
 from pydantic import Field
@@ -14,6 +14,8 @@ Depth = Annotated[int, Field(ge=1, le=512)]
 TableRows = Annotated[int, Field(ge=1, le=10_000_000)]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 NO_LIMIT = 65_536
+Pooling = Literal["first", "mean", "late"]
+"""What a classifier takes: one special token's state, the mean state, or the mean score."""
 
 
 class HeadStyle(NamedTuple):
@@ -45,10 +47,11 @@ class Traits(NamedTuple):
     table_width: int | None = None
     """The width of that table, if it is not `dim`."""
     tied_output: bool = True
-    """Whether a causal model's output layer shares its weights with that table."""
+    """Whether a causal or plain output layer shares its weights with that table."""
     head_style: HeadStyle = HeadStyle()
-    mean_pooling: bool = False
-    """Whether a classifier reads the mean of a text's states, and not one special token's."""
+    plain_output: bool = False
+    """Whether masked pieces are scored straight through an output table, as next pieces are."""
+    pooling: Pooling = "first"
     static: bool = False
     """Whether its layer 0 is a table of static word vectors, which can be exported."""
     summary_last: bool = False

@@ -18,8 +18,8 @@ from jaxemb.layers.basic import Numbers
 from jaxemb.layers.dense import einsum
 from jaxemb.models import word2vec
 from jaxemb.models.architecture import Ids, Layers, Params, States
-from jaxemb.models.encoder import EncoderOutput
 from jaxemb.models.model_config import ModelConfig, TableRows, Traits
+from jaxemb.models.transformer.encoder import EncoderOutput
 from jaxemb.text.vocabularies.vocabulary import Vocabulary, fingerprint
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 

@@ -17,9 +17,9 @@ from jaxemb.models.awd_lstm import AWD_LSTM
 from jaxemb.models.char2vec import CHAR2VEC
 from jaxemb.models.cove import COVE
 from jaxemb.models.elmo import ELMO
-from jaxemb.models.encoder import ENCODER
 from jaxemb.models.model_config import ModelConfig
 from jaxemb.models.multi_sense import MULTI_SENSE
+from jaxemb.models.transformer.encoder import ENCODER
 from jaxemb.models.word2vec import WORD2VEC
 from jaxemb.models.xlnet import XLNET
 from jaxemb.text.vocabularies.vocabulary import Vocabulary

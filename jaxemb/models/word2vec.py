@@ -11,10 +11,10 @@ from jaxtyping import Array
 
 from jaxemb.layers.execution import Remat
 from jaxemb.models.architecture import Architecture, Ids, Layers, ModelModule, Params, States
-from jaxemb.models.encoder import EncoderOutput
 from jaxemb.models.growing import with_rows_by_word
 from jaxemb.models.heads.pretraining_heads import context_table
 from jaxemb.models.model_config import ModelConfig, TableRows, Traits, Width
+from jaxemb.models.transformer.encoder import EncoderOutput
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 from jaxemb.text.vocabularies.word_level import WordVocabulary
 from jaxemb.text.vocabularies.word_tokens import WordIds

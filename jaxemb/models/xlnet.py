@@ -24,7 +24,6 @@ from jaxemb.layers.dropout import dropout, shared_dropout
 from jaxemb.layers.execution import Layout, Remat, rematerialized, scan_unroll
 from jaxemb.layers.relative_attention import Relations, RelativeAttention, distance_sinusoids
 from jaxemb.models.architecture import Architecture, Ids, Layers, ModelModule, Params, Stage, States
-from jaxemb.models.encoder_config import Activation
 from jaxemb.models.growing import with_new_pieces
 from jaxemb.models.heads.pretraining_heads import tied_head
 from jaxemb.models.model_config import (
@@ -36,6 +35,7 @@ from jaxemb.models.model_config import (
     Traits,
     Width,
 )
+from jaxemb.models.transformer.encoder_config import Activation
 
 Targets = Int[Array, "batch targets"]
 

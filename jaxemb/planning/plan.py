@@ -8,10 +8,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxemb.batching.packing import TOKENS_PER_DEVICE
-from jaxemb.checkpoint.model_files import read_model
+from jaxemb.checkpoint.huggingface.destination import Destination
+from jaxemb.checkpoint.model_files import read_config
 from jaxemb.checkpoint.vocabulary_reading import read_vocabulary
 from jaxemb.config import preset_names
-from jaxemb.devices import sharding
+from jaxemb.devices import sharding, weights
 from jaxemb.devices.chips import memory_capacity
 from jaxemb.errors import ConfigError, warn
 from jaxemb.layers.execution import Layout
@@ -65,8 +66,8 @@ def planned_trainer(config: RunConfig, mesh: Mesh) -> CorpusTrainer:
     for model in config.objective.vocabularies().values():
         size = len(read_vocabulary(model))
     if config.init_from:
-        start = read_model(config.init_from)
-        config = warm_start.with_architecture(config, warm_start.grown(start.config, config))
+        start, _ = read_config(config.init_from)
+        config = warm_start.with_architecture(config, warm_start.grown(start, config))
     elif not run_vocabulary.sets_vocab_size(config):
         config = run_vocabulary.with_vocab_size(config, size)
     return CorpusTrainer(config, size, mesh)
@@ -164,30 +165,35 @@ def plan_embedding(
     if model in preset_names(""):
         config = RunConfig.read(model)
         architecture = run_vocabulary.with_vocab_size(config, config.vocabulary.size).model
+        file_dtype = "float32"
     else:
-        architecture = read_model(model).config
+        architecture, file_dtype = read_config(model)
     traits = architecture.traits()
     if length > traits.max_length:
         raise ConfigError(f"{model} reads at most {traits.max_length} tokens, not {length}.")
     rows = max(TOKENS_PER_DEVICE // length, 1) * mesh.size
-    params = param_shapes(architecture)
+    params = Destination(dtype).as_stored(param_shapes(architecture)["model"], file_dtype)
     token = architecture_of(architecture).token_shape(architecture)
     ids = jax.ShapeDtypeStruct((rows, length, *token), np.int32)
     segment_ids = jax.ShapeDtypeStruct((rows, length), np.int32)
     module = module_for_devices(architecture, dtype, "auto", mesh)
-    module = module.clone(layout=Layout(sharding.platform(mesh)))
-    execution = f"{dtype}, fused attention" if module.attention_kernel else dtype
     by_rows = sharding.by_rows(mesh)
+    is_split = weights.needs_splitting(params, mesh)
+    module = module.clone(layout=Layout(sharding.platform(mesh), by_rows if is_split else None))
+    execution = dtype + ", fused attention" * bool(module.attention_kernel)
+    execution += ", weights split over the devices" * is_split
     call = sharding.jit(
         lambda params, *inputs: layers_at(module, params, [traits.depth], *inputs),
-        in_shardings=(sharding.replicated(mesh), by_rows, by_rows),
+        in_shardings=(weights.shardings_of(params, mesh), by_rows, by_rows),
     )
     # A training step is three times its forward pass.
     flops = rows * length * architecture.flops_per_token(length) / 3
     with compiling_for(mesh):
-        found = estimate(call.trace(params["model"], ids, segment_ids), mesh, flops)
+        found = estimate(call.trace(params, ids, segment_ids), mesh, flops)
     calls = PlannedPhase(math.ceil(tokens / rows / length), rows, length, execution, found)
     whole = _summary(topology, mesh, count_params(params), [calls], mfu)
     if not whole.fits:
-        whole.advice.append("a chip with more memory, or a smaller model")
+        if dtype != "bfloat16" and file_dtype != "float32":
+            whole.advice.append("--dtype bfloat16 keeps this model's weights in 16 bits")
+        whole.advice.append("more devices, a chip with more memory, or a smaller model")
     return whole

@@ -11,9 +11,9 @@ from jaxemb.config import Config, override
 from jaxemb.errors import ConfigError
 from jaxemb.formats.reading import RecordOptions
 from jaxemb.models.attention_choice import module_for_devices
-from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.model_config import ModelConfig
 from jaxemb.models.registry import ARCHITECTURES, DEFAULT_KIND, AnyConfig, kind_of
+from jaxemb.models.transformer.encoder_config import EncoderConfig
 from jaxemb.pretraining.corpus.raw_text import CorpusOptions
 from jaxemb.pretraining.corpus.translations import PairOptions
 from jaxemb.pretraining.corpus.vocabulary_training import SubwordAlgorithm

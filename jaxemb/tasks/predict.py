@@ -13,7 +13,7 @@ from jaxemb.checkpoint.model_files import read_any_model
 from jaxemb.checkpoint.stored import StoredModel, TaskModel
 from jaxemb.checkpoint.task_spec import TaskSpec, label_values
 from jaxemb.config import Config, override
-from jaxemb.devices import sharding
+from jaxemb.devices import sharding, weights
 from jaxemb.errors import ConfigError, InputError
 from jaxemb.formats.inputs import Texts, find_inputs, index_of, is_lone
 from jaxemb.formats.memory import MemorySource
@@ -144,7 +144,7 @@ class _Predictor:
         params = {"heads": task_heads(spec, model.heads)}
         if model.backbone and not spec.bilstm:
             params["model"] = model.backbone.params["model"]
-        self._params = jax.device_put(params, sharding.replicated(mesh))
+        self._params = jax.device_put(params, weights.shardings_of(params, mesh))
 
     def predict(self, examples: Iterable[Example], total: int | None) -> Iterator[Prediction]:
         spec = self._network.spec
@@ -168,10 +168,10 @@ class _Predictor:
         kind = self._network.kind
         gold = list(map(kind.gold, examples))
         scores = kind.score(list(self._predict(examples, len(examples))), gold)
-        tables = {"classes": scores.classes, "metrics": scores.metrics}
+        tables = scores._asdict()
         return {
             "examples": len(examples),
-            **scores.overall,
+            **tables.pop("overall"),
             **{name: table for name, table in tables.items() if table is not None},
             **layer_weights(self._params["heads"]),
         }

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from jaxemb.checkpoint.families import family_for
-from jaxemb.checkpoint.families.family import HeadNames
+from jaxemb.checkpoint.huggingface.family import HeadNames
 from jaxemb.checkpoint.huggingface.head_tensors import pretrained_layers
 from jaxemb.checkpoint.model_files import is_vector_file, read_model
 from jaxemb.checkpoint.stored import StoredModel, TaskModel

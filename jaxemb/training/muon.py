@@ -5,6 +5,7 @@ decay serve both.
 """
 
 import functools
+import itertools
 import math
 
 import jax
@@ -15,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxemb.errors import ConfigError
-from jaxemb.layers.dense import einsum
+from jaxemb.layers.dense import einsum, split_columns
 from jaxemb.training import layer_stacks
 
 Matrices = Float[Array, "... rows columns"]
@@ -62,16 +63,25 @@ def _orthogonalize_kernels(momenta: optax.Updates, dtype: DTypeLike) -> optax.Up
         for path, kernel in jax.tree.leaves_with_path(stacked)
     }
 
-    def count_parts(path: KeyPath, kernel: Matrices) -> int:
+    def widths_of_parts(path: KeyPath, kernel: Matrices) -> list[int]:
+        """The layer that comes next has as many inputs as the first part has outputs."""
         *block, dense, name = layer_stacks.path_names(path)
-        if dense == "mlp_in":  # With a gate, it has twice as many outputs as `mlp_out` has inputs.
-            return kernel.shape[-1] // shapes[*block, "mlp_out", name][-2]
-        return 3 if dense == "qkv" else 1
+        total = kernel.shape[-1]
+        if dense == "mlp_in":
+            hidden = shapes[*block, "mlp_out", name][-2]
+            return [hidden] * (total // hidden)
+        if dense == "qkv":
+            queries = shapes[*block, "output", name][-2]
+            return [queries, (total - queries) // 2, (total - queries) // 2]
+        return [total]
 
     def update(path: KeyPath, kernel: Matrices) -> Matrices:
-        parts = jnp.stack(jnp.split(kernel, count_parts(path, kernel), axis=-1))
-        scale = _SIZE_OF_ADAMS_UPDATES * math.sqrt(max(parts.shape[-2:]))
-        return jnp.concatenate(scale * orthogonalize(parts, dtype), axis=-1)
+        parts = split_columns(kernel, widths_of_parts(path, kernel))
+        updates: list[Matrices] = []
+        for shape, alike in itertools.groupby(parts, jnp.shape):
+            scale = _SIZE_OF_ADAMS_UPDATES * math.sqrt(max(shape[-2:]))
+            updates.extend(scale * orthogonalize(jnp.stack(list(alike)), dtype))
+        return jnp.concatenate(updates, axis=-1)
 
     updates = jax.tree.map_with_path(update, stacked)
     return layer_stacks.unstack(updates) if layer_stacks.is_unstacked(momenta) else updates

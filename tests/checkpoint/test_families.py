@@ -14,14 +14,14 @@ from flax.traverse_util import unflatten_dict
 import jaxemb
 from jaxemb.batching.sampling import Rows
 from jaxemb.checkpoint.families import FAMILIES
-from jaxemb.checkpoint.model_files import read_model
+from jaxemb.checkpoint.model_files import read_config, read_model
 from jaxemb.devices import sharding
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.run_config import RunConfig, make_objective
 from jaxemb.storage.paths import locate
-from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.words import Text
 from jaxemb.training.run_folder import read_run_config
+from tests.checkpoint.random_folders import RANDOM, TODAYS_BLOCK, save_random
 from tests.tiny import SAMPLE, assert_trees_close
 
 TEXTS = [
@@ -32,45 +32,7 @@ TEXTS = [
     " ".join(["The river rose, and the miller counted his sacks again."] * 16),
     ["Pre-split", "words", "stay", "as", "they", "are", "."],
 ]
-SMALL = {
-    "hidden_size": 32,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-    "intermediate_size": 48,
-}
-GPT = {"n_embd": 32, "n_layer": 3, "n_head": 4}
-DEBERTA = {  # so few buckets that short texts reach the logarithmic ones
-    **SMALL,
-    "relative_attention": True,
-    "position_biased_input": False,
-    "share_att_key": True,
-    "norm_rel_ebd": "layer_norm",
-    "pos_att_type": "p2c|c2p",
-    "position_buckets": 8,
-    "max_relative_positions": 24,
-}
-MODERNBERT = {**SMALL, "num_hidden_layers": 4, "local_attention": 8, "pad_token_id": 0}
-RANDOM = {
-    "bert": ("AutoModelForPreTraining", SMALL),
-    "distilbert": (
-        "AutoModelForMaskedLM",
-        {"dim": 32, "n_layers": 3, "n_heads": 4, "hidden_dim": 48},
-    ),
-    "roberta": ("AutoModelForMaskedLM", SMALL),
-    "xlm-roberta": ("AutoModelForMaskedLM", SMALL),
-    "albert": ("AutoModelForPreTraining", {**SMALL, "embedding_size": 16}),
-    "electra": ("AutoModelForPreTraining", {**SMALL, "embedding_size": 16}),
-    "electra generator": ("AutoModelForMaskedLM", {**SMALL, "embedding_size": 32}),
-    "gpt2": ("AutoModelForCausalLM", GPT),
-    "gpt2 untied": ("AutoModelForCausalLM", {**GPT, "tie_word_embeddings": False}),
-    "openai-gpt": ("AutoModelForCausalLM", GPT),
-    "camembert": ("AutoModelForMaskedLM", {**SMALL, "hidden_act": "relu"}),
-    "mpnet": ("AutoModelForMaskedLM", SMALL),
-    "deberta-v2": ("AutoModelForMaskedLM", DEBERTA),
-    "deberta-v2 convolved": ("AutoModelForMaskedLM", {**DEBERTA, "conv_kernel_size": 3}),
-    "deberta-v2 absolute": ("AutoModelForMaskedLM", {**SMALL, "type_vocab_size": 2}),
-    "modernbert": ("AutoModelForMaskedLM", MODERNBERT),
-}
+OLD_LINEAR = {"type": "linear", "factor": 3.0}
 PUBLISHED = [
     "sentence-transformers/all-MiniLM-L6-v2",
     *(
@@ -86,6 +48,7 @@ PUBLISHED = [
             "openai-community/openai-gpt",
             "sentence-transformers/all-mpnet-base-v2",
             "answerdotai/ModernBERT-base",
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
             *os.environ.get("JAXEMB_TEST_MODELS", "").split(),
         )
     ),
@@ -159,22 +122,8 @@ def test_published_weights(reference, ud_sentences, tmp_path, name):
 @pytest.fixture
 def make_random(torch, transformers, models, tmp_path):
     def make(name):
-        kind, sizes = RANDOM[name]
-        config = transformers.AutoConfig.for_model(name.split()[0], vocab_size=320, **sizes)
-        torch.manual_seed(0)
-        model = getattr(transformers, kind).from_config(config)
-        for parameter in model.parameters():  # or biases and norms would all be alike
-            parameter.data += 0.1 * torch.randn_like(parameter)
         folder = tmp_path / "random"
-        model.save_pretrained(folder)
-        files = models("bert").stored.vocabulary.files()
-        # These take id 1 for padding, so that must not be the unknown piece.
-        if name in ("roberta", "xlm-roberta", "camembert", "mpnet"):
-            swapped = files["vocab.txt"].replace("[PAD]\n[UNK]", "[UNK]\n[PAD]")
-            files = Tokenizer.from_files({"vocab.txt": swapped}, name).files()
-        for file, content in files.items():
-            (folder / file).write_text(content, "utf-8")
-        return model, folder
+        return save_random(name, folder, models("bert").stored.vocabulary), folder
 
     return make
 
@@ -194,11 +143,11 @@ def test_random_weights(reference, make_random, transformers, tmp_path, name):
     assert not report["missing_keys"]
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
     config = jaxemb.load(folder).config
-    assert exported.model_max_length == config.max_length
+    assert exported.model_max_length == config.traits().max_length
     assert ("token_type_ids" in exported("a", "b")) == (config.num_types > 1)
 
 
-@pytest.mark.parametrize("name", ["modernbert", "mpnet", "deberta-v2"])
+@pytest.mark.parametrize("name", ["modernbert", "mpnet", "deberta-v2", *TODAYS_BLOCK])
 def test_attention_weights_with_relative_positions(make_random, torch, transformers, name):
     _, folder = make_random(name)
     model = jaxemb.load(folder)
@@ -210,13 +159,13 @@ def test_attention_weights_with_relative_positions(make_random, torch, transform
 
 @pytest.mark.parametrize(
     "name",
-    ["modernbert", "mpnet", "deberta-v2 convolved", "openai-gpt", "gpt2 untied", "camembert"],
+    ["modernbert", "mpnet", "deberta-v2 convolved", "openai-gpt", "qwen3", "eurobert", "camembert"],
 )
 @pytest.mark.slow
 def test_continued_pre_training(make_random, torch, transformers, tmp_path, name):
     """The loss is transformers' own, before a run and for the run's export."""
     _, folder = make_random(name)
-    is_causal = "gpt" in name
+    is_causal = "Causal" in RANDOM[name][0]
     config = {
         "init_from": folder,
         "objective": {"name": "causal_lm"} if is_causal else {"pairs": "none"},
@@ -272,6 +221,12 @@ def test_gpt2_with_its_own_output_table_is_as_surprised(make_random, torch):
         ("deberta-v2", {"pos_att_type": ["c2p"]}),
         ("modernbert", {"rope_scaling": {"rope_type": "yarn"}}),
         ("modernbert", {"mlp_bias": True}),
+        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}),
+        ("llama", {"partial_rotary_factor": 0.5}),
+        ("llama", {"auto_map": {"AutoModel": "own.LlamaBidirectionalModel"}}),
+        ("qwen2", {"is_causal": False}),
+        ("eurobert", {"mlp_bias": True}),
+        ("nomic_bert", {"rotary_emb_base": 10_000}),
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )
@@ -280,6 +235,27 @@ def test_a_setting_that_is_not_honoured_is_refused_by_name(make_random, name, se
     path.write_text(json.dumps(json.loads(path.read_text()) | setting))
     with pytest.raises(jaxemb.JaxembError, match=next(iter(setting))):
         jaxemb.load(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "older"),
+    [
+        ("eurobert", {"auto_map": {"AutoModel": "own.EuroBertModel"}}),
+        ("nomic_bert", {"auto_map": {"AutoModel": "own.NomicBertModel"}, "rotary_emb_base": 1000}),
+        ("llama biased", {"rope_parameters": None, "rope_theta": 100, "rope_scaling": OLD_LINEAR}),
+        ("qwen3", {"layer_types": None, "sliding_window": 4096}),
+    ],
+)
+def test_configs_as_the_hub_has_them(make_random, name, older):
+    path = make_random(name)[1] / "config.json"
+    expected, _ = read_config(path.parent)
+    path.write_text(json.dumps(json.loads(path.read_text()) | older))
+    assert read_config(path.parent)[0] == expected
+
+
+@pytest.mark.parametrize(("given", "window"), [({}, 4095), ({"sliding_window": None}, None)])
+def test_null_turns_mistrals_window_off(given, window):
+    assert FAMILIES["mistral"].read_config(given, "").attention.windows == (window,)
 
 
 def test_weights_in_the_flax_layout(make_random):

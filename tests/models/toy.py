@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxemb.models.architecture import Architecture, ModelModule
-from jaxemb.models.encoder import EncoderOutput
 from jaxemb.models.growing import with_new_pieces
 from jaxemb.models.heads.pretraining_heads import PIECE_HEADS
 from jaxemb.models.model_config import ModelConfig, Traits
+from jaxemb.models.transformer.encoder import EncoderOutput
 
 
 class MixerConfig(ModelConfig):

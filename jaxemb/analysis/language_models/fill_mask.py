@@ -107,7 +107,7 @@ class _MaskFiller:
     def of_targets(self, masks: Sequence[_Mask], words: list[str]) -> Iterator[Predictions]:
         inputs = [self._encode(mask, word.strip()) for mask in masks for word in words]
         states, rows = self._states(inputs)
-        bits = self._output.bits(states, rows, np.array([each.target for each in inputs]))
+        bits = self._output.predict(states, rows, np.array([each.target for each in inputs])).bits
         for probabilities in np.exp2(-bits).reshape(len(masks), len(words)).tolist():
             yield list(zip(words, probabilities, strict=True))
 

@@ -1,35 +1,55 @@
-"""How surprising a model finds whole texts, and each word of one."""
-
-import re
-from collections.abc import Iterator
+"""How surprising a model finds whole texts."""
 
 import numpy as np
 
-from jaxemb.analysis.language_models.likelihood import Scored, scorer_for
-from jaxemb.batching.packing import concatenated_ranges, in_chunks
-from jaxemb.errors import InputError, ModelError, warn
+from jaxemb.analysis.language_models.likelihood import (
+    CausalScorer,
+    MaskedScorer,
+    Scorer,
+    ScoringOptions,
+    predicts_masked,
+)
+from jaxemb.analysis.language_models.word_level_scorers import AwdLstmScorer, ElmoScorer
+from jaxemb.batching.packing import in_chunks
+from jaxemb.errors import Caveats, ModelError, warn, warn_of
 from jaxemb.formats.inputs import (
     Texts,
     count_characters,
     count_of,
     each_text,
-    find_inputs,
     index_of,
-    is_lone,
     read_with_pairs,
 )
-from jaxemb.formats.memory import MemorySource, is_table
 from jaxemb.formats.results import Table
 from jaxemb.formats.texts import Input
-from jaxemb.inference.model import ModelSource, as_model
+from jaxemb.inference.model import Model, ModelSource, as_model
+from jaxemb.models.registry import architecture_of
 from jaxemb.progress import Progress
-from jaxemb.text.alignment import Tokens
 from jaxemb.text.detokenizing import as_written, detokenize
 from jaxemb.text.words import StringOrWords, Text
 
-_CHUNK_CHARACTERS = 1 << 17
-# Several words, or in a script without spaces, several characters and then a full stop.
-_SENTENCE = re.compile(r"\S\s+\S|\w\w[。！？]")
+CHUNK_CHARACTERS = 1 << 17
+NO_OPENING = (
+    "text(s) have no surprisal for their first piece, since this model has no token to begin a text"
+    " with. {}"
+)
+
+
+def scorer_for(model: Model, options: ScoringOptions) -> Scorer:
+    heads = model.stored.params["heads"]
+    if "softmax" in heads:
+        return ElmoScorer(model, options)
+    if "next_word" in heads:
+        return AwdLstmScorer(model, options)
+    if model.config.traits().causal and architecture_of(model.config).unit == "pieces":
+        return CausalScorer(model, options)
+    if predicts_masked(model):
+        return MaskedScorer(model, options)
+    raise ModelError(
+        "This model has no output layer for words. Scoring needs a causal model such as Llama, a"
+        " masked one such as google-bert/bert-base-uncased, or an ELMo or AWD-LSTM that was"
+        " pre-trained here."
+    )
 
 
 def score(
@@ -52,19 +72,23 @@ def score(
     """
     # A tuple could be (prefix, text) or (text, prefix), so it is refused.
     requests = read_with_pairs(each_text(texts), prefix)
-    scorer = scorer_for(as_model(model), whole_words)
+    scorer = scorer_for(as_model(model), ScoringOptions(whole_words))
     rows = Table()
-    unknown = 0
+    unknown = unopened = 0
     with Progress("Scoring", count_of(texts), show=progress) as bar:
-        for chunk in in_chunks(requests, count_characters, _CHUNK_CHARACTERS):
+        for chunk in in_chunks(requests, count_characters, CHUNK_CHARACTERS):
             wholes, starts = zip(*(_after_prefix(each, separator) for each in chunk), strict=True)
             for (given, _), scored in zip(chunk, scorer.score(wholes, starts), strict=True):
                 text = given if isinstance(given, str) else detokenize(given).string
-                bits = scored.columns["bits"]
+                bits = scored.columns["bits"][scored.unpredicted :]
+                unopened += scored.unpredicted
                 rows.append({"text": text, "bits": float(bits.sum()), "tokens": len(bits)})
                 if "known" in scored.columns:
                     unknown += int(np.sum(~scored.columns["known"]))
             bar.advance(len(chunk))
+    warn_of(
+        Caveats({NO_OPENING.format("It is left out of `bits`. A prefix avoids that."): unopened})
+    )
     if unknown:
         warn(
             f"{unknown:,} word(s) are not in the model's vocabulary, and were scored as its unknown"
@@ -73,14 +97,14 @@ def score(
     return rows.with_index(index_of(texts))
 
 
-def _to_score(text: StringOrWords) -> Text:
+def text_to_score(text: StringOrWords) -> Text:
     """White space at the end belongs to no word, so it is left out."""
     return as_written(text.rstrip() if isinstance(text, str) else text)
 
 
 def _after_prefix(request: Input, separator: str) -> tuple[Text, int]:
     """The whole that the model reads, and the character at which the prefix ends."""
-    text = _to_score(request.text)
+    text = text_to_score(request.text)
     if not request.pair or not text.words:
         return text, 0
     prefix = as_written(request.pair)
@@ -95,84 +119,3 @@ def _after_prefix(request: Input, separator: str) -> tuple[Text, int]:
     spans = [(start + len(before), end + len(before)) for start, end in text.spans]
     whole = Text(before + text.string, prefix.words + text.words, prefix.spans + spans, False)
     return whole, len(before.rstrip(" "))
-
-
-def surprisal(text: Texts, model: ModelSource, *, progress: bool = False) -> Table:
-    """Each word's surprisal in bits, given the words before it. ELMo also reads backwards.
-
-    `text` is a string, or a list of its words. For a table, files, and lists of word lists or of
-    sentences, there is a row for every word of every text, with the text's `line`.
-    """
-    texts, is_one = _one_or_many(text)
-    loaded = as_model(model)
-    heads = loaded.stored.params["heads"]
-    if not loaded.config.traits().causal and "softmax" not in heads:
-        hint = " With a masked model, use `score`." if "masked_word" in heads else ""
-        raise ModelError(
-            "Surprisal needs GPT-2, GPT-1, an AWD-LSTM, or an ELMo that has its softmax, as one"
-            f" trained here does.{hint}"
-        )
-    scorer = scorer_for(loaded)
-    rows = Table()
-    numbered = enumerate(map(_to_score, texts))
-    with Progress("Scoring", len(texts), show=progress) as bar:
-        for chunk in in_chunks(numbered, lambda item: len(item[1].string), _CHUNK_CHARACTERS):
-            results = scorer.score([each for _, each in chunk], [0] * len(chunk))
-            for (line, each), scored in zip(chunk, results, strict=True):
-                where = {} if is_one else {"line": line}
-                rows += [where | row for row in _word_rows(each, scored)]
-            bar.advance(len(chunk))
-    return rows.with_index(index_of(text))
-
-
-def _one_or_many(given: Texts) -> tuple[list[StringOrWords], bool]:
-    """The texts, and whether the user gave a lone one."""
-    sources = find_inputs(given, "texts")
-    items: list[StringOrWords] = list(each_text(sources, strings="files"))
-    if is_lone(given):
-        return items, True
-    is_list = isinstance(sources[0], MemorySource) and not is_table(sources[0].content)
-    strings = [item for item in items if isinstance(item, str)]
-    if not is_list or len(strings) < len(items):
-        return items, False
-    sentences = list(filter(_SENTENCE.search, strings))
-    words = [string for string in strings if string.strip() and not _SENTENCE.search(string)]
-    if words and sentences:
-        raise InputError(
-            f"This list could be the words of one text, such as {words[0]!r:.40}, or several texts,"
-            f" such as {sentences[0]!r:.40}. For one text, give a string. For several, give a"
-            " table, such as [{'text': text} for text in texts]."
-        )
-    return (items, False) if sentences else ([strings], True)
-
-
-def _word_rows(text: Text, scored: Scored) -> Iterator[dict[str, object]]:
-    if not text.words:
-        return
-    words, tokens, shares = _shares(text, scored.tokens)
-    columns = {
-        name: np.bincount(words, shares * column[tokens]).astype(column.dtype).tolist()
-        for name, column in scored.columns.items()
-    }
-    for index, word in enumerate(text.words):
-        yield {"word": word} | {name: column[index] for name, column in columns.items()}
-
-
-def _shares(text: Text, tokenized: Tokens) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Pairs of a word and a token, and the word's share of that token. A token's shares add to 1.
-
-    Words that lie in one token share it by their characters in it.
-    """
-    firsts, ends = tokenized.word_ranges.T.copy()
-    # A token of white space goes to the word after it, and the last word takes all that is left.
-    firsts = np.minimum(firsts, [0, *ends[:-1]])
-    ends[-1] = len(tokenized.spans)
-    counts = ends - firsts
-    words = np.repeat(np.arange(len(counts)), counts)
-    tokens = concatenated_ranges(firsts, counts)
-
-    word_starts, word_ends = np.array(text.spans)[words].T
-    token_starts, token_ends = tokenized.spans[tokens].T
-    overlaps = np.minimum(word_ends, token_ends) - np.maximum(word_starts, token_starts)
-    characters = np.maximum(overlaps, 1)
-    return words, tokens, characters / np.bincount(tokens, characters)[tokens]

@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from jaxemb.checkpoint.families.family import Family
+from jaxemb.checkpoint.huggingface.family import Family
 from jaxemb.errors import ModelError
 from jaxemb.models.model_config import ModelConfig
 

@@ -1,7 +1,7 @@
 """ALBERT: one layer run many times, above narrow embeddings."""
 
 from jaxemb.checkpoint.families.bert import BERT
-from jaxemb.checkpoint.families.family import Family, HeadNames, usual_heads
+from jaxemb.checkpoint.huggingface.family import Family, HeadNames, usual_heads
 
 _LAYER = "encoder.albert_layer_groups.{}.albert_layers.0"
 

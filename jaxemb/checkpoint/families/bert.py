@@ -1,6 +1,6 @@
 """BERT, and whatever shares its architecture, such as MiniLM and SpanBERT."""
 
-from jaxemb.checkpoint.families.family import Family, HeadNames, usual_heads
+from jaxemb.checkpoint.huggingface.family import Family, HeadNames, usual_heads
 
 BERT = Family(
     model_type="bert",

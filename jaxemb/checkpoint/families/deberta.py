@@ -1,14 +1,14 @@
 """DeBERTa-v2 and v3: disentangled attention, and in v2 a convolution."""
 
 from jaxemb.checkpoint.families.bert import BERT
-from jaxemb.checkpoint.families.family import (
+from jaxemb.checkpoint.huggingface.family import (
     Family,
     HeadNames,
     Settings,
     check_supported,
     usual_heads,
 )
-from jaxemb.models.encoder_config import EncoderConfig
+from jaxemb.models.transformer.encoder_config import EncoderConfig
 
 # As in every published model that has relative attention.
 _RELATIVE = {"share_att_key": True, "norm_rel_ebd": "layer_norm", "pos_att_type": ["c2p", "p2c"]}

@@ -1,6 +1,6 @@
 """DistilBERT: BERT without token types or a pooler, under other names."""
 
-from jaxemb.checkpoint.families.family import Family, HeadNames, usual_heads
+from jaxemb.checkpoint.huggingface.family import Family, HeadNames, usual_heads
 
 DISTILBERT = Family(
     model_type="distilbert",

@@ -1,7 +1,7 @@
 """ELECTRA's discriminator and generator: BERT, with narrow embeddings in the small sizes."""
 
 from jaxemb.checkpoint.families.bert import BERT
-from jaxemb.checkpoint.families.family import Family, HeadNames, Settings, usual_heads
+from jaxemb.checkpoint.huggingface.family import Family, HeadNames, Settings, usual_heads
 
 _CLASSIFIER = HeadNames("classifier.out_proj", "classifier.dense", "gelu")
 _CHOOSER = HeadNames("classifier", "sequence_summary.summary", "gelu", summary_type="first")

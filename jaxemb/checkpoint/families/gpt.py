@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jaxemb.checkpoint.families.family import Family, HeadNames
+from jaxemb.checkpoint.huggingface.family import Family, HeadNames
 
 _CLASSIFIER = HeadNames("score", bias=False)
 

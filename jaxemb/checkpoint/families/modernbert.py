@@ -3,20 +3,14 @@
 import itertools
 
 from jaxemb.checkpoint.families.bert import BERT
-from jaxemb.checkpoint.families.family import Family, HeadNames, Settings
-from jaxemb.models.encoder_config import EncoderConfig, per_layer
+from jaxemb.checkpoint.huggingface.family import Family, HeadNames, Settings
+from jaxemb.models.transformer.encoder_config import EncoderConfig, per_layer, shortest_pattern
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 _OLDER_BASES = {_GLOBAL: ("global_rope_theta", 160_000.0), _LOCAL: ("local_rope_theta", 10_000.0)}
 _BIASES = ("norm_bias", "attention_bias", "mlp_bias", "classifier_bias")
 _HEAD = HeadNames("classifier", "head.dense", norm="head.norm")
 _POOLINGS = {"cls": "first", "mean": "mean"}
-
-
-def _shortest_pattern(items: list[str]) -> list[str]:
-    """The shortest list that gives `items` when it is repeated."""
-    starts = (items[:size] for size in range(1, len(items) + 1))
-    return next(start for start in starts if per_layer(start, len(items)) == items)
 
 
 def _rotary_base(theirs: Settings, kind: str) -> float:
@@ -31,7 +25,7 @@ def _derive(theirs: Settings) -> Settings:
     every = theirs.get("global_attn_every_n_layers", 3)
     num_layers = min(theirs["num_hidden_layers"], 512)  # The config itself refuses any more.
     usual = [_LOCAL if layer % every else _GLOBAL for layer in range(num_layers)]
-    kinds = _shortest_pattern(theirs.get("layer_types", usual))
+    kinds = shortest_pattern(theirs.get("layer_types", usual))
     if unknown := set(kinds) - {_GLOBAL, _LOCAL}:
         raise ValueError(f"layer_types with {min(unknown)}")
     if len({theirs.get(key, False) for key in _BIASES}) > 1:
@@ -54,7 +48,7 @@ def _describe(config: EncoderConfig) -> Settings:
     kinds = [_LOCAL if window else _GLOBAL for window in windows]
     bases = {kind: base for kind, (_, base) in _OLDER_BASES.items()}
     bases |= zip(kinds, itertools.cycle(config.attention.rotary_bases))
-    pattern = _shortest_pattern(kinds)
+    pattern = shortest_pattern(kinds)
     # transformers 4 knows only this pattern. Given None, it fails, and does not misread another.
     is_usual = pattern == [_GLOBAL] + [_LOCAL] * (len(pattern) - 1)
     return {

@@ -3,7 +3,7 @@
 import dataclasses
 
 from jaxemb.checkpoint.families.bert import BERT
-from jaxemb.checkpoint.families.family import HeadNames
+from jaxemb.checkpoint.huggingface.family import HeadNames
 
 _CLASSIFIER = HeadNames("classifier.out_proj", "classifier.dense", "tanh")
 

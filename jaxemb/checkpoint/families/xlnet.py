@@ -1,6 +1,12 @@
 """XLNet, which is an architecture of its own. Its attention keeps bare tensors, split by head."""
 
-from jaxemb.checkpoint.families.family import BareTensor, Family, HeadNames, Settings, usual_heads
+from jaxemb.checkpoint.huggingface.family import (
+    BareTensor,
+    Family,
+    HeadNames,
+    Settings,
+    usual_heads,
+)
 from jaxemb.models.xlnet import XLNetConfig
 
 _CLASSIFIER = HeadNames("logits_proj", "sequence_summary.summary", "tanh", summary_type="last")

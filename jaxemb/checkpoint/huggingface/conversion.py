@@ -1,25 +1,27 @@
 """Hugging Face folders, read and written through a family's table of names."""
 
 import fnmatch
-import itertools
+import functools
 import json
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from pathlib import Path
-from types import EllipsisType
 from typing import NamedTuple, cast
 
+import jax
 import numpy as np
 import safetensors.numpy
+from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxemb.checkpoint.families import Family, family_for, find_family
-from jaxemb.checkpoint.families.family import BareTensor
 from jaxemb.checkpoint.huggingface import head_tensors
+from jaxemb.checkpoint.huggingface.destination import Destination
+from jaxemb.checkpoint.huggingface.family import Settings
 from jaxemb.checkpoint.huggingface.hub import CONFIG
+from jaxemb.checkpoint.huggingface.links import Link, make_links
 from jaxemb.checkpoint.huggingface.sentence_folder import write_modules
 from jaxemb.checkpoint.huggingface.tensors import WEIGHTS, Tensor, open_tensors
-from jaxemb.checkpoint.stored import StoredModel, aligned_empty, check_tensors
+from jaxemb.checkpoint.stored import StoredModel, check_tensors
 from jaxemb.checkpoint.vocabulary_reading import read_tokenizer
 from jaxemb.errors import ModelError
 from jaxemb.formats.decoding import read_json
@@ -30,7 +32,6 @@ from jaxemb.storage.paths import Name
 from jaxemb.storage.writing import new_folder, write_files
 from jaxemb.text.tokenizers import Tokenizer
 
-_LEAVES = {"kernel": "weight", "embedding": "weight", "scale": "weight", "bias": "bias"}
 _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}
 _TIED_HEADS = ("masked_word", "target_piece")  # Ours share their weights with the embeddings.
 _IGNORED = (
@@ -45,50 +46,6 @@ _IGNORED = (
 )
 
 
-class _Link(NamedTuple):
-    """One tensor of theirs, and the part of an array of ours that it is."""
-
-    name: str
-    path: str
-    part: tuple[int | slice | EllipsisType, ...]
-    transposed: bool
-    shape: tuple[int, ...] = ()
-    """Of their tensor."""
-
-    def view(self, array: np.ndarray) -> np.ndarray:
-        return array[self.part].T if self.transposed else array[self.part]
-
-
-def _links(family: Family, config: ModelConfig, shapes: Params, prefix: str) -> Iterator[_Link]:
-    """A link for each of their tensors. `shapes` has our arrays, or just their shapes, by path."""
-    for path, leaf in shapes.items():
-        section, *modules, leaf_name = path.split("/")
-        table = family.weights if section == "model" else family.heads
-        theirs = table["/".join(modules)]
-        if isinstance(theirs, BareTensor):
-            names = [theirs.name]
-            transposed = theirs.transposed
-        else:
-            their_modules = [theirs] if isinstance(theirs, str) else theirs
-            names = [f"{module}.{_LEAVES[leaf_name]}" for module in their_modules]
-            transposed = family.transposed and leaf_name == "kernel"
-        # Our layers are stacked on the first axis. Query, key and value share the last one.
-        layers = range(leaf.shape[0]) if modules[0] == "layers" else [None]
-        width = leaf.shape[-1] // len(names)
-        for layer, (position, name) in itertools.product(layers, enumerate(names)):
-            if name.format(layer) in family.absent:
-                continue
-            if section == "model" or name.startswith("."):
-                name = prefix + name.removeprefix(".")
-            columns = slice(position * width, (position + 1) * width)
-            index = (..., columns) if layer is None else (layer, ..., columns)
-            link = _Link(name.format(layer), path, index, transposed)
-            shape = link.view(np.broadcast_to(0, leaf.shape)).shape
-            if isinstance(theirs, BareTensor):
-                shape = theirs.shape(shape, config)
-            yield link._replace(shape=shape)
-
-
 def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
@@ -99,14 +56,43 @@ def _modern(name: str) -> str:
     return module + dot + _OLD_LEAVES.get(leaf, leaf)
 
 
-def read_model(folder: Path, source: str) -> StoredModel:
-    settings = read_json(folder / CONFIG)
+class Description(NamedTuple):
+    """What config.json says, which is enough to know what the weights take."""
+
+    family: Family
+    config: ModelConfig
+    settings: Settings
+
+    @property
+    def file_dtype(self) -> str:
+        return str(self.settings.get("dtype") or self.settings.get("torch_dtype") or "float32")
+
+    def shapes(self) -> Params:
+        """Our arrays by path, with those of every head that the file may have."""
+        heads = self.family.head_names
+        if self.config.traits().tied_output:
+            heads -= {"next_piece"}  # which is then a copy of the embeddings
+        return _shapes(self.config, tuple(sorted(heads)))
+
+
+@functools.lru_cache(1)
+def _shapes(config: ModelConfig, heads: tuple[str, ...]) -> Params:
+    """A model from the hub needs these twice, and finding them traces all of it."""
+    return flatten_dict(param_shapes(config, heads), sep="/")
+
+
+def read_description(path: Path | epath.Path, source: str) -> Description:
+    settings = read_json(path)
     family = find_family(settings, source)
-    config = family.read_config(settings, f"{source}: {CONFIG}")
+    return Description(family, family.read_config(settings, f"{source}: {CONFIG}"), settings)
+
+
+def read_model(folder: Path, source: str, destination: Destination) -> StoredModel:
+    family, config, settings = description = read_description(folder / CONFIG, source)
     tokenizer = read_tokenizer(folder, source)
     tensors = open_tensors(folder, source)
     renamed = {_modern(name): tensor for name, tensor in tensors.items()}
-    params = _read_params(family, config, renamed, source)
+    params = _read_params(description, renamed, source, destination)
     task, heads = head_tensors.read_head(family, config, settings, tensors, source)
     params["heads"] |= heads
     if settings.get("tie_word_embeddings") is False:
@@ -122,8 +108,8 @@ def read_model(folder: Path, source: str) -> StoredModel:
 
 
 def _without_absent_heads(
-    links: list[_Link], heads: Iterable[str], tensors: dict[str, Tensor], ignored: Iterable[str]
-) -> list[_Link]:
+    links: list[Link], heads: Iterable[str], tensors: dict[str, Tensor], ignored: Iterable[str]
+) -> list[Link]:
     """A file may lack a pre-training head, but only as a whole."""
     for head in heads:
         own = [link for link in links if link.path.startswith(f"heads/{head}/")]
@@ -134,46 +120,27 @@ def _without_absent_heads(
     return links
 
 
-def _allocate(family: Family, links: list[_Link], shapes: Params) -> dict[str, np.ndarray]:
-    """Our arrays, with their axes in the file's order, which needs no copy and suits a CPU."""
-    # In a model of one layer, an array whose tensor the first layer lacks has no link.
-    is_transposed = {path: False for path in shapes if path.startswith("model/")}
-    is_transposed |= {link.path: link.transposed for link in links}
-    params = {}
-    for path, transposed in is_transposed.items():
-        shape = shapes[path].shape
-        if transposed:
-            params[path] = aligned_empty((*shape[:-2], shape[-1], shape[-2])).swapaxes(-1, -2)
-        else:
-            params[path] = aligned_empty(shape)
-        if family.absent and path.endswith(("/scale", "/bias")):  # No tensor fills an absent norm.
-            params[path].fill(1 if path.endswith("/scale") else 0)
-    return params
-
-
 def _read_params(
-    family: Family, config: ModelConfig, tensors: dict[str, Tensor], source: str
+    description: Description, tensors: dict[str, Tensor], source: str, destination: Destination
 ) -> Params:
-    prefix = family.prefix if any(name.startswith(family.prefix) for name in tensors) else ""
-    heads = family.head_names
-    if config.traits().tied_output:
-        heads -= {"next_piece"}  # which is then a copy of the embeddings
+    family, config, _ = description
+    prefixes = [family.prefix, *(head.prefix for head in family.task_heads.values())]
+    used = (each for each in prefixes if each and any(name.startswith(each) for name in tensors))
     ignored = (*_IGNORED, *family.ignored)
-    shapes = flatten_dict(param_shapes(config, sorted(heads)), sep="/")
-    links = list(_links(family, config, shapes, prefix))
-    links = _without_absent_heads(links, heads, tensors, ignored)
+    shapes = description.shapes()
+    links = list(make_links(family, config, shapes, prefix=next(used, "")))
+    links = _without_absent_heads(links, family.head_names, tensors, ignored)
 
     needed = {link.name: link.shape for link in links}
     kept = (name for name in tensors if name in needed or not _matches(name, ignored))
     check_tensors(source, {name: tensors[name] for name in kept}, needed)
-    params = _allocate(family, links, shapes)
 
-    def copy(link: _Link) -> None:
-        view = link.view(params[link.path])
-        view[...] = tensors[link.name].read().reshape(view.shape)
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(copy, links))
+    # In a model of one layer, an array whose tensor the first layer lacks has no link.
+    linked = {link.path for link in links}
+    shapes = {
+        path: leaf for path, leaf in shapes.items() if path in linked or path.startswith("model/")
+    }
+    params = destination.read(shapes, links, tensors, source)
     return {"heads": {}, **unflatten_dict(params, sep="/")}
 
 
@@ -189,14 +156,19 @@ def write_model(model: StoredModel, path: Name) -> None:
     tokenizer = cast(Tokenizer, model.vocabulary)
     exported = set() if model.task else family.head_names
     heads = {name: head for name, head in model.params["heads"].items() if name in exported}
-    params = flatten_dict({"model": model.params["model"], "heads": heads}, sep="/")
-    class_heads = next(needed for needed in family.architectures if needed <= heads.keys())
-    prefix = family.prefix if class_heads or model.task else ""
+    params = flatten_dict(jax.device_get({"model": model.params["model"], "heads": heads}), sep="/")
+    has_tied_output = traits.tied_output and "next_piece" in exported
+    available = heads.keys() | ({"next_piece"} if has_tied_output else set())
+    class_heads = next(needed for needed in family.architectures if needed <= available)
+    prefix = family.prefix if class_heads else ""
+    if model.task:
+        prefix = head_tensors.prefix_under(family, model.task)
     tensors = {
         link.name: np.ascontiguousarray(link.view(params[link.path])).reshape(link.shape)
-        for link in _links(family, config, params, prefix)
+        for link in make_links(family, config, params, prefix)
     }
     settings = {"architectures": [family.architectures[class_heads]], **family.write_config(config)}
+    settings["dtype"] = next(iter(tensors.values())).dtype.name
     settings |= tokenizer.special_token_settings()
     for key, value in family.required.items():
         if settings[key] != value:

@@ -8,7 +8,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxemb.checkpoint.families import Family
-from jaxemb.checkpoint.families.family import HeadNames, Settings, check_supported
+from jaxemb.checkpoint.huggingface.family import HeadNames, Settings, check_supported
 from jaxemb.checkpoint.huggingface.tensors import Tensor
 from jaxemb.checkpoint.stored import check_tensors
 from jaxemb.checkpoint.task_spec import TaskSpec
@@ -33,8 +33,13 @@ def _tensor_name(family: Family, names: HeadNames, layer: str, leaf: str) -> str
 
 
 def _class_name(family: Family, hub_name: str) -> str:
-    stem = family.architectures[frozenset()].removesuffix("Model").removesuffix("LMHead")
-    return f"{stem}For{hub_name}{family.task_heads[hub_name].variant}"
+    return f"{family.class_stem}For{hub_name}{family.task_heads[hub_name].variant}"
+
+
+def prefix_under(family: Family, spec: TaskSpec) -> str:
+    """What the encoder's tensor names start with, in a file that has this task's head."""
+    names = family.task_heads.get(spec.hub_class.name) if spec.hub_class else None
+    return (names and names.prefix) or family.prefix
 
 
 def pretrained_layers(family: Family, names: HeadNames, heads: Params) -> Params:

@@ -7,12 +7,17 @@ from pathlib import Path
 
 from jaxemb.checkpoint.huggingface.tensors import WEIGHT_FILES, shard_names
 from jaxemb.errors import ModelError, first_line, suggestion, warn
-from jaxemb.formats.decoding import read_json, read_text
+from jaxemb.formats.decoding import read_text
 
 CONFIG = "config.json"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
 _FILE_SUFFIXES = (".zip", ".txt", ".json", ".hdf5", ".safetensors", ".model")
+
+
+def fetch_config(name: str | os.PathLike[str]) -> Path:
+    """Just config.json, by which a model can be refused before gigabytes are downloaded."""
+    return _open(name).first_of(CONFIG)
 
 
 def fetch(name: str | os.PathLike[str], weights: bool) -> Path:
@@ -21,23 +26,24 @@ def fetch(name: str | os.PathLike[str], weights: bool) -> Path:
     What is in the cache is used without asking the hub, so a later start is quick, works
     offline, and gives the same vectors.
     """
+    repository = _open(name)
+    if weights:
+        repository.first_of(CONFIG)  # The other files then come from its commit.
+    tokenizer = _fetch_tokenizer(repository, str(name))
+    if weights:
+        for shard in shard_names(repository.first_of(*WEIGHT_FILES)):
+            repository.first_of(shard)
+    return tokenizer.parent
+
+
+def _open(name: str | os.PathLike[str]) -> "_Repository":
     path = Path(name)
     is_name = (
         isinstance(name, str) and _HUB_NAME.fullmatch(name) and path.suffix not in _FILE_SUFFIXES
     )
     if not is_name:
         raise ModelError(f"No such file or folder: {name}.{_suggest_path(path)}")
-    repository = _Repository(str(name))
-    if weights:
-        from jaxemb.checkpoint.families import find_family  # which imports JAX
-
-        # An unsupported model is refused before gigabytes are downloaded.
-        find_family(read_json(repository.first_of(CONFIG)), str(name))
-    tokenizer = _fetch_tokenizer(repository, str(name))
-    if weights:
-        for shard in shard_names(repository.first_of(*WEIGHT_FILES)):
-            repository.first_of(shard)
-    return tokenizer.parent
+    return _Repository(str(name))
 
 
 def _fetch_tokenizer(repository: "_Repository", name: str) -> Path:

@@ -26,6 +26,7 @@ from jaxemb.checkpoint.sentence_modules import (
     Normalize,
     SentenceModules,
     Unsupported,
+    find_or_reason,
 )
 from jaxemb.checkpoint.stored import StoredModel, check_tensors
 from jaxemb.config import Config
@@ -261,10 +262,7 @@ class _Reader:
 
 def write_modules(model: StoredModel, folder: Name) -> None:
     """Add any modules that the model has, under the names that old releases also read."""
-    try:
-        modules = model.sentence_modules()
-    except ModelError as error:
-        modules = Unsupported(str(error))
+    modules = find_or_reason(model.sentence_modules)
     if isinstance(modules, Unsupported):
         warn(f"The model is written without any sentence-transformers modules. {modules.reason}")
     if not isinstance(modules, SentenceModules):

@@ -28,6 +28,8 @@ class Tensor(NamedTuple):
 
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
+    dtype: str = "float32"
+    """One that holds it exactly: "bfloat16", "float16", or else this."""
 
 
 def shard_names(path: Path) -> list[str]:
@@ -65,13 +67,16 @@ def _safetensors(path: Path) -> dict[str, Tensor]:
     import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 
     try:
-        file = safetensors.safe_open(path, "numpy")
+        # A mapped file would count as a second copy in memory until it is closed.
+        file = safetensors.safe_open(path, "numpy", backend="pread")
     except safetensors.SafetensorError as error:
         raise _damaged(path, error) from None
     tensors = {}
     for name in file.keys():  # noqa: SIM118  (it is no mapping)
-        shape = tuple(file.get_slice(name).get_shape())
-        tensors[name] = Tensor(shape, functools.partial(file.get_tensor, name))
+        header = file.get_slice(name)
+        dtype = {"BF16": "bfloat16", "F16": "float16"}.get(header.get_dtype(), "float32")
+        read = functools.partial(file.get_tensor, name)
+        tensors[name] = Tensor(tuple(header.get_shape()), read, dtype)
     return tensors
 
 

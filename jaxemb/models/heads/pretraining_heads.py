@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxemb.layers.basic import ACTIVATIONS, bert_init, layer_norm
+from jaxemb.layers.basic import ACTIVATIONS, apply, bert_init, layer_norm
 from jaxemb.layers.dense import Dense, einsum
 from jaxemb.layers.execution import Layout
 from jaxemb.models.architecture import Head, Params
@@ -40,7 +40,7 @@ def piece_table(params: Params) -> Float[Array, "pieces width"]:
 
 
 def output_table(params: Params) -> Float[Array, "pieces width"]:
-    """What a causal model scores the next piece through: its embeddings, or a table of its own."""
+    """What a causal or plain output layer scores through: the embeddings, or its own table."""
     own = params["heads"].get("next_piece")
     return own["embedding"] if own else piece_table(params)
 
@@ -80,6 +80,22 @@ class MaskedWordHead(nn.Module):
         x = _transform(states, table.shape[1], self.style, self.dtype, self.layout)
         bias = self.param("bias", nn.initializers.zeros, (len(table),))
         return logits_for_loss(x, table, self.dtype, self.layout) + bias
+
+
+def output_heads(traits: Traits) -> list[str]:
+    """The heads through which a subword model scores pieces. Its embeddings may do alone."""
+    if not (traits.causal or traits.plain_output):
+        return ["masked_word"]
+    return [] if traits.tied_output else ["next_piece"]
+
+
+def masked_word_logits(
+    traits: Traits, params: Params, states: Array, dtype: DTypeLike, layout: Layout
+) -> Array:
+    if traits.plain_output:
+        return logits_for_loss(states, output_table(params), dtype, layout)
+    head = MaskedWordHead(traits.head_style, dtype, layout)
+    return apply(head, params["heads"]["masked_word"], states, piece_table(params))
 
 
 class MaskedWordFeatures(nn.Module):

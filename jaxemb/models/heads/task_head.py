@@ -14,8 +14,8 @@ from jaxemb.layers.basic import ACTIVATIONS, bert_init, layer_norm
 from jaxemb.layers.dense import Dense
 from jaxemb.layers.dropout import dropout
 from jaxemb.models.architecture import Ids, States
-from jaxemb.models.encoder_config import Activation
 from jaxemb.models.model_config import Width
+from jaxemb.models.transformer.encoder_config import Activation
 
 CONCAT_NORM_EPSILON = 1e-5
 
@@ -33,6 +33,8 @@ class HeadShape(Config):
     """Of the norm after the hidden layer, if there is one."""
     mean_pooling: bool = False
     """Whether each position reads the mean of its segment, in place of its own state."""
+    late_pooling: bool = False
+    """Whether each position gives the mean of its segment's scores."""
     concat_pooling: bool = False
     """Whether each position reads its segment's last state, maximum and mean, after a norm."""
     head_width: Width | None = None
@@ -85,4 +87,5 @@ class TaskHead(nn.Module):
         if shape.norm_epsilon:
             x = layer_norm(shape.norm_epsilon, shape.hidden_bias, name="norm")(x)
         x = dropout(self, x.astype(jnp.float32), self.dropout, deterministic)
-        return Dense(self.outputs, shape.bias, kernel_init=bert_init, name="output")(x)
+        scores = Dense(self.outputs, shape.bias, kernel_init=bert_init, name="output")(x)
+        return segment_means(scores, segment_ids) if shape.late_pooling else scores

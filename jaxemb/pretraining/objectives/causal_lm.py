@@ -3,7 +3,7 @@
 from jaxemb.batching.sampling import Rows
 from jaxemb.errors import ConfigError
 from jaxemb.models.architecture import Params
-from jaxemb.models.heads.pretraining_heads import logits_for_loss, output_table
+from jaxemb.models.heads.pretraining_heads import logits_for_loss, output_heads, output_table
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.encoder_rows import NextPieceBatch, next_piece_batch
 from jaxemb.pretraining.objectives.masked_lm import encode
@@ -30,7 +30,7 @@ class CausalLM(Objective[NextPieceBatch]):
                 "causal_lm scores through the embeddings: unset model.embedding_width."
             )
         self.loss_weights = {"next_piece_loss": 1.0}
-        self.heads = [] if self.traits.tied_output else ["next_piece"]
+        self.heads = output_heads(self.traits)
 
     def batch(self, corpus: Corpus, rows: Rows, length: int) -> NextPieceBatch:
         return next_piece_batch(corpus, rows, length)

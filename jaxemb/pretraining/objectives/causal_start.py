@@ -7,9 +7,8 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxemb.batching.sampling import Rows
-from jaxemb.layers.basic import apply
 from jaxemb.models.architecture import Params
-from jaxemb.models.heads.pretraining_heads import MaskedWordHead, piece_table
+from jaxemb.models.heads.pretraining_heads import masked_word_logits
 from jaxemb.pretraining.corpus.token_shards import Corpus
 from jaxemb.pretraining.data.encoder_rows import (
     Flags,
@@ -64,8 +63,7 @@ class CausalStart(Objective[NextPieceBatch]):
         self, params: Params, carry: Carry, batch: NextPieceBatch, keys: Keys | None
     ) -> Outcome:
         states = encode(self.model, self.module, params["model"], batch, keys)
-        head = MaskedWordHead(self.traits.head_style, self.dtype, self.module.layout)
-        logits = apply(head, params["heads"]["masked_word"], states, piece_table(params))
+        logits = masked_word_logits(self.traits, params, states, self.dtype, self.module.layout)
         return outcome_of({"next_piece": classify(logits, batch["targets"], batch["weights"])})
 
     def flops_per_token(self, length: int) -> float:

@@ -15,8 +15,9 @@ from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import apply
 from jaxemb.layers.dense import Dense
 from jaxemb.models.architecture import Params
-from jaxemb.models.encoder_config import EncoderConfig
+from jaxemb.models.heads.pretraining_heads import output_heads
 from jaxemb.models.registry import architecture_of, build_module, init_params, param_shapes
+from jaxemb.models.transformer.encoder_config import EncoderConfig
 from jaxemb.pretraining.data.masking import MaskedBatch
 from jaxemb.pretraining.objectives.masked_lm import MaskedPieces, MaskingConfig, encode
 from jaxemb.pretraining.objectives.objective import Setup, outcome_of
@@ -55,13 +56,14 @@ class Distillation(MaskedPieces):
             raise ConfigError(f"objective.teacher reads at most {teacher.max_length} pieces a row.")
         self._teacher_module = build_module(self.teacher, jnp.dtype(self.dtype).name)
         self._num_pieces = len(stored.vocabulary or ())
-        all_heads = stored.params["heads"]
-        heads = {"masked_word": all_heads["masked_word"]} if "masked_word" in all_heads else {}
+        needed = output_heads(teacher)
+        heads = {name: head for name, head in stored.params["heads"].items() if name in needed}
+        has_output = len(heads) == len(needed)
         self.frozen: Params = {"model": stored.params["model"], "heads": heads}
         self.loss_weights = {
             "masked_word_loss": config.masked_word_weight,
             "cosine_loss": config.cosine_weight,
-            **({"teacher_loss": config.teacher_weight} if heads else {}),
+            **({"teacher_loss": config.teacher_weight} if has_output else {}),
         }
         self.widen = Dense(teacher.dim) if teacher.dim != self.traits.dim else None
 
@@ -72,7 +74,7 @@ class Distillation(MaskedPieces):
 
     def init(self, key: jax.Array) -> Params:
         keys = jax.random.split(key)
-        params = init_params(self.model, ["masked_word"], 0, keys[0])
+        params = init_params(self.model, output_heads(self.traits), 0, keys[0])
         if self.widen:
             variables = self.widen.init(keys[1], jnp.zeros(self.traits.dim))
             params["heads"]["widen"] = variables["params"]
@@ -84,7 +86,7 @@ class Distillation(MaskedPieces):
             return None
         student = self.model
         params = dict(self.frozen["model"])
-        depth = len(params["layers"]["mlp_in"]["bias"])
+        depth = len(params["layers"]["mlp_in"]["kernel"])
         count = 1 if student.shared_layers else student.num_layers
         chosen = np.linspace(0, depth - 1, count).round().astype(int)
         params["layers"] = jax.tree.map(lambda stack: stack[chosen], params["layers"])

@@ -17,10 +17,11 @@ from jaxemb.errors import ConfigError
 from jaxemb.layers.basic import Numbers, apply
 from jaxemb.models.architecture import Params, States
 from jaxemb.models.heads.pretraining_heads import (
-    MaskedWordHead,
     PairHead,
     Pooler,
     SpanBoundaryHead,
+    masked_word_logits,
+    output_heads,
     piece_table,
 )
 from jaxemb.models.model_config import ModelConfig
@@ -123,9 +124,8 @@ class MaskedPieces(Objective[MaskedBatch]):
         self, model: ModelConfig, params: Params, states: States, batch: MaskedBatch
     ) -> Array:
         """Scores over the vocabulary, at the masked positions alone."""
-        head = MaskedWordHead(model.traits().head_style, self.dtype, self.module.layout)
-        weights = params["heads"]["masked_word"]
-        return apply(head, weights, _gather(states, batch["positions"]), piece_table(params))
+        masked = _gather(states, batch["positions"])
+        return masked_word_logits(model.traits(), params, masked, self.dtype, self.module.layout)
 
 
 class MaskedLM(MaskedPieces):
@@ -134,7 +134,9 @@ class MaskedLM(MaskedPieces):
     def __init__(self, config: MaskedLMConfig, setup: Setup):
         super().__init__(config, setup, config.pairs)
         self._has_unigram_bias = config.unigram_bias
-        self.heads = ["masked_word"]
+        if config.unigram_bias and self.traits.plain_output:
+            raise ConfigError("This model's output has no bias. Set objective.unigram_bias=false.")
+        self.heads = output_heads(self.traits)
         self.loss_weights = {"masked_word_loss": 1.0}
         if config.pairs != "none":
             self.heads += ["pooler", "pair"]

@@ -11,9 +11,9 @@ from pydantic import Field, PositiveFloat
 from jaxemb.layers.basic import apply
 from jaxemb.layers.dropout import uniform
 from jaxemb.models.architecture import Params
-from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.heads.pretraining_heads import ReplacedHead
 from jaxemb.models.registry import init_params
+from jaxemb.models.transformer.encoder_config import EncoderConfig
 from jaxemb.pretraining.data.encoder_rows import PieceBatch
 from jaxemb.pretraining.data.masking import MaskedBatch
 from jaxemb.pretraining.objectives.masked_lm import MaskedPieces, MaskingConfig, encode
@@ -39,7 +39,8 @@ class ReplacedTokens(MaskedPieces):
         width = heads * model.width // model.attention.num_heads
         self.generator = model.replace(
             width=width,
-            num_heads=heads,
+            attention={"num_heads": heads, "num_kv_heads": None},
+            head={"plain": False},
             mlp_width=max(1, heads * model.mlp.width // model.attention.num_heads),
             embedding_width=None if width == model.table_width else model.table_width,
         )

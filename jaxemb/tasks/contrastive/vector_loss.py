@@ -14,8 +14,8 @@ from jaxemb.devices import sharding
 from jaxemb.layers.basic import gelu, unit_vectors
 from jaxemb.layers.dropout import microbatch_key
 from jaxemb.models.architecture import ModelModule, Params, States
-from jaxemb.models.encoder import positions_in_segments
 from jaxemb.models.registry import init_model, layers_at
+from jaxemb.models.transformer.encoder import positions_in_segments
 from jaxemb.tasks.contrastive.comparisons import Targets, Vectors
 from jaxemb.tasks.row_layouts import Arrays
 from jaxemb.training.loss import (

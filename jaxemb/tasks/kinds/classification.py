@@ -14,7 +14,7 @@ from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.data.labels import find_labels
 from jaxemb.tasks.items import HeadScores, Outputs, TaskBatch
 from jaxemb.tasks.kinds.kind import Prediction, Texts, WholeTexts, class_loss, softmax, texts_of
-from jaxemb.tasks.metrics.scores import Scores, classification_scores
+from jaxemb.tasks.metrics.scores import Scores, classification_scores, confusion_matrix
 from jaxemb.tasks.task_config import WeightedConfig
 from jaxemb.training.loss import Score
 
@@ -80,8 +80,10 @@ class Classification(WholeTexts[str, int, Classified]):
     def score(self, predictions: Sequence[Classified], gold: Sequence[int]) -> Scores:
         labels = self.spec.labels
         predicted = [prediction["label"] for prediction in predictions]
-        overall, classes, _ = classification_scores(predicted, [labels[number] for number in gold])
+        truths = [labels[number] for number in gold]
+        overall, classes, *_ = classification_scores(predicted, truths)
         # Between two labels, GLUE's F1 is that of the second.
         second_f1 = (classes or {}).get(labels[1], {"f1": 0.0})["f1"]
         f1 = second_f1 if len(labels) == 2 else overall["macro_f1"]
-        return Scores({"accuracy": overall["accuracy"], "f1": f1, **overall}, classes)
+        overall = {"accuracy": overall["accuracy"], "f1": f1, **overall}
+        return Scores(overall, classes, confusion=confusion_matrix(predicted, truths, labels))

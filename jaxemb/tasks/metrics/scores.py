@@ -15,6 +15,7 @@ Rates = dict[str, float]
 Entities = Sequence[Collection[Hashable]]
 """A document's clusters of mentions. No mention is in two."""
 
+_MAX_DENSE_LABELS = 200
 _CLUSTER_METRICS = ("muc", "b_cubed", "ceaf_e")
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _UNSPACED_LETTER = regex.compile(rf"[{_UNSPACED}]")
@@ -28,6 +29,8 @@ class Scores(NamedTuple):
     """For each label: its precision, recall and F1, and how often it is the right one."""
     metrics: dict[str, Rates] | None = None
     """Where the overall scores are several kinds of F1: the precision and recall of each."""
+    confusion: dict[str, dict[str, int]] | None = None
+    """For each right label, how often each label was predicted."""
 
 
 def ratio(part: float, whole: float) -> float:
@@ -65,6 +68,18 @@ def classification_scores(predicted: Sequence[str], gold: Sequence[str]) -> Scor
         "matthews": ratio(covariance, (variances[0] * variances[1]) ** 0.5),
     }
     return Scores(overall, classes)
+
+
+def confusion_matrix(
+    predicted: Sequence[str], gold: Sequence[str], labels: Sequence[str]
+) -> dict[str, dict[str, int]]:
+    """With many labels, the counts of zero are left out, since they would be most of it."""
+    counts = Counter(zip(gold, predicted, strict=True))
+    columns = labels if len(labels) <= _MAX_DENSE_LABELS else ()
+    matrix = {truth: dict.fromkeys(columns, 0) for truth in labels}
+    for (truth, guess), count in counts.items():
+        matrix[truth][guess] = count
+    return matrix
 
 
 def regression_scores(predicted: Sequence[float], gold: Sequence[float]) -> Rates:

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers
 from jaxemb.errors import JaxembError, ModelError, first_line, warn
 from jaxemb.text.tokenizers import transformers_classes
 from jaxemb.text.tokenizers.builders import SentencePieces, is_uncased, numbered
-from jaxemb.text.tokenizers.pipeline import pre_tokenize_sample
+from jaxemb.text.tokenizers.pipeline import is_byte_level, tokenize_sample
 from jaxemb.text.tokenizers.post_processor import PostProcessor, set_bert_processor
 from jaxemb.text.tokenizers.special_tokens_map import (
     USUAL_NAMES,
@@ -84,9 +84,9 @@ def _reading(source: str) -> Iterator[None]:
 
 
 def _class_of(config: TokenizerConfig) -> TokenizerClass | None:
-    if config.class_name:
-        return transformers_classes.BY_NAME.get(config.class_name)
     model_type = config.model.get("model_type", "")
+    if config.class_name and model_type not in transformers_classes.ALWAYS_OWN:
+        return transformers_classes.BY_NAME.get(config.class_name)
     _, hf_class = transformers_classes.BY_MODEL_TYPE.get(model_type, (None, None))
     return hf_class
 
@@ -126,10 +126,12 @@ def _from_tokenizer_json(config: TokenizerConfig) -> TokenizerSpec:
         backend.model.dropout = None  # It is for training, and makes the pieces random.
     if config.hf_class and not isinstance(backend.model, config.hf_class.model):
         config.hf_class = None  # transformers cannot read this, so only the file is left to go by.
-    as_written = pre_tokenize_sample(backend)
+    if config.hf_class is transformers_classes.LLAMA and is_byte_level(backend):
+        config.hf_class = None  # transformers also sees that the folder names the wrong class.
+    as_written = tokenize_sample(backend)
     # Beside a tokenizer.json, transformers ignores these two options.
     spec = _complete(backend, config, add_bos_token=False, add_eos_token=False)
-    if pre_tokenize_sample(backend) != as_written:
+    if tokenize_sample(backend) != as_written:
         warn(
             f"{config.source}: {TOKENIZER_JSON} normalizes or splits text otherwise than the"
             f" tokenizer's class and {CONFIG} imply. jaxemb follows those, as transformers does."
@@ -141,6 +143,11 @@ def _from_tokenizer_json(config: TokenizerConfig) -> TokenizerSpec:
 def _from_vocab_files(config: TokenizerConfig, open_model: OpenModel) -> TokenizerSpec:
     files = config.files
     hf_class = config.hf_class
+    if hf_class and not hf_class.files:
+        raise ModelError(
+            f"{config.source} has no {TOKENIZER_JSON}, which jaxemb needs for a"
+            f" {config.class_name}. Open and save the tokenizer with transformers to get one."
+        )
     model = open_model(hf_class.files[0]) if hf_class and hf_class.model is models.Unigram else None
     if not hf_class or not (model or files.keys() >= set(hf_class.files)):
         if hf_class and config.class_name:

@@ -36,12 +36,13 @@ def added_names(backend: Tokenizer) -> set[str]:
     return {token.content for token in backend.get_added_tokens_decoder().values()}
 
 
-def pre_tokenize_sample(backend: Tokenizer) -> list[str]:
-    """The words that the pipeline makes of a text that shows case, accents and splitting."""
-    text = _SAMPLE if backend.normalizer is None else backend.normalizer.normalize_str(_SAMPLE)
-    if backend.pre_tokenizer is None:
-        return [text]
-    return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
+def tokenize_sample(backend: Tokenizer) -> list[str]:
+    """The pieces of a text that shows case, accents and splitting."""
+    return backend.encode(_SAMPLE, add_special_tokens=False).tokens
+
+
+def is_byte_level(backend: Tokenizer) -> bool:
+    return any(step["type"] == "ByteLevel" for step in _steps(backend.pre_tokenizer))
 
 
 def precompiled_normalizer(backend: Tokenizer) -> list[normalizers.Normalizer]:

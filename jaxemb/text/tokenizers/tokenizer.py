@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import regex
 import tokenizers
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from tokenizers import models, pre_tokenizers
 
 from jaxemb.errors import ModelError
@@ -161,6 +161,24 @@ class Tokenizer:
         if self.post_processor.before:
             return self.start
         return self._id("bos_token") if "bos_token" in self._special else self.unknown
+
+    @property
+    def has_opening(self) -> bool:
+        """Qwen's tokenizer has a token to end a text, and none to begin one."""
+        has_only_an_end = "eos_token" in self._special and "bos_token" not in self._special
+        return bool(self.post_processor.before) or not has_only_an_end
+
+    @functools.cached_property
+    def word_openers(self) -> Bool[np.ndarray, "pieces"]:
+        """Which pieces show that a new word has begun. None do where words' ends are marked."""
+        if isinstance(self._backend.model, models.WordPiece):
+            continuation = self._backend.model.continuing_subword_prefix
+            return np.array([not piece.startswith(continuation) for piece in self.entries])
+        mark = "Ġ" if pipeline.is_byte_level(self._backend) else "▁"
+        added = self._backend.get_added_tokens_decoder()
+        opens = np.array([piece.startswith(mark) for piece in self.entries])
+        opens[[index for index, token in added.items() if token.lstrip]] = True
+        return opens
 
     @property
     def end(self) -> int:

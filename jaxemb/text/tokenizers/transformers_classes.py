@@ -24,13 +24,18 @@ Options = Mapping[str, Any]
 """The arguments of the class in transformers, such as "do_lower_case" and "unk_token"."""
 Entries = list[tuple[str, float]]
 """The pieces of a unigram model, with their scores."""
+# Qwen's vocabulary was learned over the words that this pattern finds.
+_QWEN2_WORD = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenizerClass:
     model: type[models.Model]
     files: tuple[str, ...]
-    """Where its vocabulary is in a folder that has no tokenizer.json."""
+    """Where its vocabulary is in a folder that has no tokenizer.json, if jaxemb reads that."""
     special_tokens_map: SpecialTokensMap
     """Its defaults, for a folder that names no others."""
     set_pipeline: Callable[[Tokenizer, Options], None]
@@ -69,6 +74,23 @@ def _byte_level(backend: Tokenizer, options: Options) -> None:
     backend.normalizer = None
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(options.get("add_prefix_space", False))
     backend.decoder = decoders.ByteLevel()
+
+
+def _qwen2(backend: Tokenizer, options: Options) -> None:
+    words = pre_tokenizers.Split(Regex(_QWEN2_WORD), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(options.get("add_prefix_space", False), use_regex=False)
+    backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+
+
+def _llama(backend: Tokenizer, options: Options) -> None:
+    scheme = "always" if options.get("legacy") else "first"
+    if not options.get("add_prefix_space", True):
+        scheme = "never"
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    backend.model.fuse_unk = backend.model.byte_fallback = True
 
 
 def _sentencepiece(backend: Tokenizer, options: Options, *first: normalizers.Normalizer) -> None:
@@ -167,6 +189,18 @@ GPT2 = dataclasses.replace(
     special_tokens_map=dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>"),
     set_pipeline=_byte_level,
 )
+QWEN2 = dataclasses.replace(
+    GPT1,
+    special_tokens_map=dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>"),
+    set_pipeline=_qwen2,
+)
+LLAMA = TokenizerClass(
+    models.BPE,
+    (),
+    {key: _ANGLES[key] for key in ("unk_token", "bos_token", "eos_token")},
+    _llama,
+    _gpt_processor,
+)
 ALBERT = TokenizerClass(
     models.Unigram,
     ("spiece.model",),
@@ -203,7 +237,10 @@ BY_MODEL_TYPE = {
     "electra": ("Electra", BERT),
     "gpt2": ("GPT2", GPT2),
     "mpnet": ("MPNet", MPNET),
+    "nomic_bert": ("Bert", BERT),
     "openai-gpt": ("OpenAIGPT", GPT1),
+    "qwen2": ("Qwen2", QWEN2),
+    "qwen3": ("Qwen2", QWEN2),
     "roberta": ("Roberta", ROBERTA),
     "xlm-roberta": ("XLMRoberta", XLM_ROBERTA),
     "xlnet": ("XLNet", XLNET),
@@ -211,10 +248,13 @@ BY_MODEL_TYPE = {
 """The class of a folder that names none, after its name in transformers."""
 BY_NAME = {f"{name}Tokenizer": hf_class for name, hf_class in BY_MODEL_TYPE.values()}
 BY_NAME |= {f"{name}Tokenizer": BERT for name in ("ConvBert", "MobileBert", "SqueezeBert")}
+BY_NAME["LlamaTokenizer"] = LLAMA
 PLAIN = ("PreTrainedTokenizer", "TokenizersBackend")
 """The names that mean: take tokenizer.json as it is."""
-ALWAYS_PLAIN = ("modernbert",)
+ALWAYS_PLAIN = ("mistral", "modernbert")
 """The model types for which transformers does so whatever class is named."""
+ALWAYS_OWN = ("qwen2",)
+"""The model types for which it takes their own class, whatever is named."""
 IN_PYTHON = frozenset(
     f"{name}Tokenizer"
     for name in (

@@ -1,17 +1,17 @@
 """A family of Hugging Face models, described as data that can be read in both directions.
 
-In this folder, "theirs" is transformers' name for something, and "ours" is jaxemb's.
+Here and in `families/`, "theirs" is transformers' name for something, and "ours" is jaxemb's.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxemb.config import override
-from jaxemb.errors import ModelError, first_line
-from jaxemb.models.encoder_config import EncoderConfig
+from jaxemb.errors import ModelError, first_line, warn
 from jaxemb.models.heads.task_head import HeadShape
 from jaxemb.models.model_config import ModelConfig, Traits
+from jaxemb.models.transformer.encoder_config import EncoderConfig
 
 _ACTIVATIONS = {
     "gelu_fast": "gelu_tanh",
@@ -43,6 +43,8 @@ class HeadNames(NamedTuple):
     """If the hidden layer is transformers' `SequenceSummary`, the token that it must read."""
     variant: str = ""
     """What ends the name of this head's class, if transformers has several for the task."""
+    prefix: str | None = None
+    """What the encoder's tensor names start with under this head, if not the family's prefix."""
 
     def shape(self, traits: Traits, is_summary: bool) -> HeadShape:
         """`is_summary` says that the head scores whole texts."""
@@ -51,8 +53,9 @@ class HeadNames(NamedTuple):
             style = traits.head_style
             shape |= {"activation": style.activation, "hidden_bias": style.biases}
             shape |= {"norm_epsilon": style.norm_epsilon}
-        mean_pooling = is_summary and traits.mean_pooling
-        return HeadShape.parse(shape | {"mean_pooling": mean_pooling}, traits.name)
+        shape["mean_pooling"] = is_summary and traits.pooling == "mean"
+        shape["late_pooling"] = is_summary and traits.pooling == "late"
+        return HeadShape.parse(shape, traits.name)
 
 
 class BareTensor(NamedTuple):
@@ -70,6 +73,17 @@ def _rename_activations(settings: Settings, new_names: Mapping[str, str]) -> dic
         if key.endswith("activation") and isinstance(value, str):
             renamed[key] = new_names.get(value, value)
     return renamed
+
+
+def _without_implied(ours: Settings) -> dict[str, Any]:
+    """Leave out what our config takes from another of its keys, so that one model has one form."""
+    heads, width = ours.get("attention.num_heads"), ours.get("width")
+    implied = {
+        "head.activation": ours.get("mlp.activation", "gelu"),
+        "attention.num_kv_heads": heads,
+        "attention.head_dim": width / heads if heads and width else None,
+    }
+    return {key: value for key, value in ours.items() if (key, value) not in implied.items()}
 
 
 def usual_heads(summary: HeadNames) -> dict[str, HeadNames]:
@@ -111,6 +125,12 @@ class Family:
     """Their config's values that we have no alternative to."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Their config's values where a file leaves them out, if ours are not the same."""
+    nullable: tuple[str, ...] = ()
+    """Their keys for which null is a value, and does not mean the default."""
+    widths: Callable[[Any], Mapping[str, Sequence[int]]] = lambda _: {}
+    """From our config, the widths of a module's concatenated tensors, where they are unequal."""
+    began_as_remote_code: bool = False
+    """Whether its published folders still name code of their own, which transformers took in."""
     ignored: tuple[str, ...] = ()
     """Patterns for tensors that hold nothing new: tied copies and buffers."""
     transposed: bool = True
@@ -129,28 +149,39 @@ class Family:
         """Our names for the pre-training heads that the family can hold."""
         return {module.partition("/")[0] for module in self.heads}
 
+    @property
+    def class_stem(self) -> str:
+        """What the names of its classes start with in transformers, such as "Bert"."""
+        return self.architectures[frozenset()].removesuffix("Model").removesuffix("LMHead")
+
     def read_config(self, theirs: Settings, source: str) -> ModelConfig:
         given = dict(self.defaults)
-        given |= {key: value for key, value in theirs.items() if value is not None}
-        if "AutoModel" in given.get("auto_map", ()):
-            raise ModelError(
-                f"{source}: auto_map names code of the model's own, which jaxemb does not run."
-            )
+        given |= {
+            key: value for key, value in theirs.items() if value is not None or key in self.nullable
+        }
+        self._check_own_code(given.get("auto_map", {}), source)
         # This key would overrule the family's own direction.
         direction = {"is_causal": self.fixed.get("attention.causal", False)}
         ours = {name: given[key] for name, key in self.config.items() if key in given}
         try:
             check_supported(given, {**_ALWAYS_REQUIRED, **self.required, **direction})
-            ours |= self.derive(given)
+            ours = _rename_activations(ours | dict(self.derive(given)), self.activations)
+            ours = _without_implied(ours)
         except ModelError as error:
             raise ModelError(f"{source}: {error}") from None
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             raise ModelError(f"{source}: {first_line(error)} is not supported.") from None
-        ours = _rename_activations(ours, self.activations)
-        if ours.get("head.activation") == ours.get("mlp.activation", "gelu"):
-            del ours["head.activation"]
         named = {"family": self.model_type} if "family" in self.Config.model_fields else {}
         return self.Config.parse(override(named, {**self.fixed, **ours}), source)
+
+    def _check_own_code(self, auto_map: Mapping[str, str], source: str) -> None:
+        """A folder's code is never run. If its class is not the family's, it is another model."""
+        if "AutoModel" not in auto_map or self.began_as_remote_code:
+            return
+        finding = f"{source}: auto_map names code of the model's own, which jaxemb does not run."
+        if not auto_map["AutoModel"].endswith(f".{self.class_stem}Model"):
+            raise ModelError(finding)
+        warn(f"{finding} It is read as a plain {self.model_type}, as in transformers by default.")
 
     def write_config(self, config: ModelConfig) -> dict[str, Any]:
         traits = config.traits()

@@ -1,9 +1,9 @@
-"""The Transformer of the BERT and GPT families, each of which is a configuration of it."""
+"""The Transformer as a whole: embeddings, a stack of blocks, and its stages of inference."""
 
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -15,10 +15,10 @@ from jaxtyping import Array, Int
 
 from jaxemb.errors import ConfigError, InputError
 from jaxemb.layers import positions
-from jaxemb.layers.attention import Kernel, SelfAttention
-from jaxemb.layers.basic import ACTIVATIONS, bert_init, layer_norm
-from jaxemb.layers.convolution import Convolution, ConvolutionWeights
-from jaxemb.layers.dense import Dense, SplitDense
+from jaxemb.layers.attention import Kernel
+from jaxemb.layers.basic import bert_init
+from jaxemb.layers.convolution import ConvolutionWeights
+from jaxemb.layers.dense import Dense
 from jaxemb.layers.dropout import dropout
 from jaxemb.layers.execution import Layout, Remat, rematerialized, scan_unroll
 from jaxemb.layers.fused_attention import fused_kernel
@@ -33,8 +33,9 @@ from jaxemb.models.architecture import (
     Stage,
     States,
 )
-from jaxemb.models.encoder_config import EncoderConfig
 from jaxemb.models.heads.pretraining_heads import PIECE_HEADS
+from jaxemb.models.transformer.block import Block, BlockContext, make_norm
+from jaxemb.models.transformer.encoder_config import EncoderConfig
 from jaxemb.text.vocabularies.vocabulary import Vocabulary
 
 Tokens = Ids | States
@@ -57,10 +58,6 @@ def positions_in_segments(segment_ids: Ids) -> Ids:
     return jnp.where(segment_ids > 0, index - segment_start, 0)
 
 
-def _norm(config: EncoderConfig, dtype: DTypeLike, name: str | None = None) -> nn.Module:
-    return layer_norm(config.norm.epsilon, config.biases, dtype, name)
-
-
 class Embeddings(nn.Module):
     config: EncoderConfig
     dtype: DTypeLike
@@ -76,7 +73,7 @@ class Embeddings(nn.Module):
 
         def look_up(name: str, num_rows: int, ids: Ids) -> States:
             table = nn.Embed(num_rows, config.table_width, embedding_init=bert_init, name=name)
-            return shard(table(ids))
+            return shard(table(ids).astype(jnp.float32))  # The table may be stored in 16 bits.
 
         x = look_up("pieces", config.vocab_size, tokens) if tokens.ndim == 2 else tokens
         if embeddings.num_types:
@@ -87,112 +84,8 @@ class Embeddings(nn.Module):
             x += look_up("positions", embeddings.num_positions, position_ids)
         x = x.astype(self.dtype)
         if config.has_embedding_norm:
-            x = shard(_norm(config, self.dtype, "norm")(x))
+            x = shard(make_norm(config, self.dtype, "norm")(x))
         return dropout(self, x, config.dropout, deterministic)
-
-
-class BlockContext(NamedTuple):
-    """The inputs that are the same for every block."""
-
-    segment_ids: Ids
-    positions: positions.Positions
-    convolution: Convolution | None
-    read_positions: ReadPositions | None
-
-
-class Block(nn.Module):
-    config: EncoderConfig
-    dtype: DTypeLike
-    attention_kernel: Kernel | None
-    layout: Layout
-
-    def setup(self) -> None:
-        config = self.config
-        self.attention = SelfAttention(
-            config.width,
-            config.attention.num_heads,
-            dropout=config.attention.dropout,
-            causal=config.attention.causal,
-            use_bias=config.biases,
-            windows=config.attention.windows,
-            dtype=self.dtype,
-            kernel=self.attention_kernel,
-            layout=self.layout,
-        )
-        settings = config.biases, self.dtype, bert_init
-        parts = 2 if config.mlp.gated else 1
-        self.mlp_in = SplitDense(
-            parts * config.mlp.width, *settings, layout=self.layout, parts=parts
-        )
-        self.mlp_out = Dense(config.width, *settings, layout=self.layout)
-        norm = functools.partial(layer_norm, config.norm.epsilon, config.biases, self.dtype)
-        self.attention_norm = norm()
-        self.mlp_norm = norm()
-
-    def __call__(
-        self, inputs: States, layer: Int[Array, ""], context: BlockContext, deterministic: bool
-    ) -> tuple[States, States]:
-        """Returns its output twice: as the scan's carry, and as this layer's hidden states."""
-        drop = functools.partial(
-            dropout, self, rate=self.config.dropout, deterministic=deterministic
-        )
-
-        def attend(x: States) -> States:
-            return self.attention(x, context.segment_ids, deterministic, context.positions, layer)
-
-        def mlp(x: States) -> States:
-            if context.read_positions is None:
-                return self._mlp(x)
-            is_last = layer == self.config.num_layers - 1
-            sparse_mlp = functools.partial(Block._mlp_at, positions=context.read_positions)
-            return nn.cond(is_last, sparse_mlp, Block._mlp, self, x)
-
-        x = inputs
-        if self.config.norm.first:
-            x += drop(attend(self._pre_attention_norm(x, layer)))
-            x += drop(mlp(self.mlp_norm(x)))
-        else:
-            x = self.attention_norm(x + drop(attend(x)))
-            x = self.mlp_norm(x + drop(mlp(x)))
-        if context.convolution:
-            x = context.convolution.join_first_layer(x, inputs, context.segment_ids, layer)
-        x = self.layout.shard_batch(x)
-        return x, x
-
-    def _pre_attention_norm(self, x: States, layer: Array) -> States:
-        """The first layer skips this norm if the embeddings have just been normalised."""
-        normed = self.attention_norm(x)
-        x = x.astype(normed.dtype)
-        return jnp.where(layer == 0, x, normed) if self.config.has_embedding_norm else normed
-
-    def _mlp(self, x: States) -> States:
-        activation = self._activation()
-
-        @self.layout.recomputed
-        def activate(hidden: States, gate: States | None = None) -> States:
-            return activation(hidden) if gate is None else activation(hidden) * gate
-
-        return self.mlp_out(activate(*self.mlp_in(x)))
-
-    def _mlp_at(self, x: States, positions: ReadPositions) -> States:
-        """Elsewhere the result is zero.
-
-        It scatters in float32. XLA would share zeros of the activations' dtype with every dropout,
-        and each would then read them from memory.
-        """
-        rows = jnp.arange(len(x))[:, None]
-        selected = x.astype(jnp.float32).at[rows, positions].get(mode="fill", fill_value=0)
-        outputs = self._mlp(selected)
-        scattered = jnp.zeros(x.shape).at[rows, positions].add(outputs, mode="drop")
-        return scattered.astype(outputs.dtype)
-
-    def _activation(self) -> Callable[[Array], Array]:
-        """cuBLAS applies GELU's tanh form inside the matmul. It differs by less than 5e-4."""
-        mlp = self.config.mlp
-        is_mixed_on_gpu = self.dtype == jnp.bfloat16 and self.layout.is_for("gpu")
-        if is_mixed_on_gpu and mlp.activation == "gelu" and not mlp.gated:
-            return ACTIVATIONS["gelu_tanh"]
-        return ACTIVATIONS[mlp.activation]
 
 
 class RelativePositions(nn.Module):
@@ -206,14 +99,19 @@ class RelativePositions(nn.Module):
         match attention.relative_positions:
             case "rotary":
                 indices = positions_in_segments(segment_ids)
-                return positions.Rotary.at(indices, attention.rotary_bases, self.config.head_dim)
+                frequencies = positions.rotary_frequencies(
+                    attention.rotary_bases, self.config.head_dim
+                )
+                if attention.rotary_scaling:
+                    frequencies = positions.slowed(frequencies, **dict(attention.rotary_scaling))
+                return positions.Rotary.at(indices, frequencies)
             case "bucketed":
                 biases = self.param("embedding", bert_init, (_MPNET_BUCKETS, attention.num_heads))
                 return positions.Bucketed(biases)
             case "disentangled":
                 shape = (2 * attention.relative_buckets, self.config.width)
                 table = self.param("embedding", bert_init, shape)
-                normed = _norm(self.config, jnp.float32, "norm")(table[None])
+                normed = make_norm(self.config, jnp.float32, "norm")(table[None])
                 return positions.Disentangled(normed, attention.relative_reach)
         return positions.Positions()
 
@@ -246,7 +144,7 @@ class Encoder(ModelModule):
                 self.dtype,
             )
         if config.has_final_norm:
-            self.final_norm = _norm(config, at_least_float32)
+            self.final_norm = make_norm(config, at_least_float32)
 
         unroll = scan_unroll(self.unroll, config.num_layers)
         scan = functools.partial(nn.scan, in_axes=(0, nn.broadcast, nn.broadcast), unroll=unroll)

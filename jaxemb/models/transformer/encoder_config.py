@@ -1,8 +1,8 @@
-"""The settings that make the one Transformer a BERT, a GPT, a DeBERTa or a ModernBERT."""
+"""The settings that make the one Transformer a BERT, a GPT, a ModernBERT or a Llama."""
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from flax.traverse_util import flatten_dict
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -10,10 +10,12 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from jaxemb.config import Config, override
 from jaxemb.errors import ConfigError
 from jaxemb.models.model_config import (
+    NO_LIMIT,
     Depth,
     Dropout,
     HeadStyle,
     ModelConfig,
+    Pooling,
     TableRows,
     Traits,
     Width,
@@ -21,11 +23,18 @@ from jaxemb.models.model_config import (
 
 T = TypeVar("T")
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+DenseLayer = Literal["qkv", "attention_output", "mlp"]
 
 
 def per_layer(pattern: Sequence[T], num_layers: int) -> list[T]:
     """Repeat a pattern, such as `attention.windows`, until each layer has a value."""
     return [pattern[layer % len(pattern)] for layer in range(num_layers)]
+
+
+def shortest_pattern(values: list[T]) -> list[T]:
+    """The shortest list from which `per_layer` gives these values."""
+    starts = (values[:size] for size in range(1, len(values) + 1))
+    return next((start for start in starts if per_layer(start, len(values)) == values), [])
 
 
 class EmbeddingsConfig(Config):
@@ -47,9 +56,26 @@ class EmbeddingsConfig(Config):
     """The activation after that convolution."""
 
 
+class RotaryScaling(Config):
+    factor: float = Field(ge=1)
+    """What the rotary frequencies are divided by."""
+    original_length: PositiveInt | None = None
+    """If set, as in Llama 3, a frequency is judged by its turns over this many positions."""
+    low_turns: PositiveFloat = 1.0
+    """With fewer turns than this, it is divided in full."""
+    high_turns: PositiveFloat = 4.0
+    """With more turns than this, it is left alone."""
+
+
 class AttentionConfig(Config):
     num_heads: Width = 12
-    """The number of heads, which must divide the model's width."""
+    """The number of query heads."""
+    num_kv_heads: Width | None = None
+    """Fewer heads for keys and values (grouped-query attention). It must divide `num_heads`."""
+    head_dim: Width | None = None
+    """The size of a head. By default the heads share the model's width, and must divide it."""
+    qk_norm: bool = False
+    """Whether each head's queries and keys go through an RMSNorm, as in Qwen3."""
     causal: bool = False
     """Whether a token attends only to itself and to earlier tokens."""
     windows: tuple[PositiveInt | None, ...] = Field(default=(None,), min_length=1)
@@ -60,6 +86,8 @@ class AttentionConfig(Config):
     """How attention encodes positions: as in ModernBERT, MPNet or DeBERTa."""
     rotary_bases: tuple[PositiveFloat, ...] = Field(default=(10_000.0,), min_length=1)
     """For rotary positions, each layer's base (RoPE's theta). The list repeats."""
+    rotary_scaling: RotaryScaling | None = None
+    """For rotary positions, how they are stretched over longer texts."""
     relative_buckets: int = Field(default=256, ge=4, le=65_536)
     """For disentangled positions, the number of buckets of distance on each side."""
     relative_reach: int = Field(default=512, ge=4, le=65_536)
@@ -76,6 +104,8 @@ class MLPConfig(Config):
 
 
 class NormConfig(Config):
+    kind: Literal["layer", "rms"] = "layer"
+    """LayerNorm, or RMSNorm, which neither centres nor has a bias."""
     first: bool = False
     """Whether to normalise each sublayer's input (pre-norm), or the sum after it (post-norm)."""
     final: bool | None = None
@@ -87,10 +117,12 @@ class NormConfig(Config):
 class HeadConfig(Config):
     activation: Activation | None = None
     """The activation of the masked language model's head, if it is not the MLP's."""
-    pooling: Literal["first", "mean"] = "first"
-    """What a classifier reads: the first token's state, or the mean of all the states."""
+    plain: bool = False
+    """Whether masked pieces are scored as a causal model's are: with no hidden layer or bias."""
+    pooling: Pooling = "first"
+    """What a classifier takes: the first token's state, the mean state, or the mean score."""
     tied_output: bool = True
-    """Whether a causal model's output layer shares its weights with the embeddings."""
+    """Whether a causal or plain output layer shares its weights with the embeddings."""
 
 
 class EncoderConfig(ModelConfig):
@@ -106,6 +138,8 @@ class EncoderConfig(ModelConfig):
     """Whether all layers have the same parameters, as in ALBERT."""
     biases: bool = True
     """Whether the dense layers and the norms have biases."""
+    unbiased: tuple[DenseLayer, ...] = ()
+    """The blocks' dense layers that have no bias, even so."""
     dropout: Dropout = 0.1
     """The dropout of the embeddings and of each sublayer's output."""
     embeddings: EmbeddingsConfig = EmbeddingsConfig()
@@ -193,8 +227,15 @@ class EncoderConfig(ModelConfig):
     @model_validator(mode="after")
     def _check(self) -> Self:
         attention = self.attention
-        if self.width % attention.num_heads:
+        if self.width % attention.num_heads and not attention.head_dim:
             raise ValueError(f"{attention.num_heads} heads do not divide a width of {self.width}")
+        if attention.num_heads % self.num_kv_heads:
+            raise ValueError(f"num_kv_heads must divide the {attention.num_heads} query heads")
+        scaling = attention.rotary_scaling
+        if scaling and scaling.low_turns >= scaling.high_turns:
+            raise ValueError("rotary_scaling.low_turns must be less than high_turns")
+        if self.head.plain and self.table_width != self.width:
+            raise ValueError("head.plain scores through the embeddings, so they cannot be narrower")
         if self.max_length < 4:
             raise ValueError("num_positions leaves no room for a text")
         if attention.relative_positions == "rotary" and self.head_dim % 2:
@@ -213,7 +254,19 @@ class EncoderConfig(ModelConfig):
 
     @property
     def head_dim(self) -> int:
-        return self.width // self.attention.num_heads
+        return self.attention.head_dim or self.width // self.attention.num_heads
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.attention.num_kv_heads or self.attention.num_heads
+
+    @property
+    def qkv_widths(self) -> list[int]:
+        heads = self.attention.num_heads, self.num_kv_heads, self.num_kv_heads
+        return [count * self.head_dim for count in heads]
+
+    def has_bias(self, layer: DenseLayer) -> bool:
+        return self.biases and layer not in self.unbiased
 
     @property
     def table_width(self) -> int:
@@ -233,7 +286,7 @@ class EncoderConfig(ModelConfig):
             name=self.family,
             dim=self.width,
             depth=self.num_layers,
-            max_length=self.max_length,
+            max_length=min(self.max_length, NO_LIMIT),
             causal=self.attention.causal,
             num_types=self.embeddings.num_types,
             dropout=self.dropout,
@@ -241,12 +294,16 @@ class EncoderConfig(ModelConfig):
             table_width=self.embeddings.width,
             tied_output=self.head.tied_output,
             head_style=HeadStyle(head_activation, self.norm.epsilon, self.biases),
-            mean_pooling=self.head.pooling == "mean",
+            plain_output=self.head.plain,
+            pooling=self.head.pooling,
         )
 
     def meaning(self) -> dict[str, Any]:
         return super().meaning() | {
             "family": None,  # which only names the model
+            "unbiased": [layer for layer in get_args(DenseLayer) if not self.has_bias(layer)],
+            "attention.num_kv_heads": self.num_kv_heads,
+            "attention.head_dim": self.head_dim,
             "embeddings.norm": self.has_embedding_norm,
             "norm.final": self.has_final_norm,
             "head.activation": self.head.activation or self.mlp.activation,
@@ -257,7 +314,8 @@ class EncoderConfig(ModelConfig):
     def flops_per_token(self, length: int) -> float:
         """Six for each weight, plus attention's matmuls with the keys and the values."""
         mlp_matrices = 3 if self.mlp.gated else 2
-        weights = 4 * self.width**2 + mlp_matrices * self.width * self.mlp.width
+        query_width = self.qkv_widths[0]
+        weights = self.width * (sum(self.qkv_widths) + query_width + mlp_matrices * self.mlp.width)
         windows = per_layer(self.attention.windows, self.num_layers)
         keys = sum(min(2 * window + 1, length) if window else length for window in windows)
-        return 6 * self.num_layers * weights + 12 * self.width * keys
+        return 6 * self.num_layers * weights + 12 * query_width * keys

@@ -1,0 +1,87 @@
+"""A table with a word in each row, as corpora of reading times have it."""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jaxemb.errors import InputError, JaxembWarning
+from jaxemb.formats.decoding import display_name
+from jaxemb.formats.memory import MemorySource
+from jaxemb.formats.reading import ReadOptions, RecordOptions, read_records
+from jaxemb.formats.records import USUAL_COLUMNS, Record, choose_column, find_column
+from jaxemb.formats.sources import can_reread
+from jaxemb.formats.texts import Words
+
+_WORD = "word"
+
+
+class WordRows(NamedTuple):
+    rows: list[dict[str, Any]]
+    texts: list[Words]
+    """The rows' words, in their order."""
+
+
+def read_word_rows(sources: Sequence[str], options: ReadOptions, by: Sequence[str]) -> WordRows:
+    """A text is a run of rows that agree in the columns `by`. Each file begins a new one."""
+    table = WordRows([], [])
+    column = options.column or _WORD
+    for source in sources:
+        seen = set()
+        records = _records(source, options, [column, *by])
+        for key, run in itertools.groupby(records, lambda record: _key(record, by)):
+            own = list(run)
+            if key in seen:
+                raise InputError(
+                    f"{own[0].where}: the text with {_describe(by, key)} began before, and other"
+                    " rows lie between. Sort the rows into reading order. Or, if these are two"
+                    " texts, also name a column that tells them apart, such as the reader's."
+                )
+            seen.add(key)
+            table.rows.extend(record.fields for record in own)
+            table.texts.append(Words(_text_in(record, column) for record in own))
+    return table
+
+
+def _records(source: str, options: ReadOptions, known: Sequence[str]) -> Iterator[Record]:
+    if isinstance(source, MemorySource) and not source.is_table:
+        raise InputError("`by` is for a table or a file with a word a row, and not for texts.")
+    reading = RecordOptions(format=options.format, encoding=options.encoding)
+    return read_records(source, reading, known, needs_columns=True)
+
+
+def _key(record: Record, by: Sequence[str]) -> tuple[str, ...]:
+    return tuple(_text_in(record, column) for column in by)
+
+
+def _describe(by: Sequence[str], key: tuple[str, ...]) -> str:
+    return " and ".join(f"{name} {value!r:.40}" for name, value in zip(by, key, strict=True))
+
+
+def _text_in(record: Record, column: str) -> str:
+    """A spreadsheet makes a number of a word such as 1990."""
+    names = list(record.fields)
+    cell = record.fields[names[choose_column(names, column, record.where)]]
+    if isinstance(cell, str | int | float) and str(cell).strip():
+        return str(cell).strip()
+    hint = " pandas reads the words None, NA and null so, unless keep_default_na=False."
+    raise InputError(f"{record.where}: '{column}' is {cell!r:.40}.{hint * (cell is None)}")
+
+
+def check_not_word_rows(source: str, options: ReadOptions) -> None:
+    """Refuse a table of words, whose rows would each be taken for a whole text."""
+    if options.column or not can_reread(source):
+        return
+    try:
+        with warnings.catch_warnings(action="ignore", category=JaxembWarning):
+            first = next(_records(source, options, [_WORD]), None)
+    except InputError:  # The reader of texts will say if anything is wrong.
+        return
+    names, cells = (list(first.fields), list(first.fields.values())) if first else ([], [])
+    texts = [cells[index] for index in find_column(names, USUAL_COLUMNS)]
+    has_texts = not all(str(text).strip().isdecimal() for text in texts)  # They may be numbers.
+    if find_column(names, [_WORD]) and not has_texts:
+        raise InputError(
+            f"{display_name(source)} seems to have a word a row. Name the columns that tell its"
+            " texts apart with --by (in Python, by=). If it is all one text, give --by '' (by=[])."
+        )

@@ -1,0 +1,1 @@
+"""The one Transformer that BERT, GPT, ModernBERT and Llama are all settings of."""
