@@ -1,3 +1,4 @@
+import gc
 import gzip
 import importlib.metadata
 import os
@@ -38,6 +39,12 @@ for public_name in jaxemb.__all__:
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_finish():
+    """Python would spend a twelfth of the time looking for garbage among the libraries' objects."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

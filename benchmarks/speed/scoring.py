@@ -1,69 +1,68 @@
-"""`jaxemb.score` beside minicons, on minimal pairs.
+"""`jaxemb.evaluate` beside minicons, on the first pairs of each of BLiMP's 67 paradigms.
 
-    pip install minicons
-    python -m benchmarks.speed.scoring distilbert/distilgpt2 distilbert/distilbert-base-uncased
-
-A pair is a sentence of UD English train, and a copy with one verb in the wrong number.
+python -m benchmarks.speed.scoring distilbert/distilgpt2
+python -m benchmarks.speed.scoring distilbert/distilbert-base-uncased --pairs 3
 """
 
 import argparse
 import gzip
-import math
+import json
+import operator
 import sys
 
 import numpy as np
 
 from benchmarks.harness import DATA, Worker, compete, serve
 
-SWAPS = {"is": "are", "was": "were", "has": "have", "does": "do"}
-SWAPS |= {plural: singular for singular, plural in SWAPS.items()}
+PAIRS_OF_A_PARADIGM = 100
 
 
 def minimal_pairs(count):
-    """Each good sentence, followed by its bad one."""
-    with gzip.open(DATA / "ud_ewt/en_ewt-ud-train.conllu.gz", "rt", encoding="utf-8") as file:
-        lines = [line.removeprefix("# text = ") for line in file if line.startswith("# text =")]
-    texts = []
-    for words in map(str.split, dict.fromkeys(lines)):
-        verbs = [index for index, word in enumerate(words) if word in SWAPS]
-        if verbs and 4 <= len(words) <= 12 and all(len(word) < 20 for word in words):
-            wrong = [*words[: verbs[0]], SWAPS[words[verbs[0]]], *words[verbs[0] + 1 :]]
-            texts += [" ".join(words), " ".join(wrong)]
-    assert len(texts) >= 2 * count, f"There are only {len(texts) // 2} pairs."
-    return texts[: 2 * count]
+    """Each is its own phenomenon, so that its verdict shows."""
+    with gzip.open(DATA / "blimp/sample.jsonl.gz", "rt", encoding="utf-8") as file:
+        pairs = [json.loads(line) | {"linguistics_term": f"{n:05}"} for n, line in enumerate(file)]
+    return [pair for n, pair in enumerate(pairs) if n % PAIRS_OF_A_PARADIGM < count]
 
 
 def with_jaxemb(name, batch_size):
     import jaxemb
 
     model = jaxemb.load(name)
-    return lambda texts: [row["bits"] for row in jaxemb.score(texts, model)]
+
+    def verdicts(pairs):
+        sections = jaxemb.evaluate(pairs, model)["sections"]
+        return [bool(section["accuracy"]) for section in sections.values()]
+
+    return verdicts
 
 
 def with_minicons(name, batch_size):
     from minicons import scorer
 
-    is_causal = "gpt" in name
-    model = (scorer.IncrementalLMScorer if is_causal else scorer.MaskedLMScorer)(name, "cpu")
+    is_causal = "bert" not in name.rpartition("/")[2]
+    kind = scorer.IncrementalLMScorer if is_causal else scorer.MaskedLMScorer
+    model = kind(name, "cpu", dtype="float32")
     # minicons 0.3.39 calls this by a name that transformers 5 has dropped.
     model.tokenizer.batch_encode_plus = model.tokenizer.__call__
     options = {"bos_token": True} if is_causal else {}
 
-    def bits(logs):
-        return -logs.sum().item() / math.log(2)
+    def scores(texts):
+        for start in range(0, len(texts), batch_size):
+            batch = texts[start : start + batch_size]
+            yield from model.sequence_score(batch, lambda logs: logs.sum().item(), **options)
 
-    def score(texts):
-        batches = (texts[start : start + batch_size] for start in range(0, len(texts), batch_size))
-        return [each for batch in batches for each in model.sequence_score(batch, bits, **options)]
+    def verdicts(pairs):
+        good, bad = (scores([pair[f"sentence_{key}"] for pair in pairs]) for key in ("good", "bad"))
+        return list(map(operator.gt, good, bad))
 
-    return score
+    return verdicts
 
 
 def make_task(contender, name, pairs, batch_size):
-    score = {"jaxemb": with_jaxemb, "minicons": with_minicons}[contender](name, batch_size)
-    texts = minimal_pairs(pairs)
-    waiting = [texts[:200]]  # the first run only warms up
-    return lambda: score(waiting.pop() if waiting else texts)
+    verdicts = {"jaxemb": with_jaxemb, "minicons": with_minicons}[contender](name, batch_size)
+    waiting = [minimal_pairs(1)]  # the first run only warms up
+    timed = minimal_pairs(pairs)
+    return lambda: verdicts(waiting.pop() if waiting else timed)
 
 
 def main():
@@ -71,7 +70,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("models", nargs="+")
-    parser.add_argument("--pairs", type=int, default=1000)
+    parser.add_argument("--pairs", type=int, default=PAIRS_OF_A_PARADIGM, help="of each")
     parser.add_argument("--batch-size", type=int, default=32, help="of minicons")
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
@@ -82,13 +81,11 @@ def main():
         }
         results = compete(workers, options.rounds).values()
         ours, theirs = (result["seconds"] for result in results)
-        bits = np.reshape([result["checks"][0] for result in results], (2, -1, 2))
-        verdicts = bits[..., 0] < bits[..., 1]
+        verdicts = np.array([result["checks"][0] for result in results])
         print(
             f"{name}: {ours:.1f} s, and {theirs:.1f} s in minicons ({theirs / ours:.2f}x)."
-            f" {(verdicts[0] == verdicts[1]).sum()} of {options.pairs} verdicts agree, and"
-            f" {verdicts[0].sum()} are right. The largest gap is {np.ptp(bits, axis=0).max():.1e}"
-            " bits.",
+            f" {(verdicts[0] == verdicts[1]).sum():,} of {len(verdicts[0]):,} verdicts agree."
+            f" The accuracy is {verdicts[0].mean():.4f}.",
             flush=True,
         )
 

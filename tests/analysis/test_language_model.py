@@ -118,7 +118,7 @@ def test_the_score_command_writes_a_row_for_each_line(runs, models, tmp_path):
 def test_a_model_that_cannot_guess_says_so(models):
     with pytest.raises(jaxemb.JaxembError, match="no masked-word head"):
         jaxemb.fill_mask("A [MASK].", models("elmo"))
-    with pytest.raises(jaxemb.JaxembError, match="needs GPT-2"):
+    with pytest.raises(jaxemb.JaxembError, match="needs a causal model"):
         jaxemb.surprisal("A word.", models("bert"))
 
 

@@ -52,7 +52,7 @@ def folder(models, tmp_path):
 
 
 def test_every_value_counts_and_the_layout_in_memory_does_not(monkeypatch):
-    monkeypatch.setattr(stored, "_BLOCK_BYTES", 20)
+    monkeypatch.setattr(stored, "_BLOCK_NUMBERS", 5)
     matrix = np.arange(24, dtype=np.float32).reshape(4, 6)
     variants = [matrix + np.eye(24, dtype=np.float32)[n].reshape(4, 6) for n in range(24)]
     variants += [matrix, matrix.reshape(6, 4)]

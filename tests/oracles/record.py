@@ -15,7 +15,7 @@ import torch
 import transformers
 from sentence_transformers.sentence_transformer import modules
 
-from tests.checkpoint.test_families import RANDOM
+from tests.checkpoint.random_folders import RANDOM, learned_merges
 from tests.checkpoint.test_xlnet import SIZES
 from tests.oracles.folders import RECORDS, build, describe
 from tests.text.test_tokenizers import older_tokenizers, write
@@ -29,17 +29,22 @@ POOLING = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lastto
 EVERY_EIGHTH = slice(None, None, 8)  # of a vector's values, which keeps the records small
 
 
+def make_tokenizer(model_type, scratch):
+    if model_type in ("llama", "mistral"):
+        merges = learned_merges(is_byte_level=False)
+        return transformers.LlamaTokenizer(**merges, add_bos_token=True)
+    # These have no tokenizer class, and take a tokenizer.json of bytes as it is.
+    tokenizer_type = "roberta" if model_type in ("modernbert", "eurobert") else model_type
+    files = older_tokenizers(normalization_rule_name="identity")[tokenizer_type]
+    older = write(scratch, files | {"config.json": {"model_type": tokenizer_type}})
+    return transformers.AutoTokenizer.from_pretrained(older)
+
+
 def save_model(name, folder):
     """With transformers' own names for the tensors, and the family's own tokenizer class."""
     kind, sizes = MODELS[name]
     model_type = name.split()[0]
-    # ModernBERT has no tokenizer class, and takes a tokenizer.json of bytes as it is.
-    tokenizer_type = "roberta" if model_type == "modernbert" else model_type
-    files = older_tokenizers(normalization_rule_name="identity")[tokenizer_type]
-    older = write(
-        folder.with_name("older"), files | {"config.json": {"model_type": tokenizer_type}}
-    )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(older)
+    tokenizer = make_tokenizer(model_type, folder.with_name("older"))
     tokenizer.save_pretrained(folder)
     config = transformers.AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **sizes)
     getattr(transformers, kind).from_config(config).save_pretrained(folder)
@@ -81,8 +86,9 @@ def model_outputs(name, folder):
 
     outputs = {"inputs": [layers(TEXT)]}
     if kind == "AutoModelForCausalLM":
-        opening = tokenizer.unk_token_id if tokenizer.bos_token is None else tokenizer.bos_token_id
-        ids = torch.tensor([opening, *tokenizer(TEXT)["input_ids"]])
+        opening = tokenizer.unk_token_id if name == "openai-gpt" else tokenizer.bos_token_id
+        pieces = tokenizer(TEXT, add_special_tokens=False)["input_ids"]
+        ids = torch.tensor(pieces if opening is None else [opening, *pieces])
         logits = model(ids[None]).logits[0, :-1]
         nats = torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum")
         return outputs | {"scored": {"text": TEXT, "nats": nats.item()}}

@@ -22,9 +22,10 @@ def close(found, expected):
 
 
 def test_every_family_has_a_record():
-    assert {name.split("_")[0] for name in NAMES} == {*FAMILIES, "sentences"}
+    assert set(FAMILIES) <= set(NAMES)
 
 
+@pytest.mark.filterwarnings("ignore:.*no surprisal for their first:jaxemb.JaxembWarning")
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in SENTENCE_MODELS])
 def test_against_transformers(name, tmp_path):
     record = read(name)

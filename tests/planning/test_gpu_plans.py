@@ -78,6 +78,23 @@ def test_two_hosts_embed_with_flash_attention(gpu_mesh):
 
 
 @pytest.mark.gpu_compiler
+@pytest.mark.parametrize(
+    ("layers", "topology", "fits", "is_split"),
+    [(32, "h100-1", True, False), (320, "h100-1", False, False), (320, "h100-8", True, True)],
+)
+def test_a_large_model_is_planned_from_its_config(
+    gpu_mesh, tmp_path, layers, topology, fits, is_split
+):
+    """With 32 layers it is Llama's 7B."""
+    config = {"model_type": "llama", "dtype": "bfloat16", "num_hidden_layers": layers}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    found = plan_embedding(str(tmp_path), topology, 10**9, 128, "bfloat16")
+    assert (found.fits, "split" in found.phases[0].execution) == (fits, is_split)
+    weights = 2 * found.parameters / found.devices
+    assert weights < found.memory_per_device_bytes < weights + 4 * 2**30
+
+
+@pytest.mark.gpu_compiler
 def test_a_compiled_loop_of_matmuls_takes_what_it_does_by_hand(gpu_mesh):
     """This fails if XLA comes to write its loops, matmuls or collectives in another way."""
     mesh, trips, width = gpu_mesh("h100-4"), 5, 8192

@@ -17,6 +17,7 @@ from jaxemb.errors import Caveats, JaxembWarning, ModelError
 from jaxemb.text.alignment import align
 from jaxemb.text.tokenizers import BERT_SPECIAL_TOKENS
 from jaxemb.text.words import Text
+from tests.checkpoint.random_folders import learned_merges
 
 CORPUS = [
     "The river rose, and the miller counted his sacks again.",
@@ -74,8 +75,10 @@ def older_tokenizers(**options):
         user_defined_symbols=["<eop>", ".", '"', "-", "€"],
         **options,
     )
+    qwen = merges(tokenizers.ByteLevelBPETokenizer(), ["<|endoftext|>"])
     return {
-        **dict.fromkeys(("bert", "distilbert", "electra"), wordpiece),
+        **dict.fromkeys(("bert", "distilbert", "electra", "nomic_bert"), wordpiece),
+        **dict.fromkeys(("qwen2", "qwen3"), qwen),
         "mpnet": {"vocab.txt": "\n".join([*ANGLES, *BERT_SPECIAL_TOKENS, *words, ""])},
         "roberta": merges(tokenizers.ByteLevelBPETokenizer(), ANGLES),
         "gpt2": merges(tokenizers.ByteLevelBPETokenizer(), ["<|endoftext|>", *ANGLES]),
@@ -163,6 +166,9 @@ CASES = [
     ("gpt2", {"add_prefix_space": True, "add_bos_token": True, "bos_token": "<s>"}),
     ("gpt2", {"add_eos_token": True, "cls_token": "<s>", "sep_token": "</s>"}),
     ("openai-gpt", {}),
+    ("nomic_bert", {}),
+    ("qwen2", {"tokenizer_class": "GPT2Tokenizer"}),
+    ("qwen3", {"unk_token": None, "add_eos_token": True}),
     ("albert", {}),
     ("albert", {"do_lower_case": False, "keep_accents": True, "add_prefix_space": False}),
     ("deberta-v2", {}),
@@ -188,11 +194,33 @@ def test_a_folder_gives_the_ids_of_transformers(make, agree, tmp_path, model_typ
     agree(write(tmp_path / "newer", {"config.json": (older / "config.json").read_text()}))
 
 
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}], ids=str)
+@pytest.mark.filterwarnings("ignore:.*as transformers does")
+def test_llamas_class(transformers, agree, tmp_path, model_type, settings):
+    """The files are as transformers 4 wrote them, with a normalizer for the spaces."""
+    folder = tmp_path / "llama"
+    theirs = transformers.LlamaTokenizer(**learned_merges(is_byte_level=False), add_bos_token=True)
+    theirs.save_pretrained(folder)
+    steps = tokenizers.normalizers
+    backend = theirs.backend_tokenizer
+    backend.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    backend.pre_tokenizer = None
+    files = {
+        "tokenizer.json": backend.to_str(),
+        "tokenizer_config.json": json.loads((folder / "tokenizer_config.json").read_text())
+        | settings,
+        "config.json": {"model_type": model_type},
+    }
+    agree(write(folder, files), [*TEXTS, " a  b"])
+
+
 def test_every_family_has_a_tokenizer_class():
     from jaxemb.checkpoint.families import FAMILIES
     from jaxemb.text.tokenizers import transformers_classes
 
     assert set(FAMILIES) <= {
+        *("llama", "eurobert"),  # transformers has none for these, and goes by the folder
         *transformers_classes.BY_MODEL_TYPE,
         *transformers_classes.ALWAYS_PLAIN,
     }

@@ -54,6 +54,19 @@ def matrices(tree):
     ]
 
 
+def test_grouped_keys_and_values_are_matrices_of_their_own():
+    grouped = {"model.attention": {"num_heads": 4, "num_kv_heads": 1, "head_dim": 6}}
+    params, gradient = random_trees(2, settings=GATED | grouped | {"model.num_heads": 4})
+
+    def qkv(tree):
+        kernel = tree["model"]["layers"]["attention"]["qkv"]["kernel"][1]
+        return np.split(kernel, [24, 30], axis=1)
+
+    found = descend(make_optimizer(MUON, 10), params, [gradient])
+    muon = optax.contrib.muon(0.1, weight_decay=0.2, consistent_rms=0.2)
+    assert_trees_close(qkv(found), descend(muon, qkv(params), [qkv(gradient)]), 1e-5)
+
+
 @pytest.mark.parametrize("unrolled", [False, True])
 def test_an_update_is_optaxs_for_each_matrix_and_adams_for_the_rest(unrolled):
     params, gradient = random_trees(2)

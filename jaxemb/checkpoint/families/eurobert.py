@@ -37,4 +37,5 @@ EUROBERT = dataclasses.replace(
         "SequenceClassification": HeadNames("classifier", "dense", "gelu"),
         "TokenClassification": HeadNames("classifier"),
     },
+    ignored=(*LLAMA.ignored, "dense.*"),
 )
