@@ -3,7 +3,8 @@
     model = jaxemb.load("google-bert/bert-base-uncased")
     model.embed("We sat on the bank.").vectors
 
-The names in __init__.pyi are the whole public interface. Each is imported when first used.
+The names in __init__.pyi and in `jaxemb.sklearn` are the public interface.
+Each is imported when first used.
 """
 
 import importlib

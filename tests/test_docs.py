@@ -44,6 +44,7 @@ def users_folder(runs, tmp_path, monkeypatch):
     pandas.DataFrame({"anchor": texts[:8], "positive": texts[1:9]}).to_csv("pairs.csv", index=False)
     for name in HUB_MODELS:
         shutil.copytree(runs("bert"), name)
+    shutil.copytree(runs("awd-lstm"), "openai-community/gpt2")
     short = {"train": {"steps": 2, "batch_size": 4}, "data.length": 32, "optimizer.warmup": 0}
     read = JobConfig.read.__func__
 

@@ -78,6 +78,7 @@ EXAMPLES = {
     "surprisal": {
         "A sentence": 'jaxemb surprisal "We sat on the bank." -m openai-community/gpt2',
         "Every word of a file": "jaxemb surprisal stimuli.txt -m openai-community/gpt2 -o bits.csv",
+        "A word a row": "jaxemb surprisal times.tsv --by item -m openai-community/gpt2 -o bits.csv",
     },
     "score": {"Each line of a file": f"jaxemb score corpus.txt -m {_BERT} -o scores.csv"},
     "distill": {"A word2vec file": f"jaxemb distill corpus.txt -m {_BERT} -o static.txt"},

@@ -60,7 +60,7 @@ class Int8Runner(Runner):
     def __init__(self, stored: StoredModel, dtype: str, attention: str, warm_up: Sequence[str]):
         if not architecture_of(stored.config).has_int8:
             raise ConfigError(
-                f"int8 is for Transformers of the BERT and GPT families, and would gain nothing for"
+                f"int8 is for Transformers such as BERT and GPT, and would gain nothing for"
                 f" {stored.config.traits().name}. Use float32."
             )
         super().__init__(stored, "float32", attention, warm_up)

@@ -1,6 +1,7 @@
 """`load`, and the one class that it returns for every model."""
 
 import dataclasses
+import functools
 import html
 import itertools
 import os
@@ -18,7 +19,7 @@ from jaxemb.checkpoint.huggingface.destination import Destination
 from jaxemb.checkpoint.model_files import ModelFormat, read_model, write_model
 from jaxemb.checkpoint.stored import StoredModel
 from jaxemb.checkpoint.task_spec import label_values
-from jaxemb.errors import Caveats, InputError, check_choice
+from jaxemb.errors import Caveats, InputError, JaxembError, check_choice
 from jaxemb.formats.embeddings import Embedding, Embeddings
 from jaxemb.formats.inputs import Texts, count_of, index_of, is_lone, read_with_pairs
 from jaxemb.formats.results import Table
@@ -75,6 +76,12 @@ def load(
     return Model(read_model(model, Destination(dtype)), dtype, attention, warm_up)
 
 
+@functools.cache
+def _first_process() -> int:
+    """The id of the process that opened the first model. A fork inherits the answer."""
+    return os.getpid()
+
+
 class Model:
     """A model, ready to embed. Get one from `jaxemb.load`."""
 
@@ -85,6 +92,7 @@ class Model:
         attention: str = "auto",
         warm_up: StringOrWords = "",
     ):
+        _first_process()
         self.dtype = dtype
         self.attention_choice = attention
         """As `load` was given it: "auto", "reference" or "fused"."""
@@ -115,6 +123,12 @@ class Model:
     @property
     def runner(self) -> Runner:
         """It runs today's parameters. When they change, a new runner takes its place."""
+        if os.getpid() != _first_process():
+            raise JaxembError(
+                "This process was forked from one that had started JAX, which would hang here."
+                ' Start workers with "spawn", as multiprocess.set_start_method does for datasets.'
+                " Or use just one process, which already works on every core."
+            )
         self._take_in_edits()
         return self._runner
 

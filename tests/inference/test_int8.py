@@ -151,7 +151,7 @@ def test_the_user_is_told_only_if_int8_is_no_faster(runs, monkeypatch):
 
 def test_what_has_no_int8_refuses_it(runs, tmp_path, monkeypatch):
     xlnet = build(json.loads((RECORDS / "xlnet.json").read_text("utf-8")), tmp_path)
-    with pytest.raises(ConfigError, match="BERT and GPT families"):
+    with pytest.raises(ConfigError, match="such as BERT and GPT"):
         jaxemb.load(xlnet, dtype="int8")
     with pytest.raises(ConfigError, match="dtype"):
         jaxemb.pretrain(

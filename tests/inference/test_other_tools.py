@@ -1,6 +1,8 @@
 """Pickling, and scikit-learn."""
 
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pandas
@@ -39,6 +41,30 @@ def test_a_sentence_model_goes_to_joblibs_workers(need):
     found = joblib.Parallel(2)(map(joblib.delayed(model.embed_sentences), TEXTS))
     np.testing.assert_allclose(found, model.embed_sentences(TEXTS), atol=1e-5)
     np.testing.assert_allclose(np.linalg.norm(found, axis=1), 1, atol=1e-5)
+
+
+MAP = """
+import sys, datasets, multiprocess, jaxemb
+model = jaxemb.load(sys.argv[1])
+texts = datasets.Dataset.from_dict({"text": ["We sat.", "Yes."]})
+def embed(rows, model=model):
+    return {"vector": model.embed_sentences(rows["text"])}
+expected = embed(texts[:])["vector"]
+try:
+    texts.map(embed, batched=True, num_proc=2)
+except jaxemb.JaxembError as error:
+    print(error)
+multiprocess.set_start_method("spawn", force=True)
+print(abs(expected - texts.map(embed, batched=True, num_proc=2)[:]["vector"]).max() < 1e-5)
+"""
+
+
+@pytest.mark.slow
+def test_spawned_workers_embed_and_forked_ones_say_why_not(need, exported_bert):
+    need("datasets")
+    printed = subprocess.check_output([sys.executable, "-c", MAP, exported_bert], timeout=300)
+    refusal, verdict = printed.decode().splitlines()
+    assert "was forked" in refusal and verdict == "True"
 
 
 def test_datasets_finds_its_cache_again(need, runs):

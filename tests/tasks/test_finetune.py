@@ -9,6 +9,7 @@ import pytest
 
 import jaxemb
 from jaxemb.checkpoint import arrays
+from jaxemb.cli import display
 from jaxemb.config import override, preset_names
 from jaxemb.tasks.finetune_config import FinetuneConfig
 from jaxemb.tasks.predict import predict_files
@@ -169,6 +170,23 @@ def test_the_commands(classifier, examples, command, tmp_path):
     ran = command("evaluate", held_out, "-m", classifier, "--json")
     perfect = {"precision": 1, "recall": 1, "f1": 1, "support": held_out.read_text().count("glad")}
     assert json.loads(ran.stdout)["classes"]["glad"] == perfect
+
+
+def test_the_confusion_matrix_is_scikit_learns(classifier, tmp_path, capsys):
+    from sklearn.metrics import confusion_matrix
+
+    texts = ["the mill was cold", "the day was warm", "a bright river", "a dull road"] * 2
+    table = [{"text": text, "label": "glad" if n % 3 else "sad"} for n, text in enumerate(texts)]
+    predicted = [row["label"] for row in jaxemb.predict(texts, classifier)]
+    expected = confusion_matrix([row["label"] for row in table], predicted, labels=["glad", "sad"])
+    found = jaxemb.evaluate(table, classifier)["confusion"]
+    assert [list(found[label].values()) for label in ("glad", "sad")] == expected.tolist()
+    assert expected[0, 1] != expected[1, 0]
+
+    display.confusion(found)
+    assert capsys.readouterr().out.split()[-3:] == ["sad", *map(str, expected[1])]
+    display.confusion({f"label{n}": {"label0": n} for n in range(50)})
+    assert capsys.readouterr().out.splitlines()[1].split() == ["label49", "label0", "49"]
 
 
 def test_a_terminal_is_shown_a_short_row_for_each_input(classifier, tmp_path):
