@@ -1,7 +1,7 @@
-# ModernBERT-base (Warner et al., 2024): the best encoder here for a given amount of compute.
+# ModernBERT-base (Warner et al., 2024).
 # Packed rows, 30% masking, and a warmup-stable-decay schedule. The paper read 2 trillion
 # tokens; these steps read 50 billion, the last tenth of them in rows of 8,192.
-# Muon and the unigram bias are not the paper's. We have tested them only on far smaller models.
+# Muon and the unigram bias are not the paper's. They were tested only on far smaller models.
 model:
   kind: encoder
   family: modernbert

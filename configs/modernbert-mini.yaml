@@ -1,4 +1,4 @@
-# The best encoder that we could train in half an hour on two cores, from a few million words.
+# An encoder that trains in half an hour on two cores, from a few million words.
 # docs/results.md has what each choice is worth.
 preset: modernbert-base
 model:

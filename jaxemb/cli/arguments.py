@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -35,6 +35,10 @@ Overrides = Annotated[
 Workdir = Annotated[
     str,
     typer.Option(help="The run's folder, for its checkpoints, config and logs. It may be gs://."),
+]
+Dtype = Annotated[
+    Literal["float32", "bfloat16"],
+    typer.Option(help="Of the matmuls. In bfloat16, a large model takes half the memory."),
 ]
 Json = Annotated[
     bool, typer.Option("--json", help="Print JSON for a program to read, in place of a table.")

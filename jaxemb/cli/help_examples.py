@@ -9,7 +9,7 @@ EXAMPLES = {
         "Embed a sentence": f'echo "We sat on the bank." | jaxemb embed - -m {_MINILM}',
         "Train a classifier": "jaxemb finetune classification --workdir runs/a data.train=a.csv",
         "Use it": "jaxemb predict new.txt -m runs/a -o labels.csv",
-        "Pre-train a model": "jaxemb pretrain bert-tiny --workdir runs/b data.train=corpus.txt",
+        "Pre-train a model": "jaxemb pretrain modernbert-mini --workdir runs/b data.train=a.txt",
     },
     "embed": {
         "A vector for each word": f"jaxemb embed corpus.txt -m {_BERT} -o vectors.h5",
@@ -20,7 +20,7 @@ EXAMPLES = {
         "A large corpus, in shards": "jaxemb embed 'corpus/*.gz' -m runs/a -o vectors/",
     },
     "pretrain": {
-        "From scratch": "jaxemb pretrain bert-tiny --workdir runs/a data.train=corpus.txt",
+        "From scratch": "jaxemb pretrain modernbert-mini --workdir runs/a data.train=corpus.txt",
         "Adapt a published model": (
             f"jaxemb pretrain bert-tiny --workdir runs/b data.train=a.txt init_from={_BERT}"
         ),
@@ -78,7 +78,7 @@ EXAMPLES = {
     "surprisal": {
         "A sentence": 'jaxemb surprisal "We sat on the bank." -m openai-community/gpt2',
         "Every word of a file": "jaxemb surprisal stimuli.txt -m openai-community/gpt2 -o bits.csv",
-        "A word a row": "jaxemb surprisal times.tsv --by item -m openai-community/gpt2 -o bits.csv",
+        "One word per row": "jaxemb surprisal times.tsv --by item -m runs/a -o bits.csv",
     },
     "score": {"Each line of a file": f"jaxemb score corpus.txt -m {_BERT} -o scores.csv"},
     "distill": {"A word2vec file": f"jaxemb distill corpus.txt -m {_BERT} -o static.txt"},

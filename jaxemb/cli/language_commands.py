@@ -1,16 +1,11 @@
 """The commands that query a language model: `fill-mask`, `surprisal` and `score`."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 import jaxemb
 from jaxemb.cli import arguments, display
-
-Dtype = Annotated[
-    Literal["float32", "bfloat16"],
-    typer.Option(help="Of the matmuls. In bfloat16, a large model takes half the memory."),
-]
 
 
 def fill_mask(
@@ -46,8 +41,8 @@ def surprisal(
     by: Annotated[
         list[str] | None,
         typer.Option(
-            help="For a table with a word a row: a column that tells its texts apart. Repeat it,"
-            " or give '' for one text."
+            help="For a table with one word per row: a column that tells its texts apart."
+            " Repeat it, or give '' for one text."
         ),
     ] = None,
     bow_correction: Annotated[
@@ -57,7 +52,7 @@ def surprisal(
         bool, typer.Option("--entropy", help="Add the entropy before each word.")
     ] = False,
     as_json: arguments.Json = False,
-    dtype: Dtype = "float32",
+    dtype: arguments.Dtype = "float32",
     warm_up: arguments.WarmUp = "",
     output: arguments.RowsOutput = None,
 ) -> None:
@@ -90,7 +85,7 @@ def score(
     whole_words: Annotated[
         bool, typer.Option("--whole-words", help="Also mask the rest of each subword's word.")
     ] = False,
-    dtype: Dtype = "float32",
+    dtype: arguments.Dtype = "float32",
     warm_up: arguments.WarmUp = "",
     as_json: arguments.Json = False,
 ) -> None:

@@ -71,20 +71,24 @@ def evaluate(
     ] = None,
     pair_column: PairColumn = None,
     label_column: arguments.LabelColumn = None,
+    dtype: arguments.Dtype = "float32",
     as_json: arguments.Json = False,
 ) -> None:
     """Evaluate a model on its task, on a benchmark of vectors, or as a language model.
 
-    With no task's head, the data decides: rated pairs of words or sentences, analogies, a BEIR
-    folder, anchors and positives, pairs of uses, or minimal pairs. The model may also be a
+    For a model with no task head, the data decides: rated pairs of words or sentences, analogies,
+    a BEIR folder, anchors and positives, pairs of uses, or minimal pairs. The model may also be a
     word2vec or GloVe file.
     CoVe is scored on sentence pairs: a table, or two aligned files with the source first.
     """
     flags = reading | {"pair_column": pair_column, "label_column": label_column}
     files, settings = _files_and_settings(data, flags)
     from jaxemb.analysis.evaluate import evaluate as evaluate_model
+    from jaxemb.inference.model import load
 
-    scores = evaluate_model(files, model, settings, task=task)
+    # Only a name can stand for a file of word vectors, or for a baseline with no language model.
+    source = model if dtype == "float32" else load(model, dtype=dtype)
+    scores = evaluate_model(files, source, settings, task=task)
     if as_json:
         print(json.dumps(scores))
         return

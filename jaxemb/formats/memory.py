@@ -99,6 +99,10 @@ class MemorySource(str):
         for number, item in enumerate(_items_of(self.content, self)):
             yield self._row(item, item, number) if isinstance(item, Mapping) else item
 
+    def rows_as_given(self) -> Iterator[dict[str, Any]]:
+        """Of a table, with its cells in their own types."""
+        return map(dict, _items_of(self.content, self))
+
     def records(self, request: Request) -> Iterator[Record]:
         """As `FileFormat.read`. A bare text or pair is given the columns that are asked for."""
         text_column = request.column or "text"

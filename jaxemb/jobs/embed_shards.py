@@ -6,9 +6,10 @@ import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from jaxemb.batching.packing import in_chunks
+from jaxemb.checkpoint.huggingface.destination import Destination
 from jaxemb.checkpoint.migrations import caveats_in_words
 from jaxemb.checkpoint.model_files import read_model
 from jaxemb.devices.parallel_writing import Group, Receipt, in_groups, make_shards
@@ -79,11 +80,7 @@ def embed_to_shards(
     folder.check_is_free()
     if locate(embedder.model).exists():  # a worker may have another current folder
         embedder = dataclasses.replace(embedder, model=str(absolute(embedder.model)))
-    model = Model(read_model(embedder.model))
-    check_options(model.runner, embedder.options)
-
-    job = {"format": SHARDS_VERSION, **embedder.identity(model.stored)}
-    released = embedder.released_identity(model.stored)
+    job, released = _identify(embedder)
     maker = _VectorShards(embedder, job["model"])
     with Workers(scheduler) as workers, folder.opened(job, released):
         groups = _groups(sources, embedder, workers)
@@ -108,3 +105,11 @@ def _groups(sources: list[str], embedder: Embedder, workers: Workers) -> list[Gr
         groups.append(Group(names, count, identity))
         first_line += count
     return groups
+
+
+def _identify(embedder: Embedder) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What the job is, and was to an earlier release. The workers load their own model."""
+    model = Model(read_model(embedder.model, Destination(embedder.dtype, uses_devices=False)))
+    check_options(model.runner, embedder.options)
+    job = {"format": SHARDS_VERSION, **embedder.identity(model.stored)}
+    return job, embedder.released_identity(model.stored)

@@ -114,6 +114,7 @@ def resolve_defaults(
     asked: FinetuneConfig,
     tuned: StoredModel | None,
     steps_per_epoch: float,
+    learning_rate_factor: float = 1,
 ) -> FinetuneConfig:
     """The settings with a number of steps and a learning rate that suit the data and the model.
 
@@ -135,7 +136,7 @@ def resolve_defaults(
     may_scale = adapts and is_default and "learning_rate" not in asked.given("optimizer")
     if may_scale and tuned:
         narrowness = max(_BASE_WIDTH / tuned.config.traits().dim, 1)
-        scaled = optimizer.learning_rate * narrowness**_WIDTH_EXPONENT
+        scaled = optimizer.learning_rate * learning_rate_factor * narrowness**_WIDTH_EXPONENT
         rounded = float(f"{min(scaled, _MAX_LEARNING_RATE):.2g}")
         optimizer = optimizer.replace(learning_rate=rounded)
     return settings.replace(train=train.replace(**unset), optimizer=optimizer)

@@ -73,6 +73,8 @@ def test_with_no_opening_token_the_first_word_is_left_empty(need, folders):
         rows = jaxemb.score([*SENTENCES, ""], folders["qwen3"])
     expected = scorer.sequence_score(SENTENCES, lambda x: -x.sum().item(), base_two=True)
     assert [row["bits"] for row in rows] == pytest.approx([*expected, 0], abs=1e-3)
+    with pytest.warns(jaxemb.JaxembWarning):
+        assert jaxemb.score("a", folders["qwen3"]) == [{"text": "a", "bits": None, "tokens": 0}]
 
     (rest,) = jaxemb.score(["counted his sacks again."], folders["qwen3"], prefix="The miller")
     after = scorer.conditional_score(
@@ -125,7 +127,9 @@ def test_a_word_level_models_entropy_is_its_mean_surprisal(models, kind):
 
 def test_a_table_of_words_gets_its_own_rows_back(llama):
     table = pandas.DataFrame(one_word_a_row(SENTENCES))
-    table = pandas.concat([table.assign(reader=name) for name in "ab"]).rename(index=str)
+    table = pandas.concat(
+        [table.assign(reader=name, time=pandas.Timedelta(3)) for name in "ab"]
+    ).rename(index=str)
     found = jaxemb.surprisal(table, llama, by=["reader", "item"], **CORRECTED).to_pandas()
     pandas.testing.assert_frame_equal(found.drop(columns=["bits", "entropy"]), table)
     alone = jaxemb.surprisal(SENTENCES[1].split(), llama, **CORRECTED).to_pandas()
@@ -136,8 +140,10 @@ def test_a_table_of_words_gets_its_own_rows_back(llama):
 @pytest.mark.parametrize(
     ("change", "by", "message"),
     [
-        (lambda rows: rows, None, "seems to have a word a row"),
-        (lambda rows: [row | {"sentence": "1"} for row in rows], None, "a word a row"),
+        (lambda rows: rows, None, "seems to have one word per row"),
+        (lambda rows: [row | {"sentence": "1"} for row in rows], None, "one word per row"),
+        (lambda rows: [x | {"who": n} for x in rows for n in "ab"], "item", "once for each 'who'"),
+        (lambda rows: [x | {"who": n} for n in "ab" for x in rows], [], "once for each 'who'"),
         (lambda rows: rows + rows, "item", "row 11: the text with item '0' began before"),
         (lambda rows: [*rows, {"item": 2, "word": None}], "item", "row 11: 'word' is None"),
         (lambda rows: rows, "itme", "no column 'itme'.*Did you mean 'item'"),

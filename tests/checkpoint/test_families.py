@@ -13,7 +13,7 @@ from flax.traverse_util import unflatten_dict
 
 import jaxemb
 from jaxemb.batching.sampling import Rows
-from jaxemb.checkpoint.families import FAMILIES
+from jaxemb.checkpoint.families import FAMILIES, family_for
 from jaxemb.checkpoint.model_files import read_config, read_model
 from jaxemb.devices import sharding
 from jaxemb.pretraining.corpus.token_shards import Corpus
@@ -227,6 +227,7 @@ def test_gpt2_with_its_own_output_table_is_as_surprised(make_random, torch):
         ("qwen2", {"is_causal": False}),
         ("eurobert", {"mlp_bias": True}),
         ("nomic_bert", {"rotary_emb_base": 10_000}),
+        ("nomic_bert", {"activation_function": "geglu"}),
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )
@@ -256,6 +257,19 @@ def test_configs_as_the_hub_has_them(make_random, name, older):
 @pytest.mark.parametrize(("given", "window"), [({}, 4095), ({"sliding_window": None}, None)])
 def test_null_turns_mistrals_window_off(given, window):
     assert FAMILIES["mistral"].read_config(given, "").attention.windows == (window,)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "eurobert"])
+def test_training_with_dropout_keeps_a_model_in_its_family(name):
+    config = FAMILIES[name].read_config({}, "").replace(dropout=0.1, attention_dropout=0.1)
+    assert family_for(config) is FAMILIES[name]
+
+
+def test_an_output_table_of_its_own_overrules_the_config(make_random):
+    path = make_random("llama")[1] / "config.json"
+    expected = read_model(path.parent)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tie_word_embeddings": True}))
+    assert read_model(path.parent).fingerprint_with_heads() == expected.fingerprint_with_heads()
 
 
 def test_weights_in_the_flax_layout(make_random):

@@ -10,7 +10,7 @@ import pytest
 import jaxemb
 from jaxemb.checkpoint import loaded
 from jaxemb.checkpoint.huggingface import hub
-from jaxemb.checkpoint.model_files import read_model
+from jaxemb.checkpoint.model_files import read_config, read_model
 from jaxemb.devices import chips, weights
 from tests.checkpoint.random_folders import save_random
 from tests.tiny import assert_trees_close
@@ -59,6 +59,10 @@ def test_they_stay_in_16_bits_and_nothing_is_lost(folder, tmp_path):
         assert {leaf.dtype.name for leaf in jax.tree.leaves(params)} == {"float32"}
         assert_trees_close(params, wide.stored.params, 0)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(narrow.params)} == {"float32"}
+
+    narrow.params = jax.tree.map(lambda leaf: 1.001 * leaf, narrow.params)
+    narrow.save(tmp_path / "edited", "huggingface")
+    assert read_config(tmp_path / "edited")[1] == "float32"
 
 
 def test_a_float32_file_is_not_rounded(exported_bert):

@@ -61,21 +61,6 @@ def test_other_heads_go_there_and_back(make, torch, transformers, tmp_path, task
     assert torch.equal(*both)
 
 
-@pytest.mark.slow
-def test_a_fine_tuned_llama_exports(make, transformers, tmp_path):
-    make("llama")
-    settings = {
-        "init_from": tmp_path / "random",
-        "data.train": ROOT / "configs/sample-topics.csv",
-        "optimizer": {"name": "muon", "learning_rate": 0.01},
-        "train.steps": 20,
-    }
-    jaxemb.finetune("classification", tmp_path / "run", settings)
-    jaxemb.load(tmp_path / "run").save(tmp_path / "export", "huggingface")
-    check_classifier(transformers, tmp_path / "run", tmp_path / "export")
-    assert jaxemb.evaluate(settings["data.train"], tmp_path / "run")["accuracy"] > 0.7
-
-
 @pytest.mark.parametrize(
     ("name", "settings"),
     [("eurobert", {}), ("eurobert", {"tie_word_embeddings": True}), ("nomic_bert", {})],
@@ -144,3 +129,24 @@ def test_qwen3_is_trained_on_pairs(need, qwen3_embedding, tmp_path):
         for model in (qwen3_embedding, tmp_path / "run")
     )
     assert after > before + 0.2
+
+
+@pytest.mark.slow
+def test_a_classifier_whose_texts_end_with_padding_exports(qwen3_embedding, transformers, tmp_path):
+    settings = {
+        "init_from": qwen3_embedding,
+        "data.train": ROOT / "configs/sample-topics.csv",
+        "task.dropout": 0.05,
+        "optimizer": {"name": "muon", "learning_rate": 0.01},
+        "train.steps": 30,
+    }
+    jaxemb.finetune("classification", tmp_path / "run", settings)
+    assert jaxemb.evaluate(settings["data.train"], tmp_path / "run")["accuracy"] > 0.7
+    jaxemb.load(tmp_path / "run").save(tmp_path / "export", "huggingface")
+    for ours in ("run", "export"):
+        check_classifier(transformers, tmp_path / ours, tmp_path / "export")
+
+    path = tmp_path / "export/config.json"
+    path.write_text(path.read_text().replace('"pad_token_id": null', '"pad_token_id": 0'))
+    with pytest.warns(jaxemb.JaxembWarning, match="without its head"):
+        assert not jaxemb.load(path.parent).labels

@@ -87,7 +87,8 @@ Columns = dict[str, np.ndarray]
 
 
 class Scorer(abc.ABC):
-    _predicts_first = True
+    _skipped = 0
+    """How many tokens at the start of a text have nothing to be predicted from: none, or one."""
 
     def __init__(self, model: Model, output: OutputLayer, options: ScoringOptions):
         self._model = model
@@ -114,7 +115,7 @@ class Scorer(abc.ABC):
         for _, tokens, first in requests:
             own = slice(own.stop, own.stop + len(tokens.ids) - first)
             values = {name: column[own] for name, column in columns.items()}
-            unpredicted = not self._predicts_first and not first and len(tokens.ids) > 0
+            unpredicted = first < min(self._skipped, len(tokens.ids))
             results.append(Scored(tokens, values, unpredicted))
         return results
 
@@ -138,7 +139,7 @@ class _SubwordScorer(Scorer):
     def _predict(self, examples: Iterable[_Example]) -> Predictions:
         """For all their targets, end to end."""
         chunks = in_chunks(examples, lambda example: len(example.segment.tokens), _CHUNK_TOKENS)
-        return Predictions(*np.hstack([np.empty((3, 0)), *map(self._predict_chunk, chunks)]))
+        return Predictions.joined(map(self._predict_chunk, chunks))
 
     def _predict_chunk(self, examples: list[_Example]) -> Predictions:
         row_of: dict[Hashable, int] = {}
@@ -162,27 +163,27 @@ class CausalScorer(_SubwordScorer):
         tokenizer = cast(Tokenizer, model.stored.vocabulary)
         self._openers = tokenizer.word_openers if options.bow_correction else np.zeros(0, bool)
         self._opening = [tokenizer.opening] if tokenizer.has_opening else []
-        self._predicts_first = tokenizer.has_opening
+        self._skipped = int(not tokenizer.has_opening)
         super().__init__(model, _plain_output_layer(model, self._openers), options)
 
     def _columns(self, requests: list[Request]) -> Columns:
         # A word's end shows only in the piece after it, so the correction needs one more of those.
-        extra = int(self._openers.any())
-        targets = [np.pad(tokens.ids, (0, extra)) for _, tokens, _ in requests]
-        firsts = [max(first, 1 - len(self._opening)) for _, _, first in requests]
+        is_corrected = self._openers.any()
+        pieces = [np.pad(tokens.ids, (0, int(is_corrected))) for _, tokens, _ in requests]
+        firsts = [max(first, self._skipped) for _, _, first in requests]
         word_starts = (tokens.word_ranges[:, 0] for _, tokens, _ in requests)
-        by_text = map(self._examples, targets, word_starts, firsts)
-        found = np.array(self._predict(itertools.chain.from_iterable(by_text)))
+        by_text = map(self._examples, pieces, word_starts, firsts)
+        found = self._predict(itertools.chain.from_iterable(by_text))
 
-        by_request = [np.empty((3, 0))]
-        for request, ids, first in zip(requests, targets, firsts, strict=True):
-            own, found = np.hsplit(found, [len(ids[first:])])
-            padded = np.full((3, len(ids)), np.nan)
-            padded[:, first:] = own
-            if extra:
-                padded[0] += _bow_correction(Predictions(*padded).subset_bits, self._openers[ids])
-            by_request.append(padded[:, request.first : len(request.tokens.ids)])
-        return self._wanted(Predictions(*np.hstack(by_request)))
+        counts = [len(ids[first:]) for ids, first in zip(pieces, firsts, strict=True)]
+        wanted = []
+        for request, ids, own in zip(requests, pieces, found.split(counts), strict=True):
+            own = own.padded_to(len(ids))
+            if is_corrected:
+                correction = _bow_correction(own.subset_bits, self._openers[ids])
+                own = own._replace(bits=own.bits + correction)
+            wanted.append(own.at(slice(request.first, len(request.tokens.ids))))
+        return self._wanted(Predictions.joined(wanted))
 
     def _examples(
         self, ids: Int[np.ndarray, "pieces"], word_starts: Int[np.ndarray, "words"], first: int
@@ -190,7 +191,7 @@ class CausalScorer(_SubwordScorer):
         """Their targets are `ids` from the `first` on."""
         whole = add_special_tokens(Template(before=self._opening), ids)
         inputs, targets = whole.tokens[:-1], whole.tokens[1:]
-        skipped = 1 - len(self._opening)  # With no opening token, the first piece is no target.
+        skipped = self._skipped
         size = self._preprocessor.max_length
         for seen, kept in make_windows(len(targets), size, word_starts - skipped, causal=True):
             start = max(kept.start, first - skipped)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxemb.analysis.language_models.scoring import score
+from jaxemb.errors import InputError
 from jaxemb.formats.readers.pairs.sentence_pairs import MinimalPair
 from jaxemb.inference.model import Model
 
@@ -17,6 +18,10 @@ def minimal_pair_scores(pairs: Sequence[MinimalPair], model: Model) -> dict[str,
     texts = dict.fromkeys(text for pair in pairs for text in (pair.good, pair.bad))
     rows = score([{"text": text} for text in texts], model, progress=len(pairs) > _QUIET_PAIRS)
     bits = {text: row["bits"] for text, row in zip(texts, rows, strict=True)}
+    if unscored := [text for text in texts if bits[text] is None]:
+        raise InputError(
+            f"{unscored[0]!r:.60} is a single piece, and this model cannot score a text's first."
+        )
 
     def rates(own: Sequence[MinimalPair]) -> dict[str, Any]:
         verdicts = [bits[pair.good] < bits[pair.bad] for pair in own]

@@ -1,7 +1,8 @@
 """A language model's probabilities at chosen positions of many segments, in packed rows."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -39,6 +40,22 @@ class Predictions(NamedTuple):
     """Of the whole prediction, whatever the target is."""
     subset_bits: Float[np.ndarray, "targets"]
     """The surprisal of the event that the next token is any of the layer's subset."""
+
+    @classmethod
+    def joined(cls, parts: Iterable["Predictions"]) -> "Predictions":
+        return cls(*np.hstack([np.empty((len(cls._fields), 0)), *parts]))
+
+    def at(self, targets: slice) -> "Predictions":
+        return Predictions(*(column[targets] for column in self))
+
+    def split(self, counts: Sequence[int]) -> list["Predictions"]:
+        bounds = itertools.pairwise([0, *itertools.accumulate(counts)])
+        return [self.at(slice(start, end)) for start, end in bounds]
+
+    def padded_to(self, count: int) -> "Predictions":
+        """With NaN for targets before its own."""
+        padding = np.full(count - len(self.bits), np.nan)
+        return Predictions(*(np.concatenate([padding, column]) for column in self))
 
 
 @functools.partial(sharding.jit, static_argnums=0)

@@ -82,7 +82,8 @@ def score(
                 text = given if isinstance(given, str) else detokenize(given).string
                 bits = scored.columns["bits"][scored.unpredicted :]
                 unopened += scored.unpredicted
-                rows.append({"text": text, "bits": float(bits.sum()), "tokens": len(bits)})
+                total = None if scored.unpredicted and not len(bits) else float(bits.sum())
+                rows.append({"text": text, "bits": total, "tokens": len(bits)})
                 if "known" in scored.columns:
                     unknown += int(np.sum(~scored.columns["known"]))
             bar.advance(len(chunk))

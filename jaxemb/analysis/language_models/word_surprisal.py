@@ -46,7 +46,7 @@ def surprisal(
     `text` is a string, or a list of its words. For a table, files, and lists of word lists or of
     sentences, there is a row for every word of every text, with the text's `line`.
 
-    by: for a table with a word a row, the columns that tell its texts apart, or [] if it is all
+    by: for a table with one word per row, the columns that tell its texts apart, or [] if it is all
         one text. Its own rows then come back, with the new columns after their own.
     bow_correction: count a word's end as part of it, where a tokenizer marks words' beginnings.
     entropy: add that of the model's prediction just before each word.

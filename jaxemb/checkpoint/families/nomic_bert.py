@@ -10,6 +10,8 @@ def _derive(theirs: Settings) -> Settings:
     rotary = read_rotary(theirs)
     older_keys = {
         "n_head": theirs["num_attention_heads"],
+        "activation_function": {"silu": "swiglu", "gelu": "geglu"}.get(theirs["hidden_act"]),
+        "layer_norm_epsilon": theirs["layer_norm_eps"],
         "rotary_emb_base": rotary["attention.rotary_bases"][0],
         "rotary_emb_fraction": 1,
         "rotary_emb_interleaved": False,
@@ -37,6 +39,7 @@ NOMIC_BERT = Family(
         "hidden_act": "silu",
         "hidden_dropout_prob": 0.0,
         "attention_probs_dropout_prob": 0.0,
+        "layer_norm_eps": 1e-12,
         "max_position_embeddings": 2048,
         "rope_theta": 1000.0,
     },

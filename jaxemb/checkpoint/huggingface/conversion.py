@@ -88,12 +88,13 @@ def read_description(path: Path | epath.Path, source: str) -> Description:
 
 
 def read_model(folder: Path, source: str, destination: Destination) -> StoredModel:
-    family, config, settings = description = read_description(folder / CONFIG, source)
+    description = read_description(folder / CONFIG, source)
     tokenizer = read_tokenizer(folder, source)
     tensors = open_tensors(folder, source)
+    family, config, settings = description = _untied_if_different(description, tensors)
     renamed = {_modern(name): tensor for name, tensor in tensors.items()}
     params = _read_params(description, renamed, source, destination)
-    task, heads = head_tensors.read_head(family, config, settings, tensors, source)
+    task, heads = head_tensors.read_head(family, config, settings, tensors, tokenizer, source)
     params["heads"] |= heads
     if settings.get("tie_word_embeddings") is False:
         for head in _TIED_HEADS:
@@ -105,6 +106,19 @@ def read_model(folder: Path, source: str, destination: Destination) -> StoredMod
             f" {rows:,}. They are not of the same model."
         )
     return StoredModel(config, params, tokenizer, task)
+
+
+def _untied_if_different(description: Description, tensors: dict[str, Tensor]) -> Description:
+    """As in transformers, an output table that differs from the embeddings overrules the config."""
+    family, config, _ = description
+    output = tensors.get(f"{family.heads.get('next_piece')}.weight")
+    name = f"{family.weights['embeddings/pieces']}.weight"
+    table = tensors.get(family.prefix + name) or tensors.get(name)
+    if not (output and table and config.traits().tied_output):
+        return description
+    if np.array_equal(output.read(), table.read()):
+        return description
+    return description._replace(config=config.replace(tied_output=False))
 
 
 def _without_absent_heads(
@@ -168,7 +182,6 @@ def write_model(model: StoredModel, path: Name) -> None:
         for link in make_links(family, config, params, prefix)
     }
     settings = {"architectures": [family.architectures[class_heads]], **family.write_config(config)}
-    settings["dtype"] = next(iter(tensors.values())).dtype.name
     settings |= tokenizer.special_token_settings()
     for key, value in family.required.items():
         if settings[key] != value:
@@ -180,6 +193,11 @@ def write_model(model: StoredModel, path: Name) -> None:
         head, described = head_tensors.write_head(family, config, model.task, model.params["heads"])
         tensors |= head
         settings |= described
+        if head_tensors.ends_with_padding(config, model.task, tokenizer, settings):
+            settings["pad_token_id"] = None  # transformers then reads the last token, as we do.
+    if len({tensor.dtype for tensor in tensors.values()}) > 1:
+        tensors = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
+    settings["dtype"] = next(iter(tensors.values())).dtype.name
     files = tokenizer.export_files(traits.max_length, has_types=traits.num_types > 1)
     with new_folder(path) as folder:
         write_files(folder, files | {CONFIG: json.dumps(settings, indent=2) + "\n"})

@@ -29,6 +29,8 @@ class Destination:
 
     compute_dtype: str | None = None
     """If the model is for inference, the dtype that `load` was given."""
+    uses_devices: bool = True
+    """False if other processes will do that inference."""
 
     def stored_dtype(self, file_dtype: str) -> np.dtype:
         """Weights of 16 bits stay so for matmuls of 16 bits. Nothing is ever rounded."""
@@ -40,8 +42,10 @@ class Destination:
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), shapes)
 
     def _accelerators(self) -> Mesh | None:
-        mesh = sharding.make_mesh(jax.local_devices()) if self.compute_dtype else None
-        return mesh if mesh and chips.is_accelerated(mesh) else None
+        if not (self.compute_dtype and self.uses_devices):
+            return None
+        mesh = sharding.make_mesh(jax.local_devices())
+        return mesh if chips.is_accelerated(mesh) else None
 
     def check_fits(self, shapes: Any, file_dtype: str, source: str) -> None:
         needed = weights.count_bytes(self.as_stored(shapes, file_dtype))

@@ -16,6 +16,7 @@ from jaxemb.errors import ModelError, warn
 from jaxemb.models.architecture import Params
 from jaxemb.models.heads.task_head import TaskHead
 from jaxemb.models.model_config import ModelConfig
+from jaxemb.text.tokenizers import Tokenizer
 
 _OURS = "jaxemb_task"  # a key of config.json, for the settings that transformers does not have
 _KEPT = ("kind", "hub_class", "label_type", "length", "pairs", "columns")
@@ -53,11 +54,21 @@ def pretrained_layers(family: Family, names: HeadNames, heads: Params) -> Params
     return layers
 
 
+def ends_with_padding(
+    config: ModelConfig, spec: TaskSpec, tokenizer: Tokenizer, settings: Settings
+) -> bool:
+    """Whether transformers would take the last token, which a causal head reads, for padding."""
+    reads_last = config.traits().causal and spec.hub_class and spec.hub_class.name in _SUMMARIES
+    last_tokens = tokenizer.post_processor.after[-1:]
+    return bool(reads_last) and settings.get("pad_token_id") in last_tokens
+
+
 def read_head(
     family: Family,
     config: ModelConfig,
     settings: Settings,
     tensors: Mapping[str, Tensor],
+    tokenizer: Tokenizer,
     source: str,
 ) -> tuple[TaskSpec | None, Params]:
     """The task and its head, if the config names an architecture that has one."""
@@ -82,6 +93,12 @@ def read_head(
     labels = _labels(settings, output_kernel, source)
     outputs = _UNLABELLED_OUTPUTS.get(hub_name, len(labels))
     spec = _read_spec(hub_name, labels, config, settings, source)
+    if ends_with_padding(config, spec, tokenizer, settings):
+        warn(
+            f"{source}: each text ends with the token of pad_token_id, so the head reads the token"
+            " before that, which jaxemb cannot. The model is opened without its head."
+        )
+        return None, {}
     spec = spec.replace(**dict(names.shape(config.traits(), hub_name in _SUMMARIES)))
     module = TaskHead(outputs, spec.head_shape)
     inputs = np.zeros((1, 1, config.traits().dim), np.float32)

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ def read_word_rows(sources: Sequence[str], options: ReadOptions, by: Sequence[st
     column = options.column or _WORD
     for source in sources:
         seen = set()
+        fields: list[dict[str, Any]] = []
         records = _records(source, options, [column, *by])
         for key, run in itertools.groupby(records, lambda record: _key(record, by)):
             own = list(run)
@@ -38,14 +40,35 @@ def read_word_rows(sources: Sequence[str], options: ReadOptions, by: Sequence[st
                     " texts, also name a column that tells them apart, such as the reader's."
                 )
             seen.add(key)
-            table.rows.extend(record.fields for record in own)
-            table.texts.append(Words(_text_in(record, column) for record in own))
+            words = Words(_text_in(record, column) for record in own)
+            _check_is_read_once(words, own)
+            table.texts.append(words)
+            fields += (record.fields for record in own)
+        if not seen:
+            raise InputError(f"{display_name(source)} holds no words.")
+        table.rows.extend(source.rows_as_given() if isinstance(source, MemorySource) else fields)
     return table
+
+
+def _check_is_read_once(words: Words, records: Sequence[Record]) -> None:
+    """With rows for each reader, a text would hold every word several times."""
+    if words.count(words[0]) == 1:
+        return
+    for column in records[0].fields:
+        copies = defaultdict(list)
+        for word, record in zip(words, records, strict=True):
+            copies[str(record.fields.get(column))].append(word)
+        beginnings = {tuple(copy[:2]) for copy in copies.values()}
+        if len(copies) > 1 and len(beginnings) == 1 and len(beginnings.pop()) == 2:
+            raise InputError(
+                f"{records[0].where}: this text stands once for each '{column}'. Name that column"
+                " in `by` too, and sort the rows so that each copy is together."
+            )
 
 
 def _records(source: str, options: ReadOptions, known: Sequence[str]) -> Iterator[Record]:
     if isinstance(source, MemorySource) and not source.is_table:
-        raise InputError("`by` is for a table or a file with a word a row, and not for texts.")
+        raise InputError("`by` is for a table or a file with one word per row, and not for texts.")
     reading = RecordOptions(format=options.format, encoding=options.encoding)
     return read_records(source, reading, known, needs_columns=True)
 
@@ -80,8 +103,9 @@ def check_not_word_rows(source: str, options: ReadOptions) -> None:
     names, cells = (list(first.fields), list(first.fields.values())) if first else ([], [])
     texts = [cells[index] for index in find_column(names, USUAL_COLUMNS)]
     has_texts = not all(str(text).strip().isdecimal() for text in texts)  # They may be numbers.
-    if find_column(names, [_WORD]) and not has_texts:
+    has_header = len(names) > 1 or isinstance(source, MemorySource)  # Any text may begin "word".
+    if has_header and find_column(names, [_WORD]) and not has_texts:
         raise InputError(
-            f"{display_name(source)} seems to have a word a row. Name the columns that tell its"
+            f"{display_name(source)} seems to have one word per row. Name the columns that tell its"
             " texts apart with --by (in Python, by=). If it is all one text, give --by '' (by=[])."
         )

@@ -63,6 +63,10 @@ class VectorTask(abc.ABC, Generic[Example]):
     def batch_size(self) -> int:
         return min(self.settings.train.batch_size, len(self.train))
 
+    def learning_rate_factor(self, start: StoredModel) -> float:
+        """What the default learning rate is multiplied by, for this starting model."""
+        return 1
+
     @abc.abstractmethod
     def held_out_test(self) -> TextTest | None: ...
 
@@ -128,6 +132,10 @@ class Contrastive(_SentenceTask[Match]):
         self._split(matches, lambda match: match.anchor)
         self.num_columns = 2 + max(len(match.negatives) for match in self.train)
         self._check_has_negatives()
+
+    def learning_rate_factor(self, start: StoredModel) -> float:
+        """A sentence model is only adapted. Any other has the whole task still to learn."""
+        return 1 if start.sentence_modules() else 3
 
     def held_out_test(self) -> TextTest | None:
         return retrieval_test(retrieval_of(self.held_out)) if self.held_out else None

@@ -25,6 +25,7 @@ from jaxemb.inference.model import Model
 from jaxemb.inference.sentence_vectors import modules_of, vector_size
 from jaxemb.models.architecture import Params
 from jaxemb.models.attention_choice import module_for_devices
+from jaxemb.models.model_config import Traits
 from jaxemb.models.registry import architecture_of
 from jaxemb.progress import say
 from jaxemb.storage.cache import hash_json
@@ -37,7 +38,7 @@ from jaxemb.tasks.starting_model import with_dropout
 from jaxemb.tasks.tuning import Tuning
 from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.training.loop import Feed
-from jaxemb.training.run_folder import RunFolder
+from jaxemb.training.run_folder import RunFolder, read_run_config
 from jaxemb.training.trainer import Trainer
 
 # A CPU takes up to so many tokens at once. Past that, it is as fast in smaller microbatches.
@@ -68,18 +69,13 @@ class VectorTuning(Tuning):
         self, settings: FinetuneConfig, asked: FinetuneConfig, resumed: RunFolder | None
     ) -> tuple[Trainer, Feed]:
         task, mesh = self._task, sharding.make_mesh()
-        model = self._model = (
-            read_model(resumed.root) if resumed else self._starting_model(settings)
-        )
+        start = read_model(resumed.root) if resumed else _read_start(settings)
+        model = self._model = start if resumed else task.for_training(start)
         traits = model.config.traits()
-        own_length = task.pooling(model).max_length
-        if own_length == traits.max_length:  # That may be thousands, which no one has asked for.
-            own_length = min(own_length, _USUAL_LENGTH)
-        length = min(settings.data.length or own_length, traits.max_length)
-        modules = self._modules = dataclasses.replace(task.pooling(model), max_length=length)
+        modules = self._modules = _with_length(task.pooling(model), traits, settings.data.length)
         compare = task.comparison(vector_size(modules, traits.dim))
 
-        tokenizer = cast(Tokenizer, model.vocabulary)
+        length, tokenizer = modules.max_length, cast(Tokenizer, model.vocabulary)
         preprocessor = SubwordPreprocessor(tokenizer, traits.num_types, length, traits.causal)
         maker = ItemMaker(preprocessor, modules)
         tokens, cut = count_tokens(task, maker)
@@ -88,7 +84,12 @@ class VectorTuning(Tuning):
             warn(f"Texts of {cut:,} example(s) were cut to {length:,} pieces. See data.length.")
 
         steps_per_epoch = len(task.train) / task.batch_size
-        settings = resolve_defaults(settings, asked, model, steps_per_epoch)
+        factor = task.learning_rate_factor(start)
+        settings = resolve_defaults(settings, asked, model, steps_per_epoch, factor)
+        if resumed and "learning_rate" not in asked.given("optimizer"):
+            # The default depended on the starting model, which the run no longer has.
+            first = read_run_config(resumed.root, FinetuneConfig).optimizer.learning_rate
+            settings = settings.replace(optimizer=settings.optimizer.replace(learning_rate=first))
         if "accumulation" not in asked.given("train"):
             count = _count_microbatches(tokens / steps_per_epoch, mesh)
             settings = settings.replace(train=settings.train.replace(accumulation=count))
@@ -110,19 +111,6 @@ class VectorTuning(Tuning):
             self._metric,
             evaluates_start=bool(self._test),
         )
-
-    def _starting_model(self, settings: FinetuneConfig) -> StoredModel:
-        if not settings.init_from:
-            raise ConfigError("Set init_from to the model to fine-tune.")
-        model = with_dropout(read_model(settings.init_from), settings.task.dropout)
-        if architecture_of(model.config).unit != "pieces":
-            raise ConfigError(
-                f"`finetune {settings.task.kind}` trains a subword model, such as BERT, and"
-                f" {settings.init_from} reads whole words."
-            )
-        # Its heads would no longer fit the trained layers.
-        headless = dataclasses.replace(model, params=model.params | {"heads": {}}, task=None)
-        return self._task.for_training(headless)
 
     def _say_what_was_read(self) -> None:
         task = self._task
@@ -152,6 +140,26 @@ class VectorTuning(Tuning):
     def pretrained_params(self) -> Params:
         steps = self._modules.step_params()
         return {"model": self._model.params["model"], "heads": {STEPS_HEAD: steps} if steps else {}}
+
+
+def _read_start(settings: FinetuneConfig) -> StoredModel:
+    if not settings.init_from:
+        raise ConfigError("Set init_from to the model to fine-tune.")
+    model = with_dropout(read_model(settings.init_from), settings.task.dropout)
+    if architecture_of(model.config).unit != "pieces":
+        raise ConfigError(
+            f"`finetune {settings.task.kind}` trains a subword model, such as BERT, and"
+            f" {settings.init_from} reads whole words."
+        )
+    # Its heads would no longer fit the trained layers.
+    return dataclasses.replace(model, params=model.params | {"heads": {}}, task=None)
+
+
+def _with_length(modules: SentenceModules, traits: Traits, asked: int | None) -> SentenceModules:
+    own = modules.max_length
+    if own == traits.max_length:  # That may be thousands, which no one has asked for.
+        own = min(own, _USUAL_LENGTH)
+    return dataclasses.replace(modules, max_length=min(asked or own, traits.max_length))
 
 
 def _read_test(data: TaskDataConfig) -> TextTest:

@@ -39,7 +39,7 @@ class TagReader(ExampleReader):
     tags_words = True
 
     def records(self, source: str) -> tuple[Iterator[Record], RecordOptions]:
-        """A table has a sentence a row, or a word a row. Its empty rows come with no fields."""
+        """A table has a sentence a row, or one word per row. Its empty rows come with no fields."""
         records, options = super().records(source)
         records = itertools.dropwhile(lambda record: not record.fields, records)
         sample = sample_of(records)

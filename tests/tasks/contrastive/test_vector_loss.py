@@ -37,7 +37,7 @@ def library(need, transformers):
     return need("sentence_transformers")
 
 
-def assert_same_step(library, theirs, their_loss, loss, ours, tmp_path):
+def assert_same_step(library, theirs, their_loss, loss, ours, tmp_path, relative=False):
     their_loss.backward()
     assert loss == pytest.approx(their_loss.item(), abs=1e-5)
     ours.save(tmp_path / "exported", "huggingface")
@@ -45,10 +45,17 @@ def assert_same_step(library, theirs, their_loss, loss, ours, tmp_path):
     trained = {name: old for name, old in theirs.named_parameters() if old.grad is not None}
     assert max(old.grad.abs().max() for old in trained.values()) > 1e-3
     for name, old in trained.items():
-        # Some gradients are in the tens, where float32's sums are not good to 1e-5.
-        scale = max(old.grad.abs().max().item(), 1)
+        scale = max(old.grad.abs().max().item(), 1) if relative else 1
         change = (old - stepped[name]).detach()
         np.testing.assert_allclose(change, old.grad, rtol=0, atol=1e-5 * scale, err_msg=name)
+
+
+def test_loss_and_gradients(library, exported_bert, tmp_path):
+    theirs = library.SentenceTransformer(str(exported_bert), device="cpu").eval()
+    loss, ours = step("contrastive", exported_bert, tmp_path / "run", TRIPLETS, task={"dropout": 0})
+    features = list(map(theirs.preprocess, COLUMNS.values()))
+    ranking = library.sentence_transformer.losses.MultipleNegativesRankingLoss(theirs)
+    assert_same_step(library, theirs, ranking(features, None), loss, ours, tmp_path)
 
 
 def test_loss_and_gradients_with_every_module(library, torch, exported_bert, tmp_path):
@@ -70,7 +77,8 @@ def test_loss_and_gradients_with_every_module(library, torch, exported_bert, tmp
     features = [theirs.preprocess(*each) for each in zip(COLUMNS.values(), prompts, strict=True)]
     ranking = losses.MultipleNegativesRankingLoss(theirs)
     their_loss = losses.MatryoshkaLoss(theirs, ranking, [24, 16, 8])(features, None)
-    assert_same_step(library, theirs, their_loss, loss, ours, tmp_path)
+    # Here some gradients are in the tens, where float32's sums are not good to 1e-5.
+    assert_same_step(library, theirs, their_loss, loss, ours, tmp_path, relative=True)
 
 
 def test_the_loss_for_senses(library, torch, exported_bert, models, tmp_path):

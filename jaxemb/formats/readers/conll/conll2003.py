@@ -45,7 +45,7 @@ def _recognizes(sample: Sequence[str], request: Request) -> bool:
     lines = [line for line in sample if not line.startswith("#")]
     has_header = "\t" in first and count_names(first.split("\t"), request) > 1
     if has_header and not request.is_numbered and not any(map(_METADATA.match, sample)):
-        return False  # a table, which may have a word a row too
+        return False  # a table, which may have one word per row too
     if "\t" in first and all(re.fullmatch('".+"', cell) for cell in first.split("\t")):
         return False  # a table with every cell in quotes
     for line in lines[:20]:
