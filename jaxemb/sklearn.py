@@ -7,6 +7,7 @@ import numpy as np
 from jaxemb.errors import ConfigError, InputError, needs_extra
 from jaxemb.formats.embeddings import unit_length
 from jaxemb.formats.inputs import Texts, is_lone
+from jaxemb.formats.memory import is_a
 from jaxemb.inference.model import ModelSource, as_model
 from jaxemb.inference.options import Pooling
 
@@ -48,6 +49,10 @@ class TextVectorizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             raise InputError("Give a list or a column of texts, and not a lone one.")
         if isinstance(texts, np.ndarray) and texts.shape[1:] == (1,):  # as ColumnTransformer gives
             texts = texts[:, 0]
+        if is_a(texts, "pandas", "DataFrame") and len(list(texts)) > 1:
+            raise InputError(
+                "Give just the column of texts, or choose it with a ColumnTransformer."
+            )
         return self._embed(texts)
 
     def _embed(self, texts: Texts) -> np.ndarray:

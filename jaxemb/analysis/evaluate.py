@@ -92,9 +92,10 @@ def evaluate(
     is_tuned = stored.folder and native.has_tuned_vectors(stored.folder)
     if is_tuned or (options.pair_column and not translates):
         raise InputError(
-            f"The columns of {display_name(sources[0])} do not show how to score {name} on it."
+            f"The columns of {display_name(sources[0])} do not show how to score the model on it."
             " Give them the usual names, such as sentence1, sentence2 and score, or anchor and"
-            " positive. Or name the test with --task (in Python, task=): one of"
+            " positive. Or name two with --column and --pair-column (in Python, the overrides"
+            " data.column and data.pair_column), and also the test with --task (task=): one of"
             f" {', '.join(get_args(TextTestKind))}."
         )
     return lm_evaluation.evaluate(names, stored, name, overrides)

@@ -7,6 +7,11 @@ import typer
 import jaxemb
 from jaxemb.cli import arguments, display
 
+StartToken = Annotated[
+    str | None,
+    typer.Option(help="What a causal model reads before each text, in place of its own."),
+]
+
 
 def fill_mask(
     text: Annotated[
@@ -41,8 +46,8 @@ def surprisal(
     by: Annotated[
         list[str] | None,
         typer.Option(
-            help="For a table with one word per row: a column that tells its texts apart."
-            " Repeat it, or give '' for one text."
+            help="For a table with one word per row: the columns that tell its texts apart,"
+            " such as reader,item. Give '' for one text."
         ),
     ] = None,
     bow_correction: Annotated[
@@ -52,6 +57,7 @@ def surprisal(
         bool, typer.Option("--entropy", help="Add the entropy before each word.")
     ] = False,
     as_json: arguments.Json = False,
+    start_token: StartToken = None,
     dtype: arguments.Dtype = "float32",
     warm_up: arguments.WarmUp = "",
     output: arguments.RowsOutput = None,
@@ -65,9 +71,10 @@ def surprisal(
     rows = jaxemb.surprisal(
         FileName(text) if is_file else text,
         jaxemb.load(model, dtype=dtype, warm_up=warm_up),
-        by=by and [name for name in by if name],
+        by=by and [name for names in by for name in names.split(",") if name],
         bow_correction=bow_correction,
         entropy=entropy,
+        start_token=start_token,
         progress=is_file,
         **reading,
     )
@@ -85,6 +92,7 @@ def score(
     whole_words: Annotated[
         bool, typer.Option("--whole-words", help="Also mask the rest of each subword's word.")
     ] = False,
+    start_token: StartToken = None,
     dtype: arguments.Dtype = "float32",
     warm_up: arguments.WarmUp = "",
     as_json: arguments.Json = False,
@@ -96,5 +104,12 @@ def score(
     write = display.writer(output, as_json)
     texts = jaxemb.read_texts(inputs, **reading)
     loaded = jaxemb.load(model, dtype=dtype, warm_up=warm_up)
-    rows = jaxemb.score(texts, loaded, prefix=prefix, whole_words=whole_words, progress=True)
+    rows = jaxemb.score(
+        texts,
+        loaded,
+        prefix=prefix,
+        whole_words=whole_words,
+        start_token=start_token,
+        progress=True,
+    )
     write(rows)

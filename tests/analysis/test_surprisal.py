@@ -96,11 +96,22 @@ def test_the_correction_holds_just_after_an_unscored_piece(torch, transformers, 
     assert second["bits"] == pytest.approx(-probability.log2().item(), abs=1e-3)
 
 
+def test_another_start_token_can_be_given(need, folders):
+    scorer = need("minicons.scorer").IncrementalLMScorer(folders["qwen3"])
+    expected = scorer.sequence_score(f"<|endoftext|>{SENTENCES[0]}", sum, base_two=True)
+    rows = jaxemb.surprisal(SENTENCES[0], folders["qwen3"], start_token="<|endoftext|>")
+    assert sum(row["bits"] for row in rows) == pytest.approx(-float(expected[0]), abs=1e-3)
+    with pytest.raises(jaxemb.JaxembError, match=r"no token '<s>'. It has <\|endoftext\|>"):
+        jaxemb.score(SENTENCES, folders["qwen3"], start_token="<s>")
+
+
 @pytest.mark.hub
 @pytest.mark.slow
 def test_a_published_model_is_as_surprised_as_in_minicons(need):
     sentences = [*SENTENCES, 'She paid $12.50 for "crème brûlée" in 1990.']
-    check_against_minicons(need, "HuggingFaceTB/SmolLM2-135M-Instruct", sentences, bos_token=True)
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with pytest.warns(jaxemb.JaxembWarning, match="begins a turn of a chat"):
+        check_against_minicons(need, name, sentences, bos_token=True)
 
 
 def test_entropy_is_that_of_the_prediction_before_a_word(torch, transformers, folders, llama):
@@ -165,6 +176,8 @@ def test_the_command_reads_a_file_of_words(folders, llama, tmp_path):
     app(list(map(str, words)), standalone_mode=False)
     rows = list(map(json.loads, output.read_text().splitlines()))
     expected = jaxemb.surprisal(table, llama, by="item", column="Token", **CORRECTED)
+    with pytest.raises(jaxemb.JaxembError, match="seems to have one word per row"):
+        jaxemb.surprisal(table, llama, column="Token")
     assert list(rows[0]) == ["item", "Token", "line", "bits", "entropy"]
     assert [row["bits"] for row in rows] == pytest.approx([row["bits"] for row in expected])
 

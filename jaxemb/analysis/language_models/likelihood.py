@@ -17,7 +17,7 @@ from jaxemb.batching.preprocessor import SubwordPreprocessor
 from jaxemb.batching.special_tokens import Segment, Template, add_special_tokens
 from jaxemb.batching.windows import make_windows
 from jaxemb.devices import sharding
-from jaxemb.errors import Caveats, ModelError
+from jaxemb.errors import Caveats, InputError, ModelError, warn
 from jaxemb.inference.model import Model
 from jaxemb.layers.basic import apply
 from jaxemb.models.heads.pretraining_heads import (
@@ -30,6 +30,7 @@ from jaxemb.text.tokenizers import Tokenizer
 from jaxemb.text.words import Text
 
 _CHUNK_TOKENS = 1 << 16
+_CHAT_OPENING = "<|im_start|>"
 _apply = sharding.jit(apply, static_argnums=0)
 
 
@@ -50,6 +51,7 @@ class ScoringOptions:
     whole_words: bool = False
     bow_correction: bool = False
     entropy: bool = False
+    start_token: str | None = None
 
 
 def predicts_masked(model: Model) -> bool:
@@ -162,8 +164,8 @@ class CausalScorer(_SubwordScorer):
     def __init__(self, model: Model, options: ScoringOptions):
         tokenizer = cast(Tokenizer, model.stored.vocabulary)
         self._openers = tokenizer.word_openers if options.bow_correction else np.zeros(0, bool)
-        self._opening = [tokenizer.opening] if tokenizer.has_opening else []
-        self._skipped = int(not tokenizer.has_opening)
+        self._opening = _opening(tokenizer, options.start_token)
+        self._skipped = 1 - len(self._opening)
         super().__init__(model, _plain_output_layer(model, self._openers), options)
 
     def _columns(self, requests: list[Request]) -> Columns:
@@ -206,6 +208,25 @@ class CausalScorer(_SubwordScorer):
         for token in segment.tokens[: segment.kept.stop].tolist():
             nodes.append(trie.setdefault((nodes[-1], token), len(trie)))
         return [(segment.kept.start, node) for node in nodes[1 + segment.kept.start :]]
+
+
+def _opening(tokenizer: Tokenizer, asked: str | None) -> list[int]:
+    """The token that is read before each text, if there is one."""
+    if asked is not None:
+        pieces = tokenizer.entries
+        if asked not in pieces:
+            special = [pieces[index] for index in tokenizer.special_ids]
+            raise InputError(f"This model has no token {asked!r:.40}. It has {', '.join(special)}.")
+        return [pieces.index(asked)]
+    if not tokenizer.has_opening:
+        return []
+    if tokenizer.piece(tokenizer.opening) == _CHAT_OPENING:
+        warn(
+            f"This model's start token, {_CHAT_OPENING}, begins a turn of a chat, so it finds a"
+            " text's first words odd. For a study, use a base model, or give another token, such as"
+            " --start-token '<|endoftext|>' (in Python, start_token=)."
+        )
+    return [tokenizer.opening]
 
 
 def _bow_correction(

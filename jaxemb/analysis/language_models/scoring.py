@@ -37,12 +37,14 @@ NO_OPENING = (
 
 def scorer_for(model: Model, options: ScoringOptions) -> Scorer:
     heads = model.stored.params["heads"]
+    if model.config.traits().causal and architecture_of(model.config).unit == "pieces":
+        return CausalScorer(model, options)
+    if options.start_token is not None:
+        raise ModelError("A start token is for a causal subword model, such as GPT-2 or Llama.")
     if "softmax" in heads:
         return ElmoScorer(model, options)
     if "next_word" in heads:
         return AwdLstmScorer(model, options)
-    if model.config.traits().causal and architecture_of(model.config).unit == "pieces":
-        return CausalScorer(model, options)
     if predicts_masked(model):
         return MaskedScorer(model, options)
     raise ModelError(
@@ -59,6 +61,7 @@ def score(
     prefix: Texts | None = None,
     separator: str = " ",
     whole_words: bool = False,
+    start_token: str | None = None,
     progress: bool = False,
 ) -> Table:
     """A row for each text, with its `bits` and the number of `tokens` that they are summed over.
@@ -69,10 +72,11 @@ def score(
     prefix: text that the model reads first, and that is not scored. One for all, or one for each.
     separator: what joins a prefix to its text, unless there is white space there already.
     whole_words: a masked model also has the rest of a piece's word hidden from it.
+    start_token: what a causal model reads before each text, in place of its own.
     """
     # A tuple could be (prefix, text) or (text, prefix), so it is refused.
     requests = read_with_pairs(each_text(texts), prefix)
-    scorer = scorer_for(as_model(model), ScoringOptions(whole_words))
+    scorer = scorer_for(as_model(model), ScoringOptions(whole_words, start_token=start_token))
     rows = Table()
     unknown = unopened = 0
     with Progress("Scoring", count_of(texts), show=progress) as bar:

@@ -38,6 +38,7 @@ def surprisal(
     by: str | Sequence[str] | None = None,
     bow_correction: bool = False,
     entropy: bool = False,
+    start_token: str | None = None,
     progress: bool = False,
     **reading: Any,
 ) -> Table:
@@ -50,9 +51,12 @@ def surprisal(
         one text. Its own rows then come back, with the new columns after their own.
     bow_correction: count a word's end as part of it, where a tokenizer marks words' beginnings.
     entropy: add that of the model's prediction just before each word.
+    start_token: what a causal model reads before each text, in place of its own.
     reading: `format`, `column`, `encoding` and `pretokenized`, as for `read_texts`.
     """
-    options = ScoringOptions(bow_correction=bow_correction, entropy=entropy)
+    options = ScoringOptions(
+        bow_correction=bow_correction, entropy=entropy, start_token=start_token
+    )
     read_options = ReadOptions.parse(reading, "surprisal")
     sources = find_inputs(text, "texts")
     if by is not None:

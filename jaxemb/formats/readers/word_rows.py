@@ -10,7 +10,7 @@ from jaxemb.errors import InputError, JaxembWarning
 from jaxemb.formats.decoding import display_name
 from jaxemb.formats.memory import MemorySource
 from jaxemb.formats.reading import ReadOptions, RecordOptions, read_records
-from jaxemb.formats.records import USUAL_COLUMNS, Record, choose_column, find_column
+from jaxemb.formats.records import USUAL_COLUMNS, Record, choose_column, find_column, quoted_list
 from jaxemb.formats.sources import can_reread
 from jaxemb.formats.texts import Words
 
@@ -84,27 +84,35 @@ def _describe(by: Sequence[str], key: tuple[str, ...]) -> str:
 def _text_in(record: Record, column: str) -> str:
     """A spreadsheet makes a number of a word such as 1990."""
     names = list(record.fields)
+    if column == _WORD and not find_column(names, [column]):
+        raise InputError(
+            f"{record.where}: which of the columns {quoted_list(names)} holds the words? Name it"
+            " with --column (in Python, column=)."
+        )
     cell = record.fields[names[choose_column(names, column, record.where)]]
     if isinstance(cell, str | int | float) and str(cell).strip():
         return str(cell).strip()
-    hint = " pandas reads the words None, NA and null so, unless keep_default_na=False."
-    raise InputError(f"{record.where}: '{column}' is {cell!r:.40}.{hint * (cell is None)}")
+    hint = "Fill it in."
+    if cell is None:
+        hint += " If it was a word such as None or NA, give pandas keep_default_na=False."
+    raise InputError(f"{record.where}: '{column}' is {cell!r:.40}. {hint}")
 
 
 def check_not_word_rows(source: str, options: ReadOptions) -> None:
     """Refuse a table of words, whose rows would each be taken for a whole text."""
-    if options.column or not can_reread(source):
+    column = options.column or _WORD
+    if column.casefold() not in (_WORD, "token") or not can_reread(source):
         return
     try:
         with warnings.catch_warnings(action="ignore", category=JaxembWarning):
-            first = next(_records(source, options, [_WORD]), None)
+            first = next(_records(source, options, [column]), None)
     except InputError:  # The reader of texts will say if anything is wrong.
         return
     names, cells = (list(first.fields), list(first.fields.values())) if first else ([], [])
     texts = [cells[index] for index in find_column(names, USUAL_COLUMNS)]
     has_texts = not all(str(text).strip().isdecimal() for text in texts)  # They may be numbers.
     has_header = len(names) > 1 or isinstance(source, MemorySource)  # Any text may begin "word".
-    if has_header and find_column(names, [_WORD]) and not has_texts:
+    if has_header and find_column(names, [column]) and (options.column or not has_texts):
         raise InputError(
             f"{display_name(source)} seems to have one word per row. Name the columns that tell its"
             " texts apart with --by (in Python, by=). If it is all one text, give --by '' (by=[])."

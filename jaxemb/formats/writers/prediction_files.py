@@ -84,7 +84,7 @@ def prediction_writer(output: str) -> Callable[[Rows], None]:
     """Check the name before the work. The function that is returned writes the file atomically."""
     write = {".jsonl": write_json_lines, ".csv": _write_csv}.get(Path(output).suffix.lower())
     if not write:
-        raise InputError(f"{output}: a file of predictions must end in .jsonl or .csv.")
+        raise InputError(f"{output}: a file of results must end in .jsonl or .csv.")
     check_unused(output)
 
     def write_all(rows: Rows) -> None:
