@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,13 +17,26 @@ from jaxemb.storage.writing import write_files, writing
 from jaxemb.training.job_config import JobConfig
 from jaxemb.training.run_folder import METRICS, TENSORBOARD, RunFolder, read_rows
 
-# tensorboardX sets this variable when it is imported, and a library leaves its process alone.
-_had_crc_mode = "CRC32C_SW_MODE" in os.environ
-from tensorboardX.event_file_writer import EventsWriter  # noqa: E402
-from tensorboardX.proto.event_pb2 import Event  # noqa: E402
 
-if not _had_crc_mode:
-    os.environ.pop("CRC32C_SW_MODE", None)
+@contextlib.contextmanager
+def _without_side_effects() -> Iterator[None]:
+    """tensorboardX would set a variable, and spend seconds importing PyTorch for an annotation."""
+    had_crc_mode = "CRC32C_SW_MODE" in os.environ
+    hides_torch = "torch" not in sys.modules
+    if hides_torch:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if hides_torch:
+            del sys.modules["torch"]
+        if not had_crc_mode:
+            os.environ.pop("CRC32C_SW_MODE", None)
+
+
+with _without_side_effects():
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event
 
 
 def read_metrics(folder: Name) -> Table:
