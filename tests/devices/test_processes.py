@@ -18,7 +18,16 @@ import jaxemb
 from jaxemb.checkpoint.model_files import read_model
 from jaxemb.training.monitoring.metrics import read_metrics
 from tests.processes import JAXEMB, free_port, last_step, pretrain_arguments, start_host, wait_until
-from tests.tiny import ROOT, SAMPLE, assert_trees_close, contents, losses, steps_kept, tiny_config
+from tests.tiny import (
+    ROOT,
+    SAMPLE,
+    assert_trees_close,
+    contents,
+    losses,
+    sample_sentences,
+    steps_kept,
+    tiny_config,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -72,6 +81,21 @@ def test_two_hosts_match_one_and_hand_over_to_it(kind, tmp_path, monkeypatch):
     assert losses(jaxemb.pretrain(tiny_config(kind), folder, changes)) == pytest.approx(
         expected, abs=1e-3
     )
+
+
+def test_two_hosts_share_their_negatives(exported_bert, tmp_path, monkeypatch):
+    texts = sample_sentences()[:32]
+    pairs = [json.dumps({"anchor": text[:15], "positive": text[10:40]}) for text in texts]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(pairs))
+    settings = {"init_from": exported_bert, "data.train": tmp_path / "pairs.jsonl"}
+    settings |= {"task.dropout": 0, "train.steps": 3, "train.batch_size": 8, "train.log_every": 1}
+    expected = losses(jaxemb.finetune("contrastive", tmp_path / "one", settings))
+    monkeypatch.setenv("JAXEMB_PORT", str(free_port()))
+    assignments = [f"{key}={value}" for key, value in settings.items()]
+    job = "finetune", "contrastive", "--workdir", tmp_path / "two", "train.accumulation=2"
+    subprocess.run([ROOT / "launch/local.sh", "2", *job, *assignments], check=True, timeout=300)
+    assert len(expected) == 3
+    assert losses(read_metrics(tmp_path / "two")) == pytest.approx(expected, abs=1e-4)
 
 
 # As on a TPU, where the chips' layout gives the process index, and the launcher the distributed id.

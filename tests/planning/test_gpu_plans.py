@@ -13,14 +13,19 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxemb.devices import chips, sharding
+from jaxemb.checkpoint.families import FAMILIES
+from jaxemb.checkpoint.huggingface.destination import Destination
+from jaxemb.devices import chips, sharding, weights
 from jaxemb.errors import ConfigError
-from jaxemb.models.registry import ARCHITECTURES
+from jaxemb.inference import resident_runner
+from jaxemb.layers.execution import Layout
+from jaxemb.models.registry import ARCHITECTURES, build_module, param_shapes
 from jaxemb.planning import hlo, topologies
 from jaxemb.planning.cards import CARDS
 from jaxemb.planning.estimates import estimate
 from jaxemb.planning.plan import Plan, plan, plan_embedding
 from jaxemb.planning.plan_report import report
+from jaxemb.planning.topologies import compiling_for
 from jaxemb.pretraining.run_config import RunConfig
 from tests.models.test_architectures import RUNS
 from tests.tiny import tiny_config
@@ -90,8 +95,28 @@ def test_a_large_model_is_planned_from_its_config(
     (tmp_path / "config.json").write_text(json.dumps(config))
     found = plan_embedding(str(tmp_path), topology, 10**9, 128, "bfloat16")
     assert (found.fits, "split" in found.phases[0].execution) == (fits, is_split)
-    weights = 2 * found.parameters / found.devices
-    assert weights < found.memory_per_device_bytes < weights + 4 * 2**30
+    each = 2 * found.parameters / found.devices
+    # In the scan that is planned, XLA keeps a transposed copy of weights that are split.
+    assert each < found.memory_per_device_bytes < each * (1 + is_split) + 4 * 2**30
+
+
+@pytest.mark.gpu_compiler
+def test_a_block_of_a_split_model_copies_only_its_own_weights(gpu_mesh):
+    mesh = gpu_mesh("h100-8")
+    config = FAMILIES["llama"].read_config({"num_hidden_layers": 320}, "")
+    stack = Destination("bfloat16").as_stored(param_shapes(config)["model"]["layers"], "bfloat16")
+    stack = jax.tree.map(
+        lambda leaf, layout: leaf.update(sharding=layout), stack, weights.shardings_of(stack, mesh)
+    )
+    by_rows = sharding.by_rows(mesh)
+    module = build_module(config, "bfloat16").clone(layout=Layout("gpu", by_rows))
+    states = jax.ShapeDtypeStruct((8, 128, config.width), "float32", sharding=by_rows)
+    segment_ids = jax.ShapeDtypeStruct((8, 128), "int32", sharding=by_rows)
+    inputs = {"layers": stack}, 5, states, segment_ids, np.array([5])
+    with compiling_for(mesh):
+        compiled = resident_runner._run_block.lower(module, "transform", *inputs).compile()
+    one_layer = weights.count_bytes(stack) / config.num_layers
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * one_layer
 
 
 @pytest.mark.gpu_compiler
