@@ -32,6 +32,7 @@ TEXTS = [
     " ".join(["The river rose, and the miller counted his sacks again."] * 16),
     ["Pre-split", "words", "stay", "as", "they", "are", "."],
 ]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OLD_LINEAR = {"type": "linear", "factor": 3.0}
 PUBLISHED = [
     "sentence-transformers/all-MiniLM-L6-v2",
@@ -48,7 +49,7 @@ PUBLISHED = [
             "openai-community/openai-gpt",
             "sentence-transformers/all-mpnet-base-v2",
             "answerdotai/ModernBERT-base",
-            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            SMOL,
             *os.environ.get("JAXEMB_TEST_MODELS", "").split(),
         )
     ),
@@ -62,6 +63,8 @@ def reference(torch, transformers):
     def vectors(name, texts, dtype=torch.float32, padding=0, **settings):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model = transformers.AutoModel.from_pretrained(name, dtype=dtype, **settings).eval()
+        for weights in model.parameters():  # PyTorch rounds by their alignment in a mapped file.
+            weights.data = weights.data.clone()
         for text in map(Text.of, texts):
             inputs = tokenizer(
                 text.string, return_offsets_mapping=True, return_special_tokens_mask=True
@@ -147,11 +150,21 @@ def test_random_weights(reference, make_random, transformers, tmp_path, name):
     assert ("token_type_ids" in exported("a", "b")) == (config.num_types > 1)
 
 
-@pytest.mark.parametrize("name", ["modernbert", "mpnet", "deberta-v2", *TODAYS_BLOCK])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "modernbert",
+        "mpnet",
+        "deberta-v2",
+        *TODAYS_BLOCK,
+        pytest.param(SMOL, marks=[pytest.mark.slow, pytest.mark.hub]),
+    ],
+)
 def test_attention_weights_with_relative_positions(make_random, torch, transformers, name):
-    _, folder = make_random(name)
+    folder = name if name == SMOL else make_random(name)[1]
     model = jaxemb.load(folder)
-    theirs = transformers.AutoModel.from_pretrained(folder, attn_implementation="eager").eval()
+    options = {"attn_implementation": "eager", "dtype": torch.float32}
+    theirs = transformers.AutoModel.from_pretrained(folder, **options).eval()
     ids = torch.tensor(model.inputs(TEXTS[3]).arrays["piece_ids"]).long()
     weights = torch.cat(theirs(ids, output_attentions=True).attentions).detach()
     np.testing.assert_allclose(model.attention(TEXTS[3]).weights, weights, atol=1e-5)

@@ -7,8 +7,11 @@ import pytest
 import jaxemb
 from jaxemb.formats.readers.pairs.sentence_pairs import Match
 from jaxemb.layers.dropout import kept_by_dropout, microbatch_key
+from jaxemb.storage.paths import locate
+from jaxemb.tasks import finetune_config
 from jaxemb.tasks.contrastive.vector_tasks import Contrastive, Mirror
 from jaxemb.tasks.finetune_config import FinetuneConfig
+from jaxemb.training.run_folder import read_run_config
 from tests.tiny import assert_trees_close, losses, sample_sentences
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*were cut to:jaxemb.JaxembWarning")
@@ -148,3 +151,20 @@ def test_a_sentence_has_every_other_for_a_negative():
     targets = task.targets(["a", "b", "a"])
     assert targets.second.tolist() == [3, 4, 5, 0, 1, 2]
     assert targets.labels[:2].astype(int).tolist() == [[0, 1, 0] * 2, [1, 0, 1] * 2]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The learning rate moves")  # The schedule grows longer.
+def test_a_plain_model_learns_faster_than_a_sentence_model_and_resumes_so(exported_bert, tmp_path):
+    """Both rates are at their limit for so narrow a model, so the rule is given a wide one's."""
+
+    def learning_rate(start, folder, steps):
+        settings = {"init_from": start, "data.train": TRIPLETS, "train.steps": steps}
+        jaxemb.finetune("contrastive", tmp_path / folder, settings)
+        return read_run_config(locate(tmp_path / folder), FinetuneConfig).optimizer.learning_rate
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(finetune_config, "_BASE_WIDTH", 32)
+        assert learning_rate(exported_bert, "first", 1) == 9e-5
+        assert learning_rate(exported_bert, "first", 2) == 9e-5
+        assert learning_rate(tmp_path / "first", "second", 1) == 3e-5
