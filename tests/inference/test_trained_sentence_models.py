@@ -38,6 +38,7 @@ def finetune(start, run):
 
 @pytest.mark.filterwarnings("ignore:.*were cut to:jaxemb.JaxembWarning")
 @pytest.mark.parametrize("job", [pytest.param(pretrain, marks=pytest.mark.slow), finetune])
+@pytest.mark.slow
 def test_it_keeps_its_modules_prompts_and_length(start, tmp_path, job):
     run = tmp_path / "run"
     job(start, run)

@@ -65,6 +65,7 @@ def test_new_words_leave_the_other_pieces_alone(name):
     ]
 
 
+@pytest.mark.slow
 def test_a_fresh_head_is_announced(runs, tmp_path):
     settings = UNCHANGED | {"init_from": runs("bert")}
     with pytest.warns(jaxemb.JaxembWarning, match="start at random: span_boundary"):

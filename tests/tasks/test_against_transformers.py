@@ -15,7 +15,7 @@ from jaxemb.tasks.data.examples import Example
 from jaxemb.tasks.kinds import as_task_model
 from jaxemb.tasks.task_network import TaskNetwork
 from jaxemb.training.job_config import LoopConfig
-from tests.checkpoint.test_families import RANDOM
+from tests.checkpoint.random_folders import RANDOM
 from tests.tiny import assert_trees_close
 
 FIRST, SECOND = "the miller went to the bank", "the clerk counted the money twice"

@@ -27,6 +27,7 @@ from tests.tiny import SAMPLE, assert_trees_close, losses, tiny_config
         ("question_answering", None, "features", {}, "exact_match"),
     ],
 )
+@pytest.mark.slow
 def test_each_task_is_learnt(task_config, examples, tmp_path, kind, backbone, method, task, metric):
     longer = {"train.steps": 240, "train.checkpoint_every": 120, "optimizer.learning_rate": 0.003}
     settings = longer if kind == "multilabel" else None  # which has two rules to learn

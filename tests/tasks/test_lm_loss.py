@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxemb
-from tests.checkpoint.test_families import GPT
+from tests.checkpoint.random_folders import GPT
 
 PAIRS = [
     ("the mill was cold", "so the clerk left"),

@@ -45,6 +45,7 @@ def test_a_run_learns_and_records(runs, kind):
 
 
 @pytest.mark.parametrize("layout", ["replicated", "fsdp"])
+@pytest.mark.slow
 def test_four_devices_give_the_same_losses(runs, kind, tmp_path, use_devices, layout, monkeypatch):
     expected = losses(read_metrics(runs(kind)))
     use_devices(4)
@@ -64,6 +65,7 @@ def test_accumulation_and_remat_change_nothing(kind, tmp_path, use_devices):
     assert losses(parts) == pytest.approx(losses(whole), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_bfloat16_follows_float32(runs, kind, tmp_path):
     rough, exact = (
         losses(train(kind, tmp_path, {"train.dtype": "bfloat16"})),
@@ -96,6 +98,7 @@ def test_a_signal_saves_and_the_rerun_is_identical(
     assert_trees_close(read_model(tmp_path).params, read_model(expected).params, 0)
 
 
+@pytest.mark.slow
 def test_resuming_on_other_devices(runs, kind, copy, use_devices):
     folder = copy(kind)
     shutil.rmtree(folder / "checkpoints" / "12")
@@ -158,6 +161,7 @@ def test_a_changed_config_is_refused(runs, key):
         train("bert", runs("bert"), EVAL, {key: 16})
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_from_its_own_config(copy):
     folder = copy("bert")
     assert len(losses(jaxemb.pretrain(folder / "config.yaml", folder, {"train.steps": 14}))) == 14
@@ -256,6 +260,7 @@ def test_a_run_with_no_checkpoint_keeps_the_corpus_that_still_holds(tmp_path, mo
     assert kept({"vocabulary.size": 290, "data.split_sentences": False}) == [False, False]
 
 
+@pytest.mark.slow
 def test_held_out_text_may_change_when_a_run_goes_on(copy, tmp_path, monkeypatch):
     folder, other = copy("bert"), tmp_path / "other.txt"
     other.write_text("The river runs.\n" * 9)
@@ -302,6 +307,7 @@ def test_evaluate_gives_the_runs_own_figure(runs, kind):
 FROZEN = {"train.steps": 1, "optimizer.warmup": 1}  # the first step of a warm-up has rate 0
 
 
+@pytest.mark.slow
 def test_continuing_an_encoder(runs, tmp_path):
     jaxemb.pretrain(
         "bert-tiny",
@@ -312,6 +318,7 @@ def test_continuing_an_encoder(runs, tmp_path):
 
 
 @pytest.mark.parametrize("published", [False, True])
+@pytest.mark.slow
 def test_adapting_elmo_to_new_words(runs, models, tmp_path, published):
     (tmp_path / "new.txt").write_text("quark quark quark bank bank the\n")
     models("elmo").save(tmp_path / "start", "bilm" if published else "jaxemb")
@@ -346,6 +353,7 @@ def test_two_slices_share_rows_and_each_holds_all_parameters(
     assert found == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_folders_name_is_never_taken_as_a_pattern(tmp_path):
     folder = tmp_path / "sweep [1,2] **?"
     train("bert", folder / "run", {"train.steps": 4})

@@ -46,6 +46,7 @@ def batches(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:The learning rate moves")
+@pytest.mark.slow
 def test_a_diverged_run_stops_and_goes_on_past_those_batches(runs, copy, batches):
     wild = {"train.steps": 40, "optimizer.learning_rate": 3}
     with pytest.raises(jaxemb.JaxembError, match=r"diverged.*kept: 4, 8, 12") as stopped:

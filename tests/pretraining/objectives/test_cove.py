@@ -137,6 +137,7 @@ def test_a_translation_that_never_ends_is_stopped(runs):
     assert list(map(len, found)) == [12, 74]
 
 
+@pytest.mark.slow
 def test_predict_points_to_translate(runs):
     with pytest.raises(jaxemb.JaxembError, match=r"call `jaxemb\.translate`"):
         jaxemb.predict("Yes", runs("cove"))

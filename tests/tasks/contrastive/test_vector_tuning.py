@@ -50,7 +50,7 @@ def test_unknown_columns_need_a_named_test(run):
         {"data": {"column": "q", "pair_column": "a"}},
     )
     for overrides in (None, columns):
-        with pytest.raises(jaxemb.JaxembError, match="name the test with --task"):
+        with pytest.raises(jaxemb.JaxembError, match="also the test with --task"):
             jaxemb.evaluate(table, run[0], overrides)
     assert jaxemb.evaluate(table, run[0], columns, task="retrieval")["queries"] == len(table)
 

@@ -78,6 +78,7 @@ def _write(path, things):
     return path
 
 
+@pytest.mark.slow
 def test_a_new_kind_is_trained_saved_loaded_and_predicts(task_config, tmp_path, monkeypatch):
     monkeypatch.setitem(KINDS, "keyword", Keyword)
     held_out = _write(tmp_path / "dev.jsonl", ["path"])
