@@ -1,6 +1,6 @@
 """A scikit-learn transformer, for pipelines and grid searches. It needs the analysis extra."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class TextVectorizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             raise InputError("Give a list or a column of texts, and not a lone one.")
         if isinstance(texts, np.ndarray) and texts.shape[1:] == (1,):  # as ColumnTransformer gives
             texts = texts[:, 0]
-        if is_a(texts, "pandas", "DataFrame") and len(list(texts)) > 1:
+        if is_a(texts, "pandas", "DataFrame") and cast(Any, texts).shape[1] > 1:
             raise InputError(
                 "Give just the column of texts, or choose it with a ColumnTransformer."
             )
