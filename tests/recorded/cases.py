@@ -110,6 +110,9 @@ def losses(name, scratch):
     record = stored(RELEASE)[name]
     if name in ("roberta", "gpt2", "modernbert"):  # a vocabulary of bytes has at least 261 pieces
         record = record | {"overrides": record["overrides"] | {"vocabulary.size": 280}}
+    if name == "modernbert":  # The changelog's upgrade step gives the recipe that was recorded.
+        recipe = {"optimizer.name": "adamw", "objective.unigram_bias": False}
+        record = record | {"overrides": record["overrides"] | recipe}
     rows = first_command(record, scratch / "run")
     return [[row["loss"], row["gradient_norm"]] for row in rows if "loss" in row]
 
